@@ -1,0 +1,127 @@
+//! NVML's C ABI. A device handle is its index plus one.
+#![allow(unsafe_code, non_snake_case, clippy::unit_arg, clippy::semicolon_if_nothing_returned)]
+
+use std::ffi::{CStr, c_char};
+
+use crate::{Event, Fault, GPU_MEMORY_MIB, Gpu, NODE, Sim, Subscription, export, write_text};
+
+const INVALID_ARGUMENT: i32 = 2;
+const NOT_SUPPORTED: i32 = 3;
+const NO_PERMISSION: i32 = 4;
+const NOT_FOUND: i32 = 6;
+const INSUFFICIENT_SIZE: i32 = 7;
+const DRIVER_NOT_LOADED: i32 = 9;
+const TIMEOUT: i32 = 10;
+const GPU_IS_LOST: i32 = 15;
+const VERSION_MISMATCH: i32 = 25;
+const UNKNOWN: i32 = 999;
+const ECC_EVENT: u64 = 2;
+const XID_EVENT: u64 = 8;
+
+#[repr(C)]
+struct PciInfo {
+    legacy_bus_id: [u8; 16],
+    domain_bus_device_ids: [u32; 5],
+    bus_id: [u8; 32],
+}
+
+#[repr(C)]
+struct Memory {
+    version: u32,
+    total_reserved_free_used: [u64; 4],
+}
+
+#[repr(C)]
+struct Fabric {
+    version: u32,
+    cluster: [u8; 16],
+    status: i32,
+    clique: u32,
+    state: u8,
+    health: u32,
+}
+
+#[repr(C)]
+struct EventData {
+    device: usize,
+    kind: u64,
+    data: u64,
+    instances: [u32; 2],
+}
+
+fn sim() -> Result<&'static Sim, i32> {
+    Sim::of_library().filter(|sim| !sim.has(NODE, Fault::DriverNotLoaded)).ok_or(DRIVER_NOT_LOADED)
+}
+
+fn gpus() -> Result<Vec<Gpu>, i32> {
+    Ok(sim()?.hardware().map_err(|_| UNKNOWN)?.gpus)
+}
+
+fn gpu(handle: usize) -> Result<Gpu, i32> {
+    let gpu = gpus()?.get(handle.wrapping_sub(1)).cloned().ok_or(INVALID_ARGUMENT)?;
+    sim()?.gate(&gpu.uuid, GPU_IS_LOST, UNKNOWN).map(|()| gpu)
+}
+
+fn link(handle: usize, link: u32) -> Result<u8, i32> {
+    gpu(handle)?.links.get(link as usize).copied().ok_or(NOT_SUPPORTED)
+}
+
+fn pci_info(bus: u8) -> PciInfo {
+    let (text, mut bus_id) = (format!("00000000:{bus:02X}:00.0"), [0; 32]);
+    bus_id[..text.len()].copy_from_slice(text.as_bytes());
+    PciInfo { legacy_bus_id: [0; 16], domain_bus_device_ids: [0, bus.into(), 0, 0x2330_10de, 0], bus_id }
+}
+
+fn fits(written: bool) -> Result<(), i32> {
+    written.then_some(()).ok_or(INSUFFICIENT_SIZE)
+}
+
+export! {
+    fn nvmlInit_v2() { sim().map(drop) }
+    fn nvmlInitWithFlags(_flags: u32) { sim().map(drop) }
+    fn nvmlShutdown() { Ok(()) }
+    fn nvmlSystemGetDriverVersion(text: *mut u8, size: u32) { fits(write_text("580.178.04", text, size)) }
+    fn nvmlDeviceGetCount_v2(count: *mut u32) { Ok(count.write(gpus()?.len().try_into().map_err(|_| UNKNOWN)?)) }
+    fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: *mut usize) { gpu(index as usize + 1).map(|_| handle.write(index as usize + 1)) }
+    fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, handle: *mut usize) {
+        Ok(handle.write(gpus()?.iter().position(|gpu| gpu.uuid.as_bytes() == CStr::from_ptr(uuid).to_bytes()).ok_or(NOT_FOUND)? + 1))
+    }
+    fn nvmlDeviceGetUUID(handle: usize, text: *mut u8, size: u32) { fits(write_text(&gpu(handle)?.uuid, text, size)) }
+    fn nvmlDeviceGetName(handle: usize, text: *mut u8, size: u32) { gpu(handle).and(fits(write_text("NVIDIA H100 80GB HBM3", text, size))) }
+    fn nvmlDeviceGetMinorNumber(handle: usize, minor: *mut u32) { Ok(minor.write(gpu(handle)?.minor)) }
+    fn nvmlDeviceGetPciInfo_v3(handle: usize, info: *mut PciInfo) { Ok(info.write(pci_info(gpu(handle)?.bus))) }
+    fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut Memory) {
+        gpu(handle).map(|_| (*memory).total_reserved_free_used = [GPU_MEMORY_MIB << 20, 480 << 20, (GPU_MEMORY_MIB - 480) << 20, 0])
+    }
+    fn nvmlDeviceGetCudaComputeCapability(handle: usize, major: *mut i32, minor: *mut i32) { gpu(handle).map(|_| (*major, *minor) = (9, 0)) }
+    fn nvmlDeviceGetMigMode(handle: usize, current: *mut u32, pending: *mut u32) {
+        gpu(handle).map(|gpu| (*current, *pending) = (gpu.mig.into(), gpu.mig.into()))
+    }
+    fn nvmlDeviceGetNvLinkState(handle: usize, index: u32, active: *mut u32) { link(handle, index).map(|_| active.write(1)) }
+    fn nvmlDeviceGetNvLinkRemotePciInfo_v2(handle: usize, index: u32, info: *mut PciInfo) { Ok(info.write(pci_info(link(handle, index)?))) }
+    fn nvmlDeviceGetGpuFabricInfoV(handle: usize, info: *mut Fabric) {
+        let (rack, version) = (gpu(handle)?.rack, (*info).version);
+        if version != 0x0200_0024 {
+            return Err(VERSION_MISMATCH);
+        }
+        Ok(info.write(Fabric { version, cluster: [rack.unwrap_or(0); 16], status: 0, clique: 7, state: rack.map_or(0, |_| 3), health: 0 }))
+    }
+    fn nvmlDeviceGetComputeMode(handle: usize, mode: *mut u32) { Ok(mode.write(sim()?.compute_mode(&gpu(handle)?.uuid))) }
+    fn nvmlDeviceSetComputeMode(handle: usize, mode: u32) {
+        let uuid = gpu(handle)?.uuid;
+        if sim()?.has(&uuid, Fault::ComputeModeFails) { Err(NO_PERMISSION) } else { sim()?.set_compute_mode(&uuid, mode).map_err(|_| UNKNOWN) }
+    }
+    fn nvmlDeviceGetSupportedEventTypes(handle: usize, kinds: *mut u64) { gpu(handle).map(|_| kinds.write(1 | ECC_EVENT | XID_EVENT)) }
+    fn nvmlEventSetCreate(set: *mut *mut Subscription) { Ok(set.write(Box::into_raw(Box::default()))) }
+    fn nvmlEventSetFree(set: *mut Subscription) { Ok(drop(Box::from_raw(set))) }
+    fn nvmlDeviceRegisterEvents(handle: usize, _kinds: u64, set: *mut Subscription) { Ok(*set = Subscription::new(sim()?, &gpu(handle)?.uuid)) }
+    fn nvmlEventSetWait_v2(set: *mut Subscription, event: *mut EventData, millis: u32) {
+        let (kind, data) = match (*set).wait(sim()?, millis).ok_or(TIMEOUT)? {
+            Event::Xid(xid) => (XID_EVENT, xid),
+            Event::Critical => (XID_EVENT, 999),
+            Event::Ecc => (ECC_EVENT, 0),
+        };
+        let device = gpus()?.iter().position(|gpu| gpu.uuid == (*set).device).ok_or(GPU_IS_LOST)? + 1;
+        Ok(event.write(EventData { device, kind, data, instances: [u32::MAX; 2] }))
+    }
+}

@@ -1,0 +1,314 @@
+//! The decisions behind the kubelet's calls: which IDs to prefer, and whether a set of IDs may be given.
+
+use std::collections::BTreeSet;
+
+use super::devices::{Clique, Device, node_clique};
+use super::ledger::{Holder, device_of};
+use super::offers::{Extent, units_of};
+use super::pods::Stage;
+use super::state::State;
+use crate::api::names::resource;
+use crate::model::demand::Claim;
+use crate::model::shares::{self, Slot};
+use crate::model::sharing::Split;
+use crate::model::{choice, count, list_of};
+
+pub struct Wish<'a> {
+    pub resource: &'a str,
+    pub available: &'a [String],
+    pub must: &'a [String],
+    pub size: usize,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Grant {
+    /// With `all` when the container has every device of the vendor.
+    Whole {
+        devices: Vec<Device>,
+        all: bool,
+    },
+    Shares {
+        gpu: Box<Device>,
+        split: Split,
+        units: u32,
+    },
+    /// A node with no clique has no channel to give.
+    Channel {
+        in_clique: bool,
+    },
+}
+
+impl State {
+    /// Advice only. It falls back on any IDs, because an error here fails the pod without a good message.
+    pub fn prefer(&self, wish: &Wish, holder: Option<&Holder>) -> Vec<String> {
+        let shared =
+            self.gpus.values().any(|gpu| gpu.split.as_ref().is_some_and(|split| split.resource == wish.resource));
+        let devices = if shared { self.prefer_gpu(wish, holder).map(|gpu| vec![gpu]) } else { self.prefer_whole(wish) };
+        let mut rest: Vec<&String> = wish.available.iter().filter(|id| !wish.must.contains(id)).collect();
+        let chosen = |id: &str| devices.iter().flatten().any(|device| device == device_of(id));
+        rest.sort_by_key(|id| (!chosen(id), device_of(id), id.len(), *id));
+        rest.dedup();
+        wish.must.iter().chain(rest).take(wish.size).cloned().collect()
+    }
+
+    fn prefer_whole(&self, wish: &Wish) -> Option<Vec<String>> {
+        let devices: Vec<&Device> =
+            self.devices.iter().filter(|device| device.vendor.whole_resource() == wish.resource).collect();
+        let among = |ids: &[String], only_on_offer: bool| -> Vec<usize> {
+            let listed =
+                |device: &Device| ids.contains(&device.id) && !(only_on_offer && self.off_offer(device).is_some());
+            (0..devices.len()).filter(|&at| listed(devices[at])).collect()
+        };
+        let positions: Vec<_> = devices.iter().map(|device| &device.position).collect();
+        // The kubelet's list can trail a cordon or a fault.
+        let chosen = choice::choose(&positions, &among(wish.available, true), &among(wish.must, false), wish.size)?;
+        Some(chosen.into_iter().map(|at| devices[at].id.clone()).collect())
+    }
+
+    fn prefer_gpu(&self, wish: &Wish, holder: Option<&Holder>) -> Option<String> {
+        if let Some(id) = wish.must.first() {
+            return Some(device_of(id).into());
+        }
+        let slot = |gpu: &Device| {
+            let split =
+                self.split(&gpu.id).filter(|split| split.resource == wish.resource && self.off_offer(gpu).is_none())?;
+            Some(Slot {
+                gpu: gpu.id.clone(),
+                resource: split.resource.clone(),
+                free_units: wish.available.iter().filter(|id| device_of(id) == gpu.id).count() as u64,
+                free_containers: self.free_clients(&gpu.id).map_or(u64::MAX, |free| free as u64),
+                max_per_container: split.max_per_container.into(),
+            })
+        };
+        let slots: Vec<Slot> = self.devices.iter().filter_map(slot).collect();
+        let has_room = |gpu: &&str| slots.iter().any(|slot| slot.gpu == *gpu && slot.free_units >= wish.size as u64);
+        let container = holder.map_or("", |holder| &holder.container);
+        let mut claims = vec![Claim {
+            container: container.into(),
+            resource: wish.resource.into(),
+            units: wish.size as u64,
+            init: false,
+        }];
+        if let Some((holder, pod)) = holder.and_then(|holder| Some((holder, self.pods.get(&holder.pod)?))) {
+            let own = self.ledger.holdings().iter().filter(|held| {
+                held.resource == wish.resource && held.holder.as_ref().is_some_and(|h| h.uid == holder.uid)
+            });
+            let together = pod.claims.iter().any(|claim| claim.init && claim.resource == wish.resource);
+            let siblings = own.filter(|_| together).filter_map(|held| held.ids.first()).map(|id| device_of(id));
+            if let Some(gpu) = siblings.chain(pod.note.get(container).map(String::as_str)).find(has_room) {
+                return Some(gpu.into());
+            }
+            claims = self.ledger.open_claims(&holder.pod, pod, wish.resource).into_iter().cloned().collect();
+        }
+        // Room that the scheduler has promised to pods on their way is the last to be used.
+        let mut unpromised = slots.clone();
+        for (key, pod) in
+            self.pods.iter().filter(|(key, pod)| pod.stage == Stage::Bound && holder.is_none_or(|h| h.pod != **key))
+        {
+            let open: Vec<Claim> = self.ledger.open_claims(key, pod, wish.resource).into_iter().cloned().collect();
+            shares::take(&open, &pod.note, &mut unpromised);
+        }
+        [unpromised, slots].into_iter().find_map(|mut slots| shares::place(&claims, &mut slots).ok()?.remove(container))
+    }
+
+    /// The kubelet may pass over the advice, so every rule is checked here.
+    pub fn grant(&self, name: &str, ids: &[String]) -> Result<Grant, String> {
+        let distinct: BTreeSet<&String> = ids.iter().collect();
+        if ids.is_empty() || distinct.len() < ids.len() {
+            return Err(format!("a request for {name} needs at least one ID, and none twice"));
+        }
+        let unknown = |id: &str| format!("{id:?} is not a unit of {name} on this node");
+        if name == resource::CHANNEL {
+            let channels = self.units(name);
+            return match ids.iter().find(|id| channels.iter().all(|channel| channel.id != **id)) {
+                Some(id) => Err(unknown(id)),
+                None => Ok(Grant::Channel { in_clique: matches!(node_clique(&self.devices), Clique::Member(_)) }),
+            };
+        }
+        let mut devices: Vec<Device> = Vec::new();
+        for id in ids {
+            let device = self.device(device_of(id)).ok_or_else(|| unknown(id))?;
+            let (resource, units) = units_of(device, self.split(&device.id));
+            if resource != name || !units.contains(id) {
+                return Err(unknown(id));
+            }
+            // A cordon only discourages, and a daemon that is down only delays the container's start.
+            let unfit = |off: &super::offers::OffOffer| {
+                (off.extent != Extent::Withdrawn && off.reason != "MpsDown") || off.reason == "Changing"
+            };
+            if let Some(off) = self.off_offer(device).filter(unfit) {
+                return Err(format!("{} cannot be given out: {}", device.id, off.message));
+            }
+            if !devices.contains(device) {
+                devices.push(device.clone());
+            }
+        }
+        devices.sort_by_key(|device| device.index);
+        let Some(split) = devices.iter().find_map(|device| self.split(&device.id)) else {
+            let all =
+                devices.len() == self.devices.iter().filter(|device| device.vendor.whole_resource() == name).count();
+            return Ok(Grant::Whole { devices, all });
+        };
+        let (units, advice) = (count(ids.len()), "set schedulerName: oarlock, which counts the room on each GPU");
+        let limit = devices.iter().filter_map(|gpu| Some(self.split(&gpu.id)?.max_per_container)).max().unwrap_or(0);
+        if units > limit {
+            return Err(format!("a container may take at most {limit} of {name} here, and this one asks for {units}"));
+        }
+        let [gpu] = <[Device; 1]>::try_from(devices).map_err(|gpus| {
+            let spread = list_of(gpus.iter().map(|gpu| gpu.index));
+            format!("a container's {units} of {name} must be on one GPU, and they are free only across GPUs {spread}: {advice}")
+        })?;
+        let reuses = self.ledger.on(&gpu.id).any(|holding| ids.iter().any(|id| holding.ids.contains(id)));
+        if self.free_clients(&gpu.id) == Some(0) && !reuses {
+            return Err(format!("GPU {} has as many containers as MPS allows: {advice}", gpu.index));
+        }
+        Ok(Grant::Shares { gpu: Box::new(gpu), split: split.clone(), units })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::agent::devices::health::Fault;
+    use crate::agent::ledger::Holding;
+    use crate::agent::pods::LocalPod;
+    use crate::agent::state::{GpuActivity, GpuRecord, Readiness};
+    use crate::api::key::Key;
+    use crate::api::names::resource::{GPU, GPU_SHARED};
+
+    /// GPUs `a` and `b` in four MPS shares each, and `c` and `d` whole.
+    fn node() -> State {
+        let gpu = |(index, id): (u32, &str)| Device {
+            id: id.into(),
+            index,
+            product: "H100".into(),
+            memory_mib: 4096,
+            ..Device::default()
+        };
+        let rule = json!({"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 3});
+        let spec = serde_json::from_value(json!({"sharing": [rule]})).unwrap();
+        let mut state = State { devices: (0..).zip(["a", "b", "c", "d"]).map(gpu).collect(), spec, ..State::default() };
+        for id in ["a", "b"] {
+            let split = state.pending_split(id).unwrap();
+            state.gpus.insert(id.into(), GpuRecord { split, touched: true, original_mode: None });
+            state.activity.insert(id.into(), GpuActivity { daemon: Readiness::Ready, ..GpuActivity::default() });
+        }
+        state
+    }
+
+    fn ids(text: &str) -> Vec<String> {
+        text.split_whitespace().map(String::from).collect()
+    }
+
+    fn hold(state: &mut State, resource: &str, held: &str) {
+        state.ledger.record(Holding {
+            resource: resource.into(),
+            ids: ids(held).into_iter().collect(),
+            ..Holding::default()
+        });
+    }
+
+    fn listed(state: &State, resource: &str) -> String {
+        state
+            .units(resource)
+            .iter()
+            .map(|unit| format!("{}{}", unit.id, if unit.healthy { "" } else { "!" }))
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
+    fn add_pod(state: &mut State, name: &str, claims: &[(&str, u64)], note: &str) -> Holder {
+        let claim = |&(container, units): &(&str, u64)| Claim {
+            container: container.into(),
+            resource: GPU_SHARED.into(),
+            units,
+            init: container == "init",
+        };
+        let pod = LocalPod {
+            uid: name.into(),
+            claims: claims.iter().map(claim).collect(),
+            note: crate::api::workload::parse_pairs(note),
+            ..LocalPod::default()
+        };
+        state.pods.insert(Key::new("ns", name), pod);
+        Holder { pod: Key::new("ns", name), uid: Some(name.into()), container: claims[0].0.into() }
+    }
+
+    fn prefer_one(state: &State, holder: &Holder) -> Vec<String> {
+        state.prefer(
+            &Wish { resource: GPU_SHARED, available: &ids("b::2 a::3 b::1 b::0"), must: &[], size: 1 },
+            Some(holder),
+        )
+    }
+
+    #[test]
+    fn a_cordon_withdraws_only_free_ids() {
+        let mut state = node();
+        hold(&mut state, GPU_SHARED, "a::1");
+        state.spec.as_mut().unwrap().cordoned = ids("a c");
+        assert_eq!((listed(&state, GPU_SHARED), listed(&state, GPU)), ("a::1 b::0 b::1 b::2 b::3".into(), "d".into()));
+        assert_eq!(state.prefer(&Wish { resource: GPU, available: &ids("c d"), must: &[], size: 1 }, None), ["d"]);
+    }
+
+    #[test]
+    fn one_fault_takes_all_the_shares_of_its_gpu() {
+        let mut state = node();
+        state.health.add("a", Fault { reason: "Xid79".into(), message: "XID 79".into(), fatal: true });
+        assert_eq!(listed(&state, GPU_SHARED), "a::0! a::1! a::2! a::3! b::0 b::1 b::2 b::3");
+        assert_eq!(state.grant(GPU_SHARED, &ids("a::0")).unwrap_err(), "a cannot be given out: XID 79");
+    }
+
+    #[test]
+    fn a_gpu_that_an_earlier_plugin_shared_is_not_offered_whole() {
+        let mut state = node();
+        hold(&mut state, GPU, "c::5");
+        assert_eq!(listed(&state, GPU), "d");
+    }
+
+    #[test]
+    fn the_schedulers_note_is_followed_and_its_promises_are_kept() {
+        let mut state = node();
+        let unplanned = add_pod(&mut state, "unplanned", &[("main", 1)], "");
+        assert_eq!(prefer_one(&state, &unplanned), ["a::3"]);
+        let planned = add_pod(&mut state, "planned", &[("main", 1)], "main=b");
+        assert_eq!(prefer_one(&state, &planned), ["b::0"]);
+        add_pod(&mut state, "planned", &[("main", 1)], "main=a");
+        assert_eq!(prefer_one(&state, &unplanned), ["b::0"]);
+    }
+
+    #[test]
+    fn an_init_container_goes_to_a_gpu_with_room_for_its_whole_pod() {
+        let mut state = node();
+        let holder = add_pod(&mut state, "p", &[("init", 1), ("main", 3)], "");
+        assert_eq!(prefer_one(&state, &holder), ["b::0"]);
+    }
+
+    #[test]
+    fn bad_sets_of_ids_are_refused_with_the_cause() {
+        let cases = [
+            (GPU, "", "at least one ID"),
+            (GPU, "c c", "none twice"),
+            (GPU, "a", "\"a\" is not a unit"),
+            (GPU_SHARED, "a::4", "\"a::4\" is not a unit"),
+            (GPU_SHARED, "a::0 a::1 a::2 a::3", "at most 3"),
+            (GPU_SHARED, "a::0 b::0", "schedulerName: oarlock"),
+            (resource::CHANNEL, "channel-999", "is not a unit"),
+        ];
+        for (resource, asked, cause) in cases {
+            let refusal = node().grant(resource, &ids(asked)).unwrap_err();
+            assert!(refusal.contains(cause), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn the_cap_on_mps_clients_withdraws_the_remaining_units() {
+        let mut state = node();
+        state.spec.as_mut().unwrap().sharing[0].shares = Some(20);
+        state.gpus.get_mut("a").unwrap().split = state.pending_split("a").unwrap();
+        (0..16).for_each(|unit| hold(&mut state, GPU_SHARED, &format!("a::{unit}")));
+        assert_eq!(state.units(GPU_SHARED).len(), 16);
+        assert!(state.grant(GPU_SHARED, &ids("a::16")).unwrap_err().contains("as many containers as MPS allows"));
+    }
+}

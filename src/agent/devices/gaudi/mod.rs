@@ -1,0 +1,118 @@
+//! Gaudi cards: found in sysfs, where a card's index is its minor number, and asked through HLML.
+
+mod hlml;
+
+use std::path::{Path, PathBuf};
+
+use self::hlml::{Handle, Hlml};
+use super::{Device, Driver, Events, Symptom, checked_id, sysfs};
+use crate::agent::options::NodeOptions;
+use crate::api::node_devices::Vendor;
+
+const PCI_VENDOR: &str = "0x1da3";
+const LIBRARY: &str = "libhlml.so";
+
+pub struct Gaudi {
+    hlml: Hlml,
+    sysfs: PathBuf,
+}
+
+fn attribute(sysfs: &Path, minor: u32, name: &str) -> Result<String, Symptom> {
+    sysfs::read(&sysfs.join(format!("class/accel/accel{minor}/device/{name}")))
+}
+
+/// Other vendors' cards are under `accel` too.
+fn minors(sysfs: &Path) -> Vec<u32> {
+    let entries = std::fs::read_dir(sysfs.join("class/accel")).into_iter().flatten().flatten();
+    let all = entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("accel")?.parse().ok());
+    let is_gaudi = |minor: &u32| match attribute(sysfs, *minor, "vendor") {
+        Ok(vendor) => vendor.eq_ignore_ascii_case(PCI_VENDOR),
+        Err(_) => attribute(sysfs, *minor, "device_type").is_ok_and(|kind| kind.to_uppercase().starts_with("GAUDI")),
+    };
+    all.filter(is_gaudi).collect()
+}
+
+impl Gaudi {
+    pub fn load(options: &NodeOptions) -> Result<Option<Self>, String> {
+        if minors(&options.sysfs_root).is_empty() {
+            return Ok(None);
+        }
+        let path = options.hlml_library.clone().or_else(|| options.host.root().library(LIBRARY));
+        let path =
+            path.ok_or_else(|| format!("the node has Gaudi cards, but {LIBRARY} is not in /usr/lib/habanalabs"))?;
+        let hlml = Hlml::load(&path).map_err(|error| format!("cannot start HLML from {}: {error}", path.display()))?;
+        Ok(Some(Self { hlml, sysfs: options.sysfs_root.clone() }))
+    }
+
+    fn card(&self, minor: u32) -> Result<(String, Handle), Symptom> {
+        let pci = sysfs::pci_address(&attribute(&self.sysfs, minor, "pci_addr")?);
+        self.hlml.handle(&pci).map(|handle| (pci, handle))
+    }
+
+    /// The driver resets a card after every job. Calls fail meanwhile, and that is no fault.
+    fn excused<T>(&self, minor: u32, call: impl FnOnce() -> Result<T, Symptom>) -> Result<T, Symptom> {
+        let resetting = || attribute(&self.sysfs, minor, "status").is_ok_and(|status| is_routine_reset(&status));
+        let before = resetting();
+        call().map_err(|symptom| if before || resetting() { Symptom::Resetting } else { symptom })
+    }
+}
+
+fn is_routine_reset(status: &str) -> bool {
+    status.eq_ignore_ascii_case("in reset after device release")
+}
+
+impl Driver for Gaudi {
+    fn version(&self) -> Option<String> {
+        minors(&self.sysfs).into_iter().find_map(|minor| attribute(&self.sysfs, minor, "driver_ver").ok())
+    }
+
+    fn indices(&self) -> Result<Vec<u32>, Symptom> {
+        Ok(minors(&self.sysfs))
+    }
+
+    fn describe(&self, minor: u32) -> Result<Device, Symptom> {
+        self.excused(minor, || {
+            let (pci, card) = self.card(minor)?;
+            let verbs = std::fs::read_dir(self.sysfs.join("bus/pci/devices").join(&pci).join("infiniband_verbs"));
+            let mut position = sysfs::position(&self.sysfs, pci);
+            let module = attribute(&self.sysfs, minor, "module_id")?;
+            position.module = Some(
+                module.parse().map_err(|_| Symptom::Failed(format!("accel{minor} has the module_id {module:?}")))?,
+            );
+            Ok(Device {
+                id: checked_id(self.hlml.serial(card)?)?,
+                index: minor,
+                vendor: Vendor::Intel,
+                product: attribute(&self.sysfs, minor, "device_type")
+                    .ok()
+                    .filter(|kind| !kind.is_empty())
+                    .unwrap_or_else(|| "GAUDI".into()),
+                memory_mib: self.hlml.total_memory(card)? >> 20,
+                minor,
+                position,
+                uverbs: verbs
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .filter_map(|entry| entry.file_name().into_string().ok())
+                    .min(),
+                ..Device::default()
+            })
+        })
+    }
+
+    fn check(&self, minor: u32) -> Result<(), Symptom> {
+        match attribute(&self.sysfs, minor, "status")? {
+            status if is_routine_reset(&status) => Ok(()),
+            status if !status.eq_ignore_ascii_case("operational") => Err(Symptom::Status(status)),
+            _ => self.excused(minor, || self.hlml.total_memory(self.card(minor)?.1).map(drop)),
+        }
+    }
+
+    fn events(&self, minor: u32) -> Result<Option<Events<'_>>, Symptom> {
+        let set = self.excused(minor, || self.hlml.events(self.card(minor)?.1))?;
+        Ok(Some(Box::new(move |wait| {
+            self.excused(minor, || set.wait(wait.as_millis().try_into().unwrap_or(u32::MAX)))
+        })))
+    }
+}

@@ -1,0 +1,143 @@
+//! Which symptoms are faults, and how long each lasts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Symptom;
+use crate::agent::options::HealthOptions;
+use crate::api::workload::comma_list;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    pub reason: String,
+    pub message: String,
+    /// Lasts until a reboot or an admin clears it. Any other ends after clean checks.
+    pub fatal: bool,
+}
+
+pub fn classify(symptom: &Symptom, options: &HealthOptions) -> Option<Fault> {
+    let (reason, fatal) = match symptom {
+        Symptom::Xid(xid) if options.ignored_xids.contains(xid) => return None,
+        Symptom::Resetting => return None,
+        Symptom::Xid(xid) => (format!("Xid{xid}"), options.fatal_xids.contains(xid)),
+        Symptom::Ecc => ("UncorrectableEcc".into(), true),
+        Symptom::Lost => ("DeviceLost".into(), true),
+        Symptom::Critical => ("CriticalError".into(), false),
+        Symptom::Status(_) => ("NotOperational".into(), false),
+        Symptom::Hung => ("DriverHung".into(), false),
+        Symptom::Failed(_) => ("DriverError".into(), false),
+    };
+    let remedy = if fatal { "; reset it and set oarlock.dev/clear-faults on the node, or reboot" } else { "" };
+    Some(Fault { reason, message: format!("{symptom}{remedy}"), fatal })
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct HealthRecord {
+    boot_id: String,
+    faults: BTreeMap<String, Fault>,
+    /// The last value of `oarlock.dev/clear-faults` that was acted on.
+    cleared_with: Option<String>,
+    /// Every device that this node has had, so that a missing one is noticed.
+    pub known: BTreeSet<String>,
+}
+
+impl HealthRecord {
+    pub fn fault(&self, id: &str) -> Option<&Fault> {
+        self.faults.get(id)
+    }
+
+    /// A reboot resets every device.
+    pub fn booted(&mut self, boot_id: String) {
+        if std::mem::replace(&mut self.boot_id, boot_id) != self.boot_id {
+            self.faults.clear();
+        }
+    }
+
+    /// The first fatal fault is the one that explains the rest.
+    pub fn add(&mut self, id: &str, fault: Fault) {
+        if !self.fault(id).is_some_and(|old| old.fatal) {
+            self.faults.insert(id.into(), fault);
+        }
+    }
+
+    pub fn recover(&mut self, id: &str) {
+        if self.fault(id).is_some_and(|fault| !fault.fatal) {
+            self.faults.remove(id);
+        }
+    }
+
+    /// Moves the fault of a device that has only now told its ID.
+    pub fn rename(&mut self, from: &str, to: &str) {
+        if let Some(fault) = self.faults.remove(from) {
+            self.add(to, fault);
+        }
+    }
+
+    /// Acts once on each new value. A value that names devices clears only those, and any other clears all.
+    pub fn clear(&mut self, request: Option<&String>, present: &BTreeSet<String>) {
+        if std::mem::replace(&mut self.cleared_with, request.cloned()).as_ref() == request {
+            return;
+        }
+        let Some(request) = request else { return };
+        // A mistyped UUID must not clear every other GPU.
+        let named: Vec<_> =
+            comma_list(request).into_iter().filter(|id| self.known.contains(id) || id.starts_with("GPU-")).collect();
+        let spared = |id: &String| !named.is_empty() && !named.contains(id);
+        self.faults.retain(|id, _| spared(id));
+        self.known.retain(|id| spared(id) || present.contains(id));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(faults: &[(&str, u64)]) -> HealthRecord {
+        let options = HealthOptions {
+            ignored_xids: vec![13],
+            fatal_xids: vec![79],
+            recovery_seconds: 0,
+            driver_timeout_seconds: 2,
+        };
+        let mut record = HealthRecord::default();
+        for (id, xid) in faults {
+            record.known.insert((*id).into());
+            if let Some(fault) = classify(&Symptom::Xid(*xid), &options) {
+                record.add(id, fault);
+            }
+        }
+        record
+    }
+
+    fn faulty(record: &HealthRecord) -> Vec<&str> {
+        record.faults.keys().map(String::as_str).collect()
+    }
+
+    #[test]
+    fn only_a_fatal_fault_outlasts_clean_checks_and_only_a_reboot_ends_it() {
+        let mut record = record(&[("app", 13), ("passing", 74), ("fatal", 79), ("fatal", 74)]);
+        assert_eq!(faulty(&record), ["fatal", "passing"]);
+        record.recover("passing");
+        record.recover("fatal");
+        record.booted(String::new());
+        assert_eq!((faulty(&record), &*record.fault("fatal").unwrap().reason), (vec!["fatal"], "Xid79"));
+        record.booted("next".into());
+        assert!(faulty(&record).is_empty());
+    }
+
+    #[test]
+    fn a_request_clears_what_it_names_once() {
+        let mut record = record(&[("GPU-a", 79), ("GPU-b", 79)]);
+        let (present, fault) = (record.known.clone(), record.fault("GPU-a").unwrap().clone());
+        record.clear(Some(&"GPU-typo".into()), &present);
+        record.clear(Some(&"GPU-a, 1".into()), &present);
+        assert_eq!(faulty(&record), ["GPU-b"]);
+        record.add("GPU-a", fault);
+        record.clear(Some(&"GPU-a, 1".into()), &present);
+        assert_eq!(faulty(&record).len(), 2);
+        record.clear(Some(&"now".into()), &present);
+        assert!(faulty(&record).is_empty());
+    }
+}

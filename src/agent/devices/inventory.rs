@@ -1,0 +1,177 @@
+//! Turns the monitors' reports into the node's list of devices and their faults.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use super::health::{self, HealthRecord};
+use super::monitor::{self, Observation, Report, VENDORS};
+use super::{Device, Symptom};
+use crate::agent::Agent;
+use crate::agent::options::HealthOptions;
+use crate::api::node_devices::Vendor;
+
+struct Slot {
+    /// Absent until the device's first report.
+    device: Option<Device>,
+    heard: Instant,
+    troubled: Instant,
+}
+
+pub struct Inventory {
+    options: HealthOptions,
+    began: Instant,
+    slots: BTreeMap<(Vendor, u32), Slot>,
+    scanned: BTreeSet<Vendor>,
+    pub problems: BTreeMap<Vendor, String>,
+    pub versions: BTreeMap<Vendor, String>,
+}
+
+impl Inventory {
+    pub fn new(options: HealthOptions) -> Self {
+        Self {
+            options,
+            began: Instant::now(),
+            slots: BTreeMap::new(),
+            scanned: BTreeSet::new(),
+            problems: BTreeMap::new(),
+            versions: BTreeMap::new(),
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_secs(self.options.driver_timeout_seconds.into())
+    }
+
+    pub fn devices(&self) -> Vec<Device> {
+        self.slots.values().filter_map(|slot| slot.device.clone()).collect()
+    }
+
+    /// Every vendor and device has reported, or has been given up on.
+    pub fn is_settled(&self) -> bool {
+        self.scanned.len() == VENDORS.len() && self.slots.values().all(|slot| slot.device.is_some())
+    }
+
+    /// Takes a report, or with none just notices the time.
+    pub fn take(&mut self, report: Option<Report>, health: &mut HealthRecord) {
+        let now = Instant::now();
+        match report {
+            Some(Report::Absent(vendor, problem)) => {
+                self.scanned.insert(vendor);
+                self.problems.remove(&vendor);
+                self.problems.extend(problem.map(|problem| (vendor, problem)));
+            }
+            Some(Report::Loaded(vendor, _, version)) => self.versions.extend(version.map(|version| (vendor, version))),
+            Some(Report::Indices(vendor, indices)) => {
+                self.scanned.insert(vendor);
+                self.problems.remove(&vendor);
+                self.slots.retain(|(own, index), _| *own != vendor || indices.contains(index));
+                for index in indices {
+                    self.slots.entry((vendor, index)).or_insert(Slot { device: None, heard: now, troubled: now });
+                }
+            }
+            Some(Report::Device(vendor, index, seen)) => self.observe((vendor, index), seen, health, now),
+            None => {}
+        }
+        let silent = self.slots.iter().filter(|(_, slot)| now - slot.heard > self.patience()).map(|(at, _)| *at);
+        for at in silent.collect::<Vec<_>>() {
+            self.observe(at, Observation::Trouble(Symptom::Hung), health, now);
+        }
+        if now - self.began > self.patience() {
+            for vendor in VENDORS.into_iter().filter(|vendor| self.scanned.insert(*vendor)) {
+                self.problems.insert(vendor, format!("loading the {vendor:?} driver has not returned"));
+            }
+        }
+    }
+
+    fn observe(&mut self, (vendor, index): (Vendor, u32), seen: Observation, health: &mut HealthRecord, now: Instant) {
+        let twin = |id: &str| {
+            self.slots
+                .iter()
+                .any(|(at, slot)| *at != (vendor, index) && slot.device.as_ref().is_some_and(|d| d.id == id))
+        };
+        let seen = match seen {
+            Observation::Described(device) if twin(&device.id) => {
+                self.slots.entry((vendor, index)).and_modify(|slot| slot.device = None);
+                Observation::Trouble(Symptom::Failed(format!("another device has the same ID, {}", device.id)))
+            }
+            seen => seen,
+        };
+        let Some(slot) = self.slots.get_mut(&(vendor, index)) else { return };
+        slot.heard = now;
+        let device = slot.device.get_or_insert_with(|| Device::unidentified(vendor, index));
+        match seen {
+            Observation::Described(described) => {
+                if !device.is_identified() {
+                    health.rename(&device.id, &described.id);
+                }
+                health.known.insert(described.id.clone());
+                *device = *described;
+            }
+            Observation::Clean
+                if device.is_identified()
+                    && (now - slot.troubled).as_secs() >= self.options.recovery_seconds.into() =>
+            {
+                health.recover(&device.id);
+            }
+            Observation::Clean => {}
+            Observation::Trouble(symptom) => {
+                if let Some(fault) = health::classify(&symptom, &self.options) {
+                    slot.troubled = now;
+                    health.add(&device.id, fault);
+                }
+            }
+        }
+    }
+}
+
+pub async fn run(agent: Arc<Agent>) {
+    let mut reports = monitor::start(&agent.options.node);
+    let mut inventory = Inventory::new(agent.options.health.clone());
+    loop {
+        let Some(report) =
+            timeout(Duration::from_millis(500), reports.recv()).await.map_or(Some(None), |report| report.map(Some))
+        else {
+            return;
+        };
+        if let Some(Report::Loaded(Vendor::Nvidia, driver, _)) = &report {
+            _ = agent.nvidia.set(Arc::clone(driver));
+        }
+        let changed = agent.state.send_if_modified(|state| {
+            let before = state.health.clone();
+            inventory.take(report, &mut state.health);
+            let devices = inventory.devices();
+            if !state.discovered && !inventory.is_settled() {
+                return false;
+            }
+            if let Some(spec) = &state.spec {
+                state
+                    .health
+                    .clear(spec.clear_faults.as_ref(), &devices.iter().map(|device| device.id.clone()).collect());
+            }
+            for device in &devices {
+                match (before.fault(&device.id), state.health.fault(&device.id)) {
+                    (old, Some(fault)) if old != Some(fault) => {
+                        tracing::warn!("{} is unhealthy: {}", device.id, fault.message)
+                    }
+                    (Some(_), None) => tracing::info!("{} is healthy again", device.id),
+                    _ => {}
+                }
+            }
+            let same = state.discovered
+                && state.health == before
+                && state.devices == devices
+                && state.driver_problems == inventory.problems;
+            if !same {
+                (state.discovered, state.devices, state.driver_problems) = (true, devices, inventory.problems.clone());
+                state.nvidia_version = inventory.versions.get(&Vendor::Nvidia).cloned();
+            }
+            !same
+        });
+        if changed {
+            agent.save_or_warn();
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! A thread for each vendor and one for each device, so that a hung driver call stops only its own.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
+
+use super::{Clique, Device, Driver, Symptom};
+use crate::agent::options::NodeOptions;
+use crate::api::node_devices::Vendor;
+
+pub const VENDORS: [Vendor; 2] = [Vendor::Nvidia, Vendor::Intel];
+const SCAN: Duration = Duration::from_secs(2);
+const CHECK: Duration = Duration::from_millis(500);
+/// MIG mode, links and the clique can change under a running driver.
+const DESCRIBE: Duration = Duration::from_secs(30);
+
+pub enum Report {
+    /// The vendor has no driver here, and why if that is unexpected.
+    Absent(Vendor, Option<String>),
+    Loaded(Vendor, Arc<dyn Driver>, Option<String>),
+    Indices(Vendor, Vec<u32>),
+    Device(Vendor, u32, Observation),
+}
+
+pub enum Observation {
+    Described(Box<Device>),
+    Clean,
+    Trouble(Symptom),
+}
+
+/// The threads end when the receiver is dropped.
+pub fn start(options: &NodeOptions) -> mpsc::Receiver<Report> {
+    let (reports, receiver) = mpsc::channel(64);
+    for vendor in VENDORS {
+        let (options, reports) = (options.clone(), reports.clone());
+        std::thread::spawn(move || watch_vendor(vendor, &options, &reports));
+    }
+    receiver
+}
+
+fn watch_vendor(vendor: Vendor, options: &NodeOptions, reports: &mpsc::Sender<Report>) -> Option<()> {
+    let send = |report| reports.blocking_send(report).ok();
+    let driver = loop {
+        match super::load(vendor, options).transpose() {
+            Some(Ok(driver)) => break driver,
+            other => send(Report::Absent(vendor, other.and_then(Result::err)))?,
+        }
+        sleep(SCAN);
+    };
+    send(Report::Loaded(vendor, Arc::clone(&driver), driver.version()))?;
+    let mut watched: BTreeMap<u32, Arc<AtomicBool>> = BTreeMap::new();
+    loop {
+        match driver.indices() {
+            Ok(indices) => {
+                watched
+                    .extract_if(.., |index, _| !indices.contains(index))
+                    .for_each(|(_, gone)| gone.store(true, Ordering::Relaxed));
+                send(Report::Indices(vendor, indices.clone()))?;
+                for index in indices {
+                    watched.entry(index).or_insert_with(|| {
+                        let gone = Arc::new(AtomicBool::new(false));
+                        let (driver, reports, stop) = (Arc::clone(&driver), reports.clone(), Arc::clone(&gone));
+                        let send = move |seen| reports.blocking_send(Report::Device(vendor, index, seen)).ok();
+                        std::thread::spawn(move || watch_device(&*driver, index, &stop, &send));
+                        gone
+                    });
+                }
+            }
+            // Each device's own thread meets the same failure, and reports it.
+            Err(error) => send(Report::Absent(vendor, Some(error.to_string())))?,
+        }
+        sleep(SCAN);
+    }
+}
+
+fn watch_device(
+    driver: &dyn Driver,
+    index: u32,
+    gone: &AtomicBool,
+    send: &dyn Fn(Observation) -> Option<()>,
+) -> Option<()> {
+    let mut events = None;
+    let mut describe_at = Instant::now();
+    while !gone.load(Ordering::Relaxed) {
+        let mut round = || {
+            // Subscribing comes first, so that no event falls between the description and the watch.
+            let subscribed = if events.is_some() { Ok(()) } else { driver.events(index).map(|new| events = Some(new)) };
+            if Instant::now() >= describe_at {
+                let checked = driver.check(index);
+                let device = driver.describe(index)?;
+                describe_at = Instant::now() + if device.clique == Clique::Pending { SCAN } else { DESCRIBE };
+                // The fault goes first, so that the device is never on offer without it.
+                checked.err().map(|symptom| send(Observation::Trouble(symptom)));
+                send(Observation::Described(Box::new(device)));
+            }
+            subscribed?;
+            driver.check(index)?;
+            send(Observation::Clean);
+            let Some(Some(wait)) = &mut events else {
+                sleep(CHECK);
+                return Ok(None);
+            };
+            wait(CHECK).inspect_err(|_| events = None)
+        };
+        match round() {
+            Ok(Some(event)) => send(Observation::Trouble(event))?,
+            Ok(None) => send(Observation::Clean)?,
+            Err(symptom) => {
+                send(Observation::Trouble(symptom))?;
+                sleep(CHECK);
+                // After a reset the index may be another device.
+                describe_at = Instant::now();
+            }
+        }
+    }
+    None
+}

@@ -1,0 +1,153 @@
+//! The files and device nodes that the IMEX daemon needs.
+
+use std::fmt::Write as _;
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use rustix::fs::{CWD, FileType, Mode};
+
+use super::CHANNEL_DEVICE;
+use crate::agent::options::NodeOptions;
+use crate::agent::store::write_atomically;
+use crate::api::key::digest;
+use crate::api::node_devices::FabricSpec;
+use crate::keeper::protocol::{Call, Daemon, Program};
+
+/// Where an empty slot's name points: no daemon answers there.
+const NOWHERE: &str = "127.0.0.2";
+
+pub struct Files {
+    folder: PathBuf,
+}
+
+/// Unique to the domain and clique, so that daemons of two domains refuse each other.
+fn slot_name(fabric: &FabricSpec, index: u32) -> String {
+    format!("oarlock-{}-{index}", digest(&format!("{}/{}", fabric.domain_uid, fabric.clique_id)))
+}
+
+/// The daemon reads this once, so it lists every slot, and the hosts file says who is in each.
+fn nodes(fabric: &FabricSpec) -> String {
+    (0..fabric.slots).map(|index| slot_name(fabric, index) + "\n").collect()
+}
+
+fn hosts(fabric: &FabricSpec) -> String {
+    (0..fabric.slots).fold(String::from("127.0.0.1 localhost\n"), |mut text, index| {
+        let peer = fabric.peers.iter().find(|peer| peer.index == index);
+        _ = writeln!(
+            text,
+            "{} {}",
+            peer.map_or_else(|| NOWHERE.into(), |peer| peer.ip_address.to_string()),
+            slot_name(fabric, index)
+        );
+        text
+    })
+}
+
+impl Files {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { folder: state_dir.join("imex") }
+    }
+
+    fn config(&self) -> String {
+        self.folder.join("config").display().to_string()
+    }
+
+    pub fn write(&self, fabric: &FabricSpec) -> anyhow::Result<()> {
+        let nodes_file = self.folder.join("nodes");
+        // The daemon is on the host's network, so its command port must stay on loopback.
+        let config = format!(
+            "DAEMONIZE=0\nLOG_FILE_NAME=\nSERVER_PORT=50000\nIMEX_NODE_CONFIG_FILE={}\nIMEX_WAIT_FOR_QUORUM=RECOVERY\n\
+             IMEX_CMD_ENABLED=1\nIMEX_CMD_PORT=50005\nIMEX_CMD_BIND_INTERFACE_IP=127.0.0.1\nIMEX_NODE_DISCONNECTED_GRACE_TIME=-1\n",
+            nodes_file.display()
+        );
+        write_atomically(self.config().as_ref(), config.as_bytes())?;
+        write_atomically(&nodes_file, nodes(fabric).as_bytes())?;
+        // In place, since the daemon has this very file mounted, and never empty in between.
+        let (path, hosts) = (self.folder.join("hosts"), hosts(fabric));
+        let file = File::options().create(true).write(true).truncate(false).open(&path);
+        file.and_then(|mut file| file.write_all(hosts.as_bytes()).and_then(|()| file.set_len(hosts.len() as u64)))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub fn remove(&self) {
+        // Whatever stays is overwritten for the next domain.
+        _ = fs::remove_dir_all(&self.folder);
+    }
+
+    pub fn daemon(&self) -> Daemon {
+        let call = Call { hosts: Some(self.folder.join("hosts")), ..Call::new(Program::Imex, &["-c", &self.config()]) };
+        Daemon { call, after_start: None, before_stop: None }
+    }
+
+    pub fn query(&self) -> Call {
+        Call { hosts: Some(self.folder.join("hosts")), ..Call::new(Program::ImexCtl, &["-c", &self.config(), "-q"]) }
+    }
+}
+
+/// The driver creates neither node, and a reboot removes both.
+pub fn make_device_nodes(options: &NodeOptions) -> anyhow::Result<()> {
+    let read = |name: &str| {
+        let path = options.proc_root.join(name);
+        fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+    };
+    let (majors, capability) = (read("devices")?, read("driver/nvidia/capabilities/fabric-imex-mgmt")?);
+    let minor = field(&capability, "DeviceFileMinor:").context("fabric-imex-mgmt has no DeviceFileMinor")?;
+    let wanted = [
+        (options.host.nvidia_devices().resolve(CHANNEL_DEVICE), "nvidia-caps-imex-channels", 0, 0o666),
+        (options.host.driver().resolve(format!("/dev/nvidia-caps/nvidia-cap{minor}")), "nvidia-caps", minor, 0o400),
+    ];
+    for (path, driver, minor, mode) in wanted.into_iter().filter(|(path, ..)| !path.exists()) {
+        let major =
+            major(&majors, driver).with_context(|| format!("the NVIDIA driver has registered no {driver} devices"))?;
+        let make = || {
+            fs::create_dir_all(path.parent().unwrap_or(&path))?;
+            rustix::fs::mknodat(
+                CWD,
+                &path,
+                FileType::CharacterDevice,
+                Mode::empty(),
+                rustix::fs::makedev(major, minor),
+            )?;
+            fs::set_permissions(&path, Permissions::from_mode(mode))
+        };
+        make().with_context(|| format!("cannot make {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn field(text: &str, name: &str) -> Option<u32> {
+    text.lines().find_map(|line| line.trim().strip_prefix(name)?.trim().parse().ok())
+}
+
+fn major(devices: &str, driver: &str) -> Option<u32> {
+    let characters = devices.lines().take_while(|line| !line.starts_with("Block"));
+    characters.filter_map(|line| line.trim().split_once(' ')).find(|(_, name)| name.trim() == driver)?.0.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::node_devices::Peer;
+
+    #[test]
+    fn a_major_is_found_by_its_whole_name() {
+        let devices = "Character devices:\n243 nvidia-caps-imex-channels\n242 nvidia-caps\n\nBlock devices:\n  8 sd\n";
+        assert_eq!((major(devices, "nvidia-caps"), major(devices, "sd")), (Some(242), None));
+    }
+
+    #[test]
+    fn membership_changes_only_the_hosts_file() {
+        let alone = FabricSpec { domain_uid: "u".into(), slots: 2, ..FabricSpec::default() };
+        let joined = FabricSpec { peers: vec![Peer { index: 1, ip_address: [10, 0, 0, 7].into() }], ..alone.clone() };
+        assert_eq!(nodes(&alone), nodes(&joined));
+        assert!(hosts(&joined).ends_with(&format!(
+            "127.0.0.2 {}\n10.0.0.7 {}\n",
+            slot_name(&alone, 0),
+            slot_name(&alone, 1)
+        )));
+        assert_ne!(nodes(&alone), nodes(&FabricSpec { domain_uid: "v".into(), ..alone.clone() }));
+    }
+}

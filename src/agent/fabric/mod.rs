@@ -1,0 +1,278 @@
+//! Sets the node up for its ComputeDomain, and holds containers back until it is.
+
+mod imex;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use tokio::time::{Instant, timeout};
+
+use self::imex::Files;
+use super::Agent;
+use super::devices::{Clique, node_clique};
+use super::kubelet::pod_resources;
+use super::pods::Stage;
+use super::state::{Mode, Readiness, State};
+use crate::api::key::Key;
+use crate::api::names::resource::CHANNEL;
+use crate::api::node_devices::FabricSpec;
+use crate::keeper::protocol::Request;
+
+pub const CHANNEL_DEVICE: &str = "/dev/nvidia-caps-imex-channels/channel0";
+const DAEMON: &str = "imex";
+const STARTING_POLL: Duration = Duration::from_millis(100);
+const WATCH: Duration = Duration::from_millis(500);
+const PROBE: Duration = Duration::from_secs(10);
+/// A daemon that has been silent this long is failing, and no longer just starting.
+const START_TIME: Duration = Duration::from_secs(20);
+/// The daemon drops a SIGUSR1 that comes within 5 s of the last.
+const RELOAD_SPACING: Duration = Duration::from_millis(5500);
+/// The kubelet gives PreStartContainer 30 s, and then tries again.
+const ADMIT_DEADLINE: Duration = Duration::from_secs(20);
+
+fn same_seat(a: &FabricSpec, b: &FabricSpec) -> bool {
+    (&a.domain_uid, &a.clique_id, a.index) == (&b.domain_uid, &b.clique_id, b.index)
+}
+
+impl State {
+    fn own_clique(&self) -> Option<String> {
+        match node_clique(&self.devices) {
+            Clique::Member(clique) => Some(clique),
+            Clique::None => Some(String::new()),
+            Clique::Pending => None,
+        }
+    }
+
+    /// Whether a container has been started in the domain that the node is set up for.
+    pub fn fabric_in_use(&self) -> bool {
+        let Some(fabric) = &self.fabric else { return false };
+        let key = Key::new(&fabric.namespace, &fabric.name);
+        self.ledger.holdings().iter().filter(|holding| holding.resource == CHANNEL).any(|holding| {
+            match &holding.domain {
+                Some(domain) => *domain == fabric.domain_uid,
+                None => holding
+                    .live_pod(&self.pods)
+                    .is_some_and(|pod| pod.stage == Stage::Running && pod.domain.as_ref() == Some(&key)),
+            }
+        })
+    }
+
+    fn assigned_fabric(&self) -> Option<&FabricSpec> {
+        let assigned = self.spec.as_ref()?.fabric.as_ref().filter(|_| self.mode == Mode::Serving)?;
+        self.own_clique().is_none_or(|own| own == assigned.clique_id).then_some(assigned)
+    }
+
+    /// What the node should be set up for now. A daemon is never stopped under a container.
+    fn due_fabric(&self) -> Option<FabricSpec> {
+        match (&self.fabric, self.assigned_fabric()) {
+            (Some(current), Some(assigned)) if same_seat(current, assigned) => {
+                Some(FabricSpec { slots: current.slots, ..assigned.clone() })
+            }
+            // After a move to another clique the old daemon serves no one.
+            (Some(current), _)
+                if self.fabric_in_use() && self.own_clique().is_none_or(|own| own == current.clique_id) =>
+            {
+                Some(current.clone())
+            }
+            (_, assigned) => assigned.cloned(),
+        }
+    }
+
+    /// The domain's UID when the holder of these channel IDs may start, or else what it waits for.
+    fn admission(&self, ids: &BTreeSet<String>) -> Result<String, String> {
+        let holders =
+            self.ledger.holdings().iter().filter(|holding| holding.resource == CHANNEL && holding.ids == *ids);
+        let domains: Vec<_> =
+            holders.map(|holding| holding.live_pod(&self.pods).and_then(|pod| pod.domain.as_ref())).collect();
+        let unanimous =
+            domains.first().copied().flatten().filter(|first| domains.iter().all(|other| *other == Some(first)));
+        let domain = unanimous.ok_or("the pod that holds this channel is not known yet")?;
+        let is_its = |fabric: &&FabricSpec| Key::new(&fabric.namespace, &fabric.name) == *domain;
+        let due = self.due_fabric();
+        let Some(fabric) =
+            self.fabric.as_ref().filter(is_its).filter(|fabric| due.as_ref().is_some_and(|due| same_seat(due, fabric)))
+        else {
+            return Err(match self.fabric.as_ref().filter(|fabric| !is_its(fabric)) {
+                Some(_) => format!("this node belongs to another ComputeDomain, so it cannot join {domain} yet"),
+                None => format!(
+                    "this node has not joined ComputeDomain {domain}: check that it exists, and see its conditions"
+                ),
+            });
+        };
+        match &self.imex {
+            Readiness::Failing(why) => {
+                Err(format!("this node's IMEX daemon for ComputeDomain {domain} is failing: {why}"))
+            }
+            Readiness::Starting => Err(format!("this node's IMEX daemon for ComputeDomain {domain} is starting")),
+            Readiness::Ready if fabric.hold => {
+                Err(format!("ComputeDomain {domain} is waiting for numNodes nodes to be ready"))
+            }
+            Readiness::Ready => Ok(fabric.domain_uid.clone()),
+        }
+    }
+}
+
+/// Lets a container with these channel IDs start.
+pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> {
+    // The kubelet's own record of the holder counts, not the guess made during Allocate.
+    pod_resources::sync(agent).await?;
+    _ = timeout(ADMIT_DEADLINE, agent.until(|state| state.admission(ids).is_ok())).await;
+    let admitted =
+        agent.update(|state| state.admission(ids).map(|domain| state.ledger.join_domain(CHANNEL, ids, &domain)));
+    agent.save_or_warn();
+    admitted.map_err(|why| anyhow!(why))
+}
+
+pub async fn run(agent: Arc<Agent>) {
+    agent.until(|state| state.discovered && state.spec.is_some() && state.ledger_synced).await;
+    // With no record of a daemon, only the pods can show that one is in use.
+    if !agent.state.borrow().losses.is_empty() {
+        agent.until(|state| state.pods_synced).await;
+    }
+    let files = Files::new(&agent.options.node.host.state_dir);
+    let mut daemon = DaemonWatch::new();
+    // A daemon that is running with no record is kept for the assigned domain, and otherwise stopped.
+    agent.update(|state| {
+        state.fabric =
+            state.fabric.take().or_else(|| state.assigned_fabric().filter(|_| !state.losses.is_empty()).cloned())
+    });
+    let mut stray = agent.state.borrow().fabric.is_none();
+    loop {
+        // In one step with the decision, so that no container is admitted to a daemon that is about to stop.
+        let (leaving, due) = agent.update(|state| {
+            let due = state.due_fabric();
+            let leaving =
+                state.fabric.as_ref().is_some_and(|current| due.as_ref().is_none_or(|due| !same_seat(current, due)));
+            if leaving {
+                state.imex = Readiness::Starting;
+            }
+            (leaving, due)
+        });
+        if leaving || stray {
+            if let Err(error) = agent.keeper.stop(DAEMON).await {
+                agent.set(|state| &mut state.imex, Readiness::Failing(format!("cannot stop it: {error:#}")));
+                tokio::time::sleep(WATCH).await;
+                continue;
+            }
+            files.remove();
+            (stray, daemon) = (false, DaemonWatch::new());
+        }
+        agent.set(|state| &mut state.fabric, due.clone());
+        agent.save_or_warn();
+        let changed = || agent.until(|state| state.due_fabric() != due);
+        let Some(fabric) = &due else {
+            changed().await;
+            continue;
+        };
+        loop {
+            let health = if fabric.clique_id.is_empty() {
+                Readiness::Ready
+            } else {
+                daemon
+                    .tend(&agent, &files, fabric)
+                    .await
+                    .unwrap_or_else(|error| Readiness::Failing(format!("{error:#}")))
+            };
+            let pause = if health == Readiness::Starting { STARTING_POLL } else { WATCH };
+            agent.set(|state| &mut state.imex, health);
+            if timeout(pause, changed()).await.is_ok() {
+                break;
+            }
+        }
+    }
+}
+
+struct DaemonWatch {
+    written: Option<FabricSpec>,
+    /// The process that last answered, and when.
+    answered: Option<(u32, Instant)>,
+    silent_since: Instant,
+    reloads_owed: u8,
+    reload_at: Instant,
+}
+
+impl DaemonWatch {
+    fn new() -> Self {
+        Self { written: None, answered: None, silent_since: Instant::now(), reloads_owed: 0, reload_at: Instant::now() }
+    }
+
+    async fn tend(&mut self, agent: &Agent, files: &Files, fabric: &FabricSpec) -> anyhow::Result<Readiness> {
+        let status = agent.keeper.status(DAEMON).await?;
+        if status.is_none() || self.written.as_ref().is_none_or(|written| written.peers != fabric.peers) {
+            ensure!(
+                fabric.peers.iter().any(|peer| peer.index == fabric.index),
+                "the Node has no InternalIP for its peers to reach"
+            );
+            imex::make_device_nodes(&agent.options.node)?;
+            files.write(fabric)?;
+            // Twice, in case an earlier agent's signal was less than 5 s ago.
+            (self.written, self.reloads_owed) = (Some(fabric.clone()), if status.is_some() { 2 } else { 0 });
+        }
+        let Some(status) = status else {
+            self.silent_since = Instant::now();
+            return agent.keeper.ensure(DAEMON, files.daemon()).await.map(|()| Readiness::Starting);
+        };
+        let ended = || status.last_words.as_ref().map(|words| Readiness::Failing(format!("the daemon ended, {words}")));
+        let Some(pid) = status.pid else { return Ok(ended().unwrap_or_default()) };
+        if self.answered.is_none_or(|(answered, at)| answered != pid || at.elapsed() >= PROBE) {
+            let reply = agent.keeper.run(files.query()).await?;
+            if !reply.success || !reply.text.lines().any(|line| line.trim() == "READY") {
+                self.answered = None;
+                let overdue = self.silent_since.elapsed() > START_TIME;
+                let silent =
+                    || overdue.then(|| Readiness::Failing(format!("the daemon is not ready: {}", reply.text.trim())));
+                return Ok(ended().or_else(silent).unwrap_or_default());
+            }
+            (self.answered, self.silent_since) = (Some((pid, Instant::now())), Instant::now());
+        }
+        // Only now: the signal would kill a daemon that has not set up its handler.
+        if self.reloads_owed > 0 && Instant::now() >= self.reload_at {
+            agent.keeper.ask(Request::Reload { name: DAEMON.into() }).await?;
+            (self.reloads_owed, self.reload_at) = (self.reloads_owed - 1, Instant::now() + RELOAD_SPACING);
+        }
+        Ok(Readiness::Ready)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::agent::ledger::{Holder, Holding};
+    use crate::agent::pods::LocalPod;
+    use crate::api::node_devices::NodeDevicesSpec;
+
+    fn domain(namespace: &str, uid: &str) -> FabricSpec {
+        FabricSpec { namespace: namespace.into(), name: "d".into(), domain_uid: uid.into(), ..FabricSpec::default() }
+    }
+
+    /// A node that is ready for `ours/d`, with one channel held by a pod of `namespace` that names `d`.
+    fn node(namespace: &str) -> (State, BTreeSet<String>) {
+        let spec = Some(NodeDevicesSpec { fabric: Some(domain("ours", "1")), ..NodeDevicesSpec::default() });
+        let mut state = State { spec, fabric: Some(domain("ours", "1")), imex: Readiness::Ready, ..State::default() };
+        let (pod, ids) = (Key::new(namespace, "p"), BTreeSet::from(["channel-0".to_owned()]));
+        state.pods.insert(pod.clone(), LocalPod { domain: Some(Key::new(namespace, "d")), ..LocalPod::default() });
+        let holder = Some(Holder { pod, uid: None, container: "c".into() });
+        state.ledger.record(Holding { resource: CHANNEL.into(), ids: ids.clone(), holder, ..Holding::default() });
+        (state, ids)
+    }
+
+    #[test]
+    fn a_channel_goes_only_to_a_known_pod_of_the_domains_namespace() {
+        let (mut state, ids) = node("ours");
+        assert_eq!(state.admission(&ids), Ok("1".into()));
+        state.pods.clear();
+        assert!(state.admission(&ids).unwrap_err().contains("not known"));
+        assert!(node("theirs").0.admission(&ids).unwrap_err().contains("another ComputeDomain"));
+    }
+
+    #[test]
+    fn the_daemon_stays_while_a_container_of_its_domain_runs() {
+        let (mut state, ids) = node("ours");
+        state.spec.as_mut().unwrap().fabric = Some(domain("next", "2"));
+        assert_eq!(state.due_fabric(), Some(domain("next", "2")));
+        state.ledger.join_domain(CHANNEL, &ids, "1");
+        assert_eq!(state.due_fabric(), Some(domain("ours", "1")));
+    }
+}

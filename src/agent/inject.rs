@@ -1,0 +1,117 @@
+//! What a container is given for its IDs. The kubelet replays a reply after restarts and reboots, so
+//! every name and path in one is stable.
+
+use std::path::Path;
+
+use super::allocate::Grant;
+use super::cdi::GAUDI_KIND;
+use super::devices::Device;
+use super::fabric::CHANNEL_DEVICE;
+use super::kubelet::proto::plugin::{CdiDevice, DeviceNode, Injection as Reply, Mount};
+use super::options::{Injection, NodeOptions};
+use super::sharing::mps::{self, Folders};
+use crate::api::node_devices::Vendor;
+use crate::host::Root;
+
+pub const GAUDI_NETWORK: &str = "/etc/habanalabs/gaudinet.json";
+const NVIDIA_CONTROL_NODES: [&str; 4] =
+    ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
+const PIPES_IN_CONTAINER: &str = "/mps/pipe";
+
+pub fn reply(grant: &Grant, options: &NodeOptions) -> Reply {
+    match grant {
+        Grant::Whole { devices, all } if devices.iter().any(|device| device.vendor == Vendor::Intel) => {
+            gaudi(devices, *all, options)
+        }
+        Grant::Whole { devices, .. } => nvidia(devices, options),
+        Grant::Shares { gpu, split, units } => {
+            let mut reply = nvidia(std::slice::from_ref(gpu), options);
+            if let Some(limits) = split.limits(*units) {
+                let folders = Folders::of(&options.host.state_dir, &gpu.id);
+                reply.envs.insert(mps::PIPE_VARIABLE.into(), PIPES_IN_CONTAINER.into());
+                reply.envs.insert("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT".into(), format!("0={}M", limits.memory_mib));
+                reply.envs.insert(mps::THREAD_VARIABLE.into(), limits.thread_percent.to_string());
+                reply.mounts =
+                    vec![mount(&folders.pipes, PIPES_IN_CONTAINER, false), mount(&folders.shm, "/dev/shm", false)];
+            }
+            reply
+        }
+        Grant::Channel { in_clique: true } => {
+            Reply { devices: vec![node(&options.host.nvidia_devices(), CHANNEL_DEVICE)], ..Reply::default() }
+        }
+        Grant::Channel { in_clique: false } => Reply::default(),
+    }
+}
+
+fn mount(host: &Path, container: &str, read_only: bool) -> Mount {
+    Mount { container_path: container.into(), host_path: host.display().to_string(), read_only }
+}
+
+fn node(root: &Root, path: &str) -> DeviceNode {
+    DeviceNode {
+        container_path: path.into(),
+        host_path: root.host_path(path).display().to_string(),
+        permissions: "rw".into(),
+    }
+}
+
+fn joined(devices: &[Device], value: impl Fn(&Device) -> String) -> String {
+    devices.iter().map(value).collect::<Vec<_>>().join(",")
+}
+
+fn cdi_names(kind: &str, devices: &[Device]) -> Vec<CdiDevice> {
+    devices.iter().map(|device| CdiDevice { name: format!("{kind}={}", device.id) }).collect()
+}
+
+fn nvidia(gpus: &[Device], options: &NodeOptions) -> Reply {
+    let mut reply = Reply::default();
+    let visible = match options.injection {
+        Injection::Env => {
+            let root = options.host.nvidia_devices();
+            let own = gpus.iter().map(|gpu| format!("/dev/nvidia{}", gpu.minor));
+            reply.devices = own
+                .chain(NVIDIA_CONTROL_NODES.map(String::from))
+                .filter(|path| root.has(path))
+                .map(|path| node(&root, &path))
+                .collect();
+            joined(gpus, |gpu| gpu.id.clone())
+        }
+        Injection::Cdi => {
+            reply.cdi_devices = cdi_names(&options.nvidia_cdi_kind, gpus);
+            // CUDA images set this to `all`, which NVIDIA's runtime would act on.
+            "void".into()
+        }
+    };
+    reply.envs.insert("NVIDIA_VISIBLE_DEVICES".into(), visible);
+    reply
+}
+
+pub fn gaudi_nodes(card: &Device, root: &Root) -> Vec<String> {
+    let verbs = card.uverbs.as_ref().map(|entry| format!("/dev/infiniband/{entry}")).filter(|path| root.has(path));
+    [format!("/dev/accel/accel{}", card.minor), format!("/dev/accel/accel_controlD{}", card.minor)]
+        .into_iter()
+        .chain(verbs)
+        .collect()
+}
+
+fn gaudi(cards: &[Device], all: bool, options: &NodeOptions) -> Reply {
+    let (mut reply, root) = (Reply::default(), options.host.root());
+    let modules = (!all).then(|| {
+        ("HABANA_VISIBLE_MODULES", joined(cards, |card| card.position.module.unwrap_or_default().to_string()))
+    });
+    let variables = [
+        ("HABANA_VISIBLE_DEVICES", joined(cards, |card| card.minor.to_string())),
+        ("HL_VISIBLE_DEVICES", joined(cards, |card| format!("/dev/accel/accel{}", card.minor))),
+        ("HL_VISIBLE_DEVICES_UUID", joined(cards, |card| card.id.clone())),
+    ];
+    reply.envs = variables.into_iter().chain(modules).map(|(name, value)| (name.into(), value)).collect();
+    match options.injection {
+        Injection::Env => {
+            reply.devices =
+                cards.iter().flat_map(|card| gaudi_nodes(card, &root)).map(|path| node(&root, &path)).collect();
+            reply.mounts.extend(root.has(GAUDI_NETWORK).then(|| mount(GAUDI_NETWORK.as_ref(), GAUDI_NETWORK, true)));
+        }
+        Injection::Cdi => reply.cdi_devices = cdi_names(GAUDI_KIND, cards),
+    }
+    reply
+}

@@ -1,0 +1,103 @@
+//! Reads the kubelet's record of devices, and keeps the ledger in line with it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+use tonic::transport::Channel;
+
+use super::proto::pods::pod_resources_lister_client::PodResourcesListerClient;
+use super::proto::pods::{Devices, Query};
+use crate::agent::Agent;
+use crate::agent::ledger::{Holder, Holding, Listing};
+use crate::api::key::Key;
+use crate::api::names::resource;
+
+const DEADLINE: Duration = Duration::from_secs(2);
+const AT_REST: Duration = Duration::from_secs(10);
+const UNSETTLED: Duration = Duration::from_millis(500);
+/// The kubelet limits its rate of answers, and admissions need them more.
+const SPACING: Duration = Duration::from_millis(50);
+
+async fn lister(kubelet_dir: &Path) -> anyhow::Result<PodResourcesListerClient<Channel>> {
+    super::connect(kubelet_dir.join("pod-resources/kubelet.sock"), DEADLINE).await.map(PodResourcesListerClient::new)
+}
+
+/// The kubelet may give an entry for each ID.
+fn merged(entries: Vec<Devices>) -> BTreeMap<String, BTreeSet<String>> {
+    let mut merged: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for entry in entries.into_iter().filter(|entry| !entry.ids.is_empty()) {
+        merged.entry(entry.resource).or_default().extend(entry.ids);
+    }
+    merged
+}
+
+/// The healthy IDs that the kubelet knows, by resource.
+pub async fn allocatable(kubelet_dir: &Path) -> anyhow::Result<BTreeMap<String, BTreeSet<String>>> {
+    Ok(merged(lister(kubelet_dir).await?.get_allocatable_resources(Query {}).await?.into_inner().devices))
+}
+
+pub async fn list(kubelet_dir: &Path) -> anyhow::Result<Listing> {
+    let mut listing = Listing::default();
+    for pod in lister(kubelet_dir).await?.list(Query {}).await?.into_inner().pods {
+        let key = Key::new(&pod.namespace, &pod.name);
+        for container in pod.containers {
+            let ours = |(name, ids): &(String, BTreeSet<String>)| {
+                [resource::GPU, resource::GAUDI, resource::CHANNEL].contains(&name.as_str())
+                    || ids.iter().any(|id| id.starts_with("GPU-"))
+            };
+            listing.holdings.extend(merged(container.devices).into_iter().filter(ours).map(|(resource, ids)| {
+                let holder = Some(Holder { pod: key.clone(), uid: None, container: container.name.clone() });
+                Holding { resource, ids, holder, ..Holding::default() }
+            }));
+        }
+        listing.pods.insert(key);
+    }
+    Ok(listing)
+}
+
+/// Asks the kubelet, corrects the ledger, and returns the answer.
+pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
+    // One at a time, so that an older answer cannot undo a newer one.
+    let _turn = agent.ledger_turn.lock().await;
+    let listing = list(&agent.options.node.kubelet_dir).await?;
+    let now = Timestamp::now().as_second();
+    let changed = agent.state.send_if_modified(|state| {
+        let before = (state.ledger.clone(), std::mem::take(&mut state.unknown_holders), state.ledger_synced);
+        state.ledger.reconcile(&listing, state.pods_synced.then_some(&state.pods), now);
+        state.ledger_synced = true;
+        let overdue = state.ledger.holdings().iter().filter(|holding| holding.is_overdue(now));
+        state.unknown_holders.extend(overdue.map(|holding| {
+            let who = holding
+                .holder
+                .as_ref()
+                .map_or_else(|| "an unknown container".into(), |holder| format!("pod {}", holder.pod));
+            format!("{who} holds {}", crate::model::list_of(&holding.ids))
+        }));
+        (&before.0, &before.1, before.2) != (&state.ledger, &state.unknown_holders, true)
+    });
+    if changed {
+        agent.save_or_warn();
+    }
+    Ok(listing)
+}
+
+/// The kubelet has no watch, so this asks when a pod changes, and now and then.
+pub async fn run(agent: Arc<Agent>) {
+    loop {
+        let answered = sync(&agent).await.is_ok();
+        let now = Timestamp::now().as_second();
+        let unsettled = agent
+            .state
+            .borrow()
+            .ledger
+            .holdings()
+            .iter()
+            .any(|held| held.unexplained_since.is_some() && !held.is_overdue(now));
+        tokio::time::sleep(SPACING).await;
+        _ = tokio::time::timeout(if unsettled || !answered { UNSETTLED } else { AT_REST }, agent.ledger_due.notified())
+            .await;
+    }
+}

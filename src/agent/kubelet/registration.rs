@@ -1,0 +1,142 @@
+//! Keeps each resource registered with the kubelet.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use tokio::net::UnixListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::UnixListenerStream;
+
+use super::plugin::{Plugin, Session};
+use super::proto::plugin::device_plugin_server::DevicePluginServer;
+use super::proto::plugin::registration_client::RegistrationClient;
+use super::proto::plugin::{Options, RegisterRequest};
+use super::rival;
+use crate::agent::state::{Link, Readiness, State};
+use crate::agent::{Agent, cdi};
+use crate::api::key::digest;
+
+pub const SOCKET_PREFIX: &str = "oarlock-";
+const DEADLINE: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_millis(200);
+const SOCKET_CHECK: Duration = Duration::from_millis(500);
+/// The first list waits this long for the sources that would otherwise make it wrong for a moment.
+const WARM_UP: Duration = Duration::from_secs(5);
+
+pub fn endpoint(resource: &str) -> String {
+    format!("{SOCKET_PREFIX}{}.sock", digest(resource))
+}
+
+pub async fn run(agent: Arc<Agent>) {
+    // A node that has never joined offers nothing.
+    agent.until(|state| state.discovered && state.spec.is_some() && state.rivals.is_some()).await;
+    let injection = agent.options.node.injection;
+    agent
+        .until(|state| cdi::needing_names(state, injection).iter().all(|device| state.cdi.contains_key(&device.id)))
+        .await;
+    _ = timeout(WARM_UP, agent.until(is_warm)).await;
+    let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
+    loop {
+        let name = agent
+            .next(|state| state.resources().into_iter().find(|name| !started.contains(*name)).map(String::from))
+            .await;
+        started.insert(name.clone());
+        tasks.spawn(keep_registered(Arc::clone(&agent), name));
+    }
+}
+
+fn is_warm(state: &State) -> bool {
+    let probed = |gpu: &str| state.activity.get(gpu).is_some_and(|activity| activity.daemon != Readiness::Starting);
+    let mut daemons = state.devices.iter().filter(|gpu| state.split(&gpu.id).is_some_and(|split| split.mps.is_some()));
+    state.ledger_synced && state.pods_synced && daemons.all(|gpu| probed(&gpu.id))
+}
+
+async fn keep_registered(agent: Arc<Agent>, resource: String) {
+    let mut last_error = String::new();
+    loop {
+        agent.until(|state| !state.is_contested(&resource)).await;
+        let session = watch::Sender::new(Session::default());
+        let why = match serve(&agent, &resource, &session).await {
+            Ok(why) => why.to_owned(),
+            Err(error) => format!("{error:#}"),
+        };
+        session.send_modify(|session| session.ended = true);
+        if agent.state.borrow().links.get(&resource) == Some(&Link::Serving) || why != last_error {
+            tracing::warn!("{resource}: {why}");
+        }
+        set_link(&agent, &resource, Link::Down(why.clone()));
+        last_error = why;
+        sleep(RETRY).await;
+    }
+}
+
+fn set_link(agent: &Agent, resource: &str, link: Link) {
+    agent.state.send_if_modified(|state| state.links.insert(resource.into(), link.clone()) != Some(link));
+}
+
+/// Registers, and returns why it must be done again.
+async fn serve(agent: &Arc<Agent>, resource: &str, session: &watch::Sender<Session>) -> anyhow::Result<&'static str> {
+    let kubelet_dir = &agent.options.node.kubelet_dir;
+    // A starting kubelet wipes the folder before it listens, so the plugin's socket is made after this.
+    let kubelet = super::connect(super::registration_socket(kubelet_dir), DEADLINE).await?;
+    let turn = rival::look(agent).await;
+    if agent.state.borrow().is_contested(resource) {
+        bail!("another plugin serves it");
+    }
+    set_link(agent, resource, Link::Registering);
+    drop(turn);
+    let endpoint = endpoint(resource);
+    let socket = super::plugin_dir(kubelet_dir).join(&endpoint);
+    _ = std::fs::remove_file(&socket);
+    let listener = UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
+    let options = Options {
+        pre_start_required: agent.state.borrow().needs_pre_start(resource),
+        preferred_allocation_available: true,
+    };
+    let plugin = Plugin { agent: Arc::clone(agent), resource: resource.into(), options, session: session.clone() };
+    let server = tonic::transport::Server::builder()
+        .serve_with_incoming(DevicePluginServer::new(plugin), UnixListenerStream::new(listener));
+
+    let register = async {
+        let request =
+            RegisterRequest { version: "v1beta1".into(), endpoint, resource: resource.into(), options: Some(options) };
+        let refused =
+            |status: tonic::Status| anyhow::anyhow!("the kubelet refused to register it: {}", status.message());
+        RegistrationClient::new(kubelet).register(request).await.map_err(refused)?;
+        let mut streams = session.subscribe();
+        _ = timeout(DEADLINE, streams.wait_for(|session| session.streams > 0))
+            .await
+            .context("the kubelet did not ask for the device list")?;
+        tracing::info!("{resource}: registered");
+        set_link(agent, resource, Link::Serving);
+        let wiped = async {
+            while socket.exists() {
+                sleep(SOCKET_CHECK).await;
+            }
+        };
+        // Hanging up while a rival is registered would make the kubelet drop the rival.
+        let rival_left = async {
+            agent.until(|state| state.is_contested(resource)).await;
+            agent.until(|state| !state.is_contested(resource)).await;
+        };
+        let outdated = agent.until(|state| {
+            let changed = state.needs_pre_start(resource) != options.pre_start_required
+                || state.links.get(resource) == Some(&Link::Stale);
+            changed && !state.is_contested(resource)
+        });
+        Ok(tokio::select! {
+            _ = streams.wait_for(|session| session.streams == 0) => "the kubelet hung up",
+            () = wiped => "the socket was removed",
+            () = rival_left => "another plugin came and went",
+            () = outdated => "the kubelet's view is out of date",
+        })
+    };
+    tokio::select! {
+        why = register => why,
+        ended = server => ended.map(|()| "the server stopped").context("the server failed"),
+    }
+}

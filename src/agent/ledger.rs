@@ -1,0 +1,303 @@
+//! Who holds which units. The kubelet's list is the authority, but it leaves out init containers and is
+//! empty for a moment after a restart, so the ledger is a stored record that the list corrects.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::pods::{LocalPod, Pods, Stage};
+use crate::api::key::Key;
+use crate::model::demand::Claim;
+
+/// How long the kubelet, the API server and the agent may take to agree about a pod.
+const GRACE_SECONDS: i64 = 10;
+
+/// A share's ID. It has the form of NVIDIA's plugin, so the kubelet counts both plugins' pods together.
+pub fn unit_id(gpu: &str, unit: u32) -> String {
+    format!("{gpu}::{unit}")
+}
+
+/// The device that an ID is, or is a unit of.
+pub fn device_of(id: &str) -> &str {
+    id.split_once("::").map_or(id, |(device, _)| device)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub pod: Key,
+    pub uid: Option<String>,
+    pub container: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Holding {
+    pub resource: String,
+    pub ids: BTreeSet<String>,
+    pub holder: Option<Holder>,
+    /// The reply named CDI devices, which must resolve for as long as the container can restart.
+    pub cdi: bool,
+    /// The UID of the domain that a container with a channel was started in.
+    pub domain: Option<String>,
+    /// Since when, in Unix seconds, no pod in the API has accounted for it.
+    pub unexplained_since: Option<i64>,
+}
+
+/// What the kubelet says that it runs.
+#[derive(Clone, Debug, Default)]
+pub struct Listing {
+    pub pods: BTreeSet<Key>,
+    pub holdings: Vec<Holding>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger(Vec<Holding>);
+
+impl Holding {
+    pub fn units_on(&self, device: &str) -> usize {
+        self.ids.iter().filter(|id| device_of(id) == device).count()
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.resource == other.resource && !self.ids.is_disjoint(&other.ids)
+    }
+
+    fn pod(&self) -> Option<&Key> {
+        self.holder.as_ref().map(|holder| &holder.pod)
+    }
+
+    fn same_container(&self, other: &Self) -> bool {
+        let both = self.holder.as_ref().zip(other.holder.as_ref());
+        self.resource == other.resource && both.is_some_and(|(a, b)| a.pod == b.pod && a.container == b.container)
+    }
+
+    /// Its pod, unless that has finished or been replaced.
+    pub fn live_pod<'a>(&self, pods: &'a Pods) -> Option<&'a LocalPod> {
+        let holder = self.holder.as_ref()?;
+        pods.get(&holder.pod)
+            .filter(|pod| pod.stage != Stage::Finished && holder.uid.as_ref().is_none_or(|uid| *uid == pod.uid))
+    }
+
+    pub fn is_overdue(&self, now: i64) -> bool {
+        self.unexplained_since.is_some_and(|since| now.saturating_sub(since) >= GRACE_SECONDS)
+    }
+}
+
+impl Ledger {
+    pub fn holdings(&self) -> &[Holding] {
+        &self.0
+    }
+
+    pub fn on<'a>(&'a self, device: &'a str) -> impl Iterator<Item = &'a Holding> + Clone {
+        self.0.iter().filter(move |holding| holding.units_on(device) > 0)
+    }
+
+    /// Records an Allocate call. The kubelet gives out only free IDs, so other pods that had them are gone.
+    pub fn record(&mut self, new: Holding) {
+        let superseded = |old: &Holding| old.overlaps(&new) && old.pod().zip(new.pod()).is_some_and(|(a, b)| a != b);
+        self.0.retain(|old| !old.same_container(&new) && !superseded(old));
+        self.0.push(new);
+    }
+
+    pub fn join_domain(&mut self, resource: &str, ids: &BTreeSet<String>, domain: &str) {
+        let holdings = self.0.iter_mut().filter(|holding| holding.resource == resource && holding.ids == *ids);
+        holdings.for_each(|holding| holding.domain = Some(domain.into()));
+    }
+
+    /// A pod's claims on a resource that hold nothing yet, in the kubelet's order.
+    pub fn open_claims<'a>(&self, key: &Key, pod: &'a LocalPod, resource: &str) -> Vec<&'a Claim> {
+        let is_held = |claim: &Claim| {
+            let mut holders = self
+                .0
+                .iter()
+                .filter(|holding| holding.resource == resource)
+                .filter_map(|holding| holding.holder.as_ref());
+            holders.any(|h| {
+                h.pod == *key && h.container == claim.container && h.uid.as_ref().is_none_or(|uid| *uid == pod.uid)
+            })
+        };
+        pod.claims.iter().filter(|claim| claim.resource == resource && !is_held(claim)).collect()
+    }
+
+    /// The container that the kubelet is admitting now. No call names it, but the kubelet admits one
+    /// pod at a time and lists that pod already.
+    pub fn admitting(&self, listing: &Listing, pods: &Pods, resource: &str, size: usize) -> Option<Holder> {
+        only(pods.iter().filter(|(key, pod)| pod.stage == Stage::Bound && listing.pods.contains(key)).filter_map(
+            |(key, pod)| {
+                let next = self
+                    .open_claims(key, pod, resource)
+                    .into_iter()
+                    .next()
+                    .filter(|claim| claim.units == size as u64)?;
+                Some(Holder { pod: key.clone(), uid: Some(pod.uid.clone()), container: next.container.clone() })
+            },
+        ))
+    }
+
+    /// Brings the ledger in line with the kubelet and the API. `pods` is absent until the API has answered.
+    /// A holding ends only when neither of the two vouches for it.
+    pub fn reconcile(&mut self, listing: &Listing, pods: Option<&Pods>, now: i64) {
+        let pod_of = |holding: &Holding| pods?.get(holding.pod()?);
+        let mut earlier = std::mem::take(&mut self.0);
+        // Kubelets before 1.34 go on listing a finished pod.
+        for listed in
+            listing.holdings.iter().filter(|listed| pod_of(listed).is_none_or(|pod| pod.stage != Stage::Finished))
+        {
+            let same = |old: &Holding| old.same_container(listed) || (old.holder.is_none() && old.overlaps(listed));
+            let known = earlier.extract_if(.., |old| same(old)).filter(|old| old.ids == listed.ids).last();
+            let uid =
+                pod_of(listed).map(|pod| pod.uid.clone()).or_else(|| known.as_ref()?.holder.as_ref()?.uid.clone());
+            let holder = listed.holder.clone().map(|holder| Holder { uid, ..holder });
+            self.0.push(Holding { holder, ..known.unwrap_or_else(|| listed.clone()) });
+        }
+        let listed = self.0.len();
+        let (named, unnamed): (Vec<_>, Vec<_>) = earlier.into_iter().partition(|old| old.holder.is_some());
+        for old in named {
+            let taken = self.0[..listed]
+                .iter()
+                .any(|new| new.overlaps(&old) && new.pod() != old.pod() && pod_of(new).is_some());
+            let admitted = pod_of(&old).is_none_or(|pod| pod.stage != Stage::Bound);
+            if pods.is_none_or(|pods| old.live_pod(pods).is_some()) && !(taken && admitted) {
+                self.0.push(old);
+            }
+        }
+        for mut old in unnamed {
+            let suspects = pods.map(|pods| self.init_containers_without_record(pods, &old));
+            old.holder = suspects.clone().and_then(|suspects| only(suspects.into_iter()));
+            if !old.is_overdue(now) || suspects.is_none_or(|suspects| !suspects.is_empty()) {
+                self.0.push(old);
+            }
+        }
+        for holding in &mut self.0 {
+            let explained = pods.is_none_or(|pods| holding.live_pod(pods).is_some());
+            holding.unexplained_since = holding.unexplained_since.or(Some(now)).filter(|_| !explained);
+        }
+        self.0.sort_by(|a, b| {
+            (&a.resource, &a.ids, a.holder.as_ref().map(|h| &h.container)).cmp(&(
+                &b.resource,
+                &b.ids,
+                b.holder.as_ref().map(|h| &h.container),
+            ))
+        });
+    }
+
+    fn init_containers_without_record(&self, pods: &Pods, like: &Holding) -> Vec<Holder> {
+        let admitted = pods.iter().filter(|(_, pod)| matches!(pod.stage, Stage::Admitted | Stage::Running));
+        let claims = admitted.flat_map(|(key, pod)| {
+            self.open_claims(key, pod, &like.resource).into_iter().map(move |claim| (key, pod, claim))
+        });
+        let fitting = claims.filter(|(_, _, claim)| claim.init && claim.units == like.ids.len() as u64);
+        fitting
+            .map(|(key, pod, claim)| Holder {
+                pod: key.clone(),
+                uid: Some(pod.uid.clone()),
+                container: claim.container.clone(),
+            })
+            .collect()
+    }
+}
+
+fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
+    items.next().filter(|_| items.next().is_none())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(pod: &str) -> Key {
+        Key::new("ns", pod)
+    }
+
+    fn holding(pod: &str, container: &str, id: &str) -> Holding {
+        let holder = (!pod.is_empty()).then(|| Holder { pod: key(pod), uid: None, container: container.into() });
+        Holding { resource: "r".into(), ids: [id.into()].into(), holder, ..Holding::default() }
+    }
+
+    /// Pods whose containers `init` and `main` each ask for one unit.
+    fn pods(stages: &[(&str, Stage)]) -> Pods {
+        let claim = |container: &str| Claim {
+            container: container.into(),
+            resource: "r".into(),
+            units: 1,
+            init: container == "init",
+        };
+        let pod = |name: &str, stage| LocalPod {
+            uid: name.into(),
+            stage,
+            claims: vec![claim("init"), claim("main")],
+            ..LocalPod::default()
+        };
+        stages.iter().map(|&(name, stage)| (key(name), pod(name, stage))).collect()
+    }
+
+    fn listing(holdings: &[Holding]) -> Listing {
+        Listing { pods: holdings.iter().filter_map(Holding::pod).cloned().collect(), holdings: holdings.to_vec() }
+    }
+
+    fn summary(ledger: &Ledger) -> Vec<String> {
+        let who = |holding: &Holding| {
+            holding.holder.as_ref().map_or("?".into(), |h| format!("{}/{}", h.pod.name, h.container))
+        };
+        ledger.0.iter().map(|holding| format!("{}={}", who(holding), holding.ids.first().unwrap())).collect()
+    }
+
+    #[test]
+    fn an_init_containers_units_are_held_until_its_pod_ends() {
+        let mut ledger = Ledger(vec![holding("a", "init", "0")]);
+        ledger.reconcile(&listing(&[holding("a", "main", "1")]), Some(&pods(&[("a", Stage::Running)])), 0);
+        assert_eq!(summary(&ledger), ["a/init=0", "a/main=1"]);
+        ledger.reconcile(&listing(&[holding("a", "main", "1")]), Some(&pods(&[("a", Stage::Finished)])), 0);
+        assert!(ledger.0.is_empty());
+    }
+
+    #[test]
+    fn a_restarting_kubelets_empty_list_frees_nothing() {
+        let mut ledger = Ledger(vec![holding("a", "main", "0")]);
+        ledger.reconcile(&Listing::default(), Some(&pods(&[("a", Stage::Running)])), 0);
+        ledger.reconcile(&Listing::default(), None, 99);
+        assert_eq!(summary(&ledger), ["a/main=0"]);
+    }
+
+    #[test]
+    fn the_kubelet_corrects_a_wrong_record() {
+        let mut ledger = Ledger(vec![holding("a", "main", "0"), holding("c", "init", "2")]);
+        let running = pods(&[("a", Stage::Running), ("b", Stage::Running), ("c", Stage::Running)]);
+        ledger.reconcile(&listing(&[holding("a", "main", "1"), holding("b", "main", "2")]), Some(&running), 0);
+        assert_eq!(summary(&ledger), ["a/main=1", "b/main=2"]);
+    }
+
+    #[test]
+    fn a_holder_that_the_api_does_not_know_is_kept_and_falls_due() {
+        let mut ledger = Ledger::default();
+        for now in [0, GRACE_SECONDS] {
+            ledger.reconcile(&listing(&[holding("static", "main", "0")]), Some(&Pods::new()), now);
+            assert_eq!(ledger.0[0].is_overdue(now), now > 0);
+        }
+    }
+
+    #[test]
+    fn a_call_with_no_known_pod_is_matched_later_or_expires() {
+        let mut matched = Ledger(vec![holding("", "", "0")]);
+        matched.reconcile(&Listing::default(), Some(&pods(&[("a", Stage::Admitted)])), 0);
+        assert_eq!(summary(&matched), ["a/init=0"]);
+        let mut orphan = Ledger(vec![holding("", "", "0")]);
+        for (now, left) in [(0, 1), (GRACE_SECONDS, 0)] {
+            orphan.reconcile(&Listing::default(), Some(&Pods::new()), now);
+            assert_eq!(orphan.0.len(), left);
+        }
+    }
+
+    #[test]
+    fn the_pod_being_admitted_is_the_listed_one_with_an_open_claim() {
+        let pods = pods(&[("listed", Stage::Bound), ("later", Stage::Bound), ("old", Stage::Running)]);
+        let listing = Listing { pods: [key("listed"), key("old")].into(), holdings: Vec::new() };
+        let mut ledger = Ledger::default();
+        for expected in ["init", "main"] {
+            let holder = ledger.admitting(&listing, &pods, "r", 1).unwrap();
+            assert_eq!((&*holder.pod.name, &*holder.container), ("listed", expected));
+            ledger.record(Holding { holder: Some(holder), ..holding("", "", "0") });
+        }
+        assert_eq!((ledger.admitting(&listing, &pods, "r", 1), ledger.0.len()), (None, 2));
+    }
+}

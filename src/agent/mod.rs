@@ -1,0 +1,170 @@
+//! The node agent. Its tasks share one `State` in a watch channel: each waits for the part that
+//! concerns it, decides in a pure function, acts, and writes back what it found.
+
+mod allocate;
+mod audit;
+mod cdi;
+mod devices;
+pub mod doctor;
+mod fabric;
+mod inject;
+mod kubelet;
+mod ledger;
+mod metrics;
+mod offers;
+pub mod options;
+mod pods;
+mod publish;
+mod sharing;
+mod state;
+mod status;
+mod store;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::bail;
+use kube::Client;
+use tokio::sync::{Mutex, Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use self::devices::Driver;
+use self::options::Options;
+use self::publish::Publisher;
+use self::state::{Mode, State};
+use self::store::Store;
+use crate::keeper::protocol::Keeper;
+use crate::{client, telemetry};
+
+/// Together these stay within a pod's 30 s of grace.
+const STOP_STEP: Duration = Duration::from_secs(3);
+const LEAVE_DEADLINE: Duration = Duration::from_secs(20);
+
+struct Agent {
+    options: Options,
+    state: watch::Sender<State>,
+    store: Store,
+    keeper: Keeper,
+    nvidia: OnceLock<Arc<dyn Driver>>,
+    ledger_due: Notify,
+    ledger_turn: Mutex<()>,
+    rivals_seen: Mutex<kubelet::rival::Sightings>,
+}
+
+impl Agent {
+    /// Changes the state and wakes every task. A loop that waits on the state uses `set`.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut result = None;
+        self.state.send_modify(|state| result = Some(change(state)));
+        result.unwrap_or_else(|| unreachable!("send_modify calls its closure"))
+    }
+
+    /// Sets one field, and wakes the tasks only if that changed it.
+    fn set<T: PartialEq>(&self, field: impl FnOnce(&mut State) -> &mut T, value: T) {
+        self.state.send_if_modified(|state| {
+            let field = field(state);
+            std::mem::replace(field, value) != *field
+        });
+    }
+
+    /// Waits until the state yields a value.
+    async fn next<T>(&self, mut find: impl FnMut(&State) -> Option<T>) -> T {
+        let mut states = self.state.subscribe();
+        loop {
+            if let Some(found) = find(&states.borrow_and_update()) {
+                return found;
+            }
+            // The sender is `self`, so the channel cannot close.
+            _ = states.changed().await;
+        }
+    }
+
+    async fn until(&self, holds: impl Fn(&State) -> bool) {
+        self.next(|state| holds(state).then_some(())).await;
+    }
+
+    fn save(&self) -> anyhow::Result<()> {
+        self.state.borrow().save(&self.store)
+    }
+
+    fn save_or_warn(&self) {
+        if let Err(error) = self.save() {
+            tracing::error!("{error:#}");
+        }
+    }
+}
+
+pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let client = client::connect().await?;
+    let state_dir = &options.node.host.state_dir;
+    anyhow::ensure!(
+        state_dir.is_absolute(),
+        "--state-dir must be an absolute path, since containers mount folders in it"
+    );
+    let (store, keeper) = (Store::new(state_dir), Keeper::new(state_dir));
+    let agent = Arc::new(Agent {
+        state: watch::Sender::new(State::load(&store, state::boot_id(&options.node))),
+        options,
+        store,
+        keeper,
+        nvidia: OnceLock::new(),
+        ledger_due: Notify::new(),
+        ledger_turn: Mutex::default(),
+        rivals_seen: Mutex::default(),
+    });
+    let publisher = Arc::new(Publisher::new(Arc::clone(&agent), client.clone()));
+    let mut tasks = start(&agent, &client, &publisher);
+
+    let mut registry = telemetry::registry();
+    registry.register_collector(Box::new(metrics::Devices(agent.state.subscribe())));
+    // A node with no device is ready too, or it would hold up a rolling update for ever.
+    let states = agent.state.subscribe();
+    let ready =
+        move || if states.borrow().published { Ok(()) } else { Err("the NodeDevices is not published yet".into()) };
+    tokio::select! {
+        result = telemetry::serve(agent.options.metrics_addr, registry, ready) => return result,
+        ended = tasks.join_next() => bail!("a task ended: {ended:?}"),
+        () = shutdown => {}
+    }
+    stop(&agent, &client, &publisher).await;
+    Ok(())
+}
+
+fn start(agent: &Arc<Agent>, client: &Client, publisher: &Arc<Publisher>) -> JoinSet<()> {
+    let mut tasks = JoinSet::new();
+    tasks.spawn(devices::inventory::run(Arc::clone(agent)));
+    tasks.spawn(kubelet::pod_resources::run(Arc::clone(agent)));
+    tasks.spawn(kubelet::rival::run(Arc::clone(agent)));
+    tasks.spawn(kubelet::registration::run(Arc::clone(agent)));
+    tasks.spawn(cdi::run(Arc::clone(agent)));
+    tasks.spawn(sharing::run(Arc::clone(agent)));
+    tasks.spawn(fabric::run(Arc::clone(agent)));
+    let jitter = Duration::from_millis(rand::random_range(0..=agent.options.start_jitter_ms).into());
+    let (agent, client, publisher) = (Arc::clone(agent), client.clone(), Arc::clone(publisher));
+    tasks.spawn(async move {
+        tracing::info!("first API call in {jitter:?}");
+        sleep(jitter).await;
+        tokio::join!(publisher.run(), pods::run(Arc::clone(&agent), client.clone()), audit::run(agent, client));
+    });
+    tasks
+}
+
+/// Tells the scheduler first. A restart changes nothing else; a node that is leaving is put back as it was.
+async fn stop(agent: &Agent, client: &Client, publisher: &Publisher) {
+    agent.update(|state| state.stopping = true);
+    if !agent.options.leave_unless_labelled.is_empty()
+        && let Ok(Ok(node)) = timeout(STOP_STEP, publish::read_node(agent, client)).await
+        && !publish::belongs(agent, &node)
+    {
+        tracing::info!("this node is leaving Oarlock");
+        agent.update(|state| state.mode = Mode::Leaving);
+        if timeout(LEAVE_DEADLINE, agent.until(State::is_released)).await.is_err() {
+            tracing::error!("some GPUs could not be put back as they were; the state folder keeps their compute modes");
+        }
+        // If it ever comes back it must join afresh, and not under rules that may be long out of date.
+        agent.update(|state| state.spec = None);
+        agent.save_or_warn();
+    }
+    _ = timeout(STOP_STEP, publisher.flushed()).await;
+}

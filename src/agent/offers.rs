@@ -1,0 +1,172 @@
+//! What the node offers to the kubelet, worked out from the agent's state.
+
+use std::collections::BTreeSet;
+
+use super::devices::{Clique, Device, node_clique};
+use super::ledger::unit_id;
+use super::state::{Mode, Readiness, State};
+use crate::api::names::resource;
+use crate::api::node_devices::Vendor;
+use crate::model::sharing::Split;
+
+/// How many containers of one node can be in its domain at once.
+const CHANNELS: u32 = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unit {
+    pub id: String,
+    pub healthy: bool,
+    pub numa: Option<u32>,
+}
+
+/// Why a device takes no new pods.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OffOffer {
+    pub extent: Extent,
+    pub reason: String,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// None of its IDs is listed.
+    Hidden,
+    /// Its IDs are listed as unhealthy.
+    Down,
+    /// Only its held IDs are listed. Without them the kubelet would count their pods against other devices.
+    Withdrawn,
+}
+
+/// The resource and the IDs of a device that is whole, or split like this.
+pub fn units_of<'a>(device: &Device, split: Option<&'a Split>) -> (&'a str, Vec<String>) {
+    match split {
+        Some(split) => (&split.resource, (0..split.units).map(|unit| unit_id(&device.id, unit)).collect()),
+        None => (device.vendor.whole_resource(), vec![device.id.clone()]),
+    }
+}
+
+impl State {
+    pub fn off_offer(&self, device: &Device) -> Option<OffOffer> {
+        let off = |extent, reason: &str, message: &str| {
+            Some(OffOffer { extent, reason: reason.into(), message: message.into() })
+        };
+        let id = &device.id;
+        let listed = device.is_identified() && !device.mig && self.rival(device.vendor).is_none();
+        if let Some(fault) = self.health.fault(id) {
+            return off(if listed { Extent::Down } else { Extent::Hidden }, &fault.reason, &fault.message);
+        }
+        if let Some(socket) = self.rival(device.vendor) {
+            return off(Extent::Hidden, "RivalPlugin", &format!("another device plugin serves it, at {socket}"));
+        }
+        if device.mig {
+            return off(Extent::Hidden, "MigMode", "the GPU is in MIG mode, which Oarlock does not serve");
+        }
+        if !listed {
+            return off(Extent::Hidden, "Unidentified", "the device has not told its ID yet");
+        }
+        let activity = self.activity.get(id).cloned().unwrap_or_default();
+        if activity.changing || self.has_leftovers(id) {
+            return off(Extent::Withdrawn, "Changing", "its sharing is being changed");
+        }
+        if let Some(Some(problem)) = self.cdi.get(id) {
+            return off(Extent::Down, "CdiUnresolved", problem);
+        }
+        match activity.daemon {
+            _ if self.split(id).is_none_or(|split| split.mps.is_none()) => {}
+            Readiness::Ready => {}
+            Readiness::Starting => return off(Extent::Down, "MpsDown", "its MPS daemon is starting"),
+            Readiness::Failing(why) => return off(Extent::Down, "MpsDown", &why),
+        }
+        if self.mode != Mode::Serving {
+            return off(Extent::Withdrawn, "Released", "the node is giving its devices back");
+        }
+        if self.spec.as_ref().is_some_and(|spec| spec.cordoned.contains(id)) {
+            return off(Extent::Withdrawn, "Cordoned", "it is listed in oarlock.dev/cordoned-devices");
+        }
+        // After a failed change the GPU goes on serving as it was.
+        if self.pending_split(id).is_some_and(|wanted| activity.failure.is_none_or(|(failed, _)| failed != wanted)) {
+            return off(Extent::Withdrawn, "Draining", "its sharing changes once its pods have ended");
+        }
+        if !self.holders_fit(device, self.split(id)) {
+            return off(Extent::Withdrawn, "Draining", "pods hold it in another form, from an earlier plugin");
+        }
+        None
+    }
+
+    /// Whether all who hold the device hold IDs that it has when split like this.
+    pub fn holders_fit(&self, device: &Device, split: Option<&Split>) -> bool {
+        let (resource, ids) = units_of(device, split);
+        let known = |id: &String| super::ledger::device_of(id) != device.id || ids.contains(id);
+        self.ledger.on(&device.id).all(|holding| holding.resource == resource && holding.ids.iter().all(known))
+    }
+
+    /// How many more containers the GPU's MPS daemon can take. Init containers have ended by the time others run.
+    pub fn free_clients(&self, gpu: &str) -> Option<usize> {
+        let limit = self.split(gpu)?.mps.as_ref()?.max_clients as usize;
+        let mut clients: Vec<_> = self.ledger.on(gpu).collect();
+        // A container that took over an init container's units took its place too.
+        clients.sort_by_key(|holding| holding.ids.first());
+        clients.dedup_by(|a, b| !a.ids.is_disjoint(&b.ids));
+        Some(limit.saturating_sub(clients.len()))
+    }
+
+    /// The resources that there is reason to register.
+    pub fn resources(&self) -> BTreeSet<&str> {
+        let usable = self
+            .devices
+            .iter()
+            .filter(|device| device.is_identified() && !device.mig && self.rival(device.vendor).is_none());
+        let names = usable.flat_map(|device| {
+            [Some(device.vendor.whole_resource()), self.split(&device.id).map(|split| &*split.resource)]
+        });
+        names.flatten().chain((node_clique(&self.devices) != Clique::Pending).then_some(resource::CHANNEL)).collect()
+    }
+
+    /// Whether another plugin has taken this resource, so that any list from here would overwrite its own.
+    pub fn is_contested(&self, name: &str) -> bool {
+        name != resource::CHANNEL
+            && self.rival(if name == resource::GAUDI { Vendor::Intel } else { Vendor::Nvidia }).is_some()
+    }
+
+    /// Whole devices do without PreStartContainer, so that their containers can restart while the agent is down.
+    pub fn needs_pre_start(&self, name: &str) -> bool {
+        ![resource::GPU, resource::GAUDI].contains(&name)
+            || self
+                .gpus
+                .values()
+                .filter_map(|gpu| gpu.split.as_ref())
+                .any(|split| split.resource == name && split.mps.is_some())
+    }
+
+    pub fn units(&self, name: &str) -> Vec<Unit> {
+        let holdings = self.ledger.holdings().iter().filter(|holding| holding.resource == name);
+        let held: BTreeSet<&String> = holdings.flat_map(|holding| &holding.ids).collect();
+        if name == resource::CHANNEL {
+            let healthy = node_clique(&self.devices) != Clique::Pending;
+            let ids = (0..CHANNELS)
+                .map(|channel| format!("channel-{channel}"))
+                .filter(|id| self.mode == Mode::Serving || held.contains(id));
+            return ids.map(|id| Unit { id, healthy, numa: None }).collect();
+        }
+        let mut units = Vec::new();
+        for device in &self.devices {
+            let (resource, mut ids) = units_of(device, self.split(&device.id));
+            if resource != name {
+                continue;
+            }
+            let full = (self.free_clients(&device.id) == Some(0)).then_some(Extent::Withdrawn);
+            let extent = self.off_offer(device).map(|off| off.extent).or(full);
+            match extent {
+                Some(Extent::Hidden) => continue,
+                Some(Extent::Withdrawn) => ids.retain(|id| held.contains(id)),
+                Some(Extent::Down) | None => {}
+            }
+            units.extend(ids.into_iter().map(|id| Unit {
+                id,
+                healthy: extent != Some(Extent::Down),
+                numa: device.position.numa,
+            }));
+        }
+        units
+    }
+}

@@ -1,0 +1,72 @@
+//! The pods bound to this node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client};
+
+use super::Agent;
+use crate::api::key::Key;
+use crate::api::names::annotation;
+use crate::api::workload::{self, GpuNote};
+use crate::client::watch::{self, Change};
+use crate::model::demand::{Claim, Demand};
+
+pub type Pods = BTreeMap<Key, LocalPod>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LocalPod {
+    pub uid: String,
+    pub stage: Stage,
+    pub claims: Vec<Claim>,
+    pub note: GpuNote,
+    pub domain: Option<Key>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stage {
+    /// The kubelet has not reported on it yet.
+    #[default]
+    Bound,
+    Admitted,
+    Running,
+    Finished,
+}
+
+impl LocalPod {
+    fn of(pod: &Pod) -> Self {
+        let (demand, status) = (Demand::of(pod), pod.status.as_ref());
+        Self {
+            uid: pod.metadata.uid.clone().unwrap_or_default(),
+            stage: match status.and_then(|status| status.phase.as_deref()) {
+                Some("Succeeded" | "Failed") => Stage::Finished,
+                Some("Running") => Stage::Running,
+                _ if status.is_some_and(|status| status.start_time.is_some()) => Stage::Admitted,
+                _ => Stage::Bound,
+            },
+            note: workload::annotation(&pod.metadata, annotation::GPUS).map(workload::parse_pairs).unwrap_or_default(),
+            domain: demand.wants_channel().then(|| workload::domain(&pod.metadata).key),
+            claims: demand.claims,
+        }
+    }
+}
+
+pub async fn run(agent: Arc<Agent>, client: Client) {
+    let own = format!("spec.nodeName={}", agent.options.node_name);
+    let mut changes = std::pin::pin!(watch::changes::<Pod>(Api::all(client), Some(&own)));
+    while let Some(change) = changes.next().await {
+        let changed = agent.state.send_if_modified(|state| match change {
+            Change::Apply(pod) => {
+                let (key, pod) = (Key::of(&pod.metadata), LocalPod::of(&pod));
+                state.pods.insert(key, pod.clone()).as_ref() != Some(&pod)
+            }
+            Change::Delete(key) => state.pods.remove(&key).is_some(),
+            Change::Synced => !std::mem::replace(&mut state.pods_synced, true),
+        });
+        if changed {
+            agent.ledger_due.notify_one();
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Brings each GPU to the split that the rules want, as a transaction, and keeps its daemon well.
+//! Every GPU has its own task, so that one GPU's trouble delays no other.
+
+pub mod mps;
+mod steps;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+
+use self::steps::Gpu;
+use super::Agent;
+use super::devices::ComputeMode;
+use super::kubelet::pod_resources;
+use super::ledger::device_of;
+use super::state::{GpuActivity, GpuRecord, Mode, Readiness, State};
+use crate::api::node_devices::Vendor;
+use crate::keeper::protocol::Request;
+use crate::model::sharing::{Limits, Split};
+
+/// How often the keeper is asked whether the daemon is the same process.
+const WATCH: Duration = Duration::from_millis(500);
+/// How often the daemon itself is asked. Each time it logs several lines.
+const PROBE: Duration = Duration::from_secs(10);
+const FAILED_PROBES_BEFORE_RESTART: u32 = 3;
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_mins(5);
+/// The kubelet gives PreStartContainer 30 s.
+const ADMIT_DEADLINE: Duration = Duration::from_secs(20);
+
+#[derive(Debug, PartialEq)]
+enum Work {
+    Change(Option<Split>),
+    /// The node is leaving with this GPU in use, and no one will be here to do it later.
+    RestoreMode,
+}
+
+fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
+    let device = state.device(gpu)?;
+    let in_use = state.ledger.on(gpu).next().is_some();
+    if state.mode == Mode::Leaving && in_use {
+        return state.gpus.get(gpu)?.original_mode.filter(|_| may_retry).map(|_| Work::RestoreMode);
+    }
+    let leftovers = state.has_leftovers(gpu);
+    let failed = state.activity.get(gpu).and_then(|activity| activity.failure.as_ref());
+    let wanted = state.pending_split(gpu).or_else(|| leftovers.then(|| state.split(gpu).cloned()))?;
+    if failed.is_some_and(|(split, _)| *split == wanted) && !may_retry {
+        return None;
+    }
+    // Holders that fit the new split can stay: pods from an earlier plugin's time slicing, or from a daemon whose record was lost.
+    let adoptable = state.split(gpu).is_none()
+        && wanted
+            .as_ref()
+            .is_some_and(|split| split.mps.is_some() == leftovers && state.holders_fit(device, Some(split)));
+    let free_to_act = state.ledger_synced
+        && state.spec.is_some()
+        && state.rivals.is_some()
+        && (wanted.is_none() || state.rival(Vendor::Nvidia).is_none());
+    (free_to_act && (!in_use || adoptable)).then_some(Work::Change(wanted))
+}
+
+pub async fn run(agent: Arc<Agent>) {
+    let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
+    loop {
+        let new = |state: &State| {
+            let mut gpus =
+                state.devices.iter().filter(|device| device.vendor == Vendor::Nvidia && device.is_identified());
+            gpus.find(|gpu| !started.contains(&gpu.id)).map(|gpu| gpu.id.clone())
+        };
+        let id = agent.next(new).await;
+        started.insert(id.clone());
+        tasks.spawn(tend(Gpu::new(Arc::clone(&agent), id)));
+    }
+}
+
+async fn tend(gpu: Gpu) {
+    let (agent, id) = (&gpu.agent, &gpu.id);
+    // A daemon with no record means that the record was lost.
+    if !agent.state.borrow().gpus.contains_key(id) && matches!(agent.keeper.status(&gpu.daemon_name).await, Ok(Some(_)))
+    {
+        let original_mode = agent.options.set_compute_mode.then_some(ComputeMode::Default);
+        agent.update(|state| state.gpus.insert(id.clone(), GpuRecord { split: None, touched: true, original_mode }));
+    }
+    let (mut retry_at, mut backoff, mut probe) = (Instant::now(), FIRST_RETRY, Probe::default());
+    loop {
+        let limits = agent.state.borrow().split(id).and_then(Split::daemon_limits);
+        if let Some(limits) = limits.filter(|_| agent.state.borrow().mode != Mode::Leaving) {
+            let health = probe.check(&gpu, limits).await;
+            set_activity(&gpu, |activity| activity.daemon = health);
+        }
+        let may_retry = Instant::now() >= retry_at;
+        let pause = if limits.is_some() || !may_retry { WATCH } else { LONGEST_RETRY };
+        let Ok(work) = timeout(pause, agent.next(|state| next_work(state, id, may_retry))).await else { continue };
+        let succeeded = match work {
+            Work::RestoreMode => {
+                gpu.restore_mode().await.inspect_err(|error| tracing::error!("{id}: {error:#}")).is_ok()
+            }
+            Work::Change(wanted) => change(&gpu, wanted).await,
+        };
+        probe = Probe::default();
+        retry_at = Instant::now() + if succeeded { Duration::ZERO } else { backoff };
+        backoff = if succeeded { FIRST_RETRY } else { (backoff * 2).min(LONGEST_RETRY) };
+    }
+}
+
+fn set_activity(gpu: &Gpu, edit: impl FnOnce(&mut GpuActivity)) {
+    gpu.agent.state.send_if_modified(|state| {
+        let activity = state.activity.entry(gpu.id.clone()).or_default();
+        let before = activity.clone();
+        edit(activity);
+        *activity != before
+    });
+}
+
+/// Ends in the new split or in the old one. False when it ends in the old one.
+async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
+    let (agent, id) = (&gpu.agent, &gpu.id);
+    // The ledger can be seconds old, and another plugin may have given the GPU out since.
+    _ = pod_resources::sync(agent).await;
+    // From this step on Allocate refuses the GPU, so it stays idle.
+    let old = agent.update(|state| {
+        (next_work(state, id, true) == Some(Work::Change(wanted.clone()))).then(|| {
+            state.activity.entry(id.clone()).or_default().changing = true;
+            state.split(id).cloned()
+        })
+    });
+    let Some(old) = old else { return true };
+    let commit = |split: &Option<Split>| {
+        agent.update(|state| {
+            state.gpus.entry(id.clone()).or_default().split.clone_from(split);
+            state.gpus.retain(|_, record| *record != GpuRecord::default());
+        });
+        agent.save()
+    };
+    let (mut failure, mut daemon) = (None, Readiness::Ready);
+    if let Err(error) = gpu.converge(wanted.as_ref()).await.and_then(|()| commit(&wanted)) {
+        tracing::warn!("{id}: cannot change its sharing: {error:#}");
+        failure = Some((wanted, format!("{error:#}")));
+        if let Err(error) = gpu.converge(old.as_ref()).await {
+            tracing::error!("{id}: cannot go back to how it was shared: {error:#}");
+            daemon = Readiness::Failing(format!("{error:#}"));
+        }
+        _ = commit(&old);
+    } else {
+        tracing::info!(
+            "{id}: now {}",
+            wanted.map_or_else(|| "whole".into(), |split| format!("{} of {}", split.units, split.resource))
+        );
+    }
+    let succeeded = failure.is_none();
+    set_activity(gpu, |activity| *activity = GpuActivity { changing: false, daemon, failure });
+    succeeded
+}
+
+/// Watches a running daemon. The keeper restarts one that exits; this restarts one that hangs.
+#[derive(Default)]
+struct Probe {
+    /// The process whose limits were last read back, and when.
+    verified: Option<(u32, Instant)>,
+    failures: u32,
+}
+
+impl Probe {
+    async fn check(&mut self, gpu: &Gpu, limits: Limits) -> Readiness {
+        let keeper = &gpu.agent.keeper;
+        let status = keeper.status(&gpu.daemon_name).await.ok().flatten();
+        let pid = status.as_ref().and_then(|status| status.pid);
+        if self.verified.is_some_and(|(verified, at)| Some(verified) == pid && at.elapsed() < PROBE) {
+            return Readiness::Ready;
+        }
+        if self.verified.take().is_some_and(|(verified, _)| Some(verified) != pid) {
+            set_activity(gpu, |activity| activity.daemon = Readiness::Starting);
+        }
+        let result = match status {
+            Some(status) if status.pid.is_none() => {
+                Err(anyhow::anyhow!("the MPS daemon ended, {}", status.last_words.unwrap_or_default()))
+            }
+            Some(_) => gpu.folders.enforce(keeper, limits).await,
+            None => gpu.start_mps(limits).await,
+        };
+        self.failures = if result.is_ok() || pid.is_none() { 0 } else { self.failures + 1 };
+        if self.failures >= FAILED_PROBES_BEFORE_RESTART {
+            tracing::warn!("{}: restarting its MPS daemon, which fails its probes", gpu.id);
+            self.failures = 0;
+            _ = keeper.ask(Request::Restart { name: gpu.daemon_name.clone() }).await;
+        }
+        self.verified = pid.filter(|_| result.is_ok()).map(|pid| (pid, Instant::now()));
+        result.map_or_else(|error| Readiness::Failing(format!("{error:#}")), |()| Readiness::Ready)
+    }
+}
+
+/// Lets a container on these shares start. One that could not reach its daemon would run with no limits.
+pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> {
+    let gpu = ids.first().map(|id| device_of(id)).context("the request names no unit")?;
+    let limits = {
+        let state = agent.state.borrow();
+        let whole = ids.contains(gpu) && state.device(gpu).is_some();
+        anyhow::ensure!(whole || state.split(gpu).is_some(), "{gpu} is not shared by Oarlock on this node");
+        state.split(gpu).and_then(Split::daemon_limits)
+    };
+    let Some(limits) = limits else { return Ok(()) };
+    let health = |state: &State| state.activity.get(gpu).map(|activity| activity.daemon.clone()).unwrap_or_default();
+    let up = async {
+        agent.until(|state| health(state) == Readiness::Ready).await;
+        mps::Folders::of(&agent.options.node.host.state_dir, gpu).enforce(&agent.keeper, limits).await
+    };
+    timeout(ADMIT_DEADLINE, up)
+        .await
+        .unwrap_or_else(|_| match health(&agent.state.borrow()) {
+            Readiness::Failing(why) => Err(anyhow::anyhow!(why)),
+            _ => Err(anyhow::anyhow!("it has not answered yet")),
+        })
+        .with_context(|| format!("waiting for the MPS daemon of {gpu}"))
+}

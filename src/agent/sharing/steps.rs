@@ -1,0 +1,117 @@
+//! The steps that put MPS on a GPU and take it off. Each can be repeated, and what must be undone is
+//! stored before it is done, so a crash at any point leaves a state that the next start can finish.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::mps::{self, Folders};
+use crate::agent::Agent;
+use crate::agent::devices::ComputeMode;
+use crate::agent::state::GpuRecord;
+use crate::model::sharing::{Limits, Split};
+
+const START_DEADLINE: Duration = Duration::from_secs(5);
+const START_POLL: Duration = Duration::from_millis(50);
+
+pub struct Gpu {
+    pub agent: Arc<Agent>,
+    pub id: String,
+    pub daemon_name: String,
+    pub folders: Folders,
+    /// A driver call is under way. A hung one must not be overtaken by the call that undoes it.
+    in_driver: Arc<AtomicBool>,
+}
+
+impl Gpu {
+    pub fn new(agent: Arc<Agent>, id: String) -> Self {
+        let folders = Folders::of(&agent.options.node.host.state_dir, &id);
+        Self { daemon_name: mps::daemon_name(&id), folders, agent, id, in_driver: Arc::default() }
+    }
+
+    pub async fn converge(&self, split: Option<&Split>) -> anyhow::Result<()> {
+        match split.and_then(Split::daemon_limits) {
+            Some(limits) => self.start_mps(limits).await,
+            None => self.stop_mps().await,
+        }
+    }
+
+    fn record(&self) -> GpuRecord {
+        self.agent.state.borrow().gpus.get(&self.id).cloned().unwrap_or_default()
+    }
+
+    fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
+        self.agent.update(|state| edit(state.gpus.entry(self.id.clone()).or_default()));
+        self.agent.save()
+    }
+
+    pub async fn start_mps(&self, limits: Limits) -> anyhow::Result<()> {
+        let (keeper, options) = (&self.agent.keeper, &self.agent.options);
+        // This finds a missing keeper or program before anything is changed.
+        let daemon = self.folders.daemon(keeper, &self.id, limits).await?;
+        let mut original_mode = self.record().original_mode;
+        if options.set_compute_mode && original_mode.is_none() {
+            original_mode = Some(self.compute_mode(None).await.context("cannot read the compute mode")?);
+        }
+        self.store(|record| (record.touched, record.original_mode) = (true, original_mode))?;
+        if options.set_compute_mode {
+            self.compute_mode(Some(ComputeMode::ExclusiveProcess)).await.context("cannot set the compute mode")?;
+        }
+        self.folders.make(options.mount_shm, options.node.sysfs_root.join("fs/selinux/enforce").exists())?;
+        let in_use = self.agent.state.borrow().ledger.on(&self.id).next().is_some();
+        if !in_use || keeper.status(&self.daemon_name).await?.is_none() {
+            keeper.ensure(&self.daemon_name, daemon).await?;
+        }
+        let deadline = Instant::now() + START_DEADLINE;
+        loop {
+            let Err(error) = self.folders.enforce(keeper, limits).await else { return Ok(()) };
+            if let Some(words) = keeper
+                .status(&self.daemon_name)
+                .await?
+                .and_then(|status| status.last_words.filter(|_| status.pid.is_none()))
+            {
+                bail!("the MPS daemon ended, {words}");
+            }
+            if Instant::now() >= deadline {
+                return Err(error);
+            }
+            sleep(START_POLL).await;
+        }
+    }
+
+    /// Tries every step, whichever fails.
+    async fn stop_mps(&self) -> anyhow::Result<()> {
+        if !self.record().touched {
+            return Ok(());
+        }
+        let stopped = self.agent.keeper.stop(&self.daemon_name).await;
+        stopped.and(self.restore_mode().await).and(self.folders.remove())?;
+        // A record that is stored late only makes the next start repeat these steps.
+        _ = self.store(|record| record.touched = false);
+        Ok(())
+    }
+
+    pub async fn restore_mode(&self) -> anyhow::Result<()> {
+        if let Some(mode) = self.record().original_mode {
+            self.compute_mode(Some(mode)).await.context("cannot restore the compute mode")?;
+            _ = self.store(|record| record.original_mode = None);
+        }
+        Ok(())
+    }
+
+    async fn compute_mode(&self, mode: Option<ComputeMode>) -> anyhow::Result<ComputeMode> {
+        let driver = Arc::clone(self.agent.nvidia.get().context("NVML is not loaded")?);
+        ensure!(!self.in_driver.swap(true, Ordering::SeqCst), "an earlier driver call has not returned");
+        let (id, in_driver) = (self.id.clone(), Arc::clone(&self.in_driver));
+        let call = tokio::task::spawn_blocking(move || {
+            let result = driver.compute_mode(&id, mode);
+            in_driver.store(false, Ordering::SeqCst);
+            result
+        });
+        let patience = Duration::from_secs(self.agent.options.health.driver_timeout_seconds.into());
+        Ok(timeout(patience, call).await.ok().context("the driver call has not returned")???)
+    }
+}

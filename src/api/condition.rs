@@ -1,0 +1,111 @@
+//! Standard conditions, and the reasons that Oarlock gives in them.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::Timestamp;
+
+pub const READY: &str = "Ready";
+pub const SCHEDULED: &str = "Scheduled";
+pub const DEGRADED: &str = "Degraded";
+pub const CONFIGURED: &str = "Configured";
+pub const CONSISTENT: &str = "Consistent";
+
+/// Vendor programs and drivers supply parts of messages, at any length.
+const MESSAGE_LIMIT: usize = 2048;
+
+/// Each is written as its variant's name, and users match on those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    // Gangs
+    Bound,
+    Binding,
+    Queued,
+    Unschedulable,
+    WaitingForMembers,
+    PodGroupMissing,
+    InvalidGang,
+    InvalidRequest,
+    Unsupported,
+    BindFailed,
+    StartTimedOut,
+    EvictionRefused,
+    MembersMissing,
+    Whole,
+    // Domains
+    NodesReady,
+    NoMembers,
+    WaitingForNodes,
+    WaitingForDaemons,
+    NodeContested,
+    CliqueFull,
+    DaemonFailing,
+    Deleting,
+    // Nodes
+    Serving,
+    Starting,
+    NoDevices,
+    RivalPlugin,
+    NotRegistered,
+    AgentStopping,
+    Released,
+    Applied,
+    Draining,
+    InvalidRule,
+    ApplyFailed,
+    Agreed,
+    DeviceVanished,
+    UnknownHolder,
+    AllocatableDiffers,
+    KubeletUnreachable,
+    StateLost,
+}
+
+/// A reason, with the words for the person who must act.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cause {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Reason {
+    pub fn because(self, message: impl Into<String>) -> Cause {
+        let mut message: String = message.into();
+        message.truncate(message.floor_char_boundary(MESSAGE_LIMIT));
+        Cause { reason: self, message }
+    }
+
+    pub fn name(self) -> String {
+        format!("{self:?}")
+    }
+}
+
+/// Builds a status's conditions, keeping the transition time of each one that has not flipped.
+pub struct Conditions<'a> {
+    pub previous: &'a [Condition],
+    pub generation: Option<i64>,
+    pub now: Timestamp,
+}
+
+impl Conditions<'_> {
+    pub fn make(&self, kind: &str, holds: bool, cause: Cause) -> Condition {
+        let status = if holds { "True" } else { "False" };
+        let unchanged = find(self.previous, kind).filter(|old| old.status == status);
+        // The API server keeps whole seconds; anything finer would look like a change on every pass.
+        let now = Timestamp::from_second(self.now.as_second()).unwrap_or(self.now);
+        Condition {
+            type_: kind.into(),
+            status: status.into(),
+            reason: cause.reason.name(),
+            message: cause.message,
+            observed_generation: self.generation,
+            last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+        }
+    }
+}
+
+pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == kind)
+}
+
+pub fn is_true(conditions: &[Condition], kind: &str) -> bool {
+    find(conditions, kind).is_some_and(|condition| condition.status == "True")
+}

@@ -1,0 +1,12 @@
+//! The `oarlock.dev/v1alpha1` API, and what Oarlock reads from and writes on pods.
+
+pub mod compute_domain;
+pub mod condition;
+#[cfg(test)]
+mod crds;
+pub mod key;
+pub mod names;
+pub mod node_devices;
+pub mod pod_group;
+pub mod sharing_policy;
+pub mod workload;

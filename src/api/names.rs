@@ -1,0 +1,52 @@
+//! Every label, annotation, resource and finalizer name. Users write these, so none may change.
+
+pub const MANAGER: &str = "oarlock";
+
+pub mod resource {
+    pub const GPU: &str = "nvidia.com/gpu";
+    pub const GPU_SHARED: &str = "nvidia.com/gpu.shared";
+    pub const GPU_GIB: &str = "nvidia.com/gpu.gib";
+    pub const GAUDI: &str = "habana.ai/gaudi";
+    pub const CHANNEL: &str = "oarlock.dev/imex-channel";
+
+    pub fn is_accelerator(name: &str) -> bool {
+        name.starts_with(GPU) || name.starts_with("nvidia.com/mig") || name == GAUDI
+    }
+}
+
+pub mod label {
+    pub const POD_GROUP: &str = "oarlock.dev/pod-group";
+    pub const COMPUTE_DOMAIN: &str = "oarlock.dev/compute-domain";
+    /// Marks an object that Oarlock made from pods, and deletes after them.
+    pub const DERIVED: &str = "oarlock.dev/derived";
+    pub const COSCHEDULING_GROUP: &str = "scheduling.x-k8s.io/pod-group";
+    pub const LEADER_WORKER_GROUP: &str = "leaderworkerset.sigs.k8s.io/group-key";
+}
+
+pub mod annotation {
+    pub const MIN_MEMBER: &str = "oarlock.dev/min-member";
+    pub const GROUP_BY: &str = "oarlock.dev/group-by";
+    pub const TOPOLOGY_REQUIRED: &str = "oarlock.dev/topology-required";
+    pub const TOPOLOGY_PREFERRED: &str = "oarlock.dev/topology-preferred";
+    pub const TOPOLOGY_SEGMENT: &str = "oarlock.dev/topology-segment";
+    pub const PLACEMENT: &str = "oarlock.dev/placement";
+    pub const ON_MEMBER_LOSS: &str = "oarlock.dev/on-member-loss";
+    pub const LEADER_WORKER_SIZE: &str = "leaderworkerset.sigs.k8s.io/size";
+
+    /// On a pod, from its Binding: the start that it belongs to.
+    pub const ATTEMPT: &str = "oarlock.dev/attempt";
+    /// On a pod, from its Binding: the GPU chosen for each container that takes shares.
+    pub const GPUS: &str = "oarlock.dev/gpus";
+
+    pub const CORDONED_DEVICES: &str = "oarlock.dev/cordoned-devices";
+    pub const CLEAR_FAULTS: &str = "oarlock.dev/clear-faults";
+    pub const AUDIT: &str = "oarlock.dev/audit";
+    /// On a Node: the labels that Oarlock set there, so that it never touches another writer's.
+    pub const OWNED_LABELS: &str = "oarlock.dev/owned-labels";
+}
+
+pub mod finalizer {
+    pub const GANG: &str = "oarlock.dev/release-gang";
+    pub const DOMAIN: &str = "oarlock.dev/stop-domain";
+    pub const DEVICES: &str = "oarlock.dev/release-devices";
+}

@@ -1,0 +1,227 @@
+use std::net::IpAddr;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::names::resource;
+use super::sharing_policy::{SharingRule, Strategy};
+
+/// What the node's agent should do. Only the operator writes it.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "oarlock.dev", version = "v1alpha1", kind = "NodeDevices", status = "NodeDevicesStatus")]
+#[kube(plural = "nodedevices", singular = "nodedevices", shortname = "ndev", category = "oarlock")]
+#[kube(doc = "One node's accelerators and who holds them. No person edits it, and deleting it loses nothing.")]
+#[kube(printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"))]
+#[kube(printcolumn(name = "Healthy", type_ = "string", json_path = ".status.healthy"))]
+#[kube(printcolumn(name = "Product", type_ = "string", json_path = ".status.devices[0].product"))]
+#[kube(printcolumn(
+    name = "Configured",
+    type_ = "string",
+    json_path = ".status.conditions[?(@.type==\"Configured\")].status"
+))]
+#[kube(printcolumn(name = "Domain", type_ = "string", json_path = ".spec.fabric.name"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(name = "Clique", type_ = "string", priority = 1, json_path = ".status.fabric.cliqueID"))]
+#[serde(rename_all = "camelCase")]
+pub struct NodeDevicesSpec {
+    /// The rules of the SharingPolicy that applies.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub sharing: Vec<SharingRule>,
+    /// Devices taken off offer, from the Node's annotation oarlock.dev/cordoned-devices.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cordoned: Vec<String>,
+    /// The Node's annotation oarlock.dev/clear-faults. Each new value clears faults once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clear_faults: Option<String>,
+    /// The Node's annotation oarlock.dev/audit. Each new value starts an audit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<String>,
+    /// The ComputeDomain that the node belongs to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fabric: Option<FabricSpec>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FabricSpec {
+    /// The domain's namespace.
+    pub namespace: String,
+    /// The domain's name.
+    pub name: String,
+    /// The domain's UID.
+    #[serde(rename = "domainUID")]
+    pub domain_uid: String,
+    /// The clique in which the index holds.
+    #[serde(rename = "cliqueID", default)]
+    pub clique_id: String,
+    /// This node's place in its clique.
+    pub index: u32,
+    /// How many places the clique has.
+    #[schemars(range(min = 1, max = 1024))]
+    pub slots: u32,
+    /// The clique's members, this node among them.
+    #[serde(default)]
+    pub peers: Vec<Peer>,
+    /// True while containers must wait for the domain's numNodes.
+    #[serde(default)]
+    pub hold: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Peer {
+    /// Its place in the clique.
+    pub index: u32,
+    /// Its daemon's address.
+    #[schemars(with = "String")]
+    pub ip_address: IpAddr,
+}
+
+/// What the node has. Only its agent writes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeDevicesStatus {
+    /// The generation of the spec that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Healthy devices out of all, such as 7/8.
+    #[serde(default)]
+    pub healthy: String,
+    /// The NVIDIA driver's version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nvidia_driver_version: Option<String>,
+    /// The resources that the agent serves to the kubelet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resources: Vec<String>,
+    /// Every accelerator found.
+    #[serde(default)]
+    pub devices: Vec<DeviceStatus>,
+    /// The node's place in the NVLink fabric. Absent on a node with no NVIDIA GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fabric: Option<FabricStatus>,
+    /// The last value of spec.audit for which an audit has finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audited: Option<String>,
+    /// Ready: the kubelet is served. Configured: the sharing rules are in force. Consistent: the audit found nothing that it could not repair.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceStatus {
+    /// A GPU's UUID, or a Gaudi card's serial number.
+    pub id: String,
+    /// Its index among its vendor's devices.
+    pub index: u32,
+    /// Who made it.
+    pub vendor: Vendor,
+    /// Its product name.
+    pub product: String,
+    /// Its memory.
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u64,
+    /// The NUMA node that it is attached to, where that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub numa_node: Option<u32>,
+    /// A GPU's CUDA compute capability, such as 9.0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_capability: Option<String>,
+    /// Whether it is fit for use.
+    pub health: Health,
+    /// Why it is unhealthy, or healthy and off offer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The same, in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// How it is shared now.
+    #[serde(default)]
+    pub strategy: Strategy,
+    /// Its capacity, held units included. Empty while it takes no new pods.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub offers: Vec<Offer>,
+    /// Who holds it. An init container's units may be used again by later containers of its pod.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allocations: Vec<Allocation>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Vendor {
+    #[default]
+    Nvidia,
+    Intel,
+}
+
+impl Vendor {
+    pub fn whole_resource(self) -> &'static str {
+        match self {
+            Self::Nvidia => resource::GPU,
+            Self::Intel => resource::GAUDI,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Health {
+    #[default]
+    Healthy,
+    Unhealthy,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Offer {
+    /// What pods ask for.
+    pub resource: String,
+    /// How many units the device has.
+    pub units: u32,
+    /// The most units that one container may take.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_per_container: Option<u32>,
+    /// The most containers that may hold units at once, where MPS caps its clients.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_containers: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Allocation {
+    /// The pod, as namespace/name. Empty when the holder is unknown.
+    pub pod: String,
+    /// The pod's UID, where it is known.
+    #[serde(rename = "podUID", skip_serializing_if = "Option::is_none")]
+    pub pod_uid: Option<String>,
+    /// The container.
+    pub container: String,
+    /// What it asked for.
+    pub resource: String,
+    /// How many units of this device it holds.
+    pub units: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FabricStatus {
+    /// The NVLink clique, as cluster UUID, a dot and a number. Empty when the node has none.
+    #[serde(rename = "cliqueID", default)]
+    pub clique_id: String,
+    /// The address at which peers reach this node's daemon.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub ip_address: Option<IpAddr>,
+    /// The domain that the node is set up for.
+    #[serde(rename = "domainUID", skip_serializing_if = "Option::is_none")]
+    pub domain_uid: Option<String>,
+    /// True when that domain's daemon answers, or the node needs none.
+    #[serde(default)]
+    pub ready: bool,
+    /// Why the daemon is failing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}

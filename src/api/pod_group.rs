@@ -1,0 +1,132 @@
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// What a gang needs in order to start.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "oarlock.dev", version = "v1alpha1", kind = "PodGroup", namespaced, status = "PodGroupStatus")]
+#[kube(shortname = "gang", shortname = "gangs", category = "oarlock")]
+#[kube(doc = "A gang: pods that start all at once or not at all.")]
+#[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
+#[kube(printcolumn(name = "Min", type_ = "integer", json_path = ".spec.minMember"))]
+#[kube(printcolumn(name = "Scheduled", type_ = "integer", json_path = ".status.scheduled"))]
+#[kube(printcolumn(name = "Running", type_ = "integer", json_path = ".status.running"))]
+#[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = ".status.conditions[?(@.type==\"Scheduled\")].reason"
+))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Message",
+    type_ = "string",
+    priority = 1,
+    json_path = ".status.conditions[?(@.type==\"Scheduled\")].message"
+))]
+#[serde(rename_all = "camelCase")]
+pub struct PodGroupSpec {
+    /// How many pods must be placed together. Pods beyond it are placed as room allows.
+    #[schemars(range(min = 1))]
+    pub min_member: u32,
+    /// The gang does not start until this much is free on the nodes that it may use.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub min_resources: BTreeMap<String, Quantity>,
+    /// The limit on one attempt to bind the gang. 0 or absent means 120; the operator caps it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule_timeout_seconds: Option<u32>,
+    /// Where the members must be, relative to each other. In a gang that uses accelerators, members that use none are exempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topology: Option<Topology>,
+    /// Pack fills as few nodes as it can; Spread uses as many.
+    #[serde(default)]
+    pub placement: Placement,
+    /// Wait keeps the other members when one is lost; Evict frees them if it is not replaced within the timeout.
+    #[serde(default)]
+    pub on_member_loss: OnMemberLoss,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Topology {
+    /// A node label whose value all members share.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 317))]
+    pub required: Option<String>,
+    /// A node label whose value each run of consecutive ranks shares.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub segment: Option<Segment>,
+    /// Node labels, widest first. The gang uses as few values of each as it can.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(min = 1, max = 317)))]
+    pub preferred: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Segment {
+    /// The node label.
+    #[schemars(length(min = 1, max = 317))]
+    pub key: String,
+    /// How many consecutive ranks share its value.
+    #[schemars(range(min = 1))]
+    pub size: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Placement {
+    #[default]
+    Pack,
+    Spread,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum OnMemberLoss {
+    #[default]
+    Wait,
+    Evict,
+}
+
+/// Where the gang stands. Only the operator writes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodGroupStatus {
+    /// The generation of the spec that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Pending until members are bound, Scheduling until enough of them run, then Running, and Finished or Failed.
+    #[serde(default)]
+    pub phase: Phase,
+    /// Members bound to a node, finished ones included.
+    #[serde(default)]
+    pub scheduled: u32,
+    /// Members that are running.
+    #[serde(default)]
+    pub running: u32,
+    /// Members that succeeded.
+    #[serde(default)]
+    pub succeeded: u32,
+    /// Members that failed.
+    #[serde(default)]
+    pub failed: u32,
+    /// When the gang joined the queue. It keeps the queue's order across restarts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queued_at: Option<MicroTime>,
+    /// The last attempt that bound the whole gang. Its members are never rolled back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_attempt: Option<String>,
+    /// Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Scheduling,
+    Running,
+    Finished,
+    Failed,
+}

@@ -1,0 +1,120 @@
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Which nodes the policy covers, and how their GPUs are shared.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "oarlock.dev", version = "v1alpha1", kind = "SharingPolicy", status = "SharingPolicyStatus")]
+#[kube(plural = "sharingpolicies", category = "oarlock")]
+#[kube(doc = "How the GPUs of a set of nodes are shared. One policy applies to a node.")]
+#[kube(printcolumn(name = "Priority", type_ = "integer", json_path = ".spec.priority"))]
+#[kube(printcolumn(name = "Matched", type_ = "integer", json_path = ".status.matchedNodes"))]
+#[kube(printcolumn(name = "Applied", type_ = "integer", json_path = ".status.appliedNodes"))]
+#[kube(printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[serde(rename_all = "camelCase")]
+pub struct SharingPolicySpec {
+    /// The nodes that it covers. Absent means every node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_selector: Option<LabelSelector>,
+    /// Among the policies that cover a node the highest priority wins, then the first name.
+    #[serde(default)]
+    pub priority: i32,
+    /// For each GPU the first matching rule applies. A GPU that none matches is offered whole.
+    #[serde(default)]
+    #[schemars(length(max = 64))]
+    pub sharing: Vec<SharingRule>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) && self.byMemory)").message("set either shares or byMemory"))]
+#[x_kube(validation = Rule::new("!(has(self.byMemory) && self.byMemory) || has(self.maxPerContainer)").message("byMemory needs maxPerContainer"))]
+#[x_kube(validation = Rule::new("!(has(self.byMemory) && self.byMemory && has(self.memoryPerShare))").message("with byMemory a unit is 1Gi: remove memoryPerShare"))]
+#[x_kube(validation = Rule::new("!has(self.shares) || !has(self.maxPerContainer) || self.maxPerContainer <= self.shares").message("maxPerContainer cannot exceed shares"))]
+#[x_kube(validation = Rule::new("self.strategy == 'MPS' || !(has(self.memoryPerShare) || has(self.threadPercentPerShare))").message("only MPS enforces memoryPerShare and threadPercentPerShare"))]
+#[x_kube(validation = Rule::new("self.strategy != 'Exclusive' || !(has(self.shares) || (has(self.byMemory) && self.byMemory) || has(self.resourceName) || has(self.maxPerContainer) || has(self.reservedMemory))").message("an Exclusive rule takes only devices"))]
+pub struct SharingRule {
+    /// The GPUs that the rule matches. Absent means every NVIDIA GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devices: Option<DeviceSelector>,
+    /// MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the GPU whole.
+    pub strategy: Strategy,
+    /// How many equal shares the GPU has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 100))]
+    pub shares: Option<u32>,
+    /// Offer the GPU in units of 1 GiB of its memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by_memory: Option<bool>,
+    /// What pods ask for. The default is nvidia.com/gpu.shared, or nvidia.com/gpu.gib with byMemory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(
+        length(max = 317),
+        regex(
+            pattern = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
+        )
+    )]
+    pub resource_name: Option<String>,
+    /// The most units that one container may take, and the MPS daemon's own limit. The default is 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub max_per_container: Option<u32>,
+    /// Memory kept out of the units. The default is none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved_memory: Option<Quantity>,
+    /// The memory limit of one share. The default divides the GPU's memory equally.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_per_share: Option<Quantity>,
+    /// The thread limit of one unit, in percent. The default divides 100 equally.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 100))]
+    pub thread_percent_per_share: Option<u32>,
+    /// Also offer an idle GPU whole. Not supported yet: a node refuses a rule that sets it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_demand: Option<bool>,
+}
+
+/// A GPU matches when it is in every list that is not empty.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DeviceSelector {
+    /// GPU indices, as nvidia-smi shows them. Each must exist on the node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub indices: Vec<u32>,
+    /// Product names, where * stands for any text and ? for one character.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub products: Vec<String>,
+    /// GPU UUIDs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ids: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Strategy {
+    #[serde(rename = "MPS")]
+    Mps,
+    TimeSlicing,
+    #[default]
+    Exclusive,
+}
+
+/// How far the policy has spread. Only the operator writes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SharingPolicyStatus {
+    /// The generation of the spec that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Nodes with an agent that the selector matches, whether or not this policy wins there.
+    #[serde(default)]
+    pub matched_nodes: u32,
+    /// Nodes where it wins and is fully in force.
+    #[serde(default)]
+    pub applied_nodes: u32,
+    /// Ready: it is in force on every node where it wins, or what holds it up.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}

@@ -1,0 +1,46 @@
+//! Talking to the API server: calls with deadlines, and watches that miss no deletion.
+
+pub mod watch;
+
+use std::time::Duration;
+
+use anyhow::Context;
+use kube::{Client, Config};
+
+const CALL_DEADLINE: Duration = Duration::from_secs(15);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{message}")]
+    Refused { code: u16, message: String },
+    #[error("cannot reach the API server: {0}")]
+    Unreachable(String),
+}
+
+impl Error {
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused { code: 404, .. })
+    }
+
+    /// Someone else wrote first, or the object exists already.
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::Refused { code: 409, .. })
+    }
+}
+
+pub async fn connect() -> anyhow::Result<Client> {
+    let mut config = Config::infer().await.context("no cluster is configured: set KUBECONFIG, or run in a pod")?;
+    // The client would repeat a refused eviction for minutes. Each caller has its own retries.
+    config.default_retry = false;
+    Client::try_from(config).context("cannot use the cluster's configuration")
+}
+
+/// Every call but a watch goes through here, since the client has no deadline of its own.
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
+    match tokio::time::timeout(CALL_DEADLINE, Box::pin(request)).await {
+        Ok(Ok(reply)) => Ok(reply),
+        Ok(Err(kube::Error::Api(status))) => Err(Error::Refused { code: status.code, message: status.message }),
+        Ok(Err(error)) => Err(Error::Unreachable(format!("{:#}", anyhow::Error::from(error)))),
+        Err(_) => Err(Error::Unreachable(format!("no reply in {CALL_DEADLINE:?}"))),
+    }
+}

@@ -1,0 +1,107 @@
+use std::collections::HashMap;
+use std::fmt::Debug;
+
+use futures::{Stream, StreamExt, stream};
+use kube::core::DeserializeGuard;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use serde::de::DeserializeOwned;
+
+use crate::api::key::Key;
+
+#[derive(Debug, PartialEq)]
+pub enum Change<K> {
+    Apply(K),
+    Delete(Key),
+    /// Everything that existed when the watch began has been delivered.
+    Synced,
+}
+
+pub trait Watchable: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static> Watchable for K {}
+
+/// Follows a kind for ever. An object that was replaced under its name is deleted first.
+pub fn changes<K: Watchable>(
+    api: Api<DeserializeGuard<K>>,
+    fields: Option<&str>,
+) -> impl Stream<Item = Change<K>> + Send + use<K> {
+    let config = watcher::Config { field_selector: fields.map(String::from), ..watcher::Config::default() };
+    let mut known = Known::default();
+    watcher::watcher(api, config).default_backoff().flat_map(move |event| {
+        stream::iter(event.map_or_else(
+            |error| {
+                tracing::warn!("watching {}: {error}", K::plural(&()));
+                Vec::new()
+            },
+            |event| known.translate(event),
+        ))
+    })
+}
+
+/// A relist sends no deletions, so this remembers each object's UID and the list in which it was last seen.
+#[derive(Default)]
+struct Known {
+    objects: HashMap<Key, (Option<String>, u64)>,
+    list: u64,
+}
+
+impl Known {
+    fn translate<K: Watchable>(&mut self, event: Event<DeserializeGuard<K>>) -> Vec<Change<K>> {
+        match event {
+            Event::Init => {
+                self.list += 1;
+                Vec::new()
+            }
+            Event::InitApply(object) | Event::Apply(object) => {
+                let (key, uid) = (Key::of(object.meta()), object.meta().uid.clone());
+                let replaced =
+                    self.objects.insert(key.clone(), (uid.clone(), self.list)).is_some_and(|(old, _)| old != uid);
+                let readable =
+                    object.0.inspect_err(|error| tracing::warn!("cannot read {} {key}: {error}", K::kind(&())));
+                let applied = readable.ok().map(|mut object| {
+                    object.meta_mut().managed_fields = None;
+                    Change::Apply(object)
+                });
+                replaced.then_some(Change::Delete(key)).into_iter().chain(applied).collect()
+            }
+            Event::Delete(object) => {
+                let key = Key::of(object.meta());
+                self.objects.remove(&key);
+                vec![Change::Delete(key)]
+            }
+            Event::InitDone => {
+                let vanished = self.objects.extract_if(|_, (_, list)| *list != self.list);
+                vanished.map(|(key, _)| Change::Delete(key)).chain([Change::Synced]).collect()
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Node;
+    use serde_json::json;
+
+    use super::*;
+
+    fn node(name: &str, uid: &str) -> Node {
+        serde_json::from_value(json!({"metadata": {"name": name, "uid": uid}})).unwrap()
+    }
+
+    #[test]
+    fn a_relist_deletes_what_vanished_or_was_replaced() {
+        let mut known = Known::default();
+        let mut list = |nodes: Vec<Node>| {
+            let listed = nodes.into_iter().map(|node| Event::InitApply(DeserializeGuard(Ok(node))));
+            let events = [Event::Init].into_iter().chain(listed).chain([Event::InitDone]);
+            events.flat_map(|event| known.translate(event)).collect::<Vec<_>>()
+        };
+        list(vec![node("a", "1"), node("b", "2")]);
+        let delete = |name| Change::Delete(Key::new("", name));
+        assert_eq!(
+            list(vec![node("b", "3")]),
+            [delete("b"), Change::Apply(node("b", "3")), delete("a"), Change::Synced]
+        );
+    }
+}

@@ -1,0 +1,114 @@
+//! One watch for each kind, into the index.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use k8s_openapi::api::apps::v1::{ReplicaSet, StatefulSet};
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::runtime::reflector::{self, ObjectRef, Store};
+use kube::runtime::watcher::Event;
+use kube::{Api, Client};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use super::Cluster;
+use super::gang::GroupEntry;
+use super::index::{DomainEntry, Index};
+use super::node::NodeObject;
+use super::pod::PodEntry;
+use crate::api::compute_domain::ComputeDomain;
+use crate::api::key::Key;
+use crate::api::node_devices::NodeDevices;
+use crate::api::pod_group::PodGroup;
+use crate::api::sharing_policy::SharingPolicy;
+use crate::client::watch::{self, Change, Watchable};
+
+/// Oarlock's own objects, whole, for their controllers.
+pub struct Stores {
+    pub groups: Store<PodGroup>,
+    pub domains: Store<ComputeDomain>,
+    pub devices: Store<NodeDevices>,
+    pub policies: Store<SharingPolicy>,
+}
+
+/// Starts the watches in `tasks`, and returns once the index holds all that exists.
+pub async fn feed(
+    client: &Client,
+    cluster: &Arc<Cluster>,
+    scheduler_names: Vec<String>,
+    tasks: &mut JoinSet<()>,
+) -> Stores {
+    let mut feed = Feed { client, cluster, tasks, synced: Vec::new() };
+    feed.watch(move |index, key, pod: Option<Pod>| {
+        index.observe_pod(key, pod.and_then(|pod| PodEntry::of(&pod, &scheduler_names)));
+    });
+    feed.watch(|index, key, node: Option<Node>| index.set_node(&key.name, node.as_ref().map(NodeObject::of)));
+    feed.owners(|job: Job| {
+        job.spec.map(|spec| spec.parallelism.unwrap_or(1).min(spec.completions.unwrap_or(i32::MAX)))
+    });
+    feed.owners(|set: StatefulSet| set.spec.replicas);
+    feed.owners(|set: ReplicaSet| set.spec.replicas);
+    let stores = Stores {
+        groups: feed.store(|index, key, group| index.set_group(key, group.as_ref().map(GroupEntry::of))),
+        domains: feed.store(|index, key, domain| index.set_domain(key, domain.as_ref().map(DomainEntry::of))),
+        devices: feed.store(|index, key, devices| index.set_devices(&key.name, devices)),
+        policies: feed
+            .store(|index, key, policy: Option<SharingPolicy>| index.set_policy(&key.name, policy.map(|p| p.spec))),
+    };
+    futures::future::join_all(feed.synced).await;
+    stores
+}
+
+struct Feed<'a> {
+    client: &'a Client,
+    cluster: &'a Arc<Cluster>,
+    tasks: &'a mut JoinSet<()>,
+    synced: Vec<oneshot::Receiver<()>>,
+}
+
+impl Feed<'_> {
+    fn watch<K: Watchable>(&mut self, mut apply: impl FnMut(&mut Index, &Key, Option<K>) + Send + 'static) {
+        let (synced, receiver) = oneshot::channel();
+        self.synced.push(receiver);
+        let (cluster, mut synced) = (Arc::clone(self.cluster), Some(synced));
+        self.tasks.spawn(watch::changes::<K>(Api::all(self.client.clone()), None).for_each(move |change| {
+            match change {
+                Change::Apply(object) => cluster.update(|index| apply(index, &Key::of(object.meta()), Some(object))),
+                Change::Delete(key) => cluster.update(|index| apply(index, &key, None)),
+                Change::Synced => _ = synced.take().map(|synced| synced.send(())),
+            }
+            std::future::ready(())
+        }));
+    }
+
+    fn owners<K: Watchable>(&mut self, size: fn(K) -> Option<i32>) {
+        let mut uids: HashMap<Key, String> = HashMap::new();
+        self.watch(move |index, key, owner: Option<K>| {
+            uids.extend(owner.as_ref().and_then(|owner| Some((key.clone(), owner.meta().uid.clone()?))));
+            let uid = if owner.is_some() { uids.get(key).cloned() } else { uids.remove(key) };
+            index.set_owner_size(&uid.unwrap_or_default(), owner.and_then(size).map(i32::unsigned_abs));
+        });
+    }
+
+    /// The store is updated first, so a controller that the index wakes finds the object.
+    fn store<K: Watchable>(&mut self, apply: fn(&mut Index, &Key, Option<K>)) -> Store<K> {
+        let (store, mut writer) = reflector::store();
+        writer.apply_watcher_event(&Event::InitDone);
+        let reader = store.clone();
+        self.watch(move |index, key, object: Option<K>| {
+            let gone = || reader.get(&reference(key)).map(|old| Event::Delete(K::clone(&old)));
+            if let Some(event) = object.clone().map(Event::Apply).or_else(gone) {
+                writer.apply_watcher_event(&event);
+            }
+            apply(index, key, object);
+        });
+        store
+    }
+}
+
+pub fn reference<K: Watchable>(key: &Key) -> ObjectRef<K> {
+    let reference = ObjectRef::new(&key.name);
+    if key.namespace.is_empty() { reference } else { reference.within(&key.namespace) }
+}

@@ -1,0 +1,80 @@
+//! The operator's view of the cluster: an index, the watches that feed it, and the queues that it wakes.
+
+mod feed;
+pub mod gang;
+pub mod index;
+pub mod node;
+pub mod pod;
+pub mod queue;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+pub use self::feed::{Stores, feed, reference};
+use self::gang::GangId;
+use self::index::{Index, Touched};
+use self::queue::Queue;
+use crate::api::key::Key;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Replan {
+    Gang(GangId),
+    AllWaiting,
+}
+
+/// An object that pods may need Oarlock to create.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Derivable {
+    Group(Key),
+    Domain(Key),
+}
+
+#[derive(Default)]
+pub struct Cluster {
+    index: Mutex<Index>,
+    pub replans: Arc<Queue<Replan>>,
+    pub reports: Arc<Queue<GangId>>,
+    pub derivables: Arc<Queue<Derivable>>,
+    pub groups: Arc<Queue<Key>>,
+    pub domains: Arc<Queue<Key>>,
+    pub nodes: Arc<Queue<Key>>,
+    pub policies: Arc<Queue<Key>>,
+}
+
+impl Cluster {
+    pub fn read<T>(&self, read: impl FnOnce(&Index) -> T) -> T {
+        self.update(|index| read(index))
+    }
+
+    /// Changes the index and wakes whoever the change concerns.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Index) -> T) -> T {
+        let mut index = self.index.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = change(&mut index);
+        index.take_touched().into_iter().for_each(|touched| self.wake(touched));
+        result
+    }
+
+    fn wake(&self, touched: Touched) {
+        match touched {
+            Touched::Gang(id) => {
+                if let GangId::Group(key) = &id {
+                    self.groups.push(key.clone());
+                    self.derivables.push(Derivable::Group(key.clone()));
+                }
+                self.replans.push(Replan::Gang(id));
+            }
+            Touched::Verdict(id) => {
+                if let GangId::Group(key) = &id {
+                    self.groups.push(key.clone());
+                }
+                self.reports.push(id);
+            }
+            Touched::Room => self.replans.push(Replan::AllWaiting),
+            Touched::Domain(key) => {
+                self.derivables.push(Derivable::Domain(key.clone()));
+                self.domains.push(key);
+            }
+            Touched::Node(name) => self.nodes.push(Key::new("", &name)),
+            Touched::Policy(name) => self.policies.push(Key::new("", &name)),
+        }
+    }
+}

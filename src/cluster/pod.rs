@@ -1,0 +1,156 @@
+//! The little that the index keeps of a pod.
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+
+use super::gang::GangId;
+use crate::api::condition::{Cause, Reason};
+use crate::api::key::Key;
+use crate::api::names::annotation;
+use crate::api::workload::{self, Attempt, GpuNote, Link, Membership};
+use crate::model::constraints::{Constraints, Labels, Repulsion};
+use crate::model::demand::Demand;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodEntry {
+    pub uid: String,
+    pub owner: Option<String>,
+    pub created: Timestamp,
+    pub priority: i32,
+    pub phase: PodPhase,
+    pub terminating: bool,
+    pub demand: Demand,
+    pub placed: Option<Placed>,
+    /// The node that another scheduler is clearing for this pod.
+    pub nominated: Option<String>,
+    pub repulsions: Vec<Repulsion>,
+    /// Set when it asks for a channel.
+    pub domain: Option<Link>,
+    /// Set when Oarlock is its scheduler.
+    pub membership: Option<Membership>,
+    /// Set while it is Oarlock's to bind.
+    pub unbound: Option<Box<Unbound>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodPhase {
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placed {
+    pub node: String,
+    pub gpus: GpuNote,
+    pub attempt: Option<Attempt>,
+    /// The Binding is on its way, and may still fail.
+    pub assumed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unbound {
+    pub labels: Labels,
+    pub gated: bool,
+    pub constraints: Result<Constraints, Cause>,
+    pub report: Report,
+}
+
+/// The pod's `PodScheduled` condition. Writing it is no reason to plan again, so any two compare equal.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub resource_version: Option<String>,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+}
+
+impl PartialEq for Report {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl PodEntry {
+    pub fn of(pod: &Pod, scheduler_names: &[String]) -> Option<Self> {
+        let (meta, spec, status) = (&pod.metadata, pod.spec.as_ref()?, pod.status.as_ref());
+        let ours = spec.scheduler_name.as_ref().is_some_and(|name| scheduler_names.contains(name));
+        let demand = Demand::of(pod);
+        let placed = spec.node_name.clone().filter(|node| !node.is_empty()).map(|node| Placed {
+            node,
+            gpus: workload::annotation(meta, annotation::GPUS).map(workload::parse_pairs).unwrap_or_default(),
+            attempt: workload::annotation(meta, annotation::ATTEMPT).and_then(|text| text.parse().ok()),
+            assumed: false,
+        });
+        let unbound = (ours && placed.is_none()).then(|| {
+            let name = meta.name.as_deref().unwrap_or_default();
+            let constraints = match demand.mistake() {
+                Some(mistake) => Err(Reason::InvalidRequest.because(format!("in pod {name}, {mistake}"))),
+                None => Constraints::of(spec).map_err(|what| {
+                    Reason::Unsupported
+                        .because(format!("pod {name} has {what}, which Oarlock's scheduler cannot honour yet"))
+                }),
+            };
+            let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
+            let scheduled = conditions.find(|condition| condition.type_ == "PodScheduled");
+            Box::new(Unbound {
+                labels: meta.labels.clone().unwrap_or_default(),
+                gated: spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()),
+                constraints,
+                report: Report {
+                    resource_version: meta.resource_version.clone(),
+                    reason: scheduled.and_then(|condition| condition.reason.clone()),
+                    message: scheduled.and_then(|condition| condition.message.clone()),
+                },
+            })
+        });
+        Some(Self {
+            uid: meta.uid.clone()?,
+            owner: workload::controller_uid(meta).filter(|_| ours).map(String::from),
+            created: meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
+            priority: spec.priority.unwrap_or(0),
+            phase: match status.and_then(|status| status.phase.as_deref()) {
+                Some("Running") => PodPhase::Running,
+                Some("Succeeded") => PodPhase::Succeeded,
+                Some("Failed") => PodPhase::Failed,
+                _ => PodPhase::Pending,
+            },
+            terminating: meta.deletion_timestamp.is_some(),
+            nominated: status
+                .and_then(|status| status.nominated_node_name.clone())
+                .filter(|_| !ours && placed.is_none()),
+            repulsions: Repulsion::all_of(spec, meta.namespace.as_deref().unwrap_or_default()),
+            domain: demand.wants_channel().then(|| workload::domain(meta)),
+            membership: ours.then(|| workload::membership(meta)),
+            demand,
+            placed,
+            unbound,
+        })
+    }
+
+    pub fn finished(&self) -> bool {
+        matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
+    }
+
+    /// The node whose room it takes. A terminating pod still does; a finished one does not.
+    pub fn occupies(&self) -> Option<&str> {
+        self.placed
+            .as_ref()
+            .map(|placed| &placed.node)
+            .or(self.nominated.as_ref())
+            .filter(|_| !self.finished())
+            .map(String::as_str)
+    }
+
+    /// Its place, once the API server has accepted it.
+    pub fn bound(&self) -> Option<&Placed> {
+        self.placed.as_ref().filter(|placed| !placed.assumed)
+    }
+
+    pub fn gang(&self, key: &Key) -> Option<GangId> {
+        Some(match self.membership.as_ref()? {
+            Membership::Named(group) | Membership::Derived(group, _) => GangId::Group(group.clone()),
+            Membership::Alone | Membership::Invalid(_) => GangId::Pod(key.clone()),
+        })
+    }
+}

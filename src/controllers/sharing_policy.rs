@@ -1,0 +1,77 @@
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use k8s_openapi::jiff::Timestamp;
+use kube::runtime::controller::Action;
+use kube::{Api, ResourceExt};
+
+use super::{Context, Outcome, write};
+use crate::api::condition::{self, CONFIGURED, Conditions, READY, Reason};
+use crate::api::sharing_policy::{SharingPolicy, SharingPolicySpec, SharingPolicyStatus};
+use crate::cluster::index::Index;
+use crate::model::constraints::{Labels, selector_matches};
+use crate::model::list_of;
+
+pub async fn reconcile(policy: Arc<SharingPolicy>, context: Arc<Context>) -> Outcome {
+    let status = Some(context.cluster.read(|index| status(&policy, index, Timestamp::now())));
+    if status != policy.status {
+        write::replace_status(
+            &Api::all(context.client.clone()),
+            &SharingPolicy { status, ..SharingPolicy::clone(&policy) },
+        )
+        .await?;
+    }
+    Ok(Action::await_change())
+}
+
+fn covers(spec: &SharingPolicySpec, labels: &Labels) -> bool {
+    spec.node_selector.as_ref().is_none_or(|selector| selector_matches(selector, labels))
+}
+
+/// The policy that applies to a node with these labels.
+pub fn winner<'a>(index: &'a Index, labels: &Labels) -> Option<(&'a String, &'a SharingPolicySpec)> {
+    index
+        .policies
+        .iter()
+        .filter(|(_, spec)| covers(spec, labels))
+        .min_by_key(|(name, spec)| (Reverse(spec.priority), *name))
+}
+
+fn status(policy: &SharingPolicy, index: &Index, now: Timestamp) -> SharingPolicyStatus {
+    let (mut matched_nodes, mut applied_nodes) = (0, 0);
+    let (mut pending, mut failure) = (Vec::new(), None);
+    for (node, devices) in index.nodes.values().filter_map(|entry| entry.node().zip(entry.devices.as_ref())) {
+        if !covers(&policy.spec, &node.labels) {
+            continue;
+        }
+        matched_nodes += 1;
+        if winner(index, &node.labels).is_none_or(|(name, _)| *name != policy.name_any()) {
+            continue;
+        }
+        let configured = devices.status.as_ref().and_then(|status| condition::find(&status.conditions, CONFIGURED));
+        let current = configured.filter(|c| {
+            devices.spec.sharing == policy.spec.sharing && c.observed_generation == devices.metadata.generation
+        });
+        let failed =
+            |reason: &str| [Reason::InvalidRule, Reason::ApplyFailed].into_iter().find(|known| known.name() == reason);
+        match current.map(|c| (c, failed(&c.reason))) {
+            Some((condition, _)) if condition.status == "True" => applied_nodes += 1,
+            Some((condition, Some(reason))) => {
+                failure = failure.or(Some(reason.because(format!("{}: {}", node.name, condition.message))))
+            }
+            _ => pending.push(&node.name),
+        }
+    }
+    let obstacle = failure.or_else(|| {
+        (!pending.is_empty()).then(|| Reason::Draining.because(format!("waiting for {}", list_of(pending))))
+    });
+    let previous = policy.status.as_ref().map(|status| status.conditions.as_slice()).unwrap_or_default();
+    let conditions = Conditions { previous, generation: policy.metadata.generation, now };
+    let applied = || Reason::Applied.because("in force on every node where it wins");
+    SharingPolicyStatus {
+        observed_generation: policy.metadata.generation,
+        matched_nodes,
+        applied_nodes,
+        conditions: vec![conditions.make(READY, obstacle.is_none(), obstacle.unwrap_or_else(applied))],
+    }
+}

@@ -1,0 +1,15 @@
+//! Oarlock is a program. Its interfaces are its command line and its Kubernetes API, and not this crate.
+
+mod agent;
+mod api;
+mod cli;
+mod client;
+mod cluster;
+mod controllers;
+mod host;
+mod keeper;
+mod model;
+mod scheduler;
+mod telemetry;
+
+pub use cli::main;

@@ -1,0 +1,147 @@
+//! What a pod takes from its node.
+
+use k8s_openapi::api::core::v1::{Container, Pod};
+
+use super::resources::Resources;
+use crate::api::names::resource;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Demand {
+    /// The pod's effective request, with one of `pods`.
+    pub requests: Resources,
+    /// Each container's extended resources, in the order in which the kubelet allocates them.
+    pub claims: Vec<Claim>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claim {
+    pub container: String,
+    pub resource: String,
+    pub units: u64,
+    /// An ordinary init container: it ends before the next container starts, which may reuse its units.
+    pub init: bool,
+}
+
+impl Demand {
+    pub fn of(pod: &Pod) -> Self {
+        let Some(spec) = &pod.spec else { return Self::default() };
+        let early = spec.init_containers.iter().flatten().map(|c| (c, c.restart_policy.as_deref() != Some("Always")));
+        let mut demand = Self::default();
+        let mut running = Resources::default();
+        for (container, init) in early.chain(spec.containers.iter().map(|c| (c, false))) {
+            let mut own = container_requests(pod, container);
+            demand.claims.extend(own.iter().filter(|(name, _)| name.contains('/')).map(|(name, units)| Claim {
+                container: container.name.clone(),
+                resource: name.into(),
+                units,
+                init,
+            }));
+            own.add(&running);
+            demand.requests.raise_to(&own);
+            if !init {
+                running = own;
+            }
+        }
+        demand.requests.raise_to(&Resources::of(spec.resources.as_ref().and_then(|pod| pod.requests.as_ref())));
+        demand.requests.add(&Resources::of(spec.overhead.as_ref()));
+        demand.requests.set("pods", 1);
+        demand
+    }
+
+    pub fn wants_channel(&self) -> bool {
+        self.requests.get(resource::CHANNEL) > 0
+    }
+
+    pub fn accelerators(&self) -> u64 {
+        self.requests
+            .iter()
+            .filter(|(name, _)| resource::is_accelerator(name))
+            .fold(0, |sum, (_, n)| sum.saturating_add(n))
+    }
+
+    /// Why no node could ever serve this pod.
+    pub fn mistake(&self) -> Option<String> {
+        let is_gpu = |claim: &&Claim| claim.resource.starts_with(resource::GPU);
+        self.claims.iter().filter(is_gpu).find_map(|claim| {
+            let Claim { container, resource, units, .. } = claim;
+            if resource == resource::GPU_GIB && *units >= 1 << 20 {
+                return Some(format!(
+                    "container {container} asks for {units} of {resource}, which is counted in GiB: write 20, not 20Gi"
+                ));
+            }
+            let other =
+                self.claims.iter().filter(is_gpu).find(|c| c.container == *container && c.resource != *resource)?;
+            Some(format!(
+                "container {container} asks for both {resource} and {}; it can use one kind of GPU",
+                other.resource
+            ))
+        })
+    }
+}
+
+/// During an in-place resize a container holds the larger of its old and new sizes.
+fn container_requests(pod: &Pod, container: &Container) -> Resources {
+    let mut requests = Resources::of(container.resources.as_ref().and_then(|r| r.requests.as_ref()));
+    let statuses =
+        pod.status.iter().flat_map(|s| s.container_statuses.iter().chain(&s.init_container_statuses)).flatten();
+    for status in statuses.filter(|status| status.name == container.name) {
+        requests.raise_to(&Resources::of(status.allocated_resources.as_ref()));
+        requests.raise_to(&Resources::of(status.resources.as_ref().and_then(|r| r.requests.as_ref())));
+    }
+    requests
+}
+
+/// The most that these claims hold at one moment, by `measure`.
+pub fn peak<'a>(claims: impl IntoIterator<Item = &'a Claim>, measure: impl Fn(&Claim) -> u64) -> u64 {
+    let (mut running, mut peak) = (0_u64, 0);
+    for claim in claims {
+        let now = running.saturating_add(measure(claim));
+        peak = peak.max(now);
+        if !claim.init {
+            running = now;
+        }
+    }
+    peak
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn container(requests: &Value) -> Value {
+        json!({"name": "c", "resources": {"requests": requests}})
+    }
+
+    fn demand(pod: Value) -> Demand {
+        Demand::of(&serde_json::from_value(pod).unwrap())
+    }
+
+    #[test]
+    fn sidecars_count_beside_the_containers_and_beside_later_init_containers() {
+        let mut sidecar = container(&json!({"cpu": "250m", "memory": "1"}));
+        sidecar["restartPolicy"] = json!("Always");
+        let spec = json!({
+            "initContainers": [sidecar, container(&json!({"cpu": "1", "memory": "10"}))],
+            "containers": [container(&json!({"cpu": "4", "memory": "2"}))],
+            "overhead": {"cpu": "5m"},
+        });
+        assert_eq!(demand(json!({"spec": spec})).requests, [("cpu", 4255), ("memory", 11), ("pods", 1)].into());
+    }
+
+    #[test]
+    fn a_shrinking_container_holds_its_old_size() {
+        let status = json!({"containerStatuses": [{"name": "c", "allocatedResources": {"cpu": "2"}}]});
+        let pod = json!({"spec": {"containers": [container(&json!({"cpu": "1"}))]}, "status": status});
+        assert_eq!(demand(pod).requests.get("cpu"), 2000);
+    }
+
+    #[test]
+    fn requests_that_no_node_could_serve_are_explained() {
+        let mistake = |requests| demand(json!({"spec": {"containers": [container(&requests)]}})).mistake();
+        assert!(mistake(json!({resource::GPU_GIB: "20Gi"})).unwrap().contains("write 20, not 20Gi"));
+        assert!(mistake(json!({resource::GPU: "1", resource::GPU_SHARED: "1"})).unwrap().contains("one kind"));
+        assert_eq!(mistake(json!({resource::GPU_GIB: "20", resource::CHANNEL: "1"})), None);
+    }
+}

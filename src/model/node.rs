@@ -1,0 +1,157 @@
+//! A node as the planner sees it: what it is, and the room that its pods leave.
+
+use k8s_openapi::api::core::v1::Taint;
+
+use super::constraints::Labels;
+use super::demand::Demand;
+use super::resources::Resources;
+use super::shares::{self, Slot};
+use crate::api::condition::{self, READY};
+use crate::api::key::Key;
+use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus};
+use crate::api::sharing_policy::Strategy;
+use crate::api::workload::GpuNote;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub name: String,
+    pub labels: Labels,
+    /// A cordon appears here as the taint that stands for it.
+    pub taints: Vec<Taint>,
+    pub allocatable: Resources,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Room {
+    pub free: Resources,
+    pub shares: Vec<Slot>,
+    /// Resources that the node's agent serves while it is not ready.
+    pub not_ready: Vec<String>,
+    /// Shared resources held by a pod whose GPU is not known yet.
+    pub unsettled: Vec<String>,
+    /// The domains of the pods here that ask for a channel.
+    pub domains: Vec<Key>,
+}
+
+/// A pod that holds room on a node.
+pub struct Tenant<'a> {
+    pub uid: &'a str,
+    pub demand: &'a Demand,
+    pub note: &'a GpuNote,
+    pub domain: Option<&'a Key>,
+}
+
+impl Room {
+    pub fn of(node: &Node, agent: Option<&NodeDevicesStatus>, tenants: &[Tenant]) -> Self {
+        let mut room = Self { free: node.allocatable.clone(), ..Self::default() };
+        let devices = agent.map(|agent| agent.devices.as_slice()).unwrap_or_default();
+        if let Some(agent) = agent {
+            if !condition::is_true(&agent.conditions, READY) {
+                room.not_ready.clone_from(&agent.resources);
+            }
+            // The Node's allocatable trails the agent by seconds, so the lower of the two counts.
+            for resource in agent.resources.iter().filter(|name| *name != crate::api::names::resource::CHANNEL) {
+                let units = devices.iter().map(|device| capacity(device, resource, tenants)).sum();
+                room.free.set(resource, room.free.get(resource).min(units));
+            }
+            room.shares =
+                devices.iter().filter(|device| device.strategy != Strategy::Exclusive).flat_map(slots).collect();
+        }
+        for tenant in tenants {
+            room.free.subtract(&tenant.demand.requests);
+            room.domains.extend(tenant.domain.filter(|domain| !room.domains.contains(domain)).cloned());
+            room.take_shares(tenant, devices);
+        }
+        room
+    }
+
+    fn take_shares(&mut self, tenant: &Tenant, devices: &[DeviceStatus]) {
+        if self.shares.is_empty() {
+            return;
+        }
+        // What the kubelet gave overrides what the scheduler chose.
+        let mut note = tenant.note.clone();
+        for device in devices {
+            let held = device.allocations.iter().filter(|held| held.pod_uid.as_deref() == Some(tenant.uid));
+            note.extend(held.map(|held| (held.container.clone(), device.id.clone())));
+        }
+        shares::take(&tenant.demand.claims, &note, &mut self.shares);
+        let unknown = tenant.demand.claims.iter().filter(|claim| !note.contains_key(&claim.container));
+        let shared = unknown.filter(|claim| self.shares.iter().any(|slot| slot.resource == claim.resource));
+        self.unsettled.extend(shared.map(|claim| claim.resource.clone()));
+    }
+}
+
+/// A device that is off offer counts only for what pods still hold, so that they strand nothing else.
+fn capacity(device: &DeviceStatus, resource: &str, tenants: &[Tenant]) -> u64 {
+    if let Some(offer) = device.offers.iter().find(|offer| offer.resource == resource) {
+        return offer.units.into();
+    }
+    let held_by = |tenant: &Tenant| {
+        let held =
+            || device.allocations.iter().filter(|a| a.resource == resource && a.pod_uid.as_deref() == Some(tenant.uid));
+        let units = |claim: &super::demand::Claim| {
+            held().filter(|a| a.container == claim.container).map(|a| u64::from(a.units)).sum()
+        };
+        super::demand::peak(tenant.demand.claims.iter().filter(|claim| claim.resource == resource), units)
+    };
+    if device.allocations.is_empty() { 0 } else { tenants.iter().map(held_by).sum() }
+}
+
+fn slots(device: &DeviceStatus) -> impl Iterator<Item = Slot> {
+    device.offers.iter().map(|offer| Slot {
+        gpu: device.id.clone(),
+        resource: offer.resource.clone(),
+        free_units: offer.units.into(),
+        free_containers: offer.max_containers.unwrap_or(offer.units).into(),
+        max_per_container: offer.max_per_container.unwrap_or(1).into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn room(resource: &str, allocatable: u64, devices: &[Value], note: &GpuNote) -> Room {
+        let device = |(index, extra): (usize, &Value)| {
+            let mut device = json!({"id": format!("g{index}"), "index": index, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy"});
+            device.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+            device
+        };
+        let devices: Vec<_> = devices.iter().enumerate().map(device).collect();
+        let agent = from_value(json!({"resources": [resource], "devices": devices})).unwrap();
+        let pod = json!({"spec": {"containers": [{"name": "c", "resources": {"requests": {resource: "1"}}}]}});
+        let tenant = Tenant { uid: "u", demand: &Demand::of(&from_value(pod).unwrap()), note, domain: None };
+        Room::of(&Node { allocatable: [(resource, allocatable)].into(), ..Node::default() }, Some(&agent), &[tenant])
+    }
+
+    fn held(uid: &str) -> Value {
+        json!([{"pod": "n/p", "podUID": uid, "container": "c", "resource": "x/r", "units": 1}])
+    }
+
+    #[test]
+    fn a_cordoned_device_is_not_free_once_its_holder_has_gone() {
+        let open = json!({"offers": [{"resource": "x/r", "units": 1}]});
+        let free = |holder| {
+            room("x/r", 2, &[json!({"allocations": held(holder)}), open.clone()], &GpuNote::new()).free.get("x/r")
+        };
+        assert_eq!((free("u"), free("gone")), (1, 0));
+    }
+
+    #[test]
+    fn the_ledger_overrides_the_note_and_a_pod_with_neither_blocks_the_resource() {
+        let shared = |allocations| json!({"strategy": "MPS", "offers": [{"resource": "x/r", "units": 4}], "allocations": allocations});
+        let noted = room("x/r", 8, &[shared(json!([])), shared(held("u"))], &[("c".into(), "g0".into())].into());
+        assert_eq!(noted.shares.iter().map(|slot| slot.free_units).collect::<Vec<_>>(), [4, 3]);
+        assert!(noted.unsettled.is_empty());
+        assert_eq!(room("x/r", 4, &[shared(json!([]))], &GpuNote::new()).unsettled, ["x/r"]);
+    }
+
+    #[test]
+    fn allocatable_below_what_is_held_leaves_nothing() {
+        let room = room("x/r", 0, &[json!({"offers": [{"resource": "x/r", "units": 1}]})], &GpuNote::new());
+        assert_eq!((room.free.get("x/r"), room.not_ready.len()), (0, 1));
+    }
+}

@@ -1,0 +1,67 @@
+//! Tells each waiting pod why, in its `PodScheduled` condition.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::json;
+
+use crate::api::condition::Cause;
+use crate::api::key::Key;
+use crate::client::call;
+use crate::cluster::Cluster;
+use crate::cluster::gang::GangId;
+use crate::cluster::index::Index;
+use crate::cluster::pod::Report;
+
+/// Most verdicts last only until the gang's next pod is created, and are not worth a write.
+const SETTLE: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_secs(5);
+
+pub async fn run(client: Client, cluster: Arc<Cluster>) {
+    loop {
+        let first = cluster.reports.pop().await;
+        tokio::time::sleep(SETTLE).await;
+        let mut gangs: Vec<_> = std::iter::from_fn(|| cluster.reports.try_pop()).chain([first]).collect();
+        gangs.sort();
+        gangs.dedup();
+        for id in gangs {
+            for (key, report, cause) in cluster.read(|index| outdated(index, &id)) {
+                // A conflict means that the pod changed, and that change asks for a new report.
+                if let Err(error) = write(&client, &key, &report, &cause).await
+                    && !error.is_conflict()
+                    && !error.is_not_found()
+                {
+                    tracing::warn!("cannot tell pod {key} why it waits: {error}");
+                    cluster.reports.push_after(RETRY, id.clone());
+                    break;
+                }
+            }
+        }
+    }
+}
+
+fn outdated(index: &Index, id: &GangId) -> Vec<(Key, Report, Cause)> {
+    let Some(cause) = index.gangs.get(id).and_then(|gang| gang.verdict.as_ref()) else { return Vec::new() };
+    let told =
+        |report: &Report| report.reason == Some(cause.reason.name()) && report.message.as_ref() == Some(&cause.message);
+    let waiting = index.census(id).pending.into_iter().filter_map(|(key, pod)| Some((key, pod.unbound.as_ref()?)));
+    let untold = waiting.filter(|(_, pod)| !pod.gated && !told(&pod.report));
+    untold.map(|(key, pod)| (key.clone(), pod.report.clone(), cause.clone())).collect()
+}
+
+async fn write(client: &Client, key: &Key, old: &Report, cause: &Cause) -> Result<Pod, crate::client::Error> {
+    let mut condition =
+        json!({"type": "PodScheduled", "status": "False", "reason": cause.reason.name(), "message": cause.message});
+    if old.reason.is_none() {
+        condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
+    }
+    // The version keeps this from landing on a pod that has been bound meanwhile.
+    let patch = json!({"metadata": {"resourceVersion": old.resource_version}, "status": {"conditions": [condition]}});
+    let pods: Api<Pod> = Api::namespaced(client.clone(), &key.namespace);
+    call(pods.patch_status(&key.name, &PatchParams::default(), &Patch::Strategic(patch))).await
+}

@@ -1,0 +1,42 @@
+//! `/metrics`, `/healthz` and `/readyz`.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Context;
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+
+pub type LabelSet<const N: usize> = [(&'static str, String); N];
+
+pub fn registry() -> Registry {
+    Registry::with_prefix("oarlock")
+}
+
+/// `ready` says why the process is not.
+pub async fn serve(
+    address: SocketAddr,
+    registry: Registry,
+    ready: impl Fn() -> Result<(), String> + Clone + Send + Sync + 'static,
+) -> anyhow::Result<()> {
+    let registry = Arc::new(registry);
+    let metrics = async move || {
+        let mut text = String::new();
+        let encoded = prometheus_client::encoding::text::encode(&mut text, &registry);
+        let status = if encoded.is_ok() { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR };
+        (status, [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+    };
+    let readyz = async move || ready().map(|()| "ok\n").map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"));
+    let routes =
+        Router::new().route("/metrics", get(metrics)).route("/healthz", get("ok\n")).route("/readyz", get(readyz));
+    // On a node with IPv6 turned off, "every address" is the IPv4 ones.
+    let fallback = address.ip().is_unspecified().then(|| SocketAddr::from(([0; 4], address.port())));
+    let choices: Vec<_> = [address].into_iter().chain(fallback).collect();
+    let listener = TcpListener::bind(&choices[..])
+        .await
+        .with_context(|| format!("cannot listen on {address} (--metrics-addr)"))?;
+    axum::serve(listener, routes).await.context("serving metrics")
+}
