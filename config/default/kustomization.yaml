@@ -1,0 +1,9 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+- ../../crds
+- ../rbac
+- ../operator
+images:
+- name: oarlock
+  newTag: 0.1.0

@@ -1,0 +1,43 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: oarlock-operator, namespace: oarlock-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: oarlock-operator}
+rules:
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [pods/binding, pods/eviction], verbs: [create]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+# It patches only labels, and its record of them.
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+# For the size of a gang with `min-member: all`.
+- {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+- {apiGroups: [oarlock.dev], resources: [podgroups], verbs: [list, watch, create, update, patch, delete]}
+- {apiGroups: [oarlock.dev], resources: [computedomains], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [list, watch, update, patch, delete]}
+- {apiGroups: [oarlock.dev], resources: [sharingpolicies], verbs: [list, watch]}
+- {apiGroups: [oarlock.dev], resources: [podgroups/status, computedomains/status, sharingpolicies/status], verbs: [update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: oarlock-operator}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: oarlock-operator}
+subjects: [{kind: ServiceAccount, name: oarlock-operator, namespace: oarlock-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: oarlock-operator, namespace: oarlock-system}
+rules:
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [oarlock], verbs: [get, update]}
+- {apiGroups: [apps], resources: [deployments], resourceNames: [oarlock-operator], verbs: [get]}
+- {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [daemonsets], resourceNames: [oarlock-agent, oarlock-keeper], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: oarlock-operator, namespace: oarlock-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: oarlock-operator}
+subjects: [{kind: ServiceAccount, name: oarlock-operator, namespace: oarlock-system}]
