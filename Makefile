@@ -1,0 +1,31 @@
+E2E := $(or $(CARGO_TARGET_DIR),target)/debug/oarlock-e2e
+
+.PHONY: demo test lint unit cluster bench crds build
+
+demo: build
+	@$(E2E) demo $(if $(STAY),--stay)
+
+test: lint unit cluster
+
+lint:
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+
+# One of these fails when crds/ has drifted from the types.
+unit:
+	cargo test --workspace --locked
+
+cluster: build
+	$(E2E) demo > /dev/null
+	$(E2E) simulated
+	$(E2E) real
+
+bench:
+	cargo build --workspace --release --locked
+	$(subst /debug/,/release/,$(E2E)) bench
+
+crds:
+	UPDATE_CRDS=1 cargo test --workspace --lib crd_files
+
+build:
+	cargo build --workspace --locked

@@ -1,0 +1,66 @@
+//! Oarlock's local cluster: its scenarios, its demo and its benchmarks.
+
+mod bench;
+mod demo;
+mod rig;
+mod scenarios;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+
+use self::rig::{control_plane, guard, real};
+
+#[derive(Parser)]
+enum Verb {
+    /// Show Oarlock on simulated nodes.
+    Demo {
+        /// Keep the cluster up until Ctrl-C.
+        #[arg(long)]
+        stay: bool,
+    },
+    /// Run the scenarios that use simulated nodes. Only those whose names contain the filter.
+    Simulated { filter: Option<String> },
+    /// Run the scenarios that use real kubelets, which need root.
+    Real { filter: Option<String> },
+    /// Measure the agent.
+    Bench,
+}
+
+fn main() -> ExitCode {
+    match run(Verb::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(verb: Verb) -> Result<bool> {
+    let Some(dir) = guard::work_dir()? else {
+        let real_nodes = matches!(verb, Verb::Real { .. });
+        if real_nodes && !rustix::process::geteuid().is_root() {
+            ensure!(
+                std::env::var("CI").as_deref() != Ok("true"),
+                "the tests on real nodes need root, and CI may not skip them"
+            );
+            println!("SKIPPED: the tests on real nodes need root.");
+            return Ok(true);
+        }
+        eprintln!("Checking for etcd and the Kubernetes programs; the first run fetches them");
+        control_plane::fetch()?;
+        if real_nodes {
+            real::fetch()?;
+        }
+        return guard::run_guarded(real_nodes);
+    };
+    match verb {
+        Verb::Demo { stay } => demo::run(&dir, stay).map(|()| true),
+        Verb::Simulated { filter } => scenarios::run_simulated(&dir, filter),
+        Verb::Real { filter } => scenarios::run_real(&dir, filter),
+        Verb::Bench => bench::run(&dir).map(|()| true),
+    }
+}

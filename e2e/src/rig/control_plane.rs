@@ -1,0 +1,126 @@
+//! etcd, kube-apiserver, kube-controller-manager and kube-scheduler.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use serde_json::json;
+
+use super::kube::Kube;
+use super::process::{Process, tail};
+use super::{tools, until};
+
+pub struct ControlPlane {
+    pub dir: PathBuf,
+    pub address: SocketAddr,
+    pub kube: Kube,
+    _processes: Vec<Process>,
+}
+
+/// Fetches the programs, which must happen before the rig leaves the machine's network.
+pub fn fetch() -> Result<()> {
+    [tools::ETCD, tools::SERVER, tools::KUBECTL].iter().try_for_each(|package| package.main().map(drop))
+}
+
+impl ControlPlane {
+    /// On a loopback address there are no real kubelets, so nothing may judge the nodes by their heartbeats.
+    pub fn start(dir: &Path, address: SocketAddr) -> Result<Self> {
+        fs::create_dir_all(dir)?;
+        let (host, simulated) = (address.ip(), address.ip().is_loopback());
+        let token = format!("{:032x}", rand::random::<u128>());
+        write_credentials(dir, address, &token)?;
+        let start = |package: &tools::Package, program: &str, args: &str| {
+            Process::start(
+                Command::new(package.program(program)?).args(args.split_whitespace()).current_dir(dir),
+                &dir.join(format!("{program}.log")),
+            )
+        };
+        let (clients, peers) = (format!("http://{host}:22379"), format!("http://{host}:22380"));
+        let etcd = format!(
+            "--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients} --listen-peer-urls={peers} \
+             --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"
+        );
+        let no_kubelets = if simulated {
+            "--endpoint-reconciler-type=none --disable-admission-plugins=TaintNodesByCondition"
+        } else {
+            ""
+        };
+        let api = format!(
+            "--etcd-servers={clients} --bind-address={host} --advertise-address={host} --secure-port={} {no_kubelets} \
+             --tls-cert-file=server.crt --tls-private-key-file=server.key --token-auth-file=tokens.csv --authorization-mode=RBAC \
+             --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=accounts.pub \
+             --service-account-signing-key-file=accounts.key --service-cluster-ip-range=10.96.0.0/24 --allow-privileged \
+             --kubelet-preferred-address-types=InternalIP --enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+            address.port()
+        );
+        let mut processes = vec![start(&tools::ETCD, "etcd", &etcd)?, start(&tools::SERVER, "kube-apiserver", &api)?];
+        let kube = Kube::connect(&write_kubeconfig(dir, address, "admin", &token)?)?;
+        until("the API server", || kube.raw("/readyz"))
+            .with_context(|| processes.iter().map(|p| tail(&p.log, 5) + "\n").collect::<String>())?;
+
+        // The garbage collector looks for new kinds only every 30 s, so the CRDs come before it.
+        kube.apply_folder("crds")?;
+        kube.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])?;
+        let common = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=200 --kube-api-burst=400";
+        let controllers = if simulated { "--controllers=*,-node-lifecycle-controller" } else { "" };
+        let manager =
+            format!("{common} {controllers} --root-ca-file=ca.crt --service-account-private-key-file=accounts.key");
+        processes.extend([
+            start(&tools::SERVER, "kube-controller-manager", &manager)?,
+            start(&tools::SERVER, "kube-scheduler", common)?,
+        ]);
+        until("the controller manager", || kube.raw("/api/v1/namespaces/default/serviceaccounts/default"))?;
+        Ok(Self { dir: dir.into(), address, kube, _processes: processes })
+    }
+
+    /// Starts one on a loopback network of its own, `127.x.0.0/16`.
+    pub fn on_loopback(dir: &Path) -> Result<Self> {
+        let free = |address: &SocketAddr| std::net::TcpListener::bind(address).is_ok();
+        let pick = |_| SocketAddr::from((Ipv4Addr::new(127, rand::random_range(16..250), 0, 1), 26443));
+        static STARTING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _one_at_a_time = STARTING.lock();
+        Self::start(dir, (0..100).map(pick).find(free).context("port 26443 is taken on every loopback address")?)
+    }
+
+    /// A kubeconfig with only the rights of one of Oarlock's service accounts.
+    pub fn kubeconfig_of(&self, account: &str) -> Result<PathBuf> {
+        let token =
+            self.kube.in_namespace("oarlock-system").kubectl(&["create", "token", account, "--duration=24h"])?;
+        write_kubeconfig(&self.dir, self.address, account, token.trim())
+    }
+}
+
+fn write_credentials(dir: &Path, address: SocketAddr, token: &str) -> Result<()> {
+    let (ca_key, server_key, accounts) = (KeyPair::generate()?, KeyPair::generate()?, KeyPair::generate()?);
+    let mut ca = CertificateParams::default();
+    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    ca.distinguished_name.push(DnType::CommonName, "oarlock-e2e");
+    let server = CertificateParams::new([address.ip().to_string()])?
+        .signed_by(&server_key, &Issuer::from_params(&ca, &ca_key))?;
+    let files = [
+        ("ca.crt", ca.self_signed(&ca_key)?.pem()),
+        ("server.crt", server.pem()),
+        ("server.key", server_key.serialize_pem()),
+        ("accounts.key", accounts.serialize_pem()),
+        ("accounts.pub", accounts.public_key_pem()),
+        ("tokens.csv", format!("{token},admin,admin,system:masters\n")),
+    ];
+    Ok(files.iter().try_for_each(|(name, text)| fs::write(dir.join(name), text))?)
+}
+
+fn write_kubeconfig(dir: &Path, address: SocketAddr, user: &str, token: &str) -> Result<PathBuf> {
+    let config = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "local",
+        "clusters": [{"name": "local", "cluster": {"server": format!("https://{address}"), "certificate-authority": dir.join("ca.crt")}}],
+        "users": [{"name": user, "user": {"token": token}}],
+        "contexts": [{"name": "local", "context": {"cluster": "local", "user": user}}],
+    });
+    let path = dir.join(format!("{user}.kubeconfig"));
+    fs::write(&path, config.to_string())?;
+    Ok(path)
+}

@@ -1,0 +1,158 @@
+//! A small stand-in for the kubelet. It speaks the real gRPC to device plugins and admits pods as the
+//! real one does, but runs no container: a container's log is what it would have been given.
+
+mod logs;
+mod pods;
+mod services;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tonic::transport::Channel;
+
+pub use self::pods::RUN_SECONDS;
+use self::proto::device_plugin_client::DevicePluginClient;
+pub use self::services::pose_as_plugin;
+use super::RUNTIME;
+use super::kube::{Kind, Kube};
+
+#[allow(clippy::pedantic, dead_code, reason = "generated")]
+pub mod proto {
+    tonic::include_proto!("v1beta1");
+    tonic::include_proto!("v1");
+}
+
+#[derive(Clone)]
+pub struct Plugin {
+    pub client: DevicePluginClient<Channel>,
+    pub options: proto::Options,
+    pub units: Vec<proto::Unit>,
+}
+
+impl Plugin {
+    pub fn healthy(&self) -> Vec<String> {
+        self.units.iter().filter(|unit| unit.health == "Healthy").map(|unit| unit.id.clone()).collect()
+    }
+}
+
+#[derive(Clone)]
+pub struct Allocation {
+    pub container: String,
+    pub init: bool,
+    pub resource: String,
+    pub ids: Vec<String>,
+    pub reply: proto::Injection,
+}
+
+pub struct Kubelet {
+    name: String,
+    dir: PathBuf,
+    client: Client,
+    pub plugins: watch::Sender<BTreeMap<String, Plugin>>,
+    /// The active pods, by namespace and name.
+    pods: Mutex<BTreeMap<(String, String), Vec<Allocation>>>,
+    logs: Mutex<BTreeMap<String, String>>,
+    /// Registration and the plugins' streams, which a restart ends.
+    session: Mutex<JoinSet<()>>,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A Ready Node with room for anything but accelerators.
+pub fn node_object(name: &str, labels: &Value) -> Value {
+    let room = json!({"cpu": "64", "memory": "512Gi", "pods": "250"});
+    let mut node = json!({
+        "metadata": {"name": name, "labels": labels},
+        "status": {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}], "nodeInfo": {"kubeletVersion": "simulated"}},
+    });
+    node["metadata"]["labels"]["kubernetes.io/hostname"] = json!(name);
+    node
+}
+
+impl Kubelet {
+    pub fn start(kube: &Kube, name: &str, labels: &Value, address: Ipv4Addr, dir: &Path) -> Result<Arc<Self>> {
+        let mut node = node_object(name, labels);
+        node["status"]["addresses"] = json!([{"type": "InternalIP", "address": address}]);
+        node["status"]["daemonEndpoints"] = json!({"kubeletEndpoint": {"Port": logs::PORT}});
+        kube.create(Kind::Node, &node)?;
+        let kubelet = Arc::new(Self {
+            name: name.into(),
+            dir: dir.into(),
+            client: kube.client.clone(),
+            plugins: watch::Sender::default(),
+            pods: Mutex::default(),
+            logs: Mutex::default(),
+            session: Mutex::default(),
+            tasks: Mutex::default(),
+        });
+        kubelet.restart()?;
+        let _runtime = RUNTIME.enter();
+        let mut tasks = lock(&kubelet.tasks);
+        tasks.spawn(Arc::clone(&kubelet).report_allocatable());
+        tasks.spawn(pods::run(Arc::clone(&kubelet)));
+        tasks.spawn(logs::serve(Arc::clone(&kubelet), address)?);
+        drop(tasks);
+        Ok(kubelet)
+    }
+
+    /// Hangs up on the plugins and wipes their sockets. Pods and their allocations stay.
+    pub fn restart(self: &Arc<Self>) -> Result<()> {
+        let mut old = std::mem::take(&mut *lock(&self.session));
+        RUNTIME.block_on(old.shutdown());
+        self.plugins.send_modify(|plugins| plugins.values_mut().for_each(|plugin| plugin.units.clear()));
+        _ = std::fs::remove_dir_all(&self.dir);
+        let _runtime = RUNTIME.enter();
+        services::serve(self)
+    }
+
+    pub fn stop(&self) {
+        lock(&self.session).abort_all();
+        lock(&self.tasks).abort_all();
+    }
+
+    pub fn plugin(&self, resource: &str) -> Result<Plugin> {
+        self.plugins.borrow().get(resource).cloned().with_context(|| format!("no plugin has registered {resource}"))
+    }
+
+    /// Makes the kubelet list a pod that the API server does not have, as it does a static pod.
+    pub fn plant(&self, pod: &str, resource: &str, id: Option<&str>) {
+        let held = |id: &str| Allocation {
+            container: "main".into(),
+            init: false,
+            resource: resource.into(),
+            ids: vec![id.into()],
+            reply: proto::Injection::default(),
+        };
+        lock(&self.pods).insert(("static".into(), pod.into()), id.map(held).into_iter().collect());
+    }
+
+    async fn report_allocatable(self: Arc<Self>) {
+        let (nodes, mut plugins) = (Api::<Node>::all(self.client.clone()), self.plugins.subscribe());
+        while plugins.changed().await.is_ok() {
+            let count = |of: fn(&Plugin) -> usize| -> BTreeMap<String, String> {
+                self.plugins
+                    .borrow()
+                    .iter()
+                    .map(|(resource, plugin)| (resource.clone(), of(plugin).to_string()))
+                    .collect()
+            };
+            let status = json!({"status": {"capacity": count(|plugin| plugin.units.len()), "allocatable": count(|plugin| plugin.healthy().len())}});
+            if nodes.patch_status(&self.name, &PatchParams::default(), &Patch::Merge(status)).await.is_err() {
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                plugins.mark_changed();
+            }
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Admits pods one at a time, and takes each through its phases.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::proto::{IdList, IdLists, PreferredRequest, Wish};
+use super::{Allocation, Kubelet, lock};
+
+/// A pod with this annotation succeeds after that many seconds. Any other runs until it is deleted.
+pub const RUN_SECONDS: &str = "sim.oarlock.dev/run-seconds";
+
+fn key(pod: &Pod) -> (String, String) {
+    (pod.namespace().unwrap_or_default(), pod.name_any())
+}
+
+pub async fn run(kubelet: Arc<Kubelet>) {
+    let own = watcher::Config::default().fields(&format!("spec.nodeName={}", kubelet.name));
+    let mut events = watcher::watcher(Api::<Pod>::all(kubelet.client.clone()), own).default_backoff().boxed();
+    // Dropping a pod's set of tasks ends its life.
+    let mut lives: HashMap<Option<String>, JoinSet<()>> = HashMap::new();
+    while let Some(event) = events.next().await {
+        let (pod, gone) = match event {
+            Ok(Event::Apply(pod) | Event::InitApply(pod)) => (pod, false),
+            Ok(Event::Delete(pod)) => (pod, true),
+            _ => continue,
+        };
+        if gone || pod.metadata.deletion_timestamp.is_some() {
+            if lives.remove(&pod.uid()).is_some() {
+                lock(&kubelet.pods).remove(&key(&pod));
+            }
+            let now = DeleteParams::default()
+                .grace_period(0)
+                .preconditions(Preconditions { uid: pod.uid(), resource_version: None });
+            if !gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
+                _ = kubelet.api(&pod).delete(&pod.name_any(), &now).await;
+            }
+        } else if !lives.contains_key(&pod.uid()) {
+            let life = lives.entry(pod.uid()).or_default();
+            match kubelet.admit(&pod).await {
+                Ok(()) => _ = life.spawn(Arc::clone(&kubelet).live(pod)),
+                Err(error) => {
+                    lock(&kubelet.pods).remove(&key(&pod));
+                    kubelet.report(&pod, json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": format!("{error:#}")})).await;
+                }
+            }
+        }
+    }
+}
+
+impl Kubelet {
+    fn api(&self, pod: &Pod) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &key(pod).0)
+    }
+
+    async fn report(&self, pod: &Pod, status: Value) {
+        let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid()}, "status": status}));
+        // It fails only for a pod that has gone.
+        _ = self.api(pod).patch_status(&pod.name_any(), &PatchParams::default(), &patch).await;
+    }
+
+    async fn admit(&self, pod: &Pod) -> Result<()> {
+        lock(&self.pods).insert(key(pod), Vec::new());
+        let spec = pod.spec.as_ref().context("no spec")?;
+        let early =
+            spec.init_containers.iter().flatten().map(|container| (container, container.restart_policy.is_none()));
+        for (container, init) in early.chain(spec.containers.iter().map(|container| (container, false))) {
+            let limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
+            for (resource, amount) in limits.filter(|(name, _)| name.contains('/')) {
+                let (mut plugin, size) = (self.plugin(resource)?, amount.0.parse::<u16>()?);
+                let (held, mut reusable) = self.held(pod, resource);
+                reusable.truncate(size.into());
+                let available: Vec<_> =
+                    plugin.healthy().into_iter().filter(|id| !held.contains(id)).chain(reusable.clone()).collect();
+                ensure!(
+                    available.len() >= size.into(),
+                    "{size} of {resource} requested, {} available",
+                    available.len()
+                );
+                let wish = Wish { available: available.clone(), must_include: reusable, size: size.into() };
+                let mut preferred = plugin
+                    .client
+                    .get_preferred_allocation(PreferredRequest { containers: vec![wish] })
+                    .await?
+                    .into_inner();
+                let ids = preferred.containers.pop().context("no preference")?.ids;
+                ensure!(
+                    ids.len() == usize::from(size) && ids.iter().all(|id| available.contains(id)),
+                    "the plugin preferred {ids:?}"
+                );
+                let mut replies = plugin
+                    .client
+                    .allocate(IdLists { containers: vec![IdList { ids: ids.clone() }] })
+                    .await?
+                    .into_inner();
+                let reply = replies.containers.pop().context("no reply")?;
+                let allocation =
+                    Allocation { container: container.name.clone(), init, resource: resource.clone(), ids, reply };
+                lock(&self.pods).entry(key(pod)).or_default().push(allocation);
+            }
+        }
+        Ok(())
+    }
+
+    /// Every held ID, and those that only this pod's init containers hold.
+    fn held(&self, pod: &Pod, resource: &str) -> (Vec<String>, Vec<String>) {
+        let pods = lock(&self.pods);
+        let ids = |all: &[Allocation], init: bool| -> Vec<String> {
+            all.iter()
+                .filter(|held| held.resource == resource && held.init == init)
+                .flat_map(|held| held.ids.clone())
+                .collect()
+        };
+        let own = pods.get(&key(pod)).map(Vec::as_slice).unwrap_or_default();
+        let reusable: std::collections::BTreeSet<_> =
+            ids(own, true).into_iter().filter(|id| !ids(own, false).contains(id)).collect();
+        (
+            pods.values().flat_map(|all| [ids(all, true), ids(all, false)].concat()).collect(),
+            reusable.into_iter().collect(),
+        )
+    }
+
+    async fn live(self: Arc<Self>, pod: Pod) {
+        let (start, containers) =
+            (Time(Timestamp::now()), pod.spec.as_ref().map(|spec| spec.containers.clone()).unwrap_or_default());
+        let status = |phase: &str, state: Value| {
+            let ready = phase == "Running";
+            let each = containers.iter().map(|c| json!({"name": c.name, "image": c.image, "imageID": "", "restartCount": 0, "ready": ready, "state": state}));
+            json!({"phase": phase, "startTime": start, "containerStatuses": each.collect::<Vec<_>>()})
+        };
+        self.report(&pod, status("Pending", json!({"waiting": {"reason": "ContainerCreating"}}))).await;
+        let allocations = lock(&self.pods).get(&key(&pod)).cloned().unwrap_or_default();
+        for held in &allocations {
+            while let Ok(mut plugin) = self.plugin(&held.resource)
+                && plugin.options.pre_start_required
+                && let Err(error) = plugin.client.pre_start_container(IdList { ids: held.ids.clone() }).await
+            {
+                self.report(
+                    &pod,
+                    status(
+                        "Pending",
+                        json!({"waiting": {"reason": "CreateContainerConfigError", "message": error.message()}}),
+                    ),
+                )
+                .await;
+                sleep(Duration::from_secs(1)).await;
+            }
+        }
+        for container in &containers {
+            let log = describe(allocations.iter().filter(|held| held.container == container.name));
+            lock(&self.logs).insert(format!("{}/{}/{}", key(&pod).0, pod.name_any(), container.name), log);
+        }
+        self.report(&pod, status("Running", json!({"running": {"startedAt": Time(Timestamp::now())}}))).await;
+        if let Some(seconds) = pod.annotations().get(RUN_SECONDS).and_then(|seconds| seconds.parse().ok()) {
+            sleep(Duration::from_secs(seconds)).await;
+            lock(&self.pods).remove(&key(&pod));
+            self.report(&pod, status("Succeeded", json!({"terminated": {"exitCode": 0, "reason": "Completed"}}))).await;
+        }
+    }
+}
+
+fn describe<'a>(allocations: impl Iterator<Item = &'a Allocation>) -> String {
+    let mut log = String::from("(simulated: the container was not run, and would have been given this)\n");
+    for reply in allocations.map(|held| &held.reply) {
+        let mut lines: Vec<_> = reply.envs.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        lines.sort();
+        let mut list = |label: &str, paths: Vec<&str>| {
+            lines.extend((!paths.is_empty()).then(|| format!("{label}: {}", paths.join(" "))))
+        };
+        list(
+            "devices",
+            reply
+                .devices
+                .iter()
+                .map(|node| &*node.container_path)
+                .chain(reply.cdi_devices.iter().map(|cdi| &*cdi.name))
+                .collect(),
+        );
+        list("mounts", reply.mounts.iter().map(|mount| &*mount.container_path).collect());
+        for line in lines {
+            _ = writeln!(log, "{line}");
+        }
+    }
+    log
+}

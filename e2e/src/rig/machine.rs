@@ -1,0 +1,85 @@
+//! One node's simulated hardware, and the vendors' software as it would be installed there.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use oarlock_hardware::{Hardware, Sim};
+
+use super::built;
+
+pub struct Machine {
+    pub name: String,
+    pub dir: PathBuf,
+    pub hardware: Hardware,
+    pub sim: Sim,
+}
+
+/// A link would lead a stand-in to the build folder, where it finds no hardware.
+pub fn place(file: &str, at: &Path) -> Result<()> {
+    fs::create_dir_all(at.parent().unwrap_or(at))?;
+    let (file, draft) = (built(file)?, at.with_extension("draft"));
+    if fs::hard_link(&file, &draft).is_err() {
+        // Another process copies it, since a file that this one has open for writing cannot be run.
+        super::process::run(std::process::Command::new("cp").arg(&file).arg(&draft))?;
+    }
+    Ok(fs::rename(draft, at)?)
+}
+
+impl Machine {
+    pub fn new(name: &str, dir: &Path, hardware: Hardware) -> Result<Self> {
+        let sim = Sim(dir.join("root/usr/sim"));
+        sim.plug(&hardware)?;
+        sim.set_boot_id("first")?;
+        fs::write(dir.join("name"), name)?;
+        Ok(Self { name: name.into(), dir: dir.into(), hardware, sim })
+    }
+
+    /// The files that stand for the host's `/`.
+    pub fn root(&self) -> PathBuf {
+        self.dir.join("root")
+    }
+
+    pub fn gpu(&self, index: usize) -> &str {
+        &self.hardware.gpus[index].uuid
+    }
+
+    pub fn install_nvidia_driver(root: &Path) -> Result<()> {
+        for program in ["nvidia-cuda-mps-control", "nvidia-imex", "nvidia-imex-ctl"] {
+            place("vendor-program", &root.join("usr/bin").join(program))?;
+        }
+        let libraries = root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+        place("liboarlock_hardware.so", &libraries.join("libnvidia-ml.so.580.178.04"))?;
+        Ok(std::os::unix::fs::symlink("libnvidia-ml.so.580.178.04", libraries.join("libnvidia-ml.so.1"))?)
+    }
+
+    /// NVIDIA's container toolkit, and Gaudi's software where there are cards.
+    pub fn install_host_software(&self) -> Result<()> {
+        let root = self.root();
+        place("vendor-program", &root.join("usr/bin/nvidia-ctk"))?;
+        fs::create_dir_all(root.join("etc/habanalabs"))?;
+        if !self.hardware.cards.is_empty() {
+            place("vendor-program", &root.join("usr/bin/habana-container-hook"))?;
+            place("liboarlock_hardware.so", &root.join("usr/lib/habanalabs/libhlml.so"))?;
+            fs::write(root.join("etc/habanalabs/gaudinet.json"), "{\"NIC_NET_CONFIG\": []}\n")?;
+        }
+        Ok(())
+    }
+}
+
+/// The PIDs of the processes whose command line and environment have all these parts.
+pub fn processes(parts: &[&str]) -> Vec<u32> {
+    let all = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
+    all.filter(|pid| {
+        let read = |file| {
+            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).replace('\0', " ")
+        };
+        let line = read("cmdline") + &read("environ");
+        !line.contains("keeper-exec") && parts.iter().all(|part| line.contains(part))
+    })
+    .collect()
+}

@@ -1,0 +1,72 @@
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal};
+
+/// A child that logs to a file, and is killed when dropped.
+pub struct Process {
+    child: Child,
+    pub log: PathBuf,
+}
+
+impl Process {
+    pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
+        let file = File::options().create(true).append(true).open(log)?;
+        let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
+        Ok(Self {
+            child: child.with_context(|| format!("cannot start {}", command.get_program().display()))?,
+            log: log.into(),
+        })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(rustix::process::kill_process(Pid::from_child(&self.child), signal)?)
+    }
+
+    pub fn exit(&mut self) -> Result<ExitStatus> {
+        super::until("the process to exit", || self.child.try_wait()?.context("it is still running"))
+    }
+
+    /// Stops it as the kubelet would.
+    pub fn terminate(mut self) -> Result<()> {
+        self.signal(Signal::TERM)?;
+        let status = self.exit()?;
+        ensure!(status.success(), "it ended with {status}:\n{}", tail(&self.log, 10));
+        Ok(())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+pub fn tail(log: &Path, lines: usize) -> String {
+    let text = String::from_utf8_lossy(&std::fs::read(log).unwrap_or_default()).into_owned();
+    let all: Vec<_> = text.lines().map(|line| &line[..line.floor_char_boundary(400)]).collect();
+    all[all.len().saturating_sub(lines)..].join("\n")
+}
+
+/// Runs a command to its end and returns its standard output.
+pub fn run(command: &mut Command) -> Result<String> {
+    run_with(command, "")
+}
+
+pub fn run_with(command: &mut Command, input: &str) -> Result<String> {
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
+    _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    let output = child.wait_with_output()?;
+    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    ensure!(output.status.success(), "{command:?} ended with {}:\n{stdout}{stderr}", output.status);
+    Ok(stdout.into())
+}

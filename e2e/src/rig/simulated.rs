@@ -1,0 +1,192 @@
+//! A cluster that needs no root: the real operator, agents and keepers as plain processes, under their own
+//! RBAC, with a stand-in kubelet for each node.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Context, Result, bail};
+use oarlock_hardware::{Hardware, IMEX_CAPABILITY};
+use serde_json::{Value, json};
+
+use super::built;
+use super::control_plane::ControlPlane;
+use super::kube::{Kind, Kube, condition};
+use super::kubelet::Kubelet;
+use super::machine::{self, Machine};
+use super::process::{Process, run};
+
+pub struct Simulated {
+    pub control: ControlPlane,
+    operator_config: PathBuf,
+    agent_config: PathBuf,
+    addresses: AtomicU32,
+}
+
+pub struct Operator {
+    pub process: Process,
+    pub address: Ipv4Addr,
+}
+
+pub struct SimulatedNode {
+    pub machine: Machine,
+    pub kubelet: Arc<Kubelet>,
+    pub agent: Option<Process>,
+    pub keeper: Option<Process>,
+    /// Settings for the agent's next start.
+    pub env: Vec<(&'static str, String)>,
+    kube: Kube,
+}
+
+impl Simulated {
+    pub fn start(dir: &Path) -> Result<Self> {
+        let control = ControlPlane::on_loopback(dir)?;
+        control.kube.apply_folder("config/rbac")?;
+        let (operator_config, agent_config) =
+            (control.kubeconfig_of("oarlock-operator")?, control.kubeconfig_of("oarlock-agent")?);
+        Ok(Self { control, operator_config, agent_config, addresses: AtomicU32::new(1) })
+    }
+
+    /// A loopback address that nothing else has.
+    pub fn address(&self) -> Result<Ipv4Addr> {
+        let std::net::IpAddr::V4(own) = self.control.address.ip() else { bail!("the control plane is not on IPv4") };
+        Ok(Ipv4Addr::from_bits(own.to_bits() + self.addresses.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    pub fn operator(&self) -> Result<Operator> {
+        let address = self.address()?;
+        let mut command = Command::new(built("oarlock")?);
+        command.args([
+            "operator",
+            "--namespace=oarlock-system",
+            "--manage-daemonsets=false",
+            &format!("--metrics-addr={address}:28080"),
+        ]);
+        let process =
+            Process::start(command.env("KUBECONFIG", &self.operator_config), &self.control.dir.join("operator.log"))?;
+        Ok(Operator { process, address })
+    }
+
+    /// A node with its kubelet running, and nothing of the vendors or of Oarlock on it yet.
+    pub fn bare_node(&self, name: &str, labels: &Value, hardware: Hardware) -> Result<SimulatedNode> {
+        let dir = self.control.dir.join(format!("n{}", hardware.address.to_bits() & 0xffff));
+        let machine = Machine::new(name, &dir, hardware)?;
+        // Plain files stand for the device nodes, so that the agent has none to make.
+        let nodes = machine
+            .hardware
+            .nvidia_nodes()
+            .into_iter()
+            .chain(machine.hardware.gaudi_nodes())
+            .map(|(name, ..)| format!("dev/{name}"));
+        for path in nodes
+            .chain([IMEX_CAPABILITY.into(), "dev/nvidia-caps-imex-channels/channel0".into()])
+            .map(|path| machine.root().join(path))
+        {
+            fs::create_dir_all(path.parent().unwrap_or(&path))?;
+            fs::write(path, "")?;
+        }
+        let kube = self.control.kube.clone();
+        let kubelet = Kubelet::start(&kube, name, labels, machine.hardware.address, &dir.join("kubelet"))?;
+        let path = |path: PathBuf| path.display().to_string();
+        let env = vec![
+            ("KUBECONFIG", path(self.agent_config.clone())),
+            ("OARLOCK_HOST_ROOT", path(machine.root())),
+            ("OARLOCK_STATE_DIR", path(dir.join("state"))),
+            ("OARLOCK_KUBELET_DIR", path(dir.join("kubelet"))),
+            ("OARLOCK_CDI_DIR", path(dir.join("cdi"))),
+            ("OARLOCK_SYSFS_ROOT", path(machine.sim.sysfs())),
+            ("OARLOCK_PROC_ROOT", path(machine.sim.procfs())),
+            ("OARLOCK_METRICS_ADDR", format!("{}:28080", machine.hardware.address)),
+            ("OARLOCK_NODE_NAME", name.into()),
+            ("OARLOCK_START_JITTER_MS", "0".into()),
+            ("OARLOCK_ISOLATE", "false".into()),
+        ];
+        Ok(SimulatedNode { machine, kubelet, agent: None, keeper: None, env, kube })
+    }
+}
+
+impl SimulatedNode {
+    pub fn name(&self) -> &str {
+        &self.machine.name
+    }
+
+    pub fn install(&self) -> Result<()> {
+        if !self.machine.hardware.gpus.is_empty() {
+            Machine::install_nvidia_driver(&self.machine.root())?;
+        }
+        self.machine.install_host_software()
+    }
+
+    pub fn oarlock(&self, verb: &str) -> Result<Command> {
+        let mut command = Command::new(built("oarlock")?);
+        command.arg(verb).envs(self.env.iter().cloned());
+        Ok(command)
+    }
+
+    /// Kills the agent first, if there is one.
+    pub fn start_agent(&mut self) -> Result<()> {
+        self.agent = None;
+        self.agent = Some(Process::start(&mut self.oarlock("agent")?, &self.machine.dir.join("agent.log"))?);
+        Ok(())
+    }
+
+    pub fn stop_agent(&mut self) -> Result<()> {
+        self.agent.take().context("no agent is running")?.terminate()
+    }
+
+    pub fn start_keeper(&mut self) -> Result<()> {
+        self.keeper = None;
+        self.keeper = Some(Process::start(&mut self.oarlock("keeper")?, &self.machine.dir.join("keeper.log"))?);
+        Ok(())
+    }
+
+    /// Installs the drivers and starts Oarlock.
+    pub fn boot(&mut self) -> Result<()> {
+        self.install()?;
+        self.start_keeper()?;
+        self.start_agent()
+    }
+
+    pub fn expect(&self, pattern: &Value) -> Result<Value> {
+        self.kube.expect(Kind::Devices, self.name(), pattern)
+    }
+
+    pub fn expect_ready(&self) -> Result<Value> {
+        self.expect(&condition("Ready", true, "Serving", ""))
+    }
+
+    pub fn expect_allocatable(&self, resource: &str, units: u32) -> Result<()> {
+        self.kube
+            .expect(Kind::Node, self.name(), &json!({"status": {"allocatable": {resource: units.to_string()}}}))
+            .map(drop)
+    }
+
+    /// This node's processes of one vendor program, as in `nvidia-imex -c`.
+    pub fn daemons(&self, command: &str) -> Vec<u32> {
+        machine::processes(&[&format!("{}/usr/bin/{command}", self.machine.root().display())])
+    }
+}
+
+impl Drop for SimulatedNode {
+    fn drop(&mut self) {
+        (self.agent, self.keeper) = (None, None);
+        self.kubelet.stop();
+        _ = self.kube.delete(Kind::Node, self.name());
+    }
+}
+
+/// A page of an operator's or an agent's HTTP server.
+pub fn scrape(address: Ipv4Addr, page: &str) -> Result<String> {
+    run(Command::new("curl").args([
+        "--silent",
+        "--fail-with-body",
+        "--noproxy",
+        "*",
+        "--max-time",
+        "10",
+        &format!("http://{address}:28080/{page}"),
+    ]))
+}

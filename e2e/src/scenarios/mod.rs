@@ -1,0 +1,94 @@
+//! The cluster tests. Those of one kind share a cluster, and each has a namespace of its own.
+
+mod fixtures;
+mod real_path;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use libtest_mimic::{Arguments, Trial};
+
+use crate::rig::control_plane::ControlPlane;
+use crate::rig::kube::{Kind, Kube};
+use crate::rig::process::tail;
+use crate::rig::real::{Real, SYSTEM};
+use crate::rig::simulated::Simulated;
+
+/// One scenario's view of its cluster.
+pub struct Test<'a, C> {
+    pub cluster: &'a C,
+    /// Its namespace, whose name also labels the nodes that it makes.
+    pub kube: Kube,
+}
+
+type Scenario<C> = (&'static str, fn(&Test<C>) -> Result<()>);
+
+/// Lists a module's scenarios under their own names.
+macro_rules! scenarios {
+    ($cluster:ty: $($name:ident),* $(,)?) => {
+        pub const ALL: &[super::Scenario<$cluster>] = &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*];
+    };
+}
+use scenarios;
+
+pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
+    let cluster = Simulated::start(dir)?;
+    let _operator = cluster.operator()?;
+    let all: [&[Scenario<Simulated>]; 0] = [];
+    Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 4, |_| Ok(())))
+}
+
+pub fn run_real(dir: &Path, filter: Option<String>) -> Result<bool> {
+    let cluster = Real::start(dir).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
+    let all = [real_path::ALL];
+    // They share two nodes, so they take turns, and each leaves the nodes empty.
+    Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 1, real_path::clear))
+}
+
+fn run<C: Send + Sync + 'static>(
+    cluster: C,
+    control: fn(&C) -> &ControlPlane,
+    scenarios: &[Scenario<C>],
+    filter: Option<String>,
+    threads: usize,
+    tidy: fn(&Test<C>) -> Result<()>,
+) -> bool {
+    let cluster = Arc::new(cluster);
+    let trial = |(number, &(name, scenario)): (usize, &Scenario<C>)| {
+        let cluster = Arc::clone(&cluster);
+        Trial::test(name.trim_start_matches("oarlock_e2e::scenarios::"), move || {
+            let control = control(&cluster);
+            let test = Test { cluster: &*cluster, kube: control.kube.new_namespace(&format!("t{number}"))? };
+            let result = scenario(&test).map_err(|error| format!("{error:#}\n\n{}", state(&test.kube, &control.dir)));
+            let tidied = tidy(&test).map_err(|error| format!("while tidying up: {error:#}"));
+            _ = test.kube.delete(Kind::Namespace, &test.kube.namespace);
+            Ok(result.and(tidied)?)
+        })
+    };
+    let arguments = Arguments { filter, test_threads: Some(threads), ..Arguments::default() };
+    !libtest_mimic::run(&arguments, scenarios.iter().enumerate().map(trial).collect()).has_failed()
+}
+
+/// What a person would look at first.
+fn state(kube: &Kube, dir: &Path) -> String {
+    let ask = |kube: &Kube, args: &[&str]| kube.kubectl(args).unwrap_or_else(|error| error.to_string());
+    let (own, system) = (format!("{}-", kube.namespace), kube.in_namespace(SYSTEM));
+    [
+        ask(kube, &["get", "pods,oarlock", "-o", "wide"]),
+        ask(kube, &["get", "events", "--field-selector=type=Warning"]),
+        ask(&system, &["logs", "--selector=app.kubernetes.io/name=oarlock", "--prefix", "--tail=12"]),
+        logs(dir, &own),
+    ]
+    .join("\n")
+}
+
+/// The end of the operator's log, and of the logs of the nodes whose names start so.
+fn logs(dir: &Path, prefix: &str) -> String {
+    let folders = std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let nodes = folders
+        .filter(|folder| std::fs::read_to_string(folder.join("name")).is_ok_and(|name| name.starts_with(prefix)));
+    let files = nodes.flat_map(|node| ["agent.log", "keeper.log", "node.log", "kubelet.log"].map(|log| node.join(log)));
+    let present = files.chain([dir.join("operator.log")]).filter(|log| log.exists());
+    present.map(|log| format!("--- {}\n{}\n", log.display(), tail(&log, 12))).collect::<Vec<_>>().concat()
+}

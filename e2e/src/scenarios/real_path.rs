@@ -1,0 +1,226 @@
+//! From `kubectl apply` to running containers, and back to nothing, on real kubelets.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use oarlock_hardware::{CHANNEL_MAJOR, Fault, NODE};
+use serde_json::{Value, json};
+
+use super::fixtures::{CHANNEL, GPU, IMEX_DAEMON, MPS_DAEMON, Pod, REPORT, SHARED, STAY, pod, same};
+use super::{Test, scenarios};
+use crate::rig::kube::{Kind, condition, items, text};
+use crate::rig::real::{Real, RealNode, SYSTEM};
+use crate::rig::{source, throughout, until};
+
+scenarios! { Real:
+    a_job_runs_as_a_gang_in_a_derived_domain,
+    a_job_runs_in_a_hand_written_group_and_domain,
+    a_gang_that_does_not_fit_holds_nothing_and_starts_when_room_appears,
+    two_pods_share_a_gpu_under_the_limits_of_its_daemon,
+    deleting_it_all_leaves_nothing_behind,
+}
+
+/// Asks the daemon for its own limits and attaches as a CUDA process would.
+pub const MPS_REPORT: &str = "ask() { echo $1 | nvidia-cuda-mps-control; }; echo THREADS=$(ask get_default_active_thread_percentage); \
+    echo MEMORY=$(ask 'get_default_device_pinned_mem_limit 0'); echo APP=$(cuda-app)";
+
+impl Test<'_, Real> {
+    pub fn add(&self, pod: &Pod) -> Result<()> {
+        self.kube.create(Kind::Pod, &pod.0)
+    }
+
+    pub fn node(&self, name: &str) -> Result<&RealNode> {
+        self.cluster.nodes.iter().find(|node| node.name() == name).context("no such node")
+    }
+
+    pub fn expect_allocatable(&self, node: &RealNode, resource: &str, units: u32) -> Result<()> {
+        self.kube
+            .expect(Kind::Node, node.name(), &json!({"status": {"allocatable": {resource: units.to_string()}}}))
+            .map(drop)
+    }
+}
+
+fn expect_untouched(node: &RealNode) -> Result<()> {
+    until(&format!("{} to be as it was", node.name()), || {
+        same([node.pids(MPS_DAEMON)?, node.pids(IMEX_DAEMON)?].concat().len(), 0)?;
+        same(node.machine.hardware.gpus.iter().map(|gpu| node.machine.sim.compute_mode(&gpu.uuid)).max(), Some(0))?;
+        same(node.shell("ls /var/lib/oarlock/mps /var/lib/oarlock/imex/* 2> /dev/null | grep -v : || true")?.trim(), "")
+    })
+}
+
+/// Deletes what a scenario made, and checks that the nodes return to how they were.
+pub fn clear(test: &Test<Real>) -> Result<()> {
+    _ = test.unshare();
+    test.kube.kubectl(&["delete", "jobs,pods", "--all", "--wait=false"])?;
+    until("the pods to go", || same(test.kube.list(Kind::Pod)?.len(), 0))?;
+    for node in &test.cluster.nodes {
+        expect_untouched(node)?;
+        test.expect_allocatable(node, GPU, 4)?;
+    }
+    Ok(())
+}
+
+fn train_job() -> Result<Value> {
+    Ok(serde_saphyr::from_str(&std::fs::read_to_string(source("e2e/assets/train.yaml"))?)?)
+}
+
+/// Runs the job with the second node's daemon held back, and checks what each worker saw.
+fn run_train_job(test: &Test<Real>, job: &Value, while_held: impl FnOnce() -> Result<()>) -> Result<()> {
+    let slow = &test.cluster.nodes[1].machine.sim;
+    slow.inject(NODE, Fault::ImexStaysUnready)?;
+    let earlier = test.cluster.nodes.each_ref().map(|node| node.machine.sim.noted("imex ready").len());
+    test.kube.apply(&job.to_string())?;
+    let held = (|| {
+        test.kube.expect(
+            Kind::Domain,
+            &test.kube.only(Kind::Domain)?,
+            &condition("Ready", false, "WaitingForDaemons", "waiting for node-2"),
+        )?;
+        while_held()
+    })();
+    slow.clear(NODE, Fault::ImexStaysUnready)?;
+    held?;
+    test.kube.expect(Kind::Job, "train", &json!({"status": {"succeeded": 2, "failed": null}}))?;
+    let pods = test.kube.list(Kind::Pod)?;
+    same(pods.len(), 2)?;
+    for (node, earlier) in test.cluster.nodes.iter().zip(earlier) {
+        let pod = pods.iter().find(|pod| pod["spec"]["nodeName"] == node.name()).context("a node got no worker")?;
+        let report = test.report(text(&pod["metadata"]["name"]), "worker")?;
+        same(
+            report.get("NVIDIA_VISIBLE_DEVICES"),
+            (0..4).map(|index| node.machine.gpu(index)).collect::<Vec<_>>().join(","),
+        )?;
+        same(report.get("DEVICES"), "/dev/nvidia0 /dev/nvidia1 /dev/nvidia2 /dev/nvidia3")?;
+        same(report.get("CHANNEL"), format!("character special file {CHANNEL_MAJOR:x}:0 666"))?;
+        let ready = *node.machine.sim.noted("imex ready").get(earlier).context("no daemon came up")? / 1000;
+        ensure!(
+            report.get("STARTED").parse::<u64>()? >= ready,
+            "the worker on {} started before its daemon",
+            node.name()
+        );
+    }
+    test.kube
+        .expect(Kind::Gang, &test.kube.only(Kind::Gang)?, &json!({"status": {"phase": "Finished", "succeeded": 2}}))
+        .map(drop)
+}
+
+fn started_on(test: &Test<Real>) -> Result<Vec<String>> {
+    let pods = test.kube.list(Kind::Pod)?;
+    Ok(pods
+        .iter()
+        .filter(|pod| pod["status"]["phase"] != "Pending")
+        .map(|pod| text(&pod["spec"]["nodeName"]).into())
+        .collect())
+}
+
+fn a_job_runs_as_a_gang_in_a_derived_domain(test: &Test<Real>) -> Result<()> {
+    run_train_job(test, &train_job()?, || {
+        until("the first node's worker", || same(started_on(test)?, ["node-1"]))?;
+        throughout(Duration::from_secs(2), "the second to wait for its daemon", || same(started_on(test)?, ["node-1"]))
+    })?;
+    test.kube.delete(Kind::Job, "train")?;
+    until("the derived objects to go", || {
+        same([test.kube.list(Kind::Gang)?, test.kube.list(Kind::Domain)?].concat().len(), 0)
+    })
+}
+
+fn a_job_runs_in_a_hand_written_group_and_domain(test: &Test<Real>) -> Result<()> {
+    test.add_gang("train", &json!({"minMember": 2, "topology": {"required": "nvidia.com/gpu.clique"}}))?;
+    test.add_domain("train", 2)?;
+    let mut job = train_job()?;
+    job["spec"]["template"]["metadata"] =
+        json!({"labels": {"oarlock.dev/pod-group": "train", "oarlock.dev/compute-domain": "train"}});
+    run_train_job(test, &job, || {
+        test.kube.expect(Kind::Domain, "train", &json!({"status": {"readyNodes": 1}}))?;
+        throughout(Duration::from_secs(4), "numNodes to hold both back", || same(started_on(test)?.len(), 0))
+    })?;
+    test.kube.kubectl(&["delete", "gang/train", "cdom/train", "--timeout=60s"]).map(drop)
+}
+
+fn a_gang_that_does_not_fit_holds_nothing_and_starts_when_room_appears(test: &Test<Real>) -> Result<()> {
+    test.add(&pod("blocker", &json!({GPU: 1})).by_default_scheduler())?;
+    test.expect_phase("blocker", "Running")?;
+    test.kube.apply(&train_job()?.to_string())?;
+    test.kube.expect(
+        Kind::Gang,
+        &test.kube.only(Kind::Gang)?,
+        &condition("Scheduled", false, "Unschedulable", "1 of 2 members fit"),
+    )?;
+    same(test.bound()?, ["blocker"])?;
+    test.remove("blocker")?;
+    test.kube.expect(Kind::Job, "train", &json!({"status": {"succeeded": 2, "failed": null}})).map(drop)
+}
+
+fn two_pods_share_a_gpu_under_the_limits_of_its_daemon(test: &Test<Real>) -> Result<()> {
+    test.share(
+        &json!({}),
+        &json!([{"devices": {"indices": [1]}, "strategy": "MPS", "shares": 4, "memoryPerShare": "18Gi"}]),
+    )?;
+    for node in &test.cluster.nodes {
+        // Two users, since one user's clients wait for another's unless the daemon is told otherwise.
+        let name = |user: u32| format!("{}-user-{user}", node.name());
+        for user in [0, 1000] {
+            let sharer = pod(&name(user), &json!({SHARED: 1}))
+                .on(node.name())
+                .script(&format!("{MPS_REPORT}; {REPORT}; {STAY}"));
+            test.add(&sharer.spec("securityContext", json!({"runAsUser": user})))?;
+        }
+        let gpu = node.machine.gpu(1);
+        for user in [0, 1000] {
+            let report = test.report(&name(user), "main")?;
+            let given =
+                ["NVIDIA_VISIBLE_DEVICES", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"]
+                    .map(|name| report.get(name));
+            same(given, [gpu, "0=18432M", "25"])?;
+            same((report.get("MEMORY"), report.get("THREADS")), ("18G", "25.0"))?;
+            same(report.get("APP"), format!("attached to {gpu} with 18432M and 25%"))?;
+        }
+        same([0, 1].map(|index| node.machine.sim.compute_mode(node.machine.gpu(index))), [0, 3])?;
+        test.expect_allocatable(node, GPU, 3)?;
+    }
+    Ok(())
+}
+
+fn deleting_it_all_leaves_nothing_behind(test: &Test<Real>) -> Result<()> {
+    let (kube, nodes) = (test.cluster.kube(), &test.cluster.nodes);
+    test.share(&json!({}), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 2}]))?;
+    for node in nodes {
+        test.add(
+            &pod(node.name(), &json!({SHARED: 1, CHANNEL: 1}))
+                .on(node.name())
+                .gang("pair")
+                .annotation("oarlock.dev/min-member", "2"),
+        )?;
+    }
+    for node in nodes {
+        test.expect_phase(node.name(), "Running")?;
+        same((node.pids(MPS_DAEMON)?.len(), node.pids(IMEX_DAEMON)?.len()), (1, 1))?;
+        ensure!(
+            !node.shell("cat /etc/hosts")?.contains("oarlock-"),
+            "the domain's names are in the host's own /etc/hosts"
+        );
+    }
+    // The README's steps. The policy is still there, so the agents have GPUs to put back as they leave.
+    kube.kubectl(&["delete", "namespace", &test.kube.namespace, "--timeout=90s"])?;
+    kube.kubectl(&["delete", "gangs,cdom", "--all", "--all-namespaces", "--timeout=90s"])?;
+    kube.kubectl(&["label", "nodes", "--all", "oarlock.dev/agent-"])?;
+    kube.kubectl(&["wait", "--for=delete", "ndev", "--all", "--timeout=90s"])?;
+    kube.kubectl(&["delete", "-k", &source("config/default").display().to_string(), "--timeout=120s"])?;
+    kube.expect_gone(Kind::Namespace, SYSTEM)?;
+    let left = kube.kubectl(&["get", "crds,clusterroles,clusterrolebindings", "-o", "name"])?;
+    ensure!(!left.contains("oarlock"), "objects are left: {left}");
+    for node in nodes {
+        expect_untouched(node)?;
+        same(node.pids("oarlock")?.len(), 0)?;
+        same(node.shell("grep -c /var/lib/oarlock/ /proc/mounts || true")?.trim(), "0")?;
+        let metadata = kube.get(Kind::Node, node.name())?["metadata"].take();
+        let marks = [&metadata["labels"], &metadata["annotations"]].map(Value::to_string).concat();
+        ensure!(
+            !["nvidia", "habana", "oarlock"].iter().any(|name| marks.contains(name)),
+            "{} is still marked: {marks}",
+            node.name()
+        );
+    }
+    test.cluster.install()?;
+    same(items(&kube.get(Kind::Devices, "node-1")?["status"]["devices"]).len(), 4)
+}
