@@ -167,6 +167,7 @@ spec:
                     memoryPerShare:
                       description: The memory limit of one share. The default divides the GPU's memory equally.
                       nullable: true
+                      pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
                     onDemand:
                       description: "Also offer an idle GPU whole. Not supported yet: a node refuses a rule that sets it."
@@ -175,6 +176,7 @@ spec:
                     reservedMemory:
                       description: Memory kept out of the units. The default is none.
                       nullable: true
+                      pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
                     resourceName:
                       description: >-

@@ -26,6 +26,9 @@ enum Verb {
     Real { filter: Option<String> },
     /// Measure the agent.
     Bench,
+    /// Act as another device plugin, on a real node.
+    #[command(hide = true)]
+    Rival { gpus: Vec<String> },
 }
 
 fn main() -> ExitCode {
@@ -40,6 +43,9 @@ fn main() -> ExitCode {
 }
 
 fn run(verb: Verb) -> Result<bool> {
+    if let Verb::Rival { gpus } = verb {
+        return rig::rival::serve(gpus).map(|()| true);
+    }
     let Some(dir) = guard::work_dir()? else {
         let real_nodes = matches!(verb, Verb::Real { .. });
         if real_nodes && !rustix::process::geteuid().is_root() {
@@ -62,5 +68,6 @@ fn run(verb: Verb) -> Result<bool> {
         Verb::Simulated { filter } => scenarios::run_simulated(&dir, filter),
         Verb::Real { filter } => scenarios::run_real(&dir, filter),
         Verb::Bench => bench::run(&dir).map(|()| true),
+        Verb::Rival { .. } => Ok(false),
     }
 }

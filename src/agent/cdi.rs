@@ -55,6 +55,10 @@ pub fn foreign_names(options: &NodeOptions, kind: &str) -> BTreeSet<String> {
         .collect()
 }
 
+fn kind<'a>(options: &'a NodeOptions, device: &Device) -> &'a str {
+    if device.vendor == Vendor::Nvidia { &options.nvidia_cdi_kind } else { GAUDI_KIND }
+}
+
 /// The devices whose names must resolve: all under CDI injection, and otherwise those given out under it earlier.
 pub fn needing_names(state: &State, injection: Injection) -> Vec<Device> {
     let needs =
@@ -74,7 +78,10 @@ pub async fn run(agent: Arc<Agent>) {
         let results = [(nvidia(&agent, &gpus, &mut generated).await, gpus), (gaudi(options, &cards), cards)];
         let outcome = |(result, devices): &(anyhow::Result<()>, Vec<&Device>)| {
             let problem = result.as_ref().err().map(|error| format!("{error:#}"));
-            devices.iter().map(|device| (device.id.clone(), problem.clone())).collect::<Vec<_>>()
+            let own = |device: &Device| {
+                problem.clone().filter(|_| !foreign_names(options, kind(options, device)).contains(&device.id))
+            };
+            devices.iter().map(|device| (device.id.clone(), own(device))).collect::<Vec<_>>()
         };
         let checked: BTreeMap<_, _> = results.iter().flat_map(outcome).collect();
         let pause = if checked.values().any(Option::is_some) { RETRY } else { RECHECK };

@@ -8,5 +8,6 @@ pub mod key;
 pub mod names;
 pub mod node_devices;
 pub mod pod_group;
+pub mod quantity;
 pub mod sharing_policy;
 pub mod workload;

@@ -1,9 +1,11 @@
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+
+use super::quantity::Amount;
 
 /// What a gang needs in order to start.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,7 +35,7 @@ pub struct PodGroupSpec {
     pub min_member: u32,
     /// The gang does not start until this much is free on the nodes that it may use.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub min_resources: BTreeMap<String, Quantity>,
+    pub min_resources: BTreeMap<String, Amount>,
     /// The limit on one attempt to bind the gang. 0 or absent means 120; the operator caps it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule_timeout_seconds: Option<u32>,

@@ -1,8 +1,9 @@
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::quantity::Amount;
 
 /// Which nodes the policy covers, and how their GPUs are shared.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -64,10 +65,10 @@ pub struct SharingRule {
     pub max_per_container: Option<u32>,
     /// Memory kept out of the units. The default is none.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub reserved_memory: Option<Quantity>,
+    pub reserved_memory: Option<Amount>,
     /// The memory limit of one share. The default divides the GPU's memory equally.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub memory_per_share: Option<Quantity>,
+    pub memory_per_share: Option<Amount>,
     /// The thread limit of one unit, in percent. The default divides 100 equally.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]

@@ -1,11 +1,11 @@
 //! From a policy's rules to how each GPU is divided, and what a container's units come to.
 
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use super::{list_of, quantity};
 use crate::api::names::resource;
+use crate::api::quantity::Amount;
 use crate::api::sharing_policy::{DeviceSelector, SharingRule, Strategy};
 
 /// What the rules need to know about a GPU.
@@ -104,8 +104,8 @@ fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
     if rule.on_demand == Some(true) {
         return Err("onDemand is not supported yet".into());
     }
-    let bytes = |field: &str, value: &Option<Quantity>| {
-        value.as_ref().map(|value| quantity::units(&value.0)).transpose().map_err(|error| format!("{field}: {error}"))
+    let bytes = |field: &str, value: &Option<Amount>| {
+        value.as_ref().map(|value| quantity::units(&value.0.0)).transpose().map_err(|error| format!("{field}: {error}"))
     };
     let reserved = bytes("reservedMemory", &rule.reserved_memory)?.unwrap_or(0).div_ceil(1 << 20);
     let usable = gpu.memory_mib.saturating_sub(reserved);

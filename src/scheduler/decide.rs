@@ -143,8 +143,10 @@ fn place(index: &Index, id: &GangId, census: &Census, spec: &PodGroupSpec, momen
         .iter()
         .filter(|(_, pod)| !exempt(pod))
         .find_map(|(_, pod)| Some(index.nodes.get(pod.occupies()?)?.node()?.labels.get(required?)?.as_str()));
-    let min_resources = Resources::parse(spec.min_resources.iter().filter(|_| census.live.is_empty()))
-        .map_err(|error| Reason::InvalidGang.because(format!("minResources: {error}")))?;
+    let min_resources = Resources::parse(
+        spec.min_resources.iter().filter(|_| census.live.is_empty()).map(|(name, amount)| (name, &amount.0)),
+    )
+    .map_err(|error| Reason::InvalidGang.because(format!("minResources: {error}")))?;
     let gang = Gang { members, need, required, pinned, placement: spec.placement, min_resources };
     let nodes: Vec<_> =
         index.nodes.values().filter_map(|entry| Some(Candidate { node: entry.node()?, room: &entry.room })).collect();

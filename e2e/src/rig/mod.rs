@@ -7,6 +7,7 @@ pub mod kubelet;
 pub mod machine;
 pub mod process;
 pub mod real;
+pub mod rival;
 pub mod simulated;
 pub mod tools;
 

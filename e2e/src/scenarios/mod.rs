@@ -1,7 +1,15 @@
 //! The cluster tests. Those of one kind share a cluster, and each has a namespace of its own.
 
+mod devices;
+mod domains;
 mod fixtures;
+mod gangs;
+mod ledger;
+mod operator;
+mod real_node;
 mod real_path;
+mod real_sharing;
+mod sharing;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -35,13 +43,13 @@ use scenarios;
 pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
     let cluster = Simulated::start(dir)?;
     let _operator = cluster.operator()?;
-    let all: [&[Scenario<Simulated>]; 0] = [];
+    let all = [operator::ALL, gangs::ALL, domains::ALL, devices::ALL, ledger::ALL, sharing::ALL];
     Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 4, |_| Ok(())))
 }
 
 pub fn run_real(dir: &Path, filter: Option<String>) -> Result<bool> {
     let cluster = Real::start(dir).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
-    let all = [real_path::ALL];
+    let all = [real_path::ALL, real_node::ALL, real_sharing::ALL];
     // They share two nodes, so they take turns, and each leaves the nodes empty.
     Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 1, real_path::clear))
 }

@@ -19,9 +19,9 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::transport::Channel;
 
-pub use self::pods::RUN_SECONDS;
+pub use self::pods::ADMIT_AFTER;
 use self::proto::device_plugin_client::DevicePluginClient;
-pub use self::services::pose_as_plugin;
+pub use self::services::{dial, pose_as_plugin};
 use super::RUNTIME;
 use super::kube::{Kind, Kube};
 

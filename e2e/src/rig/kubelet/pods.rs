@@ -22,7 +22,9 @@ use super::proto::{IdList, IdLists, PreferredRequest, Wish};
 use super::{Allocation, Kubelet, lock};
 
 /// A pod with this annotation succeeds after that many seconds. Any other runs until it is deleted.
-pub const RUN_SECONDS: &str = "sim.oarlock.dev/run-seconds";
+const RUN_SECONDS: &str = "sim.oarlock.dev/run-seconds";
+/// A pod with this annotation is admitted only after the pod that it names.
+pub const ADMIT_AFTER: &str = "sim.oarlock.dev/admit-after";
 
 fn key(pod: &Pod) -> (String, String) {
     (pod.namespace().unwrap_or_default(), pod.name_any())
@@ -33,6 +35,7 @@ pub async fn run(kubelet: Arc<Kubelet>) {
     let mut events = watcher::watcher(Api::<Pod>::all(kubelet.client.clone()), own).default_backoff().boxed();
     // Dropping a pod's set of tasks ends its life.
     let mut lives: HashMap<Option<String>, JoinSet<()>> = HashMap::new();
+    let mut deferred: HashMap<String, Pod> = HashMap::new();
     while let Some(event) = events.next().await {
         let (pod, gone) = match event {
             Ok(Event::Apply(pod) | Event::InitApply(pod)) => (pod, false),
@@ -49,14 +52,12 @@ pub async fn run(kubelet: Arc<Kubelet>) {
             if !gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
                 _ = kubelet.api(&pod).delete(&pod.name_any(), &now).await;
             }
+        } else if let Some(first) = pod.annotations().get(ADMIT_AFTER) {
+            deferred.insert(first.clone(), pod);
         } else if !lives.contains_key(&pod.uid()) {
-            let life = lives.entry(pod.uid()).or_default();
-            match kubelet.admit(&pod).await {
-                Ok(()) => _ = life.spawn(Arc::clone(&kubelet).live(pod)),
-                Err(error) => {
-                    lock(&kubelet.pods).remove(&key(&pod));
-                    kubelet.report(&pod, json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": format!("{error:#}")})).await;
-                }
+            let next = deferred.remove(&pod.name_any());
+            for pod in [pod].into_iter().chain(next) {
+                lives.insert(pod.uid(), kubelet.start_pod(pod).await);
             }
         }
     }
@@ -71,6 +72,22 @@ impl Kubelet {
         let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid()}, "status": status}));
         // It fails only for a pod that has gone.
         _ = self.api(pod).patch_status(&pod.name_any(), &PatchParams::default(), &patch).await;
+    }
+
+    async fn start_pod(self: &Arc<Self>, pod: Pod) -> JoinSet<()> {
+        let mut life = JoinSet::new();
+        match self.admit(&pod).await {
+            Ok(()) => _ = life.spawn(Arc::clone(self).live(pod)),
+            Err(error) => {
+                lock(&self.pods).remove(&key(&pod));
+                self.report(
+                    &pod,
+                    json!({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": format!("{error:#}")}),
+                )
+                .await;
+            }
+        }
+        life
     }
 
     async fn admit(&self, pod: &Pod) -> Result<()> {

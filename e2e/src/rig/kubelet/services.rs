@@ -33,7 +33,7 @@ pub fn serve(kubelet: &Arc<Kubelet>) -> Result<()> {
     Ok(())
 }
 
-fn dial(socket: PathBuf) -> Channel {
+pub fn dial(socket: PathBuf) -> Channel {
     Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(move |_| {
         let socket = socket.clone();
         async move { UnixStream::connect(socket).await.map(TokioIo::new) }

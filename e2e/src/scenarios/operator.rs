@@ -1,0 +1,155 @@
+//! The operator as a process, and the API as the server enforces it.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::fixtures::{CHANNEL, GPU, SHARED, ours, pod, same};
+use super::{Test, scenarios};
+use crate::rig::kube::{Kind, condition};
+use crate::rig::real::SYSTEM;
+use crate::rig::simulated::{Operator, Simulated, scrape};
+use crate::rig::{throughout, until, within};
+
+scenarios! { Simulated:
+    a_standby_takes_over_and_the_old_leader_stops,
+    at_rest_nothing_is_written_but_the_lease,
+    the_api_server_refuses_what_a_schema_can_see,
+    each_account_has_only_the_rights_that_it_needs,
+}
+
+impl Test<'_, Simulated> {
+    /// Runs the scenario on a control plane of its own, which has no operator yet.
+    pub fn alone(&self, scenario: impl FnOnce(&Test<Simulated>) -> Result<()>) -> Result<()> {
+        let cluster = Simulated::start(&self.cluster.control.dir.join(&self.kube.namespace))?;
+        let test = Test { kube: cluster.control.kube.new_namespace(&self.kube.namespace)?, cluster: &cluster };
+        scenario(&test)
+            .map_err(|error| anyhow::anyhow!("{error:#}\n\n{}", super::state(&test.kube, &cluster.control.dir)))
+    }
+}
+
+pub fn leads(operator: &Operator) -> Result<bool> {
+    scrape(operator.address, "readyz")?;
+    Ok(scrape(operator.address, "metrics")?.contains("\noarlock_leader 1"))
+}
+
+fn a_standby_takes_over_and_the_old_leader_stops(test: &Test<Simulated>) -> Result<()> {
+    test.alone(|test| {
+        test.add_plain_node("n", "r", 8)?;
+        let mut first = test.cluster.operator()?;
+        until("the first to lead", || same(leads(&first)?, true))?;
+        let second = test.cluster.operator()?;
+        until("the second to stand by", || same(leads(&second)?, false))?;
+        same(scrape(second.address, "healthz")?, "ok\n")?;
+
+        first.process.signal(Signal::STOP)?;
+        test.add(pod("p", &json!({GPU: 1})))?;
+        test.node_of("p")?;
+        until("the Binding to be counted", || {
+            same(scrape(second.address, "metrics")?.contains("oarlock_bindings_total{result=\"ok\"} 1"), true)
+        })?;
+        first.process.signal(Signal::CONT)?;
+        ensure!(!first.process.exit()?.success(), "the old leader did not report the lost Lease");
+
+        second.process.terminate()?;
+        test.kube
+            .in_namespace(SYSTEM)
+            .check(Kind::Lease, "oarlock", &json!({"spec": {"holderIdentity": null}}))
+            .map(drop)
+    })
+}
+
+/// The API server's own count of write requests on all that Oarlock can write, but the Lease.
+pub fn writes(test: &Test<Simulated>) -> Result<Vec<String>> {
+    let kinds = ["group=\"oarlock.dev\"", "resource=\"pods\"", "resource=\"nodes\"", "group=\"events.k8s.io\""];
+    let is_write = |line: &&str| {
+        ["POST", "PUT", "PATCH", "APPLY", "DELETE"].iter().any(|verb| line.contains(&format!("verb=\"{verb}\"")))
+    };
+    let metrics = test.kube.raw("/metrics")?;
+    let counts = metrics
+        .lines()
+        .filter(|line| line.starts_with("apiserver_request_total{") && kinds.iter().any(|kind| line.contains(kind)));
+    Ok(counts.filter(is_write).map(String::from).collect())
+}
+
+fn at_rest_nothing_is_written_but_the_lease(test: &Test<Simulated>) -> Result<()> {
+    test.alone(|test| {
+        let _operator = test.cluster.operator()?;
+        let mut node = test.bare_node("n", |address| oarlock_hardware::Hardware::new(address, 4, Some(1), 2))?;
+        node.env.push(("OARLOCK_AUDIT_SECONDS", "2".into()));
+        node.boot()?;
+        test.share_on(node.name(), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 4}]))?;
+        test.add(pod("running", &json!({SHARED: 1, CHANNEL: 1})).gang("a").annotation("oarlock.dev/min-member", "1"))?;
+        test.add(pod("waiting", &json!({GPU: 4})).gang("b").annotation("oarlock.dev/min-member", "1"))?;
+        test.expect_phase("running", "Running")?;
+        test.expect_waiting("waiting", "Unschedulable", "too little free")?;
+        let quiet = until("the writes to end", || {
+            let before = writes(test)?;
+            throughout(Duration::from_secs(2), "no write", || same(&writes(test)?, &before)).map(|()| before)
+        })?;
+        ensure!(quiet.iter().any(|line| line.contains("nodedevices")), "the count of writes sees nothing");
+        // Longer than every probe, poll and audit of the agent.
+        throughout(Duration::from_secs(12), "no write", || same(&writes(test)?, &quiet))?;
+        within(Duration::ZERO, "the audits to agree", || {
+            test.kube.check(Kind::Devices, node.name(), &condition("Consistent", true, "Agreed", ""))
+        })
+        .map(drop)
+    })
+}
+
+fn the_api_server_refuses_what_a_schema_can_see(test: &Test<Simulated>) -> Result<()> {
+    let rule = |mut rule: Value| {
+        rule["strategy"] = rule.get("strategy").cloned().unwrap_or(json!("MPS"));
+        (Kind::Policy, ours("SharingPolicy", "bad", &json!({"sharing": [rule]})))
+    };
+    let cases = [
+        ((Kind::Gang, ours("PodGroup", "bad", &json!({"minMember": 0}))), "spec.minMember"),
+        ((Kind::Gang, ours("PodGroup", "bad", &json!({"minMember": 1, "placement": "Tight"}))), "spec.placement"),
+        ((Kind::Domain, ours("ComputeDomain", "bad", &json!({"numNodes": -1}))), "spec.numNodes"),
+        ((Kind::Domain, ours("ComputeDomain", "bad", &json!({"numNodes": 4097}))), "4096"),
+        (rule(json!({"shares": 0})), "shares"),
+        (rule(json!({"shares": 101})), "shares"),
+        (rule(json!({})), "set either shares or byMemory"),
+        (rule(json!({"shares": 2, "byMemory": true, "maxPerContainer": 1})), "set either shares or byMemory"),
+        (rule(json!({"byMemory": true})), "byMemory needs maxPerContainer"),
+        (rule(json!({"shares": 2, "threadPercentPerShare": 101})), "threadPercentPerShare"),
+        (rule(json!({"shares": 2, "maxPerContainer": 3})), "cannot exceed shares"),
+        (rule(json!({"shares": 2, "resourceName": "../gpu"})), "resourceName"),
+        (rule(json!({"shares": 2, "memoryPerShare": "18 GB"})), "memoryPerShare"),
+        (rule(json!({"strategy": "TimeSlicing", "shares": 2, "memoryPerShare": "1Gi"})), "only MPS enforces"),
+        (rule(json!({"strategy": "Exclusive", "shares": 2})), "takes only devices"),
+    ];
+    for ((kind, object), cause) in cases {
+        let refusal = test.kube.create(kind, &object).err().map(|error| error.to_string()).unwrap_or_default();
+        ensure!(refusal.contains(": 422 ") && refusal.contains(cause), "{} gave {refusal:?}", object["spec"]);
+    }
+    // Kubernetes takes a plain number wherever it takes a quantity.
+    test.add_plain_node("n", "r", 2)?;
+    test.add_gang("numbers", &json!({"minMember": 1, "minResources": {GPU: 3, "memory": "1Gi"}}))?;
+    test.add(pod("p", &json!({GPU: 1})).gang("numbers"))?;
+    test.expect_waiting("p", "Unschedulable", "minResources")
+}
+
+fn each_account_has_only_the_rights_that_it_needs(test: &Test<Simulated>) -> Result<()> {
+    let cases = [
+        ("operator", "create pods --subresource=binding", true),
+        ("operator", "get secrets", false),
+        ("operator", "create pods", false),
+        ("operator", "patch daemonsets/oarlock-agent", false),
+        ("operator", "update ndev --subresource=status", false),
+        ("agent", "update ndev --subresource=status", true),
+        ("agent", "update ndev", false),
+        ("agent", "patch nodes", false),
+        ("agent", "list cdom", false),
+        ("keeper", "list pods", false),
+    ];
+    for (account, request, allowed) in cases {
+        let command = format!("auth can-i {request} --as=system:serviceaccount:{SYSTEM}:oarlock-{account}");
+        let answer =
+            test.kube.kubectl(&command.split(' ').collect::<Vec<_>>()).unwrap_or_else(|refusal| refusal.to_string());
+        ensure!(answer.lines().any(|line| line == if allowed { "yes" } else { "no" }), "{command}: {answer}");
+    }
+    Ok(())
+}
