@@ -133,9 +133,7 @@ impl State {
                 return Err(unknown(id));
             }
             // A cordon only discourages, and a daemon that is down only delays the container's start.
-            let unfit = |off: &super::offers::OffOffer| {
-                (off.extent != Extent::Withdrawn && off.reason != "MpsDown") || off.reason == "Changing"
-            };
+            let unfit = |off: &super::offers::OffOffer| off.extent != Extent::Withdrawn || off.reason == "Changing";
             if let Some(off) = self.off_offer(device).filter(unfit) {
                 return Err(format!("{} cannot be given out: {}", device.id, off.message));
             }
@@ -261,10 +259,18 @@ mod tests {
     }
 
     #[test]
+    fn a_dead_daemon_strands_no_other_gpus_shares() {
+        let mut state = node();
+        hold(&mut state, GPU_SHARED, "a::1");
+        state.activity.get_mut("a").unwrap().daemon = Readiness::Failing(String::new());
+        assert_eq!(listed(&state, GPU_SHARED), "a::1 b::0 b::1 b::2 b::3");
+    }
+
+    #[test]
     fn a_gpu_that_an_earlier_plugin_shared_is_not_offered_whole() {
         let mut state = node();
         hold(&mut state, GPU, "c::5");
-        assert_eq!(listed(&state, GPU), "d");
+        assert_eq!(listed(&state, GPU), "c::5 d");
     }
 
     #[test]

@@ -37,6 +37,7 @@ fn request(state: &State) -> Option<String> {
 
 pub async fn run(agent: Arc<Agent>, client: Client) {
     let period = Duration::from_secs(agent.options.audit_seconds.into());
+    let before_this_start = agent.next(|state| state.spec.as_ref().map(|spec| spec.audit.clone())).await;
     let mut done = None;
     loop {
         let pause = if agent.state.borrow().audit_finding.is_some() {
@@ -48,8 +49,8 @@ pub async fn run(agent: Arc<Agent>, client: Client) {
         done = request(&agent.state.borrow());
         let finding = audit(&agent, &client).await;
         agent.update(|state| {
-            // The first audit that is asked for accepts a lost state file: all that could be rebuilt has been.
-            if done.is_some() && state.audited != done {
+            // Asking for an audit accepts a lost state file: all that could be rebuilt has been.
+            if done.is_some() && done != before_this_start {
                 state.losses.clear();
             }
             (state.audit_finding, state.audited) = (finding, done.clone());

@@ -110,15 +110,15 @@ async fn nvidia(agent: &Agent, gpus: &[&Device], generated: &mut bool) -> anyhow
     let (kind, file) = (&options.nvidia_cdi_kind, options.cdi_dir.join(NVIDIA_FILE));
     let missing: BTreeSet<String> =
         undefined(options, kind, gpus, &file)?.into_iter().map(|gpu| gpu.id.clone()).collect();
-    let present = !missing.is_empty() && names_in(&file, kind) == missing;
-    if missing.is_empty() || (present && *generated) {
+    if missing.is_empty() || (*generated && names_in(&file, kind) == missing) {
         return Ok(());
     }
     let spec = generate(agent, &missing)
         .await
         .with_context(|| format!("no CDI spec defines {kind} by UUID, and none could be written"));
     match spec {
-        Err(_) if present => return Ok(()),
+        // One lost GPU can make the toolkit fail, while the names of the others still resolve.
+        Err(_) if missing.is_subset(&names_in(&file, kind)) => return Ok(()),
         spec => write_atomically(&file, &serde_json::to_vec_pretty(&spec?)?)?,
     }
     *generated = true;

@@ -143,7 +143,9 @@ impl Ledger {
         for listed in
             listing.holdings.iter().filter(|listed| pod_of(listed).is_none_or(|pod| pod.stage != Stage::Finished))
         {
-            let same = |old: &Holding| old.same_container(listed) || (old.holder.is_none() && old.overlaps(listed));
+            let same = |old: &Holding| {
+                old.same_container(listed) || (old.holder.is_none() && old.overlaps(listed) && old.ids == listed.ids)
+            };
             let known = earlier.extract_if(.., |old| same(old)).filter(|old| old.ids == listed.ids).last();
             let uid =
                 pod_of(listed).map(|pod| pod.uid.clone()).or_else(|| known.as_ref()?.holder.as_ref()?.uid.clone());
@@ -162,7 +164,11 @@ impl Ledger {
             }
         }
         for mut old in unnamed {
-            let suspects = pods.map(|pods| self.init_containers_without_record(pods, &old));
+            let suspects = pods.map(|pods| {
+                self.unrecorded_init_containers(pods, |claim| {
+                    claim.resource == old.resource && claim.units == old.ids.len() as u64
+                })
+            });
             old.holder = suspects.clone().and_then(|suspects| only(suspects.into_iter()));
             if !old.is_overdue(now) || suspects.is_none_or(|suspects| !suspects.is_empty()) {
                 self.0.push(old);
@@ -181,19 +187,19 @@ impl Ledger {
         });
     }
 
-    fn init_containers_without_record(&self, pods: &Pods, like: &Holding) -> Vec<Holder> {
+    /// Init containers of admitted pods that have such a claim, and hold nothing for it here.
+    pub fn unrecorded_init_containers(&self, pods: &Pods, such: impl Fn(&Claim) -> bool) -> Vec<Holder> {
         let admitted = pods.iter().filter(|(_, pod)| matches!(pod.stage, Stage::Admitted | Stage::Running));
-        let claims = admitted.flat_map(|(key, pod)| {
-            self.open_claims(key, pod, &like.resource).into_iter().map(move |claim| (key, pod, claim))
+        let claims = admitted.flat_map(|(key, pod)| pod.claims.iter().map(move |claim| (key, pod, claim)));
+        let open = claims.filter(|(key, pod, claim)| {
+            claim.init && such(claim) && self.open_claims(key, pod, &claim.resource).contains(claim)
         });
-        let fitting = claims.filter(|(_, _, claim)| claim.init && claim.units == like.ids.len() as u64);
-        fitting
-            .map(|(key, pod, claim)| Holder {
-                pod: key.clone(),
-                uid: Some(pod.uid.clone()),
-                container: claim.container.clone(),
-            })
-            .collect()
+        open.map(|(key, pod, claim)| Holder {
+            pod: key.clone(),
+            uid: Some(pod.uid.clone()),
+            container: claim.container.clone(),
+        })
+        .collect()
     }
 }
 

@@ -104,7 +104,7 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
     );
     let (store, keeper) = (Store::new(state_dir), Keeper::new(state_dir));
     let agent = Arc::new(Agent {
-        state: watch::Sender::new(State::load(&store, state::boot_id(&options.node))),
+        state: watch::Sender::new(State::load(&store, &options.node)),
         options,
         store,
         keeper,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::devices::{Clique, Device, node_clique};
-use super::ledger::unit_id;
+use super::ledger::{device_of, unit_id};
 use super::state::{Mode, Readiness, State};
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
@@ -68,14 +68,16 @@ impl State {
         if activity.changing || self.has_leftovers(id) {
             return off(Extent::Withdrawn, "Changing", "its sharing is being changed");
         }
-        if let Some(Some(problem)) = self.cdi.get(id) {
-            return off(Extent::Down, "CdiUnresolved", problem);
+        match self.cdi.get(id) {
+            Some(Some(problem)) => return off(Extent::Down, "CdiUnresolved", problem),
+            None if self.injects_by_cdi => return off(Extent::Down, "CdiUnresolved", "its CDI name is being checked"),
+            _ => {}
         }
         match activity.daemon {
             _ if self.split(id).is_none_or(|split| split.mps.is_none()) => {}
             Readiness::Ready => {}
-            Readiness::Starting => return off(Extent::Down, "MpsDown", "its MPS daemon is starting"),
-            Readiness::Failing(why) => return off(Extent::Down, "MpsDown", &why),
+            Readiness::Starting => return off(Extent::Withdrawn, "MpsDown", "its MPS daemon is starting"),
+            Readiness::Failing(why) => return off(Extent::Withdrawn, "MpsDown", &why),
         }
         if self.mode != Mode::Serving {
             return off(Extent::Withdrawn, "Released", "the node is giving its devices back");
@@ -96,7 +98,7 @@ impl State {
     /// Whether all who hold the device hold IDs that it has when split like this.
     pub fn holders_fit(&self, device: &Device, split: Option<&Split>) -> bool {
         let (resource, ids) = units_of(device, split);
-        let known = |id: &String| super::ledger::device_of(id) != device.id || ids.contains(id);
+        let known = |id: &String| device_of(id) != device.id || ids.contains(id);
         self.ledger.on(&device.id).all(|holding| holding.resource == resource && holding.ids.iter().all(known))
     }
 
@@ -122,10 +124,18 @@ impl State {
         names.flatten().chain((node_clique(&self.devices) != Clique::Pending).then_some(resource::CHANNEL)).collect()
     }
 
-    /// Whether another plugin has taken this resource, so that any list from here would overwrite its own.
+    /// The sockets of another plugin for the devices behind this resource.
+    pub fn rival_for(&self, name: &str) -> Option<&String> {
+        self.rival(if name == resource::GAUDI { Vendor::Intel } else { Vendor::Nvidia })
+            .filter(|_| name != resource::CHANNEL)
+    }
+
+    /// Whether that plugin serves this very resource, so that any list from here would overwrite its own.
+    /// NVIDIA's names each socket after its resource.
     pub fn is_contested(&self, name: &str) -> bool {
-        name != resource::CHANNEL
-            && self.rival(if name == resource::GAUDI { Vendor::Intel } else { Vendor::Nvidia }).is_some()
+        let socket = format!("-{}.sock", name.rsplit('/').next().unwrap_or(name));
+        self.rival_for(name)
+            .is_some_and(|sockets| [resource::GPU, resource::GAUDI].contains(&name) || sockets.contains(&socket))
     }
 
     /// Whole devices do without PreStartContainer, so that their containers can restart while the agent is down.
@@ -158,7 +168,9 @@ impl State {
             let extent = self.off_offer(device).map(|off| off.extent).or(full);
             match extent {
                 Some(Extent::Hidden) => continue,
-                Some(Extent::Withdrawn) => ids.retain(|id| held.contains(id)),
+                Some(Extent::Withdrawn) => {
+                    ids = held.iter().filter(|id| device_of(id) == device.id).map(|&id| id.clone()).collect()
+                }
                 Some(Extent::Down) | None => {}
             }
             units.extend(ids.into_iter().map(|id| Unit {

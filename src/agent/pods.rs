@@ -22,6 +22,8 @@ pub struct LocalPod {
     pub stage: Stage,
     pub claims: Vec<Claim>,
     pub note: GpuNote,
+    /// Why its requests cannot be served.
+    pub mistake: Option<String>,
     pub domain: Option<Key>,
 }
 
@@ -48,6 +50,7 @@ impl LocalPod {
             },
             note: workload::annotation(&pod.metadata, annotation::GPUS).map(workload::parse_pairs).unwrap_or_default(),
             domain: demand.wants_channel().then(|| workload::domain(&pod.metadata).key),
+            mistake: demand.mistake(),
             claims: demand.claims,
         }
     }

@@ -89,9 +89,10 @@ impl Publisher {
         let filled = object.finalizers().iter().any(|name| name == finalizer::DEVICES)
             || object.spec != NodeDevicesSpec::default();
         self.agent.update(|state| {
-            if state.mode != Mode::Leaving {
-                state.mode = if object.metadata.deletion_timestamp.is_some() { Mode::Releasing } else { Mode::Serving };
+            if state.mode == Mode::Leaving {
+                return;
             }
+            state.mode = if object.metadata.deletion_timestamp.is_some() { Mode::Releasing } else { Mode::Serving };
             if filled {
                 state.spec = Some(object.spec.clone());
             }

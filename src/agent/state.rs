@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::devices::health::HealthRecord;
 use super::devices::{ComputeMode, Device};
 use super::ledger::Ledger;
-use super::options::NodeOptions;
+use super::options::{Injection, NodeOptions};
 use super::pods::Pods;
 use super::store::Store;
 use crate::api::condition::Cause;
@@ -51,6 +51,7 @@ pub struct State {
     pub stopping: bool,
     pub activity: BTreeMap<String, GpuActivity>,
     pub imex: Readiness,
+    pub injects_by_cdi: bool,
     /// The devices whose CDI names have been checked, with what is wrong.
     pub cdi: BTreeMap<String, Option<String>>,
     pub losses: Vec<String>,
@@ -110,7 +111,7 @@ pub fn boot_id(options: &NodeOptions) -> String {
 }
 
 impl State {
-    pub fn load(store: &Store, boot_id: String) -> Self {
+    pub fn load(store: &Store, options: &NodeOptions) -> Self {
         let mut losses = Vec::new();
         let mut state = Self {
             spec: store.load("spec.json", &mut losses),
@@ -119,9 +120,10 @@ impl State {
             gpus: store.load("gpus.json", &mut losses),
             fabric: store.load("fabric.json", &mut losses),
             losses,
+            injects_by_cdi: options.injection == Injection::Cdi,
             ..Self::default()
         };
-        state.health.booted(boot_id);
+        state.health.booted(boot_id(options));
         state
     }
 

@@ -3,6 +3,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::names::resource;
 use super::quantity::Amount;
 
 /// Which nodes the policy covers, and how their GPUs are shared.
@@ -76,6 +77,17 @@ pub struct SharingRule {
     /// Also offer an idle GPU whole. Not supported yet: a node refuses a rule that sets it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_demand: Option<bool>,
+}
+
+impl SharingRule {
+    /// What pods ask for to get a GPU under this rule.
+    pub fn resource(&self) -> &str {
+        match (self.strategy, self.by_memory) {
+            (Strategy::Exclusive, _) => resource::GPU,
+            (_, Some(true)) => self.resource_name.as_deref().unwrap_or(resource::GPU_GIB),
+            _ => self.resource_name.as_deref().unwrap_or(resource::GPU_SHARED),
+        }
+    }
 }
 
 /// A GPU matches when it is in every list that is not empty.

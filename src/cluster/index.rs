@@ -163,8 +163,10 @@ impl Index {
             note: pod.placed.as_ref().map_or(&no_note, |placed| &placed.gpus),
             domain: pod.domain.as_ref().map(|domain| &domain.key),
         });
-        let room =
-            entry.node().map(|node| Room::of(node, entry.agent(), &tenants.collect::<Vec<_>>())).unwrap_or_default();
+        let room = entry
+            .node()
+            .map(|node| Room::of(node, entry.devices.as_deref(), &tenants.collect::<Vec<_>>()))
+            .unwrap_or_default();
         let changed = std::mem::replace(&mut entry.room, room) != entry.room;
         if entry.is_unused() {
             self.nodes.remove(name);

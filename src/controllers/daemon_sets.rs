@@ -6,7 +6,7 @@ use anyhow::Context;
 use futures::StreamExt;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use kube::api::{Patch, PatchParams};
-use kube::{Api, Client, Resource};
+use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::RETRY;
@@ -74,7 +74,7 @@ async fn render(client: &Client, settings: &Settings) -> anyhow::Result<[(&'stat
             "there is no Deployment {DEPLOYMENT} to take the image from: pass --image, or --manage-daemonsets=false"
         )
     })?;
-    let owners: Vec<_> = operator.iter().filter_map(|operator| operator.owner_ref(&())).collect();
+    // They have no owner: replacing the Deployment must not stop the daemons under running pods.
     Ok([("oarlock-agent", agent(settings)), ("oarlock-keeper", keeper(settings))].map(|(name, mut spec)| {
         let labels = json!({"app.kubernetes.io/name": "oarlock", "app.kubernetes.io/component": name.trim_start_matches("oarlock-")});
         spec["selector"] = json!({"matchLabels": labels});
@@ -89,7 +89,7 @@ async fn render(client: &Client, settings: &Settings) -> anyhow::Result<[(&'stat
         container["envFrom"] = json!([{"configMapRef": {"name": SETTINGS, "optional": true}}]);
         container["securityContext"] = json!({"privileged": true, "runAsUser": 0, "runAsGroup": 0});
         container["resources"] = json!({"requests": {"cpu": "10m", "memory": "32Mi"}});
-        let metadata = json!({"name": name, "labels": labels, "ownerReferences": owners});
+        let metadata = json!({"name": name, "labels": labels});
         (name, json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata, "spec": spec}))
     }))
 }

@@ -8,8 +8,9 @@ use super::resources::Resources;
 use super::shares::{self, Slot};
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
-use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus};
-use crate::api::sharing_policy::Strategy;
+use crate::api::names::resource;
+use crate::api::node_devices::{DeviceStatus, NodeDevices};
+use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload::GpuNote;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,15 +43,24 @@ pub struct Tenant<'a> {
 }
 
 impl Room {
-    pub fn of(node: &Node, agent: Option<&NodeDevicesStatus>, tenants: &[Tenant]) -> Self {
+    pub fn of(node: &Node, published: Option<&NodeDevices>, tenants: &[Tenant]) -> Self {
+        let agent = published.and_then(|published| published.status.as_ref());
         let mut room = Self { free: node.allocatable.clone(), ..Self::default() };
         let devices = agent.map(|agent| agent.devices.as_slice()).unwrap_or_default();
         if let Some(agent) = agent {
             if !condition::is_true(&agent.conditions, READY) {
                 room.not_ready.clone_from(&agent.resources);
             }
-            // The Node's allocatable trails the agent by seconds, so the lower of the two counts.
-            for resource in agent.resources.iter().filter(|name| *name != crate::api::names::resource::CHANNEL) {
+            // Either of the Node's allocatable and the agent's status can trail the other, so the lower counts.
+            let serves_gpus = agent.resources.iter().any(|name| name == resource::GPU);
+            let coming = published
+                .iter()
+                .flat_map(|published| &published.spec.sharing)
+                .filter(|_| serves_gpus)
+                .map(SharingRule::resource);
+            for resource in
+                agent.resources.iter().map(String::as_str).chain(coming).filter(|name| *name != resource::CHANNEL)
+            {
                 let units = devices.iter().map(|device| capacity(device, resource, tenants)).sum();
                 room.free.set(resource, room.free.get(resource).min(units));
             }
@@ -121,7 +131,9 @@ mod tests {
             device
         };
         let devices: Vec<_> = devices.iter().enumerate().map(device).collect();
-        let agent = from_value(json!({"resources": [resource], "devices": devices})).unwrap();
+        let agent =
+            from_value(json!({"metadata": {}, "spec": {}, "status": {"resources": [resource], "devices": devices}}))
+                .unwrap();
         let pod = json!({"spec": {"containers": [{"name": "c", "resources": {"requests": {resource: "1"}}}]}});
         let tenant = Tenant { uid: "u", demand: &Demand::of(&from_value(pod).unwrap()), note, domain: None };
         Room::of(&Node { allocatable: [(resource, allocatable)].into(), ..Node::default() }, Some(&agent), &[tenant])

@@ -125,8 +125,7 @@ fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
     if unit_memory_mib.saturating_mul(units.into()) > usable {
         return Err(format!("{units} shares of {unit_memory_mib} MiB do not fit: {has}"));
     }
-    let default_name = if by_memory { resource::GPU_GIB } else { resource::GPU_SHARED };
-    let name = rule.resource_name.as_deref().unwrap_or(default_name);
+    let name = rule.resource();
     if [resource::GAUDI, resource::CHANNEL].contains(&name)
         || name.contains("kubernetes.io/")
         || name.starts_with("requests.")

@@ -186,7 +186,8 @@ fn the_vendors_plugin_keeps_the_node_until_it_has_gone(test: &Test<Simulated>) -
     let mut node = test.bare_node("n", |address| Hardware::new(address, 4, None, 0))?;
     let rival = pose_as_plugin(&node.kubelet, "nvidia-gpu.sock", GPU, &["theirs"])?;
     // It shares GPU 0 by time slicing, and a pod holds a slice.
-    node.kubelet.plant("theirs", GPU, Some(&format!("{}::3", node.machine.gpu(0))));
+    let slice = format!("{}::3", node.machine.gpu(0));
+    node.kubelet.plant("theirs", GPU, Some(&slice));
     test.share_on(node.name(), &json!([{"devices": {"indices": [1]}, "strategy": "MPS", "shares": 2}]))?;
     node.boot()?;
     node.expect(&condition("Ready", false, "RivalPlugin", "nvidia-gpu.sock"))?;
@@ -201,7 +202,7 @@ fn the_vendors_plugin_keeps_the_node_until_it_has_gone(test: &Test<Simulated>) -
     node.expect_allocatable(SHARED, 2)?;
     node.expect(&device(0, json!({"reason": "Draining", "allocations": [{"pod": "static/theirs"}]})))?;
     until("the other two GPUs", || {
-        same(node.kubelet.plugin(GPU)?.healthy(), [node.machine.gpu(2), node.machine.gpu(3)])
+        same(node.kubelet.plugin(GPU)?.healthy(), [&slice, node.machine.gpu(2), node.machine.gpu(3)])
     })
 }
 

@@ -70,7 +70,7 @@ fn run<C: Send + Sync + 'static>(
             let test = Test { cluster: &*cluster, kube: control.kube.new_namespace(&format!("t{number}"))? };
             let result = scenario(&test).map_err(|error| format!("{error:#}\n\n{}", state(&test.kube, &control.dir)));
             let tidied = tidy(&test).map_err(|error| format!("while tidying up: {error:#}"));
-            _ = test.kube.delete(Kind::Namespace, &test.kube.namespace);
+            _ = (test.unshare(), test.kube.delete(Kind::Namespace, &test.kube.namespace));
             Ok(result.and(tidied)?)
         })
     };
@@ -84,6 +84,7 @@ fn state(kube: &Kube, dir: &Path) -> String {
     let (own, system) = (format!("{}-", kube.namespace), kube.in_namespace(SYSTEM));
     [
         ask(kube, &["get", "pods,oarlock", "-o", "wide"]),
+        ask(kube, &["get", "pods", "-o", "custom-columns=POD:.metadata.name,WHY:.status.conditions[0].message"]),
         ask(kube, &["get", "events", "--field-selector=type=Warning"]),
         ask(&system, &["logs", "--selector=app.kubernetes.io/name=oarlock", "--prefix", "--tail=12"]),
         logs(dir, &own),

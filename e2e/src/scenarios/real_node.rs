@@ -179,6 +179,10 @@ fn init_containers_hold_their_gpus_until_their_pods_end(test: &Test<Real>) -> Re
     ensure!(held[0]["id"] != held[1]["id"], "both got {}", held[0]["id"]);
     test.cluster.replace_agent(node)?;
     test.kube.check(Kind::Devices, node.name(), &json!({"status": {"devices": held}}))?;
+    // With no record of its own, as after a hand-over, the agent finds them all the same.
+    node.shell(&format!("kill -9 {}; rm /var/lib/oarlock/agent/ledger.json", node.pids("oarlock agent")?.concat()))?;
+    test.cluster.replace_agent(node)?;
+    test.kube.expect(Kind::Devices, node.name(), &json!({"status": {"devices": held}}))?;
     test.remove("a")?;
     held[0]["allocations"] = Value::Null;
     test.kube.expect(Kind::Devices, node.name(), &json!({"status": {"devices": held}})).map(drop)

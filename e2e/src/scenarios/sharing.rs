@@ -99,6 +99,8 @@ fn units_that_are_free_only_in_pieces_are_never_given(test: &Test<Simulated>) ->
         "refused",
         &json!({"status": {"phase": "Failed", "message": "~schedulerName: oarlock"}}),
     )?;
+    test.add(pod("kinds", &json!({SHARED: 1, GPU: 1})).by_default_scheduler())?;
+    test.kube.expect(Kind::Pod, "kinds", &json!({"status": {"phase": "Failed", "message": "~one kind of GPU"}}))?;
     test.remove("theirs")?;
     test.expect_phase("waits", "Running").map(drop)
 }
@@ -154,7 +156,8 @@ fn a_hung_daemon_is_restarted_and_no_container_starts_meanwhile(test: &Test<Simu
     test.add(pod("p", &json!({SHARED: 1})).spec("nodeName", json!(node.name())))?;
     test.kube.expect(Kind::Pod, "p", &held_back("waiting for the MPS daemon"))?;
     node.expect(&device(0, json!({"reason": "MpsDown", "offers": null})))?;
-    node.expect_allocatable(SHARED, 0)?;
+    // Only the share that the pod holds is still listed.
+    node.expect_allocatable(SHARED, 1)?;
     until("the hung daemon to be replaced", || {
         same(node.daemons(MPS_DAEMON).iter().any(|pid| hung.contains(pid)), false)
     })?;
@@ -194,6 +197,8 @@ fn the_compute_mode_goes_back_to_what_it_was_or_is_left_alone(test: &Test<Simula
     node.boot()?;
     node.expect_allocatable(SHARED, 2)?;
     same(sim.compute_mode(&gpu), 3)?;
+    sim.set_compute_mode(&gpu, 0)?;
+    until("the mode to be set again after a reset", || same(sim.compute_mode(&gpu), 3))?;
     test.unshare()?;
     node.expect_allocatable(GPU, 1)?;
     same(sim.compute_mode(&gpu), prohibited)?;

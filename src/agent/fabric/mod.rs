@@ -126,17 +126,17 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
 }
 
 pub async fn run(agent: Arc<Agent>) {
+    let record_lost = !agent.state.borrow().losses.is_empty();
     agent.until(|state| state.discovered && state.spec.is_some() && state.ledger_synced).await;
     // With no record of a daemon, only the pods can show that one is in use.
-    if !agent.state.borrow().losses.is_empty() {
+    if record_lost {
         agent.until(|state| state.pods_synced).await;
     }
     let files = Files::new(&agent.options.node.host.state_dir);
     let mut daemon = DaemonWatch::new();
     // A daemon that is running with no record is kept for the assigned domain, and otherwise stopped.
     agent.update(|state| {
-        state.fabric =
-            state.fabric.take().or_else(|| state.assigned_fabric().filter(|_| !state.losses.is_empty()).cloned())
+        state.fabric = state.fabric.take().or_else(|| state.assigned_fabric().filter(|_| record_lost).cloned())
     });
     let mut stray = agent.state.borrow().fabric.is_none();
     loop {

@@ -1,5 +1,6 @@
 //! Both directions of gRPC with the kubelet.
 
+mod checkpoint;
 mod plugin;
 pub mod pod_resources;
 pub mod registration;

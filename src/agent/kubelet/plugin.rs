@@ -126,6 +126,9 @@ impl DevicePlugin for Plugin {
             let holder = self.identify(ids.len()).await;
             // Checked again and recorded in one step, so that no change to the GPU can begin in between.
             let reply = self.agent.update(|state| {
+                if let Some(mistake) = holder.as_ref().and_then(|holder| state.pods.get(&holder.pod)?.mistake.clone()) {
+                    return Err(mistake);
+                }
                 let reply = inject::reply(&state.grant(&self.resource, &ids)?, &self.agent.options.node);
                 let (resource, cdi) = (self.resource.clone(), !reply.cdi_devices.is_empty());
                 state.ledger.record(Holding {

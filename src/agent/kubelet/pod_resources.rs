@@ -39,19 +39,21 @@ pub async fn allocatable(kubelet_dir: &Path) -> anyhow::Result<BTreeMap<String, 
     Ok(merged(lister(kubelet_dir).await?.get_allocatable_resources(Query {}).await?.into_inner().devices))
 }
 
+fn is_ours(holding: &Holding) -> bool {
+    [resource::GPU, resource::GAUDI, resource::CHANNEL].contains(&holding.resource.as_str())
+        || holding.ids.iter().any(|id| id.starts_with("GPU-"))
+}
+
 pub async fn list(kubelet_dir: &Path) -> anyhow::Result<Listing> {
     let mut listing = Listing::default();
     for pod in lister(kubelet_dir).await?.list(Query {}).await?.into_inner().pods {
         let key = Key::new(&pod.namespace, &pod.name);
         for container in pod.containers {
-            let ours = |(name, ids): &(String, BTreeSet<String>)| {
-                [resource::GPU, resource::GAUDI, resource::CHANNEL].contains(&name.as_str())
-                    || ids.iter().any(|id| id.starts_with("GPU-"))
-            };
-            listing.holdings.extend(merged(container.devices).into_iter().filter(ours).map(|(resource, ids)| {
+            let holdings = merged(container.devices).into_iter().map(|(resource, ids)| {
                 let holder = Some(Holder { pod: key.clone(), uid: None, container: container.name.clone() });
                 Holding { resource, ids, holder, ..Holding::default() }
-            }));
+            });
+            listing.holdings.extend(holdings.filter(is_ours));
         }
         listing.pods.insert(key);
     }
@@ -62,7 +64,15 @@ pub async fn list(kubelet_dir: &Path) -> anyhow::Result<Listing> {
 pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
     // One at a time, so that an older answer cannot undo a newer one.
     let _turn = agent.ledger_turn.lock().await;
-    let listing = list(&agent.options.node.kubelet_dir).await?;
+    let kubelet_dir = &agent.options.node.kubelet_dir;
+    let mut listing = list(kubelet_dir).await?;
+    let unrecorded = {
+        let state = agent.state.borrow();
+        state.ledger.unrecorded_init_containers(&state.pods, |_| true)
+    };
+    if !unrecorded.is_empty() {
+        listing.holdings.extend(super::checkpoint::holdings(kubelet_dir, &unrecorded).into_iter().filter(is_ours));
+    }
     let now = Timestamp::now().as_second();
     let changed = agent.state.send_if_modified(|state| {
         let before = (state.ledger.clone(), std::mem::take(&mut state.unknown_holders), state.ledger_synced);

@@ -16,7 +16,7 @@ use super::proto::plugin::device_plugin_server::DevicePluginServer;
 use super::proto::plugin::registration_client::RegistrationClient;
 use super::proto::plugin::{Options, RegisterRequest};
 use super::rival;
-use crate::agent::state::{Link, Readiness, State};
+use crate::agent::state::{Link, Mode, Readiness, State};
 use crate::agent::{Agent, cdi};
 use crate::api::key::digest;
 
@@ -58,7 +58,7 @@ fn is_warm(state: &State) -> bool {
 async fn keep_registered(agent: Arc<Agent>, resource: String) {
     let mut last_error = String::new();
     loop {
-        agent.until(|state| !state.is_contested(&resource)).await;
+        agent.until(|state| state.rival_for(&resource).is_none() && state.mode != Mode::Leaving).await;
         let session = watch::Sender::new(Session::default());
         let why = match serve(&agent, &resource, &session).await {
             Ok(why) => why.to_owned(),
@@ -84,7 +84,7 @@ async fn serve(agent: &Arc<Agent>, resource: &str, session: &watch::Sender<Sessi
     // A starting kubelet wipes the folder before it listens, so the plugin's socket is made after this.
     let kubelet = super::connect(super::registration_socket(kubelet_dir), DEADLINE).await?;
     let turn = rival::look(agent).await;
-    if agent.state.borrow().is_contested(resource) {
+    if agent.state.borrow().rival_for(resource).is_some() {
         bail!("another plugin serves it");
     }
     set_link(agent, resource, Link::Registering);
@@ -130,6 +130,8 @@ async fn serve(agent: &Arc<Agent>, resource: &str, session: &watch::Sender<Sessi
         });
         Ok(tokio::select! {
             _ = streams.wait_for(|session| session.streams == 0) => "the kubelet hung up",
+            // At once, so that the hang-up comes before the vendor's plugin registers and cannot take it along.
+            () = agent.until(|state| state.mode == Mode::Leaving) => "the node is leaving",
             () = wiped => "the socket was removed",
             () = rival_left => "another plugin came and went",
             () = outdated => "the kubelet's view is out of date",

@@ -28,7 +28,7 @@ pub type Sightings = BTreeMap<Vendor, (String, Instant)>;
 
 /// The rivals' sockets, by the vendor whose devices they serve. `ours` are the resources that this agent has registered.
 pub async fn find(kubelet_dir: &Path, devices: &[Device], ours: &[String]) -> BTreeMap<Vendor, String> {
-    let (mut rivals, mut strangers) = (BTreeMap::new(), Vec::new());
+    let (mut rivals, mut nvidia, mut strangers) = (BTreeMap::new(), Vec::new(), Vec::new());
     for entry in std::fs::read_dir(super::plugin_dir(kubelet_dir)).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         if name == "kubelet.sock" || name.starts_with(SOCKET_PREFIX) || UnixStream::connect(entry.path()).await.is_err()
@@ -36,11 +36,13 @@ pub async fn find(kubelet_dir: &Path, devices: &[Device], ours: &[String]) -> BT
             continue;
         }
         match name {
-            _ if name.starts_with("nvidia-gpu") || name == "nvidia.sock" => _ = rivals.insert(Vendor::Nvidia, name),
+            _ if name.starts_with("nvidia-gpu") || name == "nvidia.sock" => nvidia.push(name),
             _ if name.contains("habana") => _ = rivals.insert(Vendor::Intel, name),
             _ => strangers.push(name),
         }
     }
+    nvidia.sort();
+    rivals.extend((!nvidia.is_empty()).then(|| (Vendor::Nvidia, nvidia.join(" and "))));
     // A plugin under any other name shows by its devices, which the kubelet lists only while it is connected.
     let is_ours = |device: &Device| ours.iter().any(|name| name == device.vendor.whole_resource());
     if !strangers.is_empty() && !devices.iter().all(is_ours) {

@@ -17,6 +17,7 @@ use super::Agent;
 use super::devices::ComputeMode;
 use super::kubelet::pod_resources;
 use super::ledger::device_of;
+use super::pods::Stage;
 use super::state::{GpuActivity, GpuRecord, Mode, Readiness, State};
 use crate::api::node_devices::Vendor;
 use crate::keeper::protocol::Request;
@@ -26,7 +27,8 @@ use crate::model::sharing::{Limits, Split};
 const WATCH: Duration = Duration::from_millis(500);
 /// How often the daemon itself is asked. Each time it logs several lines.
 const PROBE: Duration = Duration::from_secs(10);
-const FAILED_PROBES_BEFORE_RESTART: u32 = 3;
+/// How long a running daemon may fail its probes before it is restarted. It doubles with each restart.
+const PATIENCE: Duration = Duration::from_secs(15);
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_mins(5);
 /// The kubelet gives PreStartContainer 30 s.
@@ -48,7 +50,9 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     let leftovers = state.has_leftovers(gpu);
     let failed = state.activity.get(gpu).and_then(|activity| activity.failure.as_ref());
     let wanted = state.pending_split(gpu).or_else(|| leftovers.then(|| state.split(gpu).cloned()))?;
-    if failed.is_some_and(|(split, _)| *split == wanted) && !may_retry {
+    // Each try takes the GPU off offer, so none is repeated under a pod that is about to be admitted.
+    let admitting = || state.pods.values().any(|pod| pod.stage == Stage::Bound && !pod.claims.is_empty());
+    if failed.is_some_and(|(split, _)| *split == wanted) && (!may_retry || admitting()) {
         return None;
     }
     // Holders that fit the new split can stay: pods from an earlier plugin's time slicing, or from a daemon whose record was lost.
@@ -57,6 +61,7 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
             .as_ref()
             .is_some_and(|split| split.mps.is_some() == leftovers && state.holders_fit(device, Some(split)));
     let free_to_act = state.ledger_synced
+        && state.pods_synced
         && state.spec.is_some()
         && state.rivals.is_some()
         && (wanted.is_none() || state.rival(Vendor::Nvidia).is_none());
@@ -119,6 +124,14 @@ fn set_activity(gpu: &Gpu, edit: impl FnOnce(&mut GpuActivity)) {
 /// Ends in the new split or in the old one. False when it ends in the old one.
 async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
     let (agent, id) = (&gpu.agent, &gpu.id);
+    // A missing keeper or program is found with the GPU still on offer.
+    if let Some(limits) = wanted.as_ref().and_then(Split::daemon_limits)
+        && let Err(error) = gpu.folders.daemon(&agent.keeper, id, limits).await
+    {
+        tracing::warn!("{id}: cannot change its sharing: {error:#}");
+        set_activity(gpu, |activity| activity.failure = Some((wanted, format!("{error:#}"))));
+        return false;
+    }
     // The ledger can be seconds old, and another plugin may have given the GPU out since.
     _ = pod_resources::sync(agent).await;
     // From this step on Allocate refuses the GPU, so it stays idle.
@@ -140,7 +153,9 @@ async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
     if let Err(error) = gpu.converge(wanted.as_ref()).await.and_then(|()| commit(&wanted)) {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
         failure = Some((wanted, format!("{error:#}")));
-        if let Err(error) = gpu.converge(old.as_ref()).await {
+        // A daemon that was being adopted has clients, and must be left as it is.
+        let in_use = agent.state.borrow().ledger.on(id).next().is_some();
+        if !in_use && let Err(error) = gpu.converge(old.as_ref()).await {
             tracing::error!("{id}: cannot go back to how it was shared: {error:#}");
             daemon = Readiness::Failing(format!("{error:#}"));
         }
@@ -161,7 +176,9 @@ async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
 struct Probe {
     /// The process whose limits were last read back, and when.
     verified: Option<(u32, Instant)>,
-    failures: u32,
+    /// The process that is failing its probes, and since when.
+    failing: Option<(u32, Instant)>,
+    restarts: u32,
 }
 
 impl Probe {
@@ -182,12 +199,21 @@ impl Probe {
             Some(_) => gpu.folders.enforce(keeper, limits).await,
             None => gpu.start_mps(limits).await,
         };
-        self.failures = if result.is_ok() || pid.is_none() { 0 } else { self.failures + 1 };
-        if self.failures >= FAILED_PROBES_BEFORE_RESTART {
+        let since = |pid| self.failing.filter(|(failing, _)| *failing == pid).unwrap_or((pid, Instant::now()));
+        self.failing = pid.filter(|_| result.is_err()).map(since);
+        if self.failing.is_some_and(|(_, since)| since.elapsed() > PATIENCE * (1 << self.restarts.min(4))) {
             tracing::warn!("{}: restarting its MPS daemon, which fails its probes", gpu.id);
-            self.failures = 0;
+            self.restarts += 1;
             _ = keeper.ask(Request::Restart { name: gpu.daemon_name.clone() }).await;
         }
+        // A reset of the GPU puts its compute mode back to the default.
+        let result = match result {
+            Ok(()) => {
+                self.restarts = 0;
+                gpu.make_exclusive().await
+            }
+            failed => failed,
+        };
         self.verified = pid.filter(|_| result.is_ok()).map(|pid| (pid, Instant::now()));
         result.map_or_else(|error| Readiness::Failing(format!("{error:#}")), |()| Readiness::Ready)
     }

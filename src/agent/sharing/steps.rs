@@ -50,16 +50,9 @@ impl Gpu {
 
     pub async fn start_mps(&self, limits: Limits) -> anyhow::Result<()> {
         let (keeper, options) = (&self.agent.keeper, &self.agent.options);
-        // This finds a missing keeper or program before anything is changed.
         let daemon = self.folders.daemon(keeper, &self.id, limits).await?;
-        let mut original_mode = self.record().original_mode;
-        if options.set_compute_mode && original_mode.is_none() {
-            original_mode = Some(self.compute_mode(None).await.context("cannot read the compute mode")?);
-        }
-        self.store(|record| (record.touched, record.original_mode) = (true, original_mode))?;
-        if options.set_compute_mode {
-            self.compute_mode(Some(ComputeMode::ExclusiveProcess)).await.context("cannot set the compute mode")?;
-        }
+        self.store(|record| record.touched = true)?;
+        self.make_exclusive().await?;
         self.folders.make(options.mount_shm, options.node.sysfs_root.join("fs/selinux/enforce").exists())?;
         let in_use = self.agent.state.borrow().ledger.on(&self.id).next().is_some();
         if !in_use || keeper.status(&self.daemon_name).await?.is_none() {
@@ -80,6 +73,17 @@ impl Gpu {
             }
             sleep(START_POLL).await;
         }
+    }
+
+    pub async fn make_exclusive(&self) -> anyhow::Result<()> {
+        if !self.agent.options.set_compute_mode {
+            return Ok(());
+        }
+        if self.record().original_mode.is_none() {
+            let original = self.compute_mode(None).await.context("cannot read the compute mode")?;
+            self.store(|record| record.original_mode = Some(original))?;
+        }
+        self.compute_mode(Some(ComputeMode::ExclusiveProcess)).await.map(drop).context("cannot set the compute mode")
     }
 
     /// Tries every step, whichever fails.
