@@ -1,6 +1,6 @@
 E2E := $(or $(CARGO_TARGET_DIR),target)/debug/oarlock-e2e
 
-.PHONY: demo test lint unit cluster bench crds build
+.PHONY: demo test lint unit cluster bench differential crds build
 
 demo: build
 	@$(E2E) demo $(if $(STAY),--stay)
@@ -19,6 +19,9 @@ cluster: build
 	$(E2E) demo > /dev/null
 	$(E2E) simulated
 	$(E2E) real
+
+differential: build
+	$(E2E) differential
 
 bench:
 	cargo build --workspace --release --locked

@@ -211,6 +211,41 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              reservation:
+                description: Room that Oarlock keeps for the gang. Other schedulers cannot see it.
+                nullable: true
+                properties:
+                  nodeCount:
+                    description: How many nodes the room is on.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0.0
+                    type: integer
+                  nodes:
+                    description: The first 100 of them.
+                    items:
+                      type: string
+                    type: array
+                  reason:
+                    description: |-
+                      Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
+                      Starting: some members are bound, and the Bindings of the rest are being tried again.
+                    enum:
+                    - Waited
+                    - Preemption
+                    - Volumes
+                    - Starting
+                    type: string
+                  until:
+                    description: When the room is given up if the gang has not started.
+                    format: date-time
+                    type: string
+                required:
+                - nodeCount
+                - nodes
+                - reason
+                - until
+                type: object
               running:
                 default: 0
                 description: Members that are running.

@@ -11,6 +11,13 @@ rules:
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 # It patches only labels, and its record of them.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+# What the scheduler must honour. It patches a claim or a volume to bind the two.
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch, patch]}
+- {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments], verbs: [list, watch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+- {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+- {apiGroups: [scheduling.x-k8s.io], resources: [podgroups/status], verbs: [patch]}
 # For the size of a gang with `min-member: all`.
 - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
 - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}

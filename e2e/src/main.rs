@@ -24,7 +24,14 @@ enum Verb {
     Simulated { filter: Option<String> },
     /// Run the scenarios that use real kubelets, which need root.
     Real { filter: Option<String> },
-    /// Measure the agent.
+    /// Compare Oarlock with kube-scheduler on generated cases.
+    Differential {
+        #[arg(long, default_value_t = 0)]
+        first_seed: u64,
+        #[arg(long, default_value_t = 2000)]
+        cases: u64,
+    },
+    /// Measure the agent and the scheduler.
     Bench,
     /// Act as another device plugin, on a real node.
     #[command(hide = true)]
@@ -67,6 +74,9 @@ fn run(verb: Verb) -> Result<bool> {
         Verb::Demo { stay } => demo::run(&dir, stay).map(|()| true),
         Verb::Simulated { filter } => scenarios::run_simulated(&dir, filter),
         Verb::Real { filter } => scenarios::run_real(&dir, filter),
+        Verb::Differential { first_seed, cases } => {
+            scenarios::differential::run(&dir, first_seed, cases).map(|()| true)
+        }
         Verb::Bench => bench::run(&dir).map(|()| true),
         Verb::Rival { .. } => Ok(false),
     }

@@ -169,7 +169,7 @@ impl State {
             match extent {
                 Some(Extent::Hidden) => continue,
                 Some(Extent::Withdrawn) => {
-                    ids = held.iter().filter(|id| device_of(id) == device.id).map(|&id| id.clone()).collect()
+                    ids = held.iter().filter(|id| device_of(id) == device.id).map(|&id| id.clone()).collect();
                 }
                 Some(Extent::Down) | None => {}
             }

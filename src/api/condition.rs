@@ -21,6 +21,8 @@ pub enum Reason {
     Queued,
     Unschedulable,
     WaitingForMembers,
+    WaitingForVolumes,
+    Preempting,
     PodGroupMissing,
     InvalidGang,
     InvalidRequest,
@@ -66,6 +68,17 @@ pub struct Cause {
     pub message: String,
 }
 
+impl Cause {
+    /// Whether two differ at most in their counts of nodes, which move with every pod in a busy cluster.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let gist = |message: &str| {
+            let (members, nodes) = message.split_once("; of ").unwrap_or((message, ""));
+            (members.to_owned(), nodes.split(' ').filter(|word| word.parse::<u32>().is_err()).collect::<String>())
+        };
+        self.reason == other.reason && gist(&self.message) == gist(&other.message)
+    }
+}
+
 impl Reason {
     pub fn because(self, message: impl Into<String>) -> Cause {
         let mut message: String = message.into();
@@ -108,4 +121,20 @@ pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition
 
 pub fn is_true(conditions: &[Condition], kind: &str) -> bool {
     find(conditions, kind).is_some_and(|condition| condition.status == "True")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Reason;
+
+    #[test]
+    fn counts_of_nodes_are_no_change_of_cause() {
+        let old = Reason::Unschedulable.because("1 of 4 members fit; of 9 nodes, 9 lack cpu");
+        let same = |text: &str| old.is_same_as(&Reason::Unschedulable.because(text));
+        assert!(same("1 of 4 members fit; of 10 nodes, 10 lack cpu"));
+        assert!(
+            !same("2 of 4 members fit; of 9 nodes, 9 lack cpu")
+                && !same("1 of 4 members fit; of 9 nodes, 9 lack memory")
+        );
+    }
 }

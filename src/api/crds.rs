@@ -5,7 +5,7 @@ use std::path::Path;
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::{compute_domain, node_devices, pod_group, sharing_policy};
+use super::{compute_domain, coscheduling, node_devices, pod_group, sharing_policy};
 
 /// Kubernetes has no unsigned formats, and must refuse what the types could not read back.
 fn portable(schema: &mut Value) {
@@ -37,8 +37,9 @@ fn the_crd_files_match_the_types() {
         pod_group::PodGroup::crd(),
         sharing_policy::SharingPolicy::crd(),
     ];
-    for crd in crds {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("crds/{}.yaml", crd.spec.names.plural));
+    let optional = ("config/coscheduling", coscheduling::ForeignGroup::crd());
+    for (folder, crd) in crds.into_iter().map(|crd| ("crds", crd)).chain([optional]) {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("{folder}/{}.yaml", crd.spec.names.plural));
         let mut value = serde_json::to_value(crd).unwrap();
         portable(&mut value);
         let text = format!("# Generated from src/api by `make crds`.\n{}", serde_saphyr::to_string(&value).unwrap());

@@ -2,6 +2,7 @@
 
 pub mod compute_domain;
 pub mod condition;
+pub mod coscheduling;
 #[cfg(test)]
 mod crds;
 pub mod key;

@@ -19,6 +19,13 @@ pub mod label {
     pub const COMPUTE_DOMAIN: &str = "oarlock.dev/compute-domain";
     /// Marks an object that Oarlock made from pods, and deletes after them.
     pub const DERIVED: &str = "oarlock.dev/derived";
+    /// A LeaderWorkerSet's comes first, since its pods have a StatefulSet's too.
+    pub const RANKS: [&str; 4] = [
+        "leaderworkerset.sigs.k8s.io/worker-index",
+        "batch.kubernetes.io/job-completion-index",
+        "training.kubeflow.org/replica-index",
+        "apps.kubernetes.io/pod-index",
+    ];
     pub const COSCHEDULING_GROUP: &str = "scheduling.x-k8s.io/pod-group";
     pub const LEADER_WORKER_GROUP: &str = "leaderworkerset.sigs.k8s.io/group-key";
 }

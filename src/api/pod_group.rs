@@ -1,6 +1,7 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
+use k8s_openapi::jiff::Timestamp;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -117,6 +118,9 @@ pub struct PodGroupStatus {
     /// The last attempt that bound the whole gang. Its members are never rolled back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_attempt: Option<String>,
+    /// Room that Oarlock keeps for the gang. Other schedulers cannot see it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<Reservation>,
     /// Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
@@ -131,4 +135,40 @@ pub enum Phase {
     Running,
     Finished,
     Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Reservation {
+    /// Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
+    /// Starting: some members are bound, and the Bindings of the rest are being tried again.
+    pub reason: ReservationReason,
+    /// When the room is given up if the gang has not started.
+    pub until: Time,
+    /// How many nodes the room is on.
+    pub node_count: u32,
+    /// The first 100 of them.
+    pub nodes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ReservationReason {
+    Waited,
+    Preemption,
+    Volumes,
+    Starting,
+}
+
+impl Reservation {
+    pub fn new<'a>(reason: ReservationReason, nodes: impl Iterator<Item = &'a String>, until: Timestamp) -> Self {
+        let nodes: BTreeSet<_> = nodes.collect();
+        // The API server keeps whole seconds.
+        let until = Time(Timestamp::from_second(until.as_second()).unwrap_or(until));
+        Self {
+            reason,
+            until,
+            node_count: nodes.len().try_into().unwrap_or(u32::MAX),
+            nodes: nodes.into_iter().take(100).cloned().collect(),
+        }
+    }
 }

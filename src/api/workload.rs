@@ -27,11 +27,20 @@ pub enum Membership {
     Invalid(String),
 }
 
-/// A derived PodGroup's spec. With `size_of`, `minMember` is the size of the owner with that UID.
+/// A derived PodGroup's spec, and where the part of it that the pod does not give comes from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Template {
     pub spec: PodGroupSpec,
-    pub size_of: Option<String>,
+    pub size: Size,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Size {
+    Given,
+    /// That of the owner with this UID.
+    OfOwner(String),
+    /// That of the `scheduling.x-k8s.io` PodGroup of this name, with its other fields.
+    OfForeignGroup(String),
 }
 
 pub fn annotation<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
@@ -52,20 +61,20 @@ pub fn comma_list(text: &str) -> Vec<String> {
 
 pub fn membership(meta: &ObjectMeta) -> Membership {
     let key = |name: &str| Key::new(meta.namespace.as_deref().unwrap_or_default(), name);
-    if let Some(size) = annotation(meta, annotation::MIN_MEMBER) {
-        return match group_name(meta).and_then(|name| Ok((name, template(meta, size)?))) {
-            Ok((name, template)) => Membership::Derived(key(&name), Box::new(template)),
-            Err(why) => Membership::Invalid(why),
-        };
+    let derive = |size: Result<(u32, Size), String>| match group_name(meta)
+        .and_then(|name| Ok((name, template(meta, size?)?)))
+    {
+        Ok((name, template)) => Membership::Derived(key(&name), Box::new(template)),
+        Err(why) => Membership::Invalid(why),
+    };
+    if let Some(text) = annotation(meta, annotation::MIN_MEMBER) {
+        return derive(size(meta, text));
     }
     if let Some(name) = label(meta, label::POD_GROUP) {
         return Membership::Named(key(name));
     }
-    if label(meta, label::COSCHEDULING_GROUP).is_some() {
-        return Membership::Invalid(format!(
-            "scheduling.x-k8s.io PodGroups are not read yet: add the annotation {} to these pods",
-            annotation::MIN_MEMBER
-        ));
+    if let Some(name) = label(meta, label::COSCHEDULING_GROUP) {
+        return derive(Ok((0, Size::OfForeignGroup(name.into()))));
     }
     let constraints = [annotation::TOPOLOGY_REQUIRED, annotation::TOPOLOGY_SEGMENT];
     match constraints.into_iter().find(|key| annotation(meta, key).is_some()) {
@@ -89,8 +98,21 @@ fn group_label(meta: &ObjectMeta) -> Option<(&'static str, &str)> {
     [label::POD_GROUP, label::COSCHEDULING_GROUP].into_iter().find_map(|key| Some((key, label(meta, key)?)))
 }
 
+fn by_label(key: &str, value: &str) -> String {
+    derived_name(value, &format!("{key}={value}"))
+}
+
+/// The PodGroup that is derived from this `scheduling.x-k8s.io` one.
+pub fn derived_from_foreign(foreign: &Key) -> Key {
+    Key::new(&foreign.namespace, &by_label(label::COSCHEDULING_GROUP, &foreign.name))
+}
+
+/// The pod's place among its gang's members, where its controller gives it one.
+pub fn rank(meta: &ObjectMeta) -> Option<u32> {
+    label::RANKS.into_iter().find_map(|key| label(meta, key)?.parse().ok())
+}
+
 fn group_name(meta: &ObjectMeta) -> Result<String, String> {
-    let by_label = |key: &str, value: &str| derived_name(value, &format!("{key}={value}"));
     if let Some((key, value)) = group_label(meta) {
         return Ok(by_label(key, value));
     }
@@ -122,21 +144,26 @@ fn derived_name(hint: &str, identity: &str) -> String {
     format!("{}-{}", hint.trim_matches('-'), digest(identity)).trim_start_matches('-').into()
 }
 
-fn template(meta: &ObjectMeta, size: &str) -> Result<Template, String> {
-    let bad =
-        |key: &str, value: &str, expected: &str| format!("the annotation {key} is {value:?}; it must be {expected}");
-    let count = |text: &str| text.trim().parse::<i32>().ok().filter(|n| *n > 0).map(i32::unsigned_abs);
-    let (min_member, size_of) = match (size, annotation(meta, annotation::LEADER_WORKER_SIZE)) {
-        ("all", Some(size)) => {
-            (count(size).ok_or_else(|| bad(annotation::LEADER_WORKER_SIZE, size, "a number"))?, None)
-        }
-        ("all", None) => {
-            let owner = controller_uid(meta)
-                .ok_or_else(|| bad(annotation::MIN_MEMBER, size, "a number on a pod with no owner"))?;
-            (0, Some(owner.to_owned()))
-        }
-        _ => (count(size).ok_or_else(|| bad(annotation::MIN_MEMBER, size, "`all` or a number from 1"))?, None),
-    };
+fn bad(key: &str, value: &str, expected: &str) -> String {
+    format!("the annotation {key} is {value:?}; it must be {expected}")
+}
+
+fn count(text: &str) -> Option<u32> {
+    text.trim().parse::<i32>().ok().filter(|n| *n > 0).map(i32::unsigned_abs)
+}
+
+fn size(meta: &ObjectMeta, text: &str) -> Result<(u32, Size), String> {
+    let given =
+        |key, text, expected| count(text).map(|size| (size, Size::Given)).ok_or_else(|| bad(key, text, expected));
+    match (text, annotation(meta, annotation::LEADER_WORKER_SIZE), controller_uid(meta)) {
+        ("all", Some(size), _) => given(annotation::LEADER_WORKER_SIZE, size, "a number"),
+        ("all", None, Some(owner)) => Ok((0, Size::OfOwner(owner.into()))),
+        ("all", None, None) => Err(bad(annotation::MIN_MEMBER, text, "a number on a pod with no owner")),
+        _ => given(annotation::MIN_MEMBER, text, "`all` or a number from 1"),
+    }
+}
+
+fn template(meta: &ObjectMeta, (min_member, size): (u32, Size)) -> Result<Template, String> {
     let label_key = |key: &str, value: &str| match value.len() {
         1..=317 => Ok(value.to_owned()),
         _ => Err(bad(key, value, "a node label's key")),
@@ -170,10 +197,7 @@ fn template(meta: &ObjectMeta, size: &str) -> Result<Template, String> {
         Some(other) => return Err(bad(annotation::ON_MEMBER_LOSS, other, "Wait or Evict")),
     };
     let topology = (topology != Topology::default()).then_some(topology);
-    Ok(Template {
-        spec: PodGroupSpec { min_member, topology, placement, on_member_loss, ..Default::default() },
-        size_of,
-    })
+    Ok(Template { spec: PodGroupSpec { min_member, topology, placement, on_member_loss, ..Default::default() }, size })
 }
 
 /// One try at starting a gang. The start is whole once `size` pods carry its `id`.
@@ -237,7 +261,7 @@ mod tests {
         let all = json!({annotation::MIN_MEMBER: "all"});
         let (first, template) = derived(&meta("1", &json!({}), &all));
         assert!(first.name.starts_with("train-1-"));
-        assert_eq!(template.size_of.as_deref(), Some("1"));
+        assert_eq!(template.size, Size::OfOwner("1".into()));
         assert_ne!(first, derived(&meta("2", &json!({}), &all)).0);
         assert_eq!(domain(&meta("1", &json!({}), &all)), Link { key: first, derived: true });
     }

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use anyhow::anyhow;
 use kube::Client;
@@ -29,9 +28,8 @@ pub struct Options {
     /// The values of schedulerName that Oarlock answers to.
     #[arg(long, env = "OARLOCK_SCHEDULER_NAMES", value_delimiter = ',', default_value = "oarlock")]
     scheduler_names: Vec<String>,
-    /// The cap on a gang's scheduleTimeoutSeconds.
-    #[arg(long, env = "OARLOCK_MAX_SCHEDULE_TIMEOUT_SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
-    max_schedule_timeout_seconds: u32,
+    #[command(flatten)]
+    scheduling: scheduler::Settings,
     /// The most nodes of one clique that a domain can have.
     #[arg(long, env = "OARLOCK_CLIQUE_SIZE", default_value_t = 18, value_parser = clap::value_parser!(u32).range(1..=1024))]
     clique_size: u32,
@@ -109,8 +107,8 @@ async fn start(
 ) {
     let cluster = Arc::new(Cluster::default());
     let stores = cluster::feed(&client, &cluster, options.scheduler_names.clone(), tasks).await;
-    let max_timeout = Duration::from_secs(options.max_schedule_timeout_seconds.into());
-    tasks.spawn(Scheduler::new(client.clone(), Arc::clone(&cluster), metrics.0, max_timeout).run());
+
+    tasks.spawn(Scheduler::new(client.clone(), Arc::clone(&cluster), metrics.0, options.scheduling).run());
     tasks.spawn(scheduler::report::run(client.clone(), Arc::clone(&cluster)));
     if options.manage_daemonsets {
         let settings = daemon_sets::Settings {

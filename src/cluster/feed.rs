@@ -6,7 +6,10 @@ use std::sync::Arc;
 use futures::StreamExt;
 use k8s_openapi::api::apps::v1::{ReplicaSet, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, VolumeAttachment};
+use kube::api::ListParams;
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::Event;
 use kube::{Api, Client};
@@ -18,12 +21,17 @@ use super::gang::GroupEntry;
 use super::index::{DomainEntry, Index};
 use super::node::NodeObject;
 use super::pod::PodEntry;
+use super::storage::{ClaimEntry, VolumeEntry};
 use crate::api::compute_domain::ComputeDomain;
+use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::api::sharing_policy::SharingPolicy;
+use crate::client::call;
 use crate::client::watch::{self, Change, Watchable};
+
+const CRD_POLL: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// Oarlock's own objects, whole, for their controllers.
 pub struct Stores {
@@ -50,6 +58,18 @@ pub async fn feed(
     });
     feed.owners(|set: StatefulSet| set.spec.replicas);
     feed.owners(|set: ReplicaSet| set.spec.replicas);
+    feed.table(|index| &mut index.namespaces, |namespace: Namespace| namespace.metadata.labels);
+    feed.table(
+        |index| &mut index.budgets,
+        |budget: PodDisruptionBudget| {
+            Some((
+                budget.spec?.selector?,
+                budget.status.and_then(|status| status.disruptions_allowed?.try_into().ok()).unwrap_or(0),
+            ))
+        },
+    );
+    feed.storage();
+    feed.foreign_groups().await;
     let stores = Stores {
         groups: feed.store(|index, key, group| index.set_group(key, group.as_ref().map(GroupEntry::of))),
         domains: feed.store(|index, key, domain| index.set_domain(key, domain.as_ref().map(DomainEntry::of))),
@@ -81,6 +101,60 @@ impl Feed<'_> {
             }
             std::future::ready(())
         }));
+    }
+
+    fn table<K: Watchable, T: PartialEq + 'static>(
+        &mut self,
+        table: fn(&mut Index) -> &mut HashMap<Key, T>,
+        keep: fn(K) -> Option<T>,
+    ) {
+        self.watch(move |index, key, object| index.put(table, key, object.and_then(keep)));
+    }
+
+    fn storage(&mut self) {
+        self.table(|index| &mut index.storage.claims, |claim| Some(ClaimEntry::of(claim)));
+        self.table(|index| &mut index.storage.volumes, |volume| Some(VolumeEntry::of(volume)));
+        self.table(|index| &mut index.storage.classes, Some);
+        self.table(|index| &mut index.storage.capacities, Some);
+        self.table(|index| &mut index.storage.drivers, |driver: CSIDriver| driver.spec.storage_capacity);
+        self.table(
+            |index| &mut index.storage.limits,
+            |node: CSINode| {
+                Some(
+                    node.spec
+                        .drivers
+                        .into_iter()
+                        .filter_map(|driver| Some((driver.name, driver.allocatable?.count?.try_into().ok()?)))
+                        .collect(),
+                )
+            },
+        );
+        self.table(
+            |index| &mut index.storage.attachments,
+            |attachment: VolumeAttachment| {
+                Some((attachment.spec.node_name, Key::new("", &attachment.spec.source.persistent_volume_name?)))
+            },
+        );
+    }
+
+    /// Their CRD is optional, and may be installed at any time.
+    async fn foreign_groups(&mut self) {
+        let (client, cluster) = (self.client.clone(), Arc::clone(self.cluster));
+        let exists = async |client: &Client| {
+            call(Api::<ForeignGroup>::all(client.clone()).list_metadata(&ListParams::default().limit(1))).await.is_ok()
+        };
+        if exists(&client).await {
+            return self.watch(Index::set_foreign_group);
+        }
+        self.tasks.spawn(async move {
+            while !exists(&client).await {
+                tokio::time::sleep(CRD_POLL).await;
+            }
+            let mut tasks = JoinSet::new();
+            Feed { client: &client, cluster: &cluster, tasks: &mut tasks, synced: Vec::new() }
+                .watch(Index::set_foreign_group);
+            tasks.join_next().await;
+        });
     }
 
     fn owners<K: Watchable>(&mut self, size: fn(K) -> Option<i32>) {

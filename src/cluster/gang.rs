@@ -7,11 +7,11 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::index::Index;
 use super::pod::{PodEntry, PodPhase};
-use crate::api::condition::{Cause, Reason};
+use crate::api::condition::{self, Cause, DEGRADED, Reason};
 use crate::api::key::Key;
 use crate::api::names::annotation;
-use crate::api::pod_group::{PodGroup, PodGroupSpec};
-use crate::api::workload::{Attempt, Membership};
+use crate::api::pod_group::{PodGroup, PodGroupSpec, Reservation};
+use crate::api::workload::{Attempt, Membership, Size, Template};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum GangId {
@@ -37,6 +37,13 @@ pub struct GangEntry {
     pub verdict: Option<Cause>,
     /// Covers the time until the PodGroup's status records it.
     pub started_attempt: Option<String>,
+    /// Its minMember when it was last whole.
+    pub whole_size: Option<usize>,
+    /// Since when a started gang has lacked a member.
+    pub short_since: Option<Timestamp>,
+    pub reservation: Option<Reservation>,
+    /// It reserves and preempts nothing before then.
+    pub calm_until: Option<Timestamp>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -44,6 +51,7 @@ pub struct GroupEntry {
     pub spec: PodGroupSpec,
     pub queued_at: Option<Timestamp>,
     pub started_attempt: Option<String>,
+    pub degraded_since: Option<Timestamp>,
     pub deleting: bool,
 }
 
@@ -54,6 +62,10 @@ impl GroupEntry {
             spec: group.spec.clone(),
             queued_at: status.and_then(|status| Some(status.queued_at.as_ref()?.0)),
             started_attempt: status.and_then(|status| status.started_attempt.clone()),
+            degraded_since: status
+                .and_then(|status| condition::find(&status.conditions, DEGRADED))
+                .filter(|degraded| degraded.status == "True")
+                .map(|degraded| degraded.last_transition_time.0),
             deleting: group.metadata.deletion_timestamp.is_some(),
         }
     }
@@ -79,7 +91,21 @@ pub struct Census<'a> {
 impl Census<'_> {
     /// How many more members it takes to reach `minMember`.
     pub fn missing(&self, spec: &PodGroupSpec) -> usize {
-        (spec.min_member as usize).saturating_sub(self.live.len() + self.done)
+        let min = (spec.min_member as usize).max(1);
+        if let Some(attempt) = self.half_started {
+            let holds = |pod: &PodEntry| pod.phase == PodPhase::Succeeded || !(pod.finished() || pod.terminating);
+            let own =
+                self.all.iter().filter(|(_, pod)| holds(pod) && pod.attempt().is_some_and(|own| own.id == attempt.id));
+            return attempt.size.min(min).saturating_sub(own.count());
+        }
+        match self.pending.first() {
+            // Enough for a whole gang have succeeded, so these are its next wave. An owner may make a smaller last one.
+            Some((_, pod)) if self.live.is_empty() && self.done >= min && pod.owner.is_some() => {
+                min.min(self.pending.len())
+            }
+            Some(_) if self.live.is_empty() => min - self.done % min,
+            _ => min.saturating_sub(self.live.len() + self.done),
+        }
     }
 }
 
@@ -99,8 +125,10 @@ impl Index {
 
         // A hand-written group can outlast a Job, whose successes say nothing about the next one.
         let owners: BTreeSet<_> = live.iter().chain(&pending).map(|(_, pod)| &pod.owner).collect();
-        let done =
-            all.iter().filter(|(_, pod)| pod.phase == PodPhase::Succeeded && owners.contains(&pod.owner)).count();
+        let attempts: BTreeSet<_> = live.iter().filter_map(|(_, pod)| Some(&pod.attempt()?.id)).collect();
+        let of_this_run =
+            |pod: &PodEntry| owners.contains(&pod.owner) || pod.attempt().is_some_and(|own| attempts.contains(&own.id));
+        let done = all.iter().filter(|(_, pod)| pod.phase == PodPhase::Succeeded && of_this_run(pod)).count();
 
         let mut bound: HashMap<&str, usize> = HashMap::new();
         for attempt in all.iter().filter_map(|(_, pod)| pod.bound()?.attempt.as_ref()) {
@@ -111,10 +139,61 @@ impl Index {
         let whole = |attempt: &&Attempt| {
             recorded.contains(&Some(&attempt.id)) || bound.get(&*attempt.id).is_some_and(|bound| *bound >= attempt.size)
         };
-        let attempts = || live.iter().filter_map(|(_, pod)| pod.placed.as_ref()?.attempt.as_ref());
+        let attempts = || live.iter().filter_map(|(_, pod)| pod.attempt());
         let started = attempts().find(whole);
         let half_started = attempts().next().filter(|_| started.is_none());
         Census { all, pending, live, done, started, half_started }
+    }
+
+    /// Remembers that the gang is whole, so that losing a member later cannot look like half a start, and when it lost one.
+    pub fn note_members(&mut self, id: &GangId, now: Timestamp) {
+        let census = self.census(id);
+        let spec = self.spec(id, &census).ok();
+        let min = spec.as_ref().map_or(0, |spec| spec.min_member as usize);
+        let whole = spec.is_some_and(|spec| census.missing(&spec) == 0)
+            && census.live.iter().all(|(_, pod)| pod.bound().is_some());
+        // Lowering minMember can finish a start.
+        let started = census.started.or(census.half_started.filter(|_| whole)).map(|attempt| attempt.id.clone());
+        let present = census.live.len() + census.done;
+        let recorded = self.group(id).and_then(|group| group.degraded_since);
+        if let Some(gang) = self.gangs.get_mut(id) {
+            // The status tells of a loss under the last leader, and is otherwise behind.
+            let inherited = recorded.filter(|_| gang.started_attempt.is_none());
+            // Raising minMember loses no member.
+            gang.whole_size = if whole { Some(min) } else { gang.whole_size };
+            let short = started.is_some() && present < min.min(gang.whole_size.unwrap_or(min));
+            gang.short_since = gang.short_since.or(inherited).or(Some(now)).filter(|_| short);
+            gang.started_attempt = started.or(gang.started_attempt.take());
+        }
+    }
+
+    fn fill_in(&self, key: &Key, Template { spec, size }: &Template) -> Result<PodGroupSpec, Cause> {
+        match size {
+            Size::Given => Ok(spec.clone()),
+            Size::OfOwner(owner) => {
+                let only = "is `all`, but the pod's owner is not a known Job, StatefulSet or ReplicaSet: give a number";
+                let size = self
+                    .owner_sizes
+                    .get(owner)
+                    .ok_or_else(|| Reason::InvalidGang.because(format!("{} {only}", annotation::MIN_MEMBER)))?;
+                Ok(PodGroupSpec { min_member: (*size).max(1), ..spec.clone() })
+            }
+            Size::OfForeignGroup(name) => {
+                let missing = || {
+                    Reason::PodGroupMissing.because(format!("the scheduling.x-k8s.io PodGroup {name} does not exist"))
+                };
+                let foreign = &self.foreign_groups.get(key).ok_or_else(missing)?.spec;
+                Ok(PodGroupSpec {
+                    min_member: foreign.min_member.unwrap_or(1).max(1).unsigned_abs(),
+                    min_resources: foreign.min_resources.clone().unwrap_or_default(),
+                    schedule_timeout_seconds: foreign
+                        .schedule_timeout_seconds
+                        .filter(|seconds| *seconds > 0)
+                        .map(i32::unsigned_abs),
+                    ..spec.clone()
+                })
+            }
+        }
     }
 
     /// What the gang asks for. A derived gang need not wait for its PodGroup to be written.
@@ -132,15 +211,7 @@ impl Index {
             Membership::Alone => Ok(PodGroupSpec { min_member: 1, ..PodGroupSpec::default() }),
             Membership::Invalid(why) => Err(Reason::InvalidGang.because(why)),
             Membership::Named(_) => named(),
-            Membership::Derived(_, template) => {
-                let Some(owner) = &template.size_of else { return Ok(template.spec.clone()) };
-                let size = self.owner_sizes.get(owner).ok_or_else(|| {
-                    let only =
-                        "is `all`, but the pod's owner is not a known Job, StatefulSet or ReplicaSet: give a number";
-                    Reason::InvalidGang.because(format!("{} {only}", annotation::MIN_MEMBER))
-                })?;
-                Ok(PodGroupSpec { min_member: (*size).max(1), ..template.spec.clone() })
-            }
+            Membership::Derived(key, template) => self.fill_in(key, template),
         };
         let agreed = spec(wish)?;
         match wishes.find(|(_, other)| *other != wish && spec(other).as_ref() != Ok(&agreed)) {

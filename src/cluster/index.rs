@@ -2,17 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::jiff::Timestamp;
 
 use super::gang::{GangEntry, GangId, GroupEntry};
 use super::node::{NodeEntry, NodeObject};
 use super::pod::{Placed, PodEntry};
+use super::storage::Storage;
 use crate::api::compute_domain::{ComputeDomain, Member};
 use crate::api::condition::Cause;
+use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
 use crate::api::sharing_policy::SharingPolicySpec;
-use crate::api::workload::GpuNote;
+use crate::api::workload::{self, GpuNote};
+use crate::model::constraints::Labels;
 use crate::model::node::{Room, Tenant};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +27,8 @@ pub enum Touched {
     Verdict(GangId),
     /// Something changed that could help any waiting gang.
     Room,
+    /// A pod was bound, which could help a gang that wants to be near it or to preempt it.
+    Neighbours,
     Domain(Key),
     Node(String),
     Policy(String),
@@ -65,6 +71,20 @@ pub struct Index {
     pub owner_sizes: HashMap<String, u32>,
     /// The pods on nodes that have required anti-affinity.
     pub repelling: BTreeSet<Key>,
+    /// The pods that room is kept for: nominated by another scheduler, or reserved by Oarlock.
+    pub expected: BTreeSet<Key>,
+    /// How many placed pods have each priority, among those that could be preempted.
+    pub priorities: BTreeMap<i32, usize>,
+    /// The one gang that reserves nodes because it has waited.
+    pub reserver: Option<GangId>,
+    /// `scheduling.x-k8s.io` groups, by the PodGroup that is derived from each.
+    pub foreign_groups: HashMap<Key, ForeignGroup>,
+    pub namespaces: HashMap<Key, Labels>,
+    /// Each disruption budget's selector, and how many pods it lets go now.
+    pub budgets: HashMap<Key, (LabelSelector, usize)>,
+    /// Pods whose eviction was refused, by UID, and until when they are not chosen again.
+    pub shielded: HashMap<String, Timestamp>,
+    pub storage: Storage,
     owner_gangs: HashMap<String, BTreeMap<GangId, usize>>,
     touched: Vec<Touched>,
 }
@@ -74,12 +94,34 @@ impl Index {
         std::mem::take(&mut self.touched)
     }
 
+    pub(super) fn touch(&mut self, touched: Touched) {
+        self.touched.push(touched);
+    }
+
+    /// Sets an entry of a table that any waiting gang may depend on.
+    pub fn put<T: PartialEq>(&mut self, table: fn(&mut Self) -> &mut HashMap<Key, T>, key: &Key, value: Option<T>) {
+        if table(self).get(key) != value.as_ref() {
+            table(self).remove(key);
+            table(self).extend(value.map(|value| (key.clone(), value)));
+            self.touched.push(Touched::Room);
+        }
+    }
+
+    pub fn set_foreign_group(&mut self, key: &Key, group: Option<ForeignGroup>) {
+        let derived = workload::derived_from_foreign(key);
+        self.foreign_groups.remove(&derived);
+        self.foreign_groups.extend(group.map(|group| (derived.clone(), group)));
+        self.touched.push(Touched::Gang(GangId::Group(derived)));
+    }
+
     /// Takes a pod from its watch.
     pub fn observe_pod(&mut self, key: &Key, mut pod: Option<PodEntry>) {
         if let Some((new, old)) = pod.as_mut().zip(self.pods.get(key)) {
-            // The watch can trail a Binding.
+            // The watch can trail a Binding or an eviction.
+            new.terminating |= old.terminating && new.uid == old.uid;
             if new.placed.is_none() && new.uid == old.uid {
                 new.placed.clone_from(&old.placed);
+                new.reserved = old.reserved.clone().filter(|_| !new.terminating);
             }
             if new == old {
                 self.touched.extend(new.gang(key).filter(|_| new.placed.is_none()).map(Touched::Verdict));
@@ -93,16 +135,23 @@ impl Index {
     /// Records what the scheduler did with a pod, unless the watch has already told the outcome.
     pub fn place(&mut self, key: &Key, uid: &str, placed: Option<Placed>) {
         if let Some(pod) = self.pods.get(key).filter(|pod| pod.uid == uid && pod.unbound.is_some()) {
-            self.set_pod(key, Some(PodEntry { placed, ..pod.clone() }));
+            self.set_pod(key, Some(PodEntry { placed, reserved: None, ..pod.clone() }));
         }
     }
 
-    fn set_pod(&mut self, key: &Key, pod: Option<PodEntry>) {
+    pub(super) fn set_pod(&mut self, key: &Key, pod: Option<PodEntry>) {
         let old = self.pods.remove(key);
         let room = |pod: &PodEntry| pod.occupies().map(|node| (node.to_owned(), pod.demand.requests.clone()));
         let (before, after) = (old.as_ref().and_then(room), pod.as_ref().and_then(room));
-        if before.is_some() && before != after {
+        let looks = |pod: &PodEntry| (pod.placed.is_some(), pod.terminating, pod.labels.clone());
+        let changed =
+            old.as_ref().zip(pod.as_ref()).is_some_and(|(old, new)| old.placed.is_some() && looks(old) != looks(new));
+        if before.is_some() && (before != after || changed) {
             self.touched.push(Touched::Room);
+        } else if pod.as_ref().is_some_and(|pod| pod.bound().is_some())
+            && old.as_ref().is_none_or(|old| old.bound().is_none())
+        {
+            self.touched.push(Touched::Neighbours);
         }
         for (entry, present) in [(&old, false), (&pod, true)] {
             if let Some(entry) = entry {
@@ -125,27 +174,27 @@ impl Index {
         let mark = |set: &mut BTreeSet<Key>| _ = if present { set.insert(key.clone()) } else { set.remove(key) };
         if let Some(node) = pod.occupies() {
             mark(&mut self.nodes.entry(node.into()).or_default().pods);
-            if !pod.repulsions.is_empty() {
+            if !pod.repelling.is_empty() {
                 mark(&mut self.repelling);
+            }
+            if pod.placed.is_none() {
+                mark(&mut self.expected);
+            } else if !pod.permanent {
+                tally(&mut self.priorities, pod.priority, present);
+            }
+            for claim in &pod.claims {
+                enlist(&mut self.storage.users, &claim.key, key, present);
             }
         }
         if let Some(domain) = &pod.domain {
-            let pods = self.domain_pods.entry(domain.key.clone()).or_default();
-            mark(pods);
-            if pods.is_empty() {
-                self.domain_pods.remove(&domain.key);
-            }
+            enlist(&mut self.domain_pods, &domain.key, key, present);
             self.touched.push(Touched::Domain(domain.key.clone()));
         }
         let Some(gang) = pod.gang(key) else { return };
         mark(&mut self.gangs.entry(gang.clone()).or_default().members);
         if let Some(owner) = &pod.owner {
             let gangs = self.owner_gangs.entry(owner.clone()).or_default();
-            let pods = gangs.entry(gang.clone()).or_default();
-            *pods = if present { *pods + 1 } else { pods.saturating_sub(1) };
-            if *pods == 0 {
-                gangs.remove(&gang);
-            }
+            tally(gangs, gang.clone(), present);
             if gangs.is_empty() {
                 self.owner_gangs.remove(owner);
             }
@@ -153,20 +202,26 @@ impl Index {
         self.touched.push(Touched::Gang(gang));
     }
 
+    /// The room that a node would have with only some of its pods.
+    pub fn room(&self, node: &str, is_there: &impl Fn(&Key) -> bool) -> Room {
+        let Some((entry, node)) = self.nodes.get(node).and_then(|entry| Some((entry, entry.node()?))) else {
+            return Room::default();
+        };
+        let no_note = GpuNote::new();
+        let tenants =
+            entry.pods.iter().filter(|key| is_there(key)).filter_map(|key| self.pods.get(key)).map(|pod| Tenant {
+                uid: &pod.uid,
+                demand: &pod.demand,
+                note: pod.placed.as_ref().or(pod.reserved.as_ref()).map_or(&no_note, |placed| &placed.gpus),
+                domain: pod.domain.as_ref().map(|domain| &domain.key),
+            });
+        Room::of(node, entry.devices.as_deref(), &tenants.collect::<Vec<_>>())
+    }
+
     /// Works out a node's room again. True when it changed.
     fn refresh(&mut self, name: &str) -> bool {
+        let room = self.room(name, &|_| true);
         let Some(entry) = self.nodes.get_mut(name) else { return false };
-        let no_note = GpuNote::new();
-        let tenants = entry.pods.iter().filter_map(|key| self.pods.get(key)).map(|pod| Tenant {
-            uid: &pod.uid,
-            demand: &pod.demand,
-            note: pod.placed.as_ref().map_or(&no_note, |placed| &placed.gpus),
-            domain: pod.domain.as_ref().map(|domain| &domain.key),
-        });
-        let room = entry
-            .node()
-            .map(|node| Room::of(node, entry.devices.as_deref(), &tenants.collect::<Vec<_>>()))
-            .unwrap_or_default();
         let changed = std::mem::replace(&mut entry.room, room) != entry.room;
         if entry.is_unused() {
             self.nodes.remove(name);
@@ -276,16 +331,27 @@ impl Index {
 
     pub fn set_verdict(&mut self, id: &GangId, verdict: Option<Cause>) {
         if let Some(gang) = self.gangs.get_mut(id) {
-            gang.verdict = verdict;
+            if !gang.verdict.as_ref().zip(verdict.as_ref()).is_some_and(|(old, new)| old.is_same_as(new)) {
+                gang.verdict = verdict;
+            }
             self.touched.push(Touched::Verdict(id.clone()));
         }
     }
+}
 
-    /// Remembers that the gang is whole, so that losing a member later cannot look like half a start.
-    pub fn note_start(&mut self, id: &GangId) {
-        let started = self.census(id).started.map(|attempt| attempt.id.clone());
-        if let Some(gang) = self.gangs.get_mut(id).filter(|_| started.is_some()) {
-            gang.started_attempt = started;
-        }
+/// Counts one more or one fewer, and keeps no zeros.
+fn tally<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K, present: bool) {
+    let before = counts.remove(&key).unwrap_or(0);
+    counts.extend(
+        Some((key, if present { before + 1 } else { before.saturating_sub(1) })).filter(|(_, count)| *count > 0),
+    );
+}
+
+/// Adds a pod to a list or takes it off, and keeps no empty lists.
+fn enlist(lists: &mut HashMap<Key, BTreeSet<Key>>, list: &Key, pod: &Key, present: bool) {
+    if present {
+        lists.entry(list.clone()).or_default().insert(pod.clone());
+    } else if lists.get_mut(list).is_some_and(|pods| pods.remove(pod) && pods.is_empty()) {
+        lists.remove(list);
     }
 }

@@ -6,6 +6,8 @@ pub mod index;
 pub mod node;
 pub mod pod;
 pub mod queue;
+mod reservations;
+pub mod storage;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -19,6 +21,7 @@ use crate::api::key::Key;
 pub enum Replan {
     Gang(GangId),
     AllWaiting,
+    AwaitingOthers,
 }
 
 /// An object that pods may need Oarlock to create.
@@ -69,6 +72,7 @@ impl Cluster {
                 self.reports.push(id);
             }
             Touched::Room => self.replans.push(Replan::AllWaiting),
+            Touched::Neighbours => self.replans.push(Replan::AwaitingOthers),
             Touched::Domain(key) => {
                 self.derivables.push(Derivable::Domain(key.clone()));
                 self.domains.push(key);

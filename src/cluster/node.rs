@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::{self as core, Taint};
+use k8s_openapi::api::core::v1 as core;
 
 use crate::api::key::Key;
 use crate::api::names::annotation;
@@ -10,7 +10,7 @@ use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus};
 use crate::api::workload;
 use crate::model::constraints::Labels;
 use crate::model::node::{Node, Room};
-use crate::model::planner::CORDON_TAINT;
+
 use crate::model::resources::Resources;
 
 /// Everything known under one node name. Pods and domains can name a node that does not exist.
@@ -37,15 +37,12 @@ impl NodeObject {
     pub fn of(node: &core::Node) -> Self {
         let annotation = |key| workload::annotation(&node.metadata, key);
         let spec = node.spec.clone().unwrap_or_default();
-        let mut taints = spec.taints.unwrap_or_default();
-        if spec.unschedulable == Some(true) {
-            taints.insert(0, Taint { key: CORDON_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() });
-        }
         Self {
             node: Node {
                 name: node.metadata.name.clone().unwrap_or_default(),
                 labels: node.metadata.labels.clone().unwrap_or_default(),
-                taints,
+                cordoned: spec.unschedulable == Some(true),
+                taints: spec.taints.unwrap_or_default(),
                 allocatable: Resources::of(node.status.as_ref().and_then(|status| status.allocatable.as_ref())),
             },
             cordoned_devices: annotation(annotation::CORDONED_DEVICES).map(workload::comma_list).unwrap_or_default(),

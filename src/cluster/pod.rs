@@ -8,10 +8,12 @@ use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::annotation;
 use crate::api::workload::{self, Attempt, GpuNote, Link, Membership};
-use crate::model::constraints::{Constraints, Labels, Repulsion};
+use crate::model::constraints::{Constraints, Labels};
 use crate::model::demand::Demand;
+use crate::model::neighbours::Term;
 
 #[derive(Clone, Debug, PartialEq)]
+#[allow(clippy::struct_excessive_bools, reason = "independent facts about a pod")]
 pub struct PodEntry {
     pub uid: String,
     pub owner: Option<String>,
@@ -23,13 +25,28 @@ pub struct PodEntry {
     pub placed: Option<Placed>,
     /// The node that another scheduler is clearing for this pod.
     pub nominated: Option<String>,
-    pub repulsions: Vec<Repulsion>,
+    /// The seat that Oarlock keeps for it.
+    pub reserved: Option<Placed>,
+    pub labels: Labels,
+    pub repelling: Vec<Term>,
+    pub claims: Vec<VolumeClaim>,
+    pub rank: Option<u32>,
+    pub never_preempts: bool,
+    /// A DaemonSet's pod or a static one, which would only come back if it left.
+    pub permanent: bool,
     /// Set when it asks for a channel.
     pub domain: Option<Link>,
     /// Set when Oarlock is its scheduler.
     pub membership: Option<Membership>,
     /// Set while it is Oarlock's to bind.
     pub unbound: Option<Box<Unbound>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct VolumeClaim {
+    pub key: Key,
+    /// Made for this pod alone, from a template in its spec.
+    pub ephemeral: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +68,6 @@ pub struct Placed {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Unbound {
-    pub labels: Labels,
     pub gated: bool,
     pub constraints: Result<Constraints, Cause>,
     pub report: Report,
@@ -75,7 +91,20 @@ impl PodEntry {
     pub fn of(pod: &Pod, scheduler_names: &[String]) -> Option<Self> {
         let (meta, spec, status) = (&pod.metadata, pod.spec.as_ref()?, pod.status.as_ref());
         let ours = spec.scheduler_name.as_ref().is_some_and(|name| scheduler_names.contains(name));
-        let demand = Demand::of(pod);
+        let (demand, key, labels) = (Demand::of(pod), Key::of(meta), meta.labels.clone().unwrap_or_default());
+        let mut claims: Vec<_> = spec
+            .volumes
+            .iter()
+            .flatten()
+            .filter_map(|volume| {
+                let own = volume.ephemeral.as_ref().map(|_| format!("{}-{}", key.name, volume.name));
+                let name = own.as_ref().or(volume.persistent_volume_claim.as_ref().map(|claim| &claim.claim_name))?;
+                Some(VolumeClaim { key: Key::new(&key.namespace, name), ephemeral: own.is_some() })
+            })
+            .collect();
+        claims.sort_by(|a, b| a.key.cmp(&b.key));
+        claims.dedup();
+        let mut owners = meta.owner_references.iter().flatten();
         let placed = spec.node_name.clone().filter(|node| !node.is_empty()).map(|node| Placed {
             node,
             gpus: workload::annotation(meta, annotation::GPUS).map(workload::parse_pairs).unwrap_or_default(),
@@ -83,10 +112,10 @@ impl PodEntry {
             assumed: false,
         });
         let unbound = (ours && placed.is_none()).then(|| {
-            let name = meta.name.as_deref().unwrap_or_default();
+            let name = &key.name;
             let constraints = match demand.mistake() {
                 Some(mistake) => Err(Reason::InvalidRequest.because(format!("in pod {name}, {mistake}"))),
-                None => Constraints::of(spec).map_err(|what| {
+                None => Constraints::of(spec, &key.namespace, &labels).map_err(|what| {
                     Reason::Unsupported
                         .because(format!("pod {name} has {what}, which Oarlock's scheduler cannot honour yet"))
                 }),
@@ -94,7 +123,6 @@ impl PodEntry {
             let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
             let scheduled = conditions.find(|condition| condition.type_ == "PodScheduled");
             Box::new(Unbound {
-                labels: meta.labels.clone().unwrap_or_default(),
                 gated: spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()),
                 constraints,
                 report: Report {
@@ -118,8 +146,14 @@ impl PodEntry {
             terminating: meta.deletion_timestamp.is_some(),
             nominated: status
                 .and_then(|status| status.nominated_node_name.clone())
-                .filter(|_| !ours && placed.is_none()),
-            repulsions: Repulsion::all_of(spec, meta.namespace.as_deref().unwrap_or_default()),
+                .filter(|node| !ours && placed.is_none() && !node.is_empty()),
+            reserved: None,
+            labels,
+            repelling: Term::repelling(spec, &key.namespace),
+            claims,
+            rank: workload::rank(meta),
+            never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
+            permanent: owners.any(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str())),
             domain: demand.wants_channel().then(|| workload::domain(meta)),
             membership: ours.then(|| workload::membership(meta)),
             demand,
@@ -136,6 +170,7 @@ impl PodEntry {
     pub fn occupies(&self) -> Option<&str> {
         self.placed
             .as_ref()
+            .or(self.reserved.as_ref())
             .map(|placed| &placed.node)
             .or(self.nominated.as_ref())
             .filter(|_| !self.finished())
@@ -145,6 +180,10 @@ impl PodEntry {
     /// Its place, once the API server has accepted it.
     pub fn bound(&self) -> Option<&Placed> {
         self.placed.as_ref().filter(|placed| !placed.assumed)
+    }
+
+    pub fn attempt(&self) -> Option<&Attempt> {
+        self.placed.as_ref()?.attempt.as_ref()
     }
 
     pub fn gang(&self, key: &Key) -> Option<GangId> {

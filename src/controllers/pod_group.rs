@@ -1,16 +1,19 @@
 use std::sync::Arc;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
+use kube::api::{Patch, PatchParams};
 use kube::runtime::controller::Action;
 
 use super::{Context, Outcome, write};
-use crate::api::condition::{Cause, Conditions, DEGRADED, Reason, SCHEDULED};
+use crate::api::condition::{Conditions, DEGRADED, Reason, SCHEDULED};
+use crate::api::coscheduling::{ForeignGroup, ForeignStatus};
 use crate::api::key::Key;
 use crate::api::names::finalizer;
 use crate::api::pod_group::{Phase, PodGroup, PodGroupSpec, PodGroupStatus};
-use crate::cluster::gang::{Census, GangId};
+use crate::client::{Error, call};
+use crate::cluster::gang::{Census, GangEntry, GangId};
 use crate::cluster::index::Index;
 use crate::cluster::pod::PodPhase;
 use crate::model::count;
@@ -28,12 +31,44 @@ pub async fn reconcile(group: Arc<PodGroup>, context: Arc<Context>) -> Outcome {
         Step::SetFinalizer(wanted) => write::set_finalizer(&api, &*group, finalizer::GANG, wanted).await?,
         Step::Delete => write::delete(&api, &*group).await?,
         Step::Spec(spec) => _ = write::replace(&api, &PodGroup { spec, ..PodGroup::clone(&group) }).await?,
-        Step::Status(status) if group.status.as_ref() == Some(&status) => {}
+        Step::Status(status) if group.status.as_ref() == Some(&status) => {
+            tell_foreign_group(&group, &status, &context).await?;
+        }
         Step::Status(status) => {
-            _ = write::replace_status(&api, &PodGroup { status: Some(status), ..PodGroup::clone(&group) }).await?
+            _ = write::replace_status(&api, &PodGroup { status: Some(status), ..PodGroup::clone(&group) }).await?;
         }
     }
     Ok(Action::await_change())
+}
+
+/// Gives the `scheduling.x-k8s.io` group that this one is derived from its phase and counts.
+async fn tell_foreign_group(group: &PodGroup, own: &PodGroupStatus, context: &Context) -> Result<(), Error> {
+    let Some(foreign) = context.cluster.read(|index| index.foreign_groups.get(&Key::of(&group.metadata)).cloned())
+    else {
+        return Ok(());
+    };
+    let (old, count) = (foreign.status.clone().unwrap_or_default(), |pods: u32| pods.try_into().ok());
+    let status = ForeignStatus {
+        phase: Some(format!("{:?}", own.phase)),
+        running: count(own.running),
+        succeeded: count(own.succeeded),
+        failed: count(own.failed),
+        schedule_start_time: old
+            .schedule_start_time
+            .clone()
+            .or_else(|| own.queued_at.as_ref().map(|time| Time(time.0))),
+        ..old.clone()
+    };
+    if status != old {
+        let (key, patch) = (Key::of(&foreign.metadata), Patch::Merge(serde_json::json!({"status": status})));
+        call(Api::<ForeignGroup>::namespaced(context.client.clone(), &key.namespace).patch_status(
+            &key.name,
+            &PatchParams::default(),
+            &patch,
+        ))
+        .await?;
+    }
+    Ok(())
 }
 
 fn decide(group: &PodGroup, index: &Index, now: Timestamp) -> Step {
@@ -55,10 +90,11 @@ fn decide(group: &PodGroup, index: &Index, now: Timestamp) -> Step {
             return Step::Spec(spec);
         }
     }
-    Step::Status(status(group, &census, index.gangs.get(&id).and_then(|gang| gang.verdict.clone()), now))
+    Step::Status(status(group, &census, index.gangs.get(&id), now))
 }
 
-fn status(group: &PodGroup, census: &Census, verdict: Option<Cause>, now: Timestamp) -> PodGroupStatus {
+fn status(group: &PodGroup, census: &Census, gang: Option<&GangEntry>, now: Timestamp) -> PodGroupStatus {
+    let verdict = gang.and_then(|gang| gang.verdict.clone());
     let previous = group.status.clone().unwrap_or_default();
     let in_phase = |phase| count(census.all.iter().filter(|(_, pod)| pod.phase == phase).count());
     let (running, succeeded, failed) =
@@ -92,6 +128,9 @@ fn status(group: &PodGroup, census: &Census, verdict: Option<Cause>, now: Timest
     } else {
         Reason::Whole.because("no member has been lost")
     };
+    // Pods that came while no operator ran keep their place. Their times have only whole seconds.
+    let first_pod =
+        census.all.iter().map(|(_, pod)| pod.created).min().filter(|created| now.as_second() - created.as_second() > 2);
     let conditions = Conditions { previous: &previous.conditions, generation: group.metadata.generation, now };
     PodGroupStatus {
         observed_generation: group.metadata.generation,
@@ -100,7 +139,8 @@ fn status(group: &PodGroup, census: &Census, verdict: Option<Cause>, now: Timest
         running,
         succeeded,
         failed,
-        queued_at: previous.queued_at.clone().or(Some(MicroTime(now))),
+        queued_at: previous.queued_at.clone().or(Some(MicroTime(first_pod.unwrap_or(now)))),
+        reservation: gang.and_then(|gang| gang.reservation.clone()),
         started_attempt: census.started.map(|attempt| attempt.id.clone()).or_else(|| previous.started_attempt.clone()),
         conditions: vec![conditions.make(SCHEDULED, started || over, why), conditions.make(DEGRADED, degraded, health)],
     }

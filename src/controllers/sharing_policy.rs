@@ -57,7 +57,7 @@ fn status(policy: &SharingPolicy, index: &Index, now: Timestamp) -> SharingPolic
         match current.map(|c| (c, failed(&c.reason))) {
             Some((condition, _)) if condition.status == "True" => applied_nodes += 1,
             Some((condition, Some(reason))) => {
-                failure = failure.or(Some(reason.because(format!("{}: {}", node.name, condition.message))))
+                failure = failure.or(Some(reason.because(format!("{}: {}", node.name, condition.message))));
             }
             _ => pending.push(&node.name),
         }

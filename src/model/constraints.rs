@@ -1,100 +1,99 @@
-//! Which nodes a pod may use, apart from room.
+//! Which nodes a pod may use and which it likes, apart from room.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, PodSpec, Taint, Toleration, Volume};
+use k8s_openapi::api::core::v1::{
+    NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint, Toleration,
+    Volume,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
+use super::neighbours::Rules;
+use super::node::Node;
+
 pub type Labels = BTreeMap<String, String>;
+
+pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
+const SOFT: &str = "PreferNoSchedule";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Constraints {
     selector: Labels,
     affinity: Option<NodeSelector>,
+    preferred: Vec<PreferredSchedulingTerm>,
     tolerations: Vec<Toleration>,
+    pub rules: Rules,
 }
 
 impl Constraints {
     /// The error names a constraint that Oarlock cannot check, and so must not pass over.
-    pub fn of(spec: &PodSpec) -> Result<Self, &'static str> {
-        if let Some(what) = unsupported(spec) {
+    pub fn of(spec: &PodSpec, namespace: &str, labels: &Labels) -> Result<Self, &'static str> {
+        let unsupported = [
+            (spec.volumes.iter().flatten().any(is_inline_disk), "an in-tree disk volume that is not behind a claim"),
+            (spec.resource_claims.iter().any(|claims| !claims.is_empty()), "a DRA resource claim"),
+            (spec.scheduling_group.is_some(), "spec.schedulingGroup"),
+        ];
+        if let Some((_, what)) = unsupported.into_iter().find(|(used, _)| *used) {
             return Err(what);
         }
-        let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+        let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.clone()).unwrap_or_default();
         Ok(Self {
             selector: spec.node_selector.clone().unwrap_or_default(),
-            affinity: affinity.and_then(|node| node.required_during_scheduling_ignored_during_execution.clone()),
+            affinity: affinity.required_during_scheduling_ignored_during_execution,
+            preferred: affinity.preferred_during_scheduling_ignored_during_execution.unwrap_or_default(),
             tolerations: spec.tolerations.clone().unwrap_or_default(),
+            rules: Rules::of(spec, namespace, labels),
         })
     }
 
-    pub fn selects(&self, name: &str, labels: &Labels) -> bool {
-        let meets = |rule: &NodeSelectorRequirement, value: Option<&str>| {
-            requirement_holds(&rule.operator, rule.values.as_deref().unwrap_or_default(), value)
+    pub fn selects(&self, node: &Node) -> bool {
+        has_all(&node.labels, &self.selector)
+            && self.affinity.as_ref().is_none_or(|affinity| node_matches(affinity, node))
+    }
+
+    /// The key of a taint that keeps the pod off the node.
+    pub fn untolerated<'a>(&self, node: &'a Node) -> Option<&'a str> {
+        node.taints.iter().find(|taint| taint.effect != SOFT && !self.tolerates(taint)).map(|taint| &*taint.key)
+    }
+
+    pub fn ignores_cordons(&self) -> bool {
+        self.tolerates(&Taint { key: CORDON_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() })
+    }
+
+    pub fn soft_taints(&self, node: &Node) -> usize {
+        node.taints.iter().filter(|taint| taint.effect == SOFT && !self.tolerates(taint)).count()
+    }
+
+    /// The weights of the preferred node affinity terms that the node meets.
+    pub fn liking(&self, node: &Node) -> i64 {
+        self.preferred
+            .iter()
+            .filter(|term| term_matches(&term.preference, node))
+            .map(|term| i64::from(term.weight))
+            .sum()
+    }
+
+    fn tolerates(&self, taint: &Taint) -> bool {
+        let covers = |field: &Option<String>, actual: &str| {
+            field.as_deref().is_none_or(|field| field.is_empty() || field == actual)
         };
-        has_all(labels, &self.selector)
-            && self.affinity.as_ref().is_none_or(|affinity| {
-                affinity.node_selector_terms.iter().any(|term| {
-                    let by_label = term
-                        .match_expressions
-                        .iter()
-                        .flatten()
-                        .map(|r| meets(r, labels.get(&r.key).map(String::as_str)));
-                    let by_field =
-                        term.match_fields.iter().flatten().map(|r| r.key == "metadata.name" && meets(r, Some(name)));
-                    // An empty term matches no node.
-                    by_label.chain(by_field).reduce(|a, b| a && b).unwrap_or(false)
-                })
-            })
-    }
-
-    pub fn tolerates(&self, taint: &Taint) -> bool {
-        let text = |field: &Option<String>| field.clone().unwrap_or_default();
-        let covers =
-            |field: &Option<String>, actual: &str| field.as_deref().is_none_or(|f| f.is_empty() || f == actual);
-        taint.effect == "PreferNoSchedule"
-            || self.tolerations.iter().any(|toleration| {
-                covers(&toleration.effect, &taint.effect)
-                    && covers(&toleration.key, &taint.key)
-                    && match toleration.operator.as_deref() {
-                        Some("Exists") => true,
-                        None | Some("" | "Equal") => text(&toleration.value) == text(&taint.value),
-                        Some(_) => false,
+        self.tolerations.iter().any(|toleration| {
+            covers(&toleration.effect, &taint.effect)
+                && covers(&toleration.key, &taint.key)
+                && match toleration.operator.as_deref() {
+                    Some("Exists") => true,
+                    None | Some("" | "Equal") => {
+                        toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default()
                     }
-            })
+                    Some(_) => false,
+                }
+        })
     }
 }
 
-fn unsupported(spec: &PodSpec) -> Option<&'static str> {
-    fn any<T>(list: Option<&Vec<T>>) -> bool {
-        list.is_some_and(|list| !list.is_empty())
-    }
-    let affinity = spec.affinity.as_ref();
-    let attracts =
-        affinity.and_then(|a| a.pod_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref());
-    let repels = affinity
-        .and_then(|a| a.pod_anti_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref());
-    let mut ports =
-        spec.containers.iter().chain(spec.init_containers.iter().flatten()).flat_map(|c| c.ports.iter().flatten());
-    let mut spread = spec.topology_spread_constraints.iter().flatten();
-    [
-        (any(attracts), "required pod affinity"),
-        (any(repels), "required pod anti-affinity"),
-        (spread.any(|rule| rule.when_unsatisfiable != "ScheduleAnyway"), "a DoNotSchedule topology spread constraint"),
-        (ports.any(|port| port.host_port.is_some_and(|port| port > 0)), "a host port"),
-        (spec.volumes.iter().flatten().any(needs_scheduling), "a persistent or attached volume"),
-        (any(spec.resource_claims.as_ref()), "a DRA resource claim"),
-        (spec.scheduling_group.is_some(), "spec.schedulingGroup"),
-    ]
-    .into_iter()
-    .find_map(|(used, what)| used.then_some(what))
-}
-
-/// Volumes that have a zone, an attach limit or an exclusive mode.
-fn needs_scheduling(volume: &Volume) -> bool {
-    volume.persistent_volume_claim.is_some()
-        || volume.ephemeral.is_some()
-        || volume.aws_elastic_block_store.is_some()
+/// These have attach limits and conflicts of their own.
+fn is_inline_disk(volume: &Volume) -> bool {
+    volume.aws_elastic_block_store.is_some()
         || volume.azure_disk.is_some()
         || volume.azure_file.is_some()
         || volume.cinder.is_some()
@@ -105,58 +104,35 @@ fn needs_scheduling(volume: &Volume) -> bool {
         || volume.vsphere_volume.is_some()
 }
 
-/// A placed pod's required anti-affinity: it keeps matching pods out of its own topology domain.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Repulsion {
-    pub topology_key: String,
-    selector: LabelSelector,
-    /// `None` is every namespace. A namespace selector counts as that, which errs towards waiting.
-    namespaces: Option<Vec<String>>,
-}
-
-impl Repulsion {
-    pub fn all_of(spec: &PodSpec, namespace: &str) -> Vec<Self> {
-        let rules = spec.affinity.as_ref().and_then(|affinity| affinity.pod_anti_affinity.as_ref());
-        let terms =
-            rules.iter().flat_map(|rules| rules.required_during_scheduling_ignored_during_execution.iter().flatten());
-        terms
-            .filter_map(|term| {
-                let listed = term.namespaces.clone().filter(|list| !list.is_empty());
-                Some(Self {
-                    topology_key: term.topology_key.clone(),
-                    selector: term.label_selector.clone()?,
-                    namespaces: term
-                        .namespace_selector
-                        .is_none()
-                        .then(|| listed.unwrap_or_else(|| vec![namespace.into()])),
-                })
-            })
-            .collect()
-    }
-
-    pub fn repels(&self, namespace: &str, labels: &Labels) -> bool {
-        self.namespaces.as_ref().is_none_or(|list| list.iter().any(|n| n == namespace))
-            && selector_matches(&self.selector, labels)
-    }
-}
-
 pub fn has_all(labels: &Labels, wanted: &Labels) -> bool {
     wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
+pub fn node_matches(selector: &NodeSelector, node: &Node) -> bool {
+    selector.node_selector_terms.iter().any(|term| term_matches(term, node))
+}
+
+/// An empty term matches no node.
+fn term_matches(term: &NodeSelectorTerm, node: &Node) -> bool {
+    let meets = |rule: &NodeSelectorRequirement, value| {
+        requirement_holds(&rule.operator, rule.values.as_deref().unwrap_or_default(), value)
+    };
+    let by_label = term.match_expressions.iter().flatten().map(|rule| meets(rule, node.labels.get(&rule.key)));
+    let by_field =
+        term.match_fields.iter().flatten().map(|rule| rule.key == "metadata.name" && meets(rule, Some(&node.name)));
+    by_label.chain(by_field).reduce(|a, b| a && b).unwrap_or(false)
+}
+
 pub fn selector_matches(selector: &LabelSelector, labels: &Labels) -> bool {
+    let mut rules = selector.match_expressions.iter().flatten();
     selector.match_labels.as_ref().is_none_or(|wanted| has_all(labels, wanted))
-        && selector.match_expressions.iter().flatten().all(|rule| {
-            requirement_holds(
-                &rule.operator,
-                rule.values.as_deref().unwrap_or_default(),
-                labels.get(&rule.key).map(String::as_str),
-            )
+        && rules.all(|rule| {
+            requirement_holds(&rule.operator, rule.values.as_deref().unwrap_or_default(), labels.get(&rule.key))
         })
 }
 
-fn requirement_holds(operator: &str, values: &[String], actual: Option<&str>) -> bool {
-    let listed = actual.is_some_and(|actual| values.iter().any(|value| value == actual));
+fn requirement_holds(operator: &str, values: &[String], actual: Option<&String>) -> bool {
+    let listed = actual.is_some_and(|actual| values.contains(actual));
     let numbers = || Some((actual?.parse::<i64>().ok()?, values.first()?.parse::<i64>().ok()?));
     match operator {
         "In" => listed,
@@ -176,16 +152,15 @@ mod tests {
     use super::*;
 
     fn constraints(spec: Value) -> Result<Constraints, &'static str> {
-        Constraints::of(&from_value(spec).unwrap())
+        Constraints::of(&from_value(spec).unwrap(), "ns", &Labels::new())
     }
 
     #[test]
     fn any_term_may_match_and_an_empty_one_never_does() {
+        let node = Node { name: "n1".into(), labels: [("gen".into(), "9".into())].into(), ..Node::default() };
         let selects = |terms: Value| {
             let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
-            constraints(json!({"affinity": {"nodeAffinity": required}}))
-                .unwrap()
-                .selects("n1", &[("gen".into(), "9".into())].into())
+            constraints(json!({"affinity": {"nodeAffinity": required}})).unwrap().selects(&node)
         };
         let term = |operator: &str, value: &str| json!({"matchExpressions": [{"key": "gen", "operator": operator, "values": [value]}]});
         assert!(selects(json!([term("Lt", "9"), term("Gt", "8")])));
@@ -206,9 +181,8 @@ mod tests {
 
     #[test]
     fn a_constraint_that_cannot_be_checked_is_named() {
-        let port = json!({"containers": [{"name": "c", "ports": [{"containerPort": 1, "hostPort": 1}]}]});
-        assert_eq!(constraints(port), Err("a host port"));
-        assert!(constraints(json!({"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]})).is_err());
+        assert_eq!(constraints(json!({"resourceClaims": [{"name": "gpu"}]})), Err("a DRA resource claim"));
+        assert!(constraints(json!({"volumes": [{"name": "v", "gcePersistentDisk": {"pdName": "d"}}]})).is_err());
         assert!(constraints(json!({"schedulingGroup": {}})).is_err());
         assert!(constraints(json!({"volumes": [{"name": "v", "emptyDir": {}}]})).is_ok());
     }

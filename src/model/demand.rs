@@ -11,6 +11,22 @@ pub struct Demand {
     pub requests: Resources,
     /// Each container's extended resources, in the order in which the kubelet allocates them.
     pub claims: Vec<Claim>,
+    pub ports: Vec<HostPort>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub number: i32,
+    protocol: String,
+    /// Absent for every address.
+    address: Option<String>,
+}
+
+impl HostPort {
+    pub fn collides(&self, other: &Self) -> bool {
+        (self.number, &self.protocol) == (other.number, &other.protocol)
+            && self.address.as_ref().zip(other.address.as_ref()).is_none_or(|(a, b)| a == b)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +56,13 @@ impl Demand {
             demand.requests.raise_to(&own);
             if !init {
                 running = own;
+                demand.ports.extend(container.ports.iter().flatten().filter_map(|port| {
+                    Some(HostPort {
+                        number: port.host_port.filter(|number| *number > 0)?,
+                        protocol: port.protocol.clone().unwrap_or_else(|| "TCP".into()),
+                        address: port.host_ip.clone().filter(|address| !["", "0.0.0.0"].contains(&address.as_str())),
+                    })
+                }));
             }
         }
         demand.requests.raise_to(&Resources::of(spec.resources.as_ref().and_then(|pod| pod.requests.as_ref())));
@@ -84,7 +107,15 @@ fn container_requests(pod: &Pod, container: &Container) -> Resources {
     let mut requests = Resources::of(container.resources.as_ref().and_then(|r| r.requests.as_ref()));
     let statuses =
         pod.status.iter().flat_map(|s| s.container_statuses.iter().chain(&s.init_container_statuses)).flatten();
+    // A size that the kubelet has refused as infeasible will never be held.
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let refused = conditions
+        .any(|condition| condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible"));
     for status in statuses.filter(|status| status.name == container.name) {
+        if refused && status.resources.is_some() {
+            requests.set("cpu", 0);
+            requests.set("memory", 0);
+        }
         requests.raise_to(&Resources::of(status.allocated_resources.as_ref()));
         requests.raise_to(&Resources::of(status.resources.as_ref().and_then(|r| r.requests.as_ref())));
     }

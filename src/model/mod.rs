@@ -4,6 +4,7 @@ pub mod choice;
 pub mod constraints;
 pub mod demand;
 pub mod domain;
+pub mod neighbours;
 pub mod node;
 pub mod planner;
 pub mod quantity;
@@ -11,6 +12,7 @@ pub mod resources;
 pub mod shares;
 pub mod sharing;
 pub mod topology;
+pub mod volumes;
 
 /// A length as the API's 32-bit counts hold it.
 pub fn count(n: usize) -> u32 {

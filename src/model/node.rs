@@ -3,9 +3,10 @@
 use k8s_openapi::api::core::v1::Taint;
 
 use super::constraints::Labels;
-use super::demand::Demand;
+use super::demand::{Demand, HostPort};
 use super::resources::Resources;
 use super::shares::{self, Slot};
+use super::volumes::Attached;
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
 use crate::api::names::resource;
@@ -17,7 +18,7 @@ use crate::api::workload::GpuNote;
 pub struct Node {
     pub name: String,
     pub labels: Labels,
-    /// A cordon appears here as the taint that stands for it.
+    pub cordoned: bool,
     pub taints: Vec<Taint>,
     pub allocatable: Resources,
 }
@@ -32,6 +33,9 @@ pub struct Room {
     pub unsettled: Vec<String>,
     /// The domains of the pods here that ask for a channel.
     pub domains: Vec<Key>,
+    pub ports: Vec<HostPort>,
+    /// Filled in only for a gang that has volumes.
+    pub attached: Attached,
 }
 
 /// A pod that holds room on a node.
@@ -68,11 +72,17 @@ impl Room {
                 devices.iter().filter(|device| device.strategy != Strategy::Exclusive).flat_map(slots).collect();
         }
         for tenant in tenants {
-            room.free.subtract(&tenant.demand.requests);
-            room.domains.extend(tenant.domain.filter(|domain| !room.domains.contains(domain)).cloned());
+            room.occupy(tenant.demand, tenant.domain);
             room.take_shares(tenant, devices);
         }
         room
+    }
+
+    /// Takes all that the pod holds but its shares.
+    pub fn occupy(&mut self, demand: &Demand, domain: Option<&Key>) {
+        self.free.subtract(&demand.requests);
+        self.ports.extend_from_slice(&demand.ports);
+        self.domains.extend(domain.filter(|domain| !self.domains.contains(domain)).cloned());
     }
 
     fn take_shares(&mut self, tenant: &Tenant, devices: &[DeviceStatus]) {

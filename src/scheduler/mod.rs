@@ -1,6 +1,8 @@
 //! The scheduling cycle: take the gangs that something happened to, decide, assume, write.
 
+mod clearing;
 mod decide;
+mod problem;
 pub mod report;
 mod writer;
 
@@ -19,7 +21,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::time::Instant;
 
-use self::decide::Moment;
+pub use self::decide::Settings;
+use self::decide::{Moment, Write};
 use self::writer::Writer;
 use crate::api::condition::Cause;
 use crate::cluster::gang::GangId;
@@ -50,13 +53,24 @@ struct Progress {
     writing: bool,
     /// Writes that failed since the last whole bind. After one, Bindings are rehearsed first.
     failures: u32,
+    /// The last write was Bindings.
+    tried_binding: bool,
     resting_until: Option<Instant>,
     alarm: Option<Timestamp>,
 }
 
+impl Progress {
+    /// The end of its write, or of its rest, queues the gang again.
+    fn is_busy(&self) -> bool {
+        self.writing || self.resting_until.is_some_and(|until| Instant::now() < until)
+    }
+}
+
 enum Written {
     Bound,
-    Evicted,
+    RolledBack,
+    /// The gang waits on, for victims or for volumes.
+    Prepared,
     Failed(Cause),
 }
 
@@ -64,21 +78,22 @@ pub struct Scheduler {
     cluster: Arc<Cluster>,
     writer: Arc<Writer>,
     metrics: Metrics,
-    max_timeout: Duration,
-    waiting: HashSet<GangId>,
+    settings: Settings,
+    /// The gangs that have members waiting, and whether another pod's arrival could help each.
+    waiting: HashMap<GangId, bool>,
     progress: HashMap<GangId, Progress>,
     writes: FuturesUnordered<BoxFuture<'static, (GangId, Written)>>,
 }
 
 impl Scheduler {
-    pub fn new(client: Client, cluster: Arc<Cluster>, metrics: Metrics, max_timeout: Duration) -> Self {
+    pub fn new(client: Client, cluster: Arc<Cluster>, metrics: Metrics, settings: Settings) -> Self {
         let writer = Arc::new(Writer::new(client, Arc::clone(&cluster), metrics.bindings.clone()));
         Self {
             cluster,
             writer,
             metrics,
-            max_timeout,
-            waiting: HashSet::new(),
+            settings,
+            waiting: HashMap::new(),
             progress: HashMap::new(),
             writes: FuturesUnordered::new(),
         }
@@ -107,10 +122,14 @@ impl Scheduler {
             for replan in std::iter::from_fn(|| self.cluster.replans.try_pop()).chain([first]) {
                 match replan {
                     Replan::Gang(id) => _ = due.insert(id),
-                    Replan::AllWaiting => due.extend(self.waiting.iter().cloned()),
+                    Replan::AllWaiting => due.extend(self.waiting.keys().cloned()),
+                    Replan::AwaitingOthers => {
+                        due.extend(self.waiting.iter().filter(|(_, awaits)| **awaits).map(|(id, _)| id.clone()));
+                    }
                 }
             }
-            let mut due: Vec<_> = due.into_iter().collect();
+            let mut due: Vec<_> =
+                due.into_iter().filter(|id| self.progress.get(id).is_none_or(|progress| !progress.is_busy())).collect();
             due.sort_by_cached_key(|id| (decide::rank(index, id), id.clone()));
             due
         })
@@ -118,72 +137,78 @@ impl Scheduler {
 
     fn step(&mut self, id: &GangId) {
         let progress = self.progress.entry(id.clone()).or_default();
-        if progress.writing || progress.resting_until.is_some_and(|until| Instant::now() < until) {
-            return;
-        }
+
         let moment = Moment {
             now: Timestamp::now(),
-            max_timeout: self.max_timeout,
+            settings: self.settings,
+            bind_failed: progress.tried_binding && progress.failures > 0,
             attempt_id: format!("{:016x}", rand::random::<u64>()),
         };
         let (decision, exists) = self.cluster.update(|index| {
-            index.note_start(id);
+            index.note_members(id, moment.now);
             let decision = decide::decide(index, id, &moment);
-            for (target, placed) in &decision.bind {
-                index.place(&target.key, &target.uid, Some(placed.clone()));
-            }
+            decision.assume(index, id);
             // While a write is tried again, why it failed last time is the best that is known.
-            if progress.failures == 0 || decision.bind.is_empty() && decision.evict.is_empty() {
+            if progress.failures == 0 || decision.write.is_none() {
                 index.set_verdict(id, decision.verdict.clone());
             }
             (decision, index.gangs.contains_key(id))
         });
-        if decision.verdict.is_some() {
-            self.waiting.insert(id.clone());
-        } else {
-            self.waiting.remove(id);
-        }
-        if let Some(deadline) = decision.deadline.filter(|deadline| progress.alarm != Some(*deadline)) {
-            progress.alarm = Some(deadline);
-            let delay = deadline.duration_since(moment.now).unsigned_abs() + FIRST_BACKOFF;
+        self.waiting.remove(id);
+        self.waiting.extend(decision.verdict.map(|_| (id.clone(), decision.awaits_others)));
+        if let Some(time) = decision.wake_at.filter(|time| progress.alarm != Some(*time)) {
+            progress.alarm = Some(time);
+            // A little late, since the timer's clock is not the wall's.
+            let delay = time.duration_since(moment.now).try_into().unwrap_or(Duration::ZERO) + FIRST_BACKOFF;
             self.cluster.replans.push_after(delay, Replan::Gang(id.clone()));
         }
-        if decision.bind.is_empty() && decision.evict.is_empty() {
-            if !exists || (progress.failures == 0 && decision.deadline.is_none()) {
+        let Some(write) = decision.write else {
+            if !exists || (progress.failures == 0 && decision.wake_at.is_none()) {
                 self.progress.remove(id);
             }
             return;
-        }
-        progress.writing = true;
+        };
+        (progress.writing, progress.tried_binding) = (true, matches!(write, Write::Bind(_)));
         let (writer, rehearse, id) = (Arc::clone(&self.writer), progress.failures > 0, id.clone());
-        let write = tokio::spawn(async move {
-            let written = if decision.evict.is_empty() {
-                writer.bind(&decision.bind, rehearse).await.map(|()| Written::Bound)
-            } else {
-                writer.evict(&decision.evict).await.map(|()| Written::Evicted)
+        let task = tokio::spawn(async move {
+            let written = match write {
+                Write::Bind(pods) => writer.bind(&pods, rehearse).await.map(|()| Written::Bound),
+                Write::RollBack(pods) => writer.evict(&pods, false).await.map(|()| Written::RolledBack),
+                Write::Preempt(pods) => writer.evict(&pods, true).await.map(|()| Written::Prepared),
+                Write::Volumes(choices) => writer.settle_claims(&choices).await.map(|()| Written::Prepared),
             };
             written.unwrap_or_else(Written::Failed)
         });
-        let finished =
-            write.map(|written| (id, written.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))));
-        self.writes.push(finished.boxed());
+        self.writes.push(
+            task.map(|written| (id, written.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))))
+                .boxed(),
+        );
     }
 
     fn finish(&mut self, id: GangId, written: Written) {
         let progress = self.progress.entry(id.clone()).or_default();
         progress.writing = false;
-        progress.failures = if matches!(written, Written::Bound) { 0 } else { progress.failures.saturating_add(1) };
+        progress.failures = if matches!(written, Written::Bound) {
+            0
+        } else {
+            progress.failures.saturating_add((!matches!(written, Written::Prepared)).into())
+        };
         match written {
             Written::Bound => {
-                self.cluster.update(|index| index.note_start(&id));
+                self.cluster.update(|index| index.note_members(&id, Timestamp::now()));
                 return self.cluster.replans.push(Replan::Gang(id));
             }
-            Written::Evicted => tracing::warn!("{id}: evicted a start that was not finished"),
+            Written::Prepared => {}
+            Written::RolledBack => tracing::warn!("{id}: evicted its members, as it was not whole in time"),
             Written::Failed(cause) => {
                 tracing::warn!("{id}: {}", cause.message);
-                self.cluster.update(|index| index.set_verdict(&id, Some(cause)));
+                self.cluster.update(|index| {
+                    index.unassume(&id, Timestamp::now().checked_add(LONGEST_BACKOFF * 2).unwrap_or(Timestamp::MAX));
+                    index.set_verdict(&id, Some(cause));
+                });
             }
         }
+        // After a write that succeeded, this also lets the watches catch up with it.
         let backoff = FIRST_BACKOFF.saturating_mul(1 << progress.failures.min(8)).min(LONGEST_BACKOFF);
         let rest = backoff.mul_f64(rand::random_range(0.5..1.0));
         progress.resting_until = Some(Instant::now() + rest);

@@ -20,6 +20,9 @@ use crate::cluster::pod::Report;
 
 /// Most verdicts last only until the gang's next pod is created, and are not worth a write.
 const SETTLE: Duration = Duration::from_millis(500);
+/// A large gang gets this many writes in a round, so that it delays neither other gangs nor Bindings. Its
+/// pods' own changes ask for the next round.
+const ROUND: usize = 50;
 const RETRY: Duration = Duration::from_secs(5);
 
 pub async fn run(client: Client, cluster: Arc<Cluster>) {
@@ -51,7 +54,7 @@ fn outdated(index: &Index, id: &GangId) -> Vec<(Key, Report, Cause)> {
         |report: &Report| report.reason == Some(cause.reason.name()) && report.message.as_ref() == Some(&cause.message);
     let waiting = index.census(id).pending.into_iter().filter_map(|(key, pod)| Some((key, pod.unbound.as_ref()?)));
     let untold = waiting.filter(|(_, pod)| !pod.gated && !told(&pod.report));
-    untold.map(|(key, pod)| (key.clone(), pod.report.clone(), cause.clone())).collect()
+    untold.take(ROUND).map(|(key, pod)| (key.clone(), pod.report.clone(), cause.clone())).collect()
 }
 
 async fn write(client: &Client, key: &Key, old: &Report, cause: &Cause) -> Result<Pod, crate::client::Error> {

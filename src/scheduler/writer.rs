@@ -1,24 +1,29 @@
-//! Bindings and evictions, a bounded number at a time.
+//! Bindings, evictions and volume choices, a bounded number at a time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::{Binding, ObjectReference, Pod};
-use kube::api::{DeleteParams, EvictParams, ObjectMeta, PostParams, Preconditions};
+use k8s_openapi::api::core::v1::{Binding, ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, EvictParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, Client};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use serde::de::IgnoredAny;
+use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::decide::Target;
 use crate::api::condition::{Cause, Reason};
+use crate::api::key::Key;
 use crate::api::names::annotation;
 use crate::api::workload;
 use crate::client::{self, call};
 use crate::cluster::Cluster;
 use crate::cluster::pod::Placed;
+use crate::cluster::storage::SELECTED_NODE;
+use crate::model::volumes::Choice;
 use crate::telemetry::LabelSet;
 
 const IN_FLIGHT: usize = 32;
@@ -39,24 +44,17 @@ impl Writer {
         Api::namespaced(self.client.clone(), &target.key.namespace)
     }
 
-    /// Binds pods that the index has assumed, and gives back the room of each that fails. With
-    /// `rehearse`, none is bound unless the API server would accept them all.
+    /// Binds pods that the index has assumed. Those that fail stay assumed. With `rehearse`, none is bound
+    /// unless the API server would accept them all.
     pub async fn bind(&self, pods: &[(Target, Placed)], rehearse: bool) -> Result<(), Cause> {
         let failed = |target: &Target, error| {
             Reason::BindFailed.because(format!("cannot bind pod {}: {error}", target.key.name))
         };
-        let settle =
-            |target: &Target, placed| self.cluster.update(|index| index.place(&target.key, &target.uid, placed));
         if rehearse {
             let tries = pods
                 .iter()
                 .map(async |(target, placed)| self.post(target, placed, true).await.map_err(|e| failed(target, e)));
-            if let Some(cause) = join_all(tries).await.into_iter().find_map(Result::err) {
-                for (target, _) in pods {
-                    settle(target, None);
-                }
-                return Err(cause);
-            }
+            join_all(tries).await.into_iter().collect::<Result<(), _>>()?;
         }
         let binds = pods.iter().map(async |(target, placed)| {
             let result = match self.post(target, placed, false).await {
@@ -65,8 +63,11 @@ impl Writer {
                 _ => Ok(()),
             };
             self.bindings.get_or_create(&[("result", if result.is_ok() { "ok" } else { "error" }.into())]).inc();
-            settle(target, result.is_ok().then(|| Placed { assumed: false, ..placed.clone() }));
-            result
+            result.map(|()| {
+                self.cluster.update(|index| {
+                    index.place(&target.key, &target.uid, Some(Placed { assumed: false, ..placed.clone() }));
+                });
+            })
         });
         join_all(binds).await.into_iter().collect()
     }
@@ -93,32 +94,78 @@ impl Writer {
             .map(drop)
     }
 
+    /// The seat stays taken while the answer is unknown. An outage longer than these tries costs the Lease anyway.
     async fn is_on(&self, target: &Target, node: &str) -> bool {
         let _permit = self.permits.acquire().await;
-        call(self.pods(target).get(&target.key.name)).await.is_ok_and(|pod| {
-            pod.metadata.uid.as_ref() == Some(&target.uid)
-                && pod.spec.and_then(|spec| spec.node_name).as_deref() == Some(node)
-        })
+        for _ in 0..15 {
+            if let Ok(pod) = call(self.pods(target).get_opt(&target.key.name)).await {
+                let same = pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&target.uid));
+                return same.and_then(|pod| pod.spec?.node_name).as_deref() == Some(node);
+            }
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+        false
     }
 
-    pub async fn evict(&self, pods: &[Target]) -> Result<(), Cause> {
-        let evictions = pods.iter().map(async |target| {
-            let preconditions = Some(Preconditions { uid: Some(target.uid.clone()), resource_version: None });
-            let delete_options = Some(DeleteParams { preconditions, ..DeleteParams::default() });
-            let _permit = self.permits.acquire().await;
-            match call(
-                self.pods(target).evict(&target.key.name, &EvictParams { delete_options, ..EvictParams::default() }),
-            )
-            .await
-            {
-                Err(error) if !error.is_not_found() && !error.is_conflict() => {
-                    let why =
-                        format!("the start was not finished, and pod {} cannot be evicted: {error}", target.key.name);
-                    Err(Reason::EvictionRefused.because(why))
-                }
-                _ => Ok(()),
+    /// With `rehearse`, none is evicted unless the API server would let them all go.
+    pub async fn evict(&self, pods: &[Target], rehearse: bool) -> Result<(), Cause> {
+        for dry_run in [true, false].into_iter().skip((!rehearse).into()) {
+            join_all(pods.iter().map(|target| self.evict_one(target, dry_run)))
+                .await
+                .into_iter()
+                .collect::<Result<(), _>>()?;
+        }
+        Ok(())
+    }
+
+    async fn evict_one(&self, target: &Target, dry_run: bool) -> Result<(), Cause> {
+        let preconditions = Some(Preconditions { uid: Some(target.uid.clone()), resource_version: None });
+        let delete_options = Some(DeleteParams { preconditions, ..DeleteParams::default() });
+        let params = EvictParams { delete_options, post_options: PostParams { dry_run, ..PostParams::default() } };
+        let _permit = self.permits.acquire().await;
+        match call(self.pods(target).evict(&target.key.name, &params)).await {
+            Err(error) if !error.is_not_found() => {
+                self.cluster.update(|index| index.shield(&target.uid, Timestamp::now()));
+                return Err(Reason::EvictionRefused.because(format!("cannot evict pod {}: {error}", target.key)));
             }
-        });
-        join_all(evictions).await.into_iter().collect()
+            _ if dry_run => {}
+            _ => self.cluster.update(|index| index.note_evicted(&target.key, &target.uid)),
+        }
+        Ok(())
+    }
+
+    /// Points each claim at its volume or its node. The volume controller or a provisioner does the rest.
+    pub async fn settle_claims(&self, choices: &[(Choice, String)]) -> Result<(), Cause> {
+        let settle = async |(Choice { claim, volume }, node): &(Choice, String)| {
+            let versions = self.cluster.read(|index| {
+                let volume = volume
+                    .as_ref()
+                    .and_then(|volume| index.storage.volumes.get(&Key::new("", volume))?.resource_version.clone());
+                index.storage.claims.get(claim).map(|claim| (claim.uid.clone(), claim.resource_version.clone(), volume))
+            });
+            let Some((uid, claim_version, volume_version)) = versions else { return Ok(()) };
+            let (_permit, params) = (self.permits.acquire().await, PatchParams::default());
+            let written = if let Some(volume) = volume {
+                let metadata = json!({"resourceVersion": volume_version, "annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}});
+                let to = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": claim.namespace, "name": claim.name, "uid": uid});
+                let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"claimRef": to}}));
+                call(Api::<PersistentVolume>::all(self.client.clone()).patch(volume, &params, &patch)).await.map(drop)
+            } else {
+                let patch = Patch::Merge(
+                    json!({"metadata": {"resourceVersion": claim_version, "annotations": {SELECTED_NODE: node}}}),
+                );
+                call(Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &claim.namespace).patch(
+                    &claim.name,
+                    &params,
+                    &patch,
+                ))
+                .await
+                .map(drop)
+            };
+            written.map_err(|error| {
+                Reason::WaitingForVolumes.because(format!("cannot give the claim {} a volume: {error}", claim.name))
+            })
+        };
+        join_all(choices.iter().map(settle)).await.into_iter().collect()
     }
 }

@@ -13,10 +13,16 @@ use super::kube::Kube;
 use super::process::{Process, tail};
 use super::{tools, until};
 
+const CLIENT_FLAGS: &str =
+    "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=5000 --kube-api-burst=5000";
+/// Held from the choice of an address until it is in use.
+static STARTING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
 pub struct ControlPlane {
     pub dir: PathBuf,
     pub address: SocketAddr,
     pub kube: Kube,
+    pub scheduler: Option<Process>,
     _processes: Vec<Process>,
 }
 
@@ -32,12 +38,7 @@ impl ControlPlane {
         let (host, simulated) = (address.ip(), address.ip().is_loopback());
         let token = format!("{:032x}", rand::random::<u128>());
         write_credentials(dir, address, &token)?;
-        let start = |package: &tools::Package, program: &str, args: &str| {
-            Process::start(
-                Command::new(package.program(program)?).args(args.split_whitespace()).current_dir(dir),
-                &dir.join(format!("{program}.log")),
-            )
-        };
+        let start = |package, program, args: &str| launch(dir, package, program, args);
         let (clients, peers) = (format!("http://{host}:22379"), format!("http://{host}:22380"));
         let etcd = format!(
             "--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients} --listen-peer-urls={peers} \
@@ -64,23 +65,26 @@ impl ControlPlane {
         // The garbage collector looks for new kinds only every 30 s, so the CRDs come before it.
         kube.apply_folder("crds")?;
         kube.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])?;
-        let common = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=200 --kube-api-burst=400";
+
         let controllers = if simulated { "--controllers=*,-node-lifecycle-controller" } else { "" };
-        let manager =
-            format!("{common} {controllers} --root-ca-file=ca.crt --service-account-private-key-file=accounts.key");
-        processes.extend([
-            start(&tools::SERVER, "kube-controller-manager", &manager)?,
-            start(&tools::SERVER, "kube-scheduler", common)?,
-        ]);
+        let manager = format!(
+            "{CLIENT_FLAGS} {controllers} --root-ca-file=ca.crt --service-account-private-key-file=accounts.key"
+        );
+        processes.push(start(&tools::SERVER, "kube-controller-manager", &manager)?);
         until("the controller manager", || kube.raw("/api/v1/namespaces/default/serviceaccounts/default"))?;
-        Ok(Self { dir: dir.into(), address, kube, _processes: processes })
+        let mut control = Self { dir: dir.into(), address, kube, scheduler: None, _processes: processes };
+        control.start_scheduler().map(|()| control)
+    }
+
+    pub fn start_scheduler(&mut self) -> Result<()> {
+        self.scheduler = Some(launch(&self.dir, &tools::SERVER, "kube-scheduler", CLIENT_FLAGS)?);
+        Ok(())
     }
 
     /// Starts one on a loopback network of its own, `127.x.0.0/16`.
     pub fn on_loopback(dir: &Path) -> Result<Self> {
         let free = |address: &SocketAddr| std::net::TcpListener::bind(address).is_ok();
         let pick = |_| SocketAddr::from((Ipv4Addr::new(127, rand::random_range(16..250), 0, 1), 26443));
-        static STARTING: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let _one_at_a_time = STARTING.lock();
         Self::start(dir, (0..100).map(pick).find(free).context("port 26443 is taken on every loopback address")?)
     }
@@ -91,6 +95,13 @@ impl ControlPlane {
             self.kube.in_namespace("oarlock-system").kubectl(&["create", "token", account, "--duration=24h"])?;
         write_kubeconfig(&self.dir, self.address, account, token.trim())
     }
+}
+
+fn launch(dir: &Path, package: &tools::Package, program: &str, args: &str) -> Result<Process> {
+    Process::start(
+        Command::new(package.program(program)?).args(args.split_whitespace()).current_dir(dir),
+        &dir.join(format!("{program}.log")),
+    )
 }
 
 fn write_credentials(dir: &Path, address: SocketAddr, token: &str) -> Result<()> {

@@ -23,6 +23,13 @@ pub enum Kind {
     Domain,
     Devices,
     Policy,
+    ForeignGroup,
+    Claim,
+    Volume,
+    Class,
+    CsiNode,
+    CsiDriver,
+    Capacity,
 }
 
 /// A client whose namespaced calls go to one namespace.
@@ -60,12 +67,19 @@ impl Kube {
     }
 
     fn url(&self, kind: Kind, name: &str) -> String {
-        let (core, ours) = ("api/v1", "apis/oarlock.dev/v1alpha1");
+        let (core, ours, storage) = ("api/v1", "apis/oarlock.dev/v1alpha1", "apis/storage.k8s.io/v1");
         let (group, plural, namespaced) = match kind {
             Kind::Pod => (core, "pods", true),
             Kind::Node => (core, "nodes", false),
             Kind::Namespace => (core, "namespaces", false),
             Kind::Event => (core, "events", true),
+            Kind::Claim => (core, "persistentvolumeclaims", true),
+            Kind::Volume => (core, "persistentvolumes", false),
+            Kind::Class => (storage, "storageclasses", false),
+            Kind::CsiNode => (storage, "csinodes", false),
+            Kind::CsiDriver => (storage, "csidrivers", false),
+            Kind::Capacity => (storage, "csistoragecapacities", true),
+            Kind::ForeignGroup => ("apis/scheduling.x-k8s.io/v1alpha1", "podgroups", true),
             Kind::Job => ("apis/batch/v1", "jobs", true),
             Kind::Lease => ("apis/coordination.k8s.io/v1", "leases", true),
             Kind::Gang => (ours, "podgroups", true),
@@ -181,6 +195,17 @@ impl Kube {
             super::source(folder).to_str().context("the source path is not UTF-8")?,
         ])
     }
+}
+
+/// Makes many calls, sixteen at a time.
+pub fn in_parallel<T: Sync>(all: &[T], call: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = all
+            .chunks(all.len().div_ceil(16).max(1))
+            .map(|part| scope.spawn(|| part.iter().try_for_each(&call)))
+            .collect();
+        threads.into_iter().try_for_each(|thread| thread.join().ok().context("a call panicked")?)
+    })
 }
 
 pub fn text(value: &Value) -> &str {

@@ -44,7 +44,7 @@ pub fn within<T>(limit: Duration, what: &str, mut check: impl FnMut() -> Result<
     loop {
         match check() {
             Err(_) if start.elapsed() < limit => {
-                std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250)))
+                std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250)));
             }
             result => return result.with_context(|| format!("waited {limit:?} for {what}")),
         }

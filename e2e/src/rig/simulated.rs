@@ -57,6 +57,10 @@ impl Simulated {
     }
 
     pub fn operator(&self) -> Result<Operator> {
+        self.operator_with(&[])
+    }
+
+    pub fn operator_with(&self, flags: &[&str]) -> Result<Operator> {
         let address = self.address()?;
         let mut command = Command::new(built("oarlock")?);
         command.args([
@@ -65,8 +69,10 @@ impl Simulated {
             "--manage-daemonsets=false",
             &format!("--metrics-addr={address}:28080"),
         ]);
-        let process =
-            Process::start(command.env("KUBECONFIG", &self.operator_config), &self.control.dir.join("operator.log"))?;
+        let process = Process::start(
+            command.args(flags).env("KUBECONFIG", &self.operator_config),
+            &self.control.dir.join("operator.log"),
+        )?;
         Ok(Operator { process, address })
     }
 

@@ -99,6 +99,7 @@ impl Report {
 
 /// Fails unless the two are equal, and shows both.
 #[track_caller]
+#[allow(clippy::needless_pass_by_value, reason = "tests pass literals")]
 pub fn same<A: PartialEq<B> + std::fmt::Debug, B: std::fmt::Debug>(actual: A, expected: B) -> Result<()> {
     ensure!(actual == expected, "{}: expected {expected:?}, found {actual:?}", std::panic::Location::caller());
     Ok(())

@@ -1,11 +1,14 @@
 //! The cluster tests. Those of one kind share a cluster, and each has a namespace of its own.
 
 mod devices;
+pub mod differential;
 mod domains;
 mod fixtures;
+mod frameworks;
 mod gangs;
 mod ledger;
 mod operator;
+mod queue;
 mod real_node;
 mod real_path;
 mod real_sharing;
@@ -43,7 +46,17 @@ use scenarios;
 pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
     let cluster = Simulated::start(dir)?;
     let _operator = cluster.operator()?;
-    let all = [operator::ALL, gangs::ALL, domains::ALL, devices::ALL, ledger::ALL, sharing::ALL];
+    let all = [
+        operator::ALL,
+        gangs::ALL,
+        queue::ALL,
+        frameworks::ALL,
+        differential::ALL,
+        domains::ALL,
+        devices::ALL,
+        ledger::ALL,
+        sharing::ALL,
+    ];
     Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 4, |_| Ok(())))
 }
 

@@ -29,10 +29,6 @@ impl Test<'_, Real> {
         self.kube.create(Kind::Pod, &pod.0)
     }
 
-    pub fn node(&self, name: &str) -> Result<&RealNode> {
-        self.cluster.nodes.iter().find(|node| node.name() == name).context("no such node")
-    }
-
     pub fn expect_allocatable(&self, node: &RealNode, resource: &str, units: u32) -> Result<()> {
         self.kube
             .expect(Kind::Node, node.name(), &json!({"status": {"allocatable": {resource: units.to_string()}}}))

@@ -154,7 +154,7 @@ pub async fn run(agent: Arc<Agent>) {
             for device in &devices {
                 match (before.fault(&device.id), state.health.fault(&device.id)) {
                     (old, Some(fault)) if old != Some(fault) => {
-                        tracing::warn!("{} is unhealthy: {}", device.id, fault.message)
+                        tracing::warn!("{} is unhealthy: {}", device.id, fault.message);
                     }
                     (Some(_), None) => tracing::info!("{} is healthy again", device.id),
                     _ => {}

@@ -136,7 +136,7 @@ pub async fn run(agent: Arc<Agent>) {
     let mut daemon = DaemonWatch::new();
     // A daemon that is running with no record is kept for the assigned domain, and otherwise stopped.
     agent.update(|state| {
-        state.fabric = state.fabric.take().or_else(|| state.assigned_fabric().filter(|_| record_lost).cloned())
+        state.fabric = state.fabric.take().or_else(|| state.assigned_fabric().filter(|_| record_lost).cloned());
     });
     let mut stray = agent.state.borrow().fabric.is_none();
     loop {

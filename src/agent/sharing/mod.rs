@@ -124,10 +124,14 @@ fn set_activity(gpu: &Gpu, edit: impl FnOnce(&mut GpuActivity)) {
 /// Ends in the new split or in the old one. False when it ends in the old one.
 async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
     let (agent, id) = (&gpu.agent, &gpu.id);
-    // A missing keeper or program is found with the GPU still on offer.
-    if let Some(limits) = wanted.as_ref().and_then(Split::daemon_limits)
-        && let Err(error) = gpu.folders.daemon(&agent.keeper, id, limits).await
-    {
+    // A missing keeper or program, or a state folder that cannot be written, is found with the GPU still on offer.
+    let check = async {
+        if let Some(limits) = wanted.as_ref().and_then(Split::daemon_limits) {
+            gpu.folders.daemon(&agent.keeper, id, limits).await?;
+        }
+        agent.save()
+    };
+    if let Err(error) = check.await {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
         set_activity(gpu, |activity| activity.failure = Some((wanted, format!("{error:#}"))));
         return false;

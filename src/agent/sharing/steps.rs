@@ -45,7 +45,8 @@ impl Gpu {
 
     fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
         self.agent.update(|state| edit(state.gpus.entry(self.id.clone()).or_default()));
-        self.agent.save()
+        // A GPU whose split has MPS has its record on disk already, and must get its daemon back even if the disk has failed since.
+        self.agent.save().or_else(|error| self.record().split.and_then(|split| split.mps).map(drop).ok_or(error))
     }
 
     pub async fn start_mps(&self, limits: Limits) -> anyhow::Result<()> {

@@ -1,55 +1,106 @@
-use k8s_openapi::api::core::v1::Taint;
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::{Pod, Taint};
+use proptest::prelude::*;
+use serde_json::{Value, from_value, json};
 
 use super::*;
 use crate::api::names::resource::GPU;
+use crate::api::workload::parse_pairs;
+use crate::model::neighbours::{Identity, Newcomer, Term};
 
 struct Fleet(Vec<(Node, Room)>);
 
-/// Nodes of 8 GPUs, each given as its rack and its free GPUs.
+/// Nodes of 8 GPUs and 8 CPUs, each given as its labels and its free GPUs.
 fn fleet(nodes: &[(&str, u64)]) -> Fleet {
-    let node = |(index, (rack, free)): (usize, &(&str, u64))| {
-        let labels = [("rack".to_owned(), (*rack).to_owned())].into_iter().filter(|_| !rack.is_empty()).collect();
-        let node = Node { name: format!("n{index}"), labels, taints: Vec::new(), allocatable: [(GPU, 8)].into() };
-        (node, Room { free: [(GPU, *free)].into(), ..Room::default() })
+    let node = |(index, (labels, free)): (usize, &(&str, u64))| {
+        let (name, room) = (format!("n{index}"), |gpus| [(GPU, gpus), ("cpu", 8000), ("pods", 99)].into());
+        let labels = parse_pairs(&format!("{labels},host={name}"));
+        (Node { name, labels, allocatable: room(8), ..Node::default() }, Room { free: room(*free), ..Room::default() })
     };
     Fleet(nodes.iter().enumerate().map(node).collect())
 }
 
+fn pod(gpus: u64) -> Value {
+    json!({"metadata": {"labels": {"app": "a"}}, "spec": {"containers": [{"name": "c", "resources": {"requests": {GPU: gpus}}}]}})
+}
+
+fn pods(sizes: &[u64]) -> Vec<Value> {
+    sizes.iter().copied().map(pod).collect()
+}
+
+fn with(mut pod: Value, field: &str, value: Value) -> Value {
+    pod["spec"][field] = value;
+    pod
+}
+
+fn affinity(kind: &str, app: &str, key: &str) -> Value {
+    json!({kind: {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}}]}})
+}
+
 impl Fleet {
-    /// The nodes that members of these sizes get, in order of size, and the shortfall.
-    fn plan(&self, sizes: &[u64], adjust: impl FnOnce(&mut Gang)) -> (Vec<String>, String) {
-        let demands: Vec<_> =
-            sizes.iter().map(|&n| Demand { requests: [(GPU, n)].into(), claims: Vec::new() }).collect();
-        let (constraints, domain) = (Constraints::default(), Key::new("ns", "own"));
-        let member = |demand| Member {
-            demand,
-            constraints: &constraints,
-            domain: Some(&domain),
-            barred: Vec::new(),
-            exempt: false,
+    /// Each member's node, by rank, and the shortfall.
+    fn plan(
+        &self,
+        pods: &[Value],
+        topology: &Value,
+        adjust: impl for<'a> FnOnce(&mut Gang<'a>, &[&'a Node]),
+    ) -> (Vec<usize>, String) {
+        let (topology, domain): (Topology, _) = (from_value(topology.clone()).unwrap(), Key::new("ns", "own"));
+        let read = |pod: &Value| {
+            let pod: Pod = from_value(pod.clone()).unwrap();
+            let (spec, labels) = (pod.spec.as_ref().unwrap(), pod.metadata.labels.clone().unwrap());
+            (Demand::of(&pod), Constraints::of(spec, "ns", &labels).unwrap(), Term::repelling(spec, "ns"), labels)
         };
-        let members = demands.iter().map(member).collect();
+        let pods: Vec<_> = pods.iter().map(read).collect();
+        let newcomers: Vec<_> = pods
+            .iter()
+            .map(|(_, constraints, repelling, labels)| Newcomer {
+                identity: Identity { namespace: "ns", namespace_labels: labels, labels },
+                repelling,
+                constraints,
+            })
+            .collect();
+        let nodes: Vec<_> = self.0.iter().map(|(node, _)| node).collect();
+        let (tallies, ties) = Tallies::count(&newcomers, &nodes, &[], std::iter::empty);
+        let members = pods.iter().zip(ties).enumerate().map(|(rank, ((demand, constraints, ..), ties))| {
+            let segment = topology.segment.as_ref().map(|segment| rank / segment.size as usize);
+            Member { demand, constraints, domain: Some(&domain), ties, volumes: Vec::new(), exempt: false, segment }
+        });
+        let (need, segments, min_resources) = (pods.len(), vec![None; pods.len()], Resources::default());
         let mut gang = Gang {
-            members,
-            need: sizes.len(),
-            required: None,
-            pinned: None,
+            members: members.collect(),
+            need,
+            topology: &topology,
+            home: Vec::new(),
+            segments,
             placement: Placement::Pack,
-            min_resources: Resources::default(),
+            min_resources,
+            tallies,
         };
-        adjust(&mut gang);
-        let plan = plan(&gang, &self.0.iter().map(|(node, room)| Candidate { node, room }).collect::<Vec<_>>());
-        (plan.seats.into_iter().map(|seat| seat.node).collect(), plan.shortfall.unwrap_or_default())
+        adjust(&mut gang, &nodes);
+        let mut plan =
+            plan(&gang, &self.0.iter().map(|(node, room)| Candidate { node, room, toll: 0 }).collect::<Vec<_>>());
+        plan.seats.sort_by_key(|seat| seat.member);
+        (plan.seats.iter().map(|seat| seat.node[1..].parse().unwrap()).collect(), plan.shortfall.unwrap_or_default())
+    }
+
+    fn place(&self, pods: &[Value], topology: &Value) -> Vec<usize> {
+        self.plan(pods, topology, |_, _| {}).0
     }
 }
 
-fn in_one_rack(gang: &mut Gang) {
-    gang.required = Some("rack");
+fn anywhere() -> Value {
+    json!({})
+}
+
+fn one_rack() -> Value {
+    json!({"required": "rack"})
 }
 
 #[test]
 fn a_gang_whose_total_fits_but_whose_members_do_not_gets_nothing() {
-    let (seats, why) = fleet(&[("", 6), ("", 2), ("", 2), ("", 2)]).plan(&[4, 4, 4], |_| {});
+    let (seats, why) = fleet(&[("", 6), ("", 2), ("", 2), ("", 2)]).plan(&pods(&[4, 4, 4]), &anywhere(), |_, _| {});
     assert!(seats.is_empty());
     assert_eq!(
         why,
@@ -59,54 +110,114 @@ fn a_gang_whose_total_fits_but_whose_members_do_not_gets_nothing() {
 }
 
 #[test]
-fn pack_takes_the_tightest_rack_that_holds_the_gang() {
-    let fleet = fleet(&[("big", 8), ("big", 8), ("small", 4), ("fits", 4), ("fits", 4)]);
-    assert_eq!(fleet.plan(&[4, 4], in_one_rack).0, ["n3", "n4"]);
+fn pack_takes_the_tightest_rack_and_the_fewest_nodes() {
+    let racks = fleet(&[("rack=big", 8), ("rack=big", 8), ("rack=small", 4), ("rack=fits", 4), ("rack=fits", 4)]);
+    assert_eq!(racks.place(&pods(&[4, 4]), &one_rack()), [3, 4]);
+    assert_eq!(fleet(&[("", 1), ("", 8), ("", 3), ("", 2)]).place(&pods(&[1; 3]), &anywhere()), [2, 2, 2]);
 }
 
 #[test]
 fn the_explanation_counts_every_node_once() {
-    let mut fleet = fleet(&[("a", 8), ("a", 8), ("b", 8), ("", 8), ("a", 8)]);
+    let mut fleet = fleet(&[("rack=a", 8), ("rack=a", 8), ("rack=b", 8), ("", 8), ("rack=a", 8)]);
     fleet.0[4].0.taints.push(Taint { key: "maintenance".into(), effect: "NoSchedule".into(), ..Taint::default() });
-    let (seats, why) = fleet.plan(&[8, 8, 8], in_one_rack);
-    assert!(seats.is_empty());
-    assert!(
-        why.starts_with(
-            "2 of 3 members fit in the best rack (a); of 5 nodes, 2 have too little free nvidia.com/gpu, \
-         1 has the taint maintenance, 1 lacks the label rack and 1 is in another rack"
-        ),
-        "{why}"
-    );
+    let (seats, why) = fleet.plan(&pods(&[8, 8, 8]), &one_rack(), |_, _| {});
+    let expected = "2 of 3 members fit in the best rack (a); of 5 nodes, 2 have too little free nvidia.com/gpu, \
+                    1 has the taint maintenance, 1 lacks the label rack and 1 is in another rack";
+    assert!(seats.is_empty() && why.starts_with(expected), "{why}");
 }
 
 #[test]
-fn a_late_member_keeps_to_the_rack_of_the_others_unless_it_is_exempt() {
-    let fleet = fleet(&[("a", 0), ("b", 8)]);
-    let late = |exempt| {
+fn a_late_member_keeps_to_the_topology_of_the_others_unless_it_is_exempt() {
+    let late = |free, topology: Value, exempt| {
+        let fleet = fleet(&[("rack=a", 0), ("rack=b", 1), ("rack=a", free)]);
         fleet
-            .plan(&[1], |gang| (gang.required, gang.pinned, gang.members[0].exempt) = (Some("rack"), Some("a"), exempt))
+            .plan(&pods(&[1]), &topology, |gang, nodes| (gang.home, gang.members[0].exempt) = (vec![nodes[0]], exempt))
             .0
     };
-    assert_eq!((late(false).len(), late(true).len()), (0, 1));
+    assert_eq!((late(0, one_rack(), false), late(0, one_rack(), true)), (vec![], vec![1]));
+    assert_eq!(late(8, json!({"preferred": ["rack"]}), false), [2]);
 }
 
 #[test]
 fn members_beyond_the_minimum_are_placed_as_room_allows() {
-    let (seats, why) = fleet(&[("", 3)]).plan(&[1; 5], |gang| gang.need = 2);
-    assert_eq!(seats.len(), 3);
-    assert!(why.starts_with("3 of 5 members fit"));
-}
-
-#[test]
-fn large_members_go_first() {
-    assert_eq!(fleet(&[("", 4), ("", 5)]).plan(&[2, 3, 4], |_| {}).0, ["n0", "n1", "n1"]);
+    let (seats, why) = fleet(&[("", 3)]).plan(&pods(&[1; 5]), &anywhere(), |gang, _| gang.need = 2);
+    assert!(seats.len() == 3 && why.starts_with("3 of 5 members fit"));
 }
 
 #[test]
 fn spread_uses_as_many_nodes_as_it_can() {
-    let fleet = fleet(&[("", 8), ("", 4)]);
-    assert_eq!(fleet.plan(&[1, 1], |_| {}).0, ["n1", "n1"]);
-    assert_eq!(fleet.plan(&[1, 1], |gang| gang.placement = Placement::Spread).0, ["n0", "n1"]);
+    assert_eq!(
+        fleet(&[("", 8), ("", 4)]).plan(&pods(&[1, 1]), &anywhere(), |gang, _| gang.placement = Placement::Spread).0,
+        [0, 1]
+    );
+}
+
+#[test]
+fn preferred_levels_are_spanned_as_little_as_possible_with_ranks_in_order() {
+    let levels = json!({"preferred": ["spine", "leaf"]});
+    let nodes = [
+        ("spine=x,leaf=1", 8),
+        ("spine=y,leaf=3", 8),
+        ("spine=x,leaf=2", 8),
+        ("spine=y,leaf=4", 8),
+        ("spine=y,leaf=3", 8),
+        ("", 8),
+    ];
+    let place = |members| fleet(&nodes).place(&pods(&vec![8; members]), &levels);
+    // Spine x is tighter for two, but only y has them under one leaf.
+    assert_eq!((place(2), place(3), place(4)), (vec![1, 4], vec![1, 4, 3], vec![1, 4, 3, 0]));
+    assert_eq!(place(6).len(), 6);
+}
+
+#[test]
+fn each_segment_stays_in_one_rack() {
+    let fleet = fleet(&[("rack=a", 8), ("rack=b", 8), ("rack=a", 8), ("rack=b", 8), ("rack=a", 8), ("rack=c", 8)]);
+    let pairs = json!({"segment": {"key": "rack", "size": 2}});
+    let racks: Vec<_> =
+        fleet.place(&pods(&[8; 4]), &pairs).into_iter().map(|node| fleet.0[node].0.labels["rack"].clone()).collect();
+    assert!(racks[0] == racks[1] && racks[2] == racks[3], "{racks:?}");
+    assert!(fleet.place(&pods(&[8; 6]), &pairs).is_empty());
+    assert_eq!(fleet.plan(&pods(&[8]), &pairs, |gang, _| gang.segments[0] = Some("c")).0, [5]);
+}
+
+#[test]
+fn preferences_steer_without_forbidding() {
+    let mut fleet = fleet(&[("", 1), ("", 2), ("tier=fast", 3)]);
+    let fast = json!([{"weight": 1, "preference": {"matchExpressions": [{"key": "tier", "operator": "Exists"}]}}]);
+    let keen =
+        with(pod(1), "affinity", json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": fast}}));
+    assert_eq!((fleet.place(&pods(&[1]), &anywhere()), fleet.place(&[keen], &anywhere())), (vec![0], vec![2]));
+    let apart = json!([{"weight": 1, "podAffinityTerm": {"topologyKey": "host", "labelSelector": {"matchLabels": {"app": "a"}}}}]);
+    let shy = with(
+        pod(1),
+        "affinity",
+        json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}}),
+    );
+    assert_eq!(BTreeSet::from_iter(fleet.place(&vec![shy; 3], &anywhere())).len(), 3);
+    fleet.0[0].0.taints.push(Taint { key: "old".into(), effect: "PreferNoSchedule".into(), ..Taint::default() });
+    assert_eq!((fleet.place(&pods(&[1]), &anywhere()), fleet.place(&pods(&[1; 6]), &anywhere()).len()), (vec![1], 6));
+}
+
+#[test]
+fn members_see_each_other_whatever_their_order() {
+    let fleet = fleet(&[("zone=a", 8), ("zone=a", 8), ("zone=b", 8)]);
+    let alone = with(pod(1), "affinity", affinity("podAntiAffinity", "a", "zone"));
+    assert_eq!(
+        (fleet.place(&vec![alone.clone(); 2], &anywhere()).len(), fleet.place(&vec![alone; 3], &anywhere()).len()),
+        (2, 0)
+    );
+    let mut leader = with(pod(1), "nodeSelector", json!({"zone": "b"}));
+    leader["metadata"]["labels"]["app"] = json!("leader");
+    assert_eq!(
+        fleet.place(&[with(pod(4), "affinity", affinity("podAffinity", "leader", "zone")), leader], &anywhere()),
+        [2, 2]
+    );
+    let rule = json!([{"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "a"}}}]);
+    let spread = fleet.place(&vec![with(pod(1), "topologySpreadConstraints", rule); 6], &anywhere());
+    assert_eq!(spread.iter().filter(|node| **node == 2).count(), 3);
+    let mut server = pod(1);
+    server["spec"]["containers"][0]["ports"] = json!([{"containerPort": 1, "hostPort": 80}]);
+    assert!(fleet.plan(&vec![server; 4], &anywhere(), |_, _| {}).1.contains("3 have host port 80 in use"));
 }
 
 #[test]
@@ -114,7 +225,7 @@ fn a_node_of_another_domain_or_with_a_stopped_agent_is_passed_over() {
     let mut fleet = fleet(&[("", 8), ("", 8)]);
     fleet.0[0].1.domains.push(Key::new("ns", "other"));
     fleet.0[1].1.not_ready.push(GPU.into());
-    let why = fleet.plan(&[1], |_| {}).1;
+    let why = fleet.plan(&pods(&[1]), &anywhere(), |_, _| {}).1;
     assert_eq!(
         why,
         "the pod does not fit; of 2 nodes, 1 has an agent that is not ready and 1 is in another ComputeDomain"
@@ -124,7 +235,53 @@ fn a_node_of_another_domain_or_with_a_stopped_agent_is_passed_over() {
 #[test]
 fn min_resources_and_an_unknown_label_hold_a_gang_back() {
     let fleet = fleet(&[("", 8)]);
-    let (seats, why) = fleet.plan(&[1], |gang| gang.min_resources = [(GPU, 9)].into());
+    let (seats, why) = fleet.plan(&pods(&[1]), &anywhere(), |gang, _| gang.min_resources = [(GPU, 9)].into());
     assert!(seats.is_empty() && why.contains("minResources"));
-    assert_eq!(fleet.plan(&[1], in_one_rack).1, "no node has the label rack");
+    assert_eq!(fleet.plan(&pods(&[1]), &one_rack(), |_, _| {}).1, "no node has the label rack");
+}
+
+#[test]
+fn a_large_case_that_cannot_be_solved_is_given_up() {
+    // The total fits, and no node holds two, so only the budget ends the search.
+    let sizes: Vec<u64> = (0..41).map(|member| 5 + member % 3).collect();
+    assert!(fleet(&[("", 8); 40]).plan(&pods(&sizes), &anywhere(), |_, _| {}).1.starts_with("40 of 41 members fit"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(1000))]
+
+    #[test]
+    fn a_small_case_is_placed_whenever_it_can_be(
+        nodes in prop::collection::vec((0..2_usize, 2..=8_u64), 2..=4),
+        members in prop::collection::vec((1..=5_u64, 0..=5_u64, prop::option::weighted(0.2, 0..2_usize), prop::bool::weighted(0.15)), 2..=5),
+        rule in 0..3_usize, spare in 0..2_usize,
+    ) {
+        let need = members.len() - spare;
+        let valid = |seats: &[Option<usize>]| {
+            let seated = || seats.iter().enumerate().filter_map(|(member, node)| Some((member, (*node)?)));
+            let on = |node| seated().filter(move |(_, own)| *own == node).map(|(member, _)| members[member]);
+            let roomy = (0..nodes.len()).all(|n| on(n).map(|m| m.0).sum::<u64>() <= nodes[n].1 && on(n).map(|m| m.1).sum::<u64>() <= 8);
+            let selected = seated().all(|(member, node)| members[member].2.is_none_or(|rack| rack == nodes[node].0));
+            let apart = (0..nodes.len()).all(|node| on(node).count() < 2 || on(node).all(|member| !member.3));
+            let together = seated().all(|(a, x)| seated().all(|(b, y)| nodes[x].0 == nodes[y].0 || rule == 0 || (rule == 2 && a / 2 != b / 2)));
+            seated().count() >= need && roomy && selected && apart && together
+        };
+        let (base, digits) = (nodes.len() + 1, 0..u32::try_from(members.len()).unwrap());
+        let seating = |code: usize| digits.clone().map(|digit| (code / base.pow(digit) % base).checked_sub(1)).collect::<Vec<_>>();
+        let exists = (0..base.pow(digits.end)).any(|code| valid(&seating(code)));
+
+        let labels: Vec<_> = nodes.iter().map(|(rack, _)| format!("rack={rack}")).collect();
+        let fleet = fleet(&labels.iter().zip(&nodes).map(|(labels, (_, free))| (&**labels, *free)).collect::<Vec<_>>());
+        let spec = |&(gpus, cpus, rack, alone): &(u64, u64, Option<usize>, bool)| {
+            let mut pod = with(pod(gpus), "nodeSelector", json!(rack.map(|rack| json!({"rack": rack.to_string()}))));
+            pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = json!(cpus);
+            with(pod, "affinity", json!(alone.then(|| affinity("podAntiAffinity", "a", "host"))))
+        };
+        let topology = [anywhere(), one_rack(), json!({"segment": {"key": "rack", "size": 2}})];
+        let (seats, _) = fleet.plan(&members.iter().map(spec).collect::<Vec<_>>(), &topology[rule], |gang, _| gang.need = need);
+        prop_assert_eq!(seats.len() >= need, exists);
+        if seats.len() == members.len() {
+            prop_assert!(valid(&seats.into_iter().map(Some).collect::<Vec<_>>()));
+        }
+    }
 }

@@ -17,9 +17,10 @@ pub const PORT: u16 = 20250;
 pub fn serve(kubelet: Arc<Kubelet>, address: Ipv4Addr) -> Result<impl Future<Output = ()> + use<>> {
     let identity = rcgen::generate_simple_self_signed([address.to_string()])?;
     let key = PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
-    let tls = TlsAcceptor::from(Arc::new(
-        ServerConfig::builder().with_no_client_auth().with_single_cert(vec![identity.cert.der().clone()], key)?,
-    ));
+    #[allow(deprecated, reason = "its successor needs a second crypto library, for a page on loopback")]
+    let config =
+        ServerConfig::builder().with_no_client_auth().with_single_cert(vec![identity.cert.der().clone()], key)?;
+    let tls = TlsAcceptor::from(Arc::new(config));
     let listener = std::net::TcpListener::bind((address, PORT))?;
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;

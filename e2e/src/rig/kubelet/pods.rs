@@ -196,7 +196,7 @@ fn describe<'a>(allocations: impl Iterator<Item = &'a Allocation>) -> String {
         let mut lines: Vec<_> = reply.envs.iter().map(|(name, value)| format!("{name}={value}")).collect();
         lines.sort();
         let mut list = |label: &str, paths: Vec<&str>| {
-            lines.extend((!paths.is_empty()).then(|| format!("{label}: {}", paths.join(" "))))
+            lines.extend((!paths.is_empty()).then(|| format!("{label}: {}", paths.join(" "))));
         };
         list(
             "devices",

@@ -74,8 +74,8 @@ impl Registration for Service {
             let Ok(mut lists) = client.list_and_watch(Empty {}).await.map(Response::into_inner) else { return };
             let set = |units| {
                 kubelet.plugins.send_modify(|all| {
-                    _ = all.insert(resource.clone(), Plugin { client: client.clone(), options, units })
-                })
+                    _ = all.insert(resource.clone(), Plugin { client: client.clone(), options, units });
+                });
             };
             while let Ok(Some(list)) = lists.message().await {
                 set(list.units);

@@ -1,4 +1,4 @@
-//! `make bench`: the agent's memory at rest, and how soon the kubelet hears of a change.
+//! The agent's memory at rest, and how soon the kubelet hears of a change.
 
 use std::path::Path;
 use std::time::{Duration, Instant};

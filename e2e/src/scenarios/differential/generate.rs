@@ -1,0 +1,444 @@
+//! One seed gives a few nodes, the pods on them, and a probe pod with a few constraints.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
+
+use crate::rig::kube::{Kind, Kube, text};
+use crate::rig::kubelet::node_object;
+
+pub const NAMESPACES: [&str; 2] = ["home", "away"];
+pub const RUNTIME_CLASS: &str = "heavy";
+const ZONE: &str = "topology.kubernetes.io/zone";
+
+type Feature = (&'static str, fn(&mut Case));
+
+const FEATURES: [Feature; 20] = [
+    ("requests", Case::requests),
+    ("init and sidecars", Case::init_containers),
+    ("overhead, pod level", Case::overhead),
+    ("resize", Case::resize),
+    ("pod count, lifecycle", Case::lifecycle),
+    ("taints and cordons", Case::taints),
+    ("node affinity", Case::node_affinity),
+    ("host ports", Case::ports),
+    ("pod affinity", |case| case.pod_affinity("podAffinity")),
+    ("pod anti-affinity", |case| case.pod_affinity("podAntiAffinity")),
+    ("others' anti-affinity", Case::repelled),
+    ("topology spread", Case::spread),
+    ("topology spread", Case::spread),
+    ("nominated pods", Case::nominated),
+    ("gates, unready claims", Case::never),
+    ("bound volumes", Case::bound_volume),
+    ("attach limits", Case::attach_limit),
+    ("ReadWriteOncePod", Case::exclusive_claim),
+    ("static volumes", Case::static_volumes),
+    ("new volumes", Case::new_volume),
+];
+
+pub struct Case {
+    /// Also the probe's name. Every name and label key of the case holds it.
+    pub name: String,
+    pub features: BTreeSet<&'static str>,
+    pub probe: Value,
+    random: StdRng,
+    nodes: Vec<Value>,
+    /// Their `status` is set after they are created. One with a `deletionGracePeriodSeconds` is then deleted.
+    pods: Vec<Value>,
+    storage: Vec<(Kind, Value)>,
+}
+
+fn container(name: &str, requests: &Value) -> Value {
+    json!({"name": name, "image": "none", "resources": {"requests": requests}})
+}
+
+fn push(list: &mut Value, item: Value) {
+    *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect();
+}
+
+impl Case {
+    pub fn new(seed: u64, scheduler: &str) -> Self {
+        let name = format!("{}{seed}", &scheduler[..1]);
+        let spec = json!({"schedulerName": scheduler, "nodeSelector": {"case": name}, "containers": [container("c", &json!({}))]});
+        let probe = json!({"metadata": {"name": name}, "spec": spec});
+        let mut case = Self {
+            name,
+            features: BTreeSet::new(),
+            probe,
+            random: StdRng::seed_from_u64(seed),
+            nodes: Vec::new(),
+            pods: Vec::new(),
+            storage: Vec::new(),
+        };
+        case.probe["metadata"]["labels"] = case.pod_labels();
+        for number in 0..case.pick(&[1, 2, 2, 3]) {
+            let mut labels =
+                json!({"case": case.name, case.key("host"): number.to_string(), "size": case.pick(&["1", "2", "3"])});
+            if let Some(zone) = case.pick(&[Some("a"), Some("a"), Some("b"), Some("b"), None]) {
+                (labels[case.key("zone")], labels[ZONE]) = (json!(zone), json!(zone));
+            }
+            let mut node = node_object(&format!("{}-n{number}", case.name), &labels);
+            node["status"]["allocatable"] = json!({"cpu": case.pick(&["2", "3", "4"]), "memory": "4Gi", "pods": "99", "example.com/card": case.pick(&["0", "2"])});
+            case.nodes.push(node);
+        }
+        for _ in 0..case.pick(&[1, 2, 3]) {
+            case.add_pod();
+        }
+        for _ in 0..case.pick(&[1, 1, 2]) {
+            let (name, apply) = case.pick(&FEATURES);
+            let is_storage = |name: &str| FEATURES[14..].iter().any(|(storage, _)| *storage == name);
+            if !(is_storage(name) && case.features.iter().any(|name| is_storage(name))) && case.features.insert(name) {
+                apply(&mut case);
+            }
+        }
+        case
+    }
+
+    pub fn build(&self, kube: &Kube) -> Result<()> {
+        self.nodes.iter().try_for_each(|node| kube.create(Kind::Node, node))?;
+        self.storage.iter().try_for_each(|(kind, object)| kube.create(*kind, object))?;
+        for pod in &self.pods {
+            let (kube, name) = (kube.in_namespace(text(&pod["metadata"]["namespace"])), text(&pod["metadata"]["name"]));
+            kube.create(Kind::Pod, pod)?;
+            if pod["status"].is_object() {
+                kube.patch(Kind::Pod, &format!("{name}/status"), &json!({"status": pod["status"]}))?;
+            }
+            if pod["metadata"]["deletionGracePeriodSeconds"].is_number() {
+                kube.delete(Kind::Pod, name)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn pick<T: Clone>(&mut self, options: &[T]) -> T {
+        options.choose(&mut self.random).unwrap_or(&options[0]).clone()
+    }
+
+    fn chance(&mut self, of: f64) -> bool {
+        self.random.random_bool(of)
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}.example.com/{name}", self.name)
+    }
+
+    fn topology_key(&mut self) -> String {
+        let level = self.pick(&["host", "zone", "zone"]);
+        self.key(level)
+    }
+
+    fn pod_labels(&mut self) -> Value {
+        json!({self.key("app"): self.pick(&["x", "x", "y"]), "version": self.pick(&["1", "2"])})
+    }
+
+    fn node_name(&mut self) -> Value {
+        let at = self.random.random_range(0..self.nodes.len());
+        self.nodes[at]["metadata"]["name"].clone()
+    }
+
+    fn add_pod(&mut self) -> &mut Value {
+        let metadata = json!({"name": format!("{}-p{}", self.name, self.pods.len()), "namespace": self.pick(&["home", "home", "away"]), "labels": self.pod_labels()});
+        let containers = [container("c", &json!({"cpu": self.pick(&["250m", "1"]), "memory": "1Gi"}))];
+        let spec =
+            json!({"nodeName": self.node_name(), "containers": containers, "tolerations": [{"operator": "Exists"}]});
+        self.pods.push(json!({"metadata": metadata, "spec": spec}));
+        let last = self.pods.len() - 1;
+        &mut self.pods[last]
+    }
+
+    fn ask_cpu(&mut self) {
+        self.probe["spec"]["containers"][0]["resources"]["requests"]["cpu"] =
+            json!(self.pick(&["1", "1750m", "2", "3"]));
+    }
+
+    fn requests(&mut self) {
+        let cards = self.pick(&["0", "1", "2", "3"]);
+        let requests = json!({"cpu": self.pick(&["0", "1.5", "2750m", "3"]), "memory": self.pick(&["1Gi", "3Gi", "3221225473"]), "example.com/card": cards});
+        self.probe["spec"]["containers"][0]["resources"] =
+            json!({"requests": requests, "limits": {"example.com/card": cards}});
+    }
+
+    fn init_containers(&mut self) {
+        self.ask_cpu();
+        for name in ["first", "second"] {
+            let mut early = container(name, &json!({"cpu": self.pick(&["250m", "1", "2"])}));
+            early["restartPolicy"] = json!(self.pick(&[None, Some("Always")]));
+            let owner = if self.chance(0.75) { &mut self.probe } else { &mut self.pods[0] };
+            push(&mut owner["spec"]["initContainers"], early);
+        }
+    }
+
+    fn overhead(&mut self) {
+        if self.chance(0.5) && self.features.len() == 1 {
+            self.pods[0]["spec"]["resources"] = json!({"requests": {"cpu": self.pick(&["1", "2"])}});
+            self.add_pod()["spec"]["resources"] = json!({"requests": {"cpu": "2"}});
+        }
+        self.ask_cpu();
+        self.probe["spec"]["runtimeClassName"] = json!(RUNTIME_CLASS);
+    }
+
+    fn resize(&mut self) {
+        self.ask_cpu();
+        let (held, refused) = (json!({"cpu": self.pick(&["100m", "2"]), "memory": "1Gi"}), self.chance(0.4));
+        let status = json!({"name": "c", "image": "none", "imageID": "", "ready": true, "restartCount": 0, "allocatedResources": held, "resources": {"requests": held}});
+        let conditions = Vec::from_iter(
+            refused.then(|| json!({"type": "PodResizePending", "status": "True", "reason": "Infeasible"})),
+        );
+        self.add_pod()["status"] = json!({"phase": "Running", "containerStatuses": [status], "conditions": conditions});
+    }
+
+    fn lifecycle(&mut self) {
+        for node in 0..self.nodes.len() {
+            self.nodes[node]["status"]["allocatable"]["pods"] = json!(self.pick(&["0", "1", "1", "2"]));
+        }
+        for pod in 0..self.pods.len() {
+            match self.pick(&["Succeeded", "Failed", "terminating", "Running"]) {
+                "terminating" => self.pods[pod]["metadata"]["deletionGracePeriodSeconds"] = json!(30),
+                phase => self.pods[pod]["status"]["phase"] = json!(phase),
+            }
+        }
+    }
+
+    fn taints(&mut self) {
+        let effects = ["NoSchedule", "NoExecute", "PreferNoSchedule"];
+        for node in 0..self.nodes.len() {
+            let taint =
+                json!({"key": self.pick(&["j", "k"]), "value": self.pick(&["", "v"]), "effect": self.pick(&effects)});
+            self.nodes[node]["spec"] = json!({"taints": [taint], "unschedulable": self.chance(0.25)});
+        }
+        let tolerations = [
+            json!({"key": "k", "operator": "Exists"}),
+            json!({"key": self.pick(&["j", "k"]), "value": self.pick(&["", "v"])}),
+            json!({"operator": "Exists", "effect": self.pick(&effects)}),
+            json!({"key": "node.kubernetes.io/unschedulable", "operator": "Exists"}),
+        ];
+        self.probe["spec"]["tolerations"] = json!([self.pick(&tolerations)]);
+    }
+
+    fn node_terms(&mut self) -> Value {
+        let rule = |case: &mut Self| match case.pick(&["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]) {
+            operator @ ("Gt" | "Lt") => json!({"key": "size", "operator": operator, "values": ["2"]}),
+            operator @ ("In" | "NotIn") => {
+                json!({"key": case.key("zone"), "operator": operator, "values": [case.pick(&["a", "b"])]})
+            }
+            operator => json!({"key": case.key("zone"), "operator": operator}),
+        };
+        let by_name = json!({"matchFields": [{"key": "metadata.name", "operator": self.pick(&["In", "NotIn"]), "values": [self.node_name()]}]});
+        let (one, two) =
+            (json!({"matchExpressions": [rule(self)]}), json!({"matchExpressions": [rule(self), rule(self)]}));
+        let terms = [json!([one]), json!([two]), json!([two, by_name]), json!([one, two])];
+        self.pick(&terms)
+    }
+
+    fn node_affinity(&mut self) {
+        self.probe["spec"]["affinity"]["nodeAffinity"] =
+            json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": self.node_terms()}});
+    }
+
+    fn ports(&mut self) {
+        let port = |case: &mut Self| json!([{"containerPort": 1, "hostPort": case.pick(&[80, 80, 80, 81]), "protocol": case.pick(&["TCP", "TCP", "TCP", "UDP"]), "hostIP": case.pick(&["", "0.0.0.0", "10.0.0.1", "10.0.0.2"])}]);
+        self.probe["spec"]["containers"][0]["ports"] = port(self);
+        for node in 0..self.nodes.len() {
+            let (mut server, place, node) = (
+                container("server", &json!({})),
+                self.pick(&["main", "main", "sidecar", "init"]),
+                self.nodes[node]["metadata"]["name"].clone(),
+            );
+            (server["ports"], server["restartPolicy"]) = (port(self), json!((place == "sidecar").then_some("Always")));
+            let spec = &mut self.add_pod()["spec"];
+            spec["nodeName"] = node;
+            push(&mut spec[if place == "main" { "containers" } else { "initContainers" }], server);
+        }
+    }
+
+    fn selector(&mut self) -> Value {
+        let (key, value) = (self.key("app"), self.pick(&["x", "x", "y"]));
+        let selectors = [
+            json!({"matchLabels": {&key: value}}),
+            json!({"matchExpressions": [{"key": key, "operator": "Exists"}, {"key": key, "operator": "NotIn", "values": [value]}]}),
+        ];
+        self.pick(&selectors)
+    }
+
+    fn pod_term(&mut self) -> Value {
+        let mut term = json!({"topologyKey": self.topology_key(), "labelSelector": self.selector()});
+        match self.pick(&[0, 0, 1, 2, 3, 4]) {
+            1 => term["namespaces"] = json!([self.pick(&NAMESPACES)]),
+            2 => term["namespaceSelector"] = json!({"matchLabels": {"team": self.pick(&NAMESPACES)}}),
+            3 => term["namespaceSelector"] = json!({}),
+            4 => term[self.pick(&["matchLabelKeys", "mismatchLabelKeys"])] = json!(["version"]),
+            _ => {}
+        }
+        term
+    }
+
+    fn pod_affinity(&mut self, kind: &str) {
+        let terms: Vec<_> = (0..self.pick(&[1, 1, 2])).map(|_| self.pod_term()).collect();
+        self.probe["spec"]["affinity"][kind] = json!({"requiredDuringSchedulingIgnoredDuringExecution": terms});
+    }
+
+    fn repelled(&mut self) {
+        for pod in 0..self.pods.len() {
+            self.pods[pod]["spec"]["affinity"] =
+                json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [self.pod_term()]}});
+        }
+    }
+
+    fn spread(&mut self) {
+        let policies = [None, Some("Honor"), Some("Ignore")];
+        for level in self.pick(&[&["zone"][..], &["host"], &["host", "zone"]]) {
+            let rule = json!({
+                "topologyKey": self.key(level), "maxSkew": self.pick(&[1, 1, 2]), "whenUnsatisfiable": "DoNotSchedule", "labelSelector": self.selector(),
+                "minDomains": self.pick(&[None, Some(2), Some(4)]), "nodeAffinityPolicy": self.pick(&policies), "nodeTaintsPolicy": self.pick(&policies),
+                "matchLabelKeys": self.pick(&[None, None, Some(["version"])]),
+            });
+            push(&mut self.probe["spec"]["topologySpreadConstraints"], rule);
+        }
+        // Skew only refuses a pod that cannot go to the emptiest domain, so one node is put out of its reach.
+        match self.pick(&["taint", "selector", "full"]) {
+            "taint" => self.nodes[0]["spec"]["taints"] = json!([{"key": "far", "effect": "NoSchedule"}]),
+            "selector" => {
+                self.probe["spec"]["nodeSelector"]["size"] = self.nodes[0]["metadata"]["labels"]["size"].clone();
+            }
+            _ => self.nodes[0]["status"]["allocatable"]["pods"] = json!("0"),
+        }
+        self.add_pod();
+        self.add_pod()["metadata"]["deletionGracePeriodSeconds"] = json!(self.pick(&[None, Some(30)]));
+    }
+
+    fn nominated(&mut self) {
+        self.ask_cpu();
+        let pod = self.add_pod();
+        pod["status"] = json!({"nominatedNodeName": pod["spec"]["nodeName"].take()});
+        pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] = json!("2");
+        // The gate keeps kube-scheduler from acting on the nomination or clearing it.
+        pod["spec"]["schedulingGates"] = json!([{"name": "example.com/wait"}]);
+    }
+
+    fn never(&mut self) {
+        match self.pick(&["gate", "missing", "immediate"]) {
+            "gate" => self.probe["spec"]["schedulingGates"] = json!([{"name": "example.com/wait"}]),
+            "missing" => self.probe["spec"]["volumes"] = Self::mount("missing"),
+            _ => self.probe["spec"]["volumes"] = self.claim("claim", &json!({"storageClassName": "none"})),
+        }
+    }
+
+    fn mount(claim: &str) -> Value {
+        json!([{"name": "v", "persistentVolumeClaim": {"claimName": claim}}])
+    }
+
+    fn claim_spec(extra: &Value) -> Value {
+        let mut spec = json!({"storageClassName": "", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "2Gi"}}});
+        extra.as_object().into_iter().flatten().for_each(|(field, value)| spec[field] = value.clone());
+        spec
+    }
+
+    /// Returns the `volumes` of a pod that uses it.
+    fn claim(&mut self, name: &str, extra: &Value) -> Value {
+        let name = format!("{}-{name}", self.name);
+        self.storage.push((Kind::Claim, json!({"metadata": {"name": name}, "spec": Self::claim_spec(extra)})));
+        Self::mount(&name)
+    }
+
+    fn volume(&mut self, name: &str, mode: &str) -> &mut Value {
+        let name = format!("{}-{name}", self.name);
+        let spec = json!({"capacity": {"storage": "2Gi"}, "accessModes": [mode], "csi": {"driver": format!("{}.example.com", self.name), "volumeHandle": name}});
+        self.storage.push((Kind::Volume, json!({"metadata": {"name": name}, "spec": spec})));
+        let last = self.storage.len() - 1;
+        &mut self.storage[last].1
+    }
+
+    fn bound_claim(&mut self, name: &str, mode: &str, edit: impl FnOnce(&mut Value)) -> Value {
+        let own = format!("{}-{name}", self.name);
+        let volume = self.volume(name, mode);
+        volume["spec"]["claimRef"] = json!({"namespace": NAMESPACES[0], "name": own});
+        edit(volume);
+        self.claim(name, &json!({"volumeName": own, "accessModes": [mode]}))
+    }
+
+    fn zone_affinity(&mut self) -> Value {
+        json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": self.key("zone"), "operator": "In", "values": [self.pick(&["a", "b"])]}]}]}})
+    }
+
+    fn bound_volume(&mut self) {
+        let (affinity, zones) = (self.zone_affinity(), self.pick(&[None, None, Some("a"), Some("b__c")]));
+        self.probe["spec"]["volumes"] = self.bound_claim("data", "ReadWriteOnce", |volume| match zones {
+            Some(zones) => volume["metadata"]["labels"] = json!({ZONE: zones}),
+            None => volume["spec"]["nodeAffinity"] = affinity,
+        });
+    }
+
+    fn add_user(&mut self, volumes: Value) -> &mut Value {
+        let pod = self.add_pod();
+        (pod["metadata"]["namespace"], pod["spec"]["volumes"]) = (json!(NAMESPACES[0]), volumes);
+        pod
+    }
+
+    fn attach_limit(&mut self) {
+        let (driver, mut last) = (format!("{}.example.com", self.name), Value::Null);
+        for number in 0..self.nodes.len() {
+            let node = self.nodes[number]["metadata"]["name"].clone();
+            let drivers = json!([{"name": driver, "nodeID": node, "allocatable": {"count": self.pick(&[1, 1, 1, 2])}}]);
+            self.storage.push((Kind::CsiNode, json!({"metadata": {"name": node}, "spec": {"drivers": drivers}})));
+            last = self.bound_claim(&format!("used{number}"), "ReadWriteMany", |_| {});
+            self.add_user(last.clone())["spec"]["nodeName"] = node;
+        }
+        self.probe["spec"]["volumes"] =
+            if self.chance(0.25) { last } else { self.bound_claim("data", "ReadWriteOnce", |_| {}) };
+    }
+
+    fn exclusive_claim(&mut self) {
+        let (mode, phase) = (
+            self.pick(&["ReadWriteOncePod", "ReadWriteOncePod", "ReadWriteOnce"]),
+            self.pick(&["Running", "Running", "Succeeded"]),
+        );
+        self.probe["spec"]["volumes"] = self.bound_claim("data", mode, |_| {});
+        self.add_user(self.probe["spec"]["volumes"].clone())["status"] = json!({"phase": phase});
+    }
+
+    fn class(&mut self, provisioner: &str, topologies: &Value) {
+        let class = json!({"metadata": {"name": self.name}, "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer", "allowedTopologies": topologies});
+        self.storage.push((Kind::Class, class));
+    }
+
+    fn static_volumes(&mut self) {
+        self.class("kubernetes.io/no-provisioner", &Value::Null);
+        for name in ["one", "two"] {
+            let (affinity, size, class) = (self.zone_affinity(), self.pick(&["1Gi", "2Gi", "3Gi"]), json!(self.name));
+            let (mode, tier) =
+                (self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadOnlyMany"]), self.pick(&["fast", "slow"]));
+            let volume = self.volume(name, mode);
+            (
+                volume["spec"]["nodeAffinity"],
+                volume["spec"]["capacity"]["storage"],
+                volume["spec"]["storageClassName"],
+            ) = (affinity, json!(size), class);
+            volume["metadata"]["labels"] = json!({"tier": tier});
+        }
+        let selector = self.pick(&[None, None, Some(json!({"matchLabels": {"tier": "fast"}}))]);
+        self.probe["spec"]["volumes"] =
+            self.claim("data", &json!({"storageClassName": self.name, "selector": selector}));
+    }
+
+    fn new_volume(&mut self) {
+        let driver = format!("{}.example.com", self.name);
+        let zone = json!([{"matchLabelExpressions": [{"key": self.key("zone"), "values": [self.pick(&["a", "b"])]}]}]);
+        let topologies = self.pick(&[Value::Null, zone]);
+        self.class(&driver, &topologies);
+        if self.chance(0.5) {
+            self.storage
+                .push((Kind::CsiDriver, json!({"metadata": {"name": driver}, "spec": {"storageCapacity": true}})));
+            let (place, size) =
+                (json!({"matchLabels": {self.key("zone"): self.pick(&["a", "b"])}}), self.pick(&["1Gi", "9Gi", "9Gi"]));
+            self.storage.push((Kind::Capacity, json!({"metadata": {"name": self.name}, "storageClassName": self.name, "nodeTopology": place, "capacity": size})));
+        }
+        let extra = json!({"storageClassName": self.name});
+        let ephemeral =
+            json!([{"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": Self::claim_spec(&extra)}}}]);
+        self.probe["spec"]["volumes"] = if self.chance(0.5) { ephemeral } else { self.claim("data", &extra) };
+    }
+}

@@ -1,0 +1,222 @@
+//! Orders the nodes for a gang. Seating the members along this order, by rank, spans as few of each
+//! preferred label as it can and puts neighbouring ranks near each other.
+//!
+//! It is only an order: it reckons in members of the largest shape, and the search checks every seat.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::search::Search;
+use super::{Candidate, Gang, Member};
+use crate::api::names::resource::is_accelerator;
+use crate::api::pod_group::Placement;
+use crate::model::node::Room;
+
+/// How little a member wants a node. Each field outweighs those after it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Dislike {
+    pub toll: u64,
+    pub soft_taints: u64,
+    pub weight: i64,
+    /// The node's accelerators, for a member that uses none.
+    pub wasted: u64,
+}
+
+impl Dislike {
+    fn plus(self, other: Self, times: u64) -> Self {
+        let add = |sum: u64, each: u64| sum.saturating_add(each.saturating_mul(times));
+        let weight = self.weight.saturating_add(other.weight.saturating_mul(times.try_into().unwrap_or(i64::MAX)));
+        Self {
+            toll: add(self.toll, other.toll),
+            soft_taints: add(self.soft_taints, other.soft_taints),
+            weight,
+            wasted: add(self.wasted, other.wasted),
+        }
+    }
+}
+
+/// Less is better, field by field.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Merit {
+    unseated: u64,
+    toll: u64,
+    /// How many values of each level it uses, widest first.
+    spans: Vec<usize>,
+    dislike: Dislike,
+    /// Pack takes the tightest domain that fits, so that large ones stay whole. Spread takes the roomiest.
+    slack: u64,
+}
+
+#[derive(Default)]
+pub struct Arrangement {
+    pub order: Vec<usize>,
+    /// How many nodes at the start of the order lie in the label values that were chosen.
+    pub chosen: usize,
+    pub merit: Merit,
+}
+
+struct Spot {
+    capacity: u64,
+    dislike: Dislike,
+}
+
+pub struct Arranger<'a> {
+    gang: &'a Gang<'a>,
+    nodes: &'a [Candidate<'a>],
+    spots: Vec<Spot>,
+    levels: Vec<&'a str>,
+    want: u64,
+}
+
+pub fn size(member: &Member) -> (u64, u64, u64) {
+    (member.demand.accelerators(), member.demand.requests.get("cpu"), member.demand.requests.get("memory"))
+}
+
+pub fn accelerators(room: &Room) -> u64 {
+    room.free.iter().filter(|(name, _)| is_accelerator(name)).fold(0, |sum, (_, units)| sum.saturating_add(units))
+}
+
+impl<'a> Arranger<'a> {
+    pub fn new(gang: &'a Gang<'a>, nodes: &'a [Candidate<'a>], search: &Search) -> Self {
+        let lead = (0..gang.members.len())
+            .rev()
+            .max_by_key(|&member| (!gang.members[member].exempt, size(&gang.members[member])))
+            .unwrap_or(0);
+        let demand = gang.members[lead].demand;
+        let spot = |node: usize| {
+            let by_resource = demand.requests.iter().map(|(name, each)| nodes[node].room.free.get(name) / each);
+            let alone = !demand.ports.is_empty();
+            let capacity =
+                search.check(lead, node).ok().map_or(0, |_| if alone { 1 } else { by_resource.min().unwrap_or(1) });
+            Spot { capacity, dislike: if capacity > 0 { search.dislike(lead, node) } else { Dislike::default() } }
+        };
+        let bound = gang.members.iter().filter(|member| !member.exempt);
+        let want = match demand.accelerators() {
+            0 => bound.count() as u64,
+            each => bound.fold(0_u64, |sum, member| sum.saturating_add(member.demand.accelerators())).div_ceil(each),
+        };
+        let mut levels: Vec<&str> = gang.topology.preferred.iter().map(String::as_str).collect();
+        levels.extend(
+            gang.topology
+                .segment
+                .iter()
+                .map(|segment| &*segment.key)
+                .filter(|key| !gang.topology.preferred.iter().any(|level| level == key)),
+        );
+        Self { gang, nodes, spots: (0..nodes.len()).map(spot).collect(), levels, want: want.max(1) }
+    }
+
+    pub fn arrange(&self, inside: &[usize]) -> Arrangement {
+        self.level(inside, &self.levels, self.want)
+    }
+
+    fn level(&self, inside: &[usize], levels: &[&str], want: u64) -> Arrangement {
+        let mut arrangement = match levels.split_first() {
+            Some((key, below)) => self.by_label(inside, key, below, want),
+            None => self.by_node(inside, want),
+        };
+        let capacity = self.capacity(inside, levels);
+        arrangement.merit.toll = arrangement.merit.dislike.toll;
+        arrangement.merit.slack = if self.gang.placement == Placement::Pack { capacity } else { u64::MAX - capacity };
+        arrangement
+    }
+
+    fn groups(&self, inside: &[usize], key: &str) -> BTreeMap<Option<&'a String>, Vec<usize>> {
+        let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+        for &node in inside {
+            groups.entry(self.nodes[node].node.labels.get(key)).or_default().push(node);
+        }
+        groups
+    }
+
+    /// Where segments are still to be cut, only whole ones count.
+    fn capacity(&self, inside: &[usize], levels: &[&str]) -> u64 {
+        let sum =
+            |nodes: &[usize]| nodes.iter().fold(0_u64, |sum, &node| sum.saturating_add(self.spots[node].capacity));
+        match self
+            .gang
+            .topology
+            .segment
+            .as_ref()
+            .filter(|segment| levels.contains(&&*segment.key) && self.want >= segment.size.into())
+        {
+            Some(segment) => {
+                let labelled = self.groups(inside, &segment.key).into_iter().filter(|(value, _)| value.is_some());
+                labelled
+                    .map(|(_, nodes)| sum(&nodes))
+                    .fold(0, |all, one| all.saturating_add(one - one % u64::from(segment.size.max(1))))
+            }
+            None => sum(inside),
+        }
+    }
+
+    /// Values where the gang is already come first. Then the largest, until one can hold all the rest.
+    fn by_label(&self, inside: &[usize], key: &str, below: &[&str], want: u64) -> Arrangement {
+        let from_here = [&[key], below].concat();
+        let group = |(value, nodes): (Option<&String>, Vec<usize>)| {
+            let home = value.is_some() && self.gang.home.iter().any(|node| node.labels.get(key) == value);
+            // Nodes without the label are the last resort.
+            ((!home, value.is_none()), self.capacity(&nodes, &from_here), nodes)
+        };
+        let mut groups: Vec<_> = self.groups(inside, key).into_iter().map(group).collect();
+        groups.sort_by_key(|(tier, capacity, _)| (*capacity == 0, *tier, Reverse(*capacity)));
+        let merit = Merit { unseated: want, spans: vec![0; below.len() + 1], ..Merit::default() };
+        let (mut all, mut rest) = (Arrangement { merit, ..Arrangement::default() }, Vec::new());
+        while let Some(&(tier, capacity, _)) =
+            groups.first().filter(|(_, capacity, _)| *capacity > 0 && all.merit.unseated > 0)
+        {
+            let share = capacity.min(all.merit.unseated);
+            let rivals = groups
+                .iter()
+                .take_while(|(own_tier, own, _)| *own_tier == tier && *own >= all.merit.unseated)
+                .count()
+                .max(1);
+            let tries = (0..rivals).map(|at| (at, self.level(&groups[at].2, below, share)));
+            let Some((at, best)) = tries.min_by(|a, b| a.1.merit.cmp(&b.1.merit)) else { break };
+            groups.remove(at);
+            all.order.extend(&best.order[..best.chosen]);
+            rest.extend(&best.order[best.chosen..]);
+            all.merit.unseated -= share;
+            all.merit.dislike = all.merit.dislike.plus(best.merit.dislike, 1);
+            all.merit
+                .spans
+                .iter_mut()
+                .zip([1].into_iter().chain(best.merit.spans))
+                .for_each(|(sum, more)| *sum += more);
+        }
+        all.chosen = all.order.len();
+        all.order.extend(rest.into_iter().chain(groups.into_iter().flat_map(|(.., nodes)| nodes)));
+        all
+    }
+
+    /// Among the nodes that are liked best: the largest, until one can hold all the rest; then the tightest such.
+    fn by_node(&self, inside: &[usize], want: u64) -> Arrangement {
+        let mut order = inside.to_vec();
+        order.sort_by_key(|&node| {
+            (self.spots[node].capacity == 0, self.spots[node].dislike, Reverse(self.spots[node].capacity))
+        });
+        let mut merit = Merit { unseated: want, ..Merit::default() };
+        for at in 0..order.len() {
+            let first = &self.spots[order[at]];
+            if first.capacity == 0 || merit.unseated == 0 {
+                break;
+            }
+            if self.gang.placement == Placement::Pack {
+                let holds_rest = |&other: &usize| {
+                    self.spots[order[other]].dislike == first.dislike
+                        && self.spots[order[other]].capacity >= merit.unseated
+                };
+                let tightness = |&other: &usize| {
+                    let room = self.nodes[order[other]].room;
+                    (self.spots[order[other]].capacity, accelerators(room), room.free.get("cpu"))
+                };
+                let tightest = (at..order.len()).take_while(holds_rest).min_by_key(tightness).unwrap_or(at);
+                order[at..=tightest].rotate_right(1);
+            }
+            let share = first.capacity.min(merit.unseated);
+            merit =
+                Merit { unseated: merit.unseated - share, dislike: merit.dislike.plus(first.dislike, share), ..merit };
+        }
+        Arrangement { chosen: order.len(), order, merit }
+    }
+}
