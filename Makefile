@@ -1,4 +1,5 @@
-E2E := $(or $(CARGO_TARGET_DIR),target)/debug/oarlock-e2e
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+E2E := $(TARGET)/debug/oarlock-e2e
 
 .PHONY: demo test lint unit cluster bench differential crds build
 
@@ -23,9 +24,9 @@ cluster: build
 differential: build
 	$(E2E) differential
 
-bench:
-	cargo build --workspace --release --locked
-	$(subst /debug/,/release/,$(E2E)) bench
+bench: build
+	cargo build --release --locked
+	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) bench
 
 crds:
 	UPDATE_CRDS=1 cargo test --workspace --lib crd_files

@@ -28,9 +28,10 @@ pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
-/// Something that cargo built beside this program.
+/// Something that cargo built beside this program. `OARLOCK_E2E_BINARY` names another build of the product.
 pub fn built(name: &str) -> Result<PathBuf> {
-    let path = std::env::current_exe()?.with_file_name(name);
+    let chosen = std::env::var_os("OARLOCK_E2E_BINARY").filter(|_| name == "oarlock").map(PathBuf::from);
+    let path = chosen.unwrap_or(std::env::current_exe()?.with_file_name(name));
     path.exists().then_some(path).with_context(|| format!("{name} is not built: run `cargo build --workspace`"))
 }
 

@@ -36,7 +36,9 @@ impl Test<'_, Simulated> {
     pub fn expect_bound(&self, pods: &[&str]) -> Result<()> {
         until(&format!("just {pods:?} to be bound"), || same(self.bound()?, pods))
     }
+}
 
+impl<C> Test<'_, C> {
     /// Has the API server refuse every Binding of this namespace's pods whose names start with `refused`.
     pub fn refuse_bindings(&self) -> Result<()> {
         let name = &self.kube.namespace;
@@ -55,7 +57,7 @@ impl Test<'_, Simulated> {
             &object("ValidatingAdmissionPolicyBinding", json!({"policyName": name, "validationActions": ["Deny"]}))
                 .to_string(),
         )?;
-        self.add(pod("refused-probe", &json!({})).spec("schedulerName", json!("nobody")))?;
+        self.kube.create(Kind::Pod, &pod("refused-probe", &json!({})).spec("schedulerName", json!("nobody")).0)?;
         let url = format!("/api/v1/namespaces/{name}/pods/refused-probe/binding?dryRun=All");
         let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "refused-probe"}, "target": {"name": "any"}}).to_string();
         until("the policy to take effect", || {

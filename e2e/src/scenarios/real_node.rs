@@ -15,6 +15,7 @@ use crate::rig::{built, rival, throughout, until};
 scenarios! { Real:
     both_vendors_pods_run_with_variables_and_device_nodes,
     both_vendors_pods_run_with_cdi_and_its_names_outlast_a_wipe,
+    a_gpu_with_no_numa_node_is_offered,
     a_pod_lives_through_a_kubelet_restart,
     the_agent_registers_again_when_an_older_one_exits,
     a_pod_gets_a_good_gpu_and_a_fatal_fault_outlasts_the_agent,
@@ -99,6 +100,20 @@ fn both_vendors_pods_run_with_cdi_and_its_names_outlast_a_wipe(test: &Test<Real>
         &json!({"status": {"containerStatuses": [{"restartCount": 1, "state": {"running": {}}}]}}),
     )?;
     check()
+}
+
+fn a_gpu_with_no_numa_node_is_offered(test: &Test<Real>) -> Result<()> {
+    let node = &test.cluster.nodes[0];
+    let mut hardware = node.machine.hardware.clone();
+    hardware.gpus[0].numa = -1;
+    node.machine.sim.plug(&hardware)?;
+    test.cluster.replace_agent(node)?;
+    test.kube.expect(Kind::Devices, node.name(), &device(0, json!({"numaNode": null, "offers": [{"units": 1}]})))?;
+    test.expect_allocatable(node, GPU, 4)?;
+    let given = test.run_on(node, "all", &json!({GPU: 4}))?;
+    node.machine.sim.plug(&node.machine.hardware)?;
+    test.cluster.replace_agent(node)?;
+    same(given.get("NVIDIA_VISIBLE_DEVICES").split(',').count(), 4)
 }
 
 fn registrations(test: &Test<Real>, node: &RealNode) -> Result<usize> {

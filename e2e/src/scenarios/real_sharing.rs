@@ -22,6 +22,7 @@ scenarios! { Real:
     daemons_outlive_the_agent_and_a_killed_one_returns_alone,
     a_change_that_fails_at_any_step_ends_in_the_old_state_or_the_new,
     sharing_is_edited_in_place_and_turned_off_also_after_a_crash,
+    pods_admitted_in_the_reverse_of_their_planned_order_get_their_own_limits,
     two_hundred_mixed_pods_churn_within_their_limits,
 }
 
@@ -211,6 +212,34 @@ fn sharing_is_edited_in_place_and_turned_off_also_after_a_crash(test: &Test<Real
     expect_state(test, node, None)?;
     same(node.shell("cat /var/lib/precious")?, "precious\n")?;
     test.cluster.replace_agent(node)
+}
+
+/// A real kubelet admits pods as their Bindings arrive, so the first one's Binding is held up.
+fn pods_admitted_in_the_reverse_of_their_planned_order_get_their_own_limits(test: &Test<Real>) -> Result<()> {
+    let node = &test.cluster.nodes[0];
+    test.share_on(
+        node.name(),
+        &json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 3}]),
+    )?;
+    test.expect_allocatable(node, SHARED, 8)?;
+    test.refuse_bindings()?;
+    for (name, shares) in [("refused-large", 3), ("small", 2)] {
+        test.add(&pod(name, &json!({SHARED: shares})).gang("pair").annotation("oarlock.dev/min-member", "2"))?;
+    }
+    for (name, index, memory) in [("small", 1, "0=40778M"), ("refused-large", 0, "0=61167M")] {
+        let report = test.report(name, "main")?;
+        same(
+            (report.get("NVIDIA_VISIBLE_DEVICES"), report.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")),
+            (node.machine.gpu(index), memory),
+        )?;
+        test.kube.kubectl(&[
+            "delete",
+            "validatingadmissionpolicybinding",
+            &test.kube.namespace,
+            "--ignore-not-found",
+        ])?;
+    }
+    Ok(())
 }
 
 /// Reports, with the node's clock before and after. A sidecar stays until it is told to end.

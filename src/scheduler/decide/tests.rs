@@ -205,7 +205,7 @@ fn only_this_runs_successes_need_no_replacement() {
 fn a_replacement_returns_to_its_segment_with_or_without_ranks() {
     for ranked in [true, false] {
         let member = |rank: u32| {
-            let labels = json!({"batch.kubernetes.io/job-completion-index": if ranked { rank.to_string() } else { Default::default() }});
+            let labels = json!({"batch.kubernetes.io/job-completion-index": if ranked { rank.to_string() } else { "none".into() }});
             pod(&format!("g{rank}")).set("metadata.labels", labels)
         };
         let spec = json!({"minMember": 4, "topology": {"segment": {"key": "rack", "size": 2}}});

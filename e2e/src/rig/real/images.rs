@@ -10,7 +10,7 @@ use crate::rig::machine::place;
 use crate::rig::process::run;
 use crate::rig::{built, source, tools};
 
-pub const WORKLOAD: &str = "docker.io/library/workload:local";
+pub const WORKLOAD: &str = "workload:local";
 
 /// Leaves an archive of each image in `out`.
 pub fn build(out: &Path) -> Result<()> {
@@ -40,7 +40,7 @@ pub fn build(out: &Path) -> Result<()> {
     fill_base(&work.join("base"))?;
     image("localhost/base", "base", "FROM scratch\nCOPY . /\nENV PATH=/usr/local/bin:/usr/bin:/bin\n")?;
     image(
-        "docker.io/library/pause:local",
+        "pause:local",
         "empty",
         "FROM localhost/base\nENTRYPOINT [\"sh\", \"-c\", \"trap exit TERM; sleep 9999999 & wait\"]\n",
     )?;
@@ -51,7 +51,7 @@ pub fn build(out: &Path) -> Result<()> {
     place("oarlock", &work.join("binary/oarlock"))?;
     image("localhost/binary", "binary", "FROM scratch\nCOPY oarlock /oarlock\n")?;
 
-    let oarlock = format!("docker.io/library/oarlock:{}", env!("CARGO_PKG_VERSION"));
+    let oarlock = format!("oarlock:{}", env!("CARGO_PKG_VERSION"));
     let bases = ["BUILD_IMAGE=localhost/base", "BASE_IMAGE=localhost/base", "BINARY_IMAGE=localhost/binary"]
         .map(|base| format!("--build-arg={base}"));
     run(buildah("build")
@@ -60,7 +60,7 @@ pub fn build(out: &Path) -> Result<()> {
         .arg("--file")
         .arg(source("Dockerfile"))
         .arg("empty"))?;
-    for (name, tag) in [("pause", "docker.io/library/pause:local"), ("workload", WORKLOAD), ("oarlock", &oarlock)] {
+    for (name, tag) in [("pause", "pause:local"), ("workload", WORKLOAD), ("oarlock", &oarlock)] {
         run(buildah("push").arg(tag).arg(format!("docker-archive:{}/{name}.tar:{tag}", out.display())))?;
     }
     Ok(fs::remove_dir_all(work)?)
