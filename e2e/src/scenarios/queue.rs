@@ -54,7 +54,7 @@ fn a_gang_gets_past_an_endless_stream_and_one_that_can_never_fit_reserves_nothin
     test: &Test<Simulated>,
 ) -> Result<()> {
     test.alone(|test| {
-        let _operator = test.cluster.operator_with(&["--reserve-after-seconds=3", "--preemption=false"])?;
+        let _operator = test.cluster.operator_with(&["--reserve-after-seconds=10", "--preemption=false"])?;
         test.add_plain_node("n", "r", 4)?;
         test.add_gang("huge", &json!({"minMember": 5}))?;
         (0..5).try_for_each(|number| test.add(member(&format!("huge{number}"), "huge")))?;

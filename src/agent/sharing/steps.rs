@@ -54,7 +54,8 @@ impl Gpu {
         let daemon = self.folders.daemon(keeper, &self.id, limits).await?;
         self.store(|record| record.touched = true)?;
         self.make_exclusive().await?;
-        self.folders.make(options.mount_shm, options.node.sysfs_root.join("fs/selinux/enforce").exists())?;
+        // A container's own /sys does not have this mount.
+        self.folders.make(options.mount_shm, options.node.host.root().has("/sys/fs/selinux/enforce"))?;
         let in_use = self.agent.state.borrow().ledger.on(&self.id).next().is_some();
         if !in_use || keeper.status(&self.daemon_name).await?.is_none() {
             keeper.ensure(&self.daemon_name, daemon).await?;

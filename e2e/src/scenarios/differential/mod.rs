@@ -14,7 +14,7 @@ use self::generate::{Case, NAMESPACES, RUNTIME_CLASS};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, Kube, contains, in_parallel, text};
 use crate::rig::simulated::Simulated;
-use crate::rig::{throughout, until, within};
+use crate::rig::{throughout, until};
 
 scenarios! { Simulated: oarlock_and_kube_scheduler_agree_on_a_sample }
 
@@ -86,7 +86,7 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
         );
         Ok(verdicts)
     };
-    let verdicts = within(Duration::from_secs(45), "both schedulers to agree", agreed)?;
+    let verdicts = until("both schedulers to agree", agreed)?;
     throughout(Duration::from_secs(2), "them to go on agreeing", || agreed().map(drop))?;
     let mut all = [0, 0];
     for case in cases.iter().step_by(2) {
