@@ -92,6 +92,10 @@ impl Ledger {
         self.0.iter().filter(move |holding| holding.units_on(device) > 0)
     }
 
+    pub fn is_held(&self, device: &str) -> bool {
+        self.on(device).next().is_some()
+    }
+
     /// Records an Allocate call. The kubelet gives out only free IDs, so other pods that had them are gone.
     pub fn record(&mut self, new: Holding) {
         let superseded = |old: &Holding| old.overlaps(&new) && old.pod().zip(new.pod()).is_some_and(|(a, b)| a != b);

@@ -103,7 +103,7 @@ impl State {
     /// All that can be given back has been.
     pub fn is_released(&self) -> bool {
         let done = |(gpu, record): (&String, &super::state::GpuRecord)| {
-            let in_use = self.ledger.on(gpu).next().is_some();
+            let in_use = self.ledger.is_held(gpu);
             self.device(gpu).is_none() || (in_use && (self.mode == Mode::Releasing || record.original_mode.is_none()))
         };
         self.mode != Mode::Serving && self.gpus.iter().all(done) && (self.fabric.is_none() || self.fabric_in_use())

@@ -76,10 +76,7 @@ impl Demand {
     }
 
     pub fn accelerators(&self) -> u64 {
-        self.requests
-            .iter()
-            .filter(|(name, _)| resource::is_accelerator(name))
-            .fold(0, |sum, (_, n)| sum.saturating_add(n))
+        self.requests.accelerators()
     }
 
     /// Why no node could ever serve this pod.

@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::quantity::{self, BadQuantity};
+use crate::api::names::resource::is_accelerator;
 
 /// Amounts by resource name: CPU in thousandths, the rest in whole units. Zeros are left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -38,6 +39,11 @@ impl Resources {
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
         self.0.iter().map(|(name, amount)| (name.as_str(), *amount))
+    }
+
+    /// The units of every accelerator resource together.
+    pub fn accelerators(&self) -> u64 {
+        self.iter().filter(|(name, _)| is_accelerator(name)).fold(0, |sum, (_, units)| sum.saturating_add(units))
     }
 
     pub fn add(&mut self, other: &Self) {

@@ -43,7 +43,7 @@ enum Work {
 
 fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     let device = state.device(gpu)?;
-    let in_use = state.ledger.on(gpu).next().is_some();
+    let in_use = state.ledger.is_held(gpu);
     if state.mode == Mode::Leaving && in_use {
         return state.gpus.get(gpu)?.original_mode.filter(|_| may_retry).map(|_| Work::RestoreMode);
     }
@@ -158,7 +158,7 @@ async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
         failure = Some((wanted, format!("{error:#}")));
         // A daemon that was being adopted has clients, and must be left as it is.
-        let in_use = agent.state.borrow().ledger.on(id).next().is_some();
+        let in_use = agent.state.borrow().ledger.is_held(id);
         if !in_use && let Err(error) = gpu.converge(old.as_ref()).await {
             tracing::error!("{id}: cannot go back to how it was shared: {error:#}");
             daemon = Readiness::Failing(format!("{error:#}"));

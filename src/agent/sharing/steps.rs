@@ -56,7 +56,7 @@ impl Gpu {
         self.make_exclusive().await?;
         // A container's own /sys does not have this mount.
         self.folders.make(options.mount_shm, options.node.host.root().has("/sys/fs/selinux/enforce"))?;
-        let in_use = self.agent.state.borrow().ledger.on(&self.id).next().is_some();
+        let in_use = self.agent.state.borrow().ledger.is_held(&self.id);
         if !in_use || keeper.status(&self.daemon_name).await?.is_none() {
             keeper.ensure(&self.daemon_name, daemon).await?;
         }

@@ -8,9 +8,8 @@ use std::collections::BTreeMap;
 
 use super::search::Search;
 use super::{Candidate, Gang, Member};
-use crate::api::names::resource::is_accelerator;
+
 use crate::api::pod_group::Placement;
-use crate::model::node::Room;
 
 /// How little a member wants a node. Each field outweighs those after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,10 +69,6 @@ pub struct Arranger<'a> {
 
 pub fn size(member: &Member) -> (u64, u64, u64) {
     (member.demand.accelerators(), member.demand.requests.get("cpu"), member.demand.requests.get("memory"))
-}
-
-pub fn accelerators(room: &Room) -> u64 {
-    room.free.iter().filter(|(name, _)| is_accelerator(name)).fold(0, |sum, (_, units)| sum.saturating_add(units))
 }
 
 impl<'a> Arranger<'a> {
@@ -208,7 +203,7 @@ impl<'a> Arranger<'a> {
                 };
                 let tightness = |&other: &usize| {
                     let room = self.nodes[order[other]].room;
-                    (self.spots[order[other]].capacity, accelerators(room), room.free.get("cpu"))
+                    (self.spots[order[other]].capacity, room.free.accelerators(), room.free.get("cpu"))
                 };
                 let tightest = (at..order.len()).take_while(holds_rest).min_by_key(tightness).unwrap_or(at);
                 order[at..=tightest].rotate_right(1);

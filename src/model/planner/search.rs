@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::arrange::{Arrangement, Dislike, accelerators, size};
+use super::arrange::{Arrangement, Dislike, size};
 use super::fit::{self, Refusal};
 use super::{Candidate, Gang, Seat};
 use crate::api::key::Key;
@@ -111,7 +111,7 @@ impl<'g, 'a> Search<'g, 'a> {
             toll,
             soft_taints: member.constraints.soft_taints(node) as u64,
             weight: -(member.constraints.liking(node) + self.tallies.liking(&member.ties, node)),
-            wasted: if member.demand.accelerators() == 0 { accelerators(room) } else { 0 },
+            wasted: if member.demand.accelerators() == 0 { room.free.accelerators() } else { 0 },
         }
     }
 
