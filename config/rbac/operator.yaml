@@ -9,6 +9,7 @@ rules:
 - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [pods/binding, pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 # It patches only labels, and its record of them.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
 # What the scheduler must honour. It patches a claim or a volume to bind the two.
@@ -42,6 +43,8 @@ rules:
 - {apiGroups: [apps], resources: [deployments], resourceNames: [oarlock-operator], verbs: [get]}
 - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
 - {apiGroups: [apps], resources: [daemonsets], resourceNames: [oarlock-agent, oarlock-keeper], verbs: [create, patch]}
+# It replaces an outdated keeper whose node has no daemon in use, and marks the others as pending.
+- {apiGroups: [""], resources: [pods], verbs: [patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
