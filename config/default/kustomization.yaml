@@ -3,6 +3,7 @@ kind: Kustomization
 resources:
 - ../../crds
 - ../rbac
+- ../admission
 - ../operator
 images:
 - name: oarlock
