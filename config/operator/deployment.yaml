@@ -28,6 +28,7 @@ spec:
       containers:
       - name: operator
         image: oarlock
+        imagePullPolicy: IfNotPresent
         args: [operator, "--metrics-addr=[::]:8080"]
         env:
         - name: OARLOCK_NAMESPACE

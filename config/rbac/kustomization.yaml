@@ -5,3 +5,4 @@ resources:
 - operator.yaml
 - agent.yaml
 - keeper.yaml
+- users.yaml

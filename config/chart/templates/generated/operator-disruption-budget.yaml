@@ -1,0 +1,12 @@
+# Generated from config/operator/disruption-budget.yaml by `make generate`.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: oarlock-operator, namespace: "{{ .Release.Namespace }}"}
+spec:
+  # Unlike minAvailable, this lets a node drain when there is only one replica.
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: oarlock
+      app.kubernetes.io/component: operator

@@ -1,0 +1,22 @@
+{{- if .Values.agents.enabled }}
+# Generated from config/rbac/agent.yaml by `make generate`.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: oarlock-agent, namespace: "{{ .Release.Namespace }}"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: oarlock-agent}
+rules:
+- {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+- {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [list, watch, create]}
+- {apiGroups: [oarlock.dev], resources: [nodedevices/status], verbs: [update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: oarlock-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: oarlock-agent}
+subjects: [{kind: ServiceAccount, name: oarlock-agent, namespace: "{{ .Release.Namespace }}"}]
+{{- end }}

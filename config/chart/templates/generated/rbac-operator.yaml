@@ -1,0 +1,54 @@
+# Generated from config/rbac/operator.yaml by `make generate`.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: oarlock-operator, namespace: "{{ .Release.Namespace }}"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: oarlock-operator}
+rules:
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [pods/binding, pods/eviction], verbs: [create]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+# It patches only labels, and its record of them.
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+# What the scheduler must honour. It patches a claim or a volume to bind the two.
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch, patch]}
+- {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments], verbs: [list, watch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+- {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+- {apiGroups: [scheduling.x-k8s.io], resources: [podgroups/status], verbs: [patch]}
+# For the size of a gang with `min-member: all`.
+- {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+- {apiGroups: [oarlock.dev], resources: [podgroups], verbs: [list, watch, create, update, patch, delete]}
+- {apiGroups: [oarlock.dev], resources: [computedomains], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [list, watch, update, patch, delete]}
+- {apiGroups: [oarlock.dev], resources: [sharingpolicies], verbs: [list, watch]}
+- {apiGroups: [oarlock.dev], resources: [podgroups/status, computedomains/status, sharingpolicies/status], verbs: [update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: oarlock-operator}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: oarlock-operator}
+subjects: [{kind: ServiceAccount, name: oarlock-operator, namespace: "{{ .Release.Namespace }}"}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: oarlock-operator, namespace: "{{ .Release.Namespace }}"}
+rules:
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [oarlock], verbs: [get, update]}
+- {apiGroups: [apps], resources: [deployments], resourceNames: [oarlock-operator], verbs: [get]}
+- {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [daemonsets], resourceNames: [oarlock-agent, oarlock-keeper], verbs: [create, patch]}
+# It replaces an outdated keeper whose node has no daemon in use, and marks the others as pending.
+- {apiGroups: [""], resources: [pods], verbs: [patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: oarlock-operator, namespace: "{{ .Release.Namespace }}"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: oarlock-operator}
+subjects: [{kind: ServiceAccount, name: oarlock-operator, namespace: "{{ .Release.Namespace }}"}]

@@ -1,0 +1,20 @@
+# Generated from config/rbac/users.yaml by `make generate`.
+# These extend Kubernetes' own view, edit and admin roles, within the namespaces where those are bound.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: oarlock-view
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+- {apiGroups: [oarlock.dev], resources: [podgroups, computedomains], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: oarlock-edit
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+rules:
+- {apiGroups: [oarlock.dev], resources: [podgroups, computedomains], verbs: [get, list, watch, create, update, patch, delete, deletecollection]}

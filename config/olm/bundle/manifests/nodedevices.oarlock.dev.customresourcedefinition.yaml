@@ -1,0 +1,485 @@
+# Generated from config/olm/base by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodedevices.oarlock.dev
+spec:
+  group: oarlock.dev
+  names:
+    categories:
+    - oarlock
+    kind: NodeDevices
+    plural: nodedevices
+    shortNames:
+    - ndev
+    singular: nodedevices
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.healthy
+      name: Healthy
+      type: string
+    - jsonPath: .status.devices[0].product
+      name: Product
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Configured")].status
+      name: Configured
+      type: string
+    - jsonPath: .spec.fabric.name
+      name: Domain
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.fabric.cliqueID
+      name: Clique
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          One node's accelerators and who holds them. No person edits it, and deleting it
+          loses nothing.
+        properties:
+          spec:
+            description: What the node's agent should do. Only the operator writes it.
+            properties:
+              audit:
+                description: The Node's annotation oarlock.dev/audit. Each new value starts an audit.
+                nullable: true
+                type: string
+              clearFaults:
+                description: >-
+                  The Node's annotation oarlock.dev/clear-faults. Each new value clears faults
+                  once.
+                nullable: true
+                type: string
+              cordoned:
+                description: >-
+                  Devices taken off offer, from the Node's annotation
+                  oarlock.dev/cordoned-devices.
+                items:
+                  type: string
+                type: array
+              fabric:
+                description: The ComputeDomain that the node belongs to.
+                nullable: true
+                properties:
+                  cliqueID:
+                    default: ""
+                    description: The clique in which the index holds.
+                    type: string
+                  domainUID:
+                    description: The domain's UID.
+                    type: string
+                  hold:
+                    default: false
+                    description: True while containers must wait for the domain's numNodes.
+                    type: boolean
+                  index:
+                    description: This node's place in its clique.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  name:
+                    description: The domain's name.
+                    type: string
+                  namespace:
+                    description: The domain's namespace.
+                    type: string
+                  peers:
+                    default: []
+                    description: The clique's members, this node among them.
+                    items:
+                      properties:
+                        index:
+                          description: Its place in the clique.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 0
+                          type: integer
+                        ipAddress:
+                          description: Its daemon's address.
+                          type: string
+                      required:
+                      - index
+                      - ipAddress
+                      type: object
+                    type: array
+                  slots:
+                    description: How many places the clique has.
+                    format: int32
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                required:
+                - domainUID
+                - index
+                - name
+                - namespace
+                - slots
+                type: object
+              sharing:
+                description: The rules of the SharingPolicy that applies.
+                items:
+                  properties:
+                    byMemory:
+                      description: Offer the GPU in units of 1 GiB of its memory.
+                      nullable: true
+                      type: boolean
+                    devices:
+                      description: The GPUs that the rule matches. Absent means every NVIDIA GPU.
+                      nullable: true
+                      properties:
+                        ids:
+                          description: GPU UUIDs.
+                          items:
+                            type: string
+                          type: array
+                        indices:
+                          description: GPU indices, as nvidia-smi shows them. Each must exist on the node.
+                          items:
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                          type: array
+                        products:
+                          description: Product names, where * stands for any text and ? for one character.
+                          items:
+                            type: string
+                          type: array
+                      type: object
+                    maxPerContainer:
+                      description: >-
+                        The most units that one container may take, and the MPS daemon's own limit. The
+                        default is 1.
+                      format: int32
+                      maximum: 2147483647
+                      minimum: 1
+                      nullable: true
+                      type: integer
+                    memoryPerShare:
+                      description: The memory limit of one share. The default divides the GPU's memory equally.
+                      nullable: true
+                      pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                      x-kubernetes-int-or-string: true
+                    onDemand:
+                      description: "Also offer an idle GPU whole. Not supported yet: a node refuses a rule that sets it."
+                      nullable: true
+                      type: boolean
+                    reservedMemory:
+                      description: Memory kept out of the units. The default is none.
+                      nullable: true
+                      pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                      x-kubernetes-int-or-string: true
+                    resourceName:
+                      description: >-
+                        What pods ask for. The default is nvidia.com/gpu.shared, or nvidia.com/gpu.gib
+                        with byMemory.
+                      maxLength: 317
+                      nullable: true
+                      pattern: >-
+                        ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                      type: string
+                    shares:
+                      description: How many equal shares the GPU has.
+                      format: int32
+                      maximum: 100
+                      minimum: 1
+                      nullable: true
+                      type: integer
+                    strategy:
+                      description: >-
+                        MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the
+                        GPU whole.
+                      enum:
+                      - MPS
+                      - TimeSlicing
+                      - Exclusive
+                      type: string
+                    threadPercentPerShare:
+                      description: The thread limit of one unit, in percent. The default divides 100 equally.
+                      format: int32
+                      maximum: 100
+                      minimum: 1
+                      nullable: true
+                      type: integer
+                  required:
+                  - strategy
+                  type: object
+                  x-kubernetes-validations:
+                  - message: set either shares or byMemory
+                    rule: >-
+                      self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) &&
+                      self.byMemory)
+                  - message: byMemory needs maxPerContainer
+                    rule: "!(has(self.byMemory) && self.byMemory) || has(self.maxPerContainer)"
+                  - message: "with byMemory a unit is 1Gi: remove memoryPerShare"
+                    rule: "!(has(self.byMemory) && self.byMemory && has(self.memoryPerShare))"
+                  - message: maxPerContainer cannot exceed shares
+                    rule: "!has(self.shares) || !has(self.maxPerContainer) || self.maxPerContainer <= self.shares"
+                  - message: only MPS enforces memoryPerShare and threadPercentPerShare
+                    rule: >-
+                      self.strategy == 'MPS' || !(has(self.memoryPerShare) ||
+                      has(self.threadPercentPerShare))
+                  - message: an Exclusive rule takes only devices
+                    rule: >-
+                      self.strategy != 'Exclusive' || !(has(self.shares) || (has(self.byMemory) &&
+                      self.byMemory) || has(self.resourceName) || has(self.maxPerContainer) ||
+                      has(self.reservedMemory))
+                maxItems: 64
+                type: array
+            type: object
+          status:
+            description: What the node has. Only its agent writes it.
+            nullable: true
+            properties:
+              audited:
+                description: The last value of spec.audit for which an audit has finished.
+                nullable: true
+                type: string
+              conditions:
+                description: "Ready: the kubelet is served. Configured: the sharing rules are in force. Consistent: the audit found nothing that it could not repair."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              devices:
+                default: []
+                description: Every accelerator found.
+                items:
+                  properties:
+                    allocations:
+                      description: >-
+                        Who holds it. An init container's units may be used again by later containers
+                        of its pod.
+                      items:
+                        properties:
+                          container:
+                            description: The container.
+                            type: string
+                          pod:
+                            description: The pod, as namespace/name. Empty when the holder is unknown.
+                            type: string
+                          podUID:
+                            description: The pod's UID, where it is known.
+                            nullable: true
+                            type: string
+                          resource:
+                            description: What it asked for.
+                            type: string
+                          units:
+                            description: How many units of this device it holds.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                        required:
+                        - container
+                        - pod
+                        - resource
+                        - units
+                        type: object
+                      type: array
+                    computeCapability:
+                      description: A GPU's CUDA compute capability, such as 9.0.
+                      nullable: true
+                      type: string
+                    health:
+                      description: Whether it is fit for use.
+                      enum:
+                      - Healthy
+                      - Unhealthy
+                      type: string
+                    id:
+                      description: A GPU's UUID, or a Gaudi card's serial number.
+                      type: string
+                    index:
+                      description: Its index among its vendor's devices.
+                      format: int32
+                      maximum: 2147483647
+                      minimum: 0
+                      type: integer
+                    memoryMiB:
+                      description: Its memory.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    message:
+                      description: The same, in words.
+                      nullable: true
+                      type: string
+                    numaNode:
+                      description: The NUMA node that it is attached to, where that is known.
+                      format: int32
+                      maximum: 2147483647
+                      minimum: 0
+                      nullable: true
+                      type: integer
+                    offers:
+                      description: Its capacity, held units included. Empty while it takes no new pods.
+                      items:
+                        properties:
+                          maxContainers:
+                            description: The most containers that may hold units at once, where MPS caps its clients.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 0
+                            nullable: true
+                            type: integer
+                          maxPerContainer:
+                            description: The most units that one container may take.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 0
+                            nullable: true
+                            type: integer
+                          resource:
+                            description: What pods ask for.
+                            type: string
+                          units:
+                            description: How many units the device has.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                        required:
+                        - resource
+                        - units
+                        type: object
+                      type: array
+                    product:
+                      description: Its product name.
+                      type: string
+                    reason:
+                      description: Why it is unhealthy, or healthy and off offer.
+                      nullable: true
+                      type: string
+                    strategy:
+                      default: Exclusive
+                      description: How it is shared now.
+                      enum:
+                      - MPS
+                      - TimeSlicing
+                      - Exclusive
+                      type: string
+                    vendor:
+                      description: Who made it.
+                      enum:
+                      - nvidia
+                      - intel
+                      type: string
+                  required:
+                  - health
+                  - id
+                  - index
+                  - memoryMiB
+                  - product
+                  - vendor
+                  type: object
+                type: array
+              fabric:
+                description: The node's place in the NVLink fabric. Absent on a node with no NVIDIA GPU.
+                nullable: true
+                properties:
+                  cliqueID:
+                    default: ""
+                    description: >-
+                      The NVLink clique, as cluster UUID, a dot and a number. Empty when the node has
+                      none.
+                    type: string
+                  domainUID:
+                    description: The domain that the node is set up for.
+                    nullable: true
+                    type: string
+                  ipAddress:
+                    description: The address at which peers reach this node's daemon.
+                    nullable: true
+                    type: string
+                  message:
+                    description: Why the daemon is failing.
+                    nullable: true
+                    type: string
+                  ready:
+                    default: false
+                    description: True when that domain's daemon answers, or the node needs none.
+                    type: boolean
+                type: object
+              healthy:
+                default: ""
+                description: Healthy devices out of all, such as 7/8.
+                type: string
+              nvidiaDriverVersion:
+                description: The NVIDIA driver's version.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              resources:
+                description: The resources that the agent serves to the kubelet.
+                items:
+                  type: string
+                type: array
+            type: object
+        required:
+        - spec
+        title: NodeDevices
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,17 @@
+# Generated from config/olm/base by `make generate`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+  name: oarlock-view
+rules:
+- apiGroups:
+  - oarlock.dev
+  resources:
+  - podgroups
+  - computedomains
+  verbs:
+  - get
+  - list
+  - watch

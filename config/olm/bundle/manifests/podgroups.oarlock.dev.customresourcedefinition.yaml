@@ -1,0 +1,282 @@
+# Generated from config/olm/base by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podgroups.oarlock.dev
+spec:
+  group: oarlock.dev
+  names:
+    categories:
+    - oarlock
+    kind: PodGroup
+    plural: podgroups
+    shortNames:
+    - gang
+    - gangs
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.minMember
+      name: Min
+      type: integer
+    - jsonPath: .status.scheduled
+      name: Scheduled
+      type: integer
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Scheduled")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Scheduled")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: "A gang: pods that start all at once or not at all."
+        properties:
+          spec:
+            description: What a gang needs in order to start.
+            properties:
+              minMember:
+                description: How many pods must be placed together. Pods beyond it are placed as room allows.
+                format: int32
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+              minResources:
+                additionalProperties:
+                  pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                  x-kubernetes-int-or-string: true
+                description: The gang does not start until this much is free on the nodes that it may use.
+                type: object
+              onMemberLoss:
+                default: Wait
+                description: >-
+                  Wait keeps the other members when one is lost; Evict frees them if it is not
+                  replaced within the timeout.
+                enum:
+                - Wait
+                - Evict
+                type: string
+              placement:
+                default: Pack
+                description: Pack fills as few nodes as it can; Spread uses as many.
+                enum:
+                - Pack
+                - Spread
+                type: string
+              scheduleTimeoutSeconds:
+                description: >-
+                  The limit on one attempt to bind the gang. 0 or absent means 120; the operator
+                  caps it.
+                format: int32
+                maximum: 2147483647
+                minimum: 0
+                nullable: true
+                type: integer
+              topology:
+                description: >-
+                  Where the members must be, relative to each other. In a gang that uses
+                  accelerators, members that use none are exempt.
+                nullable: true
+                properties:
+                  preferred:
+                    description: Node labels, widest first. The gang uses as few values of each as it can.
+                    items:
+                      maxLength: 317
+                      minLength: 1
+                      type: string
+                    maxItems: 16
+                    type: array
+                  required:
+                    description: A node label whose value all members share.
+                    maxLength: 317
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  segment:
+                    description: A node label whose value each run of consecutive ranks shares.
+                    nullable: true
+                    properties:
+                      key:
+                        description: The node label.
+                        maxLength: 317
+                        minLength: 1
+                        type: string
+                      size:
+                        description: How many consecutive ranks share its value.
+                        format: int32
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                    required:
+                    - key
+                    - size
+                    type: object
+                type: object
+            required:
+            - minMember
+            type: object
+          status:
+            description: Where the gang stands. Only the operator writes it.
+            nullable: true
+            properties:
+              conditions:
+                description: "Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              failed:
+                default: 0
+                description: Members that failed.
+                format: int32
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              phase:
+                default: Pending
+                description: >-
+                  Pending until members are bound, Scheduling until enough of them run, then
+                  Running, and Finished or Failed.
+                enum:
+                - Pending
+                - Scheduling
+                - Running
+                - Finished
+                - Failed
+                type: string
+              queuedAt:
+                description: When the gang joined the queue. It keeps the queue's order across restarts.
+                format: date-time
+                nullable: true
+                type: string
+              reservation:
+                description: Room that Oarlock keeps for the gang. Other schedulers cannot see it.
+                nullable: true
+                properties:
+                  nodeCount:
+                    description: How many nodes the room is on.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  nodes:
+                    description: The first 100 of them.
+                    items:
+                      type: string
+                    type: array
+                  reason:
+                    description: |-
+                      Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
+                      Starting: some members are bound, and the Bindings of the rest are being tried again.
+                    enum:
+                    - Waited
+                    - Preemption
+                    - Volumes
+                    - Starting
+                    type: string
+                  until:
+                    description: When the room is given up if the gang has not started.
+                    format: date-time
+                    type: string
+                required:
+                - nodeCount
+                - nodes
+                - reason
+                - until
+                type: object
+              running:
+                default: 0
+                description: Members that are running.
+                format: int32
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              scheduled:
+                default: 0
+                description: Members bound to a node, finished ones included.
+                format: int32
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              startedAttempt:
+                description: The last attempt that bound the whole gang. Its members are never rolled back.
+                nullable: true
+                type: string
+              succeeded:
+                default: 0
+                description: Members that succeeded.
+                format: int32
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+            type: object
+        required:
+        - spec
+        title: PodGroup
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

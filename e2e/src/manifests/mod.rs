@@ -1,0 +1,60 @@
+//! The files under `config/` that are generated from the others, and the checks on all of them that need no cluster.
+
+mod bundle;
+mod catalog;
+mod chart;
+mod generated;
+mod monitoring;
+mod objects;
+mod validators;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+pub use self::bundle::{as_olm_would, csv, examples};
+pub use self::generated::generate;
+pub use self::monitoring::expressions;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub struct Programs {
+    pub kubectl: PathBuf,
+    pub helm: PathBuf,
+    pub promtool: PathBuf,
+}
+
+type Check = fn(&Programs) -> Result<()>;
+
+pub const CHECKS: &[(&str, Check)] = &[
+    ("generated_files_are_current", generated::are_current),
+    ("every_install_has_the_crates_version", versions_agree),
+    ("the_chart_installs_what_kustomize_does", chart::equals_kustomize),
+    ("each_chart_value_lands_where_it_should", chart::values_land),
+    ("the_chart_refuses_bad_values", chart::refuses_bad_values),
+    ("the_chart_keeps_to_its_release_namespace", chart::keeps_to_its_namespace),
+    ("the_chart_passes_helm_lint", chart::lints),
+    ("the_bundle_keeps_the_validators_rules", validators::hold),
+    ("each_validator_rule_catches_a_broken_bundle", validators::catch_breakage),
+    ("the_bundles_annotations_equal_its_images_labels", bundle::labels_agree),
+    ("the_catalog_agrees_with_the_bundle", catalog::agrees_with_the_bundle),
+    ("the_alert_rules_pass_their_tests", monitoring::rules_pass),
+    ("every_alert_is_tested_both_ways_and_documented", monitoring::alerts_are_covered),
+];
+
+fn versions_agree(programs: &Programs) -> Result<()> {
+    let chart = objects::read_one("config/chart/Chart.yaml")?;
+    let default = objects::kustomize(programs, "config/default")?;
+    let image = objects::text(objects::find(&default, "Deployment", "oarlock-operator")?, objects::IMAGE)?;
+    let csv = csv()?;
+    let versions = [
+        ("the chart's version", objects::text(&chart, "/version")?),
+        ("the chart's appVersion", objects::text(&chart, "/appVersion")?),
+        ("the image tag in config/default", objects::split_image(image).1),
+        ("the bundle's version", objects::text(&csv, "/spec/version")?),
+    ];
+    for (what, version) in versions {
+        ensure!(version == VERSION, "{what} is {version:?}, and the crate's is {VERSION}");
+    }
+    Ok(())
+}
