@@ -10,8 +10,6 @@ use axum::routing::get;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 
-pub type LabelSet<const N: usize> = [(&'static str, String); N];
-
 pub fn registry() -> Registry {
     Registry::with_prefix("oarlock")
 }

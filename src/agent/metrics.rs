@@ -1,13 +1,19 @@
+//! The agent's metrics. They are read from the state at each scrape, so that a device or a pod that has gone leaves
+//! no series behind.
+
+use std::collections::BTreeSet;
 use std::fmt;
 
+use k8s_openapi::jiff::Timestamp;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use tokio::sync::watch;
 
+use super::ledger::device_of;
 use super::state::State;
+use crate::api::metrics::{self as names, Kind, Metric};
 
-/// Reads the state at each scrape, so that a device that has gone leaves no series behind.
 pub struct Devices(pub watch::Receiver<State>);
 
 impl fmt::Debug for Devices {
@@ -16,20 +22,74 @@ impl fmt::Debug for Devices {
     }
 }
 
+/// Series, each with the values of its metric's labels.
+type Rows = Vec<(Vec<String>, f64)>;
+
+#[allow(clippy::cast_precision_loss, reason = "exact up to 8 PiB")]
+fn row(labels: &[&str], value: u64) -> (Vec<String>, f64) {
+    (labels.iter().map(|label| label.replace(['"', '\\', '\n'], "_")).collect(), value as f64)
+}
+
+fn series(state: &State) -> [(Metric, Rows); 9] {
+    let [mut healthy, mut units, mut used, mut busy, mut memory, mut total, mut holders] = <[Rows; 7]>::default();
+    for device in &state.devices {
+        let (id, fault) = (device.id.as_str(), state.health.fault(&device.id));
+        let vendor = format!("{:?}", device.vendor).to_lowercase();
+        healthy.push(row(&[id, &vendor, fault.map_or("", |fault| &fault.reason)], fault.is_none().into()));
+        for (resource, ids) in state.forms(device) {
+            let held =
+                state.ledger.on(id).filter(|holding| holding.resource == resource).flat_map(|holding| &holding.ids);
+            let held: BTreeSet<_> = held.filter(|unit| device_of(unit) == id).collect();
+            units.push(row(&[id, resource], ids.len() as u64));
+            used.push(row(&[id, resource], held.len() as u64));
+        }
+        let usage = state.usage.get(&(device.vendor, device.index)).copied().unwrap_or_default();
+        busy.extend(usage.busy_percent.map(|percent| (vec![id.into()], f64::from(percent) / 100.0)));
+        memory.extend(usage.memory_bytes.map(|bytes| row(&[id], bytes)));
+        total.push(row(&[id], device.memory_mib << 20));
+        holders.extend(state.ledger.on(id).filter_map(|holding| {
+            let holder = holding.holder.as_ref()?;
+            let labels = [id, &holding.resource, &holder.pod.namespace, &holder.pod.name, &holder.container];
+            Some(row(&labels, holding.units_on(id) as u64))
+        }));
+    }
+    let restarts = state.restarts.iter().map(|(gpu, count)| match gpu {
+        Some(gpu) => row(&["mps", gpu], *count),
+        None => row(&["imex", ""], *count),
+    });
+    let conditions = state.status(None, Timestamp::now()).conditions;
+    let conditions = conditions
+        .iter()
+        .map(|condition| row(&[&condition.type_, &condition.reason], (condition.status == "True").into()));
+    [
+        (names::DEVICE_HEALTHY, healthy),
+        (names::DEVICE_UNITS, units),
+        (names::DEVICE_UNITS_USED, used),
+        (names::DEVICE_UTILIZATION, busy),
+        (names::DEVICE_MEMORY_USED, memory),
+        (names::DEVICE_MEMORY_TOTAL, total),
+        (names::DEVICE_HOLDER, holders),
+        (names::DAEMON_RESTARTS, restarts.collect()),
+        (names::NODE_CONDITION, conditions.collect()),
+    ]
+}
+
 impl Collector for Devices {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let state = self.0.borrow();
-        let help = "1 for a healthy device; 0, with the reason, for an unhealthy one.";
-        let mut family = encoder.encode_descriptor("device_healthy", help, None, MetricType::Gauge)?;
-        state.devices.iter().try_for_each(|device| {
-            let fault = state.health.fault(&device.id);
-            let vendor = format!("{:?}", device.vendor).to_lowercase();
-            let labels = [
-                ("device", device.id.as_str()),
-                ("vendor", &vendor),
-                ("reason", fault.map_or("", |fault| &fault.reason)),
-            ];
-            family.encode_family(&labels)?.encode_gauge(&i64::from(fault.is_none()))
-        })
+        for (metric, rows) in series(&self.0.borrow()) {
+            let counts = metric.kind == Kind::Counter;
+            let kind = if counts { MetricType::Counter } else { MetricType::Gauge };
+            let mut family = encoder.encode_descriptor(metric.name, metric.help, None, kind)?;
+            for (values, value) in rows {
+                let labels: Vec<_> = metric.labels.iter().copied().zip(values).collect();
+                let mut series = family.encode_family(&labels)?;
+                if counts {
+                    series.encode_counter::<NoLabelSet, _, f64>(&value, None)
+                } else {
+                    series.encode_gauge(&value)
+                }?;
+            }
+        }
+        Ok(())
     }
 }

@@ -34,7 +34,7 @@ use self::options::Options;
 use self::publish::Publisher;
 use self::state::{Mode, State};
 use self::store::Store;
-use crate::keeper::protocol::Keeper;
+use crate::keeper::protocol::{DaemonStatus, Keeper};
 use crate::{client, telemetry};
 
 /// Together these stay within a pod's 30 s of grace.
@@ -82,6 +82,20 @@ impl Agent {
 
     async fn until(&self, holds: impl Fn(&State) -> bool) {
         self.next(|state| holds(state).then_some(())).await;
+    }
+
+    /// Adds the keeper's restarts of a daemon since it was `seen` last. Those before the first look are not this agent's to count.
+    fn count_restarts(&self, gpu: Option<&str>, seen: &mut Option<u32>, status: Option<&DaemonStatus>) {
+        let now = status.map_or(0, |status| status.restarts);
+        self.add_restarts(gpu, now.saturating_sub(seen.replace(now).unwrap_or(now)));
+    }
+
+    fn add_restarts(&self, gpu: Option<&str>, more: u32) {
+        // Only a scrape reads it, so no task is woken.
+        self.state.send_if_modified(|state| {
+            *state.restarts.entry(gpu.map(String::from)).or_default() += u64::from(more);
+            false
+        });
     }
 
     fn save(&self) -> anyhow::Result<()> {

@@ -46,6 +46,11 @@ pub fn units_of<'a>(device: &Device, split: Option<&'a Split>) -> (&'a str, Vec<
 }
 
 impl State {
+    /// Each resource that the device can be had as, with its IDs.
+    pub fn forms(&self, device: &Device) -> Vec<(&str, Vec<String>)> {
+        vec![units_of(device, self.split(&device.id))]
+    }
+
     pub fn off_offer(&self, device: &Device) -> Option<OffOffer> {
         let off = |extent, reason: &str, message: &str| {
             Some(OffOffer { extent, reason: reason.into(), message: message.into() })

@@ -5,25 +5,29 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{Node, ObjectReference};
+use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::PostParams;
-use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+
 use kube::{Api, Client, Resource, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Agent;
 use super::state::Mode;
-use crate::api::names::finalizer;
-use crate::api::node_devices::{Health, NodeDevices, NodeDevicesSpec, NodeDevicesStatus};
+use crate::api::condition::{READY, Reason};
+use crate::api::names::{annotation, finalizer};
+use crate::api::node_devices::{DeviceStatus, Health, NodeDevices, NodeDevicesSpec, NodeDevicesStatus};
 use crate::api::workload;
 use crate::client::call;
+use crate::client::events::{Notice, Subject};
 use crate::client::watch::{Change, changes};
 use crate::model::constraints::has_all;
 
 /// Changes that come this close together share one write.
 const COALESCE: Duration = Duration::from_millis(100);
+/// A node that joins a domain says so once, when its daemon is up, if that takes no longer than this.
+const JOIN_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(2);
 /// How long a new node waits for its rules before it offers every GPU whole.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(5);
@@ -48,11 +52,7 @@ pub async fn read_node(agent: &Agent, client: &Client) -> anyhow::Result<Node> {
     let node = call(Api::<Node>::all(client.clone()).get(name))
         .await
         .with_context(|| format!("cannot read the Node {name} (--node-name)"))?;
-    let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
-    agent.set(
-        |state| &mut state.address,
-        addresses.find(|address| address.type_ == "InternalIP").and_then(|ip| ip.address.parse().ok()),
-    );
+    agent.set(|state| &mut state.address, workload::internal_address(&node));
     Ok(node)
 }
 
@@ -88,15 +88,19 @@ impl Publisher {
         // A new object's spec is empty until the operator fills it, and says nothing about the node's rules.
         let filled = object.finalizers().iter().any(|name| name == finalizer::DEVICES)
             || object.spec != NodeDevicesSpec::default();
+        let mut spec = object.spec.clone();
+        if let Some(fabric) = &mut spec.fabric {
+            fabric.hold &= object.annotations().get(annotation::DOMAIN_STARTED) != Some(&fabric.domain_uid);
+        }
         self.agent.update(|state| {
             if state.mode == Mode::Leaving {
                 return;
             }
             state.mode = if object.metadata.deletion_timestamp.is_some() { Mode::Releasing } else { Mode::Serving };
             if filled {
-                state.spec = Some(object.spec.clone());
+                state.spec = Some(spec.clone());
             }
-            state.generation = object.metadata.generation.filter(|_| state.spec.as_ref() == Some(&object.spec));
+            state.generation = object.metadata.generation.filter(|_| state.spec.as_ref() == Some(&spec));
         });
         self.agent.save_or_warn();
     }
@@ -131,6 +135,7 @@ impl Publisher {
                 _ = own.changed() => {}
             }
             sleep(COALESCE).await;
+            _ = timeout(JOIN_PATIENCE, self.agent.until(|state| !state.is_joining() || state.stopping)).await;
         }
     }
 
@@ -149,13 +154,13 @@ impl Publisher {
         }
     }
 
-    async fn write_once(&self, node: &mut Option<ObjectReference>) -> anyhow::Result<()> {
+    async fn write_once(&self, node: &mut Option<Subject>) -> anyhow::Result<()> {
         let api: Api<NodeDevices> = Api::all(self.client.clone());
         let (name, params) = (&self.agent.options.node_name, PostParams::default());
         let missing = matches!(*self.own.borrow(), Own::Missing);
         if missing || node.is_none() {
             let own_node = read_node(&self.agent, &self.client).await?;
-            *node = Some(own_node.object_ref(&()));
+            *node = Some(Subject::of(&own_node));
             if missing {
                 anyhow::ensure!(belongs(&self.agent, &own_node), "the Node is no longer labelled for an agent");
                 let mut object = NodeDevices::new(name, NodeDevicesSpec::default());
@@ -182,49 +187,41 @@ impl Publisher {
                 }
                 unchanged
             });
-            self.announce(previous.as_ref(), object.status.as_ref(), node.clone().unwrap_or_default());
+            if let Some((after, node)) = object.status.as_ref().zip(node.as_ref()) {
+                self.announce(notices(&previous.unwrap_or_default(), after, node));
+            }
         }
         let present = matches!(*self.own.borrow(), Own::Present(_));
         self.agent.set(|state| &mut state.published, present);
         Ok(())
     }
 
-    /// An Event on the Node for each device whose health changed.
-    fn announce(&self, before: Option<&NodeDevicesStatus>, after: Option<&NodeDevicesStatus>, node: ObjectReference) {
-        let fault = |device: &crate::api::node_devices::DeviceStatus| {
-            device.reason.clone().filter(|_| device.health == Health::Unhealthy)
-        };
-        let mut events = Vec::new();
-        for device in after.iter().flat_map(|status| &status.devices) {
-            let old = before.iter().flat_map(|status| &status.devices).find(|old| old.id == device.id).and_then(fault);
-            let (type_, reason, what) = match fault(device) {
-                new if new == old => continue,
-                Some(reason) => (
-                    EventType::Warning,
-                    "DeviceUnhealthy",
-                    format!("{reason}: {}", device.message.as_deref().unwrap_or_default()),
-                ),
-                None => (EventType::Normal, "DeviceHealthy", "back in service".into()),
-            };
-            let note = format!("{} (index {}): {what}", device.id, device.index).chars().take(250).collect();
-            events.push(Event {
-                type_,
-                reason: reason.into(),
-                note: Some(note),
-                action: "CheckHealth".into(),
-                secondary: None,
-            });
-        }
-        let reporter =
-            Reporter { controller: "oarlock.dev/agent".into(), instance: Some(self.agent.options.node_name.clone()) };
-        let client = self.client.clone();
+    fn announce(&self, notices: Vec<Notice>) {
+        let (client, node) = (self.client.clone(), self.agent.options.node_name.clone());
         tokio::spawn(async move {
-            for event in events {
-                // A recorder would fold events about different devices into one series.
-                if let Err(error) = call(Recorder::new(client.clone(), reporter.clone()).publish(&event, &node)).await {
-                    tracing::warn!("cannot record an Event: {error}");
-                }
+            for notice in notices {
+                notice.send(&client, "agent", &node).await;
             }
         });
     }
+}
+
+/// An Event on the Node for each device whose health changed, and for each new trouble with its rules or its ledger.
+fn notices(before: &NodeDevicesStatus, after: &NodeDevicesStatus, node: &Subject) -> Vec<Notice> {
+    let fault = |device: &DeviceStatus| device.reason.clone().filter(|_| device.health == Health::Unhealthy);
+    let health = after.devices.iter().filter_map(|device| {
+        let old = before.devices.iter().find(|old| old.id == device.id).and_then(fault);
+        let (which, why) =
+            (format!("{} (index {})", device.id, device.index), device.message.as_deref().unwrap_or_default());
+        match fault(device) {
+            new if new == old => None,
+            Some(reason) => Some(node.clone().warning("DeviceUnhealthy", &format!("{which}: {reason}: {why}"))),
+            None => Some(node.clone().normal("DeviceHealthy", &format!("{which}: back in service"))),
+        }
+    });
+    let troubles = after.conditions.iter().filter(|new| {
+        let known = before.conditions.iter().any(|old| old.reason == new.reason);
+        new.status == "False" && new.type_ != READY && new.reason != Reason::Draining.name() && !known
+    });
+    health.chain(troubles.map(|trouble| node.clone().warning(&trouble.reason, &trouble.message))).collect()
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::devices::health::HealthRecord;
-use super::devices::{ComputeMode, Device};
+use super::devices::{ComputeMode, Device, Usage};
 use super::ledger::Ledger;
 use super::options::{Injection, NodeOptions};
 use super::pods::Pods;
@@ -30,6 +30,7 @@ pub struct State {
     // The hardware
     pub discovered: bool,
     pub devices: Vec<Device>,
+    pub usage: BTreeMap<(Vendor, u32), Usage>,
     pub driver_problems: BTreeMap<Vendor, String>,
     pub nvidia_version: Option<String>,
 
@@ -51,6 +52,11 @@ pub struct State {
     pub stopping: bool,
     pub activity: BTreeMap<String, GpuActivity>,
     pub imex: Readiness,
+    /// Why the last IMEX daemon failed, unless one has been ready since.
+    pub imex_failure: Option<String>,
+    pub unreachable: Vec<u32>,
+    /// By the GPU of an MPS daemon, or none for IMEX.
+    pub restarts: BTreeMap<Option<String>, u64>,
     pub injects_by_cdi: bool,
     /// The devices whose CDI names have been checked, with what is wrong.
     pub cdi: BTreeMap<String, Option<String>>,

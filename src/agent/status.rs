@@ -91,12 +91,21 @@ impl State {
             Clique::Pending => previous?.clique_id.clone(),
         };
         let imex = self.fabric.as_ref().map(|_| &self.imex);
+        // The operator hears of a new address first.
+        let own = self.fabric.as_ref().and_then(|fabric| fabric.peers.iter().find(|peer| peer.index == fabric.index));
         Some(FabricStatus {
-            clique_id,
-            ip_address: self.address,
+            ip_address: own.map(|own| own.ip_address).or(self.address),
             domain_uid: self.fabric.as_ref().map(|fabric| fabric.domain_uid.clone()),
-            ready: imex == Some(&Readiness::Ready),
-            message: if let Some(Readiness::Failing(why)) = imex { Some(why.clone()) } else { None },
+            ready: imex == Some(&Readiness::Ready)
+                && self.fabric.as_ref().is_some_and(|fabric| fabric.clique_id == clique_id),
+            message: match imex {
+                Some(Readiness::Failing(why)) => Some(why.clone()),
+                Some(_) => None,
+                None => self.imex_failure.clone(),
+            },
+            unreachable: self.unreachable.clone(),
+            held: self.fabric_is_held(),
+            clique_id,
         })
     }
 

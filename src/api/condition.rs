@@ -24,6 +24,7 @@ pub enum Reason {
     WaitingForVolumes,
     Preempting,
     PodGroupMissing,
+    ComputeDomainMissing,
     InvalidGang,
     InvalidRequest,
     Unsupported,
@@ -40,6 +41,8 @@ pub enum Reason {
     NodeContested,
     CliqueFull,
     DaemonFailing,
+    NodeLost,
+    LinkBroken,
     Deleting,
     // Nodes
     Serving,

@@ -6,6 +6,7 @@ pub mod coscheduling;
 #[cfg(test)]
 mod crds;
 pub mod key;
+pub mod metrics;
 pub mod names;
 pub mod node_devices;
 pub mod pod_group;

@@ -26,6 +26,8 @@ pub mod label {
         "training.kubeflow.org/replica-index",
         "apps.kubernetes.io/pod-index",
     ];
+    pub const CLIQUE: &str = "nvidia.com/gpu.clique";
+    pub const HOSTNAME: &str = "kubernetes.io/hostname";
     pub const COSCHEDULING_GROUP: &str = "scheduling.x-k8s.io/pod-group";
     pub const LEADER_WORKER_GROUP: &str = "leaderworkerset.sigs.k8s.io/group-key";
 }
@@ -45,6 +47,15 @@ pub mod annotation {
     /// On a pod, from its Binding: the GPU chosen for each container that takes shares.
     pub const GPUS: &str = "oarlock.dev/gpus";
 
+    /// On a NodeDevices: the UID of the domain whose numNodes have been ready. Unlike a change of the spec, it needs
+    /// no answer from the agent.
+    pub const DOMAIN_STARTED: &str = "oarlock.dev/domain-started";
+    /// On a NodeDevices: Oarlock is being uninstalled.
+    pub const LEAVE: &str = "oarlock.dev/leave";
+    /// On the DaemonSets' pods: a digest of all that they were made from.
+    pub const REVISION: &str = "oarlock.dev/revision";
+    /// On a keeper's pod that is out of date and has daemons in use.
+    pub const UPGRADE: &str = "oarlock.dev/upgrade";
     pub const CORDONED_DEVICES: &str = "oarlock.dev/cordoned-devices";
     pub const CLEAR_FAULTS: &str = "oarlock.dev/clear-faults";
     pub const AUDIT: &str = "oarlock.dev/audit";

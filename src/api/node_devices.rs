@@ -5,6 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::compute_domain::PeerMode;
 use super::names::resource;
 use super::sharing_policy::{SharingRule, Strategy};
 
@@ -65,9 +66,18 @@ pub struct FabricSpec {
     /// The clique's members, this node among them.
     #[serde(default)]
     pub peers: Vec<Peer>,
-    /// True while containers must wait for the domain's numNodes.
+    /// True when containers wait for the domain's numNodes, until the annotation oarlock.dev/domain-started has its UID.
     #[serde(default)]
     pub hold: bool,
+    /// The domain's peerMode.
+    #[serde(default)]
+    pub peer_mode: PeerMode,
+    /// True while a domain that lists addresses has fewer than numNodes members.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub incomplete: bool,
+    /// The domain's disconnectGraceSeconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disconnect_grace_seconds: Option<i32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -221,7 +231,13 @@ pub struct FabricStatus {
     /// True when that domain's daemon answers, or the node needs none.
     #[serde(default)]
     pub ready: bool,
-    /// Why the daemon is failing.
+    /// Why the daemon is failing. On a node that is in no domain, why its last one failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// The indices of the peers that the daemon has no connection to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unreachable: Vec<u32>,
+    /// True when the node is wanted elsewhere, and a container still holds a channel of this domain.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
 }

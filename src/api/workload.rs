@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 
+use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::jiff::Timestamp;
 
@@ -53,6 +55,10 @@ pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
 
 pub fn controller_uid(meta: &ObjectMeta) -> Option<&str> {
     meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true)).map(|owner| &*owner.uid)
+}
+
+pub fn internal_address(node: &Node) -> Option<IpAddr> {
+    node.status.as_ref()?.addresses.as_ref()?.iter().find(|address| address.type_ == "InternalIP")?.address.parse().ok()
 }
 
 pub fn comma_list(text: &str) -> Vec<String> {

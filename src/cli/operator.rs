@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::anyhow;
 use kube::Client;
-use prometheus_client::metrics::gauge::Gauge;
+
 use tokio::task::JoinSet;
 
+use crate::cluster::metrics::Metrics;
 use crate::cluster::{self, Cluster};
 use crate::controllers::leader::Election;
-use crate::controllers::{self, daemon_sets};
+use crate::controllers::{self, compute_domain, daemon_sets};
 use crate::model::constraints::Labels;
 use crate::scheduler::{self, Scheduler};
 use crate::{client, telemetry};
@@ -30,9 +31,8 @@ pub struct Options {
     scheduler_names: Vec<String>,
     #[command(flatten)]
     scheduling: scheduler::Settings,
-    /// The most nodes of one clique that a domain can have.
-    #[arg(long, env = "OARLOCK_CLIQUE_SIZE", default_value_t = 18, value_parser = clap::value_parser!(u32).range(1..=1024))]
-    clique_size: u32,
+    #[command(flatten)]
+    domains: compute_domain::Settings,
     /// Create the agent's and the keeper's DaemonSets.
     #[arg(long, env = "OARLOCK_MANAGE_DAEMONSETS", default_value_t = true, action = clap::ArgAction::Set)]
     manage_daemonsets: bool,
@@ -62,9 +62,7 @@ fn selector(text: &str) -> Result<Labels, String> {
 pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
     let client = client::connect().await?;
     let mut registry = telemetry::registry();
-    let leader: Gauge = Gauge::default();
-    registry.register("leader", "1 on the replica that leads", leader.clone());
-    let metrics = (scheduler::Metrics::register(&mut registry), controllers::Metrics::register(&mut registry));
+    let cluster = Arc::new(Cluster::new(Metrics::register(&mut registry)));
     // A standby is ready once it has seen the Lease, and the leader once its index is full.
     let ready = Arc::new(AtomicBool::new(false));
     let is_ready = Arc::clone(&ready);
@@ -76,10 +74,10 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
     let lead = async {
         election.win(|| ready.store(true, Ordering::Relaxed)).await;
         tracing::info!("leading");
-        leader.set(1);
+        cluster.metrics.leader.set(1);
         // The watches start only now, so that they hold everything the last leader wrote.
         let work = async {
-            start(&options, client, metrics, &mut tasks).await;
+            start(&options, client, cluster, &mut tasks).await;
             ready.store(true, Ordering::Relaxed);
             tasks.join_next().await
         };
@@ -99,16 +97,10 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
     Ok(())
 }
 
-async fn start(
-    options: &Options,
-    client: Client,
-    metrics: (scheduler::Metrics, controllers::Metrics),
-    tasks: &mut JoinSet<()>,
-) {
-    let cluster = Arc::new(Cluster::default());
+async fn start(options: &Options, client: Client, cluster: Arc<Cluster>, tasks: &mut JoinSet<()>) {
     let stores = cluster::feed(&client, &cluster, options.scheduler_names.clone(), tasks).await;
 
-    tasks.spawn(Scheduler::new(client.clone(), Arc::clone(&cluster), metrics.0, options.scheduling).run());
+    tasks.spawn(Scheduler::new(client.clone(), Arc::clone(&cluster), options.scheduling).run());
     tasks.spawn(scheduler::report::run(client.clone(), Arc::clone(&cluster)));
     if options.manage_daemonsets {
         let settings = daemon_sets::Settings {
@@ -122,7 +114,13 @@ async fn start(
     }
     let agent_selector = options.manage_daemonsets.then(|| options.agent_node_selector.clone());
     controllers::start(
-        controllers::Context { client, cluster, metrics: metrics.1, clique_slots: options.clique_size, agent_selector },
+        controllers::Context {
+            client,
+            cluster,
+            domains: options.domains,
+            clocks: compute_domain::Clocks::default(),
+            agent_selector,
+        },
         stores,
         tasks,
     );

@@ -1,5 +1,6 @@
 //! Talking to the API server: calls with deadlines, and watches that miss no deletion.
 
+pub mod events;
 pub mod watch;
 
 use std::time::Duration;

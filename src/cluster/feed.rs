@@ -17,8 +17,9 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::Cluster;
+use super::domain::DomainEntry;
 use super::gang::GroupEntry;
-use super::index::{DomainEntry, Index};
+use super::index::Index;
 use super::node::NodeObject;
 use super::pod::PodEntry;
 use super::storage::{ClaimEntry, VolumeEntry};

@@ -5,17 +5,19 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::jiff::Timestamp;
 
+use super::domain::DomainEntry;
 use super::gang::{GangEntry, GangId, GroupEntry};
 use super::node::{NodeEntry, NodeObject};
 use super::pod::{Placed, PodEntry};
 use super::storage::Storage;
-use crate::api::compute_domain::{ComputeDomain, Member};
 use crate::api::condition::Cause;
 use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
+use crate::api::names::label;
 use crate::api::node_devices::NodeDevices;
 use crate::api::sharing_policy::SharingPolicySpec;
 use crate::api::workload::{self, GpuNote};
+use crate::client::events::Notice;
 use crate::model::constraints::Labels;
 use crate::model::node::{Room, Tenant};
 
@@ -32,28 +34,7 @@ pub enum Touched {
     Domain(Key),
     Node(String),
     Policy(String),
-}
-
-#[derive(Debug, PartialEq)]
-pub struct DomainEntry {
-    pub uid: String,
-    pub created: Timestamp,
-    pub members: Vec<Member>,
-    pub hold: bool,
-    version: u64,
-}
-
-impl DomainEntry {
-    pub fn of(domain: &ComputeDomain) -> Self {
-        let status = domain.status.clone().unwrap_or_default();
-        Self {
-            uid: domain.metadata.uid.clone().unwrap_or_default(),
-            created: domain.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
-            hold: domain.spec.num_nodes > 0 && !status.started,
-            members: status.nodes,
-            version: domain.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0),
-        }
-    }
+    Notice(Box<Notice>),
 }
 
 /// Read the fields freely; write only through the methods, which keep the cross-references whole.
@@ -66,6 +47,8 @@ pub struct Index {
     pub domains: HashMap<Key, DomainEntry>,
     /// The pods that ask for a channel, by the domain that they belong to.
     pub domain_pods: HashMap<Key, BTreeSet<Key>>,
+    /// The unfinished pods that name a domain and ask for no channel.
+    pub channelless: HashMap<Key, BTreeSet<Key>>,
     pub policies: BTreeMap<String, SharingPolicySpec>,
     /// How many pods each Job, StatefulSet and ReplicaSet runs at once, by UID.
     pub owner_sizes: HashMap<String, u32>,
@@ -96,6 +79,10 @@ impl Index {
 
     pub(super) fn touch(&mut self, touched: Touched) {
         self.touched.push(touched);
+    }
+
+    pub fn announce(&mut self, notice: Notice) {
+        self.touched.push(Touched::Notice(Box::new(notice)));
     }
 
     /// Sets an entry of a table that any waiting gang may depend on.
@@ -189,6 +176,15 @@ impl Index {
         if let Some(domain) = &pod.domain {
             enlist(&mut self.domain_pods, &domain.key, key, present);
             self.touched.push(Touched::Domain(domain.key.clone()));
+            let holders =
+                pod.occupies().and_then(|node| self.nodes.get(node)).into_iter().flat_map(|node| &node.domains);
+            self.touched.extend(holders.cloned().map(Touched::Domain));
+        } else if let Some(name) =
+            pod.labels.get(label::COMPUTE_DOMAIN).filter(|name| !name.is_empty() && !pod.finished())
+        {
+            let domain = Key::new(&key.namespace, name);
+            enlist(&mut self.channelless, &domain, key, present);
+            self.touched.push(Touched::Domain(domain));
         }
         let Some(gang) = pod.gang(key) else { return };
         mark(&mut self.gangs.entry(gang.clone()).or_default().members);
@@ -219,7 +215,7 @@ impl Index {
     }
 
     /// Works out a node's room again. True when it changed.
-    fn refresh(&mut self, name: &str) -> bool {
+    pub(super) fn refresh(&mut self, name: &str) -> bool {
         let room = self.room(name, &|_| true);
         let Some(entry) = self.nodes.get_mut(name) else { return false };
         let changed = std::mem::replace(&mut entry.room, room) != entry.room;
@@ -256,7 +252,7 @@ impl Index {
     }
 
     /// The node, and every domain that has it or wants it.
-    fn touch_node(&mut self, name: &str) {
+    pub(super) fn touch_node(&mut self, name: &str) {
         let Some(entry) = self.nodes.get(name) else { return };
         self.touched.push(Touched::Node(name.into()));
         self.touched.extend(entry.domains.iter().chain(&entry.room.domains).cloned().map(Touched::Domain));
@@ -274,37 +270,6 @@ impl Index {
             Some(group) => self.groups.insert(key.clone(), group),
             None => self.groups.remove(key),
         };
-    }
-
-    /// Takes a domain from its watch or from the reply to a write, whichever is newer.
-    pub fn set_domain(&mut self, key: &Key, domain: Option<DomainEntry>) {
-        self.touched.push(Touched::Domain(key.clone()));
-        if domain
-            .as_ref()
-            .zip(self.domains.get(key))
-            .is_some_and(|(new, old)| new.uid == old.uid && new.version < old.version)
-        {
-            return;
-        }
-        let names =
-            |domain: &DomainEntry| domain.members.iter().map(|member| member.name.clone()).collect::<BTreeSet<_>>();
-        let (before, after) =
-            (self.domains.remove(key).as_ref().map(names), domain.as_ref().map(names).unwrap_or_default());
-        self.domains.extend(domain.map(|domain| (key.clone(), domain)));
-        for name in before.unwrap_or_default().union(&after) {
-            let domains = &mut self.nodes.entry(name.clone()).or_default().domains;
-            if if after.contains(name) { domains.insert(key.clone()) } else { domains.remove(key) } {
-                self.touch_node(name);
-                self.refresh(name);
-            }
-            self.touched.push(Touched::Node(name.clone()));
-        }
-    }
-
-    /// The domain that has the node. Should two list it, the older one has it.
-    pub fn domain_of(&self, node: &str) -> Option<(&Key, &DomainEntry)> {
-        let listed = self.nodes.get(node)?.domains.iter().filter_map(|key| self.domains.get_key_value(key));
-        listed.min_by_key(|(key, domain)| (domain.created, *key))
     }
 
     pub fn set_policy(&mut self, name: &str, spec: Option<SharingPolicySpec>) {

@@ -1,8 +1,10 @@
 //! The operator's view of the cluster: an index, the watches that feed it, and the queues that it wakes.
 
+pub mod domain;
 mod feed;
 pub mod gang;
 pub mod index;
+pub mod metrics;
 pub mod node;
 pub mod pod;
 pub mod queue;
@@ -14,8 +16,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub use self::feed::{Stores, feed, reference};
 use self::gang::GangId;
 use self::index::{Index, Touched};
+use self::metrics::Metrics;
 use self::queue::Queue;
 use crate::api::key::Key;
+use crate::client::events::Notice;
+
+const NOTICE_BACKLOG: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Replan {
@@ -39,11 +45,26 @@ pub struct Cluster {
     pub derivables: Arc<Queue<Derivable>>,
     pub groups: Arc<Queue<Key>>,
     pub domains: Arc<Queue<Key>>,
+    /// The same, for a reader that also cares about domains that do not exist.
+    pub domain_names: Arc<Queue<Key>>,
     pub nodes: Arc<Queue<Key>>,
     pub policies: Arc<Queue<Key>>,
+    pub notices: Arc<Queue<Notice>>,
+    pub metrics: Metrics,
 }
 
 impl Cluster {
+    pub fn new(metrics: Metrics) -> Self {
+        Self { metrics, ..Self::default() }
+    }
+
+    /// Drops the notice when the API server cannot keep up with them.
+    pub fn announce(&self, notice: Notice) {
+        if self.notices.len() < NOTICE_BACKLOG {
+            self.notices.push(notice);
+        }
+    }
+
     pub fn read<T>(&self, read: impl FnOnce(&Index) -> T) -> T {
         self.update(|index| read(index))
     }
@@ -75,10 +96,12 @@ impl Cluster {
             Touched::Neighbours => self.replans.push(Replan::AwaitingOthers),
             Touched::Domain(key) => {
                 self.derivables.push(Derivable::Domain(key.clone()));
+                self.domain_names.push(key.clone());
                 self.domains.push(key);
             }
             Touched::Node(name) => self.nodes.push(Key::new("", &name)),
             Touched::Policy(name) => self.policies.push(Key::new("", &name)),
+            Touched::Notice(notice) => self.announce(*notice),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The little that the index keeps of a Node.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1 as core;
 
@@ -27,6 +28,9 @@ pub struct NodeEntry {
 #[derive(Debug, PartialEq)]
 pub struct NodeObject {
     pub node: Node,
+    pub address: Option<IpAddr>,
+    /// Kubernetes says that it is not Ready.
+    pub lost: bool,
     pub cordoned_devices: Vec<String>,
     pub clear_faults: Option<String>,
     pub audit: Option<String>,
@@ -37,7 +41,10 @@ impl NodeObject {
     pub fn of(node: &core::Node) -> Self {
         let annotation = |key| workload::annotation(&node.metadata, key);
         let spec = node.spec.clone().unwrap_or_default();
+        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
         Self {
+            address: workload::internal_address(node),
+            lost: conditions.any(|condition| condition.type_ == "Ready" && condition.status != "True"),
             node: Node {
                 name: node.metadata.name.clone().unwrap_or_default(),
                 labels: node.metadata.labels.clone().unwrap_or_default(),

@@ -39,6 +39,10 @@ impl<K: Clone + Eq + Hash + Send + 'static> Queue<K> {
         });
     }
 
+    pub fn len(&self) -> usize {
+        self.lock().0.len()
+    }
+
     pub fn try_pop(&self) -> Option<K> {
         let (order, present) = &mut *self.lock();
         order.pop_front().inspect(|key| _ = present.remove(key))

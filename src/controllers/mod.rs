@@ -1,11 +1,12 @@
 //! One reconciler for each kind. Each observes the index, decides in a pure function, and writes only a change.
 
-mod compute_domain;
+pub mod compute_domain;
 pub mod daemon_sets;
 mod derive;
 pub mod leader;
 mod node_devices;
 mod node_labels;
+mod notices;
 mod pod_group;
 mod sharing_policy;
 mod write;
@@ -17,9 +18,6 @@ use futures::StreamExt;
 use kube::Client;
 use kube::runtime::controller::{Action, Config, Controller};
 use kube::runtime::reflector::Store;
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 
 use crate::api::key::Key;
@@ -28,30 +26,16 @@ use crate::client::watch::Watchable;
 use crate::cluster::queue::Queue;
 use crate::cluster::{Cluster, Stores, reference};
 use crate::model::constraints::Labels;
-use crate::telemetry::LabelSet;
 
 const RETRY: Duration = Duration::from_secs(3);
 
 pub struct Context {
     pub client: Client,
     pub cluster: Arc<Cluster>,
-    pub metrics: Metrics,
-    pub clique_slots: u32,
+    pub domains: compute_domain::Settings,
+    pub clocks: compute_domain::Clocks,
     /// The nodes that should have an agent, when Oarlock runs the agents itself.
     pub agent_selector: Option<Labels>,
-}
-
-#[derive(Clone, Default)]
-pub struct Metrics {
-    reconciles: Family<LabelSet<2>, Counter>,
-}
-
-impl Metrics {
-    pub fn register(registry: &mut Registry) -> Self {
-        let metrics = Self::default();
-        registry.register("reconciles", "Reconciles, by kind and result", metrics.reconciles.clone());
-        metrics
-    }
 }
 
 type Outcome = Result<Action, Error>;
@@ -60,6 +44,8 @@ pub fn start(context: Context, stores: Stores, tasks: &mut JoinSet<()>) {
     let context = Arc::new(context);
     let cluster = &context.cluster;
     tasks.spawn(derive::run(Arc::clone(&context)));
+    tasks.spawn(notices::send(Arc::clone(&context)));
+    tasks.spawn(notices::about_domains(Arc::clone(&context)));
     tasks.spawn(control(&context, stores.groups, &cluster.groups, 4, pod_group::reconcile));
     // One at a time, so that two domains cannot both take a free node.
     tasks.spawn(control(&context, stores.domains, &cluster.domains, 1, compute_domain::reconcile));
@@ -81,7 +67,7 @@ fn control<K: Watchable, F: Future<Output = Outcome> + Send + 'static>(
             Err(error) if is_stale(error) => "stale",
             Err(_) => "error",
         };
-        context.metrics.reconciles.get_or_create(&[("kind", K::kind(&()).into()), ("result", result.into())]).inc();
+        context.cluster.metrics.reconciles.add(&[&K::kind(&()), result], 1);
         outcome
     };
     let retry = |object: Arc<K>, error: &Error, _| {

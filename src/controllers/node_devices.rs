@@ -9,8 +9,8 @@ use kube::{Api, ResourceExt};
 
 use super::{Context, Outcome, node_labels, sharing_policy, write};
 use crate::api::condition::{self, READY, Reason};
-use crate::api::names::finalizer;
-use crate::api::node_devices::{FabricSpec, NodeDevices, NodeDevicesSpec, Peer};
+use crate::api::names::{annotation, finalizer};
+use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
 use crate::client::call;
 use crate::cluster::index::Index;
 use crate::cluster::node::NodeObject;
@@ -38,7 +38,7 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
             let wanted = if selected(node) { node_labels::wanted(devices.status.as_ref()?) } else { Labels::new() };
             node_labels::patch(&node.node.labels, &node.owned_labels, &wanted)
         });
-        (decide(&devices, index, node, node.is_some_and(selected), context.clique_slots), labels)
+        (decide(&devices, index, node, node.is_some_and(selected), context.domains.clique_size), labels)
     });
     if let Some(patch) = labels {
         call(Api::<Node>::all(context.client.clone()).patch_metadata(
@@ -50,11 +50,8 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
     }
     match step {
         Step::Spec(spec) => {
-            // One write for both: the agent takes the finalizer as the sign that the spec is real.
-            let adopted = write::has_finalizer(&*devices, finalizer::DEVICES);
-            if *spec != devices.spec || !adopted {
-                let mut updated = NodeDevices { spec: *spec, ..NodeDevices::clone(&devices) };
-                updated.finalizers_mut().extend((!adopted).then(|| finalizer::DEVICES.into()));
+            let updated = with_spec(&devices, *spec);
+            if updated.spec != devices.spec || updated.metadata != devices.metadata {
                 write::replace(&api, &updated).await?;
             }
         }
@@ -83,26 +80,26 @@ fn decide(devices: &NodeDevices, index: &Index, node: Option<&NodeObject>, selec
             cordoned: node.cordoned_devices.clone(),
             clear_faults: node.clear_faults.clone(),
             audit: node.audit.clone(),
-            fabric: fabric(index, &node.node.name, slots),
+            fabric: index.fabric(&node.node.name, slots),
         })),
     }
 }
 
-fn fabric(index: &Index, node: &str, slots: u32) -> Option<FabricSpec> {
-    let (key, domain) = index.domain_of(node)?;
-    let own = domain.members.iter().find(|member| member.name == node)?;
-    let clique = domain.members.iter().filter(|member| !own.clique_id.is_empty() && member.clique_id == own.clique_id);
-    let mut peers: Vec<_> =
-        clique.filter_map(|member| Some(Peer { index: member.index, ip_address: member.ip_address? })).collect();
-    peers.sort_by_key(|peer| peer.index);
-    Some(FabricSpec {
-        namespace: key.namespace.clone(),
-        name: key.name.clone(),
-        domain_uid: domain.uid.clone(),
-        clique_id: own.clique_id.clone(),
-        index: own.index,
-        slots,
-        peers,
-        hold: domain.hold,
-    })
+fn with_spec(devices: &NodeDevices, spec: NodeDevicesSpec) -> NodeDevices {
+    let mut updated = NodeDevices { spec, ..devices.clone() };
+    // One write for both: the agent takes the finalizer as the sign that the spec is real.
+    if !write::has_finalizer(devices, finalizer::DEVICES) {
+        updated.finalizers_mut().push(finalizer::DEVICES.into());
+    }
+    let both = updated.spec.fabric.as_mut().zip(devices.spec.fabric.as_ref());
+    let released = both.filter(|(new, old)| new.domain_uid == old.domain_uid && old.hold && !new.hold);
+    if let Some(uid) = released.map(|(new, _)| {
+        new.hold = true;
+        new.domain_uid.clone()
+    }) {
+        updated.annotations_mut().insert(annotation::DOMAIN_STARTED.into(), uid);
+    } else if let Some(annotations) = &mut updated.metadata.annotations {
+        annotations.remove(annotation::DOMAIN_STARTED);
+    }
+    updated
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::api::names::annotation;
+use crate::api::names::{annotation, label};
 use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus, Vendor};
 use crate::api::sharing_policy::Strategy;
 use crate::api::workload;
@@ -35,7 +35,7 @@ pub fn wanted(status: &NodeDevicesStatus) -> Labels {
             );
         }
     }
-    set("nvidia.com/gpu.clique", status.fabric.as_ref().map_or("", |fabric| &fabric.clique_id));
+    set(label::CLIQUE, status.fabric.as_ref().map_or("", |fabric| &fabric.clique_id));
     set("nvidia.com/cuda.driver-version.full", status.nvidia_driver_version.as_deref().unwrap_or_default());
     labels
 }

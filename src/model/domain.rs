@@ -1,48 +1,37 @@
 //! A domain's members and their indices.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use crate::api::compute_domain::{Member, Readiness};
-
-/// A node on which the domain has pods, and which no other domain holds.
-pub struct Applicant<'a> {
-    pub name: &'a str,
-    pub clique: &'a str,
-    pub address: Option<IpAddr>,
-    pub ready: bool,
-}
+use crate::api::compute_domain::Member;
 
 #[derive(Debug, Default)]
 pub struct Roster {
     /// Sorted by name.
     pub members: Vec<Member>,
     /// Nodes whose clique has no slot left.
-    pub turned_away: Vec<String>,
+    pub turned_away: Vec<Member>,
 }
 
-/// Members keep their indices, and a newcomer takes the lowest one that is free in its clique.
-pub fn roster(previous: &[Member], applicants: &[Applicant], slots: u32) -> Roster {
-    let before: std::collections::HashMap<_, _> =
-        previous.iter().map(|m| ((&*m.name, &*m.clique_id), m.index)).collect();
-    let kept = |applicant: &Applicant| before.get(&(applicant.name, applicant.clique)).copied();
-    let mut taken: BTreeSet<(&str, u32)> = applicants.iter().filter_map(|a| Some((a.clique, kept(a)?))).collect();
+/// Gives the applicants their indices. Members keep theirs, and a newcomer takes the lowest one that is free in
+/// its clique.
+pub fn roster(previous: &[Member], applicants: Vec<Member>, slots: u32) -> Roster {
+    let before: HashMap<_, _> = previous.iter().map(|m| ((&*m.name, &*m.clique_id), m.index)).collect();
+    let kept = |applicant: &Member| before.get(&(&*applicant.name, &*applicant.clique_id)).copied();
+    // For each clique, the indices that are kept, and the next one to try.
+    let mut cliques: BTreeMap<String, (BTreeSet<u32>, u32)> = BTreeMap::new();
+    for applicant in &applicants {
+        cliques.entry(applicant.clique_id.clone()).or_default().0.extend(kept(applicant));
+    }
     let mut roster = Roster::default();
     for applicant in applicants {
         // Nodes with no clique run no daemon, so nothing limits their number.
-        let limit = if applicant.clique.is_empty() { u32::MAX } else { slots };
-        let Some(index) = kept(applicant).or_else(|| (0..limit).find(|&index| taken.insert((applicant.clique, index))))
-        else {
-            roster.turned_away.push(applicant.name.into());
-            continue;
-        };
-        roster.members.push(Member {
-            name: applicant.name.into(),
-            clique_id: applicant.clique.into(),
-            index,
-            ip_address: applicant.address,
-            status: Readiness::from(applicant.ready),
-        });
+        let limit = if applicant.clique_id.is_empty() { u32::MAX } else { slots };
+        let (taken, next) = cliques.entry(applicant.clique_id.clone()).or_default();
+        let lowest = || (*next..limit).find(|index| !taken.contains(index)).inspect(|index| *next = index + 1);
+        match kept(&applicant).or_else(lowest) {
+            Some(index) => roster.members.push(Member { index, ..applicant }),
+            None => roster.turned_away.push(applicant),
+        }
     }
     roster.members.sort_by(|a, b| a.name.cmp(&b.name));
     roster
@@ -53,9 +42,11 @@ mod tests {
     use super::*;
 
     fn form(previous: &Roster, nodes: &[(&str, &str)]) -> Roster {
-        let applicants: Vec<_> =
-            nodes.iter().map(|&(name, clique)| Applicant { name, clique, address: None, ready: true }).collect();
-        roster(&previous.members, &applicants, 3)
+        let applicants: Vec<_> = nodes
+            .iter()
+            .map(|&(name, clique)| Member { name: name.into(), clique_id: clique.into(), ..Member::default() })
+            .collect();
+        roster(&previous.members, applicants, 3)
     }
 
     fn indices(roster: &Roster) -> Vec<(&str, u32)> {
@@ -71,7 +62,7 @@ mod tests {
     #[test]
     fn the_cap_is_for_each_clique() {
         let roster = form(&Roster::default(), &[("a", "x"), ("b", "x"), ("c", "x"), ("d", "x"), ("e", "y")]);
-        assert_eq!((roster.members.len(), &roster.turned_away[..]), (4, &["d".to_owned()][..]));
+        assert_eq!((roster.members.len(), roster.turned_away.len(), &*roster.turned_away[0].name), (4, 1, "d"));
     }
 
     #[test]

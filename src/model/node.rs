@@ -33,9 +33,20 @@ pub struct Room {
     pub unsettled: Vec<String>,
     /// The domains of the pods here that ask for a channel.
     pub domains: Vec<Key>,
+    pub imex: Imex,
     pub ports: Vec<HostPort>,
     /// Filled in only for a gang that has volumes.
     pub attached: Attached,
+}
+
+/// How the node's IMEX daemon has fared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Imex {
+    #[default]
+    Sound,
+    /// In the node's last domain. Only another try can show whether it has been mended.
+    Failed,
+    Failing,
 }
 
 /// A pod that holds room on a node.
@@ -52,6 +63,9 @@ impl Room {
         let mut room = Self { free: node.allocatable.clone(), ..Self::default() };
         let devices = agent.map(|agent| agent.devices.as_slice()).unwrap_or_default();
         if let Some(agent) = agent {
+            if let Some(fabric) = agent.fabric.as_ref().filter(|fabric| fabric.message.is_some()) {
+                room.imex = if fabric.domain_uid.is_some() { Imex::Failing } else { Imex::Failed };
+            }
             if !condition::is_true(&agent.conditions, READY) {
                 room.not_ready.clone_from(&agent.resources);
             }

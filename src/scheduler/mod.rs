@@ -15,10 +15,6 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::jiff::Timestamp;
 use kube::Client;
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
 use tokio::time::Instant;
 
 pub use self::decide::Settings;
@@ -27,25 +23,9 @@ use self::writer::Writer;
 use crate::api::condition::Cause;
 use crate::cluster::gang::GangId;
 use crate::cluster::{Cluster, Replan};
-use crate::telemetry::LabelSet;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Default)]
-pub struct Metrics {
-    waiting: Gauge,
-    bindings: Family<LabelSet<1>, Counter>,
-}
-
-impl Metrics {
-    pub fn register(registry: &mut Registry) -> Self {
-        let metrics = Self::default();
-        registry.register("waiting_gangs", "Gangs with members that wait for a node", metrics.waiting.clone());
-        registry.register("bindings", "Bindings posted, by result", metrics.bindings.clone());
-        metrics
-    }
-}
 
 /// What the scheduler remembers about a gang between cycles.
 #[derive(Default)]
@@ -77,7 +57,6 @@ enum Written {
 pub struct Scheduler {
     cluster: Arc<Cluster>,
     writer: Arc<Writer>,
-    metrics: Metrics,
     settings: Settings,
     /// The gangs that have members waiting, and whether another pod's arrival could help each.
     waiting: HashMap<GangId, bool>,
@@ -86,12 +65,11 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(client: Client, cluster: Arc<Cluster>, metrics: Metrics, settings: Settings) -> Self {
-        let writer = Arc::new(Writer::new(client, Arc::clone(&cluster), metrics.bindings.clone()));
+    pub fn new(client: Client, cluster: Arc<Cluster>, settings: Settings) -> Self {
+        let writer = Arc::new(Writer::new(client, Arc::clone(&cluster)));
         Self {
             cluster,
             writer,
-            metrics,
             settings,
             waiting: HashMap::new(),
             progress: HashMap::new(),
@@ -108,7 +86,7 @@ impl Scheduler {
                         self.step(&id);
                         tokio::task::coop::consume_budget().await;
                     }
-                    self.metrics.waiting.set(self.waiting.len().try_into().unwrap_or(i64::MAX));
+                    crate::cluster::metrics::set(&self.cluster.metrics.waiting_gangs, self.waiting.len());
                 }
             }
         }

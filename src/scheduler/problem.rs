@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
-use crate::api::names::annotation;
+use crate::api::names::{annotation, label};
 use crate::api::pod_group::{PodGroupSpec, Topology};
 use crate::cluster::gang::{Census, GangId, Pod};
 use crate::cluster::index::Index;
@@ -24,6 +24,7 @@ pub struct Problem<'a> {
     pub index: &'a Index,
     spec: &'a PodGroupSpec,
     topology: Topology,
+    domain: Option<&'a Key>,
     min_resources: Resources,
     /// The members that can be planned, by rank.
     pub members: Vec<(Pod<'a>, &'a Constraints)>,
@@ -38,6 +39,17 @@ pub struct Problem<'a> {
     live: Vec<(&'a PodEntry, &'a Node)>,
     /// Pods that room is kept for, and that this gang need not make way for. Its own are among them.
     pub overruled: Absent<'a>,
+}
+
+/// A pod whose domain is missing could not start, and would hold its GPUs meanwhile.
+fn domain_exists(index: &Index, pod: &PodEntry) -> Result<(), Cause> {
+    let Some(link) = pod.domain.as_ref().filter(|link| !link.derived) else { return Ok(()) };
+    let state = match index.domains.get(&link.key) {
+        None => "does not exist",
+        Some(domain) if domain.deleting => "is being deleted",
+        Some(_) => return Ok(()),
+    };
+    Err(Reason::ComputeDomainMissing.because(format!("ComputeDomain {} {state}", link.key)))
 }
 
 impl<'a> Problem<'a> {
@@ -55,11 +67,8 @@ impl<'a> Problem<'a> {
                 .storage
                 .needs(pod, |_| false)
                 .map_err(|why| Reason::WaitingForVolumes.because(format!("for pod {}, {why}", key.name)));
-            match unbound
-                .constraints
-                .as_ref()
-                .map_err(Cause::clone)
-                .and_then(|constraints| volumes.map(|_| constraints))
+            let ready = volumes.and_then(|_| domain_exists(index, pod));
+            match unbound.constraints.as_ref().map_err(Cause::clone).and_then(|constraints| ready.map(|()| constraints))
             {
                 Ok(constraints) => members.push(((key, pod), constraints)),
                 Err(cause) => blocked = blocked.or(Some(cause)),
@@ -88,10 +97,17 @@ impl<'a> Problem<'a> {
         let own = census.pending.iter().filter(|(_, pod)| pod.reserved.is_some()).map(|(key, _)| *key);
         let wanted =
             spec.min_resources.iter().filter(|_| census.live.is_empty()).map(|(name, amount)| (name, &amount.0));
+        let domain = members.iter().find_map(|((_, pod), _)| Some(&pod.domain.as_ref()?.key));
+        let mut topology = spec.topology.clone().unwrap_or_default();
+        if domain.is_some() && !topology.preferred.iter().any(|key| key == label::CLIQUE) {
+            let narrower = topology.preferred.iter().position(|key| key == label::HOSTNAME);
+            topology.preferred.insert(narrower.unwrap_or(topology.preferred.len()), label::CLIQUE.into());
+        }
         Ok(Self {
             index,
             spec,
-            topology: spec.topology.clone().unwrap_or_default(),
+            topology,
+            domain,
             min_resources: Resources::parse(wanted)
                 .map_err(|error| Reason::InvalidGang.because(format!("minResources: {error}")))?,
             members,
@@ -170,8 +186,11 @@ impl<'a> Problem<'a> {
                 exempt: self.is_exempt(pod),
                 segment,
             });
+        let (domain_nodes, cover) = self.domain_nodes(&is_there);
         let gang = Gang {
             members: members.collect(),
+            domain_nodes,
+            cover,
             need: self.need,
             topology: &self.topology,
             home: self.live.iter().filter(|(pod, _)| !self.is_exempt(pod)).map(|(_, node)| *node).collect(),
@@ -181,6 +200,17 @@ impl<'a> Problem<'a> {
             tallies,
         };
         planner::plan(&gang, &candidates)
+    }
+
+    /// The nodes that the gang's domain has pods on, and how many more its numNodes needs of this gang.
+    fn domain_nodes(&self, is_there: &impl Fn(&Key) -> bool) -> (Vec<&'a Node>, usize) {
+        let Some(domain) = self.domain else { return (Vec::new(), 0) };
+        let placed = self.index.pods_of(domain).filter(|(key, _)| is_there(key));
+        let names: BTreeSet<&str> = placed.filter_map(|(_, pod)| pod.occupies()).collect();
+        let wanted = self.index.domains.get(domain).map_or(0, |entry| entry.orders.spec.num_nodes as usize);
+        let joining = self.members.iter().filter(|((_, pod), _)| pod.domain.is_some()).count();
+        let cover = wanted.saturating_sub(names.len()).min(joining);
+        (names.into_iter().filter_map(|name| self.index.nodes.get(name)?.node()).collect(), cover)
     }
 
     /// The rooms that differ from the index's: without the absent pods, and with attached volumes where those matter.

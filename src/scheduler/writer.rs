@@ -8,8 +8,6 @@ use k8s_openapi::api::core::v1::{Binding, ObjectReference, PersistentVolume, Per
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, EvictParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, Client};
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::Semaphore;
@@ -24,7 +22,6 @@ use crate::cluster::Cluster;
 use crate::cluster::pod::Placed;
 use crate::cluster::storage::SELECTED_NODE;
 use crate::model::volumes::Choice;
-use crate::telemetry::LabelSet;
 
 const IN_FLIGHT: usize = 32;
 
@@ -32,12 +29,11 @@ pub struct Writer {
     client: Client,
     cluster: Arc<Cluster>,
     permits: Semaphore,
-    bindings: Family<LabelSet<1>, Counter>,
 }
 
 impl Writer {
-    pub fn new(client: Client, cluster: Arc<Cluster>, bindings: Family<LabelSet<1>, Counter>) -> Self {
-        Self { client, cluster, permits: Semaphore::new(IN_FLIGHT), bindings }
+    pub fn new(client: Client, cluster: Arc<Cluster>) -> Self {
+        Self { client, cluster, permits: Semaphore::new(IN_FLIGHT) }
     }
 
     fn pods(&self, target: &Target) -> Api<Pod> {
@@ -62,7 +58,7 @@ impl Writer {
                 Err(error) if !self.is_on(target, &placed.node).await => Err(failed(target, error)),
                 _ => Ok(()),
             };
-            self.bindings.get_or_create(&[("result", if result.is_ok() { "ok" } else { "error" }.into())]).inc();
+            self.cluster.metrics.bindings.add(&[if result.is_ok() { "ok" } else { "error" }], 1);
             result.map(|()| {
                 self.cluster.update(|index| {
                     index.place(&target.key, &target.uid, Some(Placed { assumed: false, ..placed.clone() }));

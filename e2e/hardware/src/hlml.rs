@@ -33,6 +33,7 @@ export! {
     }
     fn hlml_device_get_serial(handle: usize, text: *mut u8, size: u32) { write_text(&card(handle)?.serial, text, size).then_some(()).ok_or(FAILED) }
     fn hlml_device_get_memory_info(handle: usize, free_total_used: *mut [u64; 3]) { card(handle).map(|_| free_total_used.write([127 << 30, 128 << 30, 1 << 30])) }
+    fn hlml_device_get_utilization_rates(handle: usize, percent: *mut u32) { card(handle).map(|_| percent.write(52)) }
     fn hlml_event_set_create(set: *mut *mut Subscription) { Ok(set.write(Box::into_raw(Box::default()))) }
     fn hlml_event_set_free(set: *mut Subscription) { Ok(drop(Box::from_raw(set))) }
     fn hlml_device_register_events(handle: usize, _kinds: u64, set: *mut Subscription) { Ok(*set = Subscription::new(sim()?, &card(handle)?.serial)) }

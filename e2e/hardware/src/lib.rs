@@ -95,6 +95,12 @@ pub enum Fault {
     ImexIgnoresTerm,
     ImexCtlHangs,
     ToolkitFails,
+    /// For `NODE`: a driver whose IMEX daemon takes no host names.
+    OldDriver,
+    /// For a peer's address: the IMEX daemon cannot reach it.
+    LinkCut,
+    /// For `NODE`: GPUs that have no events, and so cost nothing to simulate by the hundred.
+    NoEvents,
 }
 
 /// The subject of a fault that is not about one device.

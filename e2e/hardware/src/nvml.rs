@@ -80,7 +80,7 @@ export! {
     fn nvmlInit_v2() { sim().map(drop) }
     fn nvmlInitWithFlags(_flags: u32) { sim().map(drop) }
     fn nvmlShutdown() { Ok(()) }
-    fn nvmlSystemGetDriverVersion(text: *mut u8, size: u32) { fits(write_text("580.178.04", text, size)) }
+    fn nvmlSystemGetDriverVersion(text: *mut u8, size: u32) { fits(write_text(if sim()?.has(NODE, Fault::OldDriver) { "565.57.01" } else { "580.178.04" }, text, size)) }
     fn nvmlDeviceGetCount_v2(count: *mut u32) { Ok(count.write(gpus()?.len().try_into().map_err(|_| UNKNOWN)?)) }
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: *mut usize) { gpu(index as usize + 1).map(|_| handle.write(index as usize + 1)) }
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, handle: *mut usize) {
@@ -91,7 +91,7 @@ export! {
     fn nvmlDeviceGetMinorNumber(handle: usize, minor: *mut u32) { Ok(minor.write(gpu(handle)?.minor)) }
     fn nvmlDeviceGetPciInfo_v3(handle: usize, info: *mut PciInfo) { Ok(info.write(pci_info(gpu(handle)?.bus))) }
     fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut Memory) {
-        gpu(handle).map(|_| (*memory).total_reserved_free_used = [GPU_MEMORY_MIB << 20, 480 << 20, (GPU_MEMORY_MIB - 480) << 20, 0])
+        gpu(handle).map(|_| (*memory).total_reserved_free_used = [GPU_MEMORY_MIB << 20, 480 << 20, (GPU_MEMORY_MIB - 483) << 20, 3 << 20])
     }
     fn nvmlDeviceGetCudaComputeCapability(handle: usize, major: *mut i32, minor: *mut i32) { gpu(handle).map(|_| (*major, *minor) = (9, 0)) }
     fn nvmlDeviceGetMigMode(handle: usize, current: *mut u32, pending: *mut u32) {
@@ -111,7 +111,10 @@ export! {
         let uuid = gpu(handle)?.uuid;
         if sim()?.has(&uuid, Fault::ComputeModeFails) { Err(NO_PERMISSION) } else { sim()?.set_compute_mode(&uuid, mode).map_err(|_| UNKNOWN) }
     }
-    fn nvmlDeviceGetSupportedEventTypes(handle: usize, kinds: *mut u64) { gpu(handle).map(|_| kinds.write(1 | ECC_EVENT | XID_EVENT)) }
+    fn nvmlDeviceGetSupportedEventTypes(handle: usize, kinds: *mut u64) { gpu(handle)?;
+        Ok(kinds.write(if sim()?.has(NODE, Fault::NoEvents) { 0 } else { 1 | ECC_EVENT | XID_EVENT }))
+    }
+    fn nvmlDeviceGetUtilizationRates(handle: usize, cores_and_memory: *mut [u32; 2]) { gpu(handle).map(|_| cores_and_memory.write([37, 11])) }
     fn nvmlEventSetCreate(set: *mut *mut Subscription) { Ok(set.write(Box::into_raw(Box::default()))) }
     fn nvmlEventSetFree(set: *mut Subscription) { Ok(drop(Box::from_raw(set))) }
     fn nvmlDeviceRegisterEvents(handle: usize, _kinds: u64, set: *mut Subscription) { Ok(*set = Subscription::new(sim()?, &gpu(handle)?.uuid)) }

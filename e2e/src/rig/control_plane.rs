@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use serde_json::json;
 
-use super::kube::Kube;
+use super::kube::{Kube, text};
 use super::process::{Process, tail};
 use super::{tools, until};
 
@@ -89,11 +89,14 @@ impl ControlPlane {
         Self::start(dir, (0..100).map(pick).find(free).context("port 26443 is taken on every loopback address")?)
     }
 
-    /// A kubeconfig with only the rights of one of Oarlock's service accounts.
-    pub fn kubeconfig_of(&self, account: &str) -> Result<PathBuf> {
-        let token =
-            self.kube.in_namespace("oarlock-system").kubectl(&["create", "token", account, "--duration=24h"])?;
-        write_kubeconfig(&self.dir, self.address, account, token.trim())
+    /// A kubeconfig with only the rights of one of Oarlock's service accounts, as a pod on `node` has them.
+    pub fn kubeconfig_of(&self, account: &str, node: Option<&str>) -> Result<PathBuf> {
+        let bound = node.map(|name| json!({"apiVersion": "v1", "kind": "Node", "name": name}));
+        let request = json!({"spec": {"expirationSeconds": 86400, "boundObjectRef": bound}});
+        let url = format!("/api/v1/namespaces/oarlock-system/serviceaccounts/{account}/token");
+        let reply: serde_json::Value = serde_json::from_str(&self.kube.send("POST", &url, Some(&request))?)?;
+        let user = format!("{account}-{}", node.unwrap_or("anywhere"));
+        write_kubeconfig(&self.dir, self.address, &user, text(&reply["status"]["token"]))
     }
 }
 

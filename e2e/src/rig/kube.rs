@@ -91,7 +91,7 @@ impl Kube {
         format!("/{group}/{scope}{plural}/{name}").trim_end_matches('/').into()
     }
 
-    fn send(&self, method: &str, url: &str, body: Option<&Value>) -> Result<String> {
+    pub fn send(&self, method: &str, url: &str, body: Option<&Value>) -> Result<String> {
         let content = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let request = http::Request::builder().method(method).uri(url).header("content-type", content);
         let request = request.body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default())?;
@@ -161,6 +161,14 @@ impl Kube {
         })
     }
 
+    /// Waits for an Event about an object of this namespace.
+    pub fn expect_event(&self, object: &str, reason: &str, message: &str) -> Result<()> {
+        let pattern = json!({"involvedObject": {"name": object}, "reason": reason, "message": format!("~{message}")});
+        until(&format!("the Event {pattern}"), || {
+            self.list(Kind::Event)?.iter().any(|event| contains(event, &pattern)).then_some(()).context("there is none")
+        })
+    }
+
     /// The name of the namespace's one object of this kind.
     pub fn only(&self, kind: Kind) -> Result<String> {
         until(&format!("exactly one {kind:?}"), || match &self.list(kind)?[..] {
@@ -195,6 +203,15 @@ impl Kube {
             super::source(folder).to_str().context("the source path is not UTF-8")?,
         ])
     }
+}
+
+/// The sum of a metric's series that have all these parts, in a page of metrics.
+pub fn sum(page: &str, name: &str, parts: &[&str]) -> f64 {
+    let is_wanted = |line: &&str| {
+        line.strip_prefix(name).is_some_and(|rest| rest.starts_with(['{', ' ']))
+            && parts.iter().all(|part| line.contains(part))
+    };
+    page.lines().filter(is_wanted).filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
 }
 
 /// Makes many calls, sixteen at a time.

@@ -6,6 +6,7 @@ pub mod kube;
 pub mod kubelet;
 pub mod machine;
 pub mod process;
+pub mod proxy;
 pub mod real;
 pub mod rival;
 pub mod simulated;

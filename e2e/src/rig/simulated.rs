@@ -18,11 +18,12 @@ use super::kube::{Kind, Kube, condition};
 use super::kubelet::Kubelet;
 use super::machine::{self, Machine};
 use super::process::{Process, run};
+use super::proxy::Proxy;
 
 pub struct Simulated {
     pub control: ControlPlane,
-    operator_config: PathBuf,
-    agent_config: PathBuf,
+    pub operator_config: PathBuf,
+
     addresses: AtomicU32,
 }
 
@@ -45,9 +46,16 @@ impl Simulated {
     pub fn start(dir: &Path) -> Result<Self> {
         let control = ControlPlane::on_loopback(dir)?;
         control.kube.apply_folder("config/rbac")?;
-        let (operator_config, agent_config) =
-            (control.kubeconfig_of("oarlock-operator")?, control.kubeconfig_of("oarlock-agent")?);
-        Ok(Self { control, operator_config, agent_config, addresses: AtomicU32::new(1) })
+        control.kube.apply_folder("config/admission")?;
+        let operator_config = control.kubeconfig_of("oarlock-operator", None)?;
+        Ok(Self { control, operator_config, addresses: AtomicU32::new(1) })
+    }
+
+    /// A proxy that acts as the user of `kubeconfig`, and the kubeconfig that leads to it.
+    pub fn proxy(&self, kubeconfig: &Path, seed: u64) -> Result<(Proxy, PathBuf)> {
+        let proxy = Proxy::start((self.control.address.ip(), 0).into(), kubeconfig, seed)?;
+        let path = self.control.dir.join(format!("proxy-{}.kubeconfig", proxy.address.port()));
+        proxy.write_kubeconfig(&path).map(|()| (proxy, path))
     }
 
     /// A loopback address that nothing else has.
@@ -61,6 +69,10 @@ impl Simulated {
     }
 
     pub fn operator_with(&self, flags: &[&str]) -> Result<Operator> {
+        self.operator_through(&self.operator_config, flags)
+    }
+
+    pub fn operator_through(&self, kubeconfig: &Path, flags: &[&str]) -> Result<Operator> {
         let address = self.address()?;
         let mut command = Command::new(built("oarlock")?);
         command.args([
@@ -69,10 +81,8 @@ impl Simulated {
             "--manage-daemonsets=false",
             &format!("--metrics-addr={address}:28080"),
         ]);
-        let process = Process::start(
-            command.args(flags).env("KUBECONFIG", &self.operator_config),
-            &self.control.dir.join("operator.log"),
-        )?;
+        let process =
+            Process::start(command.args(flags).env("KUBECONFIG", kubeconfig), &self.control.dir.join("operator.log"))?;
         Ok(Operator { process, address })
     }
 
@@ -98,7 +108,7 @@ impl Simulated {
         let kubelet = Kubelet::start(&kube, name, labels, machine.hardware.address, &dir.join("kubelet"))?;
         let path = |path: PathBuf| path.display().to_string();
         let env = vec![
-            ("KUBECONFIG", path(self.agent_config.clone())),
+            ("KUBECONFIG", path(self.control.kubeconfig_of("oarlock-agent", Some(name))?)),
             ("OARLOCK_HOST_ROOT", path(machine.root())),
             ("OARLOCK_STATE_DIR", path(dir.join("state"))),
             ("OARLOCK_KUBELET_DIR", path(dir.join("kubelet"))),
@@ -154,6 +164,20 @@ impl SimulatedNode {
         self.install()?;
         self.start_keeper()?;
         self.start_agent()
+    }
+
+    /// Starts the node again with other hardware. Its files and its pods stay.
+    pub fn reboot_with(&mut self, change: impl FnOnce(&mut Hardware)) -> Result<()> {
+        (self.agent, self.keeper) = (None, None);
+        change(&mut self.machine.hardware);
+        self.machine.sim.plug(&self.machine.hardware)?;
+        self.machine.sim.set_boot_id(&format!("{:x}", rand::random::<u64>()))?;
+        self.start_keeper()?;
+        self.start_agent()
+    }
+
+    pub fn signal_agent(&self, signal: rustix::process::Signal) -> Result<()> {
+        self.agent.as_ref().context("no agent is running")?.signal(signal)
     }
 
     pub fn expect(&self, pattern: &Value) -> Result<Value> {

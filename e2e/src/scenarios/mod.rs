@@ -2,6 +2,7 @@
 
 mod devices;
 pub mod differential;
+mod domain_faults;
 mod domains;
 mod fixtures;
 mod frameworks;
@@ -45,7 +46,7 @@ use scenarios;
 
 pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
     let cluster = Simulated::start(dir)?;
-    let _operator = cluster.operator()?;
+    let _operator = cluster.operator_with(&["--domain-leave-seconds=6"])?;
     let all = [
         operator::ALL,
         gangs::ALL,
@@ -53,6 +54,7 @@ pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
         frameworks::ALL,
         differential::ALL,
         domains::ALL,
+        domain_faults::ALL,
         devices::ALL,
         ledger::ALL,
         sharing::ALL,

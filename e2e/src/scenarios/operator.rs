@@ -109,6 +109,11 @@ fn the_api_server_refuses_what_a_schema_can_see(test: &Test<Simulated>) -> Resul
         ((Kind::Gang, ours("PodGroup", "bad", &json!({"minMember": 1, "placement": "Tight"}))), "spec.placement"),
         ((Kind::Domain, ours("ComputeDomain", "bad", &json!({"numNodes": -1}))), "spec.numNodes"),
         ((Kind::Domain, ours("ComputeDomain", "bad", &json!({"numNodes": 4097}))), "4096"),
+        ((Kind::Domain, ours("ComputeDomain", "bad", &json!({"peerMode": "Addresses"}))), "needs numNodes"),
+        (
+            (Kind::Domain, ours("ComputeDomain", "bad", &json!({"disconnectGraceSeconds": -2}))),
+            "disconnectGraceSeconds",
+        ),
         (rule(json!({"shares": 0})), "shares"),
         (rule(json!({"shares": 101})), "shares"),
         (rule(json!({})), "set either shares or byMemory"),

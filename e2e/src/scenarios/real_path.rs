@@ -17,6 +17,7 @@ scenarios! { Real:
     a_job_runs_in_a_hand_written_group_and_domain,
     a_gang_that_does_not_fit_holds_nothing_and_starts_when_room_appears,
     two_pods_share_a_gpu_under_the_limits_of_its_daemon,
+    a_pod_from_another_namespace_never_gets_a_channel,
     deleting_it_all_leaves_nothing_behind,
 }
 
@@ -47,7 +48,7 @@ fn expect_untouched(node: &RealNode) -> Result<()> {
 /// Deletes what a scenario made, and checks that the nodes return to how they were.
 pub fn clear(test: &Test<Real>) -> Result<()> {
     _ = test.unshare();
-    test.kube.kubectl(&["delete", "jobs,pods", "--all", "--wait=false"])?;
+    test.kube.kubectl(&["delete", "jobs,pods,cdom", "--all", "--wait=false"])?;
     until("the pods to go", || same(test.kube.list(Kind::Pod)?.len(), 0))?;
     for node in &test.cluster.nodes {
         expect_untouched(node)?;
@@ -175,6 +176,27 @@ fn two_pods_share_a_gpu_under_the_limits_of_its_daemon(test: &Test<Real>) -> Res
         test.expect_allocatable(node, GPU, 3)?;
     }
     Ok(())
+}
+
+fn a_pod_from_another_namespace_never_gets_a_channel(test: &Test<Real>) -> Result<()> {
+    let member = pod("p", &json!({CHANNEL: 1})).domain("d").on("node-1").by_default_scheduler();
+    test.add_domain("d", 0)?;
+    test.add(&member)?;
+    ensure!(test.report("p", "main")?.get("DEVICES").contains("channel0"), "the member has no channel");
+
+    // The same names, first with no domain behind them and then with one of its own.
+    let other =
+        Test { cluster: test.cluster, kube: test.kube.new_namespace(&format!("{}-other", test.kube.namespace))? };
+    let refused = (|| {
+        other.add(&member)?;
+        other.kube.expect_event("p", "ComputeDomainMissing", "does not exist")?;
+        other.add_domain("d", 0)?;
+        other.kube.expect(Kind::Domain, "d", &condition("Ready", false, "NodeContested", &test.kube.namespace))?;
+        other.kube.expect(Kind::Pod, "p", &super::domains::held_back("belongs to another ComputeDomain"))?;
+        other.kube.check(Kind::Pod, "p", &json!({"status": {"phase": "Pending"}}))
+    })();
+    other.kube.kubectl(&["delete", "pods,cdom", "--all"])?;
+    refused.map(drop)
 }
 
 fn deleting_it_all_leaves_nothing_behind(test: &Test<Real>) -> Result<()> {

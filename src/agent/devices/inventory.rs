@@ -116,7 +116,7 @@ impl Inventory {
             {
                 health.recover(&device.id);
             }
-            Observation::Clean => {}
+            Observation::Clean | Observation::Used(_) => {}
             Observation::Trouble(symptom) => {
                 if let Some(fault) = health::classify(&symptom, &self.options) {
                     slot.troubled = now;
@@ -140,6 +140,10 @@ pub async fn run(agent: Arc<Agent>) {
             _ = agent.nvidia.set(Arc::clone(driver));
         }
         let changed = agent.state.send_if_modified(|state| {
+            // Only a scrape reads it, so it is no change.
+            if let Some(Report::Device(vendor, index, Observation::Used(usage))) = report {
+                state.usage.insert((vendor, index), usage);
+            }
             let before = state.health.clone();
             inventory.take(report, &mut state.health);
             let devices = inventory.devices();

@@ -96,6 +96,13 @@ pub enum ComputeMode {
     Prohibited,
 }
 
+/// Each part is absent where the driver does not say.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub busy_percent: Option<u32>,
+    pub memory_bytes: Option<u64>,
+}
+
 /// Waits up to the given time for one device's next event.
 pub type Events<'a> = Box<dyn FnMut(Duration) -> Result<Option<Symptom>, Symptom> + 'a>;
 
@@ -106,6 +113,7 @@ pub trait Driver: Send + Sync {
     fn describe(&self, index: u32) -> Result<Device, Symptom>;
     /// A cheap call that fails when the device is not working.
     fn check(&self, index: u32) -> Result<(), Symptom>;
+    fn usage(&self, index: u32) -> Usage;
     /// `None` for a device that has no events.
     fn events(&self, index: u32) -> Result<Option<Events<'_>>, Symptom>;
     /// Returns the mode that the device had, and sets `mode` if one is given.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
-use super::{Clique, Device, Driver, Symptom};
+use super::{Clique, Device, Driver, Symptom, Usage};
 use crate::agent::options::NodeOptions;
 use crate::api::node_devices::Vendor;
 
@@ -17,6 +17,7 @@ const SCAN: Duration = Duration::from_secs(2);
 const CHECK: Duration = Duration::from_millis(500);
 /// MIG mode, links and the clique can change under a running driver.
 const DESCRIBE: Duration = Duration::from_secs(30);
+const MEASURE: Duration = Duration::from_secs(5);
 
 pub enum Report {
     /// The vendor has no driver here, and why if that is unexpected.
@@ -29,6 +30,7 @@ pub enum Report {
 pub enum Observation {
     Described(Box<Device>),
     Clean,
+    Used(Usage),
     Trouble(Symptom),
 }
 
@@ -84,7 +86,7 @@ fn watch_device(
     send: &dyn Fn(Observation) -> Option<()>,
 ) -> Option<()> {
     let mut events = None;
-    let mut describe_at = Instant::now();
+    let (mut describe_at, mut measure_at) = (Instant::now(), Instant::now());
     while !gone.load(Ordering::Relaxed) {
         let mut round = || {
             // Subscribing comes first, so that no event falls between the description and the watch.
@@ -100,6 +102,10 @@ fn watch_device(
             subscribed?;
             driver.check(index)?;
             send(Observation::Clean);
+            if Instant::now() >= measure_at {
+                measure_at = Instant::now() + MEASURE;
+                send(Observation::Used(driver.usage(index)));
+            }
             let Some(Some(wait)) = &mut events else {
                 sleep(CHECK);
                 return Ok(None);

@@ -8,7 +8,7 @@ use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper_sys::bindings::{NVML_NVLINK_MAX_LINKS, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t};
 
-use super::{Clique, ComputeMode, Device, Driver, Events, Symptom, checked_id, sysfs};
+use super::{Clique, ComputeMode, Device, Driver, Events, Symptom, Usage, checked_id, sysfs};
 use crate::agent::options::NodeOptions;
 use crate::api::node_devices::Vendor;
 use crate::host::NVML;
@@ -124,6 +124,14 @@ impl Driver for Nvidia {
 
     fn check(&self, index: u32) -> Result<(), Symptom> {
         optional(self.nvml.device_by_index(index)?.memory_info()).map(drop)
+    }
+
+    fn usage(&self, index: u32) -> Usage {
+        let Ok(gpu) = self.nvml.device_by_index(index) else { return Usage::default() };
+        Usage {
+            busy_percent: gpu.utilization_rates().ok().map(|rates| rates.gpu),
+            memory_bytes: gpu.memory_info().ok().map(|memory| memory.used),
+        }
     }
 
     fn events(&self, index: u32) -> Result<Option<Events<'_>>, Symptom> {

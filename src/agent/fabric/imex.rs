@@ -12,12 +12,16 @@ use rustix::fs::{CWD, FileType, Mode};
 use super::CHANNEL_DEVICE;
 use crate::agent::options::NodeOptions;
 use crate::agent::store::write_atomically;
+use crate::api::compute_domain::PeerMode;
 use crate::api::key::digest;
 use crate::api::node_devices::FabricSpec;
 use crate::keeper::protocol::{Call, Daemon, Program};
 
 /// Where an empty slot's name points: no daemon answers there.
 const NOWHERE: &str = "127.0.0.2";
+pub const PORT: u16 = 50000;
+/// The first driver whose daemon takes host names.
+const NAMES_SINCE: [u32; 3] = [570, 158, 1];
 
 pub struct Files {
     folder: PathBuf,
@@ -28,9 +32,27 @@ fn slot_name(fabric: &FabricSpec, index: u32) -> String {
     format!("oarlock-{}-{index}", digest(&format!("{}/{}", fabric.domain_uid, fabric.clique_id)))
 }
 
-/// The daemon reads this once, so it lists every slot, and the hosts file says who is in each.
+/// The daemon reads this once, so with names it lists every slot, and the hosts file says who is in each.
 fn nodes(fabric: &FabricSpec) -> String {
-    (0..fabric.slots).map(|index| slot_name(fabric, index) + "\n").collect()
+    match fabric.peer_mode {
+        PeerMode::HostNames => (0..fabric.slots).map(|index| slot_name(fabric, index) + "\n").collect(),
+        PeerMode::Addresses => fabric.peers.iter().map(|peer| peer.ip_address.to_string() + "\n").collect(),
+    }
+}
+
+pub fn needs_restart(current: &FabricSpec, due: &FabricSpec) -> bool {
+    due.peer_mode == PeerMode::Addresses && !due.incomplete && current.peers != due.peers
+}
+
+/// A version that cannot be read gets the benefit of the doubt.
+pub fn check_driver(version: Option<&str>) -> anyhow::Result<()> {
+    let parts: Option<Vec<u32>> = version.and_then(|text| text.split('.').map(|part| part.parse().ok()).collect());
+    anyhow::ensure!(
+        parts.is_none_or(|parts| parts[..] >= NAMES_SINCE[..]),
+        "driver {} is too old for host names, which need 570.158.01: upgrade it, or name a ComputeDomain with numNodes and peerMode: Addresses",
+        version.unwrap_or_default()
+    );
+    Ok(())
 }
 
 fn hosts(fabric: &FabricSpec) -> String {
@@ -59,9 +81,10 @@ impl Files {
         let nodes_file = self.folder.join("nodes");
         // The daemon is on the host's network, so its command port must stay on loopback.
         let config = format!(
-            "DAEMONIZE=0\nLOG_FILE_NAME=\nSERVER_PORT=50000\nIMEX_NODE_CONFIG_FILE={}\nIMEX_WAIT_FOR_QUORUM=RECOVERY\n\
-             IMEX_CMD_ENABLED=1\nIMEX_CMD_PORT=50005\nIMEX_CMD_BIND_INTERFACE_IP=127.0.0.1\nIMEX_NODE_DISCONNECTED_GRACE_TIME=-1\n",
-            nodes_file.display()
+            "DAEMONIZE=0\nLOG_FILE_NAME=\nSERVER_PORT={PORT}\nIMEX_NODE_CONFIG_FILE={}\nIMEX_WAIT_FOR_QUORUM=RECOVERY\n\
+             IMEX_CMD_ENABLED=1\nIMEX_CMD_PORT=50005\nIMEX_CMD_BIND_INTERFACE_IP=127.0.0.1\nIMEX_NODE_DISCONNECTED_GRACE_TIME={}\n",
+            nodes_file.display(),
+            fabric.disconnect_grace_seconds.unwrap_or(-1)
         );
         write_atomically(self.config().as_ref(), config.as_bytes())?;
         write_atomically(&nodes_file, nodes(fabric).as_bytes())?;
@@ -77,13 +100,19 @@ impl Files {
         _ = fs::remove_dir_all(&self.folder);
     }
 
-    pub fn daemon(&self) -> Daemon {
-        let call = Call { hosts: Some(self.folder.join("hosts")), ..Call::new(Program::Imex, &["-c", &self.config()]) };
+    pub fn daemon(&self, fabric: &FabricSpec) -> Daemon {
+        // A daemon gets no input, but the keeper replaces one whose call differs: so a new list means a new process.
+        let stdin = if fabric.peer_mode == PeerMode::Addresses { nodes(fabric) } else { String::new() };
+        let call =
+            Call { stdin, hosts: Some(self.folder.join("hosts")), ..Call::new(Program::Imex, &["-c", &self.config()]) };
         Daemon { call, after_start: None, before_stop: None }
     }
 
-    pub fn query(&self) -> Call {
-        Call { hosts: Some(self.folder.join("hosts")), ..Call::new(Program::ImexCtl, &["-c", &self.config(), "-q"]) }
+    pub fn query(&self, question: &[&str]) -> Call {
+        Call {
+            hosts: Some(self.folder.join("hosts")),
+            ..Call::new(Program::ImexCtl, &[&["-c", &self.config()], question].concat())
+        }
     }
 }
 
@@ -136,6 +165,13 @@ mod tests {
     fn a_major_is_found_by_its_whole_name() {
         let devices = "Character devices:\n243 nvidia-caps-imex-channels\n242 nvidia-caps\n\nBlock devices:\n  8 sd\n";
         assert_eq!((major(devices, "nvidia-caps"), major(devices, "sd")), (Some(242), None));
+    }
+
+    #[test]
+    fn host_names_need_a_new_enough_driver() {
+        let passes = ["570.158.01", "570.172.08", "580.9", "unknown", "570.133.20", "565.300.01"]
+            .map(|v| check_driver(Some(v)).is_ok());
+        assert_eq!(passes, [true, true, true, true, false, false]);
     }
 
     #[test]

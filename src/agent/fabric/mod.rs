@@ -1,14 +1,17 @@
 //! Sets the node up for its ComputeDomain, and holds containers back until it is.
 
+mod daemon;
 mod imex;
+mod links;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
-use tokio::time::{Instant, timeout};
+use anyhow::anyhow;
+use tokio::time::timeout;
 
+use self::daemon::DaemonWatch;
 use self::imex::Files;
 use super::Agent;
 use super::devices::{Clique, node_clique};
@@ -18,17 +21,11 @@ use super::state::{Mode, Readiness, State};
 use crate::api::key::Key;
 use crate::api::names::resource::CHANNEL;
 use crate::api::node_devices::FabricSpec;
-use crate::keeper::protocol::Request;
 
 pub const CHANNEL_DEVICE: &str = "/dev/nvidia-caps-imex-channels/channel0";
-const DAEMON: &str = "imex";
+pub const DAEMON: &str = "imex";
 const STARTING_POLL: Duration = Duration::from_millis(100);
 const WATCH: Duration = Duration::from_millis(500);
-const PROBE: Duration = Duration::from_secs(10);
-/// A daemon that has been silent this long is failing, and no longer just starting.
-const START_TIME: Duration = Duration::from_secs(20);
-/// The daemon drops a SIGUSR1 that comes within 5 s of the last.
-const RELOAD_SPACING: Duration = Duration::from_millis(5500);
 /// The kubelet gives PreStartContainer 30 s, and then tries again.
 const ADMIT_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -57,6 +54,22 @@ impl State {
                     .is_some_and(|pod| pod.stage == Stage::Running && pod.domain.as_ref() == Some(&key)),
             }
         })
+    }
+
+    /// Whether a container keeps the node in a domain that it is asked to leave, or that another pod here is not in.
+    pub fn fabric_is_held(&self) -> bool {
+        let Some(current) = &self.fabric else { return false };
+        let own = Key::new(&current.namespace, &current.name);
+        let mut domains =
+            self.pods.values().filter(|pod| pod.stage != Stage::Finished).filter_map(|pod| pod.domain.as_ref());
+        let stays = self.assigned_fabric().is_some_and(|assigned| same_seat(current, assigned));
+        (!stays || domains.any(|domain| *domain != own)) && self.fabric_in_use()
+    }
+
+    /// The node is about to have news of its domain, which its status should wait for.
+    pub fn is_joining(&self) -> bool {
+        let due = self.due_fabric();
+        due != self.fabric || due.is_some_and(|due| !due.incomplete && self.imex == Readiness::Starting)
     }
 
     fn assigned_fabric(&self) -> Option<&FabricSpec> {
@@ -105,6 +118,9 @@ impl State {
             Readiness::Failing(why) => {
                 Err(format!("this node's IMEX daemon for ComputeDomain {domain} is failing: {why}"))
             }
+            Readiness::Starting if fabric.incomplete => {
+                Err(format!("ComputeDomain {domain} is waiting for numNodes nodes to join"))
+            }
             Readiness::Starting => Err(format!("this node's IMEX daemon for ComputeDomain {domain} is starting")),
             Readiness::Ready if fabric.hold => {
                 Err(format!("ComputeDomain {domain} is waiting for numNodes nodes to be ready"))
@@ -145,8 +161,10 @@ pub async fn run(agent: Arc<Agent>) {
             let due = state.due_fabric();
             let leaving =
                 state.fabric.as_ref().is_some_and(|current| due.as_ref().is_none_or(|due| !same_seat(current, due)));
-            if leaving {
-                state.imex = Readiness::Starting;
+            let relisted =
+                state.fabric.as_ref().zip(due.as_ref()).is_some_and(|(current, due)| imex::needs_restart(current, due));
+            if leaving || relisted {
+                (state.imex, state.unreachable) = (Readiness::Starting, Vec::new());
             }
             (leaving, due)
         });
@@ -175,64 +193,17 @@ pub async fn run(agent: Arc<Agent>) {
                     .await
                     .unwrap_or_else(|error| Readiness::Failing(format!("{error:#}")))
             };
-            let pause = if health == Readiness::Starting { STARTING_POLL } else { WATCH };
+            let pause = if health == Readiness::Starting && !fabric.incomplete { STARTING_POLL } else { WATCH };
+            match &health {
+                Readiness::Starting => {}
+                Readiness::Ready => agent.set(|state| &mut state.imex_failure, None),
+                Readiness::Failing(why) => agent.set(|state| &mut state.imex_failure, Some(why.clone())),
+            }
             agent.set(|state| &mut state.imex, health);
             if timeout(pause, changed()).await.is_ok() {
                 break;
             }
         }
-    }
-}
-
-struct DaemonWatch {
-    written: Option<FabricSpec>,
-    /// The process that last answered, and when.
-    answered: Option<(u32, Instant)>,
-    silent_since: Instant,
-    reloads_owed: u8,
-    reload_at: Instant,
-}
-
-impl DaemonWatch {
-    fn new() -> Self {
-        Self { written: None, answered: None, silent_since: Instant::now(), reloads_owed: 0, reload_at: Instant::now() }
-    }
-
-    async fn tend(&mut self, agent: &Agent, files: &Files, fabric: &FabricSpec) -> anyhow::Result<Readiness> {
-        let status = agent.keeper.status(DAEMON).await?;
-        if status.is_none() || self.written.as_ref().is_none_or(|written| written.peers != fabric.peers) {
-            ensure!(
-                fabric.peers.iter().any(|peer| peer.index == fabric.index),
-                "the Node has no InternalIP for its peers to reach"
-            );
-            imex::make_device_nodes(&agent.options.node)?;
-            files.write(fabric)?;
-            // Twice, in case an earlier agent's signal was less than 5 s ago.
-            (self.written, self.reloads_owed) = (Some(fabric.clone()), if status.is_some() { 2 } else { 0 });
-        }
-        let Some(status) = status else {
-            self.silent_since = Instant::now();
-            return agent.keeper.ensure(DAEMON, files.daemon()).await.map(|()| Readiness::Starting);
-        };
-        let ended = || status.last_words.as_ref().map(|words| Readiness::Failing(format!("the daemon ended, {words}")));
-        let Some(pid) = status.pid else { return Ok(ended().unwrap_or_default()) };
-        if self.answered.is_none_or(|(answered, at)| answered != pid || at.elapsed() >= PROBE) {
-            let reply = agent.keeper.run(files.query()).await?;
-            if !reply.success || !reply.text.lines().any(|line| line.trim() == "READY") {
-                self.answered = None;
-                let overdue = self.silent_since.elapsed() > START_TIME;
-                let silent =
-                    || overdue.then(|| Readiness::Failing(format!("the daemon is not ready: {}", reply.text.trim())));
-                return Ok(ended().or_else(silent).unwrap_or_default());
-            }
-            (self.answered, self.silent_since) = (Some((pid, Instant::now())), Instant::now());
-        }
-        // Only now: the signal would kill a daemon that has not set up its handler.
-        if self.reloads_owed > 0 && Instant::now() >= self.reload_at {
-            agent.keeper.ask(Request::Reload { name: DAEMON.into() }).await?;
-            (self.reloads_owed, self.reload_at) = (self.reloads_owed - 1, Instant::now() + RELOAD_SPACING);
-        }
-        Ok(Readiness::Ready)
     }
 }
 

@@ -183,12 +183,15 @@ struct Probe {
     /// The process that is failing its probes, and since when.
     failing: Option<(u32, Instant)>,
     restarts: u32,
+    /// The keeper's count of them.
+    exits: Option<u32>,
 }
 
 impl Probe {
     async fn check(&mut self, gpu: &Gpu, limits: Limits) -> Readiness {
         let keeper = &gpu.agent.keeper;
         let status = keeper.status(&gpu.daemon_name).await.ok().flatten();
+        gpu.agent.count_restarts(Some(&gpu.id), &mut self.exits, status.as_ref());
         let pid = status.as_ref().and_then(|status| status.pid);
         if self.verified.is_some_and(|(verified, at)| Some(verified) == pid && at.elapsed() < PROBE) {
             return Readiness::Ready;
@@ -208,6 +211,7 @@ impl Probe {
         if self.failing.is_some_and(|(_, since)| since.elapsed() > PATIENCE * (1 << self.restarts.min(4))) {
             tracing::warn!("{}: restarting its MPS daemon, which fails its probes", gpu.id);
             self.restarts += 1;
+            gpu.agent.add_restarts(Some(&gpu.id), 1);
             _ = keeper.ask(Request::Restart { name: gpu.daemon_name.clone() }).await;
         }
         // A reset of the GPU puts its compute mode back to the default.

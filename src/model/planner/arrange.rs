@@ -15,7 +15,8 @@ use crate::api::pod_group::Placement;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Dislike {
     pub toll: u64,
-    pub soft_taints: u64,
+    /// Untolerated `PreferNoSchedule` taints, and an IMEX daemon that failed there.
+    pub warnings: u64,
     pub weight: i64,
     /// The node's accelerators, for a member that uses none.
     pub wasted: u64,
@@ -27,7 +28,7 @@ impl Dislike {
         let weight = self.weight.saturating_add(other.weight.saturating_mul(times.try_into().unwrap_or(i64::MAX)));
         Self {
             toll: add(self.toll, other.toll),
-            soft_taints: add(self.soft_taints, other.soft_taints),
+            warnings: add(self.warnings, other.warnings),
             weight,
             wasted: add(self.wasted, other.wasted),
         }
@@ -98,7 +99,15 @@ impl<'a> Arranger<'a> {
                 .map(|segment| &*segment.key)
                 .filter(|key| !gang.topology.preferred.iter().any(|level| level == key)),
         );
-        Self { gang, nodes, spots: (0..nodes.len()).map(spot).collect(), levels, want: want.max(1) }
+        let (mut spots, mut want): (Vec<Spot>, _) = ((0..nodes.len()).map(spot).collect(), want.max(1));
+        // No node counts for more than its even part, so whatever holds the gang has enough nodes too.
+        if gang.cover > 1 && gang.topology.segment.is_none() {
+            for spot in &mut spots {
+                spot.capacity = spot.capacity.saturating_mul(gang.cover as u64).min(want);
+            }
+            want = want.saturating_mul(gang.cover as u64);
+        }
+        Self { gang, nodes, spots, levels, want }
     }
 
     pub fn arrange(&self, inside: &[usize]) -> Arrangement {
@@ -149,7 +158,8 @@ impl<'a> Arranger<'a> {
     fn by_label(&self, inside: &[usize], key: &str, below: &[&str], want: u64) -> Arrangement {
         let from_here = [&[key], below].concat();
         let group = |(value, nodes): (Option<&String>, Vec<usize>)| {
-            let home = value.is_some() && self.gang.home.iter().any(|node| node.labels.get(key) == value);
+            let home = value.is_some()
+                && self.gang.home.iter().chain(&self.gang.domain_nodes).any(|node| node.labels.get(key) == value);
             // Nodes without the label are the last resort.
             ((!home, value.is_none()), self.capacity(&nodes, &from_here), nodes)
         };

@@ -61,6 +61,8 @@ fn describe(refusal: &Refusal, nodes: usize) -> String {
         Refusal::InPieces(resource) => format!("{have} no single GPU with enough free {resource}"),
         Refusal::Port(port) => format!("{have} host port {port} in use"),
         Refusal::OtherDomain => format!("{are} in another ComputeDomain"),
+        Refusal::ImexFailing => format!("{have} a failing IMEX daemon"),
+        Refusal::Covered => format!("{are} in the ComputeDomain already, while its numNodes needs more"),
         Refusal::Neighbours(Clash::AntiAffinity) => format!("{are} ruled out by pod anti-affinity"),
         Refusal::Neighbours(Clash::Affinity) => format!("{are} ruled out by pod affinity"),
         Refusal::Neighbours(Clash::Spread) => format!("{are} ruled out by topology spread"),

@@ -6,7 +6,7 @@ use crate::api::workload::GpuNote;
 use crate::model::constraints::CORDON_TAINT;
 use crate::model::demand::Demand;
 use crate::model::neighbours::Clash;
-use crate::model::node::{Node, Room};
+use crate::model::node::{Imex, Node, Room};
 use crate::model::shares::{self, Misfit};
 use crate::model::volumes::Obstacle;
 
@@ -22,6 +22,9 @@ pub enum Refusal<'a> {
     InPieces(&'a str),
     Port(i32),
     OtherDomain,
+    ImexFailing,
+    /// The domain has the node, and needs this member on one that it lacks.
+    Covered,
     Neighbours(Clash),
     Volume(Obstacle),
     Unlabelled(&'a str),
@@ -73,6 +76,9 @@ pub fn room_for<'a>(
     }
     if domain.is_some_and(|own| room.domains.iter().any(|other| other != own)) {
         return Err(Refusal::OtherDomain);
+    }
+    if domain.is_some() && room.imex == Imex::Failing {
+        return Err(Refusal::ImexFailing);
     }
     gpus.map_err(|(Misfit::InPieces { resource } | Misfit::OverLimit { resource, .. })| Refusal::InPieces(resource))
 }

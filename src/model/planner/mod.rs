@@ -45,6 +45,13 @@ pub struct Member<'a> {
     pub segment: Option<usize>,
 }
 
+impl Member<'_> {
+    /// Whether its domain has the node with this room already.
+    fn doubles(&self, room: &Room) -> bool {
+        self.domain.is_some_and(|own| room.domains.contains(own))
+    }
+}
+
 pub struct Gang<'a> {
     /// The members that have no node yet, by rank.
     pub members: Vec<Member<'a>>,
@@ -53,6 +60,10 @@ pub struct Gang<'a> {
     pub topology: &'a Topology,
     /// The nodes of the members that are placed already and bound by the topology.
     pub home: Vec<&'a Node>,
+    /// The nodes that its ComputeDomain has, which draw it as its own do.
+    pub domain_nodes: Vec<&'a Node>,
+    /// How many more nodes its members must bring into that domain.
+    pub cover: usize,
     /// For each segment, the value of its label where it has members already.
     pub segments: Vec<Option<&'a str>>,
     pub placement: Placement,

@@ -10,7 +10,7 @@ use crate::api::key::Key;
 use crate::api::pod_group::Placement;
 use crate::api::workload::GpuNote;
 use crate::model::neighbours::Tallies;
-use crate::model::node::Room;
+use crate::model::node::{Imex, Room};
 use crate::model::resources::Resources;
 use crate::model::volumes::{self, Choice, Taken};
 
@@ -29,6 +29,7 @@ struct Step {
     seat: Seat,
     before: Option<(Room, usize)>,
     pinned_segment: bool,
+    doubled: bool,
     claims: Vec<Key>,
 }
 
@@ -46,6 +47,8 @@ pub struct Search<'g, 'a> {
     trail: Vec<Step>,
     node_of: Vec<Option<usize>>,
     budget: u64,
+    /// How many more members may go on nodes that their domain has already.
+    spare: usize,
 }
 
 impl<'g, 'a> Search<'g, 'a> {
@@ -70,6 +73,7 @@ impl<'g, 'a> Search<'g, 'a> {
             trail: Vec::new(),
             node_of: vec![None; gang.members.len()],
             budget: BUDGET,
+            spare: gang.members.iter().filter(|member| member.domain.is_some()).count().saturating_sub(gang.cover),
         }
     }
 
@@ -94,6 +98,9 @@ impl<'g, 'a> Search<'g, 'a> {
         let (member, node, (room, _)) = (&self.gang.members[member], self.nodes[index].node, self.room(index));
         fit::allows(member, node)?;
         let gpus = fit::room_for(member.demand, member.domain, node, room)?;
+        if self.spare == 0 && member.doubles(room) {
+            return Err(Refusal::Covered);
+        }
         self.tallies.allow(&member.ties, node).map_err(Refusal::Neighbours)?;
         let volumes = volumes::choose(&member.volumes, node, &room.attached, &self.claims).map_err(Refusal::Volume)?;
         if let Some((segment, rule)) = member.segment.zip(self.gang.topology.segment.as_ref()) {
@@ -109,7 +116,8 @@ impl<'g, 'a> Search<'g, 'a> {
         let (member, Candidate { node, room, toll }) = (&self.gang.members[member], self.nodes[index]);
         Dislike {
             toll,
-            soft_taints: member.constraints.soft_taints(node) as u64,
+            warnings: member.constraints.soft_taints(node) as u64
+                + u64::from(member.domain.is_some() && room.imex == Imex::Failed),
             weight: -(member.constraints.liking(node) + self.tallies.liking(&member.ties, node)),
             wasted: if member.demand.accelerators() == 0 { room.free.accelerators() } else { 0 },
         }
@@ -118,7 +126,8 @@ impl<'g, 'a> Search<'g, 'a> {
     fn push(&mut self, index: usize, node: usize) -> bool {
         let Ok((gpus, volumes)) = self.check(index, node) else { return false };
         let (member, (room, members)) = (&self.gang.members[index], self.room(node));
-        let mut room = room.clone();
+        let (doubled, mut room) = (member.doubles(room), room.clone());
+        self.spare -= usize::from(doubled);
         fit::take(member.demand, member.domain, &gpus, &mut room);
         volumes::attach(&member.volumes, &mut room.attached);
         self.tallies.seat(&member.ties, self.nodes[node].node, 1);
@@ -142,6 +151,7 @@ impl<'g, 'a> Search<'g, 'a> {
             seat,
             before: self.rooms.insert(node, (room, members + 1)),
             pinned_segment,
+            doubled,
             claims,
         });
         true
@@ -151,6 +161,7 @@ impl<'g, 'a> Search<'g, 'a> {
         for step in self.trail.split_off(length).into_iter().rev() {
             let member = &self.gang.members[step.seat.member];
             self.rooms.remove(&step.node);
+            self.spare += usize::from(step.doubled);
             self.rooms.extend(step.before.map(|before| (step.node, before)));
             self.tallies.seat(&member.ties, self.nodes[step.node].node, -1);
             if let Some(segment) = member.segment.filter(|_| step.pinned_segment) {
@@ -233,7 +244,13 @@ impl<'g, 'a> Search<'g, 'a> {
                 && size(member) == size(&self.gang.members[self.order[0]]);
             let standing = |search: &Self, at: usize, node: usize| {
                 let dislike = if weighed { Dislike::default() } else { search.dislike(index, node) };
-                let crowding = if search.gang.placement == Placement::Spread { search.room(node).1 } else { 0 };
+                let crowding = match (search.gang.placement, search.room(node).1) {
+                    (Placement::Spread, members) => members,
+                    (Placement::Pack, members) if search.gang.cover > 1 => {
+                        members * search.gang.cover / search.order.len()
+                    }
+                    (Placement::Pack, _) => 0,
+                };
                 (at >= chosen && !member.exempt, dislike, crowding, at, node)
             };
             // Preferences about other pods change with every seat.

@@ -8,6 +8,7 @@ use super::*;
 use crate::api::names::resource::GPU;
 use crate::api::workload::parse_pairs;
 use crate::model::neighbours::{Identity, Newcomer, Term};
+use crate::model::node::Imex;
 
 struct Fleet(Vec<(Node, Room)>);
 
@@ -73,6 +74,8 @@ impl Fleet {
             need,
             topology: &topology,
             home: Vec::new(),
+            domain_nodes: Vec::new(),
+            cover: 0,
             segments,
             placement: Placement::Pack,
             min_resources,
@@ -284,4 +287,26 @@ proptest! {
             prop_assert!(valid(&seats.into_iter().map(Some).collect::<Vec<_>>()));
         }
     }
+}
+
+#[test]
+fn a_gang_covers_num_nodes_evenly_within_one_clique_that_has_as_many() {
+    let cliques = fleet(&[("c=a", 8), ("c=a", 8), ("c=b", 8), ("c=b", 8), ("c=b", 8), ("c=b", 8)]);
+    let cover = |members, nodes| {
+        cliques.plan(&pods(&vec![1; members]), &json!({"preferred": ["c"]}), |gang, _| gang.cover = nodes)
+    };
+    assert_eq!((cover(6, 3).0, cover(5, 4).0), (vec![2, 2, 3, 3, 4, 4], vec![2, 2, 3, 4, 5]));
+    let (seats, why) = cover(7, 7);
+    assert!(seats.is_empty() && why.contains("6 are in the ComputeDomain already"), "{why}");
+}
+
+#[test]
+fn a_failing_daemon_rules_its_node_out_and_a_failed_one_puts_it_last() {
+    let mut fleet = fleet(&[("", 1), ("", 1), ("", 8)]);
+    (fleet.0[0].1.imex, fleet.0[1].1.imex) = (Imex::Failing, Imex::Failed);
+    assert_eq!(
+        (fleet.place(&pods(&[1]), &anywhere()), fleet.place(&pods(&[8, 1]), &anywhere())),
+        (vec![2], vec![2, 1])
+    );
+    assert!(fleet.plan(&pods(&[8, 1, 1]), &anywhere(), |_, _| {}).1.contains("1 has a failing IMEX daemon"));
 }

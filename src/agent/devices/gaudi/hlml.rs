@@ -19,6 +19,11 @@ pub struct Hlml(Library);
 #[derive(Clone, Copy)]
 pub struct Handle(*mut c_void);
 
+pub struct Memory {
+    pub total: u64,
+    pub used: u64,
+}
+
 pub struct EventSet<'a>(&'a Hlml, *mut c_void);
 
 /// Calls a function of the library. Each use gives the argument types of HLML's header, and
@@ -66,12 +71,21 @@ impl Hlml {
         Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().trim().into())
     }
 
-    pub fn total_memory(&self, card: Handle) -> Result<u64, Symptom> {
+    pub fn busy_percent(&self, card: Handle) -> Result<u32, Symptom> {
+        // Later versions of the struct have more fields after this one.
+        let mut rates = [0_u32; 8];
+        succeeded(
+            hlml!(self, hlml_device_get_utilization_rates(card.0 => *mut c_void, rates.as_mut_ptr() => *mut u32))?,
+        )?;
+        Ok(rates[0])
+    }
+
+    pub fn memory(&self, card: Handle) -> Result<Memory, Symptom> {
         let mut free_total_used = [0_u64; 3];
         succeeded(
             hlml!(self, hlml_device_get_memory_info(card.0 => *mut c_void, free_total_used.as_mut_ptr() => *mut u64))?,
         )?;
-        Ok(free_total_used[1])
+        Ok(Memory { total: free_total_used[1], used: free_total_used[2] })
     }
 
     pub fn events(&self, card: Handle) -> Result<EventSet<'_>, Symptom> {

@@ -5,7 +5,7 @@ mod hlml;
 use std::path::{Path, PathBuf};
 
 use self::hlml::{Handle, Hlml};
-use super::{Device, Driver, Events, Symptom, checked_id, sysfs};
+use super::{Device, Driver, Events, Symptom, Usage, checked_id, sysfs};
 use crate::agent::options::NodeOptions;
 use crate::api::node_devices::Vendor;
 
@@ -87,7 +87,7 @@ impl Driver for Gaudi {
                     .ok()
                     .filter(|kind| !kind.is_empty())
                     .unwrap_or_else(|| "GAUDI".into()),
-                memory_mib: self.hlml.total_memory(card)? >> 20,
+                memory_mib: self.hlml.memory(card)?.total >> 20,
                 minor,
                 position,
                 uverbs: verbs
@@ -105,7 +105,15 @@ impl Driver for Gaudi {
         match attribute(&self.sysfs, minor, "status")? {
             status if is_routine_reset(&status) => Ok(()),
             status if !status.eq_ignore_ascii_case("operational") => Err(Symptom::Status(status)),
-            _ => self.excused(minor, || self.hlml.total_memory(self.card(minor)?.1).map(drop)),
+            _ => self.excused(minor, || self.hlml.memory(self.card(minor)?.1).map(drop)),
+        }
+    }
+
+    fn usage(&self, minor: u32) -> Usage {
+        let Ok((_, card)) = self.card(minor) else { return Usage::default() };
+        Usage {
+            busy_percent: self.hlml.busy_percent(card).ok(),
+            memory_bytes: self.hlml.memory(card).ok().map(|memory| memory.used),
         }
     }
 

@@ -80,6 +80,10 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     ensure!(config.root.join(IMEX_CAPABILITY).exists(), "[ERROR] cannot open /{IMEX_CAPABILITY}");
     let map = std::fs::read_to_string(config.get("IMEX_NODE_CONFIG_FILE")?)?;
     let names: Vec<&str> = map.lines().collect();
+    ensure!(
+        !sim.has(NODE, Fault::OldDriver) || names.iter().all(|name| name.parse::<Ipv4Addr>().is_ok()),
+        "[ERROR] invalid IP address in the nodes file"
+    );
     let mut addresses = config.resolve(&names);
     let own = addresses
         .iter()
@@ -111,7 +115,11 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         if reload.swap(false, Ordering::Relaxed) && reloaded.is_none_or(|at| at.elapsed() >= RELOAD_WINDOW) {
             (addresses, reloaded) = (config.resolve(&names), Some(Instant::now()));
         }
-        let status = |address: &Option<Ipv4Addr>| match address.and_then(|address| fetch((address, port).into()).ok()) {
+        let reachable = |address: &Ipv4Addr| !sim.has(&address.to_string(), Fault::LinkCut);
+        let status = |address: &Option<Ipv4Addr>| match address
+            .filter(reachable)
+            .and_then(|address| fetch((address, port).into()).ok())
+        {
             Some(theirs) if theirs == map => "READY",
             Some(_) => "MAP_MISMATCH",
             None => "UNAVAILABLE",

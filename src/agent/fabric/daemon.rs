@@ -1,0 +1,131 @@
+//! Starts the IMEX daemon, probes it, and tells it of its peers.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+
+use super::DAEMON;
+use super::imex::{self, Files};
+use super::links::Links;
+use crate::agent::Agent;
+use crate::agent::state::Readiness;
+use crate::api::compute_domain::PeerMode;
+use crate::api::node_devices::FabricSpec;
+use crate::keeper::protocol::{DaemonStatus, Request};
+
+const PROBE: Duration = Duration::from_secs(10);
+/// A daemon that has been silent this long is failing, and no longer just starting.
+const START_TIME: Duration = Duration::from_secs(20);
+/// The daemon drops a SIGUSR1 that comes within 5 s of the last.
+const RELOAD_SPACING: Duration = Duration::from_millis(5500);
+
+pub struct DaemonWatch {
+    written: Option<FabricSpec>,
+    /// The process that last answered, and when.
+    answered: Option<(u32, Instant)>,
+    silent_since: Instant,
+    reloads_owed: u8,
+    reload_at: Instant,
+    links: Links,
+    restarts: Option<u32>,
+}
+
+impl DaemonWatch {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            written: None,
+            answered: None,
+            silent_since: now,
+            reloads_owed: 0,
+            reload_at: now,
+            links: Links::default(),
+            restarts: None,
+        }
+    }
+
+    pub async fn tend(&mut self, agent: &Agent, files: &Files, fabric: &FabricSpec) -> anyhow::Result<Readiness> {
+        let mut status = agent.keeper.status(DAEMON).await?;
+        agent.count_restarts(None, &mut self.restarts, status.as_ref());
+        // While a list of addresses lacks a member, a daemon that runs keeps the list that it has.
+        if !fabric.incomplete {
+            status = self.configure(agent, files, fabric, status).await?;
+        }
+        let Some(status) = status else { return Ok(Readiness::Starting) };
+        let Some(pid) = status.pid else { return Ok(Readiness::Failing(why_ended(fabric, &status).await)) };
+        if self.answered.is_none_or(|(answered, at)| answered != pid || at.elapsed() >= PROBE) {
+            let reply = agent.keeper.run(files.query(&["-q"])).await?;
+            if !reply.success || !reply.text.lines().any(|line| line.trim() == "READY") {
+                self.answered = None;
+                return Ok(match agent.state.borrow().imex.clone() {
+                    // Between two exits the cause is still the last one's.
+                    failing @ Readiness::Failing(_) if status.last_words.is_some() => failing,
+                    _ if self.silent_since.elapsed() > START_TIME => {
+                        Readiness::Failing(format!("the daemon is not ready: {}", reply.text.trim()))
+                    }
+                    _ => Readiness::Starting,
+                });
+            }
+            (self.answered, self.silent_since) = (Some((pid, Instant::now())), Instant::now());
+        }
+        // Only now: the signal would kill a daemon that has not set up its handler.
+        if self.reloads_owed > 0 && Instant::now() >= self.reload_at {
+            agent.keeper.ask(Request::Reload { name: DAEMON.into() }).await?;
+            (self.reloads_owed, self.reload_at) = (self.reloads_owed - 1, Instant::now() + RELOAD_SPACING);
+        }
+        if self.links.is_due(fabric, Instant::now()) {
+            // A question that hangs or fails says nothing about the links.
+            let reply = agent.keeper.run(files.query(&["-N", "-j"])).await.map(|reply| reply.text).unwrap_or_default();
+            agent.set(|state| &mut state.unreachable, self.links.observe(fabric, &reply, Instant::now()));
+        }
+        Ok(Readiness::Ready)
+    }
+
+    /// Writes what has changed, and has the right daemon run. Returns that daemon's status.
+    async fn configure(
+        &mut self,
+        agent: &Agent,
+        files: &Files,
+        fabric: &FabricSpec,
+        status: Option<DaemonStatus>,
+    ) -> anyhow::Result<Option<DaemonStatus>> {
+        let daemon = files.daemon(fabric);
+        let is_own = fabric.peers.iter().any(|peer| peer.index == fabric.index);
+        let current = status.filter(|status| !is_own || status.daemon == daemon);
+        if current.is_some() && (self.written.as_ref() == Some(fabric) || !is_own) {
+            return Ok(current);
+        }
+        ensure!(is_own, "the Node has no InternalIP for its peers to reach");
+        let by_name = fabric.peer_mode == PeerMode::HostNames;
+        if by_name {
+            imex::check_driver(agent.state.borrow().nvidia_version.as_deref())?;
+        }
+        imex::make_device_nodes(&agent.options.node)?;
+        files.write(fabric)?;
+        let peers_changed = self.written.replace(fabric.clone()).is_none_or(|written| written.peers != fabric.peers);
+        if current.is_some() {
+            // Twice, in case an earlier agent's signal was less than 5 s ago.
+            self.reloads_owed = if by_name && peers_changed { 2 } else { self.reloads_owed };
+            return Ok(current);
+        }
+        *self = Self { written: self.written.take(), ..Self::new() };
+        agent.keeper.ensure(DAEMON, daemon).await.context("cannot start the daemon")?;
+        agent.keeper.status(DAEMON).await
+    }
+}
+
+async fn why_ended(fabric: &FabricSpec, status: &DaemonStatus) -> String {
+    let ended = format!("the daemon ended, {}", status.last_words.as_deref().unwrap_or_default());
+    let Some(own) = fabric.peers.iter().find(|peer| peer.index == fabric.index) else { return ended };
+    // The agent has a network of its own, so it can tell that the host's port is taken only by calling it.
+    match timeout(Duration::from_secs(1), TcpStream::connect(SocketAddr::new(own.ip_address, imex::PORT))).await {
+        Ok(Ok(_)) => format!(
+            "another process holds port {}: stop and disable the host's nvidia-imex.service; {ended}",
+            imex::PORT
+        ),
+        _ => ended,
+    }
+}

@@ -1,0 +1,53 @@
+//! Every metric, without its prefix. The reference page is generated from these.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Counter,
+    Gauge,
+    Histogram,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Metric {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub labels: &'static [&'static str],
+    pub help: &'static str,
+}
+
+macro_rules! metrics {
+    ($all:ident: $($constant:ident = $kind:ident $name:ident [$($label:ident),*] $help:literal;)*) => {
+        $(pub const $constant: Metric =
+            Metric { name: stringify!($name), kind: Kind::$kind, labels: &[$(stringify!($label)),*], help: $help };)*
+        #[cfg(test)]
+        pub const $all: &[Metric] = &[$($constant),*];
+    };
+}
+
+metrics! { OPERATOR:
+    LEADER = Gauge leader [] "1 on the replica that leads";
+    WAITING_GANGS = Gauge waiting_gangs [] "Gangs with members that wait for a node";
+    WAITING_PODS = Gauge waiting_pods [] "The members that wait";
+    QUEUE_WAIT = Histogram queue_wait_seconds [] "From the creation of a gang's oldest waiting pod until its members are given nodes";
+    PLAN_DURATION = Histogram plan_duration_seconds [] "One decision about one gang";
+    BIND_DURATION = Histogram bind_duration_seconds [] "From a gang's plan until its last Binding is accepted";
+    BINDINGS = Counter bindings [result] "Bindings posted, by result: ok or error";
+    PREEMPTIONS = Counter preemptions [] "Times that a gang evicted pods of lower priority";
+    EVICTIONS = Counter evictions [reason] "Pods evicted, by reason: preemption or rollback";
+    RECONCILES = Counter reconciles [kind, result] "Reconciles, by result: ok, stale or error";
+    DOMAIN_FORMATION = Histogram domain_formation_seconds [] "From a domain's first bound pod until it is first Ready";
+    DEGRADED_DOMAINS = Gauge degraded_domains [] "Domains whose Degraded condition is true";
+    PENDING_KEEPERS = Gauge pending_keepers [] "Keepers whose upgrade waits for their node's daemons to be idle";
+}
+
+metrics! { AGENT:
+    DEVICE_HEALTHY = Gauge device_healthy [device, vendor, reason] "1 for a healthy device; 0, with the reason, for an unhealthy one";
+    DEVICE_UNITS = Gauge device_units [device, resource] "How many units the device has";
+    DEVICE_UNITS_USED = Gauge device_units_used [device, resource] "How many of them containers hold";
+    DEVICE_UTILIZATION = Gauge device_utilization_ratio [device] "How busy the device is, from 0 to 1, as its driver says";
+    DEVICE_MEMORY_USED = Gauge device_memory_used_bytes [device] "Memory in use, as the driver says";
+    DEVICE_MEMORY_TOTAL = Gauge device_memory_total_bytes [device] "The device's memory";
+    DEVICE_HOLDER = Gauge device_holder_units [device, resource, holder_namespace, holder_pod, holder_container] "The units of the device that a container holds";
+    DAEMON_RESTARTS = Counter daemon_restarts [daemon, device] "Restarts of a daemon after it ended or hung: mps, with its GPU, or imex";
+    NODE_CONDITION = Gauge node_condition [condition, reason] "1 while the NodeDevices condition is true";
+}

@@ -1,0 +1,84 @@
+//! The operator's metrics.
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric as Series, Registry};
+
+use crate::api::metrics::{self as names, Metric};
+
+/// A counter with a fixed set of labels.
+#[derive(Clone)]
+pub struct Counters {
+    labels: &'static [&'static str],
+    family: Family<Vec<(&'static str, String)>, Counter>,
+}
+
+impl Counters {
+    pub fn add(&self, values: &[&str], amount: usize) {
+        let labels = self.labels.iter().copied().zip(values.iter().map(|&value| value.into())).collect();
+        self.family.get_or_create(&labels).inc_by(amount as u64);
+    }
+}
+
+pub struct Metrics {
+    pub leader: Gauge,
+    pub waiting_gangs: Gauge,
+    pub waiting_pods: Gauge,
+    pub queue_wait: Histogram,
+    pub plan_duration: Histogram,
+    pub bind_duration: Histogram,
+    pub bindings: Counters,
+    pub preemptions: Counter,
+    pub evictions: Counters,
+    pub reconciles: Counters,
+    pub domain_formation: Histogram,
+    pub degraded_domains: Gauge,
+    pub pending_keepers: Gauge,
+}
+
+pub fn set(gauge: &Gauge, count: usize) {
+    gauge.set(count.try_into().unwrap_or(i64::MAX));
+}
+
+fn add<T: Series + Clone>(registry: &mut Registry, metric: Metric, series: T) -> T {
+    registry.register(metric.name, metric.help, series.clone());
+    series
+}
+
+/// The `known` series start at zero, so that a rate sees their first step.
+fn counters(registry: &mut Registry, metric: Metric, known: &[&str]) -> Counters {
+    let counters = Counters { labels: metric.labels, family: add(registry, metric, Family::default()) };
+    for value in known {
+        counters.add(&[value], 0);
+    }
+    counters
+}
+
+impl Metrics {
+    pub fn register(registry: &mut Registry) -> Self {
+        let seconds = |least, factor| Histogram::new(exponential_buckets(least, factor, 12));
+        Self {
+            leader: add(registry, names::LEADER, Gauge::default()),
+            waiting_gangs: add(registry, names::WAITING_GANGS, Gauge::default()),
+            waiting_pods: add(registry, names::WAITING_PODS, Gauge::default()),
+            queue_wait: add(registry, names::QUEUE_WAIT, seconds(1.0, 3.0)),
+            plan_duration: add(registry, names::PLAN_DURATION, seconds(0.0001, 3.0)),
+            bind_duration: add(registry, names::BIND_DURATION, seconds(0.005, 2.5)),
+            bindings: counters(registry, names::BINDINGS, &["ok", "error"]),
+            preemptions: add(registry, names::PREEMPTIONS, Counter::default()),
+            evictions: counters(registry, names::EVICTIONS, &["preemption", "rollback"]),
+            reconciles: counters(registry, names::RECONCILES, &[]),
+            domain_formation: add(registry, names::DOMAIN_FORMATION, seconds(0.125, 2.0)),
+            degraded_domains: add(registry, names::DEGRADED_DOMAINS, Gauge::default()),
+            pending_keepers: add(registry, names::PENDING_KEEPERS, Gauge::default()),
+        }
+    }
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self::register(&mut Registry::default())
+    }
+}
