@@ -7,7 +7,7 @@ ARG BINARY_IMAGE=build
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked && cp target/release/oarlock /oarlock
+RUN cargo build --release --locked --bin oarlock && cp target/release/oarlock /oarlock
 
 FROM ${BINARY_IMAGE} AS binary
 

@@ -1,35 +1,37 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 E2E := $(TARGET)/debug/oarlock-e2e
 
-.PHONY: demo test lint unit cluster bench differential crds build
+.PHONY: demo test lint unit manifests cluster packaging bench differential generate build
 
 demo: build
 	@$(E2E) demo $(if $(STAY),--stay)
 
-test: lint unit cluster
+test: lint unit manifests cluster packaging
 
 lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 
-# One of these fails when crds/ has drifted from the types.
+# Two of these fail when crds/ or the reference has drifted from the code.
 unit:
 	cargo test --workspace --locked
+
+manifests packaging differential: build
+	$(E2E) $@
 
 cluster: build
 	$(E2E) demo > /dev/null
 	$(E2E) simulated
 	$(E2E) real
 
-differential: build
-	$(E2E) differential
-
+# PARTS names some of: agent domains throughput scale queue planner packing.
 bench: build
-	cargo build --release --locked
-	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) bench
+	cargo build --release --locked --bin oarlock --example baselines
+	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) bench $(PARTS)
 
-crds:
-	UPDATE_CRDS=1 cargo test --workspace --lib crd_files
+generate: build
+	UPDATE_GENERATED=1 cargo test --workspace --lib the_generated
+	$(E2E) manifests --write
 
 build:
 	cargo build --workspace --locked

@@ -1,4 +1,4 @@
-# Generated from src/api by `make crds`.
+# Generated from src/api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -187,7 +187,7 @@ spec:
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
                     onDemand:
-                      description: "Also offer an idle GPU whole. Not supported yet: a node refuses a rule that sets it."
+                      description: Also offer an idle GPU whole. Its first use decides, until it is idle again.
                       nullable: true
                       type: boolean
                     reservedMemory:
@@ -396,7 +396,7 @@ spec:
                             nullable: true
                             type: integer
                           maxPerContainer:
-                            description: The most units that one container may take.
+                            description: The most units that one container may take. Absent for a whole device.
                             format: int32
                             maximum: 2147483647
                             minimum: 0.0
@@ -416,6 +416,11 @@ spec:
                         - units
                         type: object
                       type: array
+                    onDemand:
+                      description: >-
+                        True when it is offered both whole and in shares while idle, and otherwise in
+                        the form in which it is held.
+                      type: boolean
                     product:
                       description: Its product name.
                       type: string

@@ -1,4 +1,4 @@
-# Generated from src/api by `make crds`.
+# Generated from src/api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -137,7 +137,7 @@ spec:
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
                     onDemand:
-                      description: "Also offer an idle GPU whole. Not supported yet: a node refuses a rule that sets it."
+                      description: Also offer an idle GPU whole. Its first use decides, until it is idle again.
                       nullable: true
                       type: boolean
                     reservedMemory:

@@ -2,6 +2,8 @@
 
 mod bench;
 mod demo;
+mod manifests;
+mod packaging;
 mod rig;
 mod scenarios;
 
@@ -31,8 +33,21 @@ enum Verb {
         #[arg(long, default_value_t = 2000)]
         cases: u64,
     },
-    /// Measure the agent and the scheduler.
-    Bench,
+    /// Run the benchmarks: all, or those named.
+    Bench {
+        parts: Vec<bench::Part>,
+        /// How many times each binder runs.
+        #[arg(long, default_value_t = 3)]
+        rounds: usize,
+    },
+    /// Check the chart, the bundle and the monitoring files.
+    Manifests {
+        /// Rewrite those that are generated, and check nothing.
+        #[arg(long)]
+        write: bool,
+    },
+    /// Install the crate in each of cargo's ways.
+    Packaging,
     /// Act as another device plugin, on a real node.
     #[command(hide = true)]
     Rival { gpus: Vec<String> },
@@ -50,8 +65,11 @@ fn main() -> ExitCode {
 }
 
 fn run(verb: Verb) -> Result<bool> {
-    if let Verb::Rival { gpus } = verb {
-        return rig::rival::serve(gpus).map(|()| true);
+    match verb {
+        Verb::Rival { gpus } => return rig::rival::serve(gpus).map(|()| true),
+        Verb::Manifests { write } => return manifests::run(write),
+        Verb::Packaging => return packaging::run().map(|()| true),
+        _ => {}
     }
     let Some(dir) = guard::work_dir()? else {
         let real_nodes = matches!(verb, Verb::Real { .. });
@@ -67,6 +85,8 @@ fn run(verb: Verb) -> Result<bool> {
         control_plane::fetch()?;
         if real_nodes {
             real::fetch()?;
+        } else if matches!(verb, Verb::Simulated { .. }) {
+            rig::tools::PROMETHEUS.main()?;
         }
         return guard::run_guarded(real_nodes);
     };
@@ -77,7 +97,7 @@ fn run(verb: Verb) -> Result<bool> {
         Verb::Differential { first_seed, cases } => {
             scenarios::differential::run(&dir, first_seed, cases).map(|()| true)
         }
-        Verb::Bench => bench::run(&dir).map(|()| true),
-        Verb::Rival { .. } => Ok(false),
+        Verb::Bench { parts, rounds } => bench::run(&dir, &parts, rounds).map(|()| true),
+        Verb::Rival { .. } | Verb::Manifests { .. } | Verb::Packaging => Ok(false),
     }
 }

@@ -4,14 +4,18 @@ use std::collections::BTreeSet;
 
 use super::devices::{Clique, Device, node_clique};
 use super::ledger::{Holder, device_of};
-use super::offers::{Extent, units_of};
-use super::pods::Stage;
+use super::offers::Extent;
+use super::pods::{LocalPod, Stage};
 use super::state::State;
+use crate::api::key::Key;
 use crate::api::names::resource;
+use crate::api::workload::{noted_gpus, whole_gpus};
 use crate::model::demand::Claim;
 use crate::model::shares::{self, Slot};
 use crate::model::sharing::Split;
 use crate::model::{choice, count, list_of};
+
+const ADVICE: &str = "set schedulerName: oarlock, which counts the room on each GPU";
 
 pub struct Wish<'a> {
     pub resource: &'a str,
@@ -43,7 +47,8 @@ impl State {
     pub fn prefer(&self, wish: &Wish, holder: Option<&Holder>) -> Vec<String> {
         let shared =
             self.gpus.values().any(|gpu| gpu.split.as_ref().is_some_and(|split| split.resource == wish.resource));
-        let devices = if shared { self.prefer_gpu(wish, holder).map(|gpu| vec![gpu]) } else { self.prefer_whole(wish) };
+        let devices =
+            if shared { self.prefer_gpu(wish, holder).map(|gpu| vec![gpu]) } else { self.prefer_whole(wish, holder) };
         let mut rest: Vec<&String> = wish.available.iter().filter(|id| !wish.must.contains(id)).collect();
         let chosen = |id: &str| devices.iter().flatten().any(|device| device == device_of(id));
         rest.sort_by_key(|id| (!chosen(id), device_of(id), id.len(), *id));
@@ -51,17 +56,35 @@ impl State {
         wish.must.iter().chain(rest).take(wish.size).cloned().collect()
     }
 
-    fn prefer_whole(&self, wish: &Wish) -> Option<Vec<String>> {
+    /// The pods that are on their way here, but for the holder's.
+    fn expected<'a>(&'a self, holder: Option<&'a Holder>) -> impl Iterator<Item = (&'a Key, &'a LocalPod)> {
+        self.pods
+            .iter()
+            .filter(move |(key, pod)| pod.stage == Stage::Bound && holder.is_none_or(|holder| holder.pod != **key))
+    }
+
+    fn prefer_whole(&self, wish: &Wish, holder: Option<&Holder>) -> Option<Vec<String>> {
         let devices: Vec<&Device> =
             self.devices.iter().filter(|device| device.vendor.whole_resource() == wish.resource).collect();
-        let among = |ids: &[String], only_on_offer: bool| -> Vec<usize> {
-            let listed =
-                |device: &Device| ids.contains(&device.id) && !(only_on_offer && self.off_offer(device).is_some());
-            (0..devices.len()).filter(|&at| listed(devices[at])).collect()
+        let among =
+            |such: &dyn Fn(&Device) -> bool| (0..devices.len()).filter(|&at| such(devices[at])).collect::<Vec<_>>();
+        let (positions, must): (Vec<_>, _) =
+            (devices.iter().map(|device| &device.position).collect(), among(&|device| wish.must.contains(&device.id)));
+        // The kubelet's list can trail a cordon, a fault or a first share.
+        let open = |device: &Device| {
+            wish.available.contains(&device.id)
+                && self.off_offer(device).is_none()
+                && !self.is_spoken_for(&device.id, wish.resource)
         };
-        let positions: Vec<_> = devices.iter().map(|device| &device.position).collect();
-        // The kubelet's list can trail a cordon or a fault.
-        let chosen = choice::choose(&positions, &among(wish.available, true), &among(wish.must, false), wish.size)?;
+        let own = holder.and_then(|holder| self.pods.get(&holder.pod));
+        let noted = |device: &Device| own.is_some_and(|pod| whole_gpus(&pod.note).any(|gpu| gpu == device.id));
+        let unpromised =
+            |device: &Device| self.expected(holder).all(|(_, pod)| noted_gpus(&pod.note).all(|gpu| gpu != device.id));
+        let fixed = |device: &Device| unpromised(device) && !self.is_on_demand(&device.id);
+        let tiers: [&dyn Fn(&Device) -> bool; 4] = [&noted, &fixed, &unpromised, &|_| true];
+        let chosen = tiers.into_iter().find_map(|tier| {
+            choice::choose(&positions, &among(&|device| open(device) && tier(device)), &must, wish.size)
+        })?;
         Some(chosen.into_iter().map(|at| devices[at].id.clone()).collect())
     }
 
@@ -72,7 +95,9 @@ impl State {
         let slot = |gpu: &Device| {
             let split =
                 self.split(&gpu.id).filter(|split| split.resource == wish.resource && self.off_offer(gpu).is_none())?;
-            Some(Slot {
+            (!self.is_spoken_for(&gpu.id, wish.resource)).then(|| Slot {
+                units: split.units.into(),
+                idle: split.on_demand && !self.ledger.is_held(&gpu.id),
                 gpu: gpu.id.clone(),
                 resource: split.resource.clone(),
                 free_units: wish.available.iter().filter(|id| device_of(id) == gpu.id).count() as u64,
@@ -102,9 +127,7 @@ impl State {
         }
         // Room that the scheduler has promised to pods on their way is the last to be used.
         let mut unpromised = slots.clone();
-        for (key, pod) in
-            self.pods.iter().filter(|(key, pod)| pod.stage == Stage::Bound && holder.is_none_or(|h| h.pod != **key))
-        {
+        for (key, pod) in self.expected(holder) {
             let open: Vec<Claim> = self.ledger.open_claims(key, pod, wish.resource).into_iter().cloned().collect();
             shares::take(&open, &pod.note, &mut unpromised);
         }
@@ -128,9 +151,14 @@ impl State {
         let mut devices: Vec<Device> = Vec::new();
         for id in ids {
             let device = self.device(device_of(id)).ok_or_else(|| unknown(id))?;
-            let (resource, units) = units_of(device, self.split(&device.id));
-            if resource != name || !units.contains(id) {
+            if !self.forms(device).iter().any(|(resource, units)| *resource == name && units.contains(id)) {
                 return Err(unknown(id));
+            }
+            if self.is_spoken_for(&device.id, name) {
+                return Err(format!(
+                    "GPU {} is on demand, and another pod has just taken it in its other form: {ADVICE}",
+                    device.index
+                ));
             }
             // A cordon only discourages, and a daemon that is down only delays the container's start.
             let unfit = |off: &super::offers::OffOffer| off.extent != Extent::Withdrawn || off.reason == "Changing";
@@ -142,23 +170,25 @@ impl State {
             }
         }
         devices.sort_by_key(|device| device.index);
-        let Some(split) = devices.iter().find_map(|device| self.split(&device.id)) else {
+        let Some(split) =
+            devices.iter().find_map(|device| self.split(&device.id)).filter(|split| split.resource == name)
+        else {
             let all =
                 devices.len() == self.devices.iter().filter(|device| device.vendor.whole_resource() == name).count();
             return Ok(Grant::Whole { devices, all });
         };
-        let (units, advice) = (count(ids.len()), "set schedulerName: oarlock, which counts the room on each GPU");
+        let units = count(ids.len());
         let limit = devices.iter().filter_map(|gpu| Some(self.split(&gpu.id)?.max_per_container)).max().unwrap_or(0);
         if units > limit {
             return Err(format!("a container may take at most {limit} of {name} here, and this one asks for {units}"));
         }
         let [gpu] = <[Device; 1]>::try_from(devices).map_err(|gpus| {
             let spread = list_of(gpus.iter().map(|gpu| gpu.index));
-            format!("a container's {units} of {name} must be on one GPU, and they are free only across GPUs {spread}: {advice}")
+            format!("a container's {units} of {name} must be on one GPU, and they are free only across GPUs {spread}: {ADVICE}")
         })?;
         let reuses = self.ledger.on(&gpu.id).any(|holding| ids.iter().any(|id| holding.ids.contains(id)));
         if self.free_clients(&gpu.id) == Some(0) && !reuses {
-            return Err(format!("GPU {} has as many containers as MPS allows: {advice}", gpu.index));
+            return Err(format!("GPU {} has as many containers as MPS allows: {ADVICE}", gpu.index));
         }
         Ok(Grant::Shares { gpu: Box::new(gpu), split: split.clone(), units })
     }
@@ -171,9 +201,8 @@ mod tests {
     use super::*;
     use crate::agent::devices::health::Fault;
     use crate::agent::ledger::Holding;
-    use crate::agent::pods::LocalPod;
+
     use crate::agent::state::{GpuActivity, GpuRecord, Readiness};
-    use crate::api::key::Key;
     use crate::api::names::resource::{GPU, GPU_SHARED};
 
     /// GPUs `a` and `b` in four MPS shares each, and `c` and `d` whole.
@@ -289,6 +318,31 @@ mod tests {
         let mut state = node();
         let holder = add_pod(&mut state, "p", &[("init", 1), ("main", 3)], "");
         assert_eq!(prefer_one(&state, &holder), ["b::0"]);
+    }
+
+    #[test]
+    fn the_first_use_of_an_on_demand_gpu_withdraws_and_refuses_the_other() {
+        let mut state = node();
+        state.spec.as_mut().unwrap().sharing[0].on_demand = Some(true);
+        state.gpus.values_mut().for_each(|gpu| gpu.split.as_mut().unwrap().on_demand = true);
+        let whole = |state: &State, holder: &Holder| {
+            state.prefer(&Wish { resource: GPU, available: &ids("a b c d"), must: &[], size: 1 }, Some(holder))
+        };
+        let (unplanned, planned) = (
+            add_pod(&mut state, "u", &[("main", 1)], ""),
+            add_pod(&mut state, "p", &[("main", 1)], "nvidia.com/gpu=b"),
+        );
+        assert_eq!(
+            (listed(&state, GPU), whole(&state, &unplanned), whole(&state, &planned)),
+            ("a b c d".into(), ids("c"), ids("b"))
+        );
+        hold(&mut state, GPU_SHARED, "a::1");
+        hold(&mut state, GPU, "b");
+        assert_eq!((listed(&state, GPU), listed(&state, GPU_SHARED)), ("b c d".into(), "a::0 a::1 a::2 a::3".into()));
+        assert_eq!((state.due_daemon("a").is_some(), state.due_daemon("b")), (true, None));
+        for (resource, id) in [(GPU, "a"), (GPU_SHARED, "b::0")] {
+            assert!(state.grant(resource, &ids(id)).unwrap_err().contains("in its other form"));
+        }
     }
 
     #[test]

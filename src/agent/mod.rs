@@ -15,6 +15,7 @@ mod offers;
 pub mod options;
 mod pods;
 mod publish;
+pub mod release;
 mod sharing;
 mod state;
 mod status;
@@ -35,7 +36,7 @@ use self::publish::Publisher;
 use self::state::{Mode, State};
 use self::store::Store;
 use crate::keeper::protocol::{DaemonStatus, Keeper};
-use crate::{client, telemetry};
+use crate::telemetry;
 
 /// Together these stay within a pod's 30 s of grace.
 const STOP_STEP: Duration = Duration::from_secs(3);
@@ -98,6 +99,11 @@ impl Agent {
         });
     }
 
+    fn leave(&self) {
+        self.update(|state| state.mode = Mode::Leaving);
+        self.save_or_warn();
+    }
+
     fn save(&self) -> anyhow::Result<()> {
         self.state.borrow().save(&self.store)
     }
@@ -109,8 +115,7 @@ impl Agent {
     }
 }
 
-pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let client = client::connect().await?;
+pub async fn run(options: Options, client: Client, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
     let state_dir = &options.node.host.state_dir;
     anyhow::ensure!(
         state_dir.is_absolute(),
@@ -172,13 +177,10 @@ async fn stop(agent: &Agent, client: &Client, publisher: &Publisher) {
         && !publish::belongs(agent, &node)
     {
         tracing::info!("this node is leaving Oarlock");
-        agent.update(|state| state.mode = Mode::Leaving);
+        agent.leave();
         if timeout(LEAVE_DEADLINE, agent.until(State::is_released)).await.is_err() {
             tracing::error!("some GPUs could not be put back as they were; the state folder keeps their compute modes");
         }
-        // If it ever comes back it must join afresh, and not under rules that may be long out of date.
-        agent.update(|state| state.spec = None);
-        agent.save_or_warn();
     }
     _ = timeout(STOP_STEP, publisher.flushed()).await;
 }

@@ -7,7 +7,7 @@ use super::ledger::{device_of, unit_id};
 use super::state::{Mode, Readiness, State};
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
-use crate::model::sharing::Split;
+use crate::model::sharing::{Limits, Split};
 
 /// How many containers of one node can be in its domain at once.
 const CHANNELS: u32 = 256;
@@ -37,18 +37,32 @@ pub enum Extent {
     Withdrawn,
 }
 
-/// The resource and the IDs of a device that is whole, or split like this.
-pub fn units_of<'a>(device: &Device, split: Option<&'a Split>) -> (&'a str, Vec<String>) {
-    match split {
-        Some(split) => (&split.resource, (0..split.units).map(|unit| unit_id(&device.id, unit)).collect()),
-        None => (device.vendor.whole_resource(), vec![device.id.clone()]),
-    }
+/// Each resource that a device can be had as, with its IDs, when it is whole or split like this.
+pub fn forms_of<'a>(device: &Device, split: Option<&'a Split>) -> Vec<(&'a str, Vec<String>)> {
+    let whole =
+        split.is_none_or(|split| split.on_demand).then(|| (device.vendor.whole_resource(), vec![device.id.clone()]));
+    let shares =
+        split.map(|split| (&*split.resource, (0..split.units).map(|unit| unit_id(&device.id, unit)).collect()));
+    shares.into_iter().chain(whole).collect()
 }
 
 impl State {
-    /// Each resource that the device can be had as, with its IDs.
     pub fn forms(&self, device: &Device) -> Vec<(&str, Vec<String>)> {
-        vec![units_of(device, self.split(&device.id))]
+        forms_of(device, self.split(&device.id))
+    }
+
+    pub fn is_on_demand(&self, gpu: &str) -> bool {
+        self.split(gpu).is_some_and(|split| split.on_demand)
+    }
+
+    /// Whether an on-demand GPU is held in its other form.
+    pub fn is_spoken_for(&self, gpu: &str, resource: &str) -> bool {
+        self.is_on_demand(gpu) && self.ledger.on(gpu).any(|holding| holding.resource != resource)
+    }
+
+    /// The limits of the MPS daemon that the GPU should have now.
+    pub fn due_daemon(&self, gpu: &str) -> Option<Limits> {
+        self.split(gpu).filter(|split| !split.on_demand || self.is_spoken_for(gpu, resource::GPU))?.daemon_limits()
     }
 
     pub fn off_offer(&self, device: &Device) -> Option<OffOffer> {
@@ -81,6 +95,8 @@ impl State {
         match activity.daemon {
             _ if self.split(id).is_none_or(|split| split.mps.is_none()) => {}
             Readiness::Ready => {}
+            // Pods on their way count on these IDs, and their containers wait for the daemon.
+            Readiness::Starting if self.is_on_demand(id) => {}
             Readiness::Starting => return off(Extent::Withdrawn, "MpsDown", "its MPS daemon is starting"),
             Readiness::Failing(why) => return off(Extent::Withdrawn, "MpsDown", &why),
         }
@@ -102,9 +118,10 @@ impl State {
 
     /// Whether all who hold the device hold IDs that it has when split like this.
     pub fn holders_fit(&self, device: &Device, split: Option<&Split>) -> bool {
-        let (resource, ids) = units_of(device, split);
-        let known = |id: &String| device_of(id) != device.id || ids.contains(id);
-        self.ledger.on(&device.id).all(|holding| holding.resource == resource && holding.ids.iter().all(known))
+        forms_of(device, split).into_iter().any(|(resource, ids)| {
+            let known = |id: &String| device_of(id) != device.id || ids.contains(id);
+            self.ledger.on(&device.id).all(|holding| holding.resource == resource && holding.ids.iter().all(known))
+        })
     }
 
     /// How many more containers the GPU's MPS daemon can take. Init containers have ended by the time others run.
@@ -143,14 +160,13 @@ impl State {
             .is_some_and(|sockets| [resource::GPU, resource::GAUDI].contains(&name) || sockets.contains(&socket))
     }
 
-    /// Whole devices do without PreStartContainer, so that their containers can restart while the agent is down.
+    /// Whole devices do without PreStartContainer, so that their containers can restart while the agent is down,
+    /// unless an MPS daemon may have to go first.
     pub fn needs_pre_start(&self, name: &str) -> bool {
         ![resource::GPU, resource::GAUDI].contains(&name)
-            || self
-                .gpus
-                .values()
-                .filter_map(|gpu| gpu.split.as_ref())
-                .any(|split| split.resource == name && split.mps.is_some())
+            || self.gpus.values().filter_map(|gpu| gpu.split.as_ref()).any(|split| {
+                split.mps.is_some() && (split.resource == name || (split.on_demand && name == resource::GPU))
+            })
     }
 
     pub fn units(&self, name: &str) -> Vec<Unit> {
@@ -165,11 +181,11 @@ impl State {
         }
         let mut units = Vec::new();
         for device in &self.devices {
-            let (resource, mut ids) = units_of(device, self.split(&device.id));
-            if resource != name {
+            let Some((_, mut ids)) = self.forms(device).into_iter().find(|(resource, _)| *resource == name) else {
                 continue;
-            }
-            let full = (self.free_clients(&device.id) == Some(0)).then_some(Extent::Withdrawn);
+            };
+            let full = (self.free_clients(&device.id) == Some(0) || self.is_spoken_for(&device.id, name))
+                .then_some(Extent::Withdrawn);
             let extent = self.off_offer(device).map(|off| off.extent).or(full);
             match extent {
                 Some(Extent::Hidden) => continue,

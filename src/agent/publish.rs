@@ -92,6 +92,10 @@ impl Publisher {
         if let Some(fabric) = &mut spec.fabric {
             fabric.hold &= object.annotations().get(annotation::DOMAIN_STARTED) != Some(&fabric.domain_uid);
         }
+        if object.annotations().contains_key(annotation::LEAVE) {
+            self.agent.update(|state| _ = state.spec.get_or_insert_default());
+            self.agent.leave();
+        }
         self.agent.update(|state| {
             if state.mode == Mode::Leaving {
                 return;
@@ -162,6 +166,7 @@ impl Publisher {
             let own_node = read_node(&self.agent, &self.client).await?;
             *node = Some(Subject::of(&own_node));
             if missing {
+                anyhow::ensure!(self.agent.state.borrow().mode != Mode::Leaving, "this node has left Oarlock");
                 anyhow::ensure!(belongs(&self.agent, &own_node), "the Node is no longer labelled for an agent");
                 let mut object = NodeDevices::new(name, NodeDevicesSpec::default());
                 object.owner_references_mut().extend(own_node.owner_ref(&()));

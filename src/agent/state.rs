@@ -135,7 +135,8 @@ impl State {
 
     pub fn save(&self, store: &Store) -> anyhow::Result<()> {
         let results = [
-            store.save("spec.json", &self.spec),
+            // A node that has left must join afresh, and not under rules that may be long out of date.
+            store.save("spec.json", &self.spec.as_ref().filter(|_| self.mode != Mode::Leaving)),
             store.save("health.json", &self.health),
             store.save("ledger.json", &self.ledger),
             store.save("gpus.json", &self.gpus),

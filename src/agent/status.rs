@@ -3,7 +3,7 @@
 use k8s_openapi::jiff::Timestamp;
 
 use super::devices::{Clique, Device, node_clique};
-use super::offers::units_of;
+
 use super::state::{Link, Mode, Readiness, State};
 use crate::api::condition::{CONFIGURED, CONSISTENT, Cause, Conditions, READY, Reason};
 use crate::api::node_devices::{Allocation, DeviceStatus, FabricStatus, Health, NodeDevicesStatus, Offer, Vendor};
@@ -48,15 +48,21 @@ impl State {
 
     fn device_status(&self, device: &Device) -> DeviceStatus {
         let (split, off) = (self.split(&device.id), self.off_offer(device));
-        let (resource, ids) = units_of(device, split);
-        let offer = Offer {
-            resource: resource.into(),
-            units: count(ids.len()),
-            max_per_container: split.map(|split| split.max_per_container),
-            max_containers: split
-                .and_then(|split| Some(split.mps.as_ref()?.max_clients))
-                .filter(|cap| (*cap as usize) < ids.len()),
-        };
+        let open = self
+            .forms(device)
+            .into_iter()
+            .filter(|(resource, _)| off.is_none() && !self.is_spoken_for(&device.id, resource));
+        let offers = open.map(|(resource, ids)| {
+            let split = split.filter(|split| split.resource == resource);
+            Offer {
+                resource: resource.into(),
+                units: count(ids.len()),
+                max_per_container: split.map(|split| split.max_per_container),
+                max_containers: split
+                    .and_then(|split| Some(split.mps.as_ref()?.max_clients))
+                    .filter(|cap| (*cap as usize) < ids.len()),
+            }
+        });
         let allocations = self.ledger.on(&device.id).map(|holding| Allocation {
             pod: holding.holder.as_ref().map(|holder| holder.pod.to_string()).unwrap_or_default(),
             pod_uid: holding.holder.as_ref().and_then(|holder| holder.uid.clone()),
@@ -76,7 +82,8 @@ impl State {
             compute_capability: device.compute_capability.map(|(major, minor)| format!("{major}.{minor}")),
             health: if self.health.fault(&device.id).is_some() { Health::Unhealthy } else { Health::Healthy },
             strategy: split.map(Split::strategy).unwrap_or_default(),
-            offers: if off.is_none() { vec![offer] } else { Vec::new() },
+            on_demand: self.is_on_demand(&device.id),
+            offers: offers.collect(),
             allocations,
             reason: off.as_ref().map(|off| off.reason.clone()),
             message: off.map(|off| off.message),
@@ -119,6 +126,9 @@ impl State {
     }
 
     fn why_not_ready(&self) -> Option<Cause> {
+        if self.is_released() && self.mode == Mode::Leaving {
+            return Some(Reason::Left.because("every compute mode is restored, and the daemons end with the keeper"));
+        }
         if self.is_released() {
             return Some(Reason::Released.because("idle daemons are stopped and their compute modes restored"));
         }

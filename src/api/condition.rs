@@ -52,6 +52,7 @@ pub enum Reason {
     NotRegistered,
     AgentStopping,
     Released,
+    Left,
     Applied,
     Draining,
     InvalidRule,

@@ -1,4 +1,4 @@
-//! Keeps `crds/` equal to the types. `make crds` rewrites the files.
+//! Keeps `crds/` equal to the types. `make generate` rewrites the files.
 
 use std::path::Path;
 
@@ -30,7 +30,7 @@ fn portable(schema: &mut Value) {
 }
 
 #[test]
-fn the_crd_files_match_the_types() {
+fn the_generated_crds_match_the_types() {
     let crds = [
         compute_domain::ComputeDomain::crd(),
         node_devices::NodeDevices::crd(),
@@ -42,10 +42,15 @@ fn the_crd_files_match_the_types() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("{folder}/{}.yaml", crd.spec.names.plural));
         let mut value = serde_json::to_value(crd).unwrap();
         portable(&mut value);
-        let text = format!("# Generated from src/api by `make crds`.\n{}", serde_saphyr::to_string(&value).unwrap());
-        if std::env::var_os("UPDATE_CRDS").is_some() {
+        let text =
+            format!("# Generated from src/api by `make generate`.\n{}", serde_saphyr::to_string(&value).unwrap());
+        if std::env::var_os("UPDATE_GENERATED").is_some() {
             std::fs::write(&path, &text).unwrap();
         }
-        assert!(std::fs::read_to_string(&path).unwrap() == text, "{} is out of date: run `make crds`", path.display());
+        assert!(
+            std::fs::read_to_string(&path).unwrap() == text,
+            "{} is out of date: run `make generate`",
+            path.display()
+        );
     }
 }

@@ -17,7 +17,7 @@ pub mod resource {
 pub mod label {
     pub const POD_GROUP: &str = "oarlock.dev/pod-group";
     pub const COMPUTE_DOMAIN: &str = "oarlock.dev/compute-domain";
-    /// Marks an object that Oarlock made from pods, and deletes after them.
+    /// Marks an object that Oarlock made, and so may delete.
     pub const DERIVED: &str = "oarlock.dev/derived";
     /// A LeaderWorkerSet's comes first, since its pods have a StatefulSet's too.
     pub const RANKS: [&str; 4] = [
@@ -44,7 +44,7 @@ pub mod annotation {
 
     /// On a pod, from its Binding: the start that it belongs to.
     pub const ATTEMPT: &str = "oarlock.dev/attempt";
-    /// On a pod, from its Binding: the GPU chosen for each container that takes shares.
+    /// On a pod, from its Binding: the GPUs chosen for its containers.
     pub const GPUS: &str = "oarlock.dev/gpus";
 
     /// On a NodeDevices: the UID of the domain whose numNodes have been ready. Unlike a change of the spec, it needs
@@ -61,6 +61,17 @@ pub mod annotation {
     pub const AUDIT: &str = "oarlock.dev/audit";
     /// On a Node: the labels that Oarlock set there, so that it never touches another writer's.
     pub const OWNED_LABELS: &str = "oarlock.dev/owned-labels";
+}
+
+/// Oarlock's own objects, in its namespace.
+pub mod object {
+    pub const OPERATOR: &str = "oarlock-operator";
+    /// The DaemonSet, and the admission policy.
+    pub const AGENT: &str = "oarlock-agent";
+    pub const KEEPER: &str = "oarlock-keeper";
+    /// The ConfigMap whose keys become the environment of all three processes.
+    pub const SETTINGS: &str = "oarlock-settings";
+    pub const LEASE: &str = "oarlock";
 }
 
 pub mod finalizer {

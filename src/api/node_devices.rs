@@ -152,6 +152,9 @@ pub struct DeviceStatus {
     /// How it is shared now.
     #[serde(default)]
     pub strategy: Strategy,
+    /// True when it is offered both whole and in shares while idle, and otherwise in the form in which it is held.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub on_demand: bool,
     /// Its capacity, held units included. Empty while it takes no new pods.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub offers: Vec<Offer>,
@@ -191,7 +194,7 @@ pub struct Offer {
     pub resource: String,
     /// How many units the device has.
     pub units: u32,
-    /// The most units that one container may take.
+    /// The most units that one container may take. Absent for a whole device.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_per_container: Option<u32>,
     /// The most containers that may hold units at once, where MPS caps its clients.

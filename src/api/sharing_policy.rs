@@ -74,7 +74,7 @@ pub struct SharingRule {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
     pub thread_percent_per_share: Option<u32>,
-    /// Also offer an idle GPU whole. Not supported yet: a node refuses a rule that sets it.
+    /// Also offer an idle GPU whole. Its first use decides, until it is idle again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_demand: Option<bool>,
 }

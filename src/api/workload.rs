@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::jiff::Timestamp;
 
 use super::key::{Key, digest};
-use super::names::{annotation, label};
+use super::names::{annotation, label, resource};
 use super::pod_group::{OnMemberLoss, Placement, PodGroupSpec, Segment, Topology};
 
 /// An object that a pod belongs to: one that it names, or one that Oarlock derives for it.
@@ -230,8 +230,18 @@ impl FromStr for Attempt {
     }
 }
 
-/// The GPU of each container that takes shares.
+/// The GPU of each container that takes shares. On a node with on-demand GPUs, the key `nvidia.com/gpu` has all the
+/// pod's whole ones, joined by `+`.
 pub type GpuNote = BTreeMap<String, String>;
+
+pub fn whole_gpus(note: &GpuNote) -> impl Iterator<Item = &str> {
+    note.get(resource::GPU).into_iter().flat_map(|gpus| gpus.split('+'))
+}
+
+/// Every GPU that the note names.
+pub fn noted_gpus(note: &GpuNote) -> impl Iterator<Item = &str> {
+    note.values().flat_map(|gpus| gpus.split('+'))
+}
 
 /// Reads `a=1,b=2`, passing over what is not a pair.
 pub fn parse_pairs(text: &str) -> BTreeMap<String, String> {

@@ -1,7 +1,7 @@
 //! `oarlock operator`: wins the Lease, fills the index, then runs the scheduler and the controllers.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,25 +10,21 @@ use kube::Client;
 
 use tokio::task::JoinSet;
 
+use super::connection::{self, Schedulers};
 use crate::cluster::metrics::Metrics;
 use crate::cluster::{self, Cluster};
 use crate::controllers::leader::Election;
-use crate::controllers::{self, compute_domain, daemon_sets};
-use crate::model::constraints::Labels;
+use crate::controllers::{self, admission, compute_domain, daemon_sets};
 use crate::scheduler::{self, Scheduler};
-use crate::{client, telemetry};
+use crate::telemetry;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// The namespace of the Lease and the DaemonSets.
-    #[arg(long, env = "OARLOCK_NAMESPACE", default_value = "oarlock-system")]
-    namespace: String,
     /// Where to serve /metrics, /healthz and /readyz.
     #[arg(long, env = "OARLOCK_METRICS_ADDR", default_value = "[::]:8080")]
     metrics_addr: SocketAddr,
-    /// The values of schedulerName that Oarlock answers to.
-    #[arg(long, env = "OARLOCK_SCHEDULER_NAMES", value_delimiter = ',', default_value = "oarlock")]
-    scheduler_names: Vec<String>,
+    #[command(flatten)]
+    schedulers: Schedulers,
     #[command(flatten)]
     scheduling: scheduler::Settings,
     #[command(flatten)]
@@ -36,31 +32,20 @@ pub struct Options {
     /// Create the agent's and the keeper's DaemonSets.
     #[arg(long, env = "OARLOCK_MANAGE_DAEMONSETS", default_value_t = true, action = clap::ArgAction::Set)]
     manage_daemonsets: bool,
-    /// The DaemonSets' image. By default the operator's own.
-    #[arg(long, env = "OARLOCK_IMAGE")]
-    image: Option<String>,
-    /// The labels of the nodes that get an agent, as key=value with commas. Empty is every node.
-    #[arg(long, env = "OARLOCK_AGENT_NODE_SELECTOR", default_value = "oarlock.dev/agent=true", value_parser = selector)]
-    agent_node_selector: Labels,
-    /// The kubelet's root folder on the nodes.
-    #[arg(long, env = "OARLOCK_KUBELET_DIR", default_value = "/var/lib/kubelet")]
-    kubelet_dir: PathBuf,
-    /// Oarlock's state folder on the nodes.
-    #[arg(long, env = "OARLOCK_STATE_DIR", default_value = "/var/lib/oarlock")]
-    state_dir: PathBuf,
+    #[command(flatten)]
+    daemon_sets: daemon_sets::Options,
+    /// Apply the admission policy that keeps each agent to its own node. An OLM bundle cannot hold it.
+    #[arg(long, env = "OARLOCK_MANAGE_ADMISSION_POLICY", default_value_t = false, action = clap::ArgAction::Set)]
+    manage_admission_policy: bool,
 }
 
-fn selector(text: &str) -> Result<Labels, String> {
-    let pair = |item: &String| {
-        item.split_once('=')
-            .map(|(key, value)| (key.trim().into(), value.trim().into()))
-            .ok_or(format!("{item:?} is not key=value"))
-    };
-    crate::api::workload::comma_list(text).iter().map(pair).collect()
-}
-
-pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let client = client::connect().await?;
+pub async fn run(
+    options: Options,
+    connection: &connection::Options,
+    shutdown: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let connection = connection.open().await?;
+    let (client, namespace) = (connection.client.clone(), connection.own_namespace());
     let mut registry = telemetry::registry();
     let cluster = Arc::new(Cluster::new(Metrics::register(&mut registry)));
     // A standby is ready once it has seen the Lease, and the leader once its index is full.
@@ -69,7 +54,7 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
     let readiness =
         move || is_ready.load(Ordering::Relaxed).then_some(()).ok_or_else(|| "waiting for the API server".into());
 
-    let mut election = Election::new(client.clone(), &options.namespace);
+    let mut election = Election::new(client.clone(), namespace);
     let mut tasks = JoinSet::new();
     let lead = async {
         election.win(|| ready.store(true, Ordering::Relaxed)).await;
@@ -77,7 +62,7 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
         cluster.metrics.leader.set(1);
         // The watches start only now, so that they hold everything the last leader wrote.
         let work = async {
-            start(&options, client, cluster, &mut tasks).await;
+            start(&options, namespace, client, cluster, &mut tasks).await;
             ready.store(true, Ordering::Relaxed);
             tasks.join_next().await
         };
@@ -97,31 +82,25 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
     Ok(())
 }
 
-async fn start(options: &Options, client: Client, cluster: Arc<Cluster>, tasks: &mut JoinSet<()>) {
-    let stores = cluster::feed(&client, &cluster, options.scheduler_names.clone(), tasks).await;
+async fn start(options: &Options, namespace: &str, client: Client, cluster: Arc<Cluster>, tasks: &mut JoinSet<()>) {
+    let stores = cluster::feed(&client, &cluster, options.schedulers.names.clone(), tasks).await;
 
     tasks.spawn(Scheduler::new(client.clone(), Arc::clone(&cluster), options.scheduling).run());
     tasks.spawn(scheduler::report::run(client.clone(), Arc::clone(&cluster)));
+    let agent_selector = options.manage_daemonsets.then(|| options.daemon_sets.agent_node_selector.clone());
+    let clocks = compute_domain::Clocks::default();
+    let context = Arc::new(controllers::Context { client, cluster, domains: options.domains, clocks, agent_selector });
+    controllers::start(&context, stores, tasks);
     if options.manage_daemonsets {
-        let settings = daemon_sets::Settings {
-            namespace: options.namespace.clone(),
-            image: options.image.clone(),
-            selector: options.agent_node_selector.clone(),
-            kubelet_dir: options.kubelet_dir.clone(),
-            state_dir: options.state_dir.clone(),
-        };
-        tasks.spawn(daemon_sets::run(client.clone(), settings));
+        let environments = ["agent", "keeper"].map(super::settings_of);
+        let settings =
+            daemon_sets::Settings { namespace: namespace.into(), options: options.daemon_sets.clone(), environments };
+        let with_policy = options.manage_admission_policy;
+        tasks.spawn(async move {
+            if with_policy {
+                admission::apply(&context.client, &settings.namespace).await;
+            }
+            daemon_sets::run(context, settings).await;
+        });
     }
-    let agent_selector = options.manage_daemonsets.then(|| options.agent_node_selector.clone());
-    controllers::start(
-        controllers::Context {
-            client,
-            cluster,
-            domains: options.domains,
-            clocks: compute_domain::Clocks::default(),
-            agent_selector,
-        },
-        stores,
-        tasks,
-    );
 }

@@ -5,8 +5,8 @@ pub mod watch;
 
 use std::time::Duration;
 
-use anyhow::Context;
-use kube::{Client, Config};
+use anyhow::{Context, anyhow};
+use kube::{Client, Config, Resource};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(15);
 
@@ -19,6 +19,19 @@ pub enum Error {
 }
 
 impl Error {
+    /// One line for a person, about a call on this kind.
+    pub fn about<K: Resource<DynamicType = ()>>(self, verb: &str) -> anyhow::Error {
+        match self {
+            Self::Refused { code: 404, .. } if verb == "list" && K::group(&()) == "oarlock.dev" => {
+                anyhow!("Oarlock is not installed in this cluster: it has no CRD {}.oarlock.dev", K::plural(&()))
+            }
+            Self::Refused { code: 401, .. } => anyhow!("the cluster does not accept your credentials"),
+            Self::Refused { code: 403, message } => anyhow!("a permission is missing: {message}"),
+            Self::Refused { message, .. } => anyhow!("cannot {verb} {}: {message}", K::plural(&())),
+            unreachable @ Self::Unreachable(_) => unreachable.into(),
+        }
+    }
+
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Refused { code: 404, .. })
     }
@@ -29,8 +42,7 @@ impl Error {
     }
 }
 
-pub async fn connect() -> anyhow::Result<Client> {
-    let mut config = Config::infer().await.context("no cluster is configured: set KUBECONFIG, or run in a pod")?;
+pub fn open(mut config: Config) -> anyhow::Result<Client> {
     // The client would repeat a refused eviction for minutes. Each caller has its own retries.
     config.default_retry = false;
     Client::try_from(config).context("cannot use the cluster's configuration")
@@ -41,7 +53,7 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
     match tokio::time::timeout(CALL_DEADLINE, Box::pin(request)).await {
         Ok(Ok(reply)) => Ok(reply),
         Ok(Err(kube::Error::Api(status))) => Err(Error::Refused { code: status.code, message: status.message }),
-        Ok(Err(error)) => Err(Error::Unreachable(format!("{:#}", anyhow::Error::from(error)))),
+        Ok(Err(error)) => Err(Error::Unreachable(anyhow::Error::from(error).root_cause().to_string())),
         Err(_) => Err(Error::Unreachable(format!("no reply in {CALL_DEADLINE:?}"))),
     }
 }

@@ -2,12 +2,14 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 
 use futures::{Stream, StreamExt, stream};
+use kube::api::ListParams;
 use kube::core::DeserializeGuard;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 
+use super::call;
 use crate::api::key::Key;
 
 #[derive(Debug, PartialEq)]
@@ -37,6 +39,23 @@ pub fn changes<K: Watchable>(
             |event| known.translate(event),
         ))
     })
+}
+
+/// Lists a kind once, page by page. An object that cannot be read is passed over.
+pub async fn list<K: Watchable>(
+    api: Api<DeserializeGuard<K>>,
+    params: ListParams,
+    mut take: impl FnMut(K),
+) -> anyhow::Result<()> {
+    let mut params = params.limit(500);
+    loop {
+        let page = call(api.list(&params)).await.map_err(|error| error.about::<K>("list"))?;
+        page.items.into_iter().filter_map(|object| object.0.ok()).for_each(&mut take);
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(());
+        }
+    }
 }
 
 /// A relist sends no deletions, so this remembers each object's UID and the list in which it was last seen.

@@ -93,7 +93,7 @@ impl Index {
             nodes.collect::<BTreeSet<_>>().iter().for_each(|node| self.touch_node(node));
         }
         for name in before.unwrap_or_default().union(&after).filter(|_| !same_orders) {
-            let domains = &mut self.nodes.entry(name.clone()).or_default().domains;
+            let domains = &mut self.nodes.entry(name.as_str().into()).or_default().domains;
             if if after.contains(name) { domains.insert(key.clone()) } else { domains.remove(key) } {
                 self.touch_node(name);
                 self.refresh(name);

@@ -21,7 +21,7 @@ use super::domain::DomainEntry;
 use super::gang::GroupEntry;
 use super::index::Index;
 use super::node::NodeObject;
-use super::pod::PodEntry;
+use super::pod::{PodEntry, Recent};
 use super::storage::{ClaimEntry, VolumeEntry};
 use crate::api::compute_domain::ComputeDomain;
 use crate::api::coscheduling::ForeignGroup;
@@ -42,6 +42,15 @@ pub struct Stores {
     pub policies: Store<SharingPolicy>,
 }
 
+/// How much of the cluster is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    /// Nodes, pods and Oarlock's own objects.
+    Fleet,
+    /// And all else that the scheduler honours.
+    Everything,
+}
+
 /// Starts the watches in `tasks`, and returns once the index holds all that exists.
 pub async fn feed(
     client: &Client,
@@ -49,11 +58,44 @@ pub async fn feed(
     scheduler_names: Vec<String>,
     tasks: &mut JoinSet<()>,
 ) -> Stores {
-    let mut feed = Feed { client, cluster, tasks, synced: Vec::new() };
+    let mut feed = Feed { client, cluster, tasks, once: false, synced: Vec::new() };
+    let stores = follow(&mut feed, scheduler_names, Extent::Everything).await;
+    futures::future::join_all(feed.synced).await;
+    stores
+}
+
+/// The cluster as it is now.
+pub async fn snapshot(
+    client: &Client,
+    scheduler_names: Vec<String>,
+    extent: Extent,
+) -> anyhow::Result<(Index, Stores)> {
+    let (cluster, mut tasks) = (Arc::new(Cluster::default()), JoinSet::new());
+    let mut feed = Feed { client, cluster: &cluster, tasks: &mut tasks, once: true, synced: Vec::new() };
+    let stores = follow(&mut feed, scheduler_names, extent).await;
+    for listed in feed.synced {
+        listed.await??;
+    }
+    Ok((cluster.update(std::mem::take), stores))
+}
+
+async fn follow(feed: &mut Feed<'_>, scheduler_names: Vec<String>, extent: Extent) -> Stores {
+    let stores = Stores {
+        groups: feed.store(|index, key, group| index.set_group(key, group.as_deref().map(GroupEntry::of))),
+        domains: feed.store(|index, key, domain| index.set_domain(key, domain.as_deref().map(DomainEntry::of))),
+        devices: feed.store(|index, key, devices| index.set_devices(&key.name, devices)),
+        policies: feed.store(|index, key, policy: Option<Arc<SharingPolicy>>| {
+            index.set_policy(&key.name, policy.map(|p| p.spec.clone()));
+        }),
+    };
+    let mut recent = Recent::default();
     feed.watch(move |index, key, pod: Option<Pod>| {
-        index.observe_pod(key, pod.and_then(|pod| PodEntry::of(&pod, &scheduler_names)));
+        index.observe_pod(key, pod.and_then(|pod| PodEntry::of(&pod, &scheduler_names)).map(|pod| recent.share(pod)));
     });
     feed.watch(|index, key, node: Option<Node>| index.set_node(&key.name, node.as_ref().map(NodeObject::of)));
+    if extent == Extent::Fleet {
+        return stores;
+    }
     feed.owners(|job: Job| {
         job.spec.map(|spec| spec.parallelism.unwrap_or(1).min(spec.completions.unwrap_or(i32::MAX)))
     });
@@ -71,14 +113,6 @@ pub async fn feed(
     );
     feed.storage();
     feed.foreign_groups().await;
-    let stores = Stores {
-        groups: feed.store(|index, key, group| index.set_group(key, group.as_ref().map(GroupEntry::of))),
-        domains: feed.store(|index, key, domain| index.set_domain(key, domain.as_ref().map(DomainEntry::of))),
-        devices: feed.store(|index, key, devices| index.set_devices(&key.name, devices)),
-        policies: feed
-            .store(|index, key, policy: Option<SharingPolicy>| index.set_policy(&key.name, policy.map(|p| p.spec))),
-    };
-    futures::future::join_all(feed.synced).await;
     stores
 }
 
@@ -86,19 +120,27 @@ struct Feed<'a> {
     client: &'a Client,
     cluster: &'a Arc<Cluster>,
     tasks: &'a mut JoinSet<()>,
-    synced: Vec<oneshot::Receiver<()>>,
+    /// Lists, and does not watch.
+    once: bool,
+    synced: Vec<oneshot::Receiver<anyhow::Result<()>>>,
 }
 
 impl Feed<'_> {
     fn watch<K: Watchable>(&mut self, mut apply: impl FnMut(&mut Index, &Key, Option<K>) + Send + 'static) {
         let (synced, receiver) = oneshot::channel();
         self.synced.push(receiver);
-        let (cluster, mut synced) = (Arc::clone(self.cluster), Some(synced));
-        self.tasks.spawn(watch::changes::<K>(Api::all(self.client.clone()), None).for_each(move |change| {
+        let (cluster, api) = (Arc::clone(self.cluster), Api::all(self.client.clone()));
+        if self.once {
+            let take = move |object: K| cluster.update(|index| apply(index, &Key::of(object.meta()), Some(object)));
+            self.tasks.spawn(async move { _ = synced.send(watch::list(api, ListParams::default(), take).await) });
+            return;
+        }
+        let mut synced = Some(synced);
+        self.tasks.spawn(watch::changes::<K>(api, None).for_each(move |change| {
             match change {
                 Change::Apply(object) => cluster.update(|index| apply(index, &Key::of(object.meta()), Some(object))),
                 Change::Delete(key) => cluster.update(|index| apply(index, &key, None)),
-                Change::Synced => _ = synced.take().map(|synced| synced.send(())),
+                Change::Synced => _ = synced.take().map(|synced| synced.send(Ok(()))),
             }
             std::future::ready(())
         }));
@@ -147,12 +189,15 @@ impl Feed<'_> {
         if exists(&client).await {
             return self.watch(Index::set_foreign_group);
         }
+        if self.once {
+            return;
+        }
         self.tasks.spawn(async move {
             while !exists(&client).await {
                 tokio::time::sleep(CRD_POLL).await;
             }
             let mut tasks = JoinSet::new();
-            Feed { client: &client, cluster: &cluster, tasks: &mut tasks, synced: Vec::new() }
+            Feed { client: &client, cluster: &cluster, tasks: &mut tasks, once: false, synced: Vec::new() }
                 .watch(Index::set_foreign_group);
             tasks.join_next().await;
         });
@@ -168,16 +213,16 @@ impl Feed<'_> {
     }
 
     /// The store is updated first, so a controller that the index wakes finds the object.
-    fn store<K: Watchable>(&mut self, apply: fn(&mut Index, &Key, Option<K>)) -> Store<K> {
+    fn store<K: Watchable>(&mut self, apply: fn(&mut Index, &Key, Option<Arc<K>>)) -> Store<K> {
         let (store, mut writer) = reflector::store();
         writer.apply_watcher_event(&Event::InitDone);
         let reader = store.clone();
         self.watch(move |index, key, object: Option<K>| {
             let gone = || reader.get(&reference(key)).map(|old| Event::Delete(K::clone(&old)));
-            if let Some(event) = object.clone().map(Event::Apply).or_else(gone) {
+            if let Some(event) = object.map(Event::Apply).or_else(gone) {
                 writer.apply_watcher_event(&event);
             }
-            apply(index, key, object);
+            apply(index, key, reader.get(&reference(key)));
         });
         store
     }

@@ -44,10 +44,13 @@ pub struct GangEntry {
     pub reservation: Option<Reservation>,
     /// It reserves and preempts nothing before then.
     pub calm_until: Option<Timestamp>,
+    /// The reason of its last Event.
+    pub announced: Option<Reason>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct GroupEntry {
+    pub uid: String,
     pub spec: PodGroupSpec,
     pub queued_at: Option<Timestamp>,
     pub started_attempt: Option<String>,
@@ -59,6 +62,7 @@ impl GroupEntry {
     pub fn of(group: &PodGroup) -> Self {
         let status = group.status.as_ref();
         Self {
+            uid: group.metadata.uid.clone().unwrap_or_default(),
             spec: group.spec.clone(),
             queued_at: status.and_then(|status| Some(status.queued_at.as_ref()?.0)),
             started_attempt: status.and_then(|status| status.started_attempt.clone()),
@@ -196,23 +200,25 @@ impl Index {
         }
     }
 
+    /// What one member of the gang `key` says that it is.
+    pub fn wish(&self, key: &Key, wish: &Membership) -> Result<PodGroupSpec, Cause> {
+        let missing = || Reason::PodGroupMissing.because(format!("PodGroup {key} does not exist"));
+        match wish {
+            Membership::Alone => Ok(PodGroupSpec { min_member: 1, ..PodGroupSpec::default() }),
+            Membership::Invalid(why) => Err(Reason::InvalidGang.because(why)),
+            Membership::Named(_) => self.groups.get(key).map(|group| group.spec.clone()).ok_or_else(missing),
+            Membership::Derived(key, template) => self.fill_in(key, template),
+        }
+    }
+
     /// What the gang asks for. A derived gang need not wait for its PodGroup to be written.
     pub fn spec(&self, id: &GangId, census: &Census) -> Result<PodGroupSpec, Cause> {
         // The newest wishes are those of the members that still wait.
         let voters = [&census.pending, &census.live].into_iter().find(|pods| !pods.is_empty()).unwrap_or(&census.all);
         let mut wishes = voters.iter().filter_map(|(key, pod)| Some((key, pod.membership.as_ref()?)));
         let (GangId::Group(key) | GangId::Pod(key)) = id;
-        let named = || {
-            let missing = || Reason::PodGroupMissing.because(format!("PodGroup {key} does not exist"));
-            self.group(id).map(|group| group.spec.clone()).ok_or_else(missing)
-        };
-        let Some((first, wish)) = wishes.next() else { return named() };
-        let spec = |wish: &Membership| match wish {
-            Membership::Alone => Ok(PodGroupSpec { min_member: 1, ..PodGroupSpec::default() }),
-            Membership::Invalid(why) => Err(Reason::InvalidGang.because(why)),
-            Membership::Named(_) => named(),
-            Membership::Derived(key, template) => self.fill_in(key, template),
-        };
+        let Some((first, wish)) = wishes.next() else { return self.wish(key, &Membership::Named(key.clone())) };
+        let spec = |wish: &Membership| self.wish(key, wish);
         let agreed = spec(wish)?;
         match wishes.find(|(_, other)| *other != wish && spec(other).as_ref() != Ok(&agreed)) {
             Some((other, _)) => Err(Reason::InvalidGang.because(format!(

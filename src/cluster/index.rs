@@ -1,6 +1,8 @@
 //! The cluster, kept compact and updated in place. Each update lists what it may have affected.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::jiff::Timestamp;
@@ -9,6 +11,7 @@ use super::domain::DomainEntry;
 use super::gang::{GangEntry, GangId, GroupEntry};
 use super::node::{NodeEntry, NodeObject};
 use super::pod::{Placed, PodEntry};
+use super::shortlist::Rankings;
 use super::storage::Storage;
 use crate::api::condition::Cause;
 use crate::api::coscheduling::ForeignGroup;
@@ -17,7 +20,8 @@ use crate::api::names::label;
 use crate::api::node_devices::NodeDevices;
 use crate::api::sharing_policy::SharingPolicySpec;
 use crate::api::workload::{self, GpuNote};
-use crate::client::events::Notice;
+use crate::model::packing::Mix;
+
 use crate::model::constraints::Labels;
 use crate::model::node::{Room, Tenant};
 
@@ -29,18 +33,21 @@ pub enum Touched {
     Verdict(GangId),
     /// Something changed that could help any waiting gang.
     Room,
+    /// This node may have more room.
+    Freed(String),
+    /// A pod has left this node's on-demand GPUs before its agent said that it had come.
+    Departed(String),
     /// A pod was bound, which could help a gang that wants to be near it or to preempt it.
     Neighbours,
     Domain(Key),
     Node(String),
     Policy(String),
-    Notice(Box<Notice>),
 }
 
 /// Read the fields freely; write only through the methods, which keep the cross-references whole.
 #[derive(Default)]
 pub struct Index {
-    pub nodes: BTreeMap<String, NodeEntry>,
+    pub nodes: BTreeMap<Arc<str>, NodeEntry>,
     pub pods: HashMap<Key, PodEntry>,
     pub gangs: HashMap<GangId, GangEntry>,
     pub groups: HashMap<Key, GroupEntry>,
@@ -68,6 +75,8 @@ pub struct Index {
     /// Pods whose eviction was refused, by UID, and until when they are not chosen again.
     pub shielded: HashMap<String, Timestamp>,
     pub storage: Storage,
+    pub mix: Mix,
+    pub(super) rankings: Rankings,
     owner_gangs: HashMap<String, BTreeMap<GangId, usize>>,
     touched: Vec<Touched>,
 }
@@ -79,10 +88,6 @@ impl Index {
 
     pub(super) fn touch(&mut self, touched: Touched) {
         self.touched.push(touched);
-    }
-
-    pub fn announce(&mut self, notice: Notice) {
-        self.touched.push(Touched::Notice(Box::new(notice)));
     }
 
     /// Sets an entry of a table that any waiting gang may depend on.
@@ -116,6 +121,10 @@ impl Index {
                 return;
             }
         }
+        if let Some(new) = pod.as_ref().filter(|new| self.pods.get(key).is_none_or(|old| old.uid != new.uid)) {
+            let constraints = new.unbound.as_ref().and_then(|unbound| unbound.constraints.as_deref().ok());
+            self.mix.observe(&new.demand, constraints, self.nodes.len());
+        }
         self.set_pod(key, pod);
     }
 
@@ -133,8 +142,13 @@ impl Index {
         let looks = |pod: &PodEntry| (pod.placed.is_some(), pod.terminating, pod.labels.clone());
         let changed =
             old.as_ref().zip(pod.as_ref()).is_some_and(|(old, new)| old.placed.is_some() && looks(old) != looks(new));
-        if before.is_some() && (before != after || changed) {
-            self.touched.push(Touched::Room);
+        if let Some((node, _)) = before.as_ref().filter(|_| before != after || changed) {
+            self.touched.push(Touched::Freed(node.clone()));
+            if let Some(old) = old.as_ref().filter(|_| after.is_none())
+                && self.nodes.get_mut(node.as_str()).is_some_and(|entry| entry.note_departure(old))
+            {
+                self.touched.push(Touched::Departed(node.clone()));
+            }
         } else if pod.as_ref().is_some_and(|pod| pod.bound().is_some())
             && old.as_ref().is_none_or(|old| old.bound().is_none())
         {
@@ -211,12 +225,28 @@ impl Index {
                 note: pod.placed.as_ref().or(pod.reserved.as_ref()).map_or(&no_note, |placed| &placed.gpus),
                 domain: pod.domain.as_ref().map(|domain| &domain.key),
             });
-        Room::of(node, entry.devices.as_deref(), &tenants.collect::<Vec<_>>())
+        let mut room = Room::of(node, entry.devices.as_deref(), &tenants.collect::<Vec<_>>());
+        entry.departed.iter().flat_map(|pod| &pod.gpus).for_each(|gpu| room.withhold(gpu));
+        room
+    }
+
+    /// The pods on the node, or on their way to it, that need one of its MPS or IMEX daemons.
+    pub fn daemon_users(&self, node: &str) -> impl Iterator<Item = &Key> + use<'_> {
+        let pods = self.nodes.get(node).into_iter().flat_map(|entry| entry.pods.iter().map(move |key| (entry, key)));
+        let needs_one = |(entry, key): &(&NodeEntry, &Key)| {
+            let mut claims =
+                self.pods.get(*key).filter(|pod| pod.placed.is_some()).into_iter().flat_map(|pod| &pod.demand.claims);
+            claims.any(|claim| entry.needs_daemon_for(&claim.resource))
+        };
+        pods.filter(needs_one).map(|(_, key)| key)
     }
 
     /// Works out a node's room again. True when it changed.
     pub(super) fn refresh(&mut self, name: &str) -> bool {
         let room = self.room(name, &|_| true);
+        if let Some((name, _)) = self.nodes.get_key_value(name) {
+            self.rankings.note(name, self.nodes.len());
+        }
         let Some(entry) = self.nodes.get_mut(name) else { return false };
         let changed = std::mem::replace(&mut entry.room, room) != entry.room;
         if entry.is_unused() {
@@ -227,27 +257,43 @@ impl Index {
 
     pub fn set_node(&mut self, name: &str, object: Option<NodeObject>) {
         let entry = self.nodes.entry(name.into()).or_default();
-        if std::mem::replace(&mut entry.object, object) != entry.object {
-            self.touched.push(Touched::Room);
+        let changed = std::mem::replace(&mut entry.object, object) != entry.object;
+        if changed {
+            self.touched.push(Touched::Freed(name.into()));
             self.touch_node(name);
             self.touch_policies();
         }
-        self.refresh(name);
+        if changed || self.nodes.get(name).is_some_and(NodeEntry::is_unused) {
+            self.refresh(name);
+        }
     }
 
-    pub fn set_devices(&mut self, name: &str, devices: Option<NodeDevices>) {
+    pub fn forget_departed(&mut self, name: &str, now: Instant) {
+        if let Some(entry) = self.nodes.get_mut(name) {
+            entry.departed.retain(|pod| pod.until > now);
+        }
+        if self.refresh(name) {
+            self.touched.push(Touched::Freed(name.into()));
+        }
+    }
+
+    pub fn set_devices(&mut self, name: &str, devices: Option<Arc<NodeDevices>>) {
         let entry = self.nodes.entry(name.into()).or_default();
         let progress = |entry: &NodeEntry| {
             Some((entry.devices.as_ref()?.metadata.generation, entry.agent().map(|a| a.conditions.clone())))
         };
         let before = progress(entry);
-        entry.devices = devices.map(Box::new);
+        entry.set_devices(devices);
+        let offers = entry.agent().into_iter().flat_map(|agent| &agent.devices).flat_map(|device| &device.offers);
+        offers
+            .filter(|offer| offer.units > 1)
+            .for_each(|offer| self.mix.note_split(&offer.resource, offer.units.into()));
         if before != progress(entry) {
             self.touch_policies();
         }
         self.touch_node(name);
         if self.refresh(name) {
-            self.touched.push(Touched::Room);
+            self.touched.push(Touched::Freed(name.into()));
         }
     }
 
@@ -274,7 +320,7 @@ impl Index {
 
     pub fn set_policy(&mut self, name: &str, spec: Option<SharingPolicySpec>) {
         if self.policies.get(name) != spec.as_ref() {
-            self.touched.extend(self.nodes.keys().cloned().map(Touched::Node));
+            self.touched.extend(self.nodes.keys().map(|name| Touched::Node(name.to_string())));
         }
         match spec {
             Some(spec) => self.policies.insert(name.into(), spec),

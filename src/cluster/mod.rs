@@ -9,25 +9,34 @@ pub mod node;
 pub mod pod;
 pub mod queue;
 mod reservations;
+mod shortlist;
 pub mod storage;
 
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-pub use self::feed::{Stores, feed, reference};
+use tokio::sync::watch;
+
+pub use self::feed::{Extent, Stores, feed, reference, snapshot};
 use self::gang::GangId;
 use self::index::{Index, Touched};
 use self::metrics::Metrics;
+use self::node::DEPARTURE_LAG;
 use self::queue::Queue;
 use crate::api::key::Key;
 use crate::client::events::Notice;
 
 const NOTICE_BACKLOG: usize = 1000;
+/// The longest that one write yields to Bindings.
+const YIELD_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Replan {
     Gang(GangId),
     AllWaiting,
     AwaitingOthers,
+    Freed(String),
+    Departed(String),
 }
 
 /// An object that pods may need Oarlock to create.
@@ -42,7 +51,8 @@ pub struct Cluster {
     index: Mutex<Index>,
     pub replans: Arc<Queue<Replan>>,
     pub reports: Arc<Queue<GangId>>,
-    pub derivables: Arc<Queue<Derivable>>,
+    pub derivable_groups: Arc<Queue<Derivable>>,
+    pub derivable_domains: Arc<Queue<Derivable>>,
     pub groups: Arc<Queue<Key>>,
     pub domains: Arc<Queue<Key>>,
     /// The same, for a reader that also cares about domains that do not exist.
@@ -51,11 +61,18 @@ pub struct Cluster {
     pub policies: Arc<Queue<Key>>,
     pub notices: Arc<Queue<Notice>>,
     pub metrics: Metrics,
+    /// True while more Bindings wait than can be on their way.
+    pub binding: watch::Sender<bool>,
 }
 
 impl Cluster {
     pub fn new(metrics: Metrics) -> Self {
         Self { metrics, ..Self::default() }
+    }
+
+    /// Writes that can wait call this first, and so leave the API server to a backlog of Bindings.
+    pub async fn yield_to_bindings(&self) {
+        _ = tokio::time::timeout(YIELD_LIMIT, self.binding.subscribe().wait_for(|binding| !binding)).await;
     }
 
     /// Drops the notice when the API server cannot keep up with them.
@@ -82,7 +99,7 @@ impl Cluster {
             Touched::Gang(id) => {
                 if let GangId::Group(key) = &id {
                     self.groups.push(key.clone());
-                    self.derivables.push(Derivable::Group(key.clone()));
+                    self.derivable_groups.push(Derivable::Group(key.clone()));
                 }
                 self.replans.push(Replan::Gang(id));
             }
@@ -95,13 +112,14 @@ impl Cluster {
             Touched::Room => self.replans.push(Replan::AllWaiting),
             Touched::Neighbours => self.replans.push(Replan::AwaitingOthers),
             Touched::Domain(key) => {
-                self.derivables.push(Derivable::Domain(key.clone()));
+                self.derivable_domains.push(Derivable::Domain(key.clone()));
                 self.domain_names.push(key.clone());
                 self.domains.push(key);
             }
             Touched::Node(name) => self.nodes.push(Key::new("", &name)),
             Touched::Policy(name) => self.policies.push(Key::new("", &name)),
-            Touched::Notice(notice) => self.announce(*notice),
+            Touched::Freed(node) => self.replans.push(Replan::Freed(node)),
+            Touched::Departed(node) => self.replans.push_after(DEPARTURE_LAG, Replan::Departed(node)),
         }
     }
 }

@@ -2,12 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1 as core;
 
+use super::pod::PodEntry;
 use crate::api::key::Key;
-use crate::api::names::annotation;
+use crate::api::names::{annotation, resource};
 use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus};
+use crate::api::sharing_policy::Strategy;
 use crate::api::workload;
 use crate::model::constraints::Labels;
 use crate::model::node::{Node, Room};
@@ -18,12 +22,27 @@ use crate::model::resources::Resources;
 #[derive(Default)]
 pub struct NodeEntry {
     pub object: Option<NodeObject>,
-    pub devices: Option<Box<NodeDevices>>,
+    pub devices: Option<Arc<NodeDevices>>,
     pub pods: BTreeSet<Key>,
     /// The domains whose status lists the node.
     pub domains: BTreeSet<Key>,
     pub room: Room,
+    pub departed: Vec<Departed>,
+    /// The last pods that the agent has shown to leave, whose own watch may say so later.
+    released: Vec<String>,
 }
+
+/// A pod that came to on-demand GPUs and went again, while the agent's status showed neither. A status that offers
+/// those GPUs both ways may be from before it came.
+pub struct Departed {
+    uid: String,
+    pub gpus: Vec<String>,
+    pub until: Instant,
+}
+
+const RELEASES_KEPT: usize = 16;
+/// How long a status that shows such a pod may still be on its way.
+pub const DEPARTURE_LAG: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq)]
 pub struct NodeObject {
@@ -71,6 +90,53 @@ impl NodeEntry {
 
     pub fn fabric(&self) -> Option<&FabricStatus> {
         self.agent()?.fabric.as_ref()
+    }
+
+    /// With no word from the agent, any of Oarlock's resources may.
+    pub(super) fn needs_daemon_for(&self, name: &str) -> bool {
+        let Some(agent) = self.agent() else { return name == resource::CHANNEL || name.starts_with(resource::GPU) };
+        if name == resource::CHANNEL {
+            return self.fabric().is_none_or(|fabric| !fabric.clique_id.is_empty());
+        }
+        let mut shared = agent.devices.iter().filter(|device| device.strategy == Strategy::Mps);
+        shared.any(|gpu| {
+            let mut forms =
+                gpu.offers.iter().map(|offer| &offer.resource).chain(gpu.allocations.iter().map(|held| &held.resource));
+            !(gpu.on_demand && name == resource::GPU) && forms.any(|form| form == name)
+        })
+    }
+
+    fn ledger_has(&self, uid: &str) -> bool {
+        let mut held = self.agent().into_iter().flat_map(|agent| &agent.devices).flat_map(|device| &device.allocations);
+        held.any(|held| held.pod_uid.as_deref() == Some(uid))
+    }
+
+    pub(super) fn set_devices(&mut self, devices: Option<Arc<NodeDevices>>) {
+        let held = self.agent().into_iter().flat_map(|agent| &agent.devices).flat_map(|device| &device.allocations);
+        let held: BTreeSet<String> =
+            held.filter(|_| self.room.wholes.is_some()).filter_map(|held| held.pod_uid.clone()).collect();
+        self.devices = devices;
+        let released: Vec<String> = held.into_iter().filter(|uid| !self.ledger_has(uid)).collect();
+        self.released.extend(released);
+        self.released.drain(..self.released.len().saturating_sub(RELEASES_KEPT));
+        self.departed =
+            std::mem::take(&mut self.departed).into_iter().filter(|pod| !self.ledger_has(&pod.uid)).collect();
+    }
+
+    /// True when the pod's GPUs must be withheld for a time.
+    pub(super) fn note_departure(&mut self, pod: &PodEntry) -> bool {
+        let shown = self.released.contains(&pod.uid) || self.ledger_has(&pod.uid);
+        let Some(placed) =
+            pod.bound().filter(|_| self.room.wholes.is_some() && !shown && pod.demand.accelerators() > 0)
+        else {
+            return false;
+        };
+        let mut gpus: Vec<String> = workload::noted_gpus(&placed.gpus).map(String::from).collect();
+        if gpus.is_empty() {
+            gpus.extend(self.room.shares.iter().map(|slot| slot.gpu.clone()));
+        }
+        self.departed.push(Departed { uid: pod.uid.clone(), gpus, until: Instant::now() + DEPARTURE_LAG });
+        true
     }
 
     pub(super) fn is_unused(&self) -> bool {

@@ -1,5 +1,8 @@
 //! The little that the index keeps of a pod.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 
@@ -21,19 +24,21 @@ pub struct PodEntry {
     pub priority: i32,
     pub phase: PodPhase,
     pub terminating: bool,
-    pub demand: Demand,
+    pub demand: Arc<Demand>,
     pub placed: Option<Placed>,
     /// The node that another scheduler is clearing for this pod.
     pub nominated: Option<String>,
     /// The seat that Oarlock keeps for it.
     pub reserved: Option<Placed>,
-    pub labels: Labels,
+    pub labels: Arc<Labels>,
     pub repelling: Vec<Term>,
     pub claims: Vec<VolumeClaim>,
     pub rank: Option<u32>,
     pub never_preempts: bool,
     /// A DaemonSet's pod or a static one, which would only come back if it left.
     pub permanent: bool,
+    /// A keeper that is out of date.
+    pub upgrade_pending: bool,
     /// Set when it asks for a channel.
     pub domain: Option<Link>,
     /// Set when Oarlock is its scheduler.
@@ -68,8 +73,8 @@ pub struct Placed {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Unbound {
-    pub gated: bool,
-    pub constraints: Result<Constraints, Cause>,
+    pub gates: Vec<String>,
+    pub constraints: Result<Arc<Constraints>, Cause>,
     pub report: Report,
 }
 
@@ -115,7 +120,7 @@ impl PodEntry {
             let name = &key.name;
             let constraints = match demand.mistake() {
                 Some(mistake) => Err(Reason::InvalidRequest.because(format!("in pod {name}, {mistake}"))),
-                None => Constraints::of(spec, &key.namespace, &labels).map_err(|what| {
+                None => Constraints::of(spec, &key.namespace, &labels).map(Arc::new).map_err(|what| {
                     Reason::Unsupported
                         .because(format!("pod {name} has {what}, which Oarlock's scheduler cannot honour yet"))
                 }),
@@ -123,7 +128,7 @@ impl PodEntry {
             let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
             let scheduled = conditions.find(|condition| condition.type_ == "PodScheduled");
             Box::new(Unbound {
-                gated: spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()),
+                gates: spec.scheduling_gates.iter().flatten().map(|gate| gate.name.clone()).collect(),
                 constraints,
                 report: Report {
                     resource_version: meta.resource_version.clone(),
@@ -148,15 +153,16 @@ impl PodEntry {
                 .and_then(|status| status.nominated_node_name.clone())
                 .filter(|node| !ours && placed.is_none() && !node.is_empty()),
             reserved: None,
-            labels,
+            labels: labels.into(),
             repelling: Term::repelling(spec, &key.namespace),
             claims,
             rank: workload::rank(meta),
+            upgrade_pending: workload::annotation(meta, annotation::UPGRADE).is_some(),
             never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
             permanent: owners.any(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str())),
             domain: demand.wants_channel().then(|| workload::domain(meta)),
             membership: ours.then(|| workload::membership(meta)),
-            demand,
+            demand: demand.into(),
             placed,
             unbound,
         })
@@ -191,5 +197,33 @@ impl PodEntry {
             Membership::Named(group) | Membership::Derived(group, _) => GangId::Group(group.clone()),
             Membership::Alone | Membership::Invalid(_) => GangId::Pod(key.clone()),
         })
+    }
+}
+
+/// The parts of recent pods. A gang's members come together and mostly have equal ones, which they then share.
+#[derive(Default)]
+pub struct Recent {
+    demands: VecDeque<Arc<Demand>>,
+    labels: VecDeque<Arc<Labels>>,
+    constraints: VecDeque<Arc<Constraints>>,
+}
+
+impl Recent {
+    pub fn share(&mut self, mut pod: PodEntry) -> PodEntry {
+        share(&mut self.demands, &mut pod.demand);
+        share(&mut self.labels, &mut pod.labels);
+        if let Some(Ok(constraints)) = pod.unbound.as_mut().map(|unbound| &mut unbound.constraints) {
+            share(&mut self.constraints, constraints);
+        }
+        pod
+    }
+}
+
+fn share<T: PartialEq>(recent: &mut VecDeque<Arc<T>>, part: &mut Arc<T>) {
+    if let Some(equal) = recent.iter().find(|known| *known == part) {
+        *part = Arc::clone(equal);
+    } else {
+        recent.push_front(Arc::clone(part));
+        recent.truncate(8);
     }
 }

@@ -16,10 +16,14 @@ use crate::client::{Error, call};
 use crate::cluster::Derivable;
 use crate::cluster::gang::GangId;
 use crate::cluster::index::Index;
+use crate::cluster::queue::Queue;
 
-pub async fn run(context: Arc<Context>) {
-    let queue = &context.cluster.derivables;
+pub async fn run(context: Arc<Context>, queue: Arc<Queue<Derivable>>) {
     let derive = async |object: Derivable| {
+        // A domain should form while its pods are still being bound.
+        if matches!(object, Derivable::Group(_)) {
+            context.cluster.yield_to_bindings().await;
+        }
         if let Err(error) = create(&context, &object).await
             && !error.is_conflict()
         {
@@ -27,7 +31,7 @@ pub async fn run(context: Arc<Context>) {
             queue.push_after(RETRY, object);
         }
     };
-    queue.stream().for_each_concurrent(4, derive).await;
+    queue.stream().for_each_concurrent(16, derive).await;
 }
 
 async fn create(context: &Context, object: &Derivable) -> Result<(), Error> {

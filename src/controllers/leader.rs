@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::client::{Error, call};
 
-const NAME: &str = "oarlock";
+const NAME: &str = crate::api::names::object::LEASE;
 /// A rival waits this long after it last saw the Lease change.
 const DURATION_SECONDS: u8 = 15;
 /// The leader stops this long after it began its last good renewal, which is well before that.

@@ -1,15 +1,17 @@
 //! One reconciler for each kind. Each observes the index, decides in a pure function, and writes only a change.
 
+pub mod admission;
 pub mod compute_domain;
 pub mod daemon_sets;
 mod derive;
+mod keepers;
 pub mod leader;
 mod node_devices;
-mod node_labels;
+pub mod node_labels;
 mod notices;
 mod pod_group;
 mod sharing_policy;
-mod write;
+pub mod write;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,17 +42,18 @@ pub struct Context {
 
 type Outcome = Result<Action, Error>;
 
-pub fn start(context: Context, stores: Stores, tasks: &mut JoinSet<()>) {
-    let context = Arc::new(context);
+pub fn start(context: &Arc<Context>, stores: Stores, tasks: &mut JoinSet<()>) {
     let cluster = &context.cluster;
-    tasks.spawn(derive::run(Arc::clone(&context)));
-    tasks.spawn(notices::send(Arc::clone(&context)));
-    tasks.spawn(notices::about_domains(Arc::clone(&context)));
-    tasks.spawn(control(&context, stores.groups, &cluster.groups, 4, pod_group::reconcile));
+    for queue in [&cluster.derivable_groups, &cluster.derivable_domains] {
+        tasks.spawn(derive::run(Arc::clone(context), Arc::clone(queue)));
+    }
+    tasks.spawn(notices::send(Arc::clone(context)));
+    tasks.spawn(notices::about_domains(Arc::clone(context)));
+    tasks.spawn(control(context, stores.groups, &cluster.groups, 16, pod_group::reconcile));
     // One at a time, so that two domains cannot both take a free node.
-    tasks.spawn(control(&context, stores.domains, &cluster.domains, 1, compute_domain::reconcile));
-    tasks.spawn(control(&context, stores.devices, &cluster.nodes, 16, node_devices::reconcile));
-    tasks.spawn(control(&context, stores.policies, &cluster.policies, 1, sharing_policy::reconcile));
+    tasks.spawn(control(context, stores.domains, &cluster.domains, 1, compute_domain::reconcile));
+    tasks.spawn(control(context, stores.devices, &cluster.nodes, 16, node_devices::reconcile));
+    tasks.spawn(control(context, stores.policies, &cluster.policies, 1, sharing_policy::reconcile));
 }
 
 fn control<K: Watchable, F: Future<Output = Outcome> + Send + 'static>(

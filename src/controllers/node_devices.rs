@@ -29,9 +29,13 @@ enum Step {
 }
 
 pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outcome {
+    // Taking in a fleet of new nodes is two writes for each.
+    if !write::has_finalizer(&*devices, finalizer::DEVICES) {
+        context.cluster.yield_to_bindings().await;
+    }
     let (api, name) = (Api::all(context.client.clone()), devices.name_any());
     let (step, labels) = context.cluster.read(|index| {
-        let node = index.nodes.get(&name).and_then(|entry| entry.object.as_ref());
+        let node = index.nodes.get(name.as_str()).and_then(|entry| entry.object.as_ref());
         let selected =
             |node: &NodeObject| context.agent_selector.as_ref().is_none_or(|wanted| has_all(&node.node.labels, wanted));
         let labels = node.and_then(|node| {
@@ -66,7 +70,8 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
 fn decide(devices: &NodeDevices, index: &Index, node: Option<&NodeObject>, selected: bool, slots: u32) -> Step {
     if let Some(deleted) = &devices.metadata.deletion_timestamp {
         let ready = devices.status.as_ref().and_then(|status| condition::find(&status.conditions, READY));
-        let released = ready.is_some_and(|ready| ready.reason == Reason::Released.name());
+        let released =
+            ready.is_some_and(|ready| [Reason::Released, Reason::Left].map(Reason::name).contains(&ready.reason));
         let left = RELEASE_PATIENCE.saturating_sub(Timestamp::now().duration_since(deleted.0).unsigned_abs());
         return if released || node.is_none() || left.is_zero() { Step::Release } else { Step::AwaitAgent(left) };
     }

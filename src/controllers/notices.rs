@@ -21,7 +21,9 @@ const PODS_TOLD: usize = 50;
 pub async fn send(context: Arc<Context>) {
     let instance = std::env::var("HOSTNAME").unwrap_or_else(|_| "operator".into());
     loop {
-        context.cluster.notices.pop().await.send(&context.client, "operator", &instance).await;
+        let notice = context.cluster.notices.pop().await;
+        context.cluster.yield_to_bindings().await;
+        notice.send(&context.client, "operator", &instance).await;
     }
 }
 

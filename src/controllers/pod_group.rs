@@ -26,6 +26,7 @@ enum Step {
 }
 
 pub async fn reconcile(group: Arc<PodGroup>, context: Arc<Context>) -> Outcome {
+    context.cluster.yield_to_bindings().await;
     let api = Api::namespaced(context.client.clone(), &Key::of(&group.metadata).namespace);
     match context.cluster.read(|index| decide(&group, index, Timestamp::now())) {
         Step::SetFinalizer(wanted) => write::set_finalizer(&api, &*group, finalizer::GANG, wanted).await?,
@@ -80,7 +81,8 @@ fn decide(group: &PodGroup, index: &Index, now: Timestamp) -> Step {
         if !binding && (census.half_started.is_none() || census.missing(&group.spec) == 0) {
             return Step::SetFinalizer(false);
         }
-    } else if !write::has_finalizer(group, finalizer::GANG) {
+    } else if !write::has_finalizer(group, finalizer::GANG) && (census.started.is_none() || group.status.is_some()) {
+        // A gang that has started gives its finalizer nothing to undo, so its first status is the more urgent.
         return Step::SetFinalizer(true);
     } else if write::is_derived(group) {
         if census.all.is_empty() {

@@ -46,6 +46,11 @@ impl Constraints {
         })
     }
 
+    /// Only the part that says which nodes the pod may use, by their labels.
+    pub fn selection(&self) -> Self {
+        Self { selector: self.selector.clone(), affinity: self.affinity.clone(), ..Self::default() }
+    }
+
     pub fn selects(&self, node: &Node) -> bool {
         has_all(&node.labels, &self.selector)
             && self.affinity.as_ref().is_none_or(|affinity| node_matches(affinity, node))

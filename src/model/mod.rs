@@ -6,6 +6,8 @@ pub mod demand;
 pub mod domain;
 pub mod neighbours;
 pub mod node;
+pub mod on_demand;
+pub mod packing;
 pub mod planner;
 pub mod quantity;
 pub mod resources;

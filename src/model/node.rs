@@ -1,9 +1,12 @@
 //! A node as the planner sees it: what it is, and the room that its pods leave.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::Taint;
 
 use super::constraints::Labels;
-use super::demand::{Demand, HostPort};
+use super::demand::{Claim, Demand, HostPort, peak};
+use super::on_demand::Whole;
 use super::resources::Resources;
 use super::shares::{self, Slot};
 use super::volumes::Attached;
@@ -12,7 +15,7 @@ use crate::api::key::Key;
 use crate::api::names::resource;
 use crate::api::node_devices::{DeviceStatus, NodeDevices};
 use crate::api::sharing_policy::{SharingRule, Strategy};
-use crate::api::workload::GpuNote;
+use crate::api::workload::{GpuNote, noted_gpus, whole_gpus};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
@@ -27,9 +30,11 @@ pub struct Node {
 pub struct Room {
     pub free: Resources,
     pub shares: Vec<Slot>,
+    /// Present on a node that has on-demand GPUs.
+    pub wholes: Option<Vec<Whole>>,
     /// Resources that the node's agent serves while it is not ready.
     pub not_ready: Vec<String>,
-    /// Shared resources held by a pod whose GPU is not known yet.
+    /// Resources whose room is not known, since a pod holds a GPU that is not known yet.
     pub unsettled: Vec<String>,
     /// The domains of the pods here that ask for a channel.
     pub domains: Vec<Key>,
@@ -80,15 +85,17 @@ impl Room {
                 agent.resources.iter().map(String::as_str).chain(coming).filter(|name| *name != resource::CHANNEL)
             {
                 let units = devices.iter().map(|device| capacity(device, resource, tenants)).sum();
-                room.free.set(resource, room.free.get(resource).min(units));
+                room.free.lower(resource, units);
             }
-            room.shares =
-                devices.iter().filter(|device| device.strategy != Strategy::Exclusive).flat_map(slots).collect();
+            room.shares = devices.iter().flat_map(slots).collect();
+            room.wholes =
+                devices.iter().any(|device| device.on_demand).then(|| devices.iter().filter_map(whole).collect());
         }
         for tenant in tenants {
             room.occupy(tenant.demand, tenant.domain);
-            room.take_shares(tenant, devices);
+            room.take_held_gpus(tenant, devices);
         }
+        room.count_gpus();
         room
     }
 
@@ -99,20 +106,61 @@ impl Room {
         self.domains.extend(domain.filter(|domain| !self.domains.contains(domain)).cloned());
     }
 
-    fn take_shares(&mut self, tenant: &Tenant, devices: &[DeviceStatus]) {
-        if self.shares.is_empty() {
+    pub fn take_gpus(&mut self, claims: &[Claim], note: &GpuNote) {
+        shares::take(claims, note, &mut self.shares);
+        if let Some(wholes) = &mut self.wholes {
+            wholes.retain(|whole| noted_gpus(note).all(|gpu| gpu != whole.gpu));
+        }
+    }
+
+    /// Lets neither form of the on-demand GPUs have more room than the GPUs themselves.
+    pub fn count_gpus(&mut self) {
+        let Some(wholes) = &self.wholes else { return };
+        self.free.lower(resource::GPU, wholes.len() as u64);
+        for slot in &self.shares {
+            let alike = self.shares.iter().filter(|other| other.resource == slot.resource);
+            self.free.lower(&slot.resource, alike.map(|other| other.free_units).sum());
+        }
+    }
+
+    /// Keeps everyone off an on-demand GPU that looks idle, and that the kubelet may still offer in one form only.
+    pub fn withhold(&mut self, gpu: &str) {
+        if self.shares.iter().any(|slot| slot.idle && slot.gpu == gpu) {
+            self.take_gpus(&[], &[(resource::GPU.into(), gpu.into())].into());
+            self.count_gpus();
+        }
+    }
+
+    fn take_held_gpus(&mut self, tenant: &Tenant, devices: &[DeviceStatus]) {
+        if self.shares.is_empty() && self.wholes.is_none() {
             return;
         }
         // What the kubelet gave overrides what the scheduler chose.
-        let mut note = tenant.note.clone();
+        let (mut note, mut given) = (tenant.note.clone(), BTreeSet::new());
         for device in devices {
-            let held = device.allocations.iter().filter(|held| held.pod_uid.as_deref() == Some(tenant.uid));
-            note.extend(held.map(|held| (held.container.clone(), device.id.clone())));
+            for held in device.allocations.iter().filter(|held| held.pod_uid.as_deref() == Some(tenant.uid)) {
+                if held.resource == resource::GPU && self.wholes.is_some() {
+                    given.insert(&*device.id);
+                } else {
+                    note.insert(held.container.clone(), device.id.clone());
+                }
+            }
         }
-        shares::take(&tenant.demand.claims, &note, &mut self.shares);
+        let wanted = tenant.demand.requests.get(resource::GPU);
+        if (given.len() as u64) < wanted {
+            given.extend(whole_gpus(tenant.note));
+        }
+        let all_known = given.len() as u64 >= wanted;
+        note.extend((!given.is_empty()).then(|| (resource::GPU.into(), Vec::from_iter(given).join("+"))));
+        self.take_gpus(&tenant.demand.claims, &note);
+
         let unknown = tenant.demand.claims.iter().filter(|claim| !note.contains_key(&claim.container));
         let shared = unknown.filter(|claim| self.shares.iter().any(|slot| slot.resource == claim.resource));
         self.unsettled.extend(shared.map(|claim| claim.resource.clone()));
+        if self.wholes.is_some() && !(all_known && self.unsettled.is_empty()) {
+            self.unsettled =
+                self.shares.iter().map(|slot| slot.resource.clone()).chain([resource::GPU.into()]).collect();
+        }
     }
 }
 
@@ -124,22 +172,32 @@ fn capacity(device: &DeviceStatus, resource: &str, tenants: &[Tenant]) -> u64 {
     let held_by = |tenant: &Tenant| {
         let held =
             || device.allocations.iter().filter(|a| a.resource == resource && a.pod_uid.as_deref() == Some(tenant.uid));
-        let units = |claim: &super::demand::Claim| {
-            held().filter(|a| a.container == claim.container).map(|a| u64::from(a.units)).sum()
-        };
-        super::demand::peak(tenant.demand.claims.iter().filter(|claim| claim.resource == resource), units)
+        let units = |claim: &Claim| held().filter(|a| a.container == claim.container).map(|a| u64::from(a.units)).sum();
+        peak(tenant.demand.claims.iter().filter(|claim| claim.resource == resource), units)
     };
     if device.allocations.is_empty() { 0 } else { tenants.iter().map(held_by).sum() }
 }
 
+fn whole(device: &DeviceStatus) -> Option<Whole> {
+    let offered = device.offers.iter().any(|offer| offer.resource == resource::GPU);
+    offered.then(|| Whole { gpu: device.id.clone(), numa: device.numa_node, on_demand: device.on_demand })
+}
+
 fn slots(device: &DeviceStatus) -> impl Iterator<Item = Slot> {
-    device.offers.iter().map(|offer| Slot {
-        gpu: device.id.clone(),
-        resource: offer.resource.clone(),
-        free_units: offer.units.into(),
-        free_containers: offer.max_containers.unwrap_or(offer.units).into(),
-        max_per_container: offer.max_per_container.unwrap_or(1).into(),
-    })
+    device
+        .offers
+        .iter()
+        .filter(|_| device.strategy != Strategy::Exclusive)
+        .filter(|offer| !device.on_demand || offer.resource != resource::GPU)
+        .map(|offer| Slot {
+            units: offer.units.into(),
+            idle: device.on_demand && device.offers.len() > 1,
+            gpu: device.id.clone(),
+            resource: offer.resource.clone(),
+            free_units: offer.units.into(),
+            free_containers: offer.max_containers.unwrap_or(offer.units).into(),
+            max_per_container: offer.max_per_container.unwrap_or(1).into(),
+        })
 }
 
 #[cfg(test)]

@@ -1,13 +1,17 @@
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::quantity::{self, BadQuantity};
-use crate::api::names::resource::is_accelerator;
+use crate::api::names::resource::{CHANNEL, GAUDI, GPU, GPU_GIB, GPU_SHARED, is_accelerator};
 
-/// Amounts by resource name: CPU in thousandths, the rest in whole units. Zeros are left out.
+const USUAL: [&str; 9] = ["cpu", "memory", "pods", "ephemeral-storage", GPU, GPU_SHARED, GPU_GIB, GAUDI, CHANNEL];
+
+/// Amounts by resource name: CPU in thousandths, the rest in whole units. Zeros are left out. Every pod and
+/// node has some, so they are a short sorted list in which the usual names take no memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Resources(BTreeMap<String, u64>);
+pub struct Resources(Vec<(Cow<'static, str>, u64)>);
 
 impl Resources {
     pub fn parse<'a>(list: impl IntoIterator<Item = (&'a String, &'a Quantity)>) -> Result<Self, BadQuantity> {
@@ -24,21 +28,32 @@ impl Resources {
     }
 
     pub fn get(&self, name: &str) -> u64 {
-        self.0.get(name).copied().unwrap_or(0)
+        self.0.iter().find(|(own, _)| own == name).map_or(0, |(_, amount)| *amount)
     }
 
     pub fn set(&mut self, name: &str, amount: u64) {
-        if amount == 0 {
-            self.0.remove(name);
-        } else if let Some(slot) = self.0.get_mut(name) {
-            *slot = amount;
-        } else {
-            self.0.insert(name.into(), amount);
+        match (self.0.binary_search_by_key(&name, |(own, _)| own), amount) {
+            (Ok(at), 0) => _ = self.0.remove(at),
+            (Ok(at), _) => self.0[at].1 = amount,
+            (Err(_), 0) => {}
+            (Err(at), _) => {
+                let usual = USUAL.into_iter().find(|usual| *usual == name);
+                self.0.insert(at, (usual.map_or_else(|| name.to_owned().into(), Cow::Borrowed), amount));
+            }
         }
     }
 
+    pub fn lower(&mut self, name: &str, most: u64) {
+        self.set(name, self.get(name).min(most));
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.0.iter().map(|(name, amount)| (name.as_str(), *amount))
+        self.0.iter().map(|(name, amount)| (&**name, *amount))
+    }
+
+    /// How many times `room` has all of this.
+    pub fn times_in(&self, room: &Self) -> u64 {
+        self.iter().map(|(name, each)| room.get(name) / each).min().unwrap_or(u64::MAX)
     }
 
     /// The units of every accelerator resource together.
@@ -74,8 +89,10 @@ impl Resources {
 #[cfg(test)]
 impl<const N: usize> From<[(&str, u64); N]> for Resources {
     fn from(amounts: [(&str, u64); N]) -> Self {
-        Self(
-            amounts.into_iter().filter(|(_, amount)| *amount > 0).map(|(name, amount)| (name.into(), amount)).collect(),
-        )
+        let mut resources = Self::default();
+        for (name, amount) in amounts {
+            resources.set(name, amount);
+        }
+        resources
     }
 }

@@ -3,13 +3,16 @@
 use std::cmp::Reverse;
 
 use super::demand::{Claim, peak};
-use crate::api::workload::GpuNote;
+use crate::api::workload::{GpuNote, whole_gpus};
 
 /// The room left on one shared GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slot {
     pub gpu: String,
     pub resource: String,
+    pub units: u64,
+    /// It can still be taken whole.
+    pub idle: bool,
     pub free_units: u64,
     pub free_containers: u64,
     pub max_per_container: u64,
@@ -43,8 +46,9 @@ pub fn place<'a>(claims: &'a [Claim], slots: &mut [Slot]) -> Result<GpuNote, Mis
             .iter_mut()
             .filter(|slot| slot.resource == resource && slot.max_per_container >= largest)
             .filter(|slot| slot.free_units >= units && slot.free_containers >= containers)
-            .min_by_key(|slot| slot.free_units)
+            .min_by_key(|slot| (slot.idle, slot.free_units))
             .ok_or(Misfit::InPieces { resource })?;
+        slot.idle = false;
         slot.free_units -= units;
         slot.free_containers -= containers;
         note.extend(group.iter().map(|claim| (claim.container.clone(), slot.gpu.clone())));
@@ -70,9 +74,13 @@ fn groups<'a>(claims: &'a [Claim], slots: &[Slot]) -> Vec<Vec<&'a Claim>> {
 /// Takes the room of a pod whose GPUs are known.
 pub fn take(claims: &[Claim], note: &GpuNote, slots: &mut [Slot]) {
     for slot in slots {
+        if whole_gpus(note).any(|gpu| gpu == slot.gpu) {
+            (slot.idle, slot.free_units) = (false, 0);
+        }
         let here =
             || claims.iter().filter(|c| c.resource == slot.resource && note.get(&c.container) == Some(&slot.gpu));
         let (units, containers) = (peak(here(), |claim| claim.units), peak(here(), |_| 1));
+        slot.idle &= units == 0;
         slot.free_units = slot.free_units.saturating_sub(units);
         slot.free_containers = slot.free_containers.saturating_sub(containers);
     }
@@ -86,6 +94,8 @@ mod tests {
         let slot = |(gpu, free_units): (usize, &u64)| Slot {
             gpu: format!("g{gpu}"),
             resource: "r/s".into(),
+            units: 8,
+            idle: false,
             free_units: *free_units,
             free_containers: 48,
             max_per_container: 4,

@@ -26,6 +26,9 @@ pub struct Split {
     pub max_per_container: u32,
     /// Absent under time slicing, which limits nothing.
     pub mps: Option<Mps>,
+    /// The GPU can also be taken whole, and has a daemon only while shares are held.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub on_demand: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,8 +104,9 @@ fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
     if rule.strategy == Strategy::Exclusive {
         return Ok(None);
     }
-    if rule.on_demand == Some(true) {
-        return Err("onDemand is not supported yet".into());
+    let on_demand = rule.on_demand == Some(true);
+    if on_demand && rule.resource() == resource::GPU {
+        return Err(format!("with onDemand, {} is the whole GPU: give the shares another name", resource::GPU));
     }
     let bytes = |field: &str, value: &Option<Amount>| {
         value.as_ref().map(|value| quantity::units(&value.0.0)).transpose().map_err(|error| format!("{field}: {error}"))
@@ -139,6 +143,7 @@ fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
         units,
         max_per_container: rule.max_per_container.unwrap_or(1).clamp(1, units),
         mps: (rule.strategy == Strategy::Mps).then_some(mps),
+        on_demand,
     }))
 }
 

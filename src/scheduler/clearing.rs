@@ -43,9 +43,26 @@ impl<'a> Problem<'a> {
         self.seats_without(&passing.iter().map(|(key, _)| *key).collect(), &tolls)
     }
 
+    /// Pods whose end would free these seats. No one of them can be spared.
+    pub fn in_the_way(&self, seats: &[Seat], own: &GangId) -> Vec<&'a Key> {
+        let nodes: BTreeSet<&str> = seats.iter().map(|seat| &*seat.node).collect();
+        let on_node = |node: &str| {
+            let here: Vec<&Seat> = seats.iter().filter(|seat| seat.node == node).collect();
+            let pods = self.index.nodes.get(node).into_iter().flat_map(|entry| &entry.pods);
+            let passing = |key: &&Key| {
+                self.index.pods.get(*key).is_some_and(|pod| !pod.permanent && pod.gang(key).as_ref() != Some(own))
+            };
+            let mut needed: Vec<&Key> = pods.filter(passing).collect();
+            let mut absent: Absent = needed.iter().copied().collect();
+            needed.retain(|key| absent.remove(key) && !self.holds(node, &here, &absent) && absent.insert(key));
+            needed
+        };
+        nodes.into_iter().flat_map(on_node).collect()
+    }
+
     /// For each node, about what must go for each member that it could then take.
     fn tolls(&self, removable: &[Pod<'a>], gone: &Absent, cost: impl Fn(Pod<'a>) -> u64) -> Tolls<'a> {
-        let demands = self.members.iter().map(|((_, pod), _)| &pod.demand);
+        let demands = self.members.iter().map(|((_, pod), _)| &*pod.demand);
         let Some(lead) = demands.max_by_key(|demand| (demand.accelerators(), demand.requests.get("cpu"))) else {
             return Tolls::new();
         };

@@ -2,8 +2,10 @@
 
 mod clearing;
 mod decide;
+pub mod offline;
 mod problem;
 pub mod report;
+mod waiting;
 mod writer;
 
 use std::collections::{HashMap, HashSet};
@@ -17,15 +19,18 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use tokio::time::Instant;
 
-pub use self::decide::Settings;
-use self::decide::{Moment, Write};
-use self::writer::Writer;
+use self::decide::{Decision, Moment, Write};
+pub use self::decide::{GANG_LIMIT, Settings};
+use self::waiting::{Waiter, Waiting};
+use self::writer::{Why, Writer};
 use crate::api::condition::Cause;
 use crate::cluster::gang::GangId;
-use crate::cluster::{Cluster, Replan};
+use crate::cluster::{Cluster, Replan, metrics};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+/// Bringing verdicts up to date rests this many times as long as it works.
+const REVIEW_REST: u32 = 19;
 
 /// What the scheduler remembers about a gang between cycles.
 #[derive(Default)]
@@ -58,8 +63,9 @@ pub struct Scheduler {
     cluster: Arc<Cluster>,
     writer: Arc<Writer>,
     settings: Settings,
-    /// The gangs that have members waiting, and whether another pod's arrival could help each.
-    waiting: HashMap<GangId, bool>,
+    waiting: Waiting,
+    /// When the next gang whose verdict may be stale gets its turn.
+    review_at: Instant,
     progress: HashMap<GangId, Progress>,
     writes: FuturesUnordered<BoxFuture<'static, (GangId, Written)>>,
 }
@@ -71,7 +77,8 @@ impl Scheduler {
             cluster,
             writer,
             settings,
-            waiting: HashMap::new(),
+            waiting: Waiting::default(),
+            review_at: Instant::now(),
             progress: HashMap::new(),
             writes: FuturesUnordered::new(),
         }
@@ -80,32 +87,46 @@ impl Scheduler {
     pub async fn run(mut self) {
         loop {
             tokio::select! {
+                biased;
                 Some((id, written)) = self.writes.next() => self.finish(id, written),
                 first = self.cluster.replans.pop() => {
                     for id in self.due(first) {
                         self.step(&id);
-                        tokio::task::coop::consume_budget().await;
+                        tokio::task::yield_now().await;
                     }
-                    crate::cluster::metrics::set(&self.cluster.metrics.waiting_gangs, self.waiting.len());
                 }
+                () = tokio::time::sleep_until(self.review_at), if self.waiting.has_stale() => self.review(),
             }
+            metrics::set(&self.cluster.metrics.waiting_gangs, self.waiting.gangs());
+            metrics::set(&self.cluster.metrics.waiting_pods, self.waiting.pods);
         }
     }
 
+    fn review(&mut self) {
+        let began = Instant::now();
+        if let Some(id) =
+            self.waiting.next_stale().filter(|id| self.progress.get(id).is_none_or(|progress| !progress.is_busy()))
+        {
+            self.step(&id);
+        }
+        self.review_at = Instant::now() + began.elapsed() * REVIEW_REST;
+    }
+
     /// Drains the queue, in the order in which the gangs get their turn.
-    fn due(&self, first: Replan) -> Vec<GangId> {
+    fn due(&mut self, first: Replan) -> Vec<GangId> {
         // Under the index's lock, so that room which has been freed is offered to all who wait for it.
-        self.cluster.read(|index| {
-            let mut due = HashSet::new();
+        self.cluster.update(|index| {
+            let (mut due, mut freed) = (HashSet::new(), Vec::new());
             for replan in std::iter::from_fn(|| self.cluster.replans.try_pop()).chain([first]) {
                 match replan {
                     Replan::Gang(id) => _ = due.insert(id),
-                    Replan::AllWaiting => due.extend(self.waiting.keys().cloned()),
-                    Replan::AwaitingOthers => {
-                        due.extend(self.waiting.iter().filter(|(_, awaits)| **awaits).map(|(id, _)| id.clone()));
-                    }
+                    Replan::AllWaiting => due.extend(self.waiting.all()),
+                    Replan::AwaitingOthers => due.extend(self.waiting.awaiting_others()),
+                    Replan::Freed(node) => freed.push(node),
+                    Replan::Departed(node) => index.forget_departed(&node, std::time::Instant::now()),
                 }
             }
+            self.waiting.offer(index, &freed, &mut due);
             let mut due: Vec<_> =
                 due.into_iter().filter(|id| self.progress.get(id).is_none_or(|progress| !progress.is_busy())).collect();
             due.sort_by_cached_key(|id| (decide::rank(index, id), id.clone()));
@@ -122,18 +143,36 @@ impl Scheduler {
             bind_failed: progress.tried_binding && progress.failures > 0,
             attempt_id: format!("{:016x}", rand::random::<u64>()),
         };
-        let (decision, exists) = self.cluster.update(|index| {
+        let (began, metrics) = (Instant::now(), &self.cluster.metrics);
+        let (decision, pods) = self.cluster.update(|index| {
             index.note_members(id, moment.now);
             let decision = decide::decide(index, id, &moment);
+            if let Some(Write::Bind(pods)) = &decision.write {
+                let oldest = pods.iter().filter_map(|(target, _)| Some(index.pods.get(&target.key)?.created)).min();
+                metrics
+                    .queue_wait
+                    .observe(moment.now.duration_since(oldest.unwrap_or(moment.now)).as_secs_f64().max(0.0));
+            }
             decision.assume(index, id);
             // While a write is tried again, why it failed last time is the best that is known.
             if progress.failures == 0 || decision.write.is_none() {
                 index.set_verdict(id, decision.verdict.clone());
             }
-            (decision, index.gangs.contains_key(id))
+            let pods = if decision.verdict.is_some() { index.census(id).pending.len() } else { 0 };
+            (decision, index.gangs.contains_key(id).then_some(pods))
         });
-        self.waiting.remove(id);
-        self.waiting.extend(decision.verdict.map(|_| (id.clone(), decision.awaits_others)));
+        if decision.write.is_some() || decision.verdict.is_some() {
+            metrics.plan_duration.observe(began.elapsed().as_secs_f64());
+        }
+        let (exists, Decision { hope, awaits_others, .. }) = (pods.is_some(), &decision);
+        self.waiting.set(
+            id,
+            decision.verdict.as_ref().and(pods).map(|pods| Waiter {
+                hope: hope.clone(),
+                awaits_others: *awaits_others,
+                pods,
+            }),
+        );
         if let Some(time) = decision.wake_at.filter(|time| progress.alarm != Some(*time)) {
             progress.alarm = Some(time);
             // A little late, since the timer's clock is not the wall's.
@@ -151,15 +190,14 @@ impl Scheduler {
         let task = tokio::spawn(async move {
             let written = match write {
                 Write::Bind(pods) => writer.bind(&pods, rehearse).await.map(|()| Written::Bound),
-                Write::RollBack(pods) => writer.evict(&pods, false).await.map(|()| Written::RolledBack),
-                Write::Preempt(pods) => writer.evict(&pods, true).await.map(|()| Written::Prepared),
+                Write::RollBack(pods) => writer.evict(&pods, Why::RollBack, &id).await.map(|()| Written::RolledBack),
+                Write::Preempt(pods) => writer.evict(&pods, Why::Preemption, &id).await.map(|()| Written::Prepared),
                 Write::Volumes(choices) => writer.settle_claims(&choices).await.map(|()| Written::Prepared),
             };
-            written.unwrap_or_else(Written::Failed)
+            (id, written.unwrap_or_else(Written::Failed))
         });
         self.writes.push(
-            task.map(|written| (id, written.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))))
-                .boxed(),
+            task.map(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))).boxed(),
         );
     }
 

@@ -1,23 +1,30 @@
 //! One gang's waiting members, ready to be planned against the index, or against the index without some pods.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::{annotation, label};
-use crate::api::pod_group::{PodGroupSpec, Topology};
+use crate::api::pod_group::{Placement, PodGroupSpec, Topology};
 use crate::cluster::gang::{Census, GangId, Pod};
 use crate::cluster::index::Index;
+use crate::cluster::node::NodeEntry;
 use crate::cluster::pod::PodEntry;
 use crate::model::constraints::{Constraints, Labels};
-use crate::model::neighbours::{Identity, Neighbour, Newcomer, Tallies};
+
+use crate::model::neighbours::{Identity, Neighbour, Newcomer, Rules, Tallies};
 use crate::model::node::{Node, Room};
+use crate::model::planner::ranking::Question;
 use crate::model::planner::{self, Candidate, Gang, Member, Plan};
 use crate::model::resources::Resources;
 
 pub type Absent<'a> = HashSet<&'a Key>;
 pub type Tolls<'a> = HashMap<&'a str, u64>;
 
+/// Planning on all the nodes of such a cluster costs no more than keeping rankings of them.
+const SMALL_CLUSTER: usize = 32;
+const SHAPE_LIMIT: usize = 4;
 static NO_LABELS: Labels = Labels::new();
 
 pub struct Problem<'a> {
@@ -39,6 +46,8 @@ pub struct Problem<'a> {
     live: Vec<(&'a PodEntry, &'a Node)>,
     /// Pods that room is kept for, and that this gang need not make way for. Its own are among them.
     pub overruled: Absent<'a>,
+    /// Whether plans should list the nodes that refuse.
+    pub itemize: bool,
 }
 
 /// A pod whose domain is missing could not start, and would hold its GPUs meanwhile.
@@ -62,13 +71,17 @@ impl<'a> Problem<'a> {
     ) -> Result<Self, Cause> {
         let (mut members, mut blocked) = (Vec::new(), None);
         for &(key, pod) in &census.pending {
-            let Some(unbound) = pod.unbound.as_ref().filter(|unbound| !unbound.gated) else { continue };
+            let Some(unbound) = pod.unbound.as_ref().filter(|unbound| unbound.gates.is_empty()) else { continue };
             let volumes = index
                 .storage
                 .needs(pod, |_| false)
                 .map_err(|why| Reason::WaitingForVolumes.because(format!("for pod {}, {why}", key.name)));
             let ready = volumes.and_then(|_| domain_exists(index, pod));
-            match unbound.constraints.as_ref().map_err(Cause::clone).and_then(|constraints| ready.map(|()| constraints))
+            match unbound
+                .constraints
+                .as_deref()
+                .map_err(Cause::clone)
+                .and_then(|constraints| ready.map(|()| constraints))
             {
                 Ok(constraints) => members.push(((key, pod), constraints)),
                 Err(cause) => blocked = blocked.or(Some(cause)),
@@ -122,6 +135,7 @@ impl<'a> Problem<'a> {
                 .filter_map(|(_, pod)| Some((*pod, index.nodes.get(pod.occupies()?)?.node()?)))
                 .collect(),
             overruled: others.chain(own).collect(),
+            itemize: false,
         })
     }
 
@@ -137,16 +151,93 @@ impl<'a> Problem<'a> {
         own || !self.index.repelling.is_empty() || self.min_resources.iter().next().is_some()
     }
 
+    /// Whether all that it wants from the cluster is room on single nodes.
+    pub fn is_plain(&self) -> bool {
+        let alone = |((_, pod), constraints): &(Pod, &Constraints)| {
+            pod.claims.is_empty() && pod.repelling.is_empty() && constraints.rules == Rules::default()
+        };
+        self.members.iter().all(alone) && self.min_resources.iter().next().is_none()
+    }
+
+    /// Its distinct members, and how many there are of each. `None` when they are of more than a few kinds.
+    pub fn shapes(&self) -> Option<Vec<(&'a PodEntry, &'a Constraints, u64)>> {
+        let mut shapes: Vec<(&PodEntry, &Constraints, u64)> = Vec::new();
+        for &((_, pod), constraints) in &self.members {
+            let few = shapes.len() < SHAPE_LIMIT;
+            match shapes.iter_mut().find(|(other, own, _)| other.demand == pod.demand && *own == constraints) {
+                Some((.., count)) => *count += 1,
+                None if few => shapes.push((pod, constraints, 1)),
+                None => return None,
+            }
+        }
+        Some(shapes)
+    }
+
+    /// Plans against the cluster as it is. Most gangs can be planned on a few nodes, whatever its size.
+    pub fn plan_now(&self) -> Plan {
+        let (absent, tolls) = (Absent::new(), Tolls::new());
+        let quick = self.shortlist().map(|names| self.plan_on(Some(&names), &absent, &tolls));
+        quick.filter(|plan| plan.shortfall.is_none()).unwrap_or_else(|| self.plan(&absent, &tolls))
+    }
+
+    fn shortlist(&self) -> Option<BTreeSet<Arc<str>>> {
+        let Topology { required, segment, preferred } = &self.topology;
+        let levels: BTreeSet<&String> = required.iter().chain(preferred).collect();
+        let drawn = (!levels.is_empty() && !self.live.is_empty()) || self.domain_nodes(&|_| true) != (Vec::new(), 0);
+        let unusual = levels.len() > 1 || segment.is_some() || self.spec.placement != Placement::Pack;
+        if drawn || unusual || !self.is_plain() || self.index.nodes.len() <= SMALL_CLUSTER {
+            return None;
+        }
+        let shapes = self.shapes()?;
+        if !levels.is_empty() && shapes.iter().filter(|(pod, ..)| !self.is_exempt(pod)).count() > 1 {
+            return None;
+        }
+        // The rankings count the pods that room is kept for, which this gang may overrule.
+        let overruled = self.overruled.iter().filter_map(|key| self.index.pods.get(key)?.occupies());
+        let mut names: BTreeSet<Arc<str>> = overruled.map(Arc::from).collect();
+        for (pod, constraints, pods) in shapes {
+            let level = levels.first().filter(|_| !self.is_exempt(pod)).map(|&key| key.clone());
+            names.extend(self.index.shortlist(Question {
+                demand: Arc::clone(&pod.demand),
+                constraints: constraints.clone(),
+                pods,
+                level,
+            })?);
+        }
+        Some(names)
+    }
+
+    /// What must hold for a gang of equal members to start, in the terms of a ranking.
+    pub fn least(&self, pod: &PodEntry, constraints: &Constraints) -> Option<Question> {
+        let level = self.topology.required.clone().filter(|_| !self.is_exempt(pod));
+        let question = Question {
+            demand: Arc::clone(&pod.demand),
+            constraints: constraints.clone(),
+            pods: self.need.max(1) as u64,
+            level,
+        };
+        // A ranking knows nothing of the nodes that a domain has already.
+        pod.domain.as_ref().is_none_or(|link| link.derived && self.live.is_empty()).then_some(question)
+    }
+
     pub fn plan(&self, absent: &Absent, tolls: &Tolls) -> Plan {
+        self.plan_on(None, absent, tolls)
+    }
+
+    fn plan_on(&self, only: Option<&BTreeSet<Arc<str>>>, absent: &Absent, tolls: &Tolls) -> Plan {
         let index = self.index;
         let is_there = |key: &Key| !absent.contains(key) && !self.overruled.contains(key);
         let rooms = self.rooms(absent, &is_there);
-        let candidates = index.nodes.iter().filter_map(|(name, entry)| {
-            let (room, toll) =
-                (rooms.get(name.as_str()).unwrap_or(&entry.room), tolls.get(name.as_str()).copied().unwrap_or(0));
+        let candidate = |(name, entry): (&Arc<str>, &'a NodeEntry)| {
+            let (room, toll) = (rooms.get(&**name).unwrap_or(&entry.room), tolls.get(&**name).copied().unwrap_or(0));
             Some(Candidate { node: entry.node()?, room, toll })
-        });
-        let candidates: Vec<_> = candidates.collect();
+        };
+        let candidates: Vec<_> = match only {
+            Some(names) => {
+                names.iter().filter_map(|name| index.nodes.get_key_value(name)).filter_map(candidate).collect()
+            }
+            None => index.nodes.iter().filter_map(candidate).collect(),
+        };
 
         let identity = |(key, pod): Pod<'a>| Identity {
             namespace: &key.namespace,
@@ -198,6 +289,8 @@ impl<'a> Problem<'a> {
             placement: self.spec.placement,
             min_resources: self.min_resources.clone(),
             tallies,
+            mix: &index.mix,
+            itemize: self.itemize,
         };
         planner::plan(&gang, &candidates)
     }
@@ -223,7 +316,7 @@ impl<'a> Problem<'a> {
             return rooms;
         }
         for (node, limits) in &storage.limits {
-            let Some(entry) = index.nodes.get(&node.name) else { continue };
+            let Some(entry) = index.nodes.get(node.name.as_str()) else { continue };
             let room = rooms.entry(&node.name).or_insert_with(|| entry.room.clone());
             room.attached = limits.iter().map(|(driver, limit)| (driver.clone(), (*limit, BTreeSet::new()))).collect();
         }

@@ -1,4 +1,4 @@
-//! Tells each waiting pod why, in its `PodScheduled` condition.
+//! Tells each waiting pod why, in its `PodScheduled` condition, and its gang in an Event.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,9 +10,11 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::json;
 
-use crate::api::condition::Cause;
+use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
+use crate::api::pod_group::PodGroup;
 use crate::client::call;
+use crate::client::events::{Notice, Subject};
 use crate::cluster::Cluster;
 use crate::cluster::gang::GangId;
 use crate::cluster::index::Index;
@@ -33,6 +35,10 @@ pub async fn run(client: Client, cluster: Arc<Cluster>) {
         gangs.sort();
         gangs.dedup();
         for id in gangs {
+            cluster.yield_to_bindings().await;
+            if let Some(notice) = cluster.update(|index| news(index, &id)) {
+                cluster.announce(notice);
+            }
             for (key, report, cause) in cluster.read(|index| outdated(index, &id)) {
                 // A conflict means that the pod changed, and that change asks for a new report.
                 if let Err(error) = write(&client, &key, &report, &cause).await
@@ -48,12 +54,27 @@ pub async fn run(client: Client, cluster: Arc<Cluster>) {
     }
 }
 
+/// An Event on the PodGroup, or on a pod that has none, when it waits for a new reason.
+fn news(index: &mut Index, id: &GangId) -> Option<Notice> {
+    let subject = match id {
+        GangId::Group(key) => Subject::new::<PodGroup>(key, &index.groups.get(key)?.uid),
+        GangId::Pod(key) => Subject::new::<Pod>(key, &index.pods.get(key)?.uid),
+    };
+    let gang = index.gangs.get_mut(id)?;
+    let before = std::mem::replace(&mut gang.announced, gang.verdict.as_ref().map(|cause| cause.reason));
+    let cause = gang.verdict.as_ref().filter(|cause| Some(cause.reason) != before)?;
+    let expected = matches!(cause.reason, Reason::WaitingForMembers | Reason::Preempting);
+    Some(
+        if expected { Subject::normal } else { Subject::warning }(subject, &cause.reason.name(), &cause.message).once(),
+    )
+}
+
 fn outdated(index: &Index, id: &GangId) -> Vec<(Key, Report, Cause)> {
     let Some(cause) = index.gangs.get(id).and_then(|gang| gang.verdict.as_ref()) else { return Vec::new() };
     let told =
         |report: &Report| report.reason == Some(cause.reason.name()) && report.message.as_ref() == Some(&cause.message);
     let waiting = index.census(id).pending.into_iter().filter_map(|(key, pod)| Some((key, pod.unbound.as_ref()?)));
-    let untold = waiting.filter(|(_, pod)| !pod.gated && !told(&pod.report));
+    let untold = waiting.filter(|(_, pod)| pod.gates.is_empty() && !told(&pod.report));
     untold.take(ROUND).map(|(key, pod)| (key.clone(), pod.report.clone(), cause.clone())).collect()
 }
 

@@ -1,24 +1,29 @@
 //! Bindings, evictions and volume choices, a bounded number at a time.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
+use futures::StreamExt;
 use futures::future::join_all;
+use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::{Binding, ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, EvictParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, Client};
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::decide::Target;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::annotation;
 use crate::api::workload;
+use crate::client::events::Subject;
 use crate::client::{self, call};
 use crate::cluster::Cluster;
+use crate::cluster::gang::GangId;
 use crate::cluster::pod::Placed;
 use crate::cluster::storage::SELECTED_NODE;
 use crate::model::volumes::Choice;
@@ -29,15 +34,40 @@ pub struct Writer {
     client: Client,
     cluster: Arc<Cluster>,
     permits: Semaphore,
+    turn: tokio::sync::Mutex<()>,
+    /// The Bindings that have not been answered.
+    backlog: Mutex<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Why {
+    Preemption,
+    RollBack,
 }
 
 impl Writer {
     pub fn new(client: Client, cluster: Arc<Cluster>) -> Self {
-        Self { client, cluster, permits: Semaphore::new(IN_FLIGHT) }
+        Self {
+            client,
+            cluster,
+            permits: Semaphore::new(IN_FLIGHT),
+            turn: tokio::sync::Mutex::default(),
+            backlog: Mutex::default(),
+        }
     }
 
     fn pods(&self, target: &Target) -> Api<Pod> {
         Api::namespaced(self.client.clone(), &target.key.namespace)
+    }
+
+    /// Other writes yield from when the Bindings fill every connection until few are left.
+    fn count_backlog(&self, more: usize, fewer: usize) {
+        let mut backlog = self.backlog.lock().unwrap_or_else(PoisonError::into_inner);
+        *backlog = *backlog + more - fewer;
+        self.cluster.binding.send_if_modified(|binding| {
+            let now = *backlog > if *binding { IN_FLIGHT / 4 } else { IN_FLIGHT };
+            std::mem::replace(binding, now) != now
+        });
     }
 
     /// Binds pods that the index has assumed. Those that fail stay assumed. With `rehearse`, none is bound
@@ -47,13 +77,19 @@ impl Writer {
             Reason::BindFailed.because(format!("cannot bind pod {}: {error}", target.key.name))
         };
         if rehearse {
-            let tries = pods
-                .iter()
-                .map(async |(target, placed)| self.post(target, placed, true).await.map_err(|e| failed(target, e)));
+            let tries = pods.iter().map(async |(target, placed)| {
+                let _permit = self.permits.acquire().await;
+                self.post(target, placed, true).await.map_err(|error| failed(target, error))
+            });
             join_all(tries).await.into_iter().collect::<Result<(), _>>()?;
         }
-        let binds = pods.iter().map(async |(target, placed)| {
-            let result = match self.post(target, placed, false).await {
+        let began = Instant::now();
+        self.count_backlog(pods.len(), 0);
+        let bind = async |(target, placed): &(Target, Placed), permit: Option<SemaphorePermit>| {
+            let posted = self.post(target, placed, false).await;
+            drop(permit);
+            self.count_backlog(0, 1);
+            let result = match posted {
                 // The reply to a Binding that took effect can be lost.
                 Err(error) if !self.is_on(target, &placed.node).await => Err(failed(target, error)),
                 _ => Ok(()),
@@ -64,8 +100,21 @@ impl Writer {
                     index.place(&target.key, &target.uid, Some(Placed { assumed: false, ..placed.clone() }));
                 });
             })
-        });
-        join_all(binds).await.into_iter().collect()
+        };
+        // A call is made only when it has its connection: so gangs are bound in their order, and a backlog takes little memory.
+        let (turn, mut calls, mut outcome) = (self.turn.lock().await, FuturesUnordered::new(), Ok(()));
+        let mut waiting = pods.iter().peekable();
+        while waiting.peek().is_some() {
+            tokio::select! {
+                Some(result) = calls.next() => outcome = outcome.and(result),
+                permit = self.permits.acquire() => calls.extend(waiting.next().map(|pod| Box::pin(bind(pod, permit.ok())))),
+            }
+        }
+        drop(turn);
+        while let Some(result) = calls.next().await {
+            outcome = outcome.and(result);
+        }
+        outcome.inspect(|()| self.cluster.metrics.bind_duration.observe(began.elapsed().as_secs_f64()))
     }
 
     async fn post(&self, target: &Target, placed: &Placed, dry_run: bool) -> Result<(), client::Error> {
@@ -83,7 +132,6 @@ impl Writer {
                 ..ObjectReference::default()
             },
         };
-        let _permit = self.permits.acquire().await;
         let params = PostParams { dry_run, ..PostParams::default() };
         call(self.pods(target).create_subresource::<_, IgnoredAny>("binding", &target.key.name, &params, &binding))
             .await
@@ -103,15 +151,26 @@ impl Writer {
         false
     }
 
-    /// With `rehearse`, none is evicted unless the API server would let them all go.
-    pub async fn evict(&self, pods: &[Target], rehearse: bool) -> Result<(), Cause> {
-        for dry_run in [true, false].into_iter().skip((!rehearse).into()) {
-            join_all(pods.iter().map(|target| self.evict_one(target, dry_run)))
+    /// A preemption evicts none unless the API server would let them all go.
+    pub async fn evict(&self, pods: &[Target], why: Why, gang: &GangId) -> Result<(), Cause> {
+        let (label, reason, note) = match why {
+            Why::Preemption => ("preemption", "Preempted", format!("evicted to make room for {gang}")),
+            Why::RollBack => ("rollback", "GangRolledBack", format!("evicted because {gang} was not whole in time")),
+        };
+        if why == Why::Preemption {
+            join_all(pods.iter().map(|target| self.evict_one(target, true)))
                 .await
                 .into_iter()
                 .collect::<Result<(), _>>()?;
+            self.cluster.metrics.preemptions.inc();
         }
-        Ok(())
+        let evict = async |target: &Target| {
+            self.evict_one(target, false).await?;
+            self.cluster.metrics.evictions.add(&[label], 1);
+            self.cluster.announce(Subject::new::<Pod>(&target.key, &target.uid).warning(reason, &note));
+            Ok(())
+        };
+        join_all(pods.iter().map(evict)).await.into_iter().collect()
     }
 
     async fn evict_one(&self, target: &Target, dry_run: bool) -> Result<(), Cause> {

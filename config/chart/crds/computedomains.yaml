@@ -1,5 +1,5 @@
 # Generated from crds/computedomains.yaml by `make generate`.
-# Generated from src/api by `make crds`.
+# Generated from src/api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -39,8 +39,16 @@ spec:
         description: A multi-node NVLink (IMEX) domain. Its nodes are those where its pods are bound.
         properties:
           spec:
-            description: When the domain's pods may start.
+            description: When the domain's pods may start, and how its daemons run.
             properties:
+              disconnectGraceSeconds:
+                description: >-
+                  How long a daemon keeps a disconnected peer's memory. Absent or -1 is for ever.
+                  A daemon reads it when it starts.
+                format: int32
+                minimum: -1.0
+                nullable: true
+                type: integer
               numNodes:
                 default: 0
                 description: >-
@@ -50,13 +58,26 @@ spec:
                 maximum: 4096.0
                 minimum: 0.0
                 type: integer
+              peerMode:
+                default: HostNames
+                description: "HostNames lets nodes come and go under running daemons. Addresses is for drivers before 570.158.01: the daemons start once numNodes nodes have joined, and restart when those change."
+                enum:
+                - HostNames
+                - Addresses
+                type: string
+                x-kubernetes-validations:
+                - message: peerMode cannot be changed
+                  rule: self == oldSelf
             type: object
+            x-kubernetes-validations:
+            - message: peerMode Addresses needs numNodes
+              rule: self.peerMode != 'Addresses' || self.numNodes > 0
           status:
             description: The domain's nodes. Only the operator writes it.
             nullable: true
             properties:
               conditions:
-                description: "Ready: as status, with the cause. Degraded: a node cannot join, or its daemon is failing."
+                description: "Ready: as status, with the cause. Degraded: a node cannot join or is lost, its daemon is failing, or a link is broken."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -114,6 +135,13 @@ spec:
                       default: ""
                       description: Its NVLink clique. Empty for a node that has none, and so runs no daemon.
                       type: string
+                    idleSince:
+                      description: >-
+                        When its last pod ended. Its daemon stays up for a short time, in case a pod
+                        comes back.
+                      format: date-time
+                      nullable: true
+                      type: string
                     index:
                       description: Its place in the clique, fixed while it is a member.
                       format: int32
@@ -122,6 +150,11 @@ spec:
                       type: integer
                     ipAddress:
                       description: The address at which its peers reach its daemon.
+                      nullable: true
+                      type: string
+                    leavingSince:
+                      description: When it was told to leave. It keeps its index until its daemon has stopped.
+                      format: date-time
                       nullable: true
                       type: string
                     name:
@@ -146,14 +179,14 @@ spec:
                 type: integer
               readyNodes:
                 default: 0
-                description: How many of the nodes are ready.
+                description: How many of the nodes that have a pod are ready.
                 format: int32
                 maximum: 2147483647
                 minimum: 0.0
                 type: integer
               started:
                 default: false
-                description: True from the moment numNodes nodes were ready until the last node leaves.
+                description: True from the moment numNodes nodes were ready until the last pod ends.
                 type: boolean
               status:
                 default: NotReady

@@ -1,5 +1,5 @@
 # Generated from crds/nodedevices.yaml by `make generate`.
-# Generated from src/api by `make crds`.
+# Generated from src/api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -74,12 +74,22 @@ spec:
                     default: ""
                     description: The clique in which the index holds.
                     type: string
+                  disconnectGraceSeconds:
+                    description: The domain's disconnectGraceSeconds.
+                    format: int32
+                    nullable: true
+                    type: integer
                   domainUID:
                     description: The domain's UID.
                     type: string
                   hold:
                     default: false
-                    description: True while containers must wait for the domain's numNodes.
+                    description: >-
+                      True when containers wait for the domain's numNodes, until the annotation
+                      oarlock.dev/domain-started has its UID.
+                    type: boolean
+                  incomplete:
+                    description: True while a domain that lists addresses has fewer than numNodes members.
                     type: boolean
                   index:
                     description: This node's place in its clique.
@@ -92,6 +102,13 @@ spec:
                     type: string
                   namespace:
                     description: The domain's namespace.
+                    type: string
+                  peerMode:
+                    default: HostNames
+                    description: The domain's peerMode.
+                    enum:
+                    - HostNames
+                    - Addresses
                     type: string
                   peers:
                     default: []
@@ -171,7 +188,7 @@ spec:
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
                     onDemand:
-                      description: "Also offer an idle GPU whole. Not supported yet: a node refuses a rule that sets it."
+                      description: Also offer an idle GPU whole. Its first use decides, until it is idle again.
                       nullable: true
                       type: boolean
                     reservedMemory:
@@ -380,7 +397,7 @@ spec:
                             nullable: true
                             type: integer
                           maxPerContainer:
-                            description: The most units that one container may take.
+                            description: The most units that one container may take. Absent for a whole device.
                             format: int32
                             maximum: 2147483647
                             minimum: 0.0
@@ -400,6 +417,11 @@ spec:
                         - units
                         type: object
                       type: array
+                    onDemand:
+                      description: >-
+                        True when it is offered both whole and in shares while idle, and otherwise in
+                        the form in which it is held.
+                      type: boolean
                     product:
                       description: Its product name.
                       type: string
@@ -444,18 +466,33 @@ spec:
                     description: The domain that the node is set up for.
                     nullable: true
                     type: string
+                  held:
+                    description: >-
+                      True when the node is wanted elsewhere, and a container still holds a channel
+                      of this domain.
+                    type: boolean
                   ipAddress:
                     description: The address at which peers reach this node's daemon.
                     nullable: true
                     type: string
                   message:
-                    description: Why the daemon is failing.
+                    description: >-
+                      Why the daemon is failing. On a node that is in no domain, why its last one
+                      failed.
                     nullable: true
                     type: string
                   ready:
                     default: false
                     description: True when that domain's daemon answers, or the node needs none.
                     type: boolean
+                  unreachable:
+                    description: The indices of the peers that the daemon has no connection to.
+                    items:
+                      format: int32
+                      maximum: 2147483647
+                      minimum: 0.0
+                      type: integer
+                    type: array
                 type: object
               healthy:
                 default: ""

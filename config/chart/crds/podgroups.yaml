@@ -1,5 +1,5 @@
 # Generated from crds/podgroups.yaml by `make generate`.
-# Generated from src/api by `make crds`.
+# Generated from src/api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use oarlock_hardware::{Event, Fault, Hardware};
 use serde_json::json;
 
+use super::mebibytes;
 use crate::rig::RUNTIME;
 use crate::rig::simulated::{Simulated, SimulatedNode, scrape};
 
@@ -49,13 +50,8 @@ pub fn run(dir: &Path) -> Result<()> {
 }
 
 fn report_memory(node: &SimulatedNode, when: &str) -> Result<()> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", node.agent.as_ref().context("no agent")?.id()))?;
-    let mebibytes = |field: &str| {
-        let kibibytes =
-            status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
-        kibibytes.map(|kibibytes| kibibytes / 1024.0).context("no memory figure")
-    };
-    let (resident, private) = (mebibytes("VmRSS:")?, mebibytes("RssAnon:")?);
+    let agent = node.agent.as_ref().context("no agent")?;
+    let (resident, private) = (mebibytes(agent, "VmRSS:")?, mebibytes(agent, "RssAnon:")?);
     let share = resident / MEMORY_TARGET_MIB;
     println!(
         "\nThe agent with {GPUS} GPUs, {when}: {resident:.1} MiB resident, {private:.1} of it private ({share:.2} of the {MEMORY_TARGET_MIB} MiB target)"

@@ -1,9 +1,93 @@
 //! `make bench`.
 
 mod agent;
+mod domains;
+mod fleet;
+pub mod packing;
+mod planner;
+mod plot;
+mod queue;
+pub mod replay;
 mod throughput;
 
-pub fn run(dir: &std::path::Path) -> anyhow::Result<()> {
-    agent::run(&dir.join("agent"))?;
-    throughput::run(dir)
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::rig::built;
+use crate::rig::kube::{Kube, sum};
+use crate::rig::process::Process;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Part {
+    Agent,
+    Domains,
+    Throughput,
+    Scale,
+    Queue,
+    Planner,
+    Packing,
+}
+
+pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
+    let all = <Part as clap::ValueEnum>::value_variants();
+    all.iter().filter(|part| parts.is_empty() || parts.contains(part)).try_for_each(|part| match part {
+        Part::Agent => agent::run(&dir.join("agent")),
+        Part::Domains => domains::run(dir),
+        Part::Throughput => throughput::compare(dir, rounds),
+        Part::Scale => throughput::scale(dir),
+        Part::Queue => queue::run(&dir.join("queue")),
+        Part::Planner => planner::run(),
+        Part::Packing => packing::run(),
+    })
+}
+
+fn baselines() -> Result<PathBuf> {
+    let path = built("oarlock")?.with_file_name("examples/baselines");
+    ensure!(path.exists(), "{} is not built: run `make bench`", path.display());
+    Ok(path)
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+/// A figure of `/proc/PID/status`, such as `VmRSS:`.
+fn mebibytes(process: &Process, field: &str) -> Result<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()))?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    Ok(kibibytes.context("no memory figure")? / 1024.0)
+}
+
+fn cpu_seconds(process: &Process) -> Result<f64> {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", process.id()))?.flatten();
+    let nanos = threads.filter_map(|thread| {
+        std::fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+    });
+    Ok(nanos.sum::<f64>() / 1e9)
+}
+
+/// The API server's own counts, of the series that have these parts.
+#[derive(Clone, Copy)]
+struct Traffic {
+    writes: f64,
+    watch_bytes: f64,
+}
+
+impl Traffic {
+    fn of(kube: &Kube, parts: &[&str]) -> Result<Self> {
+        let page = kube.raw("/metrics")?;
+        let verbs = ["POST", "PUT", "PATCH", "APPLY", "DELETE"].map(|verb| format!("verb=\"{verb}\""));
+        let requests =
+            |verb: &str, more: &[&str]| sum(&page, "apiserver_request_total", &[parts, more, &[verb]].concat());
+        let writes = verbs.iter().map(|verb| requests(verb, &[]) - requests(verb, &["resource=\"leases\""])).sum();
+        Ok(Self { writes, watch_bytes: sum(&page, "apiserver_watch_events_sizes_sum", parts) })
+    }
+
+    fn since(self, earlier: Self) -> Self {
+        Self { writes: self.writes - earlier.writes, watch_bytes: self.watch_bytes - earlier.watch_bytes }
+    }
 }

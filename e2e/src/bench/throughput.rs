@@ -1,54 +1,166 @@
-//! How fast a backlog of pods is bound, by Oarlock in gangs and by kube-scheduler one at a time.
+//! How fast a backlog of pods is bound.
 
 use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::rig::kube::{Kind, in_parallel, items};
-use crate::rig::kubelet::node_object;
+use super::fleet::{self, BLOCK, GPU};
+use super::{Traffic, baselines, cpu_seconds, mebibytes, median, plot};
+use crate::rig::kube::{Kind, Kube, contains, in_parallel, items, text};
+use crate::rig::process::Process;
 use crate::rig::simulated::Simulated;
-use crate::rig::within;
 
-const NODES: u32 = 1000;
-const PODS: u32 = 5000;
-const GANG: u32 = 8;
+const PATIENCE: Duration = Duration::from_mins(20);
 
-pub fn run(dir: &Path) -> Result<()> {
-    println!("\nBinding {PODS} waiting one-GPU pods to {NODES} nodes, from the scheduler's start to the last Binding");
-    let (theirs, ours) = (rate(&dir.join("theirs"), false)?, rate(&dir.join("ours"), true)?);
-    println!("  kube-scheduler, rate limit lifted, no gangs: {theirs:.0} pods/s");
-    println!("  Oarlock, gangs of {GANG}: {ours:.0} pods/s ({:.1} times)", ours / theirs);
+#[derive(Clone, Copy)]
+enum Binder {
+    KubeScheduler,
+    BareLoop,
+    /// With gangs of this size. Those of 1,000 require a block.
+    Oarlock(u32),
+}
+
+const BINDERS: [(&str, Binder); 4] = [
+    ("kube-scheduler, rate limit lifted", Binder::KubeScheduler),
+    ("a bare loop", Binder::BareLoop),
+    ("Oarlock, gangs of 8", Binder::Oarlock(8)),
+    ("Oarlock, gangs of 1,000", Binder::Oarlock(1000)),
+];
+
+struct Run {
+    rate: f64,
+    mebibytes: f64,
+    writes_per_pod: f64,
+    cpu_ms_per_pod: f64,
+    /// The time from the last Binding to the last status, as a part of the time to the last Binding.
+    status_lag: f64,
+}
+
+pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
+    println!(
+        "\nBinding 5,000 waiting one-GPU pods to 1,000 nodes, from the binder's start to the last Binding; medians of {rounds}"
+    );
+    let mut runs: [Vec<Run>; 4] = Default::default();
+    for round in 0..rounds {
+        for (at, (_, binder)) in BINDERS.iter().enumerate() {
+            runs[at].push(measure(&dir.join(format!("bind-{round}-{at}")), *binder, 1000, 5000)?);
+        }
+    }
+    let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
+    let (rates, memory) = (of(|run| run.rate), of(|run| run.mebibytes));
+    for (at, (name, _)) in BINDERS.iter().enumerate() {
+        let all: Vec<_> = runs[at].iter().map(|run| format!("{:.0}", run.rate)).collect();
+        println!(
+            "  {name}: {:.0} pods/s ({}), {:.2} of kube-scheduler and {:.2} of the loop; {:.0} MiB, {:.2} of kube-scheduler; \
+             {:.2} writes and {:.2} ms of CPU a pod; statuses {:.2} as long again",
+            rates[at],
+            all.join(" "),
+            rates[at] / rates[0],
+            rates[at] / rates[1],
+            memory[at],
+            memory[at] / memory[0],
+            of(|run| run.writes_per_pod)[at],
+            of(|run| run.cpu_ms_per_pod)[at],
+            of(|run| run.status_lag)[at],
+        );
+    }
+    plot::write(&BINDERS.map(|(name, _)| name), &[("pods a second", &rates), ("peak memory, MiB", &memory)])
+}
+
+pub fn scale(dir: &Path) -> Result<()> {
+    println!("\nOarlock with gangs of 8, at two sizes");
+    let small = measure(&dir.join("small"), Binder::Oarlock(8), 1000, 5000)?;
+    println!("  1,000 nodes, 5,000 pods: {:.0} pods/s, {:.0} MiB", small.rate, small.mebibytes);
+    let large = measure(&dir.join("large"), Binder::Oarlock(8), 5000, 50_000)?;
+    println!(
+        "  5,000 nodes, 50,000 pods: {:.0} pods/s ({:.2} of that), {:.0} MiB ({:.1} times); statuses {:.2} as long again",
+        large.rate,
+        large.rate / small.rate,
+        large.mebibytes,
+        large.mebibytes / small.mebibytes,
+        large.status_lag,
+    );
     Ok(())
 }
 
 /// On a fresh control plane.
-fn rate(dir: &Path, oarlock: bool) -> Result<f64> {
+fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
     let mut cluster = Simulated::start(dir)?;
     cluster.control.scheduler = None;
-    let kube = cluster.control.kube.clone();
-    in_parallel(&(0..NODES).collect::<Vec<_>>(), |number| {
-        let mut node = node_object(&format!("n{number}"), &json!({}));
-        node["status"]["allocatable"]["nvidia.com/gpu"] = json!("8");
-        kube.create(Kind::Node, &node)
-    })?;
-    in_parallel(&(0..PODS).collect::<Vec<_>>(), |number| {
-        let (labels, annotations) = (
-            json!({"oarlock.dev/pod-group": format!("g{}", number / GANG)}),
-            json!({"oarlock.dev/min-member": GANG.to_string()}),
+    let (kube, size) = (cluster.control.kube.clone(), if let Binder::Oarlock(size) = binder { size } else { 8 });
+    // A node has eight GPUs, or as many more as it takes to hold the pods.
+    fleet::create_nodes(&kube, nodes, pods.div_ceil(nodes).max(8))?;
+    in_parallel(&(0..pods).collect::<Vec<_>>(), |number| {
+        let mut pod = fleet::member(
+            &format!("p{number:05}"),
+            &format!("g{:05}", number / size),
+            size,
+            (size == 1000).then_some(BLOCK),
+            &json!({GPU: 1}),
         );
-        let container = json!({"name": "c", "image": "none", "resources": {"limits": {"nvidia.com/gpu": 1}}});
-        let spec =
-            json!({"schedulerName": if oarlock { "oarlock" } else { "default-scheduler" }, "containers": [container]});
-        kube.create(Kind::Pod, &json!({"metadata": {"name": format!("p{number}"), "labels": labels, "annotations": annotations}, "spec": spec}))
+        if matches!(binder, Binder::KubeScheduler) {
+            pod["spec"]["schedulerName"] = json!("default-scheduler");
+        }
+        kube.create(Kind::Pod, &pod)
     })?;
+
+    let before = Traffic::of(&kube, &[])?;
     let start = Instant::now();
-    let _operator =
-        if oarlock { Some(cluster.operator()?) } else { cluster.control.start_scheduler().map(|()| None)? };
-    within(Duration::from_mins(10), "the last Binding", || {
-        let waiting: Value = serde_json::from_str(&kube.raw("/api/v1/pods?fieldSelector=spec.nodeName%3D&limit=1")?)?;
-        ensure!(items(&waiting["items"]).is_empty(), "some pods still wait");
-        Ok(f64::from(PODS) / start.elapsed().as_secs_f64())
-    })
+    let process = match binder {
+        Binder::KubeScheduler => {
+            cluster.control.start_scheduler().map(|()| cluster.control.scheduler.take())?.context("no scheduler")?
+        }
+        Binder::BareLoop => Process::start(
+            Command::new(baselines()?).args(["bind", &nodes.to_string()]).env("KUBECONFIG", &kube.kubeconfig),
+            &dir.join("loop.log"),
+        )?,
+        Binder::Oarlock(_) => cluster.operator()?.process,
+    };
+    // Each look makes the API server walk the pods, so there are about a hundred, whatever the size.
+    let look = || Ok(serde_json::from_str::<Value>(&kube.raw("/api/v1/pods?fieldSelector=spec.nodeName%3D&limit=1")?)?);
+    poll(Duration::from_micros(12 * u64::from(pods)), || look().map(|waiting| items(&waiting["items"]).is_empty()))?;
+    let bound = start.elapsed();
+    if matches!(binder, Binder::Oarlock(_)) {
+        await_statuses(&kube, pods / size, size)?;
+    }
+    let (status_lag, pods) = (start.elapsed().div_duration_f64(bound) - 1.0, f64::from(pods));
+    let run = Run {
+        rate: pods / bound.as_secs_f64(),
+        mebibytes: mebibytes(&process, "VmHWM:")?,
+        writes_per_pod: Traffic::of(&kube, &[])?.since(before).writes / pods,
+        cpu_ms_per_pod: cpu_seconds(&process)? * 1000.0 / pods,
+        status_lag,
+    };
+    drop((process, cluster));
+    std::fs::remove_dir_all(dir.join("etcd"))?;
+    Ok(run)
+}
+
+fn poll(pause: Duration, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    let start = Instant::now();
+    while !holds()? {
+        ensure!(start.elapsed() < PATIENCE, "it did not finish in {PATIENCE:?}");
+        std::thread::sleep(pause);
+    }
+    Ok(())
+}
+
+/// Listing every group would slow their writes, so between lists this looks at one, or at how many there are.
+fn await_statuses(kube: &Kube, groups: u32, size: u32) -> Result<()> {
+    let (whole, pause) = (
+        json!({"status": {"scheduled": size, "conditions": [{"type": "Scheduled", "status": "True"}]}}),
+        Duration::from_millis(40),
+    );
+    poll(pause, || {
+        let page: Value = serde_json::from_str(&kube.raw("/apis/oarlock.dev/v1alpha1/podgroups?limit=1")?)?;
+        Ok(page["metadata"]["remainingItemCount"].as_u64().unwrap_or(0) + 1 >= groups.into()
+            && !items(&page["items"]).is_empty())
+    })?;
+    while let Some(late) = kube.list(Kind::Gang)?.iter().rfind(|group| !contains(group, &whole)) {
+        poll(pause, || Ok(contains(&kube.get(Kind::Gang, text(&late["metadata"]["name"]))?, &whole)))?;
+    }
+    Ok(())
 }

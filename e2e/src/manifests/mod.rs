@@ -11,13 +11,16 @@ mod validators;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use libtest_mimic::{Arguments, Trial};
 
 pub use self::bundle::{as_olm_would, csv, examples};
-pub use self::generated::generate;
+
 pub use self::monitoring::expressions;
+use crate::rig::tools;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+#[derive(Clone)]
 pub struct Programs {
     pub kubectl: PathBuf,
     pub helm: PathBuf,
@@ -26,7 +29,7 @@ pub struct Programs {
 
 type Check = fn(&Programs) -> Result<()>;
 
-pub const CHECKS: &[(&str, Check)] = &[
+const CHECKS: &[(&str, Check)] = &[
     ("generated_files_are_current", generated::are_current),
     ("every_install_has_the_crates_version", versions_agree),
     ("the_chart_installs_what_kustomize_does", chart::equals_kustomize),
@@ -41,6 +44,19 @@ pub const CHECKS: &[(&str, Check)] = &[
     ("the_alert_rules_pass_their_tests", monitoring::rules_pass),
     ("every_alert_is_tested_both_ways_and_documented", monitoring::alerts_are_covered),
 ];
+
+pub fn run(write: bool) -> Result<bool> {
+    let programs =
+        Programs { kubectl: tools::KUBECTL.main()?, helm: tools::HELM.main()?, promtool: tools::PROMTOOL.main()? };
+    if write {
+        return generated::generate(&programs).map(|()| true);
+    }
+    let trial = |&(name, check): &(&str, Check)| {
+        let programs = programs.clone();
+        Trial::test(name, move || Ok(check(&programs).map_err(|error| format!("{error:#}"))?))
+    };
+    Ok(!libtest_mimic::run(&Arguments::default(), CHECKS.iter().map(trial).collect()).has_failed())
+}
 
 fn versions_agree(programs: &Programs) -> Result<()> {
     let chart = objects::read_one("config/chart/Chart.yaml")?;

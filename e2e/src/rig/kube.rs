@@ -8,7 +8,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde_json::{Value, json};
 
-use super::process::run_with;
+use super::process::{Outcome, outcome, run_with};
 use super::{RUNTIME, tools, until};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -188,6 +188,12 @@ impl Kube {
             command.args(["--namespace", &self.namespace]);
         }
         run_with(command.args(args), input)
+    }
+
+    /// Runs `oarlock` as a person would, with these words as its arguments.
+    pub fn oarlock(&self, words: &str, input: &str) -> Result<Outcome> {
+        let mut command = Command::new(super::built("oarlock")?);
+        outcome(command.args(words.split_whitespace()).env("KUBECONFIG", &self.kubeconfig), input)
     }
 
     pub fn apply(&self, manifest: &str) -> Result<()> {

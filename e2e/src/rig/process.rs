@@ -62,11 +62,37 @@ pub fn run(command: &mut Command) -> Result<String> {
 }
 
 pub fn run_with(command: &mut Command, input: &str) -> Result<String> {
+    let Outcome { code, stdout, stderr } = outcome(command, input)?;
+    ensure!(code == Some(0), "{command:?} ended with {code:?}:\n{stdout}{stderr}");
+    Ok(stdout)
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn outcome(command: &mut Command, input: &str) -> Result<Outcome> {
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
     _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
-    let output = child.wait_with_output()?;
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    ensure!(output.status.success(), "{command:?} ended with {}:\n{stdout}{stderr}", output.status);
-    Ok(stdout.into())
+    let (output, text) = (child.wait_with_output()?, |bytes: &[u8]| String::from_utf8_lossy(bytes).into());
+    Ok(Outcome { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) })
+}
+
+impl Outcome {
+    /// Fails unless it ended with this code and printed all these parts.
+    pub fn expect(self, code: i32, parts: &[&str]) -> Result<Self> {
+        let printed = |part: &&str| self.stdout.contains(part) || self.stderr.contains(part);
+        ensure!(
+            self.code == Some(code) && parts.iter().all(printed),
+            "expected {code} and {parts:?}, and got {:?}:\n{}{}",
+            self.code,
+            self.stdout,
+            self.stderr
+        );
+        Ok(self)
+    }
 }

@@ -114,6 +114,30 @@ pub const BUSYBOX: Package = Package {
     release: None,
 };
 
+pub const HELM: Package = Package {
+    name: "kubernetes-helm",
+    version: "4.2.0",
+    programs: &["helm"],
+    installed: Some(("version --short", (4, 0))),
+    conda: true,
+    debian: None,
+    release: Some(("https://get.helm.sh/helm-v{v}-linux-{arch}.tar.gz", "helm-v{v}-linux-{arch}.tar.gz.sha256sum")),
+};
+pub const PROMETHEUS: Package = Package {
+    name: "prometheus",
+    version: "2.53.3",
+    programs: &["prometheus"],
+    installed: Some(("--version", (2, 34))),
+    conda: false,
+    debian: Some(("prometheus", "2.53.")),
+    release: Some((
+        "https://github.com/prometheus/prometheus/releases/download/v{v}/prometheus-{v}.linux-{arch}.tar.gz",
+        "sha256sums.txt",
+    )),
+};
+pub const PROMTOOL: Package =
+    Package { name: "promtool", programs: &["promtool"], debian: Some(("promtool", "2.53.")), ..PROMETHEUS };
+
 fn cache() -> Result<PathBuf> {
     let user =
         || var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(PathBuf::from(var_os("HOME")?).join(".cache")));

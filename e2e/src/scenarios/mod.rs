@@ -1,5 +1,7 @@
 //! The cluster tests. Those of one kind share a cluster, and each has a namespace of its own.
 
+mod access;
+mod cli;
 mod devices;
 pub mod differential;
 mod domain_faults;
@@ -8,8 +10,12 @@ mod fixtures;
 mod frameworks;
 mod gangs;
 mod ledger;
+mod monitoring;
 mod operator;
+mod packing;
 mod queue;
+mod real_churn;
+mod real_install;
 mod real_node;
 mod real_path;
 mod real_sharing;
@@ -58,13 +64,17 @@ pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
         devices::ALL,
         ledger::ALL,
         sharing::ALL,
+        packing::ALL,
+        cli::ALL,
+        access::ALL,
+        monitoring::ALL,
     ];
     Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 4, |_| Ok(())))
 }
 
 pub fn run_real(dir: &Path, filter: Option<String>) -> Result<bool> {
     let cluster = Real::start(dir).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
-    let all = [real_path::ALL, real_node::ALL, real_sharing::ALL];
+    let all = [real_path::ALL, real_node::ALL, real_sharing::ALL, real_churn::ALL, real_install::ALL];
     // They share two nodes, so they take turns, and each leaves the nodes empty.
     Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 1, real_path::clear))
 }

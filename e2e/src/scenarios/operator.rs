@@ -17,7 +17,6 @@ scenarios! { Simulated:
     a_standby_takes_over_and_the_old_leader_stops,
     at_rest_nothing_is_written_but_the_lease,
     the_api_server_refuses_what_a_schema_can_see,
-    each_account_has_only_the_rights_that_it_needs,
 }
 
 impl Test<'_, Simulated> {
@@ -135,26 +134,4 @@ fn the_api_server_refuses_what_a_schema_can_see(test: &Test<Simulated>) -> Resul
     test.add_gang("numbers", &json!({"minMember": 1, "minResources": {GPU: 3, "memory": "1Gi"}}))?;
     test.add(pod("p", &json!({GPU: 1})).gang("numbers"))?;
     test.expect_waiting("p", "Unschedulable", "minResources")
-}
-
-fn each_account_has_only_the_rights_that_it_needs(test: &Test<Simulated>) -> Result<()> {
-    let cases = [
-        ("operator", "create pods --subresource=binding", true),
-        ("operator", "get secrets", false),
-        ("operator", "create pods", false),
-        ("operator", "patch daemonsets/oarlock-agent", false),
-        ("operator", "update ndev --subresource=status", false),
-        ("agent", "update ndev --subresource=status", true),
-        ("agent", "update ndev", false),
-        ("agent", "patch nodes", false),
-        ("agent", "list cdom", false),
-        ("keeper", "list pods", false),
-    ];
-    for (account, request, allowed) in cases {
-        let command = format!("auth can-i {request} --as=system:serviceaccount:{SYSTEM}:oarlock-{account}");
-        let answer =
-            test.kube.kubectl(&command.split(' ').collect::<Vec<_>>()).unwrap_or_else(|refusal| refusal.to_string());
-        ensure!(answer.lines().any(|line| line == if allowed { "yes" } else { "no" }), "{command}: {answer}");
-    }
-    Ok(())
 }

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::fixtures::{CHANNEL, GPU, IMEX_DAEMON, MPS_DAEMON, Pod, REPORT, SHARED, STAY, pod, same};
 use super::{Test, scenarios};
-use crate::rig::kube::{Kind, condition, items, text};
-use crate::rig::real::{Real, RealNode, SYSTEM};
+use crate::rig::kube::{Kind, condition, text};
+use crate::rig::real::{Real, RealNode};
 use crate::rig::{source, throughout, until};
 
 scenarios! { Real:
@@ -18,7 +18,6 @@ scenarios! { Real:
     a_gang_that_does_not_fit_holds_nothing_and_starts_when_room_appears,
     two_pods_share_a_gpu_under_the_limits_of_its_daemon,
     a_pod_from_another_namespace_never_gets_a_channel,
-    deleting_it_all_leaves_nothing_behind,
 }
 
 /// Asks the daemon for its own limits and attaches as a CUDA process would.
@@ -37,7 +36,7 @@ impl Test<'_, Real> {
     }
 }
 
-fn expect_untouched(node: &RealNode) -> Result<()> {
+pub fn expect_untouched(node: &RealNode) -> Result<()> {
     until(&format!("{} to be as it was", node.name()), || {
         same([node.pids(MPS_DAEMON)?, node.pids(IMEX_DAEMON)?].concat().len(), 0)?;
         same(node.machine.hardware.gpus.iter().map(|gpu| node.machine.sim.compute_mode(&gpu.uuid)).max(), Some(0))?;
@@ -57,7 +56,7 @@ pub fn clear(test: &Test<Real>) -> Result<()> {
     Ok(())
 }
 
-fn train_job() -> Result<Value> {
+pub fn train_job() -> Result<Value> {
     Ok(serde_saphyr::from_str(&std::fs::read_to_string(source("e2e/assets/train.yaml"))?)?)
 }
 
@@ -197,48 +196,4 @@ fn a_pod_from_another_namespace_never_gets_a_channel(test: &Test<Real>) -> Resul
     })();
     other.kube.kubectl(&["delete", "pods,cdom", "--all"])?;
     refused.map(drop)
-}
-
-fn deleting_it_all_leaves_nothing_behind(test: &Test<Real>) -> Result<()> {
-    let (kube, nodes) = (test.cluster.kube(), &test.cluster.nodes);
-    test.share(&json!({}), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 2}]))?;
-    for node in nodes {
-        test.add(
-            &pod(node.name(), &json!({SHARED: 1, CHANNEL: 1}))
-                .on(node.name())
-                .gang("pair")
-                .annotation("oarlock.dev/min-member", "2"),
-        )?;
-    }
-    for node in nodes {
-        test.expect_phase(node.name(), "Running")?;
-        same((node.pids(MPS_DAEMON)?.len(), node.pids(IMEX_DAEMON)?.len()), (1, 1))?;
-        ensure!(
-            !node.shell("cat /etc/hosts")?.contains("oarlock-"),
-            "the domain's names are in the host's own /etc/hosts"
-        );
-    }
-    // The README's steps. The policy is still there, so the agents have GPUs to put back as they leave.
-    kube.kubectl(&["delete", "namespace", &test.kube.namespace, "--timeout=90s"])?;
-    kube.kubectl(&["delete", "gangs,cdom", "--all", "--all-namespaces", "--timeout=90s"])?;
-    kube.kubectl(&["label", "nodes", "--all", "oarlock.dev/agent-"])?;
-    kube.kubectl(&["wait", "--for=delete", "ndev", "--all", "--timeout=90s"])?;
-    kube.kubectl(&["delete", "-k", &source("config/default").display().to_string(), "--timeout=120s"])?;
-    kube.expect_gone(Kind::Namespace, SYSTEM)?;
-    let left = kube.kubectl(&["get", "crds,clusterroles,clusterrolebindings", "-o", "name"])?;
-    ensure!(!left.contains("oarlock"), "objects are left: {left}");
-    for node in nodes {
-        expect_untouched(node)?;
-        same(node.pids("oarlock")?.len(), 0)?;
-        same(node.shell("grep -c /var/lib/oarlock/ /proc/mounts || true")?.trim(), "0")?;
-        let metadata = kube.get(Kind::Node, node.name())?["metadata"].take();
-        let marks = [&metadata["labels"], &metadata["annotations"]].map(Value::to_string).concat();
-        ensure!(
-            !["nvidia", "habana", "oarlock"].iter().any(|name| marks.contains(name)),
-            "{} is still marked: {marks}",
-            node.name()
-        );
-    }
-    test.cluster.install()?;
-    same(items(&kube.get(Kind::Devices, "node-1")?["status"]["devices"]).len(), 4)
 }

@@ -12,7 +12,7 @@ use anyhow::anyhow;
 use tokio::time::timeout;
 
 use self::daemon::DaemonWatch;
-use self::imex::Files;
+pub use self::imex::Files;
 use super::Agent;
 use super::devices::{Clique, node_clique};
 use super::kubelet::pod_resources;

@@ -112,7 +112,8 @@ impl DevicePlugin for Plugin {
             let size =
                 size.ok_or_else(|| self.refuse(format!("a request needs a size of at least 1, not {}", wish.size)))?;
             let shared = wish.available.first().is_some_and(|id| crate::agent::ledger::device_of(id) != id);
-            let holder = if shared { self.identify(size).await } else { None };
+            let on_demand = wish.available.iter().any(|id| self.agent.state.borrow().is_on_demand(id));
+            let holder = if shared || on_demand { self.identify(size).await } else { None };
             let wish = Wish { resource: &self.resource, available: &wish.available, must: &wish.must_include, size };
             containers.push(IdList { ids: self.agent.state.borrow().prefer(&wish, holder.as_ref()) });
         }

@@ -51,7 +51,7 @@ pub async fn run(agent: Arc<Agent>) {
 
 fn is_warm(state: &State) -> bool {
     let probed = |gpu: &str| state.activity.get(gpu).is_some_and(|activity| activity.daemon != Readiness::Starting);
-    let mut daemons = state.devices.iter().filter(|gpu| state.split(&gpu.id).is_some_and(|split| split.mps.is_some()));
+    let mut daemons = state.devices.iter().filter(|gpu| state.due_daemon(&gpu.id).is_some());
     state.ledger_synced && state.pods_synced && daemons.all(|gpu| probed(&gpu.id))
 }
 

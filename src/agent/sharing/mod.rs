@@ -39,6 +39,18 @@ enum Work {
     Change(Option<Split>),
     /// The node is leaving with this GPU in use, and no one will be here to do it later.
     RestoreMode,
+    /// An on-demand GPU has lost its last share.
+    Rest,
+}
+
+fn needs_rest(state: &State, gpu: &str) -> bool {
+    let touched = state.gpus.get(gpu).is_some_and(|record| record.touched);
+    let stirred = state.activity.get(gpu).is_some_and(|activity| activity.daemon != Readiness::Starting);
+    state.is_on_demand(gpu)
+        && state.due_daemon(gpu).is_none()
+        && (touched || stirred)
+        && state.ledger_synced
+        && state.pods_synced
 }
 
 fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
@@ -49,6 +61,9 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     }
     let leftovers = state.has_leftovers(gpu);
     let failed = state.activity.get(gpu).and_then(|activity| activity.failure.as_ref());
+    if needs_rest(state, gpu) && may_retry {
+        return Some(Work::Rest);
+    }
     let wanted = state.pending_split(gpu).or_else(|| leftovers.then(|| state.split(gpu).cloned()))?;
     // Each try takes the GPU off offer, so none is repeated under a pod that is about to be admitted.
     let admitting = || state.pods.values().any(|pod| pod.stage == Stage::Bound && !pod.claims.is_empty());
@@ -57,9 +72,11 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     }
     // Holders that fit the new split can stay: pods from an earlier plugin's time slicing, or from a daemon whose record was lost.
     let adoptable = state.split(gpu).is_none()
-        && wanted
-            .as_ref()
-            .is_some_and(|split| split.mps.is_some() == leftovers && state.holders_fit(device, Some(split)));
+        && wanted.as_ref().is_some_and(|split| {
+            let shares_held = state.ledger.on(gpu).any(|holding| holding.resource == split.resource);
+            let has_daemon = split.mps.is_some() && (!split.on_demand || shares_held);
+            has_daemon == leftovers && state.holders_fit(device, Some(split))
+        });
     let free_to_act = state.ledger_synced
         && state.pods_synced
         && state.spec.is_some()
@@ -92,19 +109,23 @@ async fn tend(gpu: Gpu) {
     }
     let (mut retry_at, mut backoff, mut probe) = (Instant::now(), FIRST_RETRY, Probe::default());
     loop {
-        let limits = agent.state.borrow().split(id).and_then(Split::daemon_limits);
+        let limits = agent.state.borrow().due_daemon(id);
         if let Some(limits) = limits.filter(|_| agent.state.borrow().mode != Mode::Leaving) {
             let health = probe.check(&gpu, limits).await;
             set_activity(&gpu, |activity| activity.daemon = health);
         }
         let may_retry = Instant::now() >= retry_at;
         let pause = if limits.is_some() || !may_retry { WATCH } else { LONGEST_RETRY };
-        let Ok(work) = timeout(pause, agent.next(|state| next_work(state, id, may_retry))).await else { continue };
+        let news = agent.next(|state| {
+            next_work(state, id, may_retry).map(Some).or((state.due_daemon(id) != limits).then_some(None))
+        });
+        let Ok(Some(work)) = timeout(pause, news).await else { continue };
         let succeeded = match work {
             Work::RestoreMode => {
                 gpu.restore_mode().await.inspect_err(|error| tracing::error!("{id}: {error:#}")).is_ok()
             }
             Work::Change(wanted) => change(&gpu, wanted).await,
+            Work::Rest => rest(&gpu).await,
         };
         probe = Probe::default();
         retry_at = Instant::now() + if succeeded { Duration::ZERO } else { backoff };
@@ -119,6 +140,25 @@ fn set_activity(gpu: &Gpu, edit: impl FnOnce(&mut GpuActivity)) {
         edit(activity);
         *activity != before
     });
+}
+
+/// The GPU stays on offer both ways meanwhile. Whoever takes it waits in PreStartContainer.
+async fn rest(gpu: &Gpu) -> bool {
+    // In one step with the decision, so that no container is admitted to a daemon that is about to stop.
+    let due = gpu.agent.update(|state| {
+        let due = needs_rest(state, &gpu.id);
+        if let Some(activity) =
+            state.activity.get_mut(&gpu.id).filter(|activity| due && activity.daemon == Readiness::Ready)
+        {
+            activity.daemon = Readiness::Starting;
+        }
+        due
+    });
+    let stopped = if due { gpu.stop_mps().await } else { return true };
+    let daemon =
+        stopped.as_ref().map_or_else(|error| Readiness::Failing(format!("{error:#}")), |()| Readiness::Starting);
+    set_activity(gpu, |activity| activity.daemon = daemon);
+    stopped.is_ok()
 }
 
 /// Ends in the new split or in the old one. False when it ends in the old one.
@@ -154,7 +194,10 @@ async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
         agent.save()
     };
     let (mut failure, mut daemon) = (None, Readiness::Ready);
-    if let Err(error) = gpu.converge(wanted.as_ref()).await.and_then(|()| commit(&wanted)) {
+    // A daemon that is adopted for an on-demand GPU has clients, and stays.
+    let adopted = wanted.as_ref().is_some_and(|split| split.on_demand) && agent.state.borrow().ledger.is_held(id);
+    let converged = if adopted { Ok(()) } else { gpu.converge(wanted.as_ref()).await };
+    if let Err(error) = converged.and_then(|()| commit(&wanted)) {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
         failure = Some((wanted, format!("{error:#}")));
         // A daemon that was being adopted has clients, and must be left as it is.
@@ -227,15 +270,19 @@ impl Probe {
     }
 }
 
-/// Lets a container on these shares start. One that could not reach its daemon would run with no limits.
+/// Lets a container on these IDs start. A sharer that could not reach its daemon would run with no limits, and the
+/// holder of a whole GPU could not use it past one.
 pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> {
     let gpu = ids.first().map(|id| device_of(id)).context("the request names no unit")?;
-    let limits = {
-        let state = agent.state.borrow();
-        let whole = ids.contains(gpu) && state.device(gpu).is_some();
-        anyhow::ensure!(whole || state.split(gpu).is_some(), "{gpu} is not shared by Oarlock on this node");
-        state.split(gpu).and_then(Split::daemon_limits)
-    };
+    if ids.contains(gpu) {
+        let lingering =
+            |state: &State| ids.iter().find(|id| state.gpus.get(*id).is_some_and(|record| record.touched)).cloned();
+        _ = timeout(ADMIT_DEADLINE, agent.until(|state| lingering(state).is_none())).await;
+        return lingering(&agent.state.borrow())
+            .map_or(Ok(()), |gpu| Err(anyhow::anyhow!("waiting for the MPS daemon of {gpu} to stop")));
+    }
+    let limits = agent.state.borrow().split(gpu).map(Split::daemon_limits);
+    let limits = limits.with_context(|| format!("{gpu} is not shared by Oarlock on this node"))?;
     let Some(limits) = limits else { return Ok(()) };
     let health = |state: &State| state.activity.get(gpu).map(|activity| activity.daemon.clone()).unwrap_or_default();
     let up = async {

@@ -33,7 +33,7 @@ impl Gpu {
     }
 
     pub async fn converge(&self, split: Option<&Split>) -> anyhow::Result<()> {
-        match split.and_then(Split::daemon_limits) {
+        match split.filter(|split| !split.on_demand).and_then(Split::daemon_limits) {
             Some(limits) => self.start_mps(limits).await,
             None => self.stop_mps().await,
         }
@@ -89,7 +89,7 @@ impl Gpu {
     }
 
     /// Tries every step, whichever fails.
-    async fn stop_mps(&self) -> anyhow::Result<()> {
+    pub async fn stop_mps(&self) -> anyhow::Result<()> {
         if !self.record().touched {
             return Ok(());
         }

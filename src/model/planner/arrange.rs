@@ -7,7 +7,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::search::Search;
-use super::{Candidate, Gang, Member};
+use super::{Candidate, Gang, Member, fit};
+use crate::model::constraints::Constraints;
+use crate::model::demand::Demand;
+use crate::model::node::Imex;
 
 use crate::api::pod_group::Placement;
 
@@ -18,11 +21,22 @@ pub struct Dislike {
     /// Untolerated `PreferNoSchedule` taints, and an IMEX daemon that failed there.
     pub warnings: u64,
     pub weight: i64,
-    /// The node's accelerators, for a member that uses none.
+    /// For a member that uses no accelerator, that the node has some.
     pub wasted: u64,
 }
 
 impl Dislike {
+    /// All but what depends on other pods.
+    pub fn of(demand: &Demand, constraints: &Constraints, Candidate { node, room, toll }: Candidate) -> Self {
+        Self {
+            toll,
+            warnings: constraints.soft_taints(node) as u64
+                + u64::from(room.imex == Imex::Failed && demand.wants_channel()),
+            weight: -constraints.liking(node),
+            wasted: (demand.accelerators() == 0 && node.allocatable.accelerators() > 0).into(),
+        }
+    }
+
     fn plus(self, other: Self, times: u64) -> Self {
         let add = |sum: u64, each: u64| sum.saturating_add(each.saturating_mul(times));
         let weight = self.weight.saturating_add(other.weight.saturating_mul(times.try_into().unwrap_or(i64::MAX)));
@@ -63,6 +77,7 @@ struct Spot {
 pub struct Arranger<'a> {
     gang: &'a Gang<'a>,
     nodes: &'a [Candidate<'a>],
+    lead: &'a Demand,
     spots: Vec<Spot>,
     levels: Vec<&'a str>,
     want: u64,
@@ -80,10 +95,7 @@ impl<'a> Arranger<'a> {
             .unwrap_or(0);
         let demand = gang.members[lead].demand;
         let spot = |node: usize| {
-            let by_resource = demand.requests.iter().map(|(name, each)| nodes[node].room.free.get(name) / each);
-            let alone = !demand.ports.is_empty();
-            let capacity =
-                search.check(lead, node).ok().map_or(0, |_| if alone { 1 } else { by_resource.min().unwrap_or(1) });
+            let capacity = search.check(lead, node).ok().map_or(0, |_| fit::capacity(demand, nodes[node].room));
             Spot { capacity, dislike: if capacity > 0 { search.dislike(lead, node) } else { Dislike::default() } }
         };
         let bound = gang.members.iter().filter(|member| !member.exempt);
@@ -107,7 +119,7 @@ impl<'a> Arranger<'a> {
             }
             want = want.saturating_mul(gang.cover as u64);
         }
-        Self { gang, nodes, spots, levels, want }
+        Self { gang, nodes, lead: demand, spots, levels, want }
     }
 
     pub fn arrange(&self, inside: &[usize]) -> Arrangement {
@@ -194,7 +206,8 @@ impl<'a> Arranger<'a> {
         all
     }
 
-    /// Among the nodes that are liked best: the largest, until one can hold all the rest; then the tightest such.
+    /// Among the nodes that are liked best: the largest, until one can hold all the rest; then the one of those
+    /// where the rest waste least.
     fn by_node(&self, inside: &[usize], want: u64) -> Arrangement {
         let mut order = inside.to_vec();
         order.sort_by_key(|&node| {
@@ -212,8 +225,16 @@ impl<'a> Arranger<'a> {
                         && self.spots[order[other]].capacity >= merit.unseated
                 };
                 let tightness = |&other: &usize| {
-                    let room = self.nodes[order[other]].room;
-                    (self.spots[order[other]].capacity, room.free.accelerators(), room.free.get("cpu"))
+                    let Candidate { node, room, .. } = self.nodes[order[other]];
+                    (
+                        self.gang.mix.fit(
+                            self.lead,
+                            merit.unseated.div_ceil(self.gang.cover.max(1) as u64),
+                            node,
+                            room,
+                        ),
+                        order[other],
+                    )
                 };
                 let tightest = (at..order.len()).take_while(holds_rest).min_by_key(tightness).unwrap_or(at);
                 order[at..=tightest].rotate_right(1);

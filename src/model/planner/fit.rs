@@ -1,12 +1,13 @@
 //! Whether one member fits on one node.
 
-use super::Member;
 use crate::api::key::Key;
+use crate::api::names::resource;
 use crate::api::workload::GpuNote;
-use crate::model::constraints::CORDON_TAINT;
+use crate::model::constraints::{CORDON_TAINT, Constraints};
 use crate::model::demand::Demand;
 use crate::model::neighbours::Clash;
 use crate::model::node::{Imex, Node, Room};
+use crate::model::on_demand;
 use crate::model::shares::{self, Misfit};
 use crate::model::volumes::Obstacle;
 
@@ -32,14 +33,14 @@ pub enum Refusal<'a> {
 }
 
 /// The checks that do not depend on other pods.
-pub fn allows<'a>(member: &Member, node: &'a Node) -> Result<(), Refusal<'a>> {
-    if node.cordoned && !member.constraints.ignores_cordons() {
+pub fn allows<'a>(constraints: &Constraints, node: &'a Node) -> Result<(), Refusal<'a>> {
+    if node.cordoned && !constraints.ignores_cordons() {
         return Err(Refusal::Taint(CORDON_TAINT));
     }
-    if let Some(key) = member.constraints.untolerated(node) {
+    if let Some(key) = constraints.untolerated(node) {
         return Err(Refusal::Taint(key));
     }
-    if member.constraints.selects(node) { Ok(()) } else { Err(Refusal::Selector) }
+    if constraints.selects(node) { Ok(()) } else { Err(Refusal::Selector) }
 }
 
 /// The GPUs of the pod's shares, if the node has room for it.
@@ -55,7 +56,7 @@ pub fn room_for<'a>(
     if asks(&room.not_ready).is_some() {
         return Err(Refusal::AgentNotReady);
     }
-    let gpus = if demand.claims.is_empty() {
+    let gpus = if demand.claims.is_empty() || room.shares.is_empty() {
         Ok(GpuNote::new())
     } else {
         shares::place(&demand.claims, &mut room.shares.clone())
@@ -80,10 +81,23 @@ pub fn room_for<'a>(
     if domain.is_some() && room.imex == Imex::Failing {
         return Err(Refusal::ImexFailing);
     }
-    gpus.map_err(|(Misfit::InPieces { resource } | Misfit::OverLimit { resource, .. })| Refusal::InPieces(resource))
+    let mut gpus = gpus
+        .map_err(|(Misfit::InPieces { resource } | Misfit::OverLimit { resource, .. })| Refusal::InPieces(resource))?;
+    if let Some((wholes, count @ 1..)) = room.wholes.as_ref().zip(requests.get(resource::GPU).try_into().ok()) {
+        let free = wholes.iter().filter(|whole| gpus.values().all(|shared| *shared != whole.gpu));
+        let chosen = on_demand::choose(free.collect(), count).ok_or(Refusal::Short(resource::GPU))?;
+        gpus.insert(resource::GPU.into(), chosen.join("+"));
+    }
+    Ok(gpus)
+}
+
+/// About how many such pods a node holds that has room for one. Shares may be in more pieces than it sees.
+pub fn capacity(demand: &Demand, room: &Room) -> u64 {
+    if demand.ports.is_empty() { demand.requests.times_in(&room.free) } else { 1 }
 }
 
 pub fn take(demand: &Demand, domain: Option<&Key>, gpus: &GpuNote, room: &mut Room) {
     room.occupy(demand, domain);
-    shares::take(&demand.claims, gpus, &mut room.shares);
+    room.take_gpus(&demand.claims, gpus);
+    room.count_gpus();
 }

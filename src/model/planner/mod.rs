@@ -6,6 +6,7 @@
 mod arrange;
 mod explain;
 pub mod fit;
+pub mod ranking;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -13,11 +14,13 @@ mod tests;
 use std::collections::BTreeMap;
 
 use self::arrange::Arrangement;
+pub use self::explain::{Refused, describe};
 use self::search::Search;
 use super::constraints::Constraints;
 use super::demand::Demand;
 use super::neighbours::{Tallies, Ties};
 use super::node::{Node, Room};
+use super::packing::Mix;
 use super::resources::Resources;
 use super::volumes::{Choice, Need};
 use crate::api::key::Key;
@@ -69,6 +72,9 @@ pub struct Gang<'a> {
     pub placement: Placement,
     pub min_resources: Resources,
     pub tallies: Tallies<'a>,
+    pub mix: &'a Mix,
+    /// Whether a shortfall should list the nodes that refuse.
+    pub itemize: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,6 +92,10 @@ pub struct Plan {
     pub seats: Vec<Seat>,
     /// Why some members have no seat.
     pub shortfall: Option<String>,
+    /// How many members could be seated, even if that is too few.
+    pub fitted: usize,
+    /// Filled in on request.
+    pub refusals: Vec<Refused>,
 }
 
 /// One value of the required label, or the whole cluster when there is none.
@@ -98,7 +108,7 @@ pub fn plan<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>]) -> Plan {
     if gang.members.is_empty() {
         return Plan::default();
     }
-    let waiting = |why| Plan { seats: Vec::new(), shortfall: Some(why) };
+    let waiting = |why| Plan { shortfall: Some(why), ..Plan::default() };
     let mut search = Search::new(gang, nodes);
     let mut scopes = scopes(gang, nodes, &search);
     if scopes.is_empty() {
@@ -129,8 +139,19 @@ pub fn plan<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>]) -> Plan {
         return waiting(format!("less {} is free than minResources asks for", short_of.unwrap_or_default()));
     };
     let seats = search.replay(&seating);
-    let shortfall = search.first_unseated().map(|member| explain::shortfall(gang, nodes, &search, scope.value, member));
-    Plan { seats: if seats.len() >= gang.need { seats } else { Vec::new() }, shortfall }
+    let unseated =
+        search.first_unseated().map(|member| (member, explain::refusals(gang, nodes, &search, scope.value, member)));
+    Plan {
+        shortfall: unseated
+            .as_ref()
+            .map(|(member, refusals)| explain::shortfall(gang, nodes, seats.len(), scope.value, *member, refusals)),
+        refusals: unseated
+            .filter(|_| gang.itemize)
+            .map(|(_, refusals)| explain::itemize(nodes, &refusals))
+            .unwrap_or_default(),
+        fitted: seats.len(),
+        seats: if seats.len() >= gang.need { seats } else { Vec::new() },
+    }
 }
 
 /// In the order in which they are tried.
@@ -159,8 +180,8 @@ fn scopes<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>], search: &Search) -> Vec<
 fn lacks_minimum<'a, 'n>(gang: &'a Gang, nodes: impl Iterator<Item = Candidate<'n>>) -> Option<&'a str> {
     gang.min_resources.iter().next()?;
     let mut free = Resources::default();
-    for candidate in
-        nodes.filter(|candidate| gang.members.iter().any(|member| fit::allows(member, candidate.node).is_ok()))
+    for candidate in nodes
+        .filter(|candidate| gang.members.iter().any(|member| fit::allows(member.constraints, candidate.node).is_ok()))
     {
         free.add(&candidate.room.free);
     }

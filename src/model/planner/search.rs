@@ -10,7 +10,7 @@ use crate::api::key::Key;
 use crate::api::pod_group::Placement;
 use crate::api::workload::GpuNote;
 use crate::model::neighbours::Tallies;
-use crate::model::node::{Imex, Room};
+use crate::model::node::Room;
 use crate::model::resources::Resources;
 use crate::model::volumes::{self, Choice, Taken};
 
@@ -96,7 +96,7 @@ impl<'g, 'a> Search<'g, 'a> {
     /// Whether the member can be seated there next.
     pub fn check(&self, member: usize, index: usize) -> Result<(GpuNote, Vec<Choice>), Refusal<'a>> {
         let (member, node, (room, _)) = (&self.gang.members[member], self.nodes[index].node, self.room(index));
-        fit::allows(member, node)?;
+        fit::allows(member.constraints, node)?;
         let gpus = fit::room_for(member.demand, member.domain, node, room)?;
         if self.spare == 0 && member.doubles(room) {
             return Err(Refusal::Covered);
@@ -113,14 +113,12 @@ impl<'g, 'a> Search<'g, 'a> {
     }
 
     pub fn dislike(&self, member: usize, index: usize) -> Dislike {
-        let (member, Candidate { node, room, toll }) = (&self.gang.members[member], self.nodes[index]);
-        Dislike {
-            toll,
-            warnings: member.constraints.soft_taints(node) as u64
-                + u64::from(member.domain.is_some() && room.imex == Imex::Failed),
-            weight: -(member.constraints.liking(node) + self.tallies.liking(&member.ties, node)),
-            wasted: if member.demand.accelerators() == 0 { room.free.accelerators() } else { 0 },
-        }
+        let (member, candidate) = (&self.gang.members[member], self.nodes[index]);
+        let mut dislike = Dislike::of(member.demand, member.constraints, candidate);
+        dislike.weight -= self.tallies.liking(&member.ties, candidate.node);
+        // No arrangement orders the nodes for it, so this steers it to where it is least in the way.
+        dislike.wasted += if member.exempt { candidate.room.free.accelerators() } else { 0 };
+        dislike
     }
 
     fn push(&mut self, index: usize, node: usize) -> bool {
@@ -287,7 +285,7 @@ impl<'g, 'a> Search<'g, 'a> {
             reach(member)
                 .iter()
                 .copied()
-                .filter(|&node| fit::allows(&members[member], self.nodes[node].node).is_ok())
+                .filter(|&node| fit::allows(members[member].constraints, self.nodes[node].node).is_ok())
                 .collect()
         };
         let options: Vec<Vec<usize>> = (0..members.len()).map(allowed).collect();

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::api::names::resource::GPU;
+use crate::api::names::resource::{CHANNEL, GPU};
 use crate::api::workload::parse_pairs;
 use crate::model::neighbours::{Identity, Newcomer, Term};
 use crate::model::node::Imex;
@@ -69,6 +69,7 @@ impl Fleet {
             Member { demand, constraints, domain: Some(&domain), ties, volumes: Vec::new(), exempt: false, segment }
         });
         let (need, segments, min_resources) = (pods.len(), vec![None; pods.len()], Resources::default());
+        let mix = Mix::default();
         let mut gang = Gang {
             members: members.collect(),
             need,
@@ -80,6 +81,8 @@ impl Fleet {
             placement: Placement::Pack,
             min_resources,
             tallies,
+            mix: &mix,
+            itemize: false,
         };
         adjust(&mut gang, &nodes);
         let mut plan =
@@ -304,6 +307,14 @@ fn a_gang_covers_num_nodes_evenly_within_one_clique_that_has_as_many() {
 fn a_failing_daemon_rules_its_node_out_and_a_failed_one_puts_it_last() {
     let mut fleet = fleet(&[("", 1), ("", 1), ("", 8)]);
     (fleet.0[0].1.imex, fleet.0[1].1.imex) = (Imex::Failing, Imex::Failed);
+    let pods = |sizes: &[u64]| {
+        let mut pods = pods(sizes);
+        for pod in &mut pods {
+            pod["spec"]["containers"][0]["resources"]["requests"][CHANNEL] = json!(1);
+        }
+        pods
+    };
+    fleet.0.iter_mut().for_each(|(_, room)| room.free.set(CHANNEL, 9));
     assert_eq!(
         (fleet.place(&pods(&[1]), &anywhere()), fleet.place(&pods(&[8, 1]), &anywhere())),
         (vec![2], vec![2, 1])

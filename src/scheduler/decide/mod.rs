@@ -4,12 +4,14 @@
 mod tests;
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
 use super::clearing;
-use super::problem::{Absent, Problem, Tolls};
+use super::problem::{Problem, Tolls};
+use super::waiting::Hope;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::pod_group::{OnMemberLoss, PodGroupSpec, Reservation, ReservationReason};
@@ -26,6 +28,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_mins(2);
 const CALM: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, clap::Args)]
+#[group(skip)]
 pub struct Settings {
     /// The cap on a gang's scheduleTimeoutSeconds.
     #[arg(long, env = "OARLOCK_MAX_SCHEDULE_TIMEOUT_SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
@@ -84,6 +87,7 @@ pub struct Decision {
     pub wake_at: Option<Timestamp>,
     /// Another pod's arrival could help it.
     pub awaits_others: bool,
+    pub hope: Hope,
 }
 
 pub struct Moment {
@@ -161,8 +165,11 @@ pub fn decide(index: &Index, id: &GangId, moment: &Moment) -> Decision {
         return roll_back(&census);
     }
     let unsettled = !census.pending.is_empty() || census.half_started.is_some();
-    let decision =
-        placed.unwrap_or_else(|cause| Decision { verdict: unsettled.then_some(cause), ..Decision::default() });
+    let decision = placed.unwrap_or_else(|cause| Decision {
+        verdict: unsettled.then_some(cause),
+        hope: Hope::None,
+        ..Decision::default()
+    });
     Decision { wake_at: decision.wake_at.into_iter().chain(deadline).min(), ..decision }
 }
 
@@ -198,7 +205,7 @@ struct Turn<'t, 'a> {
 
 impl Turn<'_, '_> {
     fn place(&self) -> Decision {
-        let plan = self.problem.plan(&Absent::new(), &Tolls::new());
+        let plan = self.problem.plan_now();
         let verdict =
             plan.shortfall.map(|why| Reason::Unschedulable.because(why)).or_else(|| self.problem.blocked.clone());
         let awaits_others = self.problem.members.iter().any(|(_, constraints)| constraints.rules.awaits_others());
@@ -215,7 +222,30 @@ impl Turn<'_, '_> {
                 Decision { write, verdict, ..Decision::default() }
             }
         };
-        Decision { awaits_others: awaits_others || decision.awaits_others, ..decision }
+        let idle = decision.write.is_none() && decision.hold == Hold::Release && decision.verdict.is_some();
+        let hope = idle.then(|| self.hope(plan.fitted)).flatten().unwrap_or_default();
+        Decision { awaits_others: awaits_others || decision.awaits_others, hope, ..decision }
+    }
+
+    fn hope(&self, fitted: usize) -> Option<Hope> {
+        let problem = &self.problem;
+        let shapes =
+            problem.shapes().filter(|_| problem.is_plain() && !problem.is_entangled() && problem.blocked.is_none())?;
+        // Only equal members that are free of each other are sure to have been seated as well as they can be.
+        let exact = shapes.len() == 1 && self.spec.topology.as_ref().is_none_or(|topology| topology.segment.is_none());
+        Some(Hope::Seats {
+            least: shapes
+                .first()
+                .filter(|_| exact)
+                .and_then(|(pod, constraints, _)| problem.least(pod, constraints))
+                .map(Box::new),
+            shapes: shapes
+                .into_iter()
+                .map(|(pod, constraints, _)| (Arc::clone(&pod.demand), constraints.clone()))
+                .collect(),
+            lacking: if exact { problem.need.saturating_sub(fitted).max(1) as u64 } else { 1 },
+            priority: if self.moment.settings.preemption { problem.priority } else { i32::MIN },
+        })
     }
 
     fn attempt(&self) -> Option<Attempt> {

@@ -123,8 +123,6 @@ spec:
           - nodes
           verbs:
           - get
-          - list
-          - watch
         - apiGroups:
           - ""
           resources:

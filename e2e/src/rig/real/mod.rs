@@ -37,7 +37,8 @@ pub struct RealNode {
 }
 
 pub fn fetch() -> Result<()> {
-    let packages = [tools::KUBELET, tools::CONTAINERD, tools::RUNC, tools::CNI, tools::BUILDAH, tools::BUSYBOX];
+    let packages =
+        [tools::KUBELET, tools::CONTAINERD, tools::RUNC, tools::CNI, tools::BUILDAH, tools::BUSYBOX, tools::HELM];
     ip("-V").context("real nodes need iproute2")?;
     packages.iter().try_for_each(|package| package.main().map(drop))
 }

@@ -1,0 +1,68 @@
+//! Nodes and pods by the thousand, as objects with nothing behind them.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::rig::kube::{Kind, Kube, in_parallel};
+use crate::rig::kubelet::node_object;
+
+pub const GPU: &str = "nvidia.com/gpu";
+pub const SHARED: &str = "nvidia.com/gpu.shared";
+pub const BLOCK: &str = "example.com/block";
+pub const CLIQUE: &str = "nvidia.com/gpu.clique";
+
+/// Node `n<number>`, in a clique of 18 and a block of 200.
+pub fn node(number: u32, gpus: u32) -> Value {
+    let labels = json!({
+        BLOCK: format!("b{}", number / 200), CLIQUE: format!("c{}.7", number / 18), "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3",
+        "nvidia.com/gpu.count": gpus.to_string(), "nvidia.com/gpu.memory": "81559", "nvidia.com/gpu.sharing-strategy": "none",
+    });
+    let mut node = node_object(&format!("n{number}"), &labels);
+    node["status"]["allocatable"][GPU] = json!(gpus.to_string());
+    node
+}
+
+/// What the node's agent would publish. With `on_demand`, each GPU also has 100 shares.
+pub fn devices(name: &str, gpus: u64, on_demand: bool) -> Value {
+    let shares = json!({"resource": SHARED, "units": 100, "maxPerContainer": 100, "maxContainers": 48});
+    let offers: Vec<_> =
+        on_demand.then_some(shares).into_iter().chain([json!({"resource": GPU, "units": 1})]).collect();
+    let gpu = |index| {
+        json!({
+            "id": format!("GPU-{name:0>8}-0000-4000-8000-{index:012}"), "index": index, "vendor": "nvidia", "product": "NVIDIA H100 80GB HBM3",
+            "memoryMiB": 81559, "numaNode": index / 4, "health": "Healthy", "strategy": if on_demand { "MPS" } else { "Exclusive" },
+            "onDemand": on_demand, "offers": offers,
+        })
+    };
+    let condition = |(kind, reason)| json!({"type": kind, "status": "True", "reason": reason, "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    let conditions = [("Ready", "Serving"), ("Configured", "Applied"), ("Consistent", "Agreed")].map(condition);
+    let resources: Vec<_> = offers.iter().map(|offer| &offer["resource"]).collect();
+    json!({
+        "apiVersion": "oarlock.dev/v1alpha1", "kind": "NodeDevices",
+        "metadata": {"name": name, "finalizers": ["oarlock.dev/release-devices"]}, "spec": {},
+        "status": {"resources": resources, "devices": (0..gpus).map(gpu).collect::<Vec<_>>(), "conditions": conditions},
+    })
+}
+
+/// A fleet that the operator has taken in already.
+pub fn create_nodes(kube: &Kube, nodes: u32, gpus: u32) -> Result<()> {
+    in_parallel(&(0..nodes).collect::<Vec<_>>(), |&number| {
+        let (name, devices) = (format!("n{number}"), devices(&format!("n{number}"), gpus.into(), false));
+        kube.create(Kind::Node, &node(number, gpus))?;
+        kube.create(Kind::Devices, &devices)?;
+        kube.patch(Kind::Devices, &format!("{name}/status"), &json!({"status": devices["status"]}))
+    })
+}
+
+/// A member of a derived gang.
+pub fn member(name: &str, gang: &str, size: u32, required: Option<&str>, requests: &Value) -> Value {
+    let mut annotations = json!({"oarlock.dev/min-member": size.to_string()});
+    if let Some(key) = required {
+        annotations["oarlock.dev/topology-required"] = json!(key);
+    }
+    let container = json!({"name": "c", "image": "none", "resources": {"limits": requests, "requests": requests}});
+    json!({
+        "metadata": {"namespace": "default", "name": name, "labels": {"oarlock.dev/pod-group": gang}, "annotations": annotations},
+        "spec": {"schedulerName": "oarlock", "containers": [container]},
+    })
+}

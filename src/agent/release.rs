@@ -1,0 +1,41 @@
+//! `oarlock release`: undoes what an agent left on its node, from its state files alone.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, anyhow, ensure};
+
+use super::devices;
+use super::options::NodeOptions;
+use super::sharing::mps::Folders;
+use super::state::GpuRecord;
+use super::store::Store;
+use crate::api::node_devices::{FabricSpec, NodeDevicesSpec, Vendor};
+use crate::keeper::protocol;
+
+pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
+    let state_dir = &options.host.state_dir;
+    let keeper = std::os::unix::net::UnixStream::connect(protocol::socket(state_dir));
+    ensure!(keeper.is_err(), "this node's keeper is still running, with its daemons: stop it first");
+    let store = Store::new(state_dir);
+    let mut gpus: BTreeMap<String, GpuRecord> = store.read("gpus.json").context("cannot read the agent's gpus.json")?;
+    let driver = devices::load(Vendor::Nvidia, options)
+        .and_then(|driver| driver.ok_or("NVIDIA's driver is not installed".into()));
+    let release = |gpu: &str, record: &GpuRecord| {
+        if let Some(mode) = record.original_mode {
+            driver.as_ref().map_err(|why| anyhow!("{why}"))?.compute_mode(gpu, Some(mode))?;
+            tracing::info!("{gpu}: its compute mode is {mode:?} again");
+        }
+        Folders::of(state_dir, gpu).remove()
+    };
+    gpus.retain(|gpu, record| release(gpu, record).inspect_err(|error| tracing::error!("{gpu}: {error:#}")).is_err());
+    super::fabric::Files::new(state_dir).remove();
+    store.save("gpus.json", &gpus)?;
+    store.save("fabric.json", &None::<FabricSpec>)?;
+    store.save("spec.json", &None::<NodeDevicesSpec>)?;
+    ensure!(
+        gpus.is_empty(),
+        "{} could not be put back; run this again once they answer",
+        crate::model::list_of(gpus.keys())
+    );
+    Ok(())
+}

@@ -1,0 +1,257 @@
+//! `oarlock uninstall`. Each step can be repeated, and none needs the operator.
+
+mod nodes;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use k8s_openapi::api::admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::core::NamespaceResourceScope;
+use kube::{Api, Client, ResourceExt};
+use serde::Serialize;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::connection::Connection;
+use super::output::{Output, Page, counted};
+use crate::api::compute_domain::ComputeDomain;
+use crate::api::key::Key;
+use crate::api::names::{annotation, finalizer, object};
+use crate::api::node_devices::NodeDevices;
+use crate::api::pod_group::PodGroup;
+use crate::client::watch::{self, Watchable};
+use crate::client::{Error, call};
+use crate::cluster::index::Index;
+use crate::cluster::node::NodeObject;
+use crate::cluster::pod::PodEntry;
+use crate::controllers::{node_labels, write};
+use crate::model::constraints::Labels;
+use crate::model::count;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Only list the nodes, and the pods that would lose their daemons.
+    #[arg(long, env = "OARLOCK_DRY_RUN")]
+    dry_run: bool,
+    /// Oarlock's image, for nodes whose agent does not answer. By default the agents'.
+    #[arg(long, env = "OARLOCK_IMAGE")]
+    image: Option<String>,
+    /// Oarlock's state folder on the nodes, once the agents' DaemonSet is no longer there to say.
+    #[arg(long, env = "OARLOCK_STATE_DIR", default_value = "/var/lib/oarlock")]
+    state_dir: String,
+    /// How long to wait for the nodes.
+    #[arg(long, env = "OARLOCK_TIMEOUT_SECONDS", default_value_t = 120)]
+    timeout_seconds: u32,
+    #[command(flatten)]
+    output: Output,
+}
+
+struct Uninstall {
+    options: Options,
+    client: Client,
+    namespace: String,
+    deadline: Instant,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Outcome {
+    dry_run: bool,
+    nodes: BTreeSet<String>,
+    /// The pods that use an MPS or IMEX daemon.
+    disturbed_pods: Vec<String>,
+    failures: Vec<Failure>,
+}
+
+#[derive(Serialize)]
+struct Failure {
+    node: String,
+    message: String,
+}
+
+pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
+    let deadline = Instant::now() + Duration::from_secs(options.timeout_seconds.into());
+    let this = Uninstall { options, namespace: connection.own_namespace().into(), client: connection.client, deadline };
+    let (index, dry_run) = (this.survey().await?, this.options.dry_run);
+    let nodes = index.nodes.iter().filter(|(_, node)| node.devices.is_some() && node.object.is_some());
+    let nodes: BTreeSet<String> = nodes.map(|(name, _)| name.to_string()).collect();
+    let disturbed_pods = nodes.iter().flat_map(|node| index.daemon_users(node)).map(Key::to_string).collect();
+    let mut failures = Vec::new();
+    if !dry_run {
+        this.stop_operator().await?;
+        failures.extend(this.release_nodes(&nodes).await?.into_iter().map(|(node, message)| Failure { node, message }));
+        this.remove_objects().await?;
+    }
+    let outcome = Outcome { dry_run, nodes, disturbed_pods, failures };
+    this.options.output.print(&outcome, describe)?;
+    Ok(outcome.failures.is_empty())
+}
+
+/// What is gone needs nothing done to it.
+fn done<K: Watchable, T>(verb: &str, result: Result<T, Error>) -> anyhow::Result<Option<T>> {
+    result.map(Some).or_else(|error| if error.is_not_found() { Ok(None) } else { Err(error.about::<K>(verb)) })
+}
+
+/// Returns at the deadline too.
+async fn wait(deadline: Instant, mut holds: impl AsyncFnMut() -> anyhow::Result<bool>) -> anyhow::Result<()> {
+    while !holds().await? && Instant::now() < deadline {
+        sleep(Duration::from_millis(300)).await;
+    }
+    Ok(())
+}
+
+impl Uninstall {
+    fn own<K: Watchable + kube::Resource<Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// So that one dead node cannot use up the time of the steps that follow.
+    fn halfway(&self) -> Instant {
+        Instant::now() + self.deadline.saturating_duration_since(Instant::now()) / 2
+    }
+
+    /// None, when the kind's CRD has gone.
+    async fn all<K: Watchable>(&self) -> anyhow::Result<Vec<K>> {
+        let mut all = Vec::new();
+        if done::<K, _>(
+            "list",
+            call(Api::<K>::all(self.client.clone()).list_metadata(&ListParams::default().limit(1))).await,
+        )?
+        .is_some()
+        {
+            watch::list(Api::all(self.client.clone()), ListParams::default(), |object| all.push(object)).await?;
+        }
+        Ok(all)
+    }
+
+    async fn survey(&self) -> anyhow::Result<Index> {
+        let mut index = Index::default();
+        for node in self.all::<Node>().await? {
+            index.set_node(&node.name_any(), Some(NodeObject::of(&node)));
+        }
+        for devices in self.all::<NodeDevices>().await? {
+            index.set_devices(&devices.name_any(), Some(devices.into()));
+        }
+        let take = |pod: Pod| index.observe_pod(&Key::of(&pod.metadata), PodEntry::of(&pod, &[]));
+        watch::list(Api::all(self.client.clone()), ListParams::default(), take).await?;
+        Ok(index)
+    }
+
+    async fn stop_operator(&self) -> anyhow::Result<()> {
+        let (patch, params) = (Patch::Merge(json!({"spec": {"replicas": 0}})), PatchParams::default());
+        if done::<Deployment, _>(
+            "patch",
+            call(self.own::<Deployment>().patch(object::OPERATOR, &params, &patch)).await,
+        )?
+        .is_none()
+        {
+            // Going on in the wrong namespace would leave the real operator fighting every step.
+            let (params, mut elsewhere) = (ListParams::default().labels("app.kubernetes.io/name=oarlock"), None);
+            watch::list(Api::all(self.client.clone()), params, |pod: Pod| {
+                elsewhere = pod
+                    .namespace()
+                    .filter(|own| *own != self.namespace && own != nodes::SPARE_NAMESPACE)
+                    .or(elsewhere.take());
+            })
+            .await?;
+            if let Some(namespace) = elsewhere {
+                anyhow::bail!("Oarlock runs in namespace {namespace}, not {}: pass -n {namespace}", self.namespace);
+            }
+        }
+        self.await_pods(&self.namespace, "operator", self.halfway(), |_| false).await.map(drop)
+    }
+
+    async fn remove_objects(&self) -> anyhow::Result<()> {
+        let client = || self.client.clone();
+        self.release::<PodGroup>(finalizer::GANG, write::is_derived, |namespace| Api::namespaced(client(), namespace))
+            .await?;
+        self.release::<ComputeDomain>(finalizer::DOMAIN, write::is_derived, |namespace| {
+            Api::namespaced(client(), namespace)
+        })
+        .await?;
+        self.release::<NodeDevices>(finalizer::DEVICES, |_| true, |_| Api::all(client())).await?;
+        for node in self.all::<Node>().await? {
+            let own = NodeObject::of(&node);
+            let mut patch = node_labels::patch(&own.node.labels, &own.owned_labels, &Labels::new()).unwrap_or_default();
+            // Cordons stay, as the admin's own word about the hardware.
+            for request in [annotation::AUDIT, annotation::CLEAR_FAULTS]
+                .into_iter()
+                .filter(|key| node.annotations().contains_key(*key))
+            {
+                patch["metadata"]["annotations"][request] = json!(null);
+            }
+            if !patch.is_null() {
+                done::<Node, _>(
+                    "patch",
+                    call(Api::<Node>::all(client()).patch_metadata(
+                        &node.name_any(),
+                        &PatchParams::default(),
+                        &Patch::Merge(patch),
+                    ))
+                    .await,
+                )?;
+            }
+        }
+        done::<Lease, _>("delete", call(self.own::<Lease>().delete(object::LEASE, &DeleteParams::default())).await)?;
+        self.delete_if_made::<ValidatingAdmissionPolicyBinding>().await?;
+        self.delete_if_made::<ValidatingAdmissionPolicy>().await
+    }
+
+    /// Takes the finalizer off every object of the kind, and deletes those that are `ours`.
+    async fn release<K: Watchable>(
+        &self,
+        finalizer: &str,
+        ours: fn(&K) -> bool,
+        api: impl Fn(&str) -> Api<K>,
+    ) -> anyhow::Result<()> {
+        let mut left = 0;
+        let pass = async || {
+            left = 0;
+            for object in self.all::<K>().await? {
+                let api = api(&object.namespace().unwrap_or_default());
+                match write::set_finalizer(&api, &object, finalizer, false).await {
+                    Err(error) if error.is_conflict() => left += 1,
+                    released => {
+                        if done::<K, _>("patch", released)?.is_some() && ours(&object) {
+                            done::<K, _>("delete", write::delete(&api, &object).await)?;
+                        }
+                    }
+                }
+            }
+            Ok(left == 0)
+        };
+        wait(Instant::now() + Duration::from_secs(10), pass).await?;
+        anyhow::ensure!(left == 0, "{left} {} keep changing: is an operator still running?", K::plural(&()));
+        Ok(())
+    }
+
+    async fn delete_if_made<K: Watchable>(&self) -> anyhow::Result<()> {
+        let api = Api::<K>::all(self.client.clone());
+        if let Some(object) = done::<K, _>("get", call(api.get(object::AGENT)).await)?.filter(write::is_derived) {
+            done::<K, _>("delete", write::delete(&api, &object).await)?;
+        }
+        Ok(())
+    }
+}
+
+fn describe(outcome: &Outcome, page: &mut Page) {
+    let (would, restored) =
+        (if outcome.dry_run { "would be " } else { "" }, outcome.nodes.len().saturating_sub(outcome.failures.len()));
+    page.say(format!(
+        "Oarlock {would}stopped; {} {would}put back as it found them.",
+        counted(count(restored), "node", "nodes")
+    ));
+    if !outcome.disturbed_pods.is_empty() {
+        page.say(format!(
+            "The MPS or IMEX daemons of these pods {would}stopped: {}",
+            outcome.disturbed_pods.join(", ")
+        ));
+    }
+    for Failure { node, message } in &outcome.failures {
+        page.say(format!("Run `oarlock release` on {node}, or reboot it: {message}"));
+    }
+}

@@ -1,0 +1,39 @@
+//! How used a node is, as one figure.
+
+use crate::api::names::resource::is_accelerator;
+use crate::cluster::index::Index;
+use crate::cluster::node::NodeEntry;
+use crate::model::resources::Resources;
+
+/// What the node's pods ask for.
+pub fn requested(index: &Index, node: &NodeEntry) -> Resources {
+    let pods = node.pods.iter().filter_map(|pod| index.pods.get(pod));
+    pods.fold(Resources::default(), |mut sum, pod| {
+        sum.add(&pod.demand.requests);
+        sum
+    })
+}
+
+/// The part of the node that these amounts are: a mean over its kinds of resource, in which each accelerator weighs
+/// 100, and CPU and memory 1.
+#[allow(clippy::cast_precision_loss, reason = "a ratio for people")]
+pub fn part(amounts: &Resources, allocatable: &Resources) -> f64 {
+    let weight =
+        |name| if is_accelerator(name) { 100.0 } else { f64::from(u8::from(["cpu", "memory"].contains(&name))) };
+    let (sum, weights) = allocatable.iter().fold((0.0, 0.0), |(sum, weights), (name, all)| {
+        (sum + weight(name) * (amounts.get(name) as f64 / all as f64).min(1.0), weights + weight(name))
+    });
+    if weights > 0.0 { sum / weights } else { 0.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::api::names::resource::GPU;
+
+    #[test]
+    fn accelerators_weigh_a_hundred_times_cpu_and_memory_and_nothing_else_counts() {
+        let node = [(GPU, 8), ("cpu", 64), ("memory", 100), ("pods", 10)].into();
+        let part = super::part(&[(GPU, 2), ("cpu", 32), ("pods", 10)].into(), &node);
+        assert!((part - 25.5 / 102.0).abs() < 1e-12, "{part}");
+    }
+}
