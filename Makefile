@@ -1,7 +1,7 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 E2E := $(TARGET)/debug/oarlock-e2e
 
-.PHONY: demo test lint unit manifests cluster packaging bench differential generate build
+.PHONY: demo test lint unit manifests cluster packaging soak bench differential generate build
 
 demo: build
 	@$(E2E) demo $(if $(STAY),--stay)
@@ -22,7 +22,11 @@ manifests packaging differential: build
 cluster: build
 	$(E2E) demo > /dev/null
 	$(E2E) simulated
+	$(E2E) soak --seeds 4 --sweep 9
 	$(E2E) real
+
+soak: build
+	$(E2E) soak --seeds 200 --sweep 1 --minutes 30
 
 # PARTS names some of: agent domains throughput scale queue planner packing.
 bench: build

@@ -6,6 +6,8 @@ mod cli;
 mod client;
 mod cluster;
 mod controllers;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod keeper;
 mod model;

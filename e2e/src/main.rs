@@ -6,6 +6,7 @@ mod manifests;
 mod packaging;
 mod rig;
 mod scenarios;
+mod soak;
 
 use std::process::ExitCode;
 
@@ -33,6 +34,8 @@ enum Verb {
         #[arg(long, default_value_t = 2000)]
         cases: u64,
     },
+    /// Run seeded workloads under faults, and check the invariants.
+    Soak(soak::Options),
     /// Run the benchmarks: all, or those named.
     Bench {
         parts: Vec<bench::Part>,
@@ -97,6 +100,7 @@ fn run(verb: Verb) -> Result<bool> {
         Verb::Differential { first_seed, cases } => {
             scenarios::differential::run(&dir, first_seed, cases).map(|()| true)
         }
+        Verb::Soak(options) => soak::run(&dir, &options),
         Verb::Bench { parts, rounds } => bench::run(&dir, &parts, rounds).map(|()| true),
         Verb::Rival { .. } | Verb::Manifests { .. } | Verb::Packaging => Ok(false),
     }

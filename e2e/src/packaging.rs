@@ -1,4 +1,4 @@
-//! `cargo install` from a path, from git and from the packaged archive, each tried far from the checkout.
+//! The crate's licences, and `cargo install` from a path, from git and from the packaged archive, each tried far from the checkout.
 
 use std::path::Path;
 use std::process::Command;
@@ -28,6 +28,12 @@ pub fn run() -> Result<()> {
                 .current_dir(&dir),
         )
     };
+    output(
+        Command::new(tools::CARGO_DENY.main()?)
+            .args(["--workspace", "--locked", "check", "licenses", "sources"])
+            .current_dir(&checkout),
+    )?;
+    println!("licences and sources ... ok");
     // A repository of the files as they are now, committed or not.
     shell(
         r#"git init -q repository; git -C repository --work-tree="$CHECKOUT" add -A

@@ -151,8 +151,16 @@ impl Ledger {
                 old.same_container(listed) || (old.holder.is_none() && old.overlaps(listed) && old.ids == listed.ids)
             };
             let known = earlier.extract_if(.., |old| same(old)).filter(|old| old.ids == listed.ids).last();
-            let uid =
-                pod_of(listed).map(|pod| pod.uid.clone()).or_else(|| known.as_ref()?.holder.as_ref()?.uid.clone());
+            // A pod that was made again under its name does not inherit what it never asked for.
+            let asks = |pod: &&LocalPod| {
+                pod.claims
+                    .iter()
+                    .any(|claim| claim.resource == listed.resource && claim.units == listed.ids.len() as u64)
+            };
+            let uid = pod_of(listed)
+                .filter(|pod| known.is_none() || asks(pod))
+                .map(|pod| pod.uid.clone())
+                .or_else(|| known.as_ref()?.holder.as_ref()?.uid.clone());
             let holder = listed.holder.clone().map(|holder| Holder { uid, ..holder });
             self.0.push(Holding { holder, ..known.unwrap_or_else(|| listed.clone()) });
         }

@@ -20,6 +20,8 @@ mod sharing;
 mod state;
 mod status;
 mod store;
+#[cfg(test)]
+mod stored_forms;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use super::devices::{Clique, Device, node_clique};
 use super::ledger::{device_of, unit_id};
+use super::pods::Stage;
 use super::state::{Mode, Readiness, State};
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
+use crate::api::workload::noted_gpus;
 use crate::model::sharing::{Limits, Split};
 
 /// How many containers of one node can be in its domain at once.
@@ -186,7 +188,16 @@ impl State {
             };
             let full = (self.free_clients(&device.id) == Some(0) || self.is_spoken_for(&device.id, name))
                 .then_some(Extent::Withdrawn);
-            let extent = self.off_offer(device).map(|off| off.extent).or(full);
+            // Pods that were planned on the GPU would be refused for good, and can wait for its daemon instead.
+            let awaited = || {
+                self.pods
+                    .values()
+                    .any(|pod| pod.stage == Stage::Bound && noted_gpus(&pod.note).any(|gpu| gpu == device.id))
+            };
+            let off = self
+                .off_offer(device)
+                .filter(|off| !(off.reason == "MpsDown" && self.is_on_demand(&device.id) && awaited()));
+            let extent = off.map(|off| off.extent).or(full);
             match extent {
                 Some(Extent::Hidden) => continue,
                 Some(Extent::Withdrawn) => {

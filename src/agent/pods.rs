@@ -9,7 +9,7 @@ use kube::{Api, Client};
 
 use super::Agent;
 use crate::api::key::Key;
-use crate::api::names::annotation;
+
 use crate::api::workload::{self, GpuNote};
 use crate::client::watch::{self, Change};
 use crate::model::demand::{Claim, Demand};
@@ -48,7 +48,7 @@ impl LocalPod {
                 _ if status.is_some_and(|status| status.start_time.is_some()) => Stage::Admitted,
                 _ => Stage::Bound,
             },
-            note: workload::annotation(&pod.metadata, annotation::GPUS).map(workload::parse_pairs).unwrap_or_default(),
+            note: demand.gpu_note(&pod.metadata),
             domain: demand.wants_channel().then(|| workload::domain(&pod.metadata).key),
             mistake: demand.mistake(),
             claims: demand.claims,

@@ -92,12 +92,13 @@ impl Publisher {
         if let Some(fabric) = &mut spec.fabric {
             fabric.hold &= object.annotations().get(annotation::DOMAIN_STARTED) != Some(&fabric.domain_uid);
         }
-        if object.annotations().contains_key(annotation::LEAVE) {
+        let told_to_leave = object.annotations().contains_key(annotation::LEAVE);
+        if told_to_leave {
             self.agent.update(|state| _ = state.spec.get_or_insert_default());
             self.agent.leave();
         }
         self.agent.update(|state| {
-            if state.mode == Mode::Leaving {
+            if state.mode == Mode::Leaving && (told_to_leave || state.stopping) {
                 return;
             }
             state.mode = if object.metadata.deletion_timestamp.is_some() { Mode::Releasing } else { Mode::Serving };

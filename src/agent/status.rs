@@ -2,7 +2,7 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::devices::{Clique, Device, node_clique};
+use super::devices::Device;
 
 use super::state::{Link, Mode, Readiness, State};
 use crate::api::condition::{CONFIGURED, CONSISTENT, Cause, Conditions, READY, Reason};
@@ -48,11 +48,7 @@ impl State {
 
     fn device_status(&self, device: &Device) -> DeviceStatus {
         let (split, off) = (self.split(&device.id), self.off_offer(device));
-        let open = self
-            .forms(device)
-            .into_iter()
-            .filter(|(resource, _)| off.is_none() && !self.is_spoken_for(&device.id, resource));
-        let offers = open.map(|(resource, ids)| {
+        let offers = self.forms(device).into_iter().filter(|_| off.is_none()).map(|(resource, ids)| {
             let split = split.filter(|split| split.resource == resource);
             Offer {
                 resource: resource.into(),
@@ -63,6 +59,8 @@ impl State {
                     .filter(|cap| (*cap as usize) < ids.len()),
             }
         });
+        let (mut dormant, offers): (Vec<_>, Vec<_>) =
+            offers.partition(|offer| self.is_spoken_for(&device.id, &offer.resource));
         let allocations = self.ledger.on(&device.id).map(|holding| Allocation {
             pod: holding.holder.as_ref().map(|holder| holder.pod.to_string()).unwrap_or_default(),
             pod_uid: holding.holder.as_ref().and_then(|holder| holder.uid.clone()),
@@ -83,7 +81,8 @@ impl State {
             health: if self.health.fault(&device.id).is_some() { Health::Unhealthy } else { Health::Healthy },
             strategy: split.map(Split::strategy).unwrap_or_default(),
             on_demand: self.is_on_demand(&device.id),
-            offers: offers.collect(),
+            offers,
+            dormant_offer: dormant.pop(),
             allocations,
             reason: off.as_ref().map(|off| off.reason.clone()),
             message: off.map(|off| off.message),
@@ -91,12 +90,8 @@ impl State {
     }
 
     fn fabric_status(&self, previous: Option<&FabricStatus>) -> Option<FabricStatus> {
-        let clique_id = match node_clique(&self.devices) {
-            Clique::Member(clique) => clique,
-            Clique::None => String::new(),
-            // A member must not change cliques, and so its index, because its driver is not up yet.
-            Clique::Pending => previous?.clique_id.clone(),
-        };
+        // A member must not change cliques, and so its index, because its driver is not up yet.
+        let clique_id = self.own_clique().or_else(|| Some(previous?.clique_id.clone()))?;
         let imex = self.fabric.as_ref().map(|_| &self.imex);
         // The operator hears of a new address first.
         let own = self.fabric.as_ref().and_then(|fabric| fabric.peers.iter().find(|peer| peer.index == fabric.index));

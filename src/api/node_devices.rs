@@ -158,6 +158,9 @@ pub struct DeviceStatus {
     /// Its capacity, held units included. Empty while it takes no new pods.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub offers: Vec<Offer>,
+    /// For an on-demand GPU that is in use, the offer that returns once it is idle.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dormant_offer: Option<Offer>,
     /// Who holds it. An init container's units may be used again by later containers of its pod.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allocations: Vec<Allocation>,

@@ -320,4 +320,35 @@ mod tests {
         assert_eq!(text.parse::<Attempt>().unwrap().to_string(), text);
         assert!("ab12,yesterday,4".parse::<Attempt>().is_err());
     }
+
+    crate::fuzz::fuzz! {
+        fn any_annotations_give_a_valid_name_in_the_pods_own_namespace_or_a_cause(
+            size in ["all", "4"],
+            segment in ["example.com/rack=16"],
+            levels in ["spine, leaf"],
+            group in ["other/train", "Train_1"]
+        ) {
+            let annotations = json!({annotation::MIN_MEMBER: size, annotation::TOPOLOGY_SEGMENT: segment, annotation::TOPOLOGY_PREFERRED: levels});
+            let meta = meta("1", &json!({label::POD_GROUP: group}), &annotations);
+            assert_eq!(domain(&meta).key.namespace, "ns");
+            match membership(&meta) {
+                Membership::Derived(key, template) => {
+                    let plain = key.name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+                    assert!(key.namespace == "ns" && plain && key.name.len() <= 63 && !key.name.starts_with('-'), "{key}");
+                    assert!(template.spec.topology.and_then(|topology| topology.segment).is_some_and(|segment| segment.size > 0));
+                }
+                other => assert!(matches!(&other, Membership::Invalid(why) if why.contains("oarlock.dev/")), "{other:?}"),
+            }
+        }
+
+        fn what_is_read_from_a_binding_is_written_back_the_same(
+            attempt in ["ab12,2026-01-02T03:04:05.678Z,4"],
+            note in ["main=GPU-a,nvidia.com/gpu=GPU-b+GPU-c"]
+        ) {
+            if let Ok(attempt) = attempt.parse::<Attempt>() {
+                assert_eq!(attempt.to_string().parse(), Ok(attempt));
+            }
+            assert_eq!(parse_pairs(&format_pairs(&parse_pairs(&note))), parse_pairs(&note));
+        }
+    }
 }

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::connection::Connection;
 use super::idlest::Nodes;
 use super::output::{Output, counted};
-use crate::api::condition::{self, CONSISTENT, READY};
+use crate::api::condition::{self, CONSISTENT, READY, Reason};
 use crate::api::names::{annotation, resource};
 use crate::api::node_devices::{NodeDevices, NodeDevicesStatus};
 use crate::client::{call, watch};
@@ -151,7 +151,7 @@ fn differences(index: &Index, name: &str, node: &NodeEntry, connection: &Connect
     };
     // The agent alone can ask the kubelet who holds what.
     let own = [READY, CONSISTENT].into_iter().filter_map(|kind| condition::find(&agent.conditions, kind));
-    for finding in own.filter(|finding| finding.status != "True" && !agent.devices.is_empty()) {
+    for finding in own.filter(|finding| finding.status != "True" && finding.reason != Reason::NoDevices.name()) {
         add(None, &finding.reason, finding.message.clone());
     }
 

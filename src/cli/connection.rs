@@ -29,6 +29,7 @@ pub struct Options {
 
 pub struct Connection {
     pub client: Client,
+    pub config: Config,
     /// The one that was asked for, unless all were.
     pub namespace: Option<String>,
     pub all_namespaces: bool,
@@ -51,7 +52,12 @@ impl Options {
             }
         };
         let namespace = self.namespace.clone().filter(|_| !self.all_namespaces);
-        Ok(Connection { client: client::open(config)?, namespace, all_namespaces: self.all_namespaces })
+        Ok(Connection {
+            client: client::open(config.clone(), None)?,
+            config,
+            namespace,
+            all_namespaces: self.all_namespaces,
+        })
     }
 }
 

@@ -42,20 +42,42 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Document>> {
     parse(&file, &bytes)
 }
 
+/// JSON objects that follow each other, as `jq` prints them, become a list on the same lines.
+fn separated(text: &str) -> String {
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<de::IgnoredAny>();
+    let ends = std::iter::from_fn(|| Some(stream.next()?.map(|_| stream.byte_offset()))).collect::<Result<Vec<_>, _>>();
+    match ends.ok().filter(|ends| ends.len() > 1) {
+        Some(ends) => format!(
+            "[{}]",
+            [0].iter().chain(&ends).zip(&ends).map(|(from, to)| &text[*from..*to]).collect::<Vec<_>>().join(",")
+        ),
+        None => text.into(),
+    }
+}
+
 fn parse(file: &str, bytes: &[u8]) -> anyhow::Result<Vec<Document>> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let trees: Vec<Spanned<Tree>> = serde_saphyr::from_multiple(&text).map_err(|error| {
-        let line = error.location().map_or(1, |at| at.line());
-        anyhow!("{file}:{line}: {}", error.without_snippet())
-    })?;
-    let (mut open, mut documents): (Vec<_>, _) = (trees.into_iter().rev().collect(), Vec::new());
-    while let Some(tree) = open.pop() {
-        let document = Document { file: file.into(), value: tree.value.to_json(), tree };
+    let options = serde_saphyr::options! { legacy_octal_numbers: true };
+    let trees: Vec<Spanned<Tree>> =
+        serde_saphyr::from_multiple_with_options(&separated(&text), options).map_err(|error| {
+            let line = error.location().map_or(1, |at| at.line());
+            anyhow!("{file}:{line}: {}", error.without_snippet())
+        })?;
+    let (mut open, mut documents): (Vec<_>, _) =
+        (trees.into_iter().rev().map(|tree| (tree, String::new())).collect(), Vec::new());
+    while let Some((tree, listed_kind)) = open.pop() {
+        let mut document = Document { file: file.into(), value: tree.value.to_json(), tree };
+        // The API leaves the kind out of the items of a `PodList`.
+        if let Some(fields) = document.value.as_object_mut().filter(|_| !listed_kind.is_empty()) {
+            fields.entry("kind").or_insert(listed_kind.as_str().into());
+        }
         match document.tree.value {
             Tree::Scalar(Value::Null) => {}
-            Tree::List(items) => open.extend(items.into_iter().rev()),
+            Tree::List(items) => open.extend(items.into_iter().rev().map(|item| (item, listed_kind.clone()))),
             Tree::Map(fields) if document.value["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) => {
-                open.extend(fields.into_iter().filter(|(name, _)| name == "items").map(|(_, items)| items));
+                open.extend(fields.into_iter().filter(|(name, _)| name == "items").map(|(_, items)| {
+                    (items, document.value["kind"].as_str().unwrap_or_default().trim_end_matches("List").to_owned())
+                }));
             }
             _ if document.value["kind"].is_string() => documents.push(document),
             _ => return Err(document.error(&[], "this is not a Kubernetes object: it has no kind")),
@@ -185,6 +207,8 @@ mod tests {
         let utf16: Vec<u8> = "\u{feff}".encode_utf16().chain(plain.encode_utf16()).flat_map(u16::to_le_bytes).collect();
         let forms = [
             plain.to_owned(),
+ "{\"kind\": \"PodList\", \"items\": [{\"spec\": {\"a\": 1, \"b\": 2}}]}\n{\"kind\": \"Job\"}\n".into(),
+ "kind: Pod\nspec: {a: 01, b: 0002}\n---\nkind: Job\n".into(),
             format!("\u{feff}# a comment\n---\n{plain}---\n# nothing\n---\n").replace('\n', "\r\n"),
             "kind: List\nx: &base {a: 1}\nitems:\n- {kind: Pod, status: null, spec: {<<: *base, b: 2}}\n- kind: Job\n".into(),
             "{\n\t\"kind\": \"List\",\n\t\"items\": [{\"kind\": \"Pod\", \"spec\": {\"a\":1,\"b\":2}}, {\"kind\": \"Job\"}]\n}".into(),

@@ -11,6 +11,7 @@ use kube::Client;
 use tokio::task::JoinSet;
 
 use super::connection::{self, Schedulers};
+use crate::client::{self, Fence};
 use crate::cluster::metrics::Metrics;
 use crate::cluster::{self, Cluster};
 use crate::controllers::leader::Election;
@@ -29,6 +30,9 @@ pub struct Options {
     scheduling: scheduler::Settings,
     #[command(flatten)]
     domains: compute_domain::Settings,
+    /// How long a standby waits for a silent leader. The leader stops after two thirds of it.
+    #[arg(long, env = "OARLOCK_LEASE_SECONDS", default_value_t = 15, value_parser = clap::value_parser!(u16).range(3..))]
+    lease_seconds: u16,
     /// Create the agent's and the keeper's DaemonSets.
     #[arg(long, env = "OARLOCK_MANAGE_DAEMONSETS", default_value_t = true, action = clap::ArgAction::Set)]
     manage_daemonsets: bool,
@@ -45,7 +49,8 @@ pub async fn run(
     shutdown: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let connection = connection.open().await?;
-    let (client, namespace) = (connection.client.clone(), connection.own_namespace());
+    let (fence, namespace) = (Fence::default(), connection.own_namespace());
+    let client = client::open(connection.config.clone(), Some(fence.clone()))?;
     let mut registry = telemetry::registry();
     let cluster = Arc::new(Cluster::new(Metrics::register(&mut registry)));
     // A standby is ready once it has seen the Lease, and the leader once its index is full.
@@ -54,7 +59,7 @@ pub async fn run(
     let readiness =
         move || is_ready.load(Ordering::Relaxed).then_some(()).ok_or_else(|| "waiting for the API server".into());
 
-    let mut election = Election::new(client.clone(), namespace);
+    let mut election = Election::new(connection.client.clone(), namespace, options.lease_seconds, fence);
     let mut tasks = JoinSet::new();
     let lead = async {
         election.win(|| ready.store(true, Ordering::Relaxed)).await;

@@ -83,6 +83,7 @@ impl Notice {
         };
         if let Err(error) = call(api.create(&PostParams::default(), &event)).await
             && !error.is_conflict()
+            && !error.to_string().contains("being terminated")
         {
             tracing::warn!("cannot record an Event about {key}: {error}");
         }

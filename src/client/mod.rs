@@ -1,12 +1,17 @@
 //! Talking to the API server: calls with deadlines, and watches that miss no deletion.
 
 pub mod events;
+mod lenient;
 pub mod watch;
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use kube::client::ClientBuilder;
 use kube::{Client, Config, Resource};
+use tokio::time::Instant;
+use tower::filter::FilterLayer;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(15);
 
@@ -36,16 +41,40 @@ impl Error {
         matches!(self, Self::Refused { code: 404, .. })
     }
 
+    /// The same call may well succeed, or may have.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Refused { code: 429 | 500.., .. } | Self::Unreachable(_))
+    }
+
     /// Someone else wrote first, or the object exists already.
     pub fn is_conflict(&self) -> bool {
         matches!(self, Self::Refused { code: 409, .. })
     }
 }
 
-pub fn open(mut config: Config) -> anyhow::Result<Client> {
+/// The time until which a leader may rely on its Lease.
+#[derive(Clone, Default)]
+pub struct Fence(Arc<Mutex<Option<Instant>>>);
+
+impl Fence {
+    pub fn set(&self, until: Option<Instant>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = until;
+    }
+
+    fn is_open(&self) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).is_some_and(|until| Instant::now() < until)
+    }
+}
+
+/// Past its `fence` the client sends nothing, so a leader that wakes from a pause cannot act on what it knew before.
+pub fn open(mut config: Config, fence: Option<Fence>) -> anyhow::Result<Client> {
     // The client would repeat a refused eviction for minutes. Each caller has its own retries.
     config.default_retry = false;
-    Client::try_from(config).context("cannot use the cluster's configuration")
+    let check = move |request| {
+        if fence.as_ref().is_none_or(Fence::is_open) { Ok(request) } else { Err("this replica no longer leads") }
+    };
+    let builder = ClientBuilder::try_from(config).context("cannot use the cluster's configuration")?;
+    Ok(builder.with_layer(&FilterLayer::new(check)).build())
 }
 
 /// Every call but a watch goes through here, since the client has no deadline of its own.

@@ -3,13 +3,14 @@ use std::fmt::Debug;
 
 use futures::{Stream, StreamExt, stream};
 use kube::api::ListParams;
-use kube::core::DeserializeGuard;
+
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 
 use super::call;
+use super::lenient::Lenient;
 use crate::api::key::Key;
 
 #[derive(Debug, PartialEq)]
@@ -25,7 +26,7 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + S
 
 /// Follows a kind for ever. An object that was replaced under its name is deleted first.
 pub fn changes<K: Watchable>(
-    api: Api<DeserializeGuard<K>>,
+    api: Api<Lenient<K>>,
     fields: Option<&str>,
 ) -> impl Stream<Item = Change<K>> + Send + use<K> {
     let config = watcher::Config { field_selector: fields.map(String::from), ..watcher::Config::default() };
@@ -43,7 +44,7 @@ pub fn changes<K: Watchable>(
 
 /// Lists a kind once, page by page. An object that cannot be read is passed over.
 pub async fn list<K: Watchable>(
-    api: Api<DeserializeGuard<K>>,
+    api: Api<Lenient<K>>,
     params: ListParams,
     mut take: impl FnMut(K),
 ) -> anyhow::Result<()> {
@@ -66,7 +67,7 @@ struct Known {
 }
 
 impl Known {
-    fn translate<K: Watchable>(&mut self, event: Event<DeserializeGuard<K>>) -> Vec<Change<K>> {
+    fn translate<K: Watchable>(&mut self, event: Event<Lenient<K>>) -> Vec<Change<K>> {
         match event {
             Event::Init => {
                 self.list += 1;
@@ -77,7 +78,7 @@ impl Known {
                 let replaced =
                     self.objects.insert(key.clone(), (uid.clone(), self.list)).is_some_and(|(old, _)| old != uid);
                 let readable =
-                    object.0.inspect_err(|error| tracing::warn!("cannot read {} {key}: {error}", K::kind(&())));
+                    object.0.inspect_err(|error| tracing::warn!("cannot read {} {key}: {}", K::kind(&()), error.cause));
                 let applied = readable.ok().map(|mut object| {
                     object.meta_mut().managed_fields = None;
                     Change::Apply(object)
@@ -112,7 +113,7 @@ mod tests {
     fn a_relist_deletes_what_vanished_or_was_replaced() {
         let mut known = Known::default();
         let mut list = |nodes: Vec<Node>| {
-            let listed = nodes.into_iter().map(|node| Event::InitApply(DeserializeGuard(Ok(node))));
+            let listed = nodes.into_iter().map(|node| Event::InitApply(Lenient(Ok(node))));
             let events = [Event::Init].into_iter().chain(listed).chain([Event::InitDone]);
             events.flat_map(|event| known.translate(event)).collect::<Vec<_>>()
         };

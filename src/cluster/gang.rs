@@ -3,15 +3,18 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::index::Index;
 use super::pod::{PodEntry, PodPhase};
 use crate::api::condition::{self, Cause, DEGRADED, Reason};
 use crate::api::key::Key;
-use crate::api::names::annotation;
+use crate::api::names::{annotation, label};
 use crate::api::pod_group::{PodGroup, PodGroupSpec, Reservation};
-use crate::api::workload::{Attempt, Membership, Size, Template};
+use crate::api::workload::{self, Attempt, Membership, Size, Template};
+
+/// How far the operator's clock may be behind the API server's.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum GangId {
@@ -37,6 +40,8 @@ pub struct GangEntry {
     pub verdict: Option<Cause>,
     /// Covers the time until the PodGroup's status records it.
     pub started_attempt: Option<String>,
+    /// The attempt that this process has seen to be unfinished.
+    pub starting_attempt: Option<String>,
     /// Its minMember when it was last whole.
     pub whole_size: Option<usize>,
     /// Since when a started gang has lacked a member.
@@ -51,6 +56,8 @@ pub struct GangEntry {
 #[derive(Debug, PartialEq)]
 pub struct GroupEntry {
     pub uid: String,
+    /// When it was created, if by hand. A start from before that was another group's to undo.
+    pub written: Option<Timestamp>,
     pub spec: PodGroupSpec,
     pub queued_at: Option<Timestamp>,
     pub started_attempt: Option<String>,
@@ -63,6 +70,12 @@ impl GroupEntry {
         let status = group.status.as_ref();
         Self {
             uid: group.metadata.uid.clone().unwrap_or_default(),
+            written: group
+                .metadata
+                .creation_timestamp
+                .as_ref()
+                .map(|time| time.0)
+                .filter(|_| workload::label(&group.metadata, label::DERIVED).is_none()),
             spec: group.spec.clone(),
             queued_at: status.and_then(|status| Some(status.queued_at.as_ref()?.0)),
             started_attempt: status.and_then(|status| status.started_attempt.clone()),
@@ -97,10 +110,12 @@ impl Census<'_> {
     pub fn missing(&self, spec: &PodGroupSpec) -> usize {
         let min = (spec.min_member as usize).max(1);
         if let Some(attempt) = self.half_started {
-            let holds = |pod: &PodEntry| pod.phase == PodPhase::Succeeded || !(pod.finished() || pod.terminating);
-            let own =
-                self.all.iter().filter(|(_, pod)| holds(pod) && pod.attempt().is_some_and(|own| own.id == attempt.id));
-            return attempt.size.min(min).saturating_sub(own.count());
+            // A Binding that landed late can carry an earlier attempt.
+            let is_own = |pod: &PodEntry| {
+                pod.phase == PodPhase::Succeeded && pod.attempt().is_some_and(|own| own.id == attempt.id)
+            };
+            let succeeded = self.all.iter().filter(|(_, pod)| is_own(pod)).count();
+            return attempt.size.min(min).saturating_sub(self.live.len() + succeeded);
         }
         match self.pending.first() {
             // Enough for a whole gang have succeeded, so these are its next wave. An owner may make a smaller last one.
@@ -134,18 +149,25 @@ impl Index {
             |pod: &PodEntry| owners.contains(&pod.owner) || pod.attempt().is_some_and(|own| attempts.contains(&own.id));
         let done = all.iter().filter(|(_, pod)| pod.phase == PodPhase::Succeeded && of_this_run(pod)).count();
 
-        let mut bound: HashMap<&str, usize> = HashMap::new();
-        for attempt in all.iter().filter_map(|(_, pod)| pod.bound()?.attempt.as_ref()) {
-            *bound.entry(&attempt.id).or_default() += 1;
+        // For each attempt, how many pods it has bound, and the most that any of them says it must.
+        let mut bound: HashMap<&str, (usize, usize)> = HashMap::new();
+        for (pod, attempt) in all.iter().filter_map(|(_, pod)| Some((pod, pod.attempt()?))) {
+            let (count, size) = bound.entry(&attempt.id).or_default();
+            (*count, *size) = (*count + usize::from(pod.bound().is_some()), attempt.size.max(*size));
         }
-        let recorded =
-            [gang.started_attempt.as_deref(), self.group(id).and_then(|group| group.started_attempt.as_deref())];
+        let group = self.group(id);
+        let recorded = [gang.started_attempt.as_deref(), group.and_then(|group| group.started_attempt.as_deref())];
         let whole = |attempt: &&Attempt| {
-            recorded.contains(&Some(&attempt.id)) || bound.get(&*attempt.id).is_some_and(|bound| *bound >= attempt.size)
+            let outlived_its_group = group
+                .and_then(|group| group.written)
+                .is_some_and(|written| written.duration_since(attempt.time) > CLOCK_SKEW);
+            let complete =
+                bound.get(&*attempt.id).is_some_and(|(count, size)| *count > 0 && (count >= size || attempt.size == 0));
+            recorded.contains(&Some(&attempt.id)) || complete || outlived_its_group
         };
         let attempts = || live.iter().filter_map(|(_, pod)| pod.attempt());
         let started = attempts().find(whole);
-        let half_started = attempts().next().filter(|_| started.is_none());
+        let half_started = attempts().min_by_key(|attempt| attempt.size).filter(|_| started.is_none());
         Census { all, pending, live, done, started, half_started }
     }
 
@@ -158,6 +180,7 @@ impl Index {
             && census.live.iter().all(|(_, pod)| pod.bound().is_some());
         // Lowering minMember can finish a start.
         let started = census.started.or(census.half_started.filter(|_| whole)).map(|attempt| attempt.id.clone());
+        let starting = census.half_started.filter(|_| min > 0).map(|attempt| attempt.id.clone());
         let present = census.live.len() + census.done;
         let recorded = self.group(id).and_then(|group| group.degraded_since);
         if let Some(gang) = self.gangs.get_mut(id) {
@@ -167,6 +190,7 @@ impl Index {
             gang.whole_size = if whole { Some(min) } else { gang.whole_size };
             let short = started.is_some() && present < min.min(gang.whole_size.unwrap_or(min));
             gang.short_since = gang.short_since.or(inherited).or(Some(now)).filter(|_| short);
+            gang.starting_attempt = starting.or(gang.starting_attempt.take());
             gang.started_attempt = started.or(gang.started_attempt.take());
         }
     }

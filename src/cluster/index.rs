@@ -23,7 +23,8 @@ use crate::api::workload::{self, GpuNote};
 use crate::model::packing::Mix;
 
 use crate::model::constraints::Labels;
-use crate::model::node::{Room, Tenant};
+use crate::model::node::{Node, Room, Tenant};
+use crate::model::on_demand;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Touched {
@@ -212,11 +213,37 @@ impl Index {
         self.touched.push(Touched::Gang(gang));
     }
 
-    /// The room that a node would have with only some of its pods.
+    /// The room that a node would have with only some of its pods, once its kubelet had caught up with that.
+    pub fn eventual_room(&self, node: &str, is_there: &impl Fn(&Key) -> bool) -> Room {
+        let Some((entry, node)) = self.nodes.get(node).and_then(|entry| Some((entry, entry.node()?))) else {
+            return Room::default();
+        };
+        match entry.devices.as_deref().filter(|_| entry.room.wholes.is_some()) {
+            Some(devices) => {
+                let (node, devices) = on_demand::as_if_idle(node, devices);
+                self.room_on(entry, &node, Some(&devices), is_there)
+            }
+            None => self.room_on(entry, node, entry.devices.as_deref(), is_there),
+        }
+    }
+
+    /// The room that a node has now for a pod that may overrule some of the others.
     pub fn room(&self, node: &str, is_there: &impl Fn(&Key) -> bool) -> Room {
         let Some((entry, node)) = self.nodes.get(node).and_then(|entry| Some((entry, entry.node()?))) else {
             return Room::default();
         };
+        let mut room = self.room_on(entry, node, entry.devices.as_deref(), is_there);
+        entry.departed.iter().flat_map(|pod| &pod.gpus).for_each(|gpu| room.withhold(gpu));
+        room
+    }
+
+    fn room_on(
+        &self,
+        entry: &NodeEntry,
+        node: &Node,
+        devices: Option<&NodeDevices>,
+        is_there: &impl Fn(&Key) -> bool,
+    ) -> Room {
         let no_note = GpuNote::new();
         let tenants =
             entry.pods.iter().filter(|key| is_there(key)).filter_map(|key| self.pods.get(key)).map(|pod| Tenant {
@@ -225,9 +252,7 @@ impl Index {
                 note: pod.placed.as_ref().or(pod.reserved.as_ref()).map_or(&no_note, |placed| &placed.gpus),
                 domain: pod.domain.as_ref().map(|domain| &domain.key),
             });
-        let mut room = Room::of(node, entry.devices.as_deref(), &tenants.collect::<Vec<_>>());
-        entry.departed.iter().flat_map(|pod| &pod.gpus).for_each(|gpu| room.withhold(gpu));
-        room
+        Room::of(node, devices, &tenants.collect::<Vec<_>>())
     }
 
     /// The pods on the node, or on their way to it, that need one of its MPS or IMEX daemons.
@@ -272,9 +297,7 @@ impl Index {
         if let Some(entry) = self.nodes.get_mut(name) {
             entry.departed.retain(|pod| pod.until > now);
         }
-        if self.refresh(name) {
-            self.touched.push(Touched::Freed(name.into()));
-        }
+        self.refresh(name);
     }
 
     pub fn set_devices(&mut self, name: &str, devices: Option<Arc<NodeDevices>>) {

@@ -112,7 +112,7 @@ impl PodEntry {
         let mut owners = meta.owner_references.iter().flatten();
         let placed = spec.node_name.clone().filter(|node| !node.is_empty()).map(|node| Placed {
             node,
-            gpus: workload::annotation(meta, annotation::GPUS).map(workload::parse_pairs).unwrap_or_default(),
+            gpus: demand.gpu_note(meta),
             attempt: workload::annotation(meta, annotation::ATTEMPT).and_then(|text| text.parse().ok()),
             assumed: false,
         });

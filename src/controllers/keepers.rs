@@ -53,10 +53,13 @@ pub async fn upgrade(context: &Context, namespace: &str) {
                 _ => {}
             },
             _ = recheck.tick(), if wanted.is_some() => {
-                let staying = keepers.values().filter(|(pod, _)| pod.metadata.deletion_timestamp.is_none());
+                // On a dead node a keeper would neither go nor come back.
+                let alive = |node: &str| context.cluster.read(|index| index.nodes.get(node).is_some_and(|entry| entry.object.as_ref().is_some_and(|node| !node.lost)));
+                let reachable = || keepers.values().filter(|(_, node)| alive(node));
+                let staying = reachable().filter(|(pod, _)| pod.metadata.deletion_timestamp.is_none());
                 // A bad image must not take every keeper with it.
                 let is_new = |pod: &Pod| revision(&pod.metadata) == wanted.as_deref();
-                let down = keepers.values().filter(|(pod, _)| pod.metadata.deletion_timestamp.is_some() || (is_new(pod) && !is_ready(pod)));
+                let down = reachable().filter(|(pod, _)| pod.metadata.deletion_timestamp.is_some() || (is_new(pod) && !is_ready(pod)));
                 let mut allowance = (keepers.len() / 10).max(1).saturating_sub(down.count());
                 let mut pending = 0;
                 for (pod, node) in staying {

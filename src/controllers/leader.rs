@@ -9,14 +9,9 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::client::{Error, call};
+use crate::client::{Error, Fence, call};
 
 const NAME: &str = crate::api::names::object::LEASE;
-/// A rival waits this long after it last saw the Lease change.
-const DURATION_SECONDS: u8 = 15;
-/// The leader stops this long after it began its last good renewal, which is well before that.
-const RENEW_DEADLINE: Duration = Duration::from_secs(10);
-const PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Election {
     leases: Api<Lease>,
@@ -24,13 +19,35 @@ pub struct Election {
     /// The Lease's last version, and when this process first saw it.
     observed: Option<(Option<String>, Instant)>,
     renewed: Instant,
+    /// A rival waits this long after it last saw the Lease change.
+    seconds: u16,
+    /// Another process had the Lease when it was last there.
+    contested: bool,
+    fence: Fence,
 }
 
 impl Election {
-    pub fn new(client: Client, namespace: &str) -> Self {
+    pub fn new(client: Client, namespace: &str, seconds: u16, fence: Fence) -> Self {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| NAME.into());
         let identity = format!("{host}_{:08x}", rand::random::<u32>());
-        Self { leases: Api::namespaced(client, namespace), identity, observed: None, renewed: Instant::now() }
+        Self {
+            leases: Api::namespaced(client, namespace),
+            identity,
+            observed: None,
+            renewed: Instant::now(),
+            seconds,
+            contested: false,
+            fence,
+        }
+    }
+
+    fn period(&self) -> Duration {
+        Duration::from_secs(self.seconds.into()) * 2 / 15
+    }
+
+    /// Well before a rival would take over.
+    fn deadline(&self) -> Instant {
+        self.renewed + self.period() * 5
     }
 
     /// Returns once this process leads. `standing_by` is called each time that another is seen to.
@@ -42,21 +59,25 @@ impl Election {
                 Err(error) if error.is_conflict() => {}
                 Err(error) => tracing::warn!("cannot take the Lease {NAME} (check --namespace): {error}"),
             }
-            sleep(PERIOD).await;
+            sleep(self.period()).await;
         }
     }
 
     /// Returns when leadership can no longer be relied on.
     pub async fn hold(&mut self) {
+        let mut pause = self.period();
         loop {
-            let deadline = self.renewed + RENEW_DEADLINE;
+            let deadline = self.deadline();
             let renewal = async {
-                sleep(PERIOD).await;
+                sleep(pause).await;
                 self.claim().await
             };
             match timeout_at(deadline, renewal).await {
-                Ok(Ok(true)) => {}
-                Ok(Err(error)) => tracing::warn!("cannot renew the Lease {NAME}: {error}"),
+                Ok(Ok(true)) => pause = self.period(),
+                Ok(Err(error)) => {
+                    tracing::warn!("cannot renew the Lease {NAME}: {error}");
+                    pause = self.period() / 4;
+                }
                 Ok(Ok(false)) | Err(_) => return,
             }
         }
@@ -64,6 +85,7 @@ impl Election {
 
     /// Lets a successor start at once.
     pub async fn resign(&self) {
+        self.fence.set(None);
         let resign = async {
             let mut lease = call(self.leases.get(NAME)).await?;
             let spec = lease.spec.get_or_insert_default();
@@ -72,7 +94,7 @@ impl Election {
             }
             Ok::<_, Error>(())
         };
-        if let Ok(Err(error)) = timeout(PERIOD, resign).await {
+        if let Ok(Err(error)) = timeout(Duration::from_secs(2), resign).await {
             tracing::warn!("cannot give up the Lease {NAME}: {error}");
         }
     }
@@ -85,16 +107,20 @@ impl Election {
         if self.observed.as_ref().is_none_or(|(seen, _)| *seen != version) {
             self.observed = Some((version, Instant::now()));
         }
-        let expired =
-            self.observed.as_ref().is_some_and(|(_, since)| since.elapsed().as_secs() >= DURATION_SECONDS.into());
+        let seconds = old.lease_duration_seconds.map_or(0, i32::unsigned_abs).max(self.seconds.into()).into();
+        let expired = self.observed.as_ref().is_some_and(|(_, since)| since.elapsed().as_secs() >= seconds);
         let ours = old.holder_identity.as_ref() == Some(&self.identity);
-        if !ours && !expired && old.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()) {
+        // Deleting the Lease does not stop its holder.
+        if existing.is_some() {
+            self.contested = !ours && old.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty());
+        }
+        if self.contested && !expired {
             return Ok(false);
         }
         let now = Some(MicroTime(Timestamp::now()));
         let spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(DURATION_SECONDS.into()),
+            lease_duration_seconds: Some(self.seconds.into()),
             acquire_time: if ours { old.acquire_time } else { now.clone() },
             renew_time: now,
             lease_transitions: Some(old.lease_transitions.map_or(0, |count| count.saturating_add((!ours).into()))),
@@ -108,6 +134,7 @@ impl Election {
             call(self.leases.create(&params, &Lease { metadata, spec })).await?;
         }
         self.renewed = began;
+        self.fence.set(Some(self.deadline()));
         Ok(true)
     }
 }

@@ -96,6 +96,8 @@ fn with_spec(devices: &NodeDevices, spec: NodeDevicesSpec) -> NodeDevices {
     if !write::has_finalizer(devices, finalizer::DEVICES) {
         updated.finalizers_mut().push(finalizer::DEVICES.into());
     }
+    // An operator that runs again calls off an uninstall that was cut short.
+    updated.metadata.annotations.iter_mut().for_each(|annotations| _ = annotations.remove(annotation::LEAVE));
     let both = updated.spec.fabric.as_mut().zip(devices.spec.fabric.as_ref());
     let released = both.filter(|(new, old)| new.domain_uid == old.domain_uid && old.hold && !new.hold);
     if let Some(uid) = released.map(|(new, _)| {

@@ -128,3 +128,27 @@ impl Server {
         Ok(Reply::Done)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    crate::fuzz::fuzz! {
+        fn any_bytes_on_the_socket_get_an_answer_and_run_no_unknown_program(request in [
+            r#"{"version":1,"body":"list"}"#,
+            r#"{"version":1,"body":{"stop":{"name":"imex"}}}"#,
+            r#"{"version":1,"body":{"run":{"program":"sh","args":["-c","true"],"env":{},"stdin":"","timeoutSeconds":5}}}"#,
+            r#"{"version":1,"body":{"run":{"program":"imex-ctl","args":[],"env":{},"stdin":"","timeoutSeconds":5,"hosts":"/etc/hosts"}}}"#,
+        ]) {
+            let host = Host { host_root: "/nonexistent".into(), driver_root: None, state_dir: "/state".into() };
+            let server = Arc::new(Server { launcher: Arc::new(Launcher { host, isolate: true }), daemons: Mutex::default() });
+            let reply = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+                let (mut ours, theirs) = UnixStream::pair().unwrap();
+                tokio::io::AsyncWriteExt::write_all(&mut ours, format!("{request}\n").as_bytes()).await.unwrap();
+                server.serve(theirs).await;
+                protocol::receive::<Reply>(&mut ours).await.unwrap()
+            });
+            assert!(matches!(reply, Reply::Refused(_)) || !request.contains("\"run\""), "{reply:?}");
+        }
+    }
+}

@@ -3,7 +3,9 @@
 use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::resources::Resources;
-use crate::api::names::resource;
+use crate::api::names::{annotation, resource};
+use crate::api::workload::{self, GpuNote};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Demand {
@@ -77,6 +79,21 @@ impl Demand {
 
     pub fn accelerators(&self) -> u64 {
         self.requests.accelerators()
+    }
+
+    /// The pod's note of its GPUs. Its owner can write that too, so it names no more than the pod asks for.
+    pub fn gpu_note(&self, meta: &ObjectMeta) -> GpuNote {
+        let mut note = workload::annotation(meta, annotation::GPUS).map(workload::parse_pairs).unwrap_or_default();
+        let takes_shares =
+            |claim: &&Claim| ![resource::GPU, resource::GAUDI, resource::CHANNEL].contains(&claim.resource.as_str());
+        note.retain(|key, gpus| {
+            let most = match key.as_str() {
+                resource::GPU => self.requests.get(resource::GPU),
+                container => self.claims.iter().filter(takes_shares).any(|claim| claim.container == container).into(),
+            };
+            gpus.split('+').count() as u64 <= most
+        });
+        note
     }
 
     /// Why no node could ever serve this pod.
@@ -171,5 +188,22 @@ mod tests {
         assert!(mistake(json!({resource::GPU_GIB: "20Gi"})).unwrap().contains("write 20, not 20Gi"));
         assert!(mistake(json!({resource::GPU: "1", resource::GPU_SHARED: "1"})).unwrap().contains("one kind"));
         assert_eq!(mistake(json!({resource::GPU_GIB: "20", resource::CHANNEL: "1"})), None);
+    }
+
+    #[test]
+    fn a_note_claims_no_gpu_that_the_pod_does_not_ask_for() {
+        let meta = serde_json::from_value(json!({"annotations": {annotation::GPUS: "c=a,other=b,nvidia.com/gpu=c+d"}}))
+            .unwrap();
+        let note = |requests| {
+            workload::format_pairs(&demand(json!({"spec": {"containers": [container(&requests)]}})).gpu_note(&meta))
+        };
+        let notes = [
+            json!({"cpu": "1"}),
+            json!({resource::GPU: "1"}),
+            json!({resource::GPU: "2"}),
+            json!({resource::GPU_SHARED: "1"}),
+        ]
+        .map(note);
+        assert_eq!(notes, ["", "", "nvidia.com/gpu=c+d", "c=a"]);
     }
 }

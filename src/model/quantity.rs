@@ -86,4 +86,10 @@ mod tests {
             }
         }
     }
+
+    crate::fuzz::fuzz! {
+        fn only_the_apis_own_characters_make_a_quantity(text in ["1.5Gi", "250m", "12e3"]) {
+            assert!(units(&text).is_err() || text.chars().all(|c| c.is_ascii_digit() || "+-.eEinumkKMGTP".contains(c)), "{text:?}");
+        }
+    }
 }

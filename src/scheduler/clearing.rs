@@ -71,7 +71,7 @@ impl<'a> Problem<'a> {
             by_node.entry(pod.1.occupies().unwrap_or_default()).or_default().push(pod);
         }
         let toll = |(node, mut pods): (&'a str, Vec<Pod<'a>>)| {
-            let free = self.index.room(node, &|key| !gone.contains(key) && !self.overruled.contains(key)).free;
+            let free = self.index.eventual_room(node, &|key| !gone.contains(key) && !self.overruled.contains(key)).free;
             let holds = |leaving: &[Pod]| {
                 let room = |name| {
                     leaving
@@ -94,7 +94,7 @@ impl<'a> Problem<'a> {
 
     /// Whether these seats on one node would hold without the absent pods.
     fn holds(&self, node: &str, seats: &[&Seat], absent: &Absent) -> bool {
-        let mut room = self.index.room(node, &|key| !absent.contains(key) && !self.overruled.contains(key));
+        let mut room = self.index.eventual_room(node, &|key| !absent.contains(key) && !self.overruled.contains(key));
         let Some(node) = self.index.nodes.get(node).and_then(|entry| entry.node()) else { return false };
         seats.iter().all(|seat| {
             let ((_, pod), _) = self.members[seat.member];

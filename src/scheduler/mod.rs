@@ -8,7 +8,7 @@ pub mod report;
 mod waiting;
 mod writer;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use tokio::time::Instant;
 
-use self::decide::{Decision, Moment, Write};
+use self::decide::{Decision, Moment, Rank, Write};
 pub use self::decide::{GANG_LIMIT, Settings};
 use self::waiting::{Waiter, Waiting};
 use self::writer::{Why, Writer};
@@ -31,6 +31,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 /// Bringing verdicts up to date rests this many times as long as it works.
 const REVIEW_REST: u32 = 19;
+const TURNS_PER_ROUND: u8 = 2;
 
 /// What the scheduler remembers about a gang between cycles.
 #[derive(Default)]
@@ -89,17 +90,46 @@ impl Scheduler {
             tokio::select! {
                 biased;
                 Some((id, written)) = self.writes.next() => self.finish(id, written),
-                first = self.cluster.replans.pop() => {
-                    for id in self.due(first) {
-                        self.step(&id);
-                        tokio::task::yield_now().await;
-                    }
-                }
+                first = self.cluster.replans.pop() => self.serve(first).await,
                 () = tokio::time::sleep_until(self.review_at), if self.waiting.has_stale() => self.review(),
             }
-            metrics::set(&self.cluster.metrics.waiting_gangs, self.waiting.gangs());
-            metrics::set(&self.cluster.metrics.waiting_pods, self.waiting.pods);
+            self.publish();
         }
+    }
+
+    /// Room can come free in the middle of a round, and must then go to the first who waits for it, not the next.
+    async fn serve(&mut self, first: Replan) {
+        let (mut round, mut turns, mut later) = (BTreeSet::new(), HashMap::<GangId, u8>::new(), Vec::new());
+        let mut news = Some(first);
+        loop {
+            round.extend(
+                news.take().or_else(|| self.cluster.replans.try_pop()).map(|first| self.due(first)).unwrap_or_default(),
+            );
+            let Some((_, id)) = round.pop_first() else { break };
+            let taken = turns.entry(id.clone()).or_default();
+            *taken = taken.saturating_add(1);
+            // A cluster that never rests must not keep the end of the queue from its turn.
+            if *taken > TURNS_PER_ROUND {
+                later.push(id);
+            } else if self.progress.get(&id).is_none_or(|progress| !progress.is_busy()) {
+                self.step(&id);
+            }
+            tokio::task::yield_now().await;
+            while let Some(Some((id, written))) = self.writes.next().now_or_never() {
+                self.finish(id, written);
+            }
+            if round.is_empty() {
+                break;
+            }
+        }
+        for id in later {
+            self.cluster.replans.push(Replan::Gang(id));
+        }
+    }
+
+    fn publish(&self) {
+        metrics::set(&self.cluster.metrics.waiting_gangs, self.waiting.gangs());
+        metrics::set(&self.cluster.metrics.waiting_pods, self.waiting.pods);
     }
 
     fn review(&mut self) {
@@ -112,8 +142,8 @@ impl Scheduler {
         self.review_at = Instant::now() + began.elapsed() * REVIEW_REST;
     }
 
-    /// Drains the queue, in the order in which the gangs get their turn.
-    fn due(&mut self, first: Replan) -> Vec<GangId> {
+    /// Drains the queue.
+    fn due(&mut self, first: Replan) -> Vec<(Rank, GangId)> {
         // Under the index's lock, so that room which has been freed is offered to all who wait for it.
         self.cluster.update(|index| {
             let (mut due, mut freed) = (HashSet::new(), Vec::new());
@@ -123,14 +153,15 @@ impl Scheduler {
                     Replan::AllWaiting => due.extend(self.waiting.all()),
                     Replan::AwaitingOthers => due.extend(self.waiting.awaiting_others()),
                     Replan::Freed(node) => freed.push(node),
-                    Replan::Departed(node) => index.forget_departed(&node, std::time::Instant::now()),
+                    Replan::Departed(node) => {
+                        index.forget_departed(&node, std::time::Instant::now());
+                        freed.push(node);
+                    }
                 }
             }
             self.waiting.offer(index, &freed, &mut due);
-            let mut due: Vec<_> =
-                due.into_iter().filter(|id| self.progress.get(id).is_none_or(|progress| !progress.is_busy())).collect();
-            due.sort_by_cached_key(|id| (decide::rank(index, id), id.clone()));
-            due
+            let idle = due.into_iter().filter(|id| self.progress.get(id).is_none_or(|progress| !progress.is_busy()));
+            idle.map(|id| (decide::rank(index, &id), id)).collect()
         })
     }
 

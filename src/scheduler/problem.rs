@@ -175,9 +175,9 @@ impl<'a> Problem<'a> {
 
     /// Plans against the cluster as it is. Most gangs can be planned on a few nodes, whatever its size.
     pub fn plan_now(&self) -> Plan {
-        let (absent, tolls) = (Absent::new(), Tolls::new());
-        let quick = self.shortlist().map(|names| self.plan_on(Some(&names), &absent, &tolls));
-        quick.filter(|plan| plan.shortfall.is_none()).unwrap_or_else(|| self.plan(&absent, &tolls))
+        let tolls = Tolls::new();
+        let quick = self.shortlist().map(|names| self.plan_on(Some(&names), None, &tolls));
+        quick.filter(|plan| plan.shortfall.is_none()).unwrap_or_else(|| self.plan_on(None, None, &tolls))
     }
 
     fn shortlist(&self) -> Option<BTreeSet<Arc<str>>> {
@@ -220,13 +220,14 @@ impl<'a> Problem<'a> {
         pod.domain.as_ref().is_none_or(|link| link.derived && self.live.is_empty()).then_some(question)
     }
 
+    /// Plans for the time when the absent pods have gone.
     pub fn plan(&self, absent: &Absent, tolls: &Tolls) -> Plan {
-        self.plan_on(None, absent, tolls)
+        self.plan_on(None, Some(absent), tolls)
     }
 
-    fn plan_on(&self, only: Option<&BTreeSet<Arc<str>>>, absent: &Absent, tolls: &Tolls) -> Plan {
+    fn plan_on(&self, only: Option<&BTreeSet<Arc<str>>>, absent: Option<&Absent>, tolls: &Tolls) -> Plan {
         let index = self.index;
-        let is_there = |key: &Key| !absent.contains(key) && !self.overruled.contains(key);
+        let is_there = |key: &Key| absent.is_none_or(|absent| !absent.contains(key)) && !self.overruled.contains(key);
         let rooms = self.rooms(absent, &is_there);
         let candidate = |(name, entry): (&Arc<str>, &'a NodeEntry)| {
             let (room, toll) = (rooms.get(&**name).unwrap_or(&entry.room), tolls.get(&**name).copied().unwrap_or(0));
@@ -307,11 +308,15 @@ impl<'a> Problem<'a> {
     }
 
     /// The rooms that differ from the index's: without the absent pods, and with attached volumes where those matter.
-    fn rooms(&self, absent: &Absent, is_there: &impl Fn(&Key) -> bool) -> HashMap<&'a str, Room> {
+    fn rooms(&self, absent: Option<&Absent>, is_there: &impl Fn(&Key) -> bool) -> HashMap<&'a str, Room> {
         let (index, storage) = (self.index, &self.index.storage);
-        let changed: BTreeSet<&str> =
-            absent.iter().chain(&self.overruled).filter_map(|key| index.pods.get(key)?.occupies()).collect();
-        let mut rooms: HashMap<_, _> = changed.into_iter().map(|node| (node, index.room(node, is_there))).collect();
+        let gone =
+            absent.into_iter().flatten().chain(&self.overruled).filter_map(|key| index.pods.get(key)?.occupies());
+        let on_demand = absent.iter().flat_map(|_| &index.nodes).filter(|(_, entry)| entry.room.wholes.is_some());
+        let changed: BTreeSet<&str> = gone.chain(on_demand.map(|(name, _)| &**name)).collect();
+        let room =
+            |node| if absent.is_some() { index.eventual_room(node, is_there) } else { index.room(node, is_there) };
+        let mut rooms: HashMap<_, _> = changed.into_iter().map(|node| (node, room(node))).collect();
         if self.members.iter().all(|((_, pod), _)| pod.claims.is_empty()) {
             return rooms;
         }

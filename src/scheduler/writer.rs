@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
+use futures::{StreamExt, TryFutureExt};
 use k8s_openapi::api::core::v1::{Binding, ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, EvictParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
@@ -29,6 +29,7 @@ use crate::cluster::storage::SELECTED_NODE;
 use crate::model::volumes::Choice;
 
 const IN_FLIGHT: usize = 32;
+const RETRY_MILLIS: [u64; 5] = [100, 200, 400, 1000, 3000];
 
 pub struct Writer {
     client: Client,
@@ -86,9 +87,11 @@ impl Writer {
         let began = Instant::now();
         self.count_backlog(pods.len(), 0);
         let bind = async |(target, placed): &(Target, Placed), permit: Option<SemaphorePermit>| {
-            let posted = self.post(target, placed, false).await;
+            let first = self.post(target, placed, false).await;
             drop(permit);
             self.count_backlog(0, 1);
+            // One whose outcome is unknown may still land, so its seat must not go to another pod.
+            let posted = self.persist(first, || self.post(target, placed, false), client::Error::is_passing).await;
             let result = match posted {
                 // The reply to a Binding that took effect can be lost.
                 Err(error) if !self.is_on(target, &placed.node).await => Err(failed(target, error)),
@@ -115,6 +118,24 @@ impl Writer {
             outcome = outcome.and(result);
         }
         outcome.inspect(|()| self.cluster.metrics.bind_duration.observe(began.elapsed().as_secs_f64()))
+    }
+
+    /// Repeats a call for a few seconds while it fails in a way that may pass.
+    async fn persist<F: Future<Output = Result<(), client::Error>>>(
+        &self,
+        mut result: Result<(), client::Error>,
+        again: impl Fn() -> F,
+        passes: fn(&client::Error) -> bool,
+    ) -> Result<(), client::Error> {
+        for millis in RETRY_MILLIS {
+            if !result.as_ref().is_err_and(passes) {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(millis).mul_f64(rand::random_range(0.5..1.0))).await;
+            let _permit = self.permits.acquire().await;
+            result = Box::pin(again()).await;
+        }
+        result
     }
 
     async fn post(&self, target: &Target, placed: &Placed, dry_run: bool) -> Result<(), client::Error> {
@@ -146,7 +167,7 @@ impl Writer {
                 let same = pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&target.uid));
                 return same.and_then(|pod| pod.spec?.node_name).as_deref() == Some(node);
             }
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
         false
     }
@@ -177,8 +198,15 @@ impl Writer {
         let preconditions = Some(Preconditions { uid: Some(target.uid.clone()), resource_version: None });
         let delete_options = Some(DeleteParams { preconditions, ..DeleteParams::default() });
         let params = EvictParams { delete_options, post_options: PostParams { dry_run, ..PostParams::default() } };
-        let _permit = self.permits.acquire().await;
-        match call(self.pods(target).evict(&target.key.name, &params)).await {
+        let (pods, permit) = (self.pods(target), self.permits.acquire().await);
+        let evict = || call(pods.evict(&target.key.name, &params)).map_ok(drop);
+        let first = evict().await;
+        drop(permit);
+        // A disruption budget's refusal has the code of a busy server.
+        match self
+            .persist(first, evict, |error| error.is_passing() && !error.to_string().contains("disruption budget"))
+            .await
+        {
             Err(error) if !error.is_not_found() => {
                 self.cluster.update(|index| index.shield(&target.uid, Timestamp::now()));
                 return Err(Reason::EvictionRefused.because(format!("cannot evict pod {}: {error}", target.key)));

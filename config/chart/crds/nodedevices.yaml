@@ -354,6 +354,37 @@ spec:
                       description: A GPU's CUDA compute capability, such as 9.0.
                       nullable: true
                       type: string
+                    dormantOffer:
+                      description: For an on-demand GPU that is in use, the offer that returns once it is idle.
+                      nullable: true
+                      properties:
+                        maxContainers:
+                          description: The most containers that may hold units at once, where MPS caps its clients.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        maxPerContainer:
+                          description: The most units that one container may take. Absent for a whole device.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        resource:
+                          description: What pods ask for.
+                          type: string
+                        units:
+                          description: How many units the device has.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - resource
+                      - units
+                      type: object
                     health:
                       description: Whether it is fit for use.
                       enum:

@@ -37,7 +37,7 @@ pub fn run(dir: &Path) -> Result<()> {
                 rows.0.div_duration_f64(*time),
                 traffic.writes,
                 traffic.writes / f64::from(nodes),
-                traffic.watch_bytes / 1e6,
+                traffic.watch_bytes() / 1e6,
             );
         }
     }

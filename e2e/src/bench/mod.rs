@@ -74,7 +74,8 @@ fn cpu_seconds(process: &Process) -> Result<f64> {
 #[derive(Clone, Copy)]
 struct Traffic {
     writes: f64,
-    watch_bytes: f64,
+    /// For each of the two kinds in a domain: the events sent, those encoded, and the bytes encoded.
+    watched: [[f64; 3]; 2],
 }
 
 impl Traffic {
@@ -84,10 +85,21 @@ impl Traffic {
         let requests =
             |verb: &str, more: &[&str]| sum(&page, "apiserver_request_total", &[parts, more, &[verb]].concat());
         let writes = verbs.iter().map(|verb| requests(verb, &[]) - requests(verb, &["resource=\"leases\""])).sum();
-        Ok(Self { writes, watch_bytes: sum(&page, "apiserver_watch_events_sizes_sum", parts) })
+        let watched = ["computedomains", "nodedevices"].map(|plural| {
+            ["total", "sizes_count", "sizes_sum"]
+                .map(|figure| sum(&page, &format!("apiserver_watch_events_{figure}"), &[plural]))
+        });
+        Ok(Self { writes, watched })
     }
 
     fn since(self, earlier: Self) -> Self {
-        Self { writes: self.writes - earlier.writes, watch_bytes: self.watch_bytes - earlier.watch_bytes }
+        let watched =
+            [0, 1].map(|kind| [0, 1, 2].map(|figure| self.watched[kind][figure] - earlier.watched[kind][figure]));
+        Self { writes: self.writes - earlier.writes, watched }
+    }
+
+    /// The API server sizes an event once, however many watch it.
+    fn watch_bytes(self) -> f64 {
+        self.watched.iter().map(|[sent, encoded, bytes]| sent * bytes / encoded.max(1.0)).sum()
     }
 }

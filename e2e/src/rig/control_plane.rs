@@ -4,6 +4,7 @@ use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
@@ -16,13 +17,15 @@ use super::{tools, until};
 const CLIENT_FLAGS: &str =
     "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=5000 --kube-api-burst=5000";
 /// Held from the choice of an address until it is in use.
-static STARTING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+static STARTING: Mutex<()> = Mutex::new(());
 
 pub struct ControlPlane {
     pub dir: PathBuf,
     pub address: SocketAddr,
     pub kube: Kube,
     pub scheduler: Option<Process>,
+    /// With its arguments.
+    api_server: (Mutex<Option<Process>>, String),
     _processes: Vec<Process>,
 }
 
@@ -72,8 +75,16 @@ impl ControlPlane {
         );
         processes.push(start(&tools::SERVER, "kube-controller-manager", &manager)?);
         until("the controller manager", || kube.raw("/api/v1/namespaces/default/serviceaccounts/default"))?;
-        let mut control = Self { dir: dir.into(), address, kube, scheduler: None, _processes: processes };
+        let api_server = (Mutex::new(Some(processes.remove(1))), api);
+        let mut control = Self { dir: dir.into(), address, kube, scheduler: None, api_server, _processes: processes };
         control.start_scheduler().map(|()| control)
+    }
+
+    pub fn restart_api_server(&self) -> Result<()> {
+        let mut process = self.api_server.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *process = None;
+        *process = Some(launch(&self.dir, &tools::SERVER, "kube-apiserver", &self.api_server.1)?);
+        until("the API server", || self.kube.raw("/readyz")).map(drop)
     }
 
     pub fn start_scheduler(&mut self) -> Result<()> {

@@ -30,6 +30,10 @@ impl Process {
         Ok(rustix::process::kill_process(Pid::from_child(&self.child), signal)?)
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().is_ok_and(|status| status.is_some())
+    }
+
     pub fn exit(&mut self) -> Result<ExitStatus> {
         super::until("the process to exit", || self.child.try_wait()?.context("it is still running"))
     }

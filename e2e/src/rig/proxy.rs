@@ -166,7 +166,9 @@ async fn forward(request: Request<Incoming>, shared: Arc<(Client, watch::Sender<
             if written {
                 send.await?;
             }
-            return std::future::pending().await;
+            // The caller is about to be killed. If it is spared, it is hung up on.
+            _ = faults.subscribe().wait_for(|faults| faults.write_limit.is_none()).await;
+            anyhow::bail!("the limit was lifted");
         }
     };
     if !is_watch || !head.status.is_success() {

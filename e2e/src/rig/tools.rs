@@ -24,7 +24,7 @@ pub struct Package {
     conda: bool,
     /// The Debian package, and how its version begins. Debian replaces point releases in place.
     debian: Option<(&'static str, &'static str)>,
-    /// The download and the makers' checksum file, where `{v}`, `{arch}` and `{program}` are filled in.
+    /// The download and the makers' checksum file, where `{v}`, `{arch}`, `{machine}` and `{program}` are filled in.
     release: Option<(&'static str, &'static str)>,
 }
 
@@ -137,6 +137,19 @@ pub const PROMETHEUS: Package = Package {
 };
 pub const PROMTOOL: Package =
     Package { name: "promtool", programs: &["promtool"], debian: Some(("promtool", "2.53.")), ..PROMETHEUS };
+
+pub const CARGO_DENY: Package = Package {
+    name: "cargo-deny",
+    version: "0.19.0",
+    programs: &["cargo-deny"],
+    installed: Some(("--version", (0, 18))),
+    conda: true,
+    debian: None,
+    release: Some((
+        "https://github.com/EmbarkStudios/cargo-deny/releases/download/{v}/cargo-deny-{v}-{machine}-unknown-linux-musl.tar.gz",
+        "cargo-deny-{v}-{machine}-unknown-linux-musl.tar.gz.sha256",
+    )),
+};
 
 fn cache() -> Result<PathBuf> {
     let user =
@@ -272,7 +285,10 @@ impl Package {
         for program in self.programs {
             if find(folder, program).is_none() {
                 let fill = |text: &str| {
-                    text.replace("{v}", self.version).replace("{arch}", arch).replace("{program}", program)
+                    text.replace("{v}", self.version)
+                        .replace("{arch}", arch)
+                        .replace("{machine}", std::env::consts::ARCH)
+                        .replace("{program}", program)
                 };
                 download(&fill(url), &fill(checksums), folder, program)?;
             }

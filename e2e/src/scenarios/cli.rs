@@ -294,7 +294,7 @@ fn uninstall_needs_no_operator_and_release_no_agent(test: &Test<Simulated>) -> R
         same(live.daemons(MPS_DAEMON).len(), 2)?;
         test.kube
             .oarlock("uninstall --timeout-seconds 8", "")?
-            .expect(1, &[&format!("Run `oarlock release` on {}", dead.name())])?;
+            .expect(1, &[&format!("`oarlock release` on {}", dead.name())])?;
         outcome(&mut dead.oarlock("release")?, "")?.expect(1, &["keeper is still running"])?;
         dead.keeper = None;
         outcome(&mut dead.oarlock("release")?, "")?.expect(0, &[])?;
@@ -305,7 +305,7 @@ fn uninstall_needs_no_operator_and_release_no_agent(test: &Test<Simulated>) -> R
                 "its labels are left"
             );
         }
-        same([test.kube.list(Kind::Devices)?.len(), test.kube.list(Kind::Gang)?.len()], [0, 0])?;
+        same((test.kube.only(Kind::Devices)?, test.kube.list(Kind::Gang)?.len()), (dead.name().to_owned(), 0))?;
         test.kube.check(Kind::Domain, "by-hand", &json!({"metadata": {"finalizers": null}}))?;
         test.kube.kubectl(&["delete", "crds", "--all", "--timeout=60s"])?;
         test.kube.oarlock("uninstall", "")?.expect(0, &[])?;

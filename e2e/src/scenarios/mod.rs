@@ -6,15 +6,17 @@ mod devices;
 pub mod differential;
 mod domain_faults;
 mod domains;
-mod fixtures;
+pub mod fixtures;
 mod frameworks;
 mod gangs;
+mod input;
 mod ledger;
 mod monitoring;
 mod operator;
 mod packing;
 mod queue;
 mod real_churn;
+mod real_faults;
 mod real_install;
 mod real_node;
 mod real_path;
@@ -66,6 +68,7 @@ pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
         sharing::ALL,
         packing::ALL,
         cli::ALL,
+        input::ALL,
         access::ALL,
         monitoring::ALL,
     ];
@@ -74,7 +77,7 @@ pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
 
 pub fn run_real(dir: &Path, filter: Option<String>) -> Result<bool> {
     let cluster = Real::start(dir).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
-    let all = [real_path::ALL, real_node::ALL, real_sharing::ALL, real_churn::ALL, real_install::ALL];
+    let all = [real_path::ALL, real_node::ALL, real_sharing::ALL, real_faults::ALL, real_churn::ALL, real_install::ALL];
     // They share two nodes, so they take turns, and each leaves the nodes empty.
     Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 1, real_path::clear))
 }

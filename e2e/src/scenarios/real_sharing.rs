@@ -214,6 +214,7 @@ fn pods_admitted_in_the_reverse_of_their_planned_order_get_their_own_limits(test
         &json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 3}]),
     )?;
     test.expect_allocatable(node, SHARED, 8)?;
+    test.expect_shared()?;
     test.refuse_bindings()?;
     for (name, shares) in [("refused-large", 3), ("small", 2)] {
         test.add(&pod(name, &json!({SHARED: shares})).gang("pair").annotation("oarlock.dev/min-member", "2"))?;

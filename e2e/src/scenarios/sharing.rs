@@ -173,6 +173,7 @@ fn pods_admitted_in_the_reverse_of_their_bind_order_get_their_own_gpus(test: &Te
         &json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 3}]),
     )?;
     node.expect_allocatable(SHARED, 8)?;
+    test.expect_shared()?;
     // Left to itself the agent would give the pod that it meets first GPU 0.
     test.add(pod("large", &json!({SHARED: 3})).annotation(crate::rig::kubelet::ADMIT_AFTER, "small"))?;
     test.node_of("large")?;

@@ -153,4 +153,13 @@ mod tests {
             [a.clone(), Clique::None, Clique::Pending]
         );
     }
+
+    crate::fuzz::fuzz! {
+        fn an_id_that_passes_is_safe_in_lists_names_and_share_ids(id in ["GPU-1f0c2a7e-0000-4000-8000-00000000000a", "AN12345678"]) {
+            if let Ok(id) = checked_id(id) {
+                let unit = crate::agent::ledger::unit_id(&id, 99_999);
+                assert!(unit.len() <= 63 && crate::agent::ledger::device_of(&unit) == id && !id.contains([',', '+', '=', '/', '\n']), "{id:?}");
+            }
+        }
+    }
 }

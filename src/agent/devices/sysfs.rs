@@ -38,4 +38,15 @@ mod tests {
         assert_eq!(super::pci_address("00000019:01:00.0"), "0019:01:00.0");
         assert_eq!(super::pci_address("00010000:01:00.0"), "10000:01:00.0");
     }
+
+    crate::fuzz::fuzz! {
+        fn any_sysfs_text_gives_a_position(bus in ["00000000:1B:00.0"], numa in ["1\n", "-1\n"]) {
+            let (dir, address) = (tempfile::tempdir().unwrap(), super::pci_address(&bus));
+            let device = dir.path().join("bus/pci/devices/0000:1b:00.0");
+            std::fs::create_dir_all(&device).unwrap();
+            std::fs::write(device.join("numa_node"), &numa).unwrap();
+            let position = super::position(dir.path(), address);
+            assert!(position.numa.is_none_or(|node| numa.contains(&node.to_string())), "{numa:?}");
+        }
+    }
 }

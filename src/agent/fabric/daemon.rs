@@ -14,7 +14,7 @@ use crate::agent::Agent;
 use crate::agent::state::Readiness;
 use crate::api::compute_domain::PeerMode;
 use crate::api::node_devices::FabricSpec;
-use crate::keeper::protocol::{DaemonStatus, Request};
+use crate::keeper::protocol::{DaemonStatus, Output, Request};
 
 const PROBE: Duration = Duration::from_secs(10);
 /// A daemon that has been silent this long is failing, and no longer just starting.
@@ -31,6 +31,7 @@ pub struct DaemonWatch {
     reload_at: Instant,
     links: Links,
     restarts: Option<u32>,
+    hangs: u32,
 }
 
 impl DaemonWatch {
@@ -44,6 +45,7 @@ impl DaemonWatch {
             reload_at: now,
             links: Links::default(),
             restarts: None,
+            hangs: 0,
         }
     }
 
@@ -57,9 +59,14 @@ impl DaemonWatch {
         let Some(status) = status else { return Ok(Readiness::Starting) };
         let Some(pid) = status.pid else { return Ok(Readiness::Failing(why_ended(fabric, &status).await)) };
         if self.answered.is_none_or(|(answered, at)| answered != pid || at.elapsed() >= PROBE) {
-            let reply = agent.keeper.run(files.query(&["-q"])).await?;
+            let reply = agent
+                .keeper
+                .run(files.query(&["-q"]))
+                .await
+                .unwrap_or_else(|error| Output { success: false, text: format!("{error:#}") });
             if !reply.success || !reply.text.lines().any(|line| line.trim() == "READY") {
                 self.answered = None;
+                self.restart_if_hung(agent).await?;
                 return Ok(match agent.state.borrow().imex.clone() {
                     // Between two exits the cause is still the last one's.
                     failing @ Readiness::Failing(_) if status.last_words.is_some() => failing,
@@ -69,7 +76,7 @@ impl DaemonWatch {
                     _ => Readiness::Starting,
                 });
             }
-            (self.answered, self.silent_since) = (Some((pid, Instant::now())), Instant::now());
+            (self.answered, self.silent_since, self.hangs) = (Some((pid, Instant::now())), Instant::now(), 0);
         }
         // Only now: the signal would kill a daemon that has not set up its handler.
         if self.reloads_owed > 0 && Instant::now() >= self.reload_at {
@@ -82,6 +89,18 @@ impl DaemonWatch {
             agent.set(|state| &mut state.unreachable, self.links.observe(fabric, &reply, Instant::now()));
         }
         Ok(Readiness::Ready)
+    }
+
+    /// Never under a container. The patience doubles with each try.
+    async fn restart_if_hung(&mut self, agent: &Agent) -> anyhow::Result<()> {
+        if self.silent_since.elapsed() > START_TIME * (2 << self.hangs.min(16)) && !agent.state.borrow().fabric_in_use()
+        {
+            tracing::warn!("restarting the IMEX daemon, which does not become ready");
+            self.hangs += 1;
+            agent.add_restarts(None, 1);
+            agent.keeper.ask(Request::Restart { name: DAEMON.into() }).await?;
+        }
+        Ok(())
     }
 
     /// Writes what has changed, and has the right daemon run. Returns that daemon's status.

@@ -186,4 +186,22 @@ mod tests {
         )));
         assert_ne!(nodes(&alone), nodes(&FabricSpec { domain_uid: "v".into(), ..alone.clone() }));
     }
+
+    crate::fuzz::fuzz! {
+        fn a_number_from_proc_is_one_that_is_there(
+            devices in ["Character devices:\n243 nvidia-caps-imex-channels\n242 nvidia-caps\n\nBlock devices:\n  8 sd\n"],
+            capability in ["DeviceFileMinor: 4323\nDeviceFileMode: 256\n"],
+            version in ["570.158.01"]
+        ) {
+            assert!(major(&devices, "nvidia-caps").is_none_or(|major| devices.contains(&major.to_string())));
+            assert!(field(&capability, "DeviceFileMinor:").is_none_or(|minor| capability.contains(&minor.to_string())));
+            assert!(check_driver(Some(&version)).is_ok() || version.starts_with(|c: char| c.is_ascii_digit() || c == '+'));
+        }
+
+        fn no_text_of_a_domains_reaches_the_daemons_files(name in ["train"], uid in ["1f0c2a7e"], clique in ["aaaa.7"]) {
+            let fabric = FabricSpec { namespace: name.clone(), name, domain_uid: uid, clique_id: clique, slots: 2, ..FabricSpec::default() };
+            let plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "-. \n".contains(c));
+            assert_eq!((nodes(&fabric).lines().count(), hosts(&fabric).lines().count(), plain(&hosts(&fabric))), (2, 3, true));
+        }
+    }
 }

@@ -111,4 +111,13 @@ mod tests {
         }
         assert_eq!(links.observe(&fabric, "timed out", start), [2]);
     }
+
+    crate::fuzz::fuzz! {
+        fn no_reply_accuses_a_node_that_is_no_peer(reply in [r#"{"nodes":{"0":{"status":"READY"},"1":{"status":"DOWN"},"2":{"status":"DOWN"}}}"#]) {
+            let peers = [0, 2].map(|index| Peer { index, ip_address: [10, 0, 0, 1].into() }).into();
+            let (fabric, now, mut links) = (FabricSpec { peers, ..FabricSpec::default() }, Instant::now(), Links::default());
+            links.observe(&fabric, &reply, now);
+            assert!(links.observe(&fabric, &reply, now + FIRST_CONTACT).iter().all(|index| *index == 2));
+        }
+    }
 }

@@ -34,10 +34,16 @@ fn same_seat(a: &FabricSpec, b: &FabricSpec) -> bool {
 }
 
 impl State {
-    fn own_clique(&self) -> Option<String> {
+    /// One GPU that drops out of the fabric must not take the daemon from the containers on the others.
+    pub fn lost_clique(&self) -> Option<&String> {
+        let current = self.fabric.as_ref().map(|fabric| &fabric.clique_id).filter(|clique| !clique.is_empty());
+        current.filter(|_| node_clique(&self.devices) == Clique::None && self.fabric_in_use())
+    }
+
+    pub fn own_clique(&self) -> Option<String> {
         match node_clique(&self.devices) {
             Clique::Member(clique) => Some(clique),
-            Clique::None => Some(String::new()),
+            Clique::None => Some(self.lost_clique().cloned().unwrap_or_default()),
             Clique::Pending => None,
         }
     }
@@ -193,6 +199,12 @@ pub async fn run(agent: Arc<Agent>) {
                     .await
                     .unwrap_or_else(|error| Readiness::Failing(format!("{error:#}")))
             };
+            let split = agent
+                .state
+                .borrow()
+                .lost_clique()
+                .map(|_| Readiness::Failing("the node's GPUs are no longer all in its clique".into()));
+            let health = split.unwrap_or(health);
             let pause = if health == Readiness::Starting && !fabric.incomplete { STARTING_POLL } else { WATCH };
             match &health {
                 Readiness::Starting => {}

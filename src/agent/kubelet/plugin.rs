@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::api::key::Key;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tonic::{Request, Response, Status};
 
 use super::pod_resources;
@@ -22,6 +23,8 @@ use crate::api::names::resource;
 
 /// The kubelet admits no other pod while it waits for an answer.
 const IDENTIFY_DEADLINE: Duration = Duration::from_secs(2);
+/// While the kubelet lists a pod that the watch has not brought yet.
+const WATCH_PATIENCE: Duration = Duration::from_secs(8);
 const IDENTIFY_RETRY: Duration = Duration::from_millis(25);
 
 /// One registration's life, shared between its service and whoever registered it.
@@ -51,19 +54,28 @@ type Reply<T> = Result<Response<T>, Status>;
 impl Plugin {
     /// The kubelet's watch can be ahead of the agent's, so this may have to wait for the pod.
     async fn identify(&self, size: usize) -> Option<Holder> {
-        let search = async {
-            loop {
-                let listing = pod_resources::sync(&self.agent).await;
-                if let Ok(listing) = &listing {
-                    let state = self.agent.state.borrow();
-                    if let Some(holder) = state.ledger.admitting(listing, &state.pods, &self.resource, size) {
-                        return holder;
-                    }
+        let began = Instant::now();
+        loop {
+            let mut deadline = IDENTIFY_DEADLINE;
+            if let Ok(listing) = &pod_resources::sync(&self.agent).await {
+                let state = self.agent.state.borrow();
+                if let Some(holder) = state.ledger.admitting(listing, &state.pods, &self.resource, size) {
+                    return Some(holder);
                 }
-                sleep(IDENTIFY_RETRY).await;
+                let has_devices = |key: &Key| {
+                    listing.holdings.iter().any(|held| held.holder.as_ref().is_some_and(|holder| holder.pod == *key))
+                };
+                if state.pods_synced
+                    && listing.pods.iter().any(|key| !state.pods.contains_key(key) && !has_devices(key))
+                {
+                    deadline = WATCH_PATIENCE;
+                }
             }
-        };
-        timeout(IDENTIFY_DEADLINE, search).await.ok()
+            if began.elapsed() >= deadline {
+                return None;
+            }
+            sleep(IDENTIFY_RETRY).await;
+        }
     }
 
     fn refuse(&self, why: impl Into<String>) -> Status {

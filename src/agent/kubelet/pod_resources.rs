@@ -90,6 +90,9 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
     });
     if changed {
         agent.save_or_warn();
+    } else {
+        // It writes only what an earlier try could not.
+        _ = agent.save();
     }
     Ok(listing)
 }

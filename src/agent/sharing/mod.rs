@@ -101,11 +101,14 @@ pub async fn run(agent: Arc<Agent>) {
 
 async fn tend(gpu: Gpu) {
     let (agent, id) = (&gpu.agent, &gpu.id);
-    // A daemon with no record means that the record was lost.
-    if !agent.state.borrow().gpus.contains_key(id) && matches!(agent.keeper.status(&gpu.daemon_name).await, Ok(Some(_)))
-    {
-        let original_mode = agent.options.set_compute_mode.then_some(ComputeMode::Default);
-        agent.update(|state| state.gpus.insert(id.clone(), GpuRecord { split: None, touched: true, original_mode }));
+    // A daemon with no record means that the record was lost, or could not be written.
+    let recorded = agent.state.borrow().gpus.get(id).is_some_and(|record| record.touched);
+    if !recorded && matches!(agent.keeper.status(&gpu.daemon_name).await, Ok(Some(_))) {
+        agent.update(|state| {
+            let record = state.gpus.entry(id.clone()).or_default();
+            (record.touched, record.original_mode) =
+                (true, agent.options.set_compute_mode.then_some(ComputeMode::Default));
+        });
     }
     let (mut retry_at, mut backoff, mut probe) = (Instant::now(), FIRST_RETRY, Probe::default());
     loop {

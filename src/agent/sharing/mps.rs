@@ -146,7 +146,7 @@ fn check_reply(reply: &str, limits: Limits) -> anyhow::Result<Vec<u32>> {
             .find(|(name, _)| line[digits.len()..].starts_with(name))?
             .1;
         // The daemon rounds down to its largest unit: 2000M reads back as 1G.
-        Some(digits.parse::<u64>().ok()? == limits.memory_mib / unit)
+        Some(digits.parse::<u64>().ok()? == limits.memory_mib / unit && limits.memory_mib >= unit)
     });
     if memory != Some(true) || !threads.is_some_and(|threads| (threads - f64::from(limits.thread_percent)).abs() < 0.5)
     {
@@ -193,5 +193,18 @@ mod tests {
         std::os::unix::fs::symlink(dir.path().join("precious"), folders.pipes.join("link")).unwrap();
         folders.remove().unwrap();
         assert!(!folders.own.exists() && dir.path().join("precious/inside").exists());
+    }
+
+    crate::fuzz::fuzz! {
+        fn no_reply_passes_without_both_limits(reply in ["25.0\n19G\n691\n", "25\n20389M\n"]) {
+            if check_reply(&reply, Limits { memory_mib: 20389, thread_percent: 25 }).is_ok() {
+                assert!(reply.contains("19G") || reply.contains("20389M") , "{reply:?}");
+            }
+        }
+
+        fn any_id_gives_a_folder_inside_the_state_folder(gpu in ["GPU-1f0c2a7e"]) {
+            let own = Folders::of(Path::new("/state"), &gpu).own;
+            assert!(own.parent() == Some(Path::new("/state/mps")) && own.file_name().unwrap().len() == 10);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -15,7 +16,7 @@ use crate::api::workload::{Link, Membership};
 use crate::cli::usage;
 use crate::cluster::gang::{GangId, GroupEntry};
 use crate::cluster::index::Index;
-use crate::cluster::node::NodeEntry;
+use crate::cluster::node::{DEPARTURE_LAG, NodeEntry};
 use crate::cluster::pod::PodEntry;
 use crate::model::planner;
 use crate::model::planner::fit::{self, Refusal};
@@ -29,7 +30,8 @@ const OWNER: &str = "capacity/owner";
 pub fn count(index: &mut Index, workload: &Workload, pod: Pod) -> Count {
     let (mut notes, mut nodes) = (Vec::new(), Vec::new());
     let namespace = pod.metadata.namespace.clone().unwrap_or_default();
-    let mut filler = Filler { index, namespace: &namespace, added: Vec::new(), placed: BTreeMap::new() };
+    let mut filler =
+        Filler { index, namespace: &namespace, added: Vec::new(), placed: BTreeMap::new(), whole_gangs: None };
     let mut size = workload.size;
     if let Some(mut template) = template(pod, &mut notes) {
         let usage =
@@ -60,10 +62,21 @@ pub fn count(index: &mut Index, workload: &Workload, pod: Pod) -> Count {
     for key in filler.added {
         filler.index.observe_pod(&key, None);
     }
+    for node in filler.placed.keys() {
+        filler.index.forget_departed(node, Instant::now() + DEPARTURE_LAG);
+    }
     nodes.sort_by_key(|node: &NodeCount| Reverse(node.pods));
     let pods = nodes.iter().fold(0, |sum: u64, node| sum.saturating_add(node.pods));
     let (kind, name) = (workload.document.kind().into(), workload.document.name().into());
-    Count { kind, name, pods_per_copy: size, copies: pods / u64::from(size), pods, notes, nodes }
+    Count {
+        kind,
+        name,
+        pods_per_copy: size,
+        copies: filler.whole_gangs.unwrap_or(pods / u64::from(size)),
+        pods,
+        notes,
+        nodes,
+    }
 }
 
 fn template(mut pod: Pod, notes: &mut Vec<String>) -> Option<PodEntry> {
@@ -84,6 +97,8 @@ struct Filler<'a> {
     added: Vec<Key>,
     /// By node.
     placed: BTreeMap<String, u64>,
+    /// For gangs, those of which every member fits.
+    whole_gangs: Option<u64>,
 }
 
 impl Filler<'_> {
@@ -118,7 +133,11 @@ impl Filler<'_> {
             let id = if spec.is_some() { GangId::Group(copy) } else { GangId::Pod(keys[0].clone()) };
             self.added.extend(keys);
             let independent = spec.is_none() && pod.domain.is_none() && offline::is_independent(self.index, &id);
-            for (_, place) in offline::place(self.index, &id)? {
+            let places = offline::place(self.index, &id)?;
+            if spec.is_some() {
+                *self.whole_gangs.get_or_insert(0) += u64::from(places.len() == members);
+            }
+            for (_, place) in places {
                 *self.placed.entry(place.node).or_default() += 1;
             }
             if independent {

@@ -88,6 +88,11 @@ impl<'a> Workload<'a> {
     pub async fn admitted(&self, client: &Client, namespace: &str) -> anyhow::Result<(Pod, Option<String>)> {
         let mut labels = self.pod.metadata.labels.clone().unwrap_or_default();
         labels.retain(|key, _| !label::RANKS.contains(&key.as_str()));
+        if self.document.kind() == "Job" {
+            labels.extend(
+                ["job-name", "batch.kubernetes.io/job-name"].map(|key| (key.into(), self.document.name().into())),
+            );
+        }
         let annotations = self.pod.metadata.annotations.clone();
         let metadata = ObjectMeta {
             generate_name: Some("capacity-".into()),

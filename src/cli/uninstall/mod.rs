@@ -84,7 +84,7 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     if !dry_run {
         this.stop_operator().await?;
         failures.extend(this.release_nodes(&nodes).await?.into_iter().map(|(node, message)| Failure { node, message }));
-        this.remove_objects().await?;
+        this.remove_objects(&failures).await?;
     }
     let outcome = Outcome { dry_run, nodes, disturbed_pods, failures };
     this.options.output.print(&outcome, describe)?;
@@ -162,10 +162,16 @@ impl Uninstall {
                 anyhow::bail!("Oarlock runs in namespace {namespace}, not {}: pass -n {namespace}", self.namespace);
             }
         }
-        self.await_pods(&self.namespace, "operator", self.halfway(), |_| false).await.map(drop)
+        let left = self.await_pods(&self.namespace, "operator", self.halfway(), |_| false).await?;
+        anyhow::ensure!(
+            left.iter().all(|pod| pod.metadata.deletion_timestamp.is_some()),
+            "something keeps the operator running: delete its Subscription, or pause what applies its manifests"
+        );
+        Ok(())
     }
 
-    async fn remove_objects(&self) -> anyhow::Result<()> {
+    /// A node that failed keeps its NodeDevices, by which the next run finds it.
+    async fn remove_objects(&self, failures: &[Failure]) -> anyhow::Result<()> {
         let client = || self.client.clone();
         self.release::<PodGroup>(finalizer::GANG, write::is_derived, |namespace| Api::namespaced(client(), namespace))
             .await?;
@@ -173,7 +179,12 @@ impl Uninstall {
             Api::namespaced(client(), namespace)
         })
         .await?;
-        self.release::<NodeDevices>(finalizer::DEVICES, |_| true, |_| Api::all(client())).await?;
+        self.release::<NodeDevices>(
+            finalizer::DEVICES,
+            |devices| failures.iter().all(|failure| failure.node != devices.name_any()),
+            |_| Api::all(client()),
+        )
+        .await?;
         for node in self.all::<Node>().await? {
             let own = NodeObject::of(&node);
             let mut patch = node_labels::patch(&own.node.labels, &own.owned_labels, &Labels::new()).unwrap_or_default();
@@ -205,7 +216,7 @@ impl Uninstall {
     async fn release<K: Watchable>(
         &self,
         finalizer: &str,
-        ours: fn(&K) -> bool,
+        ours: impl Fn(&K) -> bool,
         api: impl Fn(&str) -> Api<K>,
     ) -> anyhow::Result<()> {
         let mut left = 0;
@@ -252,6 +263,6 @@ fn describe(outcome: &Outcome, page: &mut Page) {
         ));
     }
     for Failure { node, message } in &outcome.failures {
-        page.say(format!("Run `oarlock release` on {node}, or reboot it: {message}"));
+        page.say(format!("Run this again, or `oarlock release` on {node}: {message}"));
     }
 }

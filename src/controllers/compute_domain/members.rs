@@ -17,6 +17,8 @@ use crate::model::domain::roster;
 
 /// How long a leaving member keeps its index when its agent does not answer.
 const STOP_PATIENCE: Duration = Duration::from_mins(1);
+/// And when its last word was that a container with no pod still holds a channel.
+const HELD_PATIENCE: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
 pub struct Survey<'a> {
@@ -107,8 +109,20 @@ impl<'a> Surveyor<'a> {
         let leaves =
             told || rival.is_some() || idle_since.as_ref().is_some_and(|idle| deleting || self.is_past(idle, grace));
         if leaves {
-            let stopped = report.is_none() && node.fabric().is_some();
-            if stopped || object.lost || (self.is_past(&leaving_since, STOP_PATIENCE) && !held) {
+            // Its report counts only once it has seen the order to leave.
+            let stopped = report.is_none()
+                && member.is_some_and(|member| member.leaving_since.is_some())
+                && node.devices.as_ref().is_some_and(|devices| {
+                    let ordered = devices
+                        .spec
+                        .fabric
+                        .as_ref()
+                        .is_none_or(|fabric| Some(&fabric.domain_uid) != self.domain.metadata.uid.as_ref());
+                    ordered
+                        && node.agent().is_some_and(|agent| agent.observed_generation == devices.metadata.generation)
+                });
+            if stopped || object.lost || self.is_past(&leaving_since, if held { HELD_PATIENCE } else { STOP_PATIENCE })
+            {
                 return None;
             }
         }

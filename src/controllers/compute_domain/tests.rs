@@ -104,13 +104,13 @@ fn a_node_lingers_and_then_keeps_its_index_until_its_daemon_has_stopped() {
 }
 
 #[test]
-fn a_silent_agent_is_waited_for_a_minute_and_a_held_channel_for_as_long_as_it_takes() {
+fn a_silent_agent_is_waited_for_a_minute_and_a_held_channel_ten() {
     let mut scene = Scene::new();
     scene.form("old", &["a", "b"], "Running");
     scene.agent("b", json!({"domainUID": "old", "held": true}));
     scene.pod("old", "a", None);
     scene.pod("old", "b", None);
-    for (wait, members) in [(0, "a0~ b1~"), (15, "a0! b1!"), (59, "a0! b1!"), (1, "b1!")] {
+    for (wait, members) in [(0, "a0~ b1~"), (15, "a0! b1!"), (59, "a0! b1!"), (1, "b1!"), (540, "")] {
         scene.second += wait;
         assert_eq!(scene.pass("old"), members);
     }

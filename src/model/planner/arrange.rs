@@ -207,11 +207,17 @@ impl<'a> Arranger<'a> {
     }
 
     /// Among the nodes that are liked best: the largest, until one can hold all the rest; then the one of those
-    /// where the rest waste least.
+    /// where the rest waste least. Waste also decides among nodes of one size.
     fn by_node(&self, inside: &[usize], want: u64) -> Arrangement {
         let mut order = inside.to_vec();
-        order.sort_by_key(|&node| {
-            (self.spots[node].capacity == 0, self.spots[node].dislike, Reverse(self.spots[node].capacity))
+        let waste = |index: usize, seats: u64| {
+            let Candidate { node, room, .. } = self.nodes[index];
+            self.gang.mix.fit(self.lead, seats.div_ceil(self.gang.cover.max(1) as u64), node, room)
+        };
+        order.sort_by_cached_key(|&node| {
+            let Spot { capacity, dislike } = self.spots[node];
+            let filled = self.gang.placement == Placement::Pack && (1..want).contains(&capacity);
+            (capacity == 0, dislike, Reverse(capacity), filled.then(|| waste(node, capacity)))
         });
         let mut merit = Merit { unseated: want, ..Merit::default() };
         for at in 0..order.len() {
@@ -224,18 +230,7 @@ impl<'a> Arranger<'a> {
                     self.spots[order[other]].dislike == first.dislike
                         && self.spots[order[other]].capacity >= merit.unseated
                 };
-                let tightness = |&other: &usize| {
-                    let Candidate { node, room, .. } = self.nodes[order[other]];
-                    (
-                        self.gang.mix.fit(
-                            self.lead,
-                            merit.unseated.div_ceil(self.gang.cover.max(1) as u64),
-                            node,
-                            room,
-                        ),
-                        order[other],
-                    )
-                };
+                let tightness = |&other: &usize| (waste(order[other], merit.unseated), order[other]);
                 let tightest = (at..order.len()).take_while(holds_rest).min_by_key(tightness).unwrap_or(at);
                 order[at..=tightest].rotate_right(1);
             }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::fit::{self, Refusal};
 use super::search::Search;
-use super::{Candidate, Gang};
+use super::{Candidate, Gang, Member};
 use crate::api::key::Key;
 use crate::model::constraints::CORDON_TAINT;
 use crate::model::list_of;
@@ -50,11 +50,14 @@ pub fn refusals<'a>(
     refusals
 }
 
-pub fn itemize(nodes: &[Candidate], refusals: &Refusals) -> Vec<Refused> {
+pub fn itemize(member: &Member, nodes: &[Candidate], refusals: &Refusals) -> Vec<Refused> {
     let item = |(refusal, own): &(Refusal, Vec<usize>)| Refused {
         cause: describe(refusal, own.len()),
         nodes: own.iter().map(|&at| nodes[at].node.name.clone()).collect(),
-        remedy: remedy(refusal, &own.iter().flat_map(|&at| &nodes[at].room.domains).collect()),
+        remedy: remedy(
+            refusal,
+            &own.iter().flat_map(|&at| &nodes[at].room.domains).filter(|key| Some(*key) != member.domain).collect(),
+        ),
     };
     refusals.iter().map(item).collect()
 }

@@ -147,7 +147,7 @@ pub fn plan<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>]) -> Plan {
             .map(|(member, refusals)| explain::shortfall(gang, nodes, seats.len(), scope.value, *member, refusals)),
         refusals: unseated
             .filter(|_| gang.itemize)
-            .map(|(_, refusals)| explain::itemize(nodes, &refusals))
+            .map(|(member, refusals)| explain::itemize(&gang.members[member], nodes, &refusals))
             .unwrap_or_default(),
         fitted: seats.len(),
         seats: if seats.len() >= gang.need { seats } else { Vec::new() },

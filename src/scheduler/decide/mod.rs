@@ -115,7 +115,9 @@ impl Moment {
 }
 
 /// Lower goes first: half-finished starts, then priority, then started gangs that lost a member, then age.
-pub fn rank(index: &Index, id: &GangId) -> (bool, Reverse<Option<i32>>, bool, Option<Timestamp>) {
+pub type Rank = (bool, Reverse<Option<i32>>, bool, Option<Timestamp>);
+
+pub fn rank(index: &Index, id: &GangId) -> Rank {
     let census = index.census(id);
     let pending = || census.pending.iter().map(|(_, pod)| pod);
     let short = !census.live.is_empty() && index.spec(id, &census).is_ok_and(|spec| census.missing(&spec) > 0);
@@ -133,9 +135,10 @@ pub fn decide(index: &Index, id: &GangId, moment: &Moment) -> Decision {
     let census = index.census(id);
     let spec = index.spec(id, &census);
     let deleting = index.group(id).is_some_and(|group| group.deleting);
+    let seen_starting = census.half_started.is_some_and(|attempt| entry.starting_attempt.as_ref() == Some(&attempt.id));
     let deadline = match &spec {
-        // A hand-written group's finalizer has seen to its half-finished start.
-        Err(cause) if cause.reason == Reason::PodGroupMissing && index.group(id).is_none() => None,
+        // With its group went the record of whether it started, unless this process saw that it had not.
+        Err(cause) if cause.reason == Reason::PodGroupMissing && index.group(id).is_none() && !seen_starting => None,
         spec => deadline(entry, &census, spec.as_ref().ok(), moment),
     };
     let missing = spec.as_ref().map_or(usize::MAX, |spec| census.missing(spec));
@@ -176,7 +179,11 @@ pub fn decide(index: &Index, id: &GangId, moment: &Moment) -> Decision {
 /// When the bound members must go unless the gang is whole by then.
 fn deadline(entry: &GangEntry, census: &Census, spec: Option<&PodGroupSpec>, moment: &Moment) -> Option<Timestamp> {
     let evicts = census.started.is_some() && spec.is_some_and(|spec| spec.on_member_loss == OnMemberLoss::Evict);
-    let since = census.half_started.map(|attempt| attempt.time).or(entry.short_since.filter(|_| evicts))?;
+    // A pod's owner can write any time, and must not get a start that goes first for ever.
+    let began = |attempt: &Attempt| {
+        if attempt.time > after(moment.now, DEFAULT_TIMEOUT) { Timestamp::MIN } else { attempt.time }
+    };
+    let since = census.half_started.map(began).or(entry.short_since.filter(|_| evicts))?;
     spec.is_none_or(|spec| census.missing(spec) > 0).then(|| after(since, moment.timeout(spec)))
 }
 
@@ -252,7 +259,15 @@ impl Turn<'_, '_> {
         matches!(self.id, GangId::Group(_)).then(|| match (self.census.started, self.census.half_started) {
             // Size 0 is whole by itself, so the gang still reads as started when its first members have gone.
             (Some(started), _) => Attempt { size: 0, ..started.clone() },
-            (None, Some(half_started)) => half_started.clone(),
+            // Members that it has lost still count as bound, so it takes that many more to be whole.
+            (None, Some(half_started)) => {
+                let own = self
+                    .census
+                    .all
+                    .iter()
+                    .filter(|(_, pod)| pod.attempt().is_some_and(|own| own.id == half_started.id));
+                Attempt { size: own.count() + self.problem.need, ..half_started.clone() }
+            }
             (None, None) => {
                 Attempt { id: self.moment.attempt_id.clone(), time: self.moment.now, size: self.problem.need }
             }
@@ -345,9 +360,14 @@ impl Turn<'_, '_> {
         // A pod can be evicted only once its Binding has landed.
         let is_landing =
             |pod: &PodEntry| pod.priority < problem.priority && pod.placed.is_some() && pod.bound().is_none();
+        let (waiting, unshielded) = (
+            self.queue(&cause, patience, span),
+            problem.index.shielded.values().filter(|until| may_preempt && *until > now),
+        );
         Decision {
             awaits_others: may_preempt && problem.index.pods.values().any(is_landing),
-            ..self.queue(&cause, patience, span)
+            wake_at: unshielded.copied().chain(waiting.wake_at).min(),
+            ..waiting
         }
     }
 
@@ -405,6 +425,11 @@ impl Decision {
         if let Some(Write::Bind(pods)) = &self.write {
             for (target, placed) in pods {
                 index.place(&target.key, &target.uid, Some(placed.clone()));
+            }
+            if let Some((gang, attempt)) =
+                index.gangs.get_mut(id).zip(pods.first().and_then(|(_, placed)| placed.attempt.as_ref()))
+            {
+                gang.starting_attempt = Some(attempt.id.clone());
             }
         }
     }

@@ -332,3 +332,94 @@ fn freed_room_is_kept_for_the_preemptor_which_backs_off_if_another_scheduler_tak
     let mut robbed = cleared().with([pod("thief").on("n0").set("spec.schedulerName", "other")]);
     assert_eq!([1, 30, 31].map(|second| robbed.write("urgent", second)), [NOTHING, NOTHING, "preempt thief"]);
 }
+
+#[test]
+fn a_member_that_half_a_start_has_lost_does_not_count_towards_it() {
+    let attempt = |size: u32| json!({"oarlock.dev/attempt": format!("first,1970-01-01T00:00:00Z,{size}")});
+    let bound = |name: &str, size| pod(name).on("n0").set("metadata.annotations", attempt(size));
+    let scene = || Scene::new(&[9]).gang("g", 3).with([bound("g0", 3).set("status.phase", "Failed"), bound("g1", 3)]);
+    let Some(Write::Bind(pods)) = scene().with([pod("g2"), pod("g3")]).turn("g", 1).write else {
+        panic!("nothing was bound")
+    };
+    assert_eq!(pods[0].1.attempt.as_ref().unwrap().size, 4);
+    assert_eq!(scene().with([bound("g2", 4)]).write("g", 120), "roll back g1 g2");
+    assert_eq!(scene().with([bound("g2", 4), bound("g3", 4)]).write("g", 120), NOTHING);
+}
+
+#[test]
+fn a_gang_that_two_attempts_bound_between_them_is_whole() {
+    let late =
+        pod("g2").on("n0").set("metadata.annotations", json!({"oarlock.dev/attempt": "second,1970-01-01T00:00:00Z,2"}));
+    assert_eq!(Scene::new(&[2]).gang("g", 2).with([pod("g1").on("n0"), late]).write("g", 9999), NOTHING);
+}
+
+#[test]
+fn half_a_start_whose_group_goes_with_no_finalizer_is_still_undone() {
+    let mut scene = Scene::new(&[1]).gang("g", 2).with([pod("g1").on("n0"), pod("g2")]);
+    let id = scene.id("g");
+    scene.turn("g", 0);
+    scene.0.set_group(&Key::new("ns", "g"), None);
+    let moment = Moment {
+        now: Timestamp::from_second(120).unwrap(),
+        settings: SETTINGS,
+        bind_failed: false,
+        attempt_id: String::new(),
+    };
+    assert!(matches!(decide(&scene.0, &id, &moment).write, Some(Write::RollBack(_))));
+}
+
+#[test]
+fn a_whole_pod_preempts_the_sharer_of_an_on_demand_gpu() {
+    let (whole, shared) = ("nvidia.com/gpu", "nvidia.com/gpu.shared");
+    let asking = |mut pod: NewPod, resource: &str| {
+        pod.0["spec"]["containers"][0]["resources"]["requests"][resource] = json!(1);
+        pod
+    };
+    let mut scene = Scene::new(&[]);
+    let node = json!({"metadata": {"name": "n0"}, "status": {"allocatable": {"cpu": 9, "pods": 9, shared: 4}}});
+    let gpu = json!({
+        "id": "g", "index": 0, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy", "strategy": "MPS", "onDemand": true,
+        "offers": [{"resource": shared, "units": 4}], "dormantOffer": {"resource": whole, "units": 1},
+        "allocations": [{"pod": "ns/low", "podUID": "low", "container": "c", "resource": shared, "units": 1}],
+    });
+    let ready = json!({"type": "Ready", "status": "True", "reason": "", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    let status = json!({"resources": [whole, shared], "devices": [gpu], "conditions": [ready]});
+    scene.0.set_node("n0", Some(NodeObject::of(&from_value(node).unwrap())));
+    scene.0.set_devices("n0", from_value(json!({"metadata": {}, "spec": {}, "status": status})).unwrap());
+    let mut scene =
+        scene.with([asking(pod("low").on("n0"), shared), asking(urgent(1), whole), asking(pod("next"), shared)]);
+    assert_eq!(scene.write("urgent", 0), "preempt low");
+    // The kubelet has not caught up, and the GPU is kept meanwhile.
+    let mut scene = scene.without("low");
+    assert_eq!([scene.write("urgent", 1), scene.write("next", 1)], [NOTHING; 2]);
+}
+
+proptest::proptest! {
+    #![proptest_config(proptest::prelude::ProptestConfig::with_cases(150))]
+
+    #[test]
+    fn a_plan_on_the_rankings_is_the_plan_on_every_node(
+        cpus in proptest::collection::vec(1..=8_u32, 40),
+        gangs in proptest::collection::vec((1..=3_u32, 1..=5_u32, proptest::bool::ANY, 0..12_usize), 12),
+    ) {
+        let mut scene = Scene::new(&cpus);
+        for (name, (each, size, in_one_rack, leaver)) in ('a'..).zip(gangs) {
+            let spec = json!({"minMember": size, "topology": {"required": in_one_rack.then_some("rack")}});
+            let members = (0..size).map(|rank| pod(&format!("{name}{rank}")).cpus(each));
+            scene = scene.group(&name.to_string(), &spec, &json!({})).with(members).without(&format!("{}0", ('a'..name).nth(leaver).unwrap_or('z')));
+            let id = scene.id(&name.to_string());
+            let (census, index) = (scene.0.census(&id), &scene.0);
+            let spec = index.spec(&id, &census).unwrap();
+            let problem = Problem::new(index, &census, &spec, None).unwrap();
+            proptest::prop_assert_eq!(problem.plan_now().seats, problem.plan(&super::super::problem::Absent::new(), &Tolls::new()).seats);
+            scene.turn(&name.to_string(), 0);
+        }
+    }
+}
+
+#[test]
+fn a_start_that_is_dated_in_the_future_has_no_more_time_for_that() {
+    let forged =
+        pod("g1").on("n0").set("metadata.annotations", json!({"oarlock.dev/attempt": "x,2999-01-01T00:00:00Z,2"}));
+    assert_eq!(Scene::new(&[1]).gang("g", 2).with([forged, pod("g2")]).write("g", 0), "roll back g1");
+}

@@ -8,11 +8,11 @@ mod services;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;
-use kube::api::{Patch, PatchParams};
+use kube::api::{ObjectMeta, Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -64,7 +64,11 @@ pub struct Kubelet {
     /// Registration and the plugins' streams, which a restart ends.
     session: Mutex<JoinSet<()>>,
     tasks: Mutex<JoinSet<()>>,
+    observer: OnceLock<Box<Observer>>,
 }
+
+/// Hears of each pod as it starts, with what it holds, and as it ends, with nothing.
+type Observer = dyn Fn(&ObjectMeta, Option<&[Allocation]>) + Send + Sync;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -96,6 +100,7 @@ impl Kubelet {
             logs: Mutex::default(),
             session: Mutex::default(),
             tasks: Mutex::default(),
+            observer: OnceLock::new(),
         });
         kubelet.restart()?;
         let _runtime = RUNTIME.enter();
@@ -115,6 +120,10 @@ impl Kubelet {
         _ = std::fs::remove_dir_all(&self.dir);
         let _runtime = RUNTIME.enter();
         services::serve(self)
+    }
+
+    pub fn observe(&self, observer: impl Fn(&ObjectMeta, Option<&[Allocation]>) + Send + Sync + 'static) {
+        _ = self.observer.set(Box::new(observer));
     }
 
     pub fn stop(&self) {

@@ -30,6 +30,16 @@ fn key(pod: &Pod) -> (String, String) {
     (pod.namespace().unwrap_or_default(), pod.name_any())
 }
 
+/// Outlasts a restart of the API server. A refusal means that the pod has gone.
+async fn insist<T, F: Future<Output = kube::Result<T>>>(call: impl Fn() -> F) {
+    while call()
+        .await
+        .is_err_and(|error| !matches!(error, kube::Error::Api(status) if [404, 409, 422].contains(&status.code)))
+    {
+        sleep(Duration::from_millis(200)).await;
+    }
+}
+
 pub async fn run(kubelet: Arc<Kubelet>) {
     let own = watcher::Config::default().fields(&format!("spec.nodeName={}", kubelet.name));
     let mut events = watcher::watcher(Api::<Pod>::all(kubelet.client.clone()), own).default_backoff().boxed();
@@ -43,14 +53,16 @@ pub async fn run(kubelet: Arc<Kubelet>) {
             _ => continue,
         };
         if gone || pod.metadata.deletion_timestamp.is_some() {
-            if lives.remove(&pod.uid()).is_some() {
-                lock(&kubelet.pods).remove(&key(&pod));
+            if let Some(mut life) = lives.remove(&pod.uid()) {
+                life.shutdown().await;
+                kubelet.release(&pod);
             }
             let now = DeleteParams::default()
                 .grace_period(0)
                 .preconditions(Preconditions { uid: pod.uid(), resource_version: None });
             if !gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
-                _ = kubelet.api(&pod).delete(&pod.name_any(), &now).await;
+                let (api, name) = (kubelet.api(&pod), pod.name_any());
+                insist(|| api.delete(&name, &now)).await;
             }
         } else if let Some(first) = pod.annotations().get(ADMIT_AFTER) {
             deferred.insert(first.clone(), pod);
@@ -70,8 +82,19 @@ impl Kubelet {
 
     async fn report(&self, pod: &Pod, status: Value) {
         let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid()}, "status": status}));
-        // It fails only for a pod that has gone.
-        _ = self.api(pod).patch_status(&pod.name_any(), &PatchParams::default(), &patch).await;
+        let (api, name, params) = (self.api(pod), pod.name_any(), PatchParams::default());
+        insist(|| api.patch_status(&name, &params, &patch)).await;
+    }
+
+    fn tell(&self, pod: &Pod, held: Option<&[Allocation]>) {
+        if let Some(observer) = self.observer.get() {
+            tokio::task::block_in_place(|| observer(&pod.metadata, held));
+        }
+    }
+
+    fn release(&self, pod: &Pod) {
+        self.tell(pod, None);
+        lock(&self.pods).remove(&key(pod));
     }
 
     async fn start_pod(self: &Arc<Self>, pod: Pod) -> JoinSet<()> {
@@ -177,6 +200,7 @@ impl Kubelet {
                 sleep(Duration::from_secs(1)).await;
             }
         }
+        self.tell(&pod, Some(&allocations));
         for container in &containers {
             let log = describe(allocations.iter().filter(|held| held.container == container.name));
             lock(&self.logs).insert(format!("{}/{}/{}", key(&pod).0, pod.name_any(), container.name), log);
@@ -184,7 +208,7 @@ impl Kubelet {
         self.report(&pod, status("Running", json!({"running": {"startedAt": Time(Timestamp::now())}}))).await;
         if let Some(seconds) = pod.annotations().get(RUN_SECONDS).and_then(|seconds| seconds.parse().ok()) {
             sleep(Duration::from_secs(seconds)).await;
-            lock(&self.pods).remove(&key(&pod));
+            self.release(&pod);
             self.report(&pod, status("Succeeded", json!({"terminated": {"exitCode": 0, "reason": "Completed"}}))).await;
         }
     }

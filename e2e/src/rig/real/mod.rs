@@ -211,6 +211,11 @@ impl RealNode {
         ip("neighbour flush dev nodes")
     }
 
+    /// Down, it is cut off from the control plane and from the other node.
+    pub fn set_link(&self, up: bool) -> Result<()> {
+        ip(&format!("link set {} {}", self.name(), if up { "master nodes" } else { "nomaster" }))
+    }
+
     /// Runs a script on the node, where it sees only that node's files and processes.
     pub fn shell(&self, script: &str) -> Result<String> {
         let pid = self

@@ -1,0 +1,329 @@
+//! Judges a history by the nine invariants of `docs/guarantees.md`. It shares no code with the product.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::history::{Daemons, Domain, Fact, Mark, Node, Pod, Start};
+
+/// The cap on a gang's timeout in these runs.
+pub const GANG_TIMEOUT_SECONDS: u64 = 2;
+/// The time after that within which half a start is finished or evicted, once a leader can reach the API server.
+const ROLLBACK_MILLIS: u64 = 20_000;
+/// Another scheduler's pod must have been there this long before Oarlock is held to have seen it.
+const WATCH_LAG_MILLIS: u64 = 5000;
+/// A daemon that was killed this shortly before a container starts may still have been up when the agent looked.
+const KILL_MILLIS: u64 = 2000;
+const GPU: &str = "nvidia.com/gpu";
+
+/// The invariant's number, or 0 for a cluster that has not converged, and the evidence.
+pub type Violation = (u8, String);
+
+#[derive(Default)]
+struct Checker<'a> {
+    now: u64,
+    nodes: BTreeMap<&'a str, &'a Node>,
+    pods: BTreeMap<&'a str, &'a Pod>,
+    bound_at: BTreeMap<&'a str, u64>,
+    gangs: BTreeMap<&'a str, Gang>,
+    groups: BTreeMap<&'a str, &'a str>,
+    domains: BTreeMap<&'a str, &'a Domain>,
+    running: BTreeMap<&'a str, Running<'a>>,
+    daemons: BTreeMap<&'a str, &'a Daemons>,
+    ledgers: BTreeMap<&'a str, &'a Vec<String>>,
+    keeper_killed: BTreeMap<&'a str, u64>,
+    calm_since: Option<u64>,
+    settled: bool,
+    found: BTreeSet<Violation>,
+}
+
+#[derive(Default)]
+struct Gang {
+    /// How many members have been bound since it last had none on a node.
+    bound: usize,
+    began: u64,
+    started: bool,
+}
+
+struct Running<'a> {
+    start: &'a Start,
+    since: u64,
+    /// The daemons that it depends on, once each has been seen.
+    pids: BTreeMap<&'a str, u64>,
+}
+
+pub fn check(facts: &[(u64, Fact)]) -> BTreeSet<Violation> {
+    let mut checker = Checker::default();
+    for (time, fact) in facts {
+        checker.now = *time;
+        checker.take(fact);
+        checker.check_half_starts();
+    }
+    // A start is judged by what the whole history says of its domain, as the watch may bring that later.
+    let homes: BTreeMap<_, _> = facts
+        .iter()
+        .filter_map(|(_, fact)| if let Fact::Domain(d) = fact { Some((&d.uid, &d.namespace)) } else { None })
+        .collect();
+    for (_, fact) in facts {
+        if let Fact::Started(start @ Start { domain: Some(domain), .. }) = fact {
+            let home = homes.get(domain);
+            checker.require(5, home == Some(&&start.namespace), || {
+                format!("a pod of {} got a channel of {home:?} on {}", start.namespace, start.node)
+            });
+        }
+    }
+    checker.found
+}
+
+fn gpu_of(id: &str) -> &str {
+    id.split("::").next().unwrap_or(id)
+}
+
+fn holds_room(pod: &Pod) -> bool {
+    pod.node.is_some() && !["Succeeded", "Failed"].contains(&pod.phase.as_str())
+}
+
+fn asks(pod: &Pod, resource: &str) -> u64 {
+    pod.requests.get(resource).copied().unwrap_or(0)
+}
+
+impl<'a> Checker<'a> {
+    fn require(&mut self, invariant: u8, holds: bool, evidence: impl FnOnce() -> String) {
+        self.found.extend((!holds).then(|| (invariant, evidence())));
+    }
+
+    fn take(&mut self, fact: &'a Fact) {
+        match fact {
+            Fact::Node(node) => _ = self.nodes.insert(&node.name, node),
+            Fact::Pod(pod) => self.pod(pod),
+            Fact::Domain(domain) => self.domain(domain),
+            Fact::Group(group) => _ = self.groups.insert(&group.uid, &group.name),
+            Fact::Gone(uid) => _ = (self.pods.remove(&**uid), self.domains.remove(&**uid), self.groups.remove(&**uid)),
+            Fact::Started(start) => self.start(start),
+            Fact::Stopped(pod) => _ = self.running.remove(&**pod),
+            Fact::Daemons(daemons) => self.daemons(daemons),
+            Fact::Ledger { node, pods } => _ = self.ledgers.insert(node, pods),
+            Fact::Write(what) => self.require(8, !self.settled, || format!("at rest there was the write {what}")),
+            Fact::Fault(_) => {}
+            Fact::KeeperKilled(node) => _ = self.keeper_killed.insert(node, self.now),
+            Fact::Mark(Mark::Calm) => self.calm_since = Some(self.now),
+            Fact::Mark(Mark::Settled) => self.settle(),
+            Fact::Mark(Mark::Emptied) => self.empty(),
+        }
+    }
+
+    fn members(&self, gang: &'a str) -> impl Iterator<Item = &'a Pod> {
+        self.pods.values().copied().filter(move |pod| pod.gang == gang && holds_room(pod) && !pod.terminating)
+    }
+
+    fn pod(&mut self, pod: &'a Pod) {
+        let first_on_a_node = self.members(&pod.gang).next().is_none();
+        let before = self.pods.insert(&pod.uid, pod);
+        let started = self.gangs.get(&*pod.gang).is_some_and(|gang| gang.started);
+        // Nothing outranks an urgent gang, so no eviction of a member can be a preemption.
+        let undone = pod.ours && pod.urgent && started && pod.evicted && before.is_some_and(|before| !before.evicted);
+        self.require(3, !undone, || format!("{} was evicted from a gang that had started", pod.name));
+        let Some(node) = pod.node.as_deref().filter(|_| !self.bound_at.contains_key(&*pod.uid)) else { return };
+        self.bound_at.insert(&pod.uid, self.now);
+        if pod.ours {
+            self.check_binding(pod, node);
+            let gang = self.gangs.entry(&pod.gang).or_default();
+            if first_on_a_node {
+                *gang = Gang { began: self.now, ..Gang::default() };
+            }
+            gang.bound += 1;
+            let standing = self
+                .pods
+                .values()
+                .filter(|other| other.gang == pod.gang && other.node.is_some() && !other.evicted)
+                .count();
+            gang.started |= gang.bound >= pod.min && standing >= pod.min;
+        }
+    }
+
+    fn check_binding(&mut self, pod: &'a Pod, name: &str) {
+        let Some(node) = self.nodes.get(name).copied().filter(|node| !node.tainted) else {
+            return self.require(2, false, || format!("{} was bound to {name}, which it may not use", pod.name));
+        };
+        for (resource, most) in &node.most {
+            let known = |other: &&&Pod| {
+                other.ours || self.bound_at.get(&*other.uid).is_some_and(|at| at + WATCH_LAG_MILLIS < self.now)
+            };
+            let there = self
+                .pods
+                .values()
+                .filter(|other| other.node.as_deref() == Some(name) && holds_room(other))
+                .filter(known);
+            let held: u64 = there.map(|other| asks(other, resource)).sum();
+            self.require(2, asks(pod, resource) == 0 || held <= *most, || {
+                format!("with {}, {name} has {held} of its {most} {resource} taken", pod.name)
+            });
+        }
+        let racks: BTreeSet<_> =
+            self.members(&pod.gang).filter_map(|member| Some(&self.nodes.get(member.node.as_deref()?)?.rack)).collect();
+        self.require(2, !pod.one_rack || racks.len() <= 1, || format!("gang {} spans {racks:?}", pod.gang));
+    }
+
+    fn half_started(&self) -> Vec<(&'a str, u64)> {
+        let unfinished = self.gangs.iter().filter(|(name, gang)| !gang.started && self.members(name).next().is_some());
+        unfinished.map(|(name, gang)| (*name, gang.began)).collect()
+    }
+
+    fn check_half_starts(&mut self) {
+        let Some(calm) = self.calm_since else { return };
+        for (gang, began) in self.half_started() {
+            let in_time = self.now <= began.max(calm) + GANG_TIMEOUT_SECONDS * 1000 + ROLLBACK_MILLIS;
+            self.require(3, in_time, || format!("gang {gang} stayed half started"));
+        }
+    }
+
+    fn domain(&mut self, domain: &'a Domain) {
+        let seats: BTreeSet<_> = domain.members.iter().map(|(_, clique, index)| (clique, index)).collect();
+        self.require(4, seats.len() == domain.members.len(), || {
+            format!("two members have one index: {:?}", domain.members)
+        });
+        let before = self.domains.insert(&domain.uid, domain);
+        for (node, clique, index) in &domain.members {
+            let moved =
+                before.iter().flat_map(|old| &old.members).any(|(n, c, i)| (n, c) == (node, clique) && i != index);
+            self.require(4, !moved, || format!("the index of {node} changed"));
+            let listing =
+                self.domains.values().filter(|other| other.members.iter().any(|(own, ..)| own == node)).count();
+            self.require(4, listing == 1, || format!("{node} is in {listing} domains"));
+        }
+    }
+
+    fn start(&mut self, start: &'a Start) {
+        let collide = |one: &str, other: &str| one == other || gpu_of(one) == other || one == gpu_of(other);
+        let others: Vec<_> = self.running.values().flat_map(|other| &other.start.ids).collect();
+        for id in &start.ids {
+            self.require(1, !others.iter().any(|other| collide(id, other)), || format!("{id} was given out twice"));
+        }
+        if let Some(limit) = &start.mps_limit {
+            let gpus: BTreeSet<_> = start.ids.iter().map(|id| gpu_of(id)).collect();
+            self.require(1, gpus.len() == 1, || format!("one container's shares are on {gpus:?}"));
+            let excused = self.keeper_killed.get(&*start.node).is_some_and(|at| at + KILL_MILLIS > self.now);
+            self.require(6, !limit.is_empty() || excused, || {
+                format!("a sharer of {gpus:?} started with no daemon or no limit")
+            });
+        }
+        self.running.insert(&start.pod, Running { start, since: self.now, pids: BTreeMap::new() });
+    }
+
+    fn daemons(&mut self, daemons: &'a Daemons) {
+        let node = daemons.node.as_str();
+        self.daemons.insert(node, daemons);
+        let twins = self.daemons.values().filter(|other| other.slot.is_some() && other.slot == daemons.slot).count();
+        self.require(4, twins <= 1, || format!("two daemons have the slot {:?}", daemons.slot));
+        let killed = self.keeper_killed.get(node).map(|at| at + KILL_MILLIS);
+        for running in
+            self.running.values_mut().filter(|running| running.start.node == node && killed < Some(running.since))
+        {
+            let Start { ids, mps_limit, domain, pod, .. } = running.start;
+            let needed = mps_limit
+                .as_ref()
+                .and(ids.first())
+                .map(|id| gpu_of(id))
+                .into_iter()
+                .chain(domain.as_ref().map(|_| "imex"));
+            // The kubelet is told of a deletion no sooner than the agent is.
+            for daemon in
+                needed.filter(|_| self.pods.get(&**pod).is_some_and(|pod| !pod.terminating && holds_room(pod)))
+            {
+                let (now, before) = (daemons.pids.get(daemon), running.pids.get(daemon));
+                self.found.extend(
+                    before
+                        .filter(|before| now != Some(before))
+                        .map(|_| (7, format!("the daemon {daemon} on {node} ended under a container"))),
+                );
+                running.pids.extend(now.map(|pid| (daemon, *pid)));
+            }
+        }
+    }
+
+    fn settle(&mut self) {
+        self.settled = true;
+        for (gang, _) in self.half_started() {
+            self.require(0, false, || format!("gang {gang} is half started"));
+        }
+        let pods: Vec<&Pod> = self.pods.values().copied().collect();
+        for pod in &pods {
+            self.require(0, !pod.terminating, || format!("{} is terminating", pod.name));
+            // One whose node belongs to another domain waits, as it should.
+            let contested = !pod.ours && asks(pod, "oarlock.dev/imex-channel") > 0;
+            self.require(0, !holds_room(pod) || pod.phase == "Running" || contested || self.may_wait(pod), || {
+                format!("{} has not started", pod.name)
+            });
+            self.require(0, !self.plainly_fits(pod), || format!("gang {} waits, and fits", pod.gang));
+        }
+        for (node, listed) in self.ledgers.clone() {
+            let holders = pods.iter().filter(|pod| {
+                pod.node.as_deref() == Some(node)
+                    && holds_room(pod)
+                    && pod.requests.keys().any(|name| name.starts_with(GPU))
+            });
+            let (holders, listed): (BTreeSet<_>, BTreeSet<_>) =
+                (holders.map(|pod| &pod.uid).collect(), listed.iter().collect());
+            self.require(0, holders == listed, || {
+                format!("the ledger of {node} has {listed:?}, and its pods are {holders:?}")
+            });
+        }
+        for (node, _, _) in self.domains.values().copied().flat_map(|domain| &domain.members).collect::<Vec<_>>() {
+            let used = pods.iter().any(|pod| {
+                pod.node.as_ref() == Some(node) && holds_room(pod) && asks(pod, "oarlock.dev/imex-channel") > 0
+            });
+            self.require(0, used, || format!("{node} is in a domain with no pod"));
+        }
+    }
+
+    /// Another scheduler's pod has taken its node for another domain, or its own domain has been deleted.
+    fn may_wait(&self, pod: &Pod) -> bool {
+        let rival = |other: &&Pod| {
+            !other.ours && other.node == pod.node && holds_room(other) && asks(other, "oarlock.dev/imex-channel") > 0
+        };
+        asks(pod, "oarlock.dev/imex-channel") > 0 && self.pods.values().any(rival)
+    }
+
+    /// Whether it waits in a gang of whole GPUs that has all its pods, and that one rack's fixed GPUs have room for.
+    fn plainly_fits(&self, pod: &'a Pod) -> bool {
+        let waiting = self.pods.values().filter(|other| other.gang == pod.gang && other.node.is_none()).count();
+        let plain = pod.ours && pod.requests.len() == 1 && asks(pod, GPU) > 0 && pod.node.is_none();
+        if !plain || waiting < pod.min || self.pods.values().any(|other| other.gang == pod.gang && other.node.is_some())
+        {
+            return false;
+        }
+        let mut seats: BTreeMap<&str, u64> = BTreeMap::new();
+        for node in self.nodes.values().filter(|node| !node.tainted) {
+            let there = self.pods.values().filter(|other| other.node.as_ref() == Some(&node.name) && holds_room(other));
+            *seats.entry(&node.rack).or_default() +=
+                node.fixed_gpus.saturating_sub(there.map(|other| asks(other, GPU)).sum()) / asks(pod, GPU);
+        }
+        seats.values().any(|seats| *seats >= pod.min as u64)
+    }
+
+    fn empty(&mut self) {
+        let left = (self.pods.len(), self.groups.values().copied().collect::<Vec<_>>(), self.domains.len());
+        self.require(9, left == (0, Vec::new(), 0), || format!("these pods, groups and domains are left: {left:?}"));
+        for daemons in self.daemons.clone().into_values() {
+            self.require(9, daemons.pids.is_empty() && daemons.exclusive_gpus == 0, || {
+                format!("this is left: {daemons:?}")
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each is cut from a run of a build that had a bug planted against that invariant.
+    #[test]
+    fn the_bug_in_each_recorded_history_is_caught_and_by_no_fewer_facts() {
+        for invariant in 1..=9 {
+            let text =
+                std::fs::read_to_string(crate::rig::source(&format!("e2e/histories/{invariant}.jsonl"))).unwrap();
+            let facts: Vec<(u64, Fact)> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+            let caught = |facts: &[_]| check(facts).iter().any(|(broken, _)| *broken == invariant);
+            assert!(caught(&facts), "{invariant}");
+            assert!(!caught(&facts[..facts.len() - 1]), "{invariant}");
+        }
+    }
+}

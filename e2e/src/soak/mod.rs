@@ -1,0 +1,272 @@
+//! Seeded workloads under faults, judged by an independent checker.
+//!
+//! A seed fixes what the users and the faults do, and in which order. The processes' own timing still varies.
+
+mod checker;
+mod history;
+mod observe;
+mod workload;
+mod world;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+use self::checker::{Violation, check};
+use self::history::{Fact, Facts, Mark};
+use self::workload::Workload;
+use self::world::{Victim, World};
+use crate::rig::process::Process;
+use crate::rig::simulated::Simulated;
+
+const STEPS: u32 = 24;
+const STEP: Duration = Duration::from_millis(200);
+/// The time to converge after the last fault, and to empty after the last deletion.
+const CONVERGE: Duration = Duration::from_secs(90);
+const SILENCE: Duration = Duration::from_secs(2);
+/// One seed in so many restarts the API server.
+const RESTART_EVERY: u64 = 10;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, default_value_t = 0)]
+    first_seed: u64,
+    #[arg(long, default_value_t = 0)]
+    seeds: u64,
+    /// Kill each process after its Nth write in a short scenario, for every N, or every so many.
+    #[arg(long, value_name = "STRIDE")]
+    sweep: Option<usize>,
+    /// Keep one set of processes at work this long, and check that their memory and descriptors stay flat.
+    #[arg(long, default_value_t = 0)]
+    minutes: u32,
+    /// How many control planes run at once.
+    #[arg(long, default_value_t = 4)]
+    lanes: usize,
+    /// The folder for the histories that break an invariant.
+    #[arg(long, default_value = "target/histories")]
+    histories: std::path::PathBuf,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Plan {
+    Seed(u64),
+    Kill(Victim, usize),
+    Last(Duration),
+}
+
+pub fn run(dir: &Path, options: &Options) -> Result<bool> {
+    let mut plans: Vec<Plan> =
+        (options.minutes > 0).then(|| Plan::Last(Duration::from_mins(options.minutes.into()))).into_iter().collect();
+    plans.extend((options.first_seed..options.first_seed + options.seeds).map(Plan::Seed));
+    if let Some(stride) = options.sweep {
+        for (victim, writes) in count_writes(&Simulated::start(&dir.join("count"))?)? {
+            println!("In the short scenario the {victim:?} makes {writes} writes");
+            plans.extend((1..=writes).step_by(stride.max(1)).map(|nth| Plan::Kill(victim, nth)));
+        }
+    }
+    let (total, queue) = (plans.len(), Mutex::new(plans.into_iter()));
+    let lane = |lane: usize| {
+        let (mut cluster, mut failed, mut planes) = (None, 0, 0);
+        while let Some(plan) = queue.lock().ok().and_then(|mut queue| queue.next()) {
+            if cluster.is_none() {
+                planes += 1;
+                cluster = Some(Simulated::start(&dir.join(format!("l{lane}-{planes}")))?);
+            }
+            if let Err(error) = judge(cluster.as_ref().context("no cluster")?, plan, &options.histories) {
+                println!("{plan:?} ... FAILED on lane {lane}-{planes}: {error:#}");
+                (cluster, failed) = (None, failed + 1);
+            }
+        }
+        anyhow::Ok(failed)
+    };
+    let failed = std::thread::scope(|scope| {
+        let lanes: Vec<_> = (0..options.lanes).map(|number| scope.spawn(move || lane(number))).collect();
+        lanes.into_iter().map(|lane| lane.join().ok().context("a lane panicked")?).sum::<Result<usize>>()
+    })?;
+    println!("{} of {total} runs kept every invariant", total - failed);
+    Ok(failed == 0)
+}
+
+fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
+    let (began, (name, again)) = (
+        Instant::now(),
+        match plan {
+            Plan::Seed(seed) => (format!("s{seed}"), format!("--first-seed {seed} --seeds 1")),
+            Plan::Kill(victim, nth) => (format!("{victim:?}{nth}").to_lowercase(), "--sweep 1".into()),
+            Plan::Last(time) => ("long".into(), format!("--minutes {}", time.as_secs() / 60)),
+        },
+    );
+    let mut world = World::start(cluster, &name, if let Plan::Seed(seed) = plan { seed } else { 0 })?;
+    let played = play(&mut world, &name, plan);
+    let facts = world.history.facts();
+    let violations = check(&facts);
+    if violations.is_empty() && played.is_ok() {
+        let count = |such: fn(&Fact) -> bool| facts.iter().filter(|(_, fact)| such(fact)).count();
+        let (starts, faults) =
+            (count(|fact| matches!(fact, Fact::Started(_))), count(|fact| matches!(fact, Fact::Fault(_))));
+        println!("{plan:?} ... ok: {starts} containers, {faults} faults, {:.0?}", began.elapsed());
+        return Ok(());
+    }
+    std::fs::create_dir_all(folder)?;
+    history::save(&facts, &folder.join(format!("{name}.jsonl")))?;
+    for invariant in violations.iter().map(|(invariant, _)| *invariant).collect::<BTreeSet<_>>() {
+        history::save(&shortest(&facts, invariant), &folder.join(format!("{name}-{invariant}.jsonl")))?;
+    }
+    let lines: Vec<_> =
+        violations.iter().map(|(invariant, evidence)| format!("\n  invariant {invariant}: {evidence}")).collect();
+    let trouble = played.err().map(|error| format!("\n  {error:#}")).unwrap_or_default();
+    anyhow::bail!(
+        "{}{trouble}\n  the history is in {}; replay with `oarlock-e2e soak {again}`",
+        lines.concat(),
+        folder.display()
+    )
+}
+
+/// The beginning of the history up to the fact that first breaks the invariant.
+fn shortest(facts: &Facts, invariant: u8) -> Facts {
+    let breaks = |end: usize| check(&facts[..end]).iter().any(|(broken, _)| *broken == invariant);
+    facts[..(1..facts.len()).find(|end| breaks(*end)).unwrap_or(facts.len())].into()
+}
+
+fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
+    if let Plan::Kill(victim, nth) = plan {
+        world.arm(victim, if victim == Victim::Operator { world.leader() } else { 1 }, nth);
+    }
+    let mut workload =
+        Workload::start(world.kube(), name, world.nodes.iter().map(|node| node.name().into()).collect())?;
+    match plan {
+        Plan::Kill(..) => {
+            workload.start_short()?;
+            await_rest(world)?;
+        }
+        Plan::Seed(seed) => {
+            let (mut users, mut faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
+            for step in 0..STEPS {
+                if step % 3 == 1 {
+                    world.disturb(&mut faults, true)?;
+                }
+                workload.act(&mut users, false)?;
+                if step == STEPS / 2 && seed % RESTART_EVERY == 1 {
+                    world.history.add(Fact::Fault("an API server restart".into()));
+                    world.cluster.control.restart_api_server()?;
+                }
+                pass(world, STEP)?;
+            }
+        }
+        Plan::Last(time) => last(world, &mut workload, time)?,
+    }
+    workload.dismiss_thieves()?;
+    world.calm()?;
+    world.history.add(Fact::Mark(Mark::Calm));
+    finish(world, &workload)
+}
+
+fn pass(world: &mut World, time: Duration) -> Result<()> {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        world.tend()?;
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
+/// Whether the history would pass if this mark came next.
+fn would_pass(world: &World, mark: Mark) -> bool {
+    let mut facts = world.history.facts();
+    let before: BTreeSet<Violation> = check(&facts);
+    facts.push((facts.last().map_or(0, |(time, _)| *time), Fact::Mark(mark)));
+    check(&facts).is_subset(&before)
+}
+
+/// Waits until an operator leads, the cluster has converged, and nothing has been written for a while. At the deadline
+/// it returns all the same, with the writes that it saw last, and leaves the verdict to the checker.
+fn await_rest(world: &mut World) -> Result<Vec<String>> {
+    let start = Instant::now();
+    loop {
+        let (before, led) = (world.writes(), world.is_led());
+        pass(world, SILENCE)?;
+        let new: Vec<_> = world
+            .writes()
+            .into_iter()
+            .zip(before)
+            .flat_map(|(now, before)| now.into_iter().skip(before.len()))
+            .collect();
+        if (led && new.is_empty() && would_pass(world, Mark::Settled)) || start.elapsed() > CONVERGE {
+            return Ok(new);
+        }
+    }
+}
+
+fn finish(world: &mut World, workload: &Workload) -> Result<()> {
+    let writes = await_rest(world)?;
+    world.history.add(Fact::Mark(Mark::Settled));
+    writes.into_iter().take(3).for_each(|write| world.history.add(Fact::Write(write)));
+    workload.delete_all()?;
+    let start = Instant::now();
+    while !would_pass(world, Mark::Emptied) && start.elapsed() < CONVERGE {
+        pass(world, Duration::from_millis(300))?;
+    }
+    world.history.add(Fact::Mark(Mark::Emptied));
+    Ok(())
+}
+
+/// How many writes each kind of process makes in the short scenario.
+fn count_writes(cluster: &Simulated) -> Result<[(Victim, usize); 3]> {
+    let mut world = World::start(cluster, "count", 0)?;
+    let processes = [(Victim::Operator, world.leader()), (Victim::Agent, 1), (Victim::Keeper, 1)];
+    let before = processes.map(|(victim, at)| (victim, at, world.progress(victim, at)));
+    Workload::start(world.kube(), "count", Vec::new())?.start_short()?;
+    await_rest(&mut world)?;
+    Ok(before.map(|(victim, at, before)| (victim, world.progress(victim, at) - before)))
+}
+
+/// Works the same processes for a long time, and compares their last quarter with their second.
+fn last(world: &mut World, workload: &mut Workload, time: Duration) -> Result<()> {
+    let (mut random, start, mut samples) = (StdRng::seed_from_u64(0), Instant::now(), Vec::new());
+    let leader = world.leader();
+    let pid = |process: Option<&Process>| process.map(Process::id).context("a process has ended");
+    let pids = |world: &World| {
+        anyhow::Ok([
+            pid(world.operators[leader].as_ref().map(|own| &own.process))?,
+            pid(world.nodes[1].agent.as_ref())?,
+            pid(world.nodes[1].keeper.as_ref())?,
+        ])
+    };
+    let watched = pids(world)?;
+    while start.elapsed() < time {
+        world.disturb(&mut random, false)?;
+        for _ in 0..10 {
+            workload.act(&mut random, true)?;
+            pass(world, STEP * 2)?;
+        }
+        workload.dismiss_thieves()?;
+        ensure!(pids(world)? == watched, "a process was restarted");
+        samples.push(watched.map(footprint));
+    }
+    let quarters: Vec<_> = samples.chunks(samples.len().div_ceil(4)).collect();
+    for (at, name) in ["operator", "agent", "keeper"].into_iter().enumerate() {
+        let median = |quarter: usize, figure: usize| {
+            let mut values: Vec<u64> =
+                quarters.get(quarter).into_iter().copied().flatten().map(|sample| sample[at][figure]).collect();
+            values.sort_unstable();
+            values.get(values.len() / 2).copied().unwrap_or(0)
+        };
+        let [memory, descriptors] = [0, 1].map(|figure| [0, 1, 2, 3].map(|quarter| median(quarter, figure)));
+        println!("The {name}, by quarter: {memory:?} KiB of private memory, {descriptors:?} descriptors");
+        ensure!(memory[3] <= memory[1] + memory[1] / 10 && descriptors[3] <= descriptors[1] + 5, "the {name} grows");
+    }
+    Ok(())
+}
+
+/// A process's private memory in KiB, and its open descriptors.
+fn footprint(pid: u32) -> [u64; 2] {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let memory =
+        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse().ok());
+    [memory.unwrap_or(0), std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, |open| open.count() as u64)]
+}

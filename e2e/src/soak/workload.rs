@@ -1,0 +1,218 @@
+//! Seeded users: they start gangs, edit the policy, delete things and make them again.
+
+use anyhow::Result;
+use rand::RngExt;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use serde_json::{Value, json};
+
+use super::observe::{GANG, MIN, ONE_RACK};
+use crate::rig::kube::{Kind, Kube, condition, contains, text};
+use crate::rig::until;
+use crate::scenarios::fixtures::{CHANNEL, GPU, Pod, SHARED, ours, pod};
+
+const MOST_GANGS: usize = 7;
+
+pub struct Workload {
+    spaces: [Kube; 2],
+    /// False once the second namespace has been deleted.
+    has_both: bool,
+    nodes: Vec<String>,
+    gangs: Vec<Gang>,
+    lives: usize,
+}
+
+#[derive(Clone)]
+struct Gang {
+    space: usize,
+    name: String,
+    size: usize,
+    limits: Value,
+    /// Its PodGroup, and its ComputeDomain if it needs one, are written by hand.
+    by_hand: bool,
+    one_rack: bool,
+    urgent: bool,
+    life: usize,
+    pods: Vec<String>,
+}
+
+impl Workload {
+    pub fn start(kube: &Kube, name: &str, nodes: Vec<String>) -> Result<Self> {
+        let class = json!({"metadata": {"name": "urgent"}, "value": 100});
+        _ = kube.send("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", Some(&class));
+        let spaces = [kube.new_namespace(&format!("{name}-a"))?, kube.new_namespace(&format!("{name}-b"))?];
+        let policy = ours(
+            "SharingPolicy",
+            &spaces[0].namespace,
+            &json!({"nodeSelector": {"matchLabels": {"shared": "true"}}, "sharing": rules(4, false)}),
+        );
+        kube.create(Kind::Policy, &policy)?;
+        Ok(Self { spaces, has_both: true, nodes, gangs: Vec::new(), lives: 0 })
+    }
+
+    /// The scenario of the sweep: one gang with a share and a channel on each of two nodes.
+    pub fn start_short(&mut self) -> Result<()> {
+        let limits = json!({SHARED: 1, CHANNEL: 1});
+        self.launch(Gang {
+            space: 0,
+            name: "short".into(),
+            size: 2,
+            limits,
+            by_hand: false,
+            one_rack: false,
+            urgent: true,
+            life: 0,
+            pods: Vec::new(),
+        })
+    }
+
+    /// With `lasting`, no namespace is deleted.
+    pub fn act(&mut self, random: &mut StdRng, lasting: bool) -> Result<()> {
+        let chosen = (!self.gangs.is_empty()).then(|| random.random_range(0..self.gangs.len()));
+        let space = usize::from(random.random_bool(0.4) && self.has_both);
+        match (random.random_range(0..20), chosen) {
+            (0..=2, Some(at)) => self.end(at).map(drop),
+            (3..=4, Some(at)) => self.end(at).and_then(|gang| self.launch(gang)),
+            (5..=6, Some(at)) => self.replace_member(at),
+            (7..=8, _) => {
+                let sharing = rules(random.random_range(2..=4), random.random_bool(0.5));
+                self.spaces[0].patch(Kind::Policy, &self.spaces[0].namespace, &json!({"spec": {"sharing": sharing}}))
+            }
+            (9..=10, _) => self.steal(space, random),
+            (11, _) if !lasting && self.has_both => {
+                self.has_both = false;
+                self.gangs.retain(|gang| gang.space == 0);
+                self.spaces[1].delete(Kind::Namespace, &self.spaces[1].namespace)
+            }
+            (12, _) => {
+                self.nodes.choose(random).map_or(Ok(()), |node| self.spaces[0].delete(Kind::Devices, node).or(Ok(())))
+            }
+            (_, Some(at)) if self.gangs.len() >= MOST_GANGS => self.end(at).map(drop),
+            _ => {
+                let shapes = [
+                    json!({GPU: 1}),
+                    json!({GPU: 2}),
+                    json!({SHARED: 1}),
+                    json!({SHARED: 2}),
+                    json!({GPU: 1, CHANNEL: 1}),
+                    json!({SHARED: 1, CHANNEL: 1}),
+                ];
+                self.launch(Gang {
+                    space,
+                    name: format!("g{}", self.lives),
+                    size: random.random_range(1..=4),
+                    limits: shapes.choose(random).cloned().unwrap_or_default(),
+                    by_hand: random.random_bool(0.5),
+                    one_rack: random.random_bool(0.3),
+                    urgent: random.random_bool(0.5),
+                    life: 0,
+                    pods: Vec::new(),
+                })
+            }
+        }
+    }
+
+    fn launch(&mut self, mut gang: Gang) -> Result<()> {
+        let kube = &self.spaces[gang.space];
+        (gang.life, gang.pods) = (self.lives, (0..gang.size).map(|rank| format!("{}-{rank}", gang.name)).collect());
+        self.lives += 1;
+        let topology = gang.one_rack.then(|| json!({"required": "rack"}));
+        let group = (Kind::Gang, ours("PodGroup", &gang.name, &json!({"minMember": gang.size, "topology": topology})));
+        let domain = (Kind::Domain, ours("ComputeDomain", &gang.name, &json!({})));
+        for (kind, object) in
+            [group, domain].iter().take(if gang.by_hand { 1 + usize::from(gang.limits[CHANNEL] == 1) } else { 0 })
+        {
+            // One of this name may still wait for its finalizer, and the operator be down.
+            if kube.create(*kind, object).is_err() {
+                _ = kube.patch(*kind, &gang.name, &json!({"metadata": {"finalizers": null}}));
+                until("the name to be free", || kube.create(*kind, object))?;
+            }
+        }
+        for name in &gang.pods {
+            until("the pod's name to be free", || kube.create(Kind::Pod, &gang.member(name).0))?;
+        }
+        self.gangs.push(gang);
+        Ok(())
+    }
+
+    fn end(&mut self, at: usize) -> Result<Gang> {
+        let gang = self.gangs.swap_remove(at);
+        let kube = &self.spaces[gang.space];
+        kube.send(
+            "DELETE",
+            &format!("/api/v1/namespaces/{}/pods?labelSelector=life%3D{}", kube.namespace, gang.life),
+            None,
+        )?;
+        for kind in [Kind::Gang, Kind::Domain].into_iter().filter(|_| gang.by_hand) {
+            _ = kube.delete(kind, &gang.name);
+        }
+        Ok(gang)
+    }
+
+    /// As a Job would, once the gang has started.
+    fn replace_member(&mut self, at: usize) -> Result<()> {
+        let (gang, started) = (&mut self.gangs[at], condition("Scheduled", true, "Bound", ""));
+        let kube = &self.spaces[gang.space];
+        let is_its = |group: &Value| text(&group["metadata"]["name"]).split('-').next() == Some(&gang.name);
+        if !kube.list(Kind::Gang)?.iter().any(|group| is_its(group) && contains(group, &started)) {
+            return Ok(());
+        }
+        _ = kube.delete(Kind::Pod, &gang.pods[0]);
+        (gang.pods[0], self.lives) = (format!("{}-r{}", gang.name, self.lives), self.lives + 1);
+        kube.create(Kind::Pod, &gang.member(&gang.pods[0]).0)
+    }
+
+    /// A pod of another scheduler takes a GPU or a node's domain with no regard for any plan, and soon ends.
+    fn steal(&mut self, space: usize, random: &mut StdRng) -> Result<()> {
+        self.lives += 1;
+        let limits = if random.random_bool(0.5) { json!({GPU: 1}) } else { json!({CHANNEL: 1}) };
+        let thief = pod(&format!("thief{}", self.lives), &limits)
+            .by_default_scheduler()
+            .spec("nodeName", json!(self.nodes.choose(random)));
+        self.spaces[space]
+            .create(Kind::Pod, &thief.annotation("sim.oarlock.dev/run-seconds", "2").label("thief", "yes").0)
+    }
+
+    /// Removes the other scheduler's pods, as their owners would in the end.
+    pub fn dismiss_thieves(&self) -> Result<()> {
+        self.spaces.iter().try_for_each(|kube| {
+            kube.send("DELETE", &format!("/api/v1/namespaces/{}/pods?labelSelector=thief", kube.namespace), None)
+                .map(drop)
+                .or(Ok(()))
+        })
+    }
+
+    pub fn delete_all(&self) -> Result<()> {
+        self.spaces[0].delete(Kind::Policy, &self.spaces[0].namespace)?;
+        self.spaces
+            .iter()
+            .take(1 + usize::from(self.has_both))
+            .try_for_each(|kube| kube.delete(Kind::Namespace, &kube.namespace))
+    }
+}
+
+fn rules(shares: u32, on_demand: bool) -> Value {
+    json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": shares, "maxPerContainer": 2, "onDemand": on_demand}])
+}
+
+impl Gang {
+    fn member(&self, name: &str) -> Pod {
+        let (size, life) = (self.size.to_string(), self.life.to_string());
+        let pod = pod(name, &self.limits)
+            .gang(&self.name)
+            .label("life", &life)
+            .spec("priorityClassName", json!(self.urgent.then_some("urgent")));
+        let pod = pod
+            .annotation(GANG, &format!("{}#{life}", self.name))
+            .annotation(MIN, &size)
+            .annotation(ONE_RACK, &self.one_rack.to_string());
+        match (self.by_hand, self.one_rack) {
+            (true, _) if self.limits[CHANNEL] == 1 => pod.domain(&self.name),
+            (true, _) => pod,
+            (false, true) => {
+                pod.annotation("oarlock.dev/min-member", &size).annotation("oarlock.dev/topology-required", "rack")
+            }
+            (false, false) => pod.annotation("oarlock.dev/min-member", &size),
+        }
+    }
+}
