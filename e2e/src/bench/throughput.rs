@@ -117,7 +117,8 @@ fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
             Command::new(baselines()?).args(["bind", &nodes.to_string()]).env("KUBECONFIG", &kube.kubeconfig),
             &dir.join("loop.log"),
         )?,
-        Binder::Oarlock(_) => cluster.operator()?.process,
+        // With the same credentials as the other two, which spares all three the API server's flow control.
+        Binder::Oarlock(_) => cluster.operator_through(&kube.kubeconfig, &[])?.process,
     };
     // Each look makes the API server walk the pods, so there are about a hundred, whatever the size.
     let look = || Ok(serde_json::from_str::<Value>(&kube.raw("/api/v1/pods?fieldSelector=spec.nodeName%3D&limit=1")?)?);

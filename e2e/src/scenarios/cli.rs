@@ -202,7 +202,7 @@ fn a_bad_file_or_cluster_gets_one_clear_line(test: &Test<Simulated>) -> Result<(
         |outcome: Result<Outcome>, cause: &str| same(outcome?.expect(2, &[cause])?.stderr.lines().count(), 1);
     let container = "kind: Pod\nspec:\n  containers:\n  - name: c\n    image: i\n";
     let files = [
-        ("kind: Service\n".into(), "has no Pod, Job"),
+        ("kind: Service\n".into(), "ReplicaSet, only \"Service\""),
         ("kind: Job\nspec:\n  parallelism: many\n".into(), "standard input:3: spec.parallelism: invalid type"),
         (
             format!("{container}    resources:\n      limits: {{memory: 4GB}}\n"),

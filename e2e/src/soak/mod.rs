@@ -24,7 +24,7 @@ use self::world::{Victim, World};
 use crate::rig::process::Process;
 use crate::rig::simulated::Simulated;
 
-const STEPS: u32 = 24;
+const STEPS: u32 = 60;
 const STEP: Duration = Duration::from_millis(200);
 /// The time to converge after the last fault, and to empty after the last deletion.
 const CONVERGE: Duration = Duration::from_secs(90);
@@ -137,8 +137,9 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
     if let Plan::Kill(victim, nth) = plan {
         world.arm(victim, if victim == Victim::Operator { world.leader() } else { 1 }, nth);
     }
-    let mut workload =
-        Workload::start(world.kube(), name, world.nodes.iter().map(|node| node.name().into()).collect())?;
+    let (nodes, on_demand) =
+        (world.nodes.iter().map(|node| node.name().into()), matches!(plan, Plan::Seed(seed) if seed % 2 == 0));
+    let mut workload = Workload::start(world.kube(), name, nodes.collect(), on_demand)?;
     match plan {
         Plan::Kill(..) => {
             workload.start_short()?;
@@ -147,7 +148,7 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
         Plan::Seed(seed) => {
             let (mut users, mut faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
             for step in 0..STEPS {
-                if step % 3 == 1 {
+                if step % 5 == 1 {
                     world.disturb(&mut faults, true)?;
                 }
                 workload.act(&mut users, false)?;
@@ -220,7 +221,7 @@ fn count_writes(cluster: &Simulated) -> Result<[(Victim, usize); 3]> {
     let mut world = World::start(cluster, "count", 0)?;
     let processes = [(Victim::Operator, world.leader()), (Victim::Agent, 1), (Victim::Keeper, 1)];
     let before = processes.map(|(victim, at)| (victim, at, world.progress(victim, at)));
-    Workload::start(world.kube(), "count", Vec::new())?.start_short()?;
+    Workload::start(world.kube(), "count", Vec::new(), false)?.start_short()?;
     await_rest(&mut world)?;
     Ok(before.map(|(victim, at, before)| (victim, world.progress(victim, at) - before)))
 }

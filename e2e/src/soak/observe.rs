@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -45,22 +45,16 @@ pub fn start(kube: &Kube, nodes: &[SimulatedNode], history: &History) -> JoinSet
         tasks.spawn_on(follow(api, read, history.clone()), RUNTIME.handle());
     }
     for node in nodes {
-        let (site, history) = (Arc::new(Site::of(node)), history.clone());
-        let (own, log) = (Arc::clone(&site), history.clone());
-        node.kubelet.observe(move |pod, held| {
-            log.add(
-                held.map_or_else(|| Fact::Stopped(pod.uid.clone().unwrap_or_default()), |held| own.start(pod, held)),
-            );
+        let site = Arc::new(Site::of(node, history));
+        let own = Arc::clone(&site);
+        node.kubelet.observe(move |pod, held| match held {
+            Some(held) => own.sample(Some(own.start(pod, held))),
+            None => own.history.add(Fact::Stopped(pod.uid.clone().unwrap_or_default())),
         });
         let sample = async move {
-            let mut last = None;
             loop {
                 let site = Arc::clone(&site);
-                let now = tokio::task::spawn_blocking(move || site.daemons()).await.ok();
-                if let Some(daemons) = now.clone().filter(|_| now != last) {
-                    history.add(Fact::Daemons(daemons));
-                }
-                last = now;
+                _ = tokio::task::spawn_blocking(move || site.sample(None)).await;
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         };
@@ -147,10 +141,12 @@ struct Site {
     state: PathBuf,
     sim: Sim,
     gpus: Vec<String>,
+    history: History,
+    sampled: Mutex<Option<Daemons>>,
 }
 
 impl Site {
-    fn of(node: &SimulatedNode) -> Self {
+    fn of(node: &SimulatedNode, history: &History) -> Self {
         let machine = &node.machine;
         Self {
             name: machine.name.clone(),
@@ -159,6 +155,21 @@ impl Site {
             state: machine.dir.join("state"),
             sim: machine.sim.clone(),
             gpus: machine.hardware.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+            history: history.clone(),
+            sampled: Mutex::default(),
+        }
+    }
+
+    /// Records the daemons when they have changed, and after each start, so that it is known which ones it began under.
+    fn sample(&self, start: Option<Fact>) {
+        let mut last = self.sampled.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(start) = start {
+            self.history.add(start);
+            *last = None;
+        }
+        let now = self.daemons();
+        if last.replace(now.clone()).as_ref() != Some(&now) {
+            self.history.add(Fact::Daemons(now));
         }
     }
 

@@ -11,7 +11,7 @@ use crate::rig::kube::{Kind, Kube, condition, contains, text};
 use crate::rig::until;
 use crate::scenarios::fixtures::{CHANNEL, GPU, Pod, SHARED, ours, pod};
 
-const MOST_GANGS: usize = 7;
+const MOST_GANGS: usize = 6;
 
 pub struct Workload {
     spaces: [Kube; 2],
@@ -37,14 +37,14 @@ struct Gang {
 }
 
 impl Workload {
-    pub fn start(kube: &Kube, name: &str, nodes: Vec<String>) -> Result<Self> {
+    pub fn start(kube: &Kube, name: &str, nodes: Vec<String>, on_demand: bool) -> Result<Self> {
         let class = json!({"metadata": {"name": "urgent"}, "value": 100});
         _ = kube.send("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", Some(&class));
         let spaces = [kube.new_namespace(&format!("{name}-a"))?, kube.new_namespace(&format!("{name}-b"))?];
         let policy = ours(
             "SharingPolicy",
             &spaces[0].namespace,
-            &json!({"nodeSelector": {"matchLabels": {"shared": "true"}}, "sharing": rules(4, false)}),
+            &json!({"nodeSelector": {"matchLabels": {"shared": "true"}}, "sharing": rules(4, on_demand)}),
         );
         kube.create(Kind::Policy, &policy)?;
         Ok(Self { spaces, has_both: true, nodes, gangs: Vec::new(), lives: 0 })
@@ -95,13 +95,16 @@ impl Workload {
                     json!({SHARED: 1}),
                     json!({SHARED: 2}),
                     json!({GPU: 1, CHANNEL: 1}),
+                    json!({GPU: 2, CHANNEL: 1}),
+                    json!({GPU: 3, CHANNEL: 1}),
                     json!({SHARED: 1, CHANNEL: 1}),
                 ];
+                let limits = shapes.choose(random).cloned().unwrap_or_default();
                 self.launch(Gang {
                     space,
                     name: format!("g{}", self.lives),
-                    size: random.random_range(1..=4),
-                    limits: shapes.choose(random).cloned().unwrap_or_default(),
+                    size: random.random_range(1..=4).min(if limits[GPU] == 3 { 2 } else { 4 }),
+                    limits,
                     by_hand: random.random_bool(0.5),
                     one_rack: random.random_bool(0.3),
                     urgent: random.random_bool(0.5),

@@ -70,17 +70,18 @@ impl<'a> World<'a> {
             proxies.push((proxy, kubeconfig));
             nodes.push(node);
         }
+        // It is the tightest fit for a small gang, so only its taint keeps them off.
         let tainted = format!("{name}-tainted");
         let mut lure = node_object(&tainted, &json!({"rack": "r1"}));
         (lure["status"]["allocatable"]["nvidia.com/gpu"], lure["spec"]) =
-            (json!("4"), json!({"taints": [{"key": "closed", "effect": "NoSchedule"}]}));
+            (json!("2"), json!({"taints": [{"key": "closed", "effect": "NoSchedule"}]}));
         kube.create(Kind::Node, &lure)?;
         history.add(Fact::Node(Node {
             name: tainted.clone(),
             rack: "r1".into(),
             tainted: true,
             most: [].into(),
-            fixed_gpus: 4,
+            fixed_gpus: 2,
         }));
 
         let observers = observe::start(kube, &nodes, &history);

@@ -72,7 +72,8 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
         .filter_map(|document| Workload::of(document).transpose())
         .collect::<anyhow::Result<Vec<_>>>()?;
     let files = crate::model::list_of(options.filename.iter().map(|file| file.display()));
-    ensure!(!workloads.is_empty(), "{files} has no {KINDS}");
+    let others = crate::model::list_of(documents.iter().map(|document| &document.value["kind"]));
+    ensure!(!workloads.is_empty(), "{files} has no {KINDS}{}{others}", if others.is_empty() { "" } else { ", only " });
 
     let connection = connection.open().await?;
     let namespace = |document: &manifest::Document| {
