@@ -1,13 +1,11 @@
 //! `oarlock operator`: wins the Lease, fills the index, then runs the scheduler and the controllers.
 
 use std::net::SocketAddr;
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::anyhow;
 use kube::Client;
-
 use tokio::task::JoinSet;
 
 use super::connection::{self, Schedulers};
@@ -28,6 +26,9 @@ pub struct Options {
     schedulers: Schedulers,
     #[command(flatten)]
     scheduling: scheduler::Settings,
+    /// How many Bindings and evictions may be on their way at once.
+    #[arg(long, env = "OARLOCK_BIND_CONCURRENCY", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
+    bind_concurrency: u16,
     #[command(flatten)]
     domains: compute_domain::Settings,
     /// How long a standby waits for a silent leader. The leader stops after two thirds of it.
@@ -90,7 +91,9 @@ pub async fn run(
 async fn start(options: &Options, namespace: &str, client: Client, cluster: Arc<Cluster>, tasks: &mut JoinSet<()>) {
     let stores = cluster::feed(&client, &cluster, options.schedulers.names.clone(), tasks).await;
 
-    tasks.spawn(Scheduler::new(client.clone(), Arc::clone(&cluster), options.scheduling).run());
+    tasks.spawn(
+        Scheduler::new(client.clone(), Arc::clone(&cluster), options.scheduling, options.bind_concurrency.into()).run(),
+    );
     tasks.spawn(scheduler::report::run(client.clone(), Arc::clone(&cluster)));
     let agent_selector = options.manage_daemonsets.then(|| options.daemon_sets.agent_node_selector.clone());
     let clocks = compute_domain::Clocks::default();

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use kube::Resource;
 use kube::api::ObjectMeta;
-use serde::de::{DeserializeOwned, Error};
+use serde::de::{DeserializeOwned, Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
@@ -22,7 +22,7 @@ pub struct Unreadable {
 impl<'de, K: DeserializeOwned> Deserialize<'de> for Lenient<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = <&RawValue>::deserialize(deserializer)?.get();
-        Ok(Self(match serde_json::from_str(text) {
+        Ok(Self(match serde_json::from_str(&without_managed_fields(text)) {
             Ok(object) => Ok(object),
             Err(error) => {
                 let named = serde_json::from_str(text).map_err(D::Error::custom)?;
@@ -30,6 +30,19 @@ impl<'de, K: DeserializeOwned> Deserialize<'de> for Lenient<K> {
             }
         }))
     }
+}
+
+/// Nothing here reads them, and as a tree they take more time and memory than the rest of the object.
+fn without_managed_fields(text: &str) -> Cow<'_, str> {
+    // Inside a string the quotes would be escaped, so this is a key.
+    const KEY: &str = "\"managedFields\":";
+    let emptied = || {
+        let (before, from) = text.split_at(text.find(KEY)? + KEY.len());
+        let mut values = serde_json::Deserializer::from_str(from).into_iter::<IgnoredAny>();
+        values.next().filter(|_| from.starts_with('['))?.ok()?;
+        Some([before, "[]", &from[values.byte_offset()..]].concat())
+    };
+    emptied().map_or(text.into(), Cow::from)
 }
 
 impl<K: Resource<DynamicType = ()>> Resource for Lenient<K> {
@@ -67,6 +80,14 @@ mod tests {
     use kube::api::{ObjectList, WatchEvent};
 
     use super::*;
+
+    #[test]
+    fn managed_fields_are_emptied_and_users_text_is_not() {
+        let noted = r#"{"metadata":{"annotations":{"a":"\"managedFields\":[1]"},"managedFields":"#;
+        assert_eq!(without_managed_fields(&format!(r#"{noted}[{{"a":"]"}}]}}}}"#)), format!("{noted}[]}}}}"));
+        let labelled = r#"{"metadata":{"labels":{"managedFields":"x"}}}"#;
+        assert_eq!(without_managed_fields(labelled), labelled);
+    }
 
     #[test]
     fn an_unreadable_object_keeps_its_name_and_spares_the_others() {

@@ -72,8 +72,8 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(client: Client, cluster: Arc<Cluster>, settings: Settings) -> Self {
-        let writer = Arc::new(Writer::new(client, Arc::clone(&cluster)));
+    pub fn new(client: Client, cluster: Arc<Cluster>, settings: Settings, connections: usize) -> Self {
+        let writer = Arc::new(Writer::new(client, Arc::clone(&cluster), connections));
         Self {
             cluster,
             writer,

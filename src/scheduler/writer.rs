@@ -28,13 +28,13 @@ use crate::cluster::pod::Placed;
 use crate::cluster::storage::SELECTED_NODE;
 use crate::model::volumes::Choice;
 
-const IN_FLIGHT: usize = 32;
 const RETRY_MILLIS: [u64; 5] = [100, 200, 400, 1000, 3000];
 
 pub struct Writer {
     client: Client,
     cluster: Arc<Cluster>,
     permits: Semaphore,
+    connections: usize,
     turn: tokio::sync::Mutex<()>,
     /// The Bindings that have not been answered.
     backlog: Mutex<usize>,
@@ -47,11 +47,12 @@ pub enum Why {
 }
 
 impl Writer {
-    pub fn new(client: Client, cluster: Arc<Cluster>) -> Self {
+    pub fn new(client: Client, cluster: Arc<Cluster>, connections: usize) -> Self {
         Self {
             client,
             cluster,
-            permits: Semaphore::new(IN_FLIGHT),
+            permits: Semaphore::new(connections),
+            connections,
             turn: tokio::sync::Mutex::default(),
             backlog: Mutex::default(),
         }
@@ -66,7 +67,7 @@ impl Writer {
         let mut backlog = self.backlog.lock().unwrap_or_else(PoisonError::into_inner);
         *backlog = *backlog + more - fewer;
         self.cluster.binding.send_if_modified(|binding| {
-            let now = *backlog > if *binding { IN_FLIGHT / 4 } else { IN_FLIGHT };
+            let now = *backlog > if *binding { self.connections / 4 } else { self.connections };
             std::mem::replace(binding, now) != now
         });
     }

@@ -13,7 +13,8 @@ use tokio::time::Instant;
 use super::{Uninstall, done};
 use crate::api::condition::{self, READY, Reason};
 use crate::api::names::{annotation, object};
-use crate::api::node_devices::NodeDevices;
+use crate::api::node_devices::{NodeDevices, NodeDevicesStatus};
+use crate::api::sharing_policy::Strategy;
 use crate::client::call;
 
 /// An agent that can hear answers well within this.
@@ -30,15 +31,19 @@ impl Uninstall {
         for name in nodes {
             done::<NodeDevices, _>("patch", call(api.patch_metadata(name, &PatchParams::default(), &leave)).await)?;
         }
-        let mut silent = nodes.clone();
+        let mut unfinished = nodes.clone();
         let have_answered = async || {
+            let mut silent = 0;
             for devices in self.all::<NodeDevices>().await? {
-                let ready = devices.status.as_ref().and_then(|status| condition::find(&status.conditions, READY));
-                if ready.is_some_and(|ready| ready.reason == Reason::Left.name()) {
-                    silent.remove(&devices.name_any());
+                let status = devices.status.as_ref().filter(|status| {
+                    condition::find(&status.conditions, READY).is_some_and(|ready| ready.reason == Reason::Left.name())
+                });
+                silent += usize::from(status.is_none() && nodes.contains(&devices.name_any()));
+                if status.is_some_and(|status| !keeps_daemons(status)) {
+                    unfinished.remove(&devices.name_any());
                 }
             }
-            Ok(silent.is_empty())
+            Ok(silent == 0)
         };
         super::wait(self.deadline.min(Instant::now() + AGENT_PATIENCE), have_answered).await?;
 
@@ -50,7 +55,7 @@ impl Uninstall {
         }
         let lingering = self.await_pods(&self.namespace, "agent,keeper", self.halfway(), |_| false).await?;
         let stuck: BTreeSet<String> = lingering.into_iter().filter_map(|pod| pod.spec?.node_name).collect();
-        let mut failures = self.release_by_pod(&(&silent - &stuck), agent).await?;
+        let mut failures = self.release_by_pod(&(&unfinished - &stuck), agent).await?;
         failures.extend(stuck.into_iter().map(|node| (node, "its agent or its keeper has not stopped".into())));
         Ok(failures)
     }
@@ -84,7 +89,7 @@ impl Uninstall {
         let Some(image) =
             self.options.image.as_ref().or(container.and_then(|own| own.image.as_ref())).filter(|_| !nodes.is_empty())
         else {
-            return all_fail("its agent did not answer, and there is no --image to run in its place");
+            return all_fail("its agent could not put it back, and there is no --image to run in its place");
         };
         let given =
             container.and_then(|own| own.args.iter().flatten().find_map(|arg| arg.strip_prefix("--state-dir=")));
@@ -167,6 +172,12 @@ impl Uninstall {
         )?;
         Ok(SPARE_NAMESPACE)
     }
+}
+
+/// An agent leaves the daemons that are in use, so their folders and mounts can go only after the keeper has.
+fn keeps_daemons(status: &NodeDevicesStatus) -> bool {
+    status.fabric.as_ref().is_some_and(|fabric| fabric.domain_uid.is_some())
+        || status.devices.iter().any(|device| device.strategy == Strategy::Mps)
 }
 
 fn phase(pod: &Pod) -> &str {
