@@ -29,6 +29,9 @@ const STEP: Duration = Duration::from_millis(200);
 /// The time to converge after the last fault, and to empty after the last deletion.
 const CONVERGE: Duration = Duration::from_secs(90);
 const SILENCE: Duration = Duration::from_secs(2);
+/// Short, so that a run has many leaders. The long run must keep one, however busy the machine.
+const LEASE_SECONDS: u64 = 4;
+const LONG_LEASE_SECONDS: u64 = 60;
 /// One seed in so many restarts the API server.
 const RESTART_EVERY: u64 = 10;
 
@@ -101,7 +104,8 @@ fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
             Plan::Last(time) => ("long".into(), format!("--minutes {}", time.as_secs() / 60)),
         },
     );
-    let mut world = World::start(cluster, &name, if let Plan::Seed(seed) = plan { seed } else { 0 })?;
+    let lease = if matches!(plan, Plan::Last(_)) { LONG_LEASE_SECONDS } else { LEASE_SECONDS };
+    let mut world = World::start(cluster, &name, if let Plan::Seed(seed) = plan { seed } else { 0 }, lease)?;
     let played = play(&mut world, &name, plan);
     let facts = world.history.facts();
     let violations = check(&facts);
@@ -218,7 +222,7 @@ fn finish(world: &mut World, workload: &Workload) -> Result<()> {
 
 /// How many writes each kind of process makes in the short scenario.
 fn count_writes(cluster: &Simulated) -> Result<[(Victim, usize); 3]> {
-    let mut world = World::start(cluster, "count", 0)?;
+    let mut world = World::start(cluster, "count", 0, LEASE_SECONDS)?;
     let processes = [(Victim::Operator, world.leader()), (Victim::Agent, 1), (Victim::Keeper, 1)];
     let before = processes.map(|(victim, at)| (victim, at, world.progress(victim, at)));
     Workload::start(world.kube(), "count", Vec::new(), false)?.start_short()?;

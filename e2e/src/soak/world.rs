@@ -19,7 +19,6 @@ use crate::rig::kubelet::node_object;
 use crate::rig::proxy::Proxy;
 use crate::rig::simulated::{Operator, Simulated, SimulatedNode, scrape};
 
-const LEASE_SECONDS: u64 = 4;
 /// Its rack, and whether the workload's policy covers it.
 pub const NODES: [(u8, bool); 3] = [(1, false), (1, true), (2, true)];
 
@@ -42,11 +41,12 @@ pub struct World<'a> {
     /// Kills that wait for a count of writes, each with its process's number.
     armed: Vec<(Victim, usize, usize)>,
     tainted: String,
+    lease_seconds: u64,
     _observers: JoinSet<()>,
 }
 
 impl<'a> World<'a> {
-    pub fn start(cluster: &'a Simulated, name: &str, seed: u64) -> Result<Self> {
+    pub fn start(cluster: &'a Simulated, name: &str, seed: u64, lease_seconds: u64) -> Result<Self> {
         let (kube, history) = (&cluster.control.kube, History::new());
         let mut proxies =
             (0..2).map(|at| cluster.proxy(&cluster.operator_config, seed * 8 + at)).collect::<Result<Vec<_>>>()?;
@@ -94,6 +94,7 @@ impl<'a> World<'a> {
             operators_return: None,
             armed: Vec::new(),
             tainted,
+            lease_seconds,
             _observers: observers,
         };
         world.tend()?;
@@ -123,7 +124,7 @@ impl<'a> World<'a> {
         }
         let resumed = self.operators_return.take().is_some();
         let (lease, timeout) = (
-            format!("--lease-seconds={LEASE_SECONDS}"),
+            format!("--lease-seconds={}", self.lease_seconds),
             format!("--max-schedule-timeout-seconds={GANG_TIMEOUT_SECONDS}"),
         );
         for (slot, (_, kubeconfig)) in self.operators.iter_mut().zip(&self.proxies) {
@@ -212,7 +213,7 @@ impl<'a> World<'a> {
             17 if self.operators_return.is_none() => {
                 self.history.add(Fact::Fault("paused the leader".into()));
                 self.operators[leader].iter().try_for_each(|operator| operator.process.signal(Signal::STOP))?;
-                self.operators_return = Some(Instant::now() + Duration::from_secs(LEASE_SECONDS + 2));
+                self.operators_return = Some(Instant::now() + Duration::from_secs(self.lease_seconds + 2));
             }
             18 => {
                 self.history.add(Fact::Fault("both operators are down".into()));
