@@ -8,6 +8,7 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::kube::{Kube, text};
@@ -25,6 +26,7 @@ pub struct ControlPlane {
     pub kube: Kube,
     pub scheduler: Option<Process>,
     /// With its arguments.
+    manager: Process,
     api_server: (Mutex<Option<Process>>, String),
     _processes: Vec<Process>,
 }
@@ -73,18 +75,24 @@ impl ControlPlane {
         let manager = format!(
             "{CLIENT_FLAGS} {controllers} --root-ca-file=ca.crt --service-account-private-key-file=accounts.key"
         );
-        processes.push(start(&tools::SERVER, "kube-controller-manager", &manager)?);
+        let manager = start(&tools::SERVER, "kube-controller-manager", &manager)?;
         until("the controller manager", || kube.raw("/api/v1/namespaces/default/serviceaccounts/default"))?;
         let api_server = (Mutex::new(Some(processes.remove(1))), api);
-        let mut control = Self { dir: dir.into(), address, kube, scheduler: None, api_server, _processes: processes };
+        let mut control =
+            Self { dir: dir.into(), address, kube, scheduler: None, manager, api_server, _processes: processes };
         control.start_scheduler().map(|()| control)
     }
 
+    /// The controller manager is kept off it until it is ready, as by a load balancer. It would finish deleting a
+    /// namespace while the custom kinds are not yet listed, and strand their objects.
     pub fn restart_api_server(&self) -> Result<()> {
         let mut process = self.api_server.0.lock().unwrap_or_else(PoisonError::into_inner);
+        self.manager.signal(Signal::STOP)?;
         *process = None;
         *process = Some(launch(&self.dir, &tools::SERVER, "kube-apiserver", &self.api_server.1)?);
-        until("the API server", || self.kube.raw("/readyz")).map(drop)
+        until("the API server", || self.kube.raw("/readyz"))?;
+        until("the custom kinds", || self.kube.raw("/apis/oarlock.dev/v1alpha1"))?;
+        self.manager.signal(Signal::CONT)
     }
 
     pub fn start_scheduler(&mut self) -> Result<()> {
