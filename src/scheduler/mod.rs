@@ -1,5 +1,6 @@
 //! The scheduling cycle: take the gangs that something happened to, decide, assume, write.
 
+mod alarms;
 mod clearing;
 mod decide;
 pub mod offline;
@@ -19,6 +20,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use tokio::time::Instant;
 
+use self::alarms::Alarms;
 use self::decide::{Decision, Moment, Rank, Write};
 pub use self::decide::{GANG_LIMIT, Settings};
 use self::waiting::{Waiter, Waiting};
@@ -42,7 +44,6 @@ struct Progress {
     /// The last write was Bindings.
     tried_binding: bool,
     resting_until: Option<Instant>,
-    alarm: Option<Timestamp>,
 }
 
 impl Progress {
@@ -65,6 +66,7 @@ pub struct Scheduler {
     writer: Arc<Writer>,
     settings: Settings,
     waiting: Waiting,
+    alarms: Alarms,
     /// When the next gang whose verdict may be stale gets its turn.
     review_at: Instant,
     progress: HashMap<GangId, Progress>,
@@ -79,6 +81,7 @@ impl Scheduler {
             writer,
             settings,
             waiting: Waiting::default(),
+            alarms: Alarms::default(),
             review_at: Instant::now(),
             progress: HashMap::new(),
             writes: FuturesUnordered::new(),
@@ -87,11 +90,17 @@ impl Scheduler {
 
     pub async fn run(mut self) {
         loop {
+            let now = Timestamp::now();
+            while let Some(id) = self.alarms.ring(now) {
+                self.cluster.replans.push(Replan::Gang(id));
+            }
+            let alarm = self.alarms.next().map(|time| time.duration_since(now).unsigned_abs());
             tokio::select! {
                 biased;
                 Some((id, written)) = self.writes.next() => self.finish(id, written),
                 first = self.cluster.replans.pop() => self.serve(first).await,
                 () = tokio::time::sleep_until(self.review_at), if self.waiting.has_stale() => self.review(),
+                () = tokio::time::sleep(alarm.unwrap_or_default()), if alarm.is_some() => {}
             }
             self.publish();
         }
@@ -204,14 +213,9 @@ impl Scheduler {
                 pods,
             }),
         );
-        if let Some(time) = decision.wake_at.filter(|time| progress.alarm != Some(*time)) {
-            progress.alarm = Some(time);
-            // A little late, since the timer's clock is not the wall's.
-            let delay = time.duration_since(moment.now).try_into().unwrap_or(Duration::ZERO) + FIRST_BACKOFF;
-            self.cluster.replans.push_after(delay, Replan::Gang(id.clone()));
-        }
+        self.alarms.set(id, decision.wake_at);
         let Some(write) = decision.write else {
-            if !exists || (progress.failures == 0 && decision.wake_at.is_none()) {
+            if !exists || progress.failures == 0 {
                 self.progress.remove(id);
             }
             return;

@@ -10,7 +10,7 @@ use super::fixtures::{CHANNEL, GPU, MPS_DAEMON, Pod, SHARED, device, pod, same};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, Kube, contains, items, text};
 use crate::rig::process::{Outcome, outcome};
-use crate::rig::simulated::Simulated;
+use crate::rig::simulated::{Simulated, SimulatedNode};
 use crate::rig::until;
 
 scenarios! { Simulated:
@@ -281,7 +281,8 @@ fn a_device_is_cordoned_and_cleared_by_its_index(test: &Test<Simulated>) -> Resu
 fn uninstall_needs_no_operator_and_release_no_agent(test: &Test<Simulated>) -> Result<()> {
     test.alone(|test| {
         let operator = test.cluster.operator()?;
-        let (live, mut dead) = (test.node("live", Some(1))?, test.node("dead", Some(1))?);
+        let (mut live, mut dead) = (test.node("live", Some(1))?, test.node("dead", Some(1))?);
+        let idle = test.node("idle", Some(1))?;
         test.share(&json!({}), &json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 2}]))?;
         test.add_domain("by-hand", 0)?;
         test.add(pod("user", &json!({SHARED: 1})).on(live.name()).gang("g").annotation("oarlock.dev/min-member", "1"))?;
@@ -292,20 +293,27 @@ fn uninstall_needs_no_operator_and_release_no_agent(test: &Test<Simulated>) -> R
 
         test.kube.oarlock("uninstall --dry-run", "")?.expect(0, &["would be stopped", "/user"])?;
         same(live.daemons(MPS_DAEMON).len(), 2)?;
+        // No pod can run here, so a silent node and one whose daemon is in use are both left to the admin.
+        let advice = |node: &SimulatedNode| format!("`oarlock release` on {}", node.name());
         test.kube
-            .oarlock("uninstall --timeout-seconds 8", "")?
-            .expect(1, &[&format!("`oarlock release` on {}", dead.name())])?;
-        outcome(&mut dead.oarlock("release")?, "")?.expect(1, &["keeper is still running"])?;
-        dead.keeper = None;
-        outcome(&mut dead.oarlock("release")?, "")?.expect(0, &[])?;
-        for node in [&live, &dead] {
+            .oarlock("uninstall --timeout-seconds 20", "")?
+            .expect(1, &["1 node put back", &advice(&dead), &advice(&live)])?;
+        live.agent = None;
+        for node in [&mut live, &mut dead] {
+            outcome(&mut node.oarlock("release")?, "")?.expect(1, &["keeper is still running"])?;
+            node.keeper = None;
+            outcome(&mut node.oarlock("release")?, "")?.expect(0, &[])?;
+        }
+        for node in [&live, &dead, &idle] {
+            same(std::fs::read_dir(node.machine.dir.join("state/mps"))?.count(), 0)?;
             same([0, 1].map(|index| node.machine.sim.compute_mode(node.machine.gpu(index))), [0, 0])?;
             ensure!(
                 !test.kube.get(Kind::Node, node.name())?["metadata"]["labels"].to_string().contains("nvidia"),
                 "its labels are left"
             );
         }
-        same((test.kube.only(Kind::Devices)?, test.kube.list(Kind::Gang)?.len()), (dead.name().to_owned(), 0))?;
+        test.kube.expect_gone(Kind::Devices, idle.name())?;
+        same((test.kube.list(Kind::Devices)?.len(), test.kube.list(Kind::Gang)?.len()), (2, 0))?;
         test.kube.check(Kind::Domain, "by-hand", &json!({"metadata": {"finalizers": null}}))?;
         test.kube.kubectl(&["delete", "crds", "--all", "--timeout=60s"])?;
         test.kube.oarlock("uninstall", "")?.expect(0, &[])?;

@@ -80,6 +80,8 @@ fn at_rest_nothing_is_written_but_the_lease(test: &Test<Simulated>) -> Result<()
         node.env.push(("OARLOCK_AUDIT_SECONDS", "2".into()));
         node.boot()?;
         test.share_on(node.name(), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 4}]))?;
+        test.expect_shared()?;
+        node.expect_allocatable(GPU, 3)?;
         test.add(pod("running", &json!({SHARED: 1, CHANNEL: 1})).gang("a").annotation("oarlock.dev/min-member", "1"))?;
         test.add(pod("waiting", &json!({GPU: 4})).gang("b").annotation("oarlock.dev/min-member", "1"))?;
         test.expect_phase("running", "Running")?;

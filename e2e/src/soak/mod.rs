@@ -254,6 +254,7 @@ fn last(world: &mut World, workload: &mut Workload, time: Duration) -> Result<()
         samples.push(watched.map(footprint));
     }
     let quarters: Vec<_> = samples.chunks(samples.len().div_ceil(4)).collect();
+    let mut growing = Vec::new();
     for (at, name) in ["operator", "agent", "keeper"].into_iter().enumerate() {
         let median = |quarter: usize, figure: usize| {
             let mut values: Vec<u64> =
@@ -263,8 +264,9 @@ fn last(world: &mut World, workload: &mut Workload, time: Duration) -> Result<()
         };
         let [memory, descriptors] = [0, 1].map(|figure| [0, 1, 2, 3].map(|quarter| median(quarter, figure)));
         println!("The {name}, by quarter: {memory:?} KiB of private memory, {descriptors:?} descriptors");
-        ensure!(memory[3] <= memory[1] + memory[1] / 10 && descriptors[3] <= descriptors[1] + 5, "the {name} grows");
+        growing.extend((memory[3] > memory[1] + memory[1] / 10 || descriptors[3] > descriptors[1] + 5).then_some(name));
     }
+    ensure!(growing.is_empty(), "these grow: {growing:?}");
     Ok(())
 }
 

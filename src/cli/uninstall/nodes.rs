@@ -165,7 +165,8 @@ impl Uninstall {
         {
             return Ok(&self.namespace);
         }
-        let spare = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"labels": {"pod-security.kubernetes.io/enforce": "privileged"}}});
+        let metadata = json!({"name": SPARE_NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "privileged"}});
+        let spare = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
         done::<Namespace, _>(
             "create",
             call(api.patch(SPARE_NAMESPACE, &PatchParams::apply("oarlock"), &Patch::Apply(spare))).await,
