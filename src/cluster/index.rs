@@ -16,7 +16,7 @@ use super::storage::Storage;
 use crate::api::condition::Cause;
 use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
-use crate::api::names::label;
+use crate::api::names::{label, resource};
 use crate::api::node_devices::NodeDevices;
 use crate::api::sharing_policy::SharingPolicySpec;
 use crate::api::workload::{self, GpuNote};
@@ -25,6 +25,7 @@ use crate::model::packing::Mix;
 use crate::model::constraints::Labels;
 use crate::model::node::{Node, Room, Tenant};
 use crate::model::on_demand;
+use crate::model::policy::{Policies, rules_for};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Touched {
@@ -57,7 +58,7 @@ pub struct Index {
     pub domain_pods: HashMap<Key, BTreeSet<Key>>,
     /// The unfinished pods that name a domain and ask for no channel.
     pub channelless: HashMap<Key, BTreeSet<Key>>,
-    pub policies: BTreeMap<String, SharingPolicySpec>,
+    pub policies: Policies,
     /// How many pods each Job, StatefulSet and ReplicaSet runs at once, by UID.
     pub owner_sizes: HashMap<String, u32>,
     /// The pods on nodes that have required anti-affinity.
@@ -252,7 +253,12 @@ impl Index {
                 note: pod.placed.as_ref().or(pod.reserved.as_ref()).map_or(&no_note, |placed| &placed.gpus),
                 domain: pod.domain.as_ref().map(|domain| &domain.key),
             });
-        Room::of(node, devices, &tenants.collect::<Vec<_>>())
+        let mut room = Room::of(node, devices, &tenants.collect::<Vec<_>>());
+        if entry.trails(rules_for(&self.policies, &node.labels)) {
+            let served = entry.agent().into_iter().flat_map(|agent| &agent.resources);
+            room.changing = served.filter(|name| *name != resource::CHANNEL).cloned().collect();
+        }
+        room
     }
 
     /// The pods on the node, or on their way to it, that need one of its MPS or IMEX daemons.
@@ -342,13 +348,15 @@ impl Index {
     }
 
     pub fn set_policy(&mut self, name: &str, spec: Option<SharingPolicySpec>) {
-        if self.policies.get(name) != spec.as_ref() {
-            self.touched.extend(self.nodes.keys().map(|name| Touched::Node(name.to_string())));
+        let changed = self.policies.get(name) != spec.as_ref();
+        self.policies.remove(name);
+        self.policies.extend(spec.map(|spec| (name.into(), spec)));
+        for node in self.nodes.keys().filter(|_| changed).map(ToString::to_string).collect::<Vec<_>>() {
+            if self.refresh(&node) {
+                self.touched.push(Touched::Freed(node.clone()));
+            }
+            self.touched.push(Touched::Node(node));
         }
-        match spec {
-            Some(spec) => self.policies.insert(name.into(), spec),
-            None => self.policies.remove(name),
-        };
         self.touch_policies();
     }
 

@@ -11,7 +11,7 @@ use super::pod::PodEntry;
 use crate::api::key::Key;
 use crate::api::names::{annotation, resource};
 use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus};
-use crate::api::sharing_policy::Strategy;
+use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload;
 use crate::model::constraints::Labels;
 use crate::model::node::{Node, Room};
@@ -30,6 +30,8 @@ pub struct NodeEntry {
     pub departed: Vec<Departed>,
     /// The last pods that the agent has shown to leave, whose own watch may say so later.
     released: Vec<String>,
+    /// The generation of the NodeDevices in which its rules or cordons last changed.
+    reconfigured: Option<i64>,
 }
 
 /// A pod that came to on-demand GPUs and went again, while the agent's status showed neither. A status that offers
@@ -92,6 +94,16 @@ impl NodeEntry {
         self.agent()?.fabric.as_ref()
     }
 
+    /// The agent's offers are from before these rules, or before the Node's cordons. The kubelet would refuse a pod
+    /// that was bound for an offer that the agent then withdrew.
+    pub(super) fn trails(&self, rules: &[SharingRule]) -> bool {
+        let Some((devices, object)) = self.devices.as_ref().zip(self.object.as_ref()) else { return false };
+        let observed = self.agent().and_then(|agent| agent.observed_generation);
+        devices.spec.sharing != rules
+            || devices.spec.cordoned != object.cordoned_devices
+            || observed.is_some_and(|observed| Some(observed) < self.reconfigured)
+    }
+
     /// With no word from the agent, any of Oarlock's resources may.
     pub(super) fn needs_daemon_for(&self, name: &str) -> bool {
         let Some(agent) = self.agent() else { return name == resource::CHANNEL || name.starts_with(resource::GPU) };
@@ -115,6 +127,14 @@ impl NodeEntry {
         let held = self.agent().into_iter().flat_map(|agent| &agent.devices).flat_map(|device| &device.allocations);
         let held: BTreeSet<String> =
             held.filter(|_| self.room.wholes.is_some()).filter_map(|held| held.pod_uid.clone()).collect();
+        if let Some(new) = &devices
+            && self
+                .devices
+                .as_ref()
+                .is_none_or(|old| (&old.spec.sharing, &old.spec.cordoned) != (&new.spec.sharing, &new.spec.cordoned))
+        {
+            self.reconfigured = new.metadata.generation;
+        }
         self.devices = devices;
         let released: Vec<String> = held.into_iter().filter(|uid| !self.ledger_has(uid)).collect();
         self.released.extend(released);

@@ -7,7 +7,7 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 
-use super::{Context, Outcome, node_labels, sharing_policy, write};
+use super::{Context, Outcome, node_labels, write};
 use crate::api::condition::{self, READY, Reason};
 use crate::api::names::{annotation, finalizer};
 use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
@@ -15,6 +15,7 @@ use crate::client::call;
 use crate::cluster::index::Index;
 use crate::cluster::node::NodeObject;
 use crate::model::constraints::{Labels, has_all};
+use crate::model::policy::rules_for;
 
 /// How long a deleted NodeDevices waits for its agent.
 const RELEASE_PATIENCE: Duration = Duration::from_mins(1);
@@ -79,9 +80,7 @@ fn decide(devices: &NodeDevices, index: &Index, node: Option<&NodeObject>, selec
         None => Step::AwaitNode,
         Some(_) if !selected => Step::Delete,
         Some(node) => Step::Spec(Box::new(NodeDevicesSpec {
-            sharing: sharing_policy::winner(index, &node.node.labels)
-                .map(|(_, spec)| spec.sharing.clone())
-                .unwrap_or_default(),
+            sharing: rules_for(&index.policies, &node.node.labels).into(),
             cordoned: node.cordoned_devices.clone(),
             clear_faults: node.clear_faults.clone(),
             audit: node.audit.clone(),

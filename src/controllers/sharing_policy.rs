@@ -1,4 +1,3 @@
-use std::cmp::Reverse;
 use std::sync::Arc;
 
 use k8s_openapi::jiff::Timestamp;
@@ -7,10 +6,10 @@ use kube::{Api, ResourceExt};
 
 use super::{Context, Outcome, write};
 use crate::api::condition::{self, CONFIGURED, Conditions, READY, Reason};
-use crate::api::sharing_policy::{SharingPolicy, SharingPolicySpec, SharingPolicyStatus};
+use crate::api::sharing_policy::{SharingPolicy, SharingPolicyStatus};
 use crate::cluster::index::Index;
-use crate::model::constraints::{Labels, selector_matches};
 use crate::model::list_of;
+use crate::model::policy::{covers, winner};
 
 pub async fn reconcile(policy: Arc<SharingPolicy>, context: Arc<Context>) -> Outcome {
     let status = Some(context.cluster.read(|index| status(&policy, index, Timestamp::now())));
@@ -24,19 +23,6 @@ pub async fn reconcile(policy: Arc<SharingPolicy>, context: Arc<Context>) -> Out
     Ok(Action::await_change())
 }
 
-fn covers(spec: &SharingPolicySpec, labels: &Labels) -> bool {
-    spec.node_selector.as_ref().is_none_or(|selector| selector_matches(selector, labels))
-}
-
-/// The policy that applies to a node with these labels.
-pub fn winner<'a>(index: &'a Index, labels: &Labels) -> Option<(&'a String, &'a SharingPolicySpec)> {
-    index
-        .policies
-        .iter()
-        .filter(|(_, spec)| covers(spec, labels))
-        .min_by_key(|(name, spec)| (Reverse(spec.priority), *name))
-}
-
 fn status(policy: &SharingPolicy, index: &Index, now: Timestamp) -> SharingPolicyStatus {
     let (mut matched_nodes, mut applied_nodes) = (0, 0);
     let (mut pending, mut failure) = (Vec::new(), None);
@@ -45,7 +31,7 @@ fn status(policy: &SharingPolicy, index: &Index, now: Timestamp) -> SharingPolic
             continue;
         }
         matched_nodes += 1;
-        if winner(index, &node.labels).is_none_or(|(name, _)| *name != policy.name_any()) {
+        if winner(&index.policies, &node.labels).is_none_or(|(name, _)| *name != policy.name_any()) {
             continue;
         }
         let configured = devices.status.as_ref().and_then(|status| condition::find(&status.conditions, CONFIGURED));

@@ -9,6 +9,7 @@ pub mod node;
 pub mod on_demand;
 pub mod packing;
 pub mod planner;
+pub mod policy;
 pub mod quantity;
 pub mod resources;
 pub mod shares;

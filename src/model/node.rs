@@ -36,6 +36,8 @@ pub struct Room {
     pub not_ready: Vec<String>,
     /// Resources whose room is not known, since a pod holds a GPU that is not known yet.
     pub unsettled: Vec<String>,
+    /// Resources whose offer a new sharing rule or cordon is about to change.
+    pub changing: Vec<String>,
     /// The domains of the pods here that ask for a channel.
     pub domains: Vec<Key>,
     pub imex: Imex,

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use oarlock_hardware::{Event, Fault, Hardware, NODE};
-use serde_json::json;
+use rustix::process::Signal;
+use serde_json::{Value, json};
 
 use super::domains::held_back;
 use super::fixtures::{GIB, GPU, MPS_DAEMON, SHARED, device, ours, pod, same};
@@ -18,6 +19,7 @@ scenarios! { Simulated:
     the_highest_priority_wins_and_each_policy_counts_its_nodes,
     units_that_are_free_only_in_pieces_are_never_given,
     a_gpu_in_use_drains_before_it_changes,
+    no_pod_is_bound_for_an_offer_that_a_new_rule_or_cordon_is_about_to_withdraw,
     a_rule_that_does_not_suit_the_node_leaves_the_last_good_state,
     a_hung_daemon_is_restarted_and_no_container_starts_meanwhile,
     pods_admitted_in_the_reverse_of_their_bind_order_get_their_own_gpus,
@@ -122,6 +124,26 @@ fn a_gpu_in_use_drains_before_it_changes(test: &Test<Simulated>) -> Result<()> {
     same(node.daemons(MPS_DAEMON).iter().filter(|pid| before.contains(pid)).count(), 1)?;
     test.remove("p")?;
     node.expect_allocatable(SHARED, 10)
+}
+
+fn no_pod_is_bound_for_an_offer_that_a_new_rule_or_cordon_is_about_to_withdraw(test: &Test<Simulated>) -> Result<()> {
+    let node = test.node("n", None)?;
+    let waits_for_the_agent = |name: &str, gpus: u32, spec: Value| {
+        node.expect(&json!({"spec": spec}))?;
+        test.add(pod(name, &json!({GPU: gpus})))?;
+        test.expect_waiting(name, "Unschedulable", "yet to take up a change")?;
+        node.signal_agent(Signal::CONT)
+    };
+    node.expect_allocatable(GPU, 4)?;
+    node.signal_agent(Signal::STOP)?;
+    test.share_on(node.name(), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 2}]))?;
+    waits_for_the_agent("all", 4, json!({"sharing": [{"shares": 2}]}))?;
+    test.expect_waiting("all", "Unschedulable", "too little free nvidia.com/gpu")?;
+    test.remove("all")?;
+    node.signal_agent(Signal::STOP)?;
+    test.kube.annotate_node(node.name(), "oarlock.dev/cordoned-devices", Some(node.machine.gpu(1)))?;
+    waits_for_the_agent("rest", 2, json!({"cordoned": [node.machine.gpu(1)]}))?;
+    test.expect_phase("rest", "Running").map(drop)
 }
 
 fn a_rule_that_does_not_suit_the_node_leaves_the_last_good_state(test: &Test<Simulated>) -> Result<()> {

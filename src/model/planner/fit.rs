@@ -19,6 +19,7 @@ pub enum Refusal<'a> {
     Short(&'a str),
     AgentNotReady,
     Unsettled(&'a str),
+    Changing,
     OverLimit(&'a str, u64),
     InPieces(&'a str),
     Port(i32),
@@ -71,6 +72,9 @@ pub fn room_for<'a>(
     }
     if let Some(resource) = asks(&room.unsettled) {
         return Err(Refusal::Unsettled(resource));
+    }
+    if asks(&room.changing).is_some() {
+        return Err(Refusal::Changing);
     }
     if let Some(port) = demand.ports.iter().find(|port| room.ports.iter().any(|used| used.collides(port))) {
         return Err(Refusal::Port(port.number));
