@@ -14,6 +14,7 @@ use crate::rig::process::Process;
 use crate::rig::simulated::Simulated;
 
 const PATIENCE: Duration = Duration::from_mins(20);
+const PAUSE: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy)]
 enum Binder {
@@ -120,9 +121,7 @@ fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
         // With the same credentials as the other two, which spares all three the API server's flow control.
         Binder::Oarlock(_) => cluster.operator_through(&kube.kubeconfig, &[])?.process,
     };
-    // Each look makes the API server walk the pods, so there are about a hundred, whatever the size.
-    let look = || Ok(serde_json::from_str::<Value>(&kube.raw("/api/v1/pods?fieldSelector=spec.nodeName%3D&limit=1")?)?);
-    poll(Duration::from_micros(12 * u64::from(pods)), || look().map(|waiting| items(&waiting["items"]).is_empty()))?;
+    await_bindings(&kube, pods)?;
     let bound = start.elapsed();
     if matches!(binder, Binder::Oarlock(_)) {
         await_statuses(&kube, pods / size, size)?;
@@ -140,28 +139,38 @@ fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
     Ok(run)
 }
 
-fn poll(pause: Duration, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+fn poll(mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !holds()? {
         ensure!(start.elapsed() < PATIENCE, "it did not finish in {PATIENCE:?}");
-        std::thread::sleep(pause);
+        std::thread::sleep(PAUSE);
+    }
+    Ok(())
+}
+
+/// Listing the pods would slow their Bindings, so between lists this looks at the last one that waited.
+fn await_bindings(kube: &Kube, pods: u32) -> Result<()> {
+    let mut late = Some(format!("p{:05}", pods - 1));
+    while let Some(name) = late {
+        poll(|| Ok(kube.get(Kind::Pod, &name)?["spec"]["nodeName"].is_string()))?;
+        // From the API server's cache, which has an index for this, and can err only towards a longer time.
+        let waiting: Value =
+            serde_json::from_str(&kube.raw("/api/v1/pods?fieldSelector=spec.nodeName%3D&resourceVersion=0")?)?;
+        late = items(&waiting["items"]).iter().map(|pod| text(&pod["metadata"]["name"])).max().map(String::from);
     }
     Ok(())
 }
 
 /// Listing every group would slow their writes, so between lists this looks at one, or at how many there are.
 fn await_statuses(kube: &Kube, groups: u32, size: u32) -> Result<()> {
-    let (whole, pause) = (
-        json!({"status": {"scheduled": size, "conditions": [{"type": "Scheduled", "status": "True"}]}}),
-        Duration::from_millis(40),
-    );
-    poll(pause, || {
+    let whole = json!({"status": {"scheduled": size, "conditions": [{"type": "Scheduled", "status": "True"}]}});
+    poll(|| {
         let page: Value = serde_json::from_str(&kube.raw("/apis/oarlock.dev/v1alpha1/podgroups?limit=1")?)?;
         Ok(page["metadata"]["remainingItemCount"].as_u64().unwrap_or(0) + 1 >= groups.into()
             && !items(&page["items"]).is_empty())
     })?;
     while let Some(late) = kube.list(Kind::Gang)?.iter().rfind(|group| !contains(group, &whole)) {
-        poll(pause, || Ok(contains(&kube.get(Kind::Gang, text(&late["metadata"]["name"]))?, &whole)))?;
+        poll(|| Ok(contains(&kube.get(Kind::Gang, text(&late["metadata"]["name"]))?, &whole)))?;
     }
     Ok(())
 }

@@ -127,7 +127,9 @@ fn launch(dir: &Path, package: &tools::Package, program: &str, args: &str) -> Re
 }
 
 fn write_credentials(dir: &Path, address: SocketAddr, token: &str) -> Result<()> {
-    let (ca_key, server_key, accounts) = (KeyPair::generate()?, KeyPair::generate()?, KeyPair::generate()?);
+    // kubeadm offers this curve too. With rcgen's default, P-384, each handshake takes milliseconds.
+    let key = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
+    let (ca_key, server_key, accounts) = (key()?, key()?, key()?);
     let mut ca = CertificateParams::default();
     ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     ca.distinguished_name.push(DnType::CommonName, "oarlock-e2e");
