@@ -1,6 +1,7 @@
 //! The scheduling cycle: take the gangs that something happened to, decide, assume, write.
 
 mod alarms;
+mod bounds;
 mod clearing;
 mod decide;
 pub mod offline;

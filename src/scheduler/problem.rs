@@ -207,13 +207,14 @@ impl<'a> Problem<'a> {
         Some(names)
     }
 
-    /// What must hold for a gang of equal members to start, in the terms of a ranking.
-    pub fn least(&self, pod: &PodEntry, constraints: &Constraints) -> Option<Question> {
+    /// What must hold for the `count` members of one shape, even if all the others get a seat.
+    pub fn least(&self, pod: &PodEntry, constraints: &Constraints, count: u64) -> Option<Question> {
+        let others = (self.members.len() as u64).saturating_sub(count);
         let level = self.topology.required.clone().filter(|_| !self.is_exempt(pod));
         let question = Question {
             demand: Arc::clone(&pod.demand),
             constraints: constraints.clone(),
-            pods: self.need.max(1) as u64,
+            pods: (self.need.max(1) as u64).checked_sub(others).filter(|pods| *pods > 0)?,
             level,
         };
         // A ranking knows nothing of the nodes that a domain has already.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::bounds::Bounds;
 use crate::cluster::gang::GangId;
 use crate::cluster::index::Index;
 use crate::model::constraints::Constraints;
@@ -70,6 +71,7 @@ impl Waiting {
         // Some gangs may overrule what is kept for others, and see more room than the index does.
         let kept = nodes.iter().any(|entry| entry.pods.iter().any(|pod| index.expected.contains(pod)));
         let lowest = index.priorities.keys().next().copied().unwrap_or(i32::MAX);
+        let mut bounds = Bounds::new(index);
         for (id, waiter) in self.gangs.iter_mut().filter(|_| !freed.is_empty()) {
             let may_fit = match &mut waiter.hope {
                 Hope::Any => true,
@@ -83,13 +85,17 @@ impl Waiting {
                             *lacking = lacking.saturating_sub(seats);
                         }
                     }
-                    if *lacking == 0
-                        && index.expected.is_empty()
-                        && least.as_ref().is_some_and(|least| !index.may_hold(least))
-                    {
-                        *lacking = 1;
-                    }
-                    *lacking == 0 || kept || lowest < *priority
+                    let preempts = Some(*priority).filter(|priority| lowest < *priority);
+                    let hopeful = *lacking == 0 || kept || preempts.is_some();
+                    let shortfall = Option::as_deref(least).filter(|_| hopeful).map_or(0, |least| {
+                        // A ranking is exact, and dear for each new shape.
+                        match bounds.shortfall(least, preempts) {
+                            0 if preempts.is_none() && index.expected.is_empty() => (!index.may_hold(least)).into(),
+                            shortfall => shortfall,
+                        }
+                    });
+                    *lacking = shortfall.max(*lacking);
+                    hopeful && shortfall == 0
                 }
             };
             if may_fit {

@@ -242,9 +242,9 @@ impl Turn<'_, '_> {
         let exact = shapes.len() == 1 && self.spec.topology.as_ref().is_none_or(|topology| topology.segment.is_none());
         Some(Hope::Seats {
             least: shapes
-                .first()
-                .filter(|_| exact)
-                .and_then(|(pod, constraints, _)| problem.least(pod, constraints))
+                .iter()
+                .max_by_key(|(pod, _, count)| (pod.demand.accelerators().saturating_mul(*count), *count))
+                .and_then(|&(pod, constraints, count)| problem.least(pod, constraints, count))
                 .map(Box::new),
             shapes: shapes
                 .into_iter()

@@ -4,6 +4,7 @@ use super::*;
 use crate::cluster::gang::GroupEntry;
 use crate::cluster::node::NodeObject;
 use crate::cluster::pod::PodEntry;
+use crate::scheduler::waiting::{Waiter, Waiting};
 
 const SETTINGS: Settings = Settings {
     max_schedule_timeout_seconds: 600,
@@ -117,6 +118,22 @@ impl Scene {
             Some(Write::Preempt(pods)) => format!("preempt {}", names(pods)),
             other => format!("{other:?}"),
         }
+    }
+}
+
+impl Scene {
+    /// Has the gang wait, if it is left to.
+    fn wait(&mut self, name: &str) -> Option<Waiting> {
+        let Decision { hope, verdict, write, hold, .. } = self.turn(name, 0);
+        let mut waiting = Waiting::default();
+        waiting.set(&self.id(name), Some(Waiter { hope, awaits_others: false, pods: 1 }));
+        (verdict.is_some() && write.is_none() && hold == Hold::Release).then_some(waiting)
+    }
+
+    fn wakes(&self, waiting: &mut Waiting, node: &str) -> bool {
+        let mut due = std::collections::HashSet::new();
+        waiting.offer(&self.0, &[node.into()], &mut due);
+        !due.is_empty()
     }
 }
 
@@ -394,8 +411,43 @@ fn a_whole_pod_preempts_the_sharer_of_an_on_demand_gpu() {
     assert_eq!([scene.write("urgent", 1), scene.write("next", 1)], [NOTHING; 2]);
 }
 
+#[test]
+fn room_that_cannot_be_enough_wakes_no_gang() {
+    for (priority, launcher) in [(0, 5), (9, 5), (0, 1)] {
+        let members = [pod("g0").cpus(launcher), pod("g1").cpus(5), pod("g2").cpus(5)];
+        let mut scene = Scene::new(&[8, 8])
+            .group("g", &json!({"minMember": 3, "topology": {"required": "rack"}}), &json!({}))
+            .with(members.map(|member| member.priority(priority)))
+            .with([pod("a").cpus(8).on("n0"), pod("b").on("n1")]);
+        let (mut waiting, scene) = (scene.wait("g").unwrap(), scene.without("a"));
+        assert!((0..3).all(|_| !scene.wakes(&mut waiting, "n0")), "{priority} {launcher}");
+    }
+}
+
 proptest::proptest! {
     #![proptest_config(proptest::prelude::ProptestConfig::with_cases(150))]
+
+    #[test]
+    fn a_gang_that_freed_room_does_not_wake_could_not_have_used_it(
+        running in proptest::collection::vec((0..3_usize, 1..=3_u32, 0..3_i32), 6..12),
+        members in proptest::collection::vec(2..=3_u32, 1..6),
+        (spare, priority, in_one_rack) in (0..2_usize, 0..3_i32, proptest::bool::ANY),
+    ) {
+        let spec = json!({"minMember": (members.len() - spare).max(1), "topology": {"required": in_one_rack.then_some("rack")}});
+        let others = running.iter().enumerate().map(|(at, &(node, cpus, priority))| pod(&format!("r{at}")).cpus(cpus).priority(priority).on(&format!("n{node}")));
+        let members = members.iter().enumerate().map(|(at, &cpus)| pod(&format!("g{at}")).cpus(cpus).priority(priority));
+        let mut scene = Scene::new(&[6, 6, 6]).group("g", &spec, &json!({})).with(others).with(members);
+        let Some(mut waiting) = scene.wait("g") else { return Ok(()) };
+        for (at, (node, ..)) in running.iter().enumerate() {
+            scene = scene.without(&format!("r{at}"));
+            if scene.wakes(&mut waiting, &format!("n{node}")) {
+                let Some(again) = scene.wait("g") else { break };
+                waiting = again;
+            } else {
+                proptest::prop_assert_eq!(scene.write("g", 0), NOTHING);
+            }
+        }
+    }
 
     #[test]
     fn a_plan_on_the_rankings_is_the_plan_on_every_node(
