@@ -35,7 +35,7 @@ pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
         Part::Agent => agent::run(&dir.join("agent")),
         Part::Domains => domains::run(dir),
         Part::Throughput => throughput::compare(dir, rounds),
-        Part::Scale => throughput::scale(dir),
+        Part::Scale => throughput::scale(dir, rounds),
         Part::Queue => queue::run(&dir.join("queue")),
         Part::Planner => planner::run(),
         Part::Packing => packing::run(),

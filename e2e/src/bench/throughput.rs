@@ -53,12 +53,11 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
     let (rates, memory) = (of(|run| run.rate), of(|run| run.mebibytes));
     for (at, (name, _)) in BINDERS.iter().enumerate() {
-        let all: Vec<_> = runs[at].iter().map(|run| format!("{:.0}", run.rate)).collect();
         println!(
             "  {name}: {:.0} pods/s ({}), {:.2} of kube-scheduler and {:.2} of the loop; {:.0} MiB, {:.2} of kube-scheduler; \
              {:.2} writes and {:.2} ms of CPU a pod; statuses {:.2} as long again",
             rates[at],
-            all.join(" "),
+            each_rate(&runs[at]),
             rates[at] / rates[0],
             rates[at] / rates[1],
             memory[at],
@@ -71,20 +70,32 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     plot::write(&BINDERS.map(|(name, _)| name), &[("pods a second", &rates), ("peak memory, MiB", &memory)])
 }
 
-pub fn scale(dir: &Path) -> Result<()> {
-    println!("\nOarlock with gangs of 8, at two sizes");
-    let small = measure(&dir.join("small"), Binder::Oarlock(8), 1000, 5000)?;
-    println!("  1,000 nodes, 5,000 pods: {:.0} pods/s, {:.0} MiB", small.rate, small.mebibytes);
-    let large = measure(&dir.join("large"), Binder::Oarlock(8), 5000, 50_000)?;
-    println!(
-        "  5,000 nodes, 50,000 pods: {:.0} pods/s ({:.2} of that), {:.0} MiB ({:.1} times); statuses {:.2} as long again",
-        large.rate,
-        large.rate / small.rate,
-        large.mebibytes,
-        large.mebibytes / small.mebibytes,
-        large.status_lag,
-    );
+pub fn scale(dir: &Path, rounds: usize) -> Result<()> {
+    println!("\nOarlock with gangs of 8, at two sizes; medians of {rounds}");
+    let (sizes, mut runs) = ([(1000, 5000), (5000, 50_000)], <[Vec<Run>; 2]>::default());
+    for round in 0..rounds {
+        for (own, (nodes, pods)) in runs.iter_mut().zip(sizes) {
+            own.push(measure(&dir.join(format!("scale-{round}-{nodes}")), Binder::Oarlock(8), nodes, pods)?);
+        }
+    }
+    let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
+    let (rates, memory) = (of(|run| run.rate), of(|run| run.mebibytes));
+    for (at, (nodes, pods)) in sizes.into_iter().enumerate() {
+        println!(
+            "  {nodes} nodes, {pods} pods: {:.0} pods/s ({}), {:.2} of the first; {:.0} MiB, {:.1} times; statuses {:.2} as long again",
+            rates[at],
+            each_rate(&runs[at]),
+            rates[at] / rates[0],
+            memory[at],
+            memory[at] / memory[0],
+            of(|run| run.status_lag)[at],
+        );
+    }
     Ok(())
+}
+
+fn each_rate(runs: &[Run]) -> String {
+    runs.iter().map(|run| format!("{:.0}", run.rate)).collect::<Vec<_>>().join(" ")
 }
 
 /// On a fresh control plane.
