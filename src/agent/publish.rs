@@ -19,9 +19,9 @@ use crate::api::condition::{READY, Reason};
 use crate::api::names::{annotation, finalizer};
 use crate::api::node_devices::{DeviceStatus, Health, NodeDevices, NodeDevicesSpec, NodeDevicesStatus};
 use crate::api::workload;
-use crate::client::call;
 use crate::client::events::{Notice, Subject};
 use crate::client::watch::{Change, changes};
+use crate::client::{self, call};
 use crate::model::constraints::has_all;
 
 /// Changes that come this close together share one write.
@@ -126,8 +126,10 @@ impl Publisher {
             state.mark_unchanged();
             own.mark_unchanged();
             if let Err(error) = self.write_once(&mut node).await {
+                // After a conflict the watch usually has a newer object at once, but nothing promises one.
+                let expected = error.downcast_ref().is_some_and(client::Error::is_conflict);
                 let error = format!("{error:#}");
-                if error != last_error {
+                if error != last_error && !expected {
                     tracing::warn!("{error}");
                 }
                 last_error = error;
@@ -171,20 +173,13 @@ impl Publisher {
                 anyhow::ensure!(belongs(&self.agent, &own_node), "the Node is no longer labelled for an agent");
                 let mut object = NodeDevices::new(name, NodeDevicesSpec::default());
                 object.owner_references_mut().extend(own_node.owner_ref(&()));
-                return match call(api.create(&params, &object)).await {
-                    Err(error) if !error.is_conflict() => Err(error).context("cannot create the NodeDevices"),
-                    _ => Ok(()),
-                };
+                return call(api.create(&params, &object)).await.map(drop).context("cannot create the NodeDevices");
             }
         }
         if let Some((object, previous)) = self.outdated() {
-            let written = match call(api.replace_status(name, &params, &object)).await {
-                // The watch is about to deliver the newer object.
-                Err(error) if error.is_conflict() => {
-                    return Ok(_ = timeout(RETRY, self.own.subscribe().changed()).await);
-                }
-                written => written.context("cannot write the NodeDevices status")?,
-            };
+            let written = call(api.replace_status(name, &params, &object))
+                .await
+                .context("cannot write the NodeDevices status")?;
             self.own.send_if_modified(|own| {
                 let unchanged =
                     matches!(own, Own::Present(cached) if cached.resource_version() == object.resource_version());

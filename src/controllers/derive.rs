@@ -24,10 +24,10 @@ pub async fn run(context: Arc<Context>, queue: Arc<Queue<Derivable>>) {
         if matches!(object, Derivable::Group(_)) {
             context.cluster.yield_to_bindings().await;
         }
-        if let Err(error) = create(&context, &object).await
-            && !error.is_conflict()
-        {
-            tracing::warn!("cannot create the derived {object:?}: {error}");
+        if let Err(error) = create(&context, &object).await {
+            if !error.is_conflict() {
+                tracing::warn!("cannot create the derived {object:?}: {error}");
+            }
             queue.push_after(RETRY, object);
         }
     };

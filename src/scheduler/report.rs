@@ -40,14 +40,14 @@ pub async fn run(client: Client, cluster: Arc<Cluster>) {
                 cluster.announce(notice);
             }
             for (key, report, cause) in cluster.read(|index| outdated(index, &id)) {
-                // A conflict means that the pod changed, and that change asks for a new report.
                 if let Err(error) = write(&client, &key, &report, &cause).await
-                    && !error.is_conflict()
                     && !error.is_not_found()
                 {
-                    tracing::warn!("cannot tell pod {key} why it waits: {error}");
                     cluster.reports.push_after(RETRY, id.clone());
-                    break;
+                    if !error.is_conflict() {
+                        tracing::warn!("cannot tell pod {key} why it waits: {error}");
+                        break;
+                    }
                 }
             }
         }

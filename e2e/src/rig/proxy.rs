@@ -31,6 +31,8 @@ pub struct Faults {
     pub stalled: Vec<&'static str>,
     /// The chance that a call is refused, or that a write's reply is lost.
     pub flakiness: f64,
+    /// Each refuses one write to a path with this ending as a conflict, though nothing has changed.
+    pub conflicts: Vec<&'static str>,
     /// The longest that a watch holds back its next events.
     pub watch_delay: Duration,
     /// Raising it ends every watch as too old, so that its client lists again.
@@ -63,6 +65,7 @@ impl Proxy {
         let calm = Faults {
             stalled: Vec::new(),
             flakiness: 0.0,
+            conflicts: Vec::new(),
             watch_delay: Duration::ZERO,
             relists: 0,
             write_limit: None,
@@ -110,6 +113,10 @@ impl Faults {
         let spent = |faults: &Self| faults.write_limit.is_some_and(|limit| faults.writes.len() >= limit);
         if write && spent(self) {
             return Fate::Hang { written: false };
+        }
+        if let Some(at) = self.conflicts.iter().position(|ending| write && path.ends_with(ending)) {
+            self.conflicts.remove(at);
+            return Fate::Refuse(409);
         }
         let fate = match self.random.random_bool(self.flakiness).then(|| self.random.random_range(0..6)) {
             Some(0) if write => return Fate::Refuse(409),

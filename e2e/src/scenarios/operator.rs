@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use oarlock_hardware::Event;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::fixtures::{CHANNEL, GPU, SHARED, ours, pod, same};
+use super::fixtures::{CHANNEL, GPU, SHARED, device, ours, pod, same};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition};
 use crate::rig::real::SYSTEM;
@@ -15,6 +16,7 @@ use crate::rig::{throughout, until, within};
 
 scenarios! { Simulated:
     a_standby_takes_over_and_the_old_leader_stops,
+    a_conflict_that_no_change_follows_is_tried_again,
     at_rest_nothing_is_written_but_the_lease,
     the_api_server_refuses_what_a_schema_can_see,
 }
@@ -71,6 +73,30 @@ pub fn writes(test: &Test<Simulated>) -> Result<Vec<String>> {
         .lines()
         .filter(|line| line.starts_with("apiserver_request_total{") && kinds.iter().any(|kind| line.contains(kind)));
     Ok(counts.filter(is_write).map(String::from).collect())
+}
+
+fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> Result<()> {
+    test.alone(|test| {
+        let (proxy, kubeconfig) = test.cluster.proxy(&test.cluster.operator_config, 0)?;
+        proxy.set(|faults| faults.conflicts = vec!["/pods/lone/status", "/podgroups"]);
+        let _operator = test.cluster.operator_through(&kubeconfig, &[])?;
+
+        let mut node = test.node("n", None)?;
+        let (proxy, kubeconfig) =
+            test.cluster.proxy(&test.cluster.control.kubeconfig_of("oarlock-agent", Some(node.name()))?, 0)?;
+        node.stop_agent()?;
+        node.env.push(("KUBECONFIG", kubeconfig.display().to_string()));
+        node.start_agent()?;
+        node.expect_ready()?;
+        proxy.set(|faults| faults.conflicts = vec!["/status"; 2]);
+        node.machine.sim.emit(node.machine.gpu(0), Event::Xid(79))?;
+        node.expect(&device(0, json!({"health": "Unhealthy"})))?;
+
+        test.add(pod("lone", &json!({GPU: 99})))?;
+        test.add(pod("member", &json!({GPU: 99})).gang("g").annotation("oarlock.dev/min-member", "1"))?;
+        test.kube.only(Kind::Gang)?;
+        test.expect_waiting("lone", "Unschedulable", "")
+    })
 }
 
 fn at_rest_nothing_is_written_but_the_lease(test: &Test<Simulated>) -> Result<()> {
