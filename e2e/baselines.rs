@@ -18,11 +18,17 @@ fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     tokio::runtime::Runtime::new()?.block_on(async {
         match &args[..] {
-            [verb, nodes] if verb == "bind" => bind(Client::try_default().await?, nodes.parse()?).await,
+            [verb, nodes] if verb == "bind" => {
+                bind(Client::try_default().await?, nodes.parse()?).await
+            }
             [verb, nodes] if verb == "rows" => {
                 let (all, mut tasks) = (nodes.parse()?, Vec::new());
                 for node in 0..all {
-                    tasks.push(tokio::spawn(own_row(Client::try_default().await?, node, all)));
+                    tasks.push(tokio::spawn(own_row(
+                        Client::try_default().await?,
+                        node,
+                        all,
+                    )));
                 }
                 future::select_all(tasks).await.0?
             }
@@ -35,9 +41,15 @@ fn main() -> Result<()> {
 async fn bind(client: Client, nodes: usize) -> Result<()> {
     let pods = Api::<Pod>::namespaced(client, "default");
     let (waiting, queue) = futures::channel::mpsc::unbounded();
-    let follow =
-        watcher(pods.clone(), watcher::Config::default()).default_backoff().applied_objects().for_each(|pod| {
-            if let Some(pod) = pod.ok().filter(|pod| pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_none())) {
+    let follow = watcher(pods.clone(), watcher::Config::default())
+        .default_backoff()
+        .applied_objects()
+        .for_each(|pod| {
+            if let Some(pod) = pod.ok().filter(|pod| {
+                pod.spec
+                    .as_ref()
+                    .is_some_and(|spec| spec.node_name.is_none())
+            }) {
                 _ = waiting.unbounded_send(pod.name_any());
             }
             future::ready(())
@@ -53,7 +65,11 @@ async fn bind(client: Client, nodes: usize) -> Result<()> {
 /// One node of the protocol in which each watches the ComputeDomain and writes its own row: first to take an index,
 /// and then, its daemon being instant, to say that it is ready.
 async fn own_row(client: Client, node: usize, all: usize) -> Result<()> {
-    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("oarlock.dev", "v1alpha1", "ComputeDomain"));
+    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
+        "oarlock.dev",
+        "v1alpha1",
+        "ComputeDomain",
+    ));
     let api = Api::<DynamicObject>::namespaced_with(client, "default", &kind);
     // It acts on the latest object that it has, as an informer's handler does.
     let (latest, mut news) = watch::channel(None);
@@ -62,13 +78,22 @@ async fn own_row(client: Client, node: usize, all: usize) -> Result<()> {
         .applied_objects()
         .map_ok(|domain| latest.send_replace(Some(domain)));
     let write = async {
-        let (name, clique) = (format!("n{node}"), format!("0b5c3d1e-8f4a-4c6b-9d2e-{:012x}.7", node / CLIQUE));
+        let (name, clique) = (
+            format!("n{node}"),
+            format!("0b5c3d1e-8f4a-4c6b-9d2e-{:012x}.7", node / CLIQUE),
+        );
         loop {
             news.changed().await?;
             let mut domain = news.borrow_and_update().clone().context("no domain")?;
-            let mut rows = domain.data["status"]["nodes"].as_array().cloned().unwrap_or_default();
-            let taken: BTreeSet<_> =
-                rows.iter().filter(|row| row["cliqueID"] == *clique).filter_map(|row| row["index"].as_u64()).collect();
+            let mut rows = domain.data["status"]["nodes"]
+                .as_array()
+                .cloned()
+                .unwrap_or_default();
+            let taken: BTreeSet<_> = rows
+                .iter()
+                .filter(|row| row["cliqueID"] == *clique)
+                .filter_map(|row| row["index"].as_u64())
+                .collect();
             match rows.iter_mut().find(|row| row["name"] == *name) {
                 Some(row) if row["status"] == "Ready" => continue,
                 Some(row) => row["status"] = json!("Ready"),
@@ -80,14 +105,18 @@ async fn own_row(client: Client, node: usize, all: usize) -> Result<()> {
                     rows.push(json!({"name": name, "cliqueID": clique, "index": index, "ipAddress": address, "status": "NotReady"}));
                 }
             }
-            let ready = rows.iter().filter(|row: &&Value| row["status"] == "Ready").count();
-            domain.data["status"] =
-                json!({"nodes": rows, "readyNodes": ready, "status": if ready == all { "Ready" } else { "NotReady" }});
+            let ready = rows
+                .iter()
+                .filter(|row: &&Value| row["status"] == "Ready")
+                .count();
+            domain.data["status"] = json!({"nodes": rows, "readyNodes": ready, "status": if ready == all { "Ready" } else { "NotReady" }});
             // After a conflict, the write that won is on its way through the watch.
             if api
                 .replace_status("d", &PostParams::default(), &domain)
                 .await
-                .is_err_and(|error| !matches!(error, kube::Error::Api(status) if status.code == 409))
+                .is_err_and(
+                    |error| !matches!(error, kube::Error::Api(status) if status.code == 409),
+                )
             {
                 news.mark_changed();
             }

@@ -32,16 +32,24 @@ const AWKWARD: [&str; 24] = [
 
 /// One of the samples, with a few parts cut out, doubled, or replaced by something awkward.
 pub fn mutated(samples: &'static [&'static str]) -> impl Strategy<Value = String> {
-    let edits =
-        prop::collection::vec((any::<Index>(), 0..12_usize, prop::option::weighted(0.8, select(&AWKWARD[..]))), 0..5);
+    let edits = prop::collection::vec(
+        (
+            any::<Index>(),
+            0..12_usize,
+            prop::option::weighted(0.8, select(&AWKWARD[..])),
+        ),
+        0..5,
+    );
     (select(samples), edits).prop_map(|(sample, edits)| {
-        edits.into_iter().fold(sample.to_owned(), |mut text, (at, length, with)| {
-            let start = text.floor_char_boundary(at.index(text.len() + 1));
-            let end = text.floor_char_boundary(start + length);
-            let doubled = text[start..end].repeat(2);
-            text.replace_range(start..end, with.unwrap_or(&doubled));
-            text
-        })
+        edits
+            .into_iter()
+            .fold(sample.to_owned(), |mut text, (at, length, with)| {
+                let start = text.floor_char_boundary(at.index(text.len() + 1));
+                let end = text.floor_char_boundary(start + length);
+                let doubled = text[start..end].repeat(2);
+                text.replace_range(start..end, with.unwrap_or(&doubled));
+                text
+            })
     })
 }
 

@@ -17,7 +17,10 @@ const PROGRAM_DIRS: [&str; 8] = [
 const LINK_LIMIT: usize = 40;
 
 #[derive(Clone, Debug, clap::Args)]
-#[allow(clippy::struct_field_names, reason = "the fields are named as their flags")]
+#[allow(
+    clippy::struct_field_names,
+    reason = "the fields are named as their flags"
+)]
 pub struct Host {
     /// Where this process sees the host's root folder.
     #[arg(long, env = "OARLOCK_HOST_ROOT", default_value = "/")]
@@ -39,12 +42,18 @@ pub struct Root {
 
 impl Host {
     pub fn root(&self) -> Root {
-        Root { on_host: "/".into(), seen: self.host_root.clone() }
+        Root {
+            on_host: "/".into(),
+            seen: self.host_root.clone(),
+        }
     }
 
     /// Worked out on each call, since a driver container can start at any time.
     pub fn driver(&self) -> Root {
-        let at = |path: &Path| Root { on_host: path.into(), seen: self.root().resolve(path) };
+        let at = |path: &Path| Root {
+            on_host: path.into(),
+            seen: self.root().resolve(path),
+        };
         match &self.driver_root {
             Some(path) => at(path),
             None => Some(at(DRIVER_CONTAINER_ROOT.as_ref()))
@@ -55,7 +64,9 @@ impl Host {
 
     /// The root whose `/dev` has NVIDIA's device nodes. A driver container makes them in its own.
     pub fn nvidia_devices(&self) -> Root {
-        Some(self.driver()).filter(|root| root.has("/dev/nvidiactl")).unwrap_or_else(|| self.root())
+        Some(self.driver())
+            .filter(|root| root.has("/dev/nvidiactl"))
+            .unwrap_or_else(|| self.root())
     }
 }
 
@@ -73,13 +84,15 @@ impl Root {
                 Component::RootDir => inside.clear(),
                 Component::ParentDir => _ = inside.pop(),
                 Component::CurDir | Component::Prefix(_) => {}
-                Component::Normal(name) => match std::fs::read_link(self.seen.join(&inside).join(name)) {
-                    Ok(target) if *links < LINK_LIMIT => {
-                        *links += 1;
-                        self.walk(inside, &target, links);
+                Component::Normal(name) => {
+                    match std::fs::read_link(self.seen.join(&inside).join(name)) {
+                        Ok(target) if *links < LINK_LIMIT => {
+                            *links += 1;
+                            self.walk(inside, &target, links);
+                        }
+                        _ => inside.push(name),
                     }
-                    _ => inside.push(name),
-                },
+                }
             }
         }
     }
@@ -109,14 +122,21 @@ impl Root {
             "/usr/lib/habanalabs",
             "/usr/lib",
         ];
-        dirs.into_iter().map(|dir| self.resolve(Path::new(dir).join(name))).find(|path| path.is_file())
+        dirs.into_iter()
+            .map(|dir| self.resolve(Path::new(dir).join(name)))
+            .find(|path| path.is_file())
     }
 
     /// A program, by its path inside the root.
     pub fn program(&self, name: &str) -> Option<PathBuf> {
-        let path = std::env::var_os("PATH").filter(|_| self.seen == Path::new("/")).unwrap_or_default();
-        let dirs = std::env::split_paths(&path).filter(|dir| dir.is_absolute()).chain(PROGRAM_DIRS.map(PathBuf::from));
-        dirs.map(|dir| dir.join(name)).find(|path| self.resolve(path).is_file())
+        let path = std::env::var_os("PATH")
+            .filter(|_| self.seen == Path::new("/"))
+            .unwrap_or_default();
+        let dirs = std::env::split_paths(&path)
+            .filter(|dir| dir.is_absolute())
+            .chain(PROGRAM_DIRS.map(PathBuf::from));
+        dirs.map(|dir| dir.join(name))
+            .find(|path| self.resolve(path).is_file())
     }
 }
 
@@ -132,31 +152,46 @@ mod tests {
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, "").unwrap();
         }
-        let host = Host { host_root: dir.path().into(), driver_root: None, state_dir: PathBuf::new() };
+        let host = Host {
+            host_root: dir.path().into(),
+            driver_root: None,
+            state_dir: PathBuf::new(),
+        };
         (dir, host)
     }
 
     #[test]
     fn an_absolute_link_stays_inside_the_root_and_a_loop_ends() {
         let (dir, host) = host(&["opt/real.so", "usr/lib64/keep"]);
-        std::os::unix::fs::symlink("/../opt/real.so", dir.path().join("usr/lib64").join(NVML)).unwrap();
+        std::os::unix::fs::symlink("/../opt/real.so", dir.path().join("usr/lib64").join(NVML))
+            .unwrap();
         std::os::unix::fs::symlink("loop", dir.path().join("usr/lib64/loop")).unwrap();
-        assert_eq!(host.root().library(NVML), Some(dir.path().join("opt/real.so")));
+        assert_eq!(
+            host.root().library(NVML),
+            Some(dir.path().join("opt/real.so"))
+        );
         assert_eq!(host.root().library("loop"), None);
     }
 
     #[test]
     fn a_driver_container_is_preferred_once_it_has_the_library() {
-        assert_eq!(host(&["run/nvidia/driver/empty"]).1.driver().on_host, Path::new("/"));
+        assert_eq!(
+            host(&["run/nvidia/driver/empty"]).1.driver().on_host,
+            Path::new("/")
+        );
         let (_dir, host) = host(&["run/nvidia/driver/usr/lib64/libnvidia-ml.so.1"]);
-        assert_eq!(host.driver().host_path("/dev/nvidia0"), Path::new("/run/nvidia/driver/dev/nvidia0"));
+        assert_eq!(
+            host.driver().host_path("/dev/nvidia0"),
+            Path::new("/run/nvidia/driver/dev/nvidia0")
+        );
     }
 
     #[test]
     fn each_architecture_finds_its_own_library() {
         let (_dir, host) = host(&["usr/lib/aarch64-linux-gnu/libnvidia-ml.so.1"]);
         assert!(
-            host.root().library_for(NVML, "aarch64").is_some() && host.root().library_for(NVML, "x86_64").is_none()
+            host.root().library_for(NVML, "aarch64").is_some()
+                && host.root().library_for(NVML, "x86_64").is_none()
         );
     }
 }

@@ -24,17 +24,39 @@ pub async fn serve(
     let metrics = async move || {
         let mut text = String::new();
         let encoded = prometheus_client::encoding::text::encode(&mut text, &registry);
-        let status = if encoded.is_ok() { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR };
-        (status, [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+        let status = if encoded.is_ok() {
+            StatusCode::OK
+        } else {
+            StatusCode::INTERNAL_SERVER_ERROR
+        };
+        (
+            status,
+            [(
+                header::CONTENT_TYPE,
+                "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            )],
+            text,
+        )
     };
-    let readyz = async move || ready().map(|()| "ok\n").map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"));
-    let routes =
-        Router::new().route("/metrics", get(metrics)).route("/healthz", get("ok\n")).route("/readyz", get(readyz));
+    let readyz = async move || {
+        ready()
+            .map(|()| "ok\n")
+            .map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"))
+    };
+    let routes = Router::new()
+        .route("/metrics", get(metrics))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(readyz));
     // On a node with IPv6 turned off, "every address" is the IPv4 ones.
-    let fallback = address.ip().is_unspecified().then(|| SocketAddr::from(([0; 4], address.port())));
+    let fallback = address
+        .ip()
+        .is_unspecified()
+        .then(|| SocketAddr::from(([0; 4], address.port())));
     let choices: Vec<_> = [address].into_iter().chain(fallback).collect();
     let listener = TcpListener::bind(&choices[..])
         .await
         .with_context(|| format!("cannot listen on {address} (--metrics-addr)"))?;
-    axum::serve(listener, routes).await.context("serving metrics")
+    axum::serve(listener, routes)
+        .await
+        .context("serving metrics")
 }

@@ -31,28 +31,49 @@ pub fn run(dir: &Path, stay: bool) -> Result<()> {
 
     println!("\n== A gang of four starts together, in the one clique that can hold it");
     let train = named(kube, Kind::Gang, "train-")?;
-    kube.expect(Kind::Gang, &train, &json!({"status": {"phase": "Running", "running": 4}}))?;
+    kube.expect(
+        Kind::Gang,
+        &train,
+        &json!({"status": {"phase": "Running", "running": 4}}),
+    )?;
     let pods = show(
         kube,
         "get pods -l job-name=train -o custom-columns=NAME:.metadata.name,STATUS:.status.phase,NODE:.spec.nodeName",
     )?;
-    ensure!(pods.matches(" a-").count() == 4, "the gang is not in clique a");
+    ensure!(
+        pods.matches(" a-").count() == 4,
+        "the gang is not in clique a"
+    );
 
     println!("\n== Its ComputeDomain was derived from the Job, and every node's IMEX daemon is up");
-    kube.expect(Kind::Domain, &train, &json!({"status": {"status": "Ready", "readyNodes": 4}}))?;
+    kube.expect(
+        Kind::Domain,
+        &train,
+        &json!({"status": {"status": "Ready", "readyNodes": 4}}),
+    )?;
     show(kube, &format!("get cdom {train}"))?;
 
     println!("\n== Two pods share one GPU through MPS, each with its own limits");
     for (pod, limit) in [("quarter", "0=20389M"), ("half", "0=40778M")] {
         kube.expect(Kind::Pod, pod, &json!({"status": {"phase": "Running"}}))?;
-        ensure!(show(kube, &format!("logs {pod}"))?.contains(limit), "{pod} does not have the limit {limit}");
+        ensure!(
+            show(kube, &format!("logs {pod}"))?.contains(limit),
+            "{pod} does not have the limit {limit}"
+        );
     }
 
     println!("\n== A gang that is too large holds nothing, and says why");
     let large = named(kube, Kind::Gang, "too-large-")?;
-    kube.expect(Kind::Gang, &large, &condition("Scheduled", false, "Unschedulable", "2 of 20 members fit"))?;
+    kube.expect(
+        Kind::Gang,
+        &large,
+        &condition("Scheduled", false, "Unschedulable", "2 of 20 members fit"),
+    )?;
     show(kube, "get gangs")?;
-    show(kube, &format!("get gang {large} -o jsonpath={{.status.conditions[0].message}}"))?;
+    show(
+        kube,
+        &format!("get gang {large} -o jsonpath={{.status.conditions[0].message}}"),
+    )?;
 
     if stay {
         let programs = kube.kubectl.with_file_name("");
@@ -76,7 +97,11 @@ fn nodes(cluster: &Simulated) -> Result<Vec<SimulatedNode>> {
         for number in 1..=size {
             let name = format!("{clique}-{number}");
             let labels = json!({"example.com/shared-gpus": (name == SHARED_NODE).to_string()});
-            let mut node = cluster.bare_node(&name, &labels, Hardware::new(cluster.address()?, 4, Some(rack), 0))?;
+            let mut node = cluster.bare_node(
+                &name,
+                &labels,
+                Hardware::new(cluster.address()?, 4, Some(rack), 0),
+            )?;
             node.boot()?;
             nodes.push(node);
         }
@@ -84,7 +109,10 @@ fn nodes(cluster: &Simulated) -> Result<Vec<SimulatedNode>> {
     for node in &nodes {
         node.expect_ready()?;
         let labelled = json!({"metadata": {"labels": {"nvidia.com/gpu.clique": "~"}}, "status": {"allocatable": {"nvidia.com/gpu": "4"}}});
-        cluster.control.kube.expect(Kind::Node, node.name(), &labelled)?;
+        cluster
+            .control
+            .kube
+            .expect(Kind::Node, node.name(), &labelled)?;
     }
     Ok(nodes)
 }
@@ -95,13 +123,25 @@ fn named(kube: &Kube, kind: Kind, prefix: &str) -> Result<String> {
             .list(kind)?
             .into_iter()
             .find(|object| contains(&object["metadata"]["name"], &json!(format!("~{prefix}"))));
-        found.map(|object| text(&object["metadata"]["name"]).into()).ok_or_else(|| anyhow::anyhow!("there is none"))
+        found
+            .map(|object| text(&object["metadata"]["name"]).into())
+            .ok_or_else(|| anyhow::anyhow!("there is none"))
     })
 }
 
 fn show(kube: &Kube, command: &str) -> Result<String> {
     let output = kube.kubectl(&command.split(' ').collect::<Vec<_>>())?;
-    let quoted = command.split(' ').map(|word| if word.contains('{') { format!("'{word}'") } else { word.into() });
-    println!("\n$ kubectl {}\n{}", quoted.collect::<Vec<_>>().join(" "), output.trim_end());
+    let quoted = command.split(' ').map(|word| {
+        if word.contains('{') {
+            format!("'{word}'")
+        } else {
+            word.into()
+        }
+    });
+    println!(
+        "\n$ kubectl {}\n{}",
+        quoted.collect::<Vec<_>>().join(" "),
+        output.trim_end()
+    );
     Ok(output)
 }

@@ -13,10 +13,18 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub fn run() -> Result<()> {
     let (dir, checkout) = (tempfile::tempdir()?, source("").canonicalize()?);
     // One build folder for all, so that the libraries are compiled once.
-    let target = std::env::current_exe()?.ancestors().nth(2).context("no target folder")?.to_owned();
+    let target = std::env::current_exe()?
+        .ancestors()
+        .nth(2)
+        .context("no target folder")?
+        .to_owned();
     let cargo = |args: &[&str]| {
         let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-        command.args(args).arg("--locked").env("CARGO_TARGET_DIR", target.join("packaging")).current_dir(&checkout);
+        command
+            .args(args)
+            .arg("--locked")
+            .env("CARGO_TARGET_DIR", target.join("packaging"))
+            .current_dir(&checkout);
         command
     };
     let shell = |script: &str| {
@@ -39,16 +47,32 @@ pub fn run() -> Result<()> {
         r#"git init -q repository; git -C repository --work-tree="$CHECKOUT" add -A
            git -C repository -c user.name=test -c user.email=test@example.com commit -qm all"#,
     )?;
-    output(&mut cargo(&["package", "--package=oarlock", "--allow-dirty", "--no-verify"]))?;
-    shell(&format!(r#"tar -xzf "$TARGET/packaging/package/oarlock-{VERSION}.crate""#))?;
+    output(&mut cargo(&[
+        "package",
+        "--package=oarlock",
+        "--allow-dirty",
+        "--no-verify",
+    ]))?;
+    shell(&format!(
+        r#"tar -xzf "$TARGET/packaging/package/oarlock-{VERSION}.crate""#
+    ))?;
 
-    let (url, unpacked) =
-        (format!("file://{}/repository", dir.path().display()), format!("{}/oarlock-{VERSION}", dir.path().display()));
-    for (name, from) in
-        [("path", &["--path", "."][..]), ("git", &["--git", &url, "oarlock"]), ("archive", &["--path", &unpacked])]
-    {
+    let (url, unpacked) = (
+        format!("file://{}/repository", dir.path().display()),
+        format!("{}/oarlock-{VERSION}", dir.path().display()),
+    );
+    for (name, from) in [
+        ("path", &["--path", "."][..]),
+        ("git", &["--git", &url, "oarlock"]),
+        ("archive", &["--path", &unpacked]),
+    ] {
         let root = dir.path().join(name);
-        output(cargo(&["install", "--debug"]).args(from).arg("--root").arg(&root))?;
+        output(
+            cargo(&["install", "--debug"])
+                .args(from)
+                .arg("--root")
+                .arg(&root),
+        )?;
         try_out(&root.join("bin")).with_context(|| format!("installed from the {name}"))?;
         println!("cargo install from the {name} ... ok");
     }
@@ -56,12 +80,28 @@ pub fn run() -> Result<()> {
 }
 
 fn try_out(bin: &Path) -> Result<()> {
-    let version = output(Command::new(bin.join("oarlock")).arg("--version").current_dir("/"))?;
-    ensure!(version.trim() == format!("oarlock {VERSION}"), "--version printed {version:?}");
+    let version = output(
+        Command::new(bin.join("oarlock"))
+            .arg("--version")
+            .current_dir("/"),
+    )?;
+    ensure!(
+        version.trim() == format!("oarlock {VERSION}"),
+        "--version printed {version:?}"
+    );
     let mut kubectl = Command::new(tools::KUBECTL.main()?);
-    kubectl.args(["oarlock", "capacity", "-f", "-"]).env("PATH", bin).current_dir("/");
-    let refusal =
-        run_with(&mut kubectl, "kind: Pod\nspec: {containers: 3}\n").err().context("a bad manifest was taken")?;
-    ensure!(refusal.to_string().contains("standard input:2: spec.containers"), "{refusal}");
+    kubectl
+        .args(["oarlock", "capacity", "-f", "-"])
+        .env("PATH", bin)
+        .current_dir("/");
+    let refusal = run_with(&mut kubectl, "kind: Pod\nspec: {containers: 3}\n")
+        .err()
+        .context("a bad manifest was taken")?;
+    ensure!(
+        refusal
+            .to_string()
+            .contains("standard input:2: spec.containers"),
+        "{refusal}"
+    );
     Ok(())
 }

@@ -10,9 +10,9 @@ use super::state::State;
 use crate::api::key::Key;
 use crate::api::names::resource;
 use crate::api::workload::{noted_gpus, whole_gpus};
-use crate::model::demand::Claim;
-use crate::model::shares::{self, Slot};
-use crate::model::sharing::Split;
+use crate::model::requests::DeviceRequest;
+use crate::model::shares::{self, SharedDevice};
+use crate::model::sharing::SharingConfig;
 use crate::model::{choice, count, list_of};
 
 const ADVICE: &str = "set schedulerName: oarlock, which counts the room on each GPU";
@@ -27,49 +27,75 @@ pub struct Wish<'a> {
 #[derive(Debug, PartialEq)]
 pub enum Grant {
     /// With `all` when the container has every device of the vendor.
-    Whole {
-        devices: Vec<Device>,
-        all: bool,
-    },
+    Whole { devices: Vec<Device>, all: bool },
     Shares {
         gpu: Box<Device>,
-        split: Split,
+        split: SharingConfig,
         units: u32,
     },
     /// A node with no clique has no channel to give.
-    Channel {
-        in_clique: bool,
-    },
+    Channel { in_clique: bool },
 }
 
 impl State {
     /// Advice only. It falls back on any IDs, because an error here fails the pod without a good message.
     pub fn prefer(&self, wish: &Wish, holder: Option<&Holder>) -> Vec<String> {
-        let shared =
-            self.gpus.values().any(|gpu| gpu.split.as_ref().is_some_and(|split| split.resource == wish.resource));
-        let devices =
-            if shared { self.prefer_gpu(wish, holder).map(|gpu| vec![gpu]) } else { self.prefer_whole(wish, holder) };
-        let mut rest: Vec<&String> = wish.available.iter().filter(|id| !wish.must.contains(id)).collect();
-        let chosen = |id: &str| devices.iter().flatten().any(|device| device == device_of(id));
+        let shared = self.gpus.values().any(|gpu| {
+            gpu.split
+                .as_ref()
+                .is_some_and(|split| split.resource == wish.resource)
+        });
+        let devices = if shared {
+            self.prefer_gpu(wish, holder).map(|gpu| vec![gpu])
+        } else {
+            self.prefer_whole(wish, holder)
+        };
+        let mut rest: Vec<&String> = wish
+            .available
+            .iter()
+            .filter(|id| !wish.must.contains(id))
+            .collect();
+        let chosen = |id: &str| {
+            devices
+                .iter()
+                .flatten()
+                .any(|device| device == device_of(id))
+        };
         rest.sort_by_key(|id| (!chosen(id), device_of(id), id.len(), *id));
         rest.dedup();
-        wish.must.iter().chain(rest).take(wish.size).cloned().collect()
+        wish.must
+            .iter()
+            .chain(rest)
+            .take(wish.size)
+            .cloned()
+            .collect()
     }
 
     /// The pods that are on their way here, but for the holder's.
-    fn expected<'a>(&'a self, holder: Option<&'a Holder>) -> impl Iterator<Item = (&'a Key, &'a LocalPod)> {
-        self.pods
-            .iter()
-            .filter(move |(key, pod)| pod.stage == Stage::Bound && holder.is_none_or(|holder| holder.pod != **key))
+    fn expected<'a>(
+        &'a self,
+        holder: Option<&'a Holder>,
+    ) -> impl Iterator<Item = (&'a Key, &'a LocalPod)> {
+        self.pods.iter().filter(move |(key, pod)| {
+            pod.stage == Stage::Bound && holder.is_none_or(|holder| holder.pod != **key)
+        })
     }
 
     fn prefer_whole(&self, wish: &Wish, holder: Option<&Holder>) -> Option<Vec<String>> {
-        let devices: Vec<&Device> =
-            self.devices.iter().filter(|device| device.vendor.whole_resource() == wish.resource).collect();
-        let among =
-            |such: &dyn Fn(&Device) -> bool| (0..devices.len()).filter(|&at| such(devices[at])).collect::<Vec<_>>();
-        let (positions, must): (Vec<_>, _) =
-            (devices.iter().map(|device| &device.position).collect(), among(&|device| wish.must.contains(&device.id)));
+        let devices: Vec<&Device> = self
+            .devices
+            .iter()
+            .filter(|device| device.vendor.whole_resource() == wish.resource)
+            .collect();
+        let among = |such: &dyn Fn(&Device) -> bool| {
+            (0..devices.len())
+                .filter(|&at| such(devices[at]))
+                .collect::<Vec<_>>()
+        };
+        let (positions, must): (Vec<_>, _) = (
+            devices.iter().map(|device| &device.position).collect(),
+            among(&|device| wish.must.contains(&device.id)),
+        );
         // The kubelet's list can trail a cordon, a fault or a first share.
         let open = |device: &Device| {
             wish.available.contains(&device.id)
@@ -77,15 +103,29 @@ impl State {
                 && !self.is_spoken_for(&device.id, wish.resource)
         };
         let own = holder.and_then(|holder| self.pods.get(&holder.pod));
-        let noted = |device: &Device| own.is_some_and(|pod| whole_gpus(&pod.note).any(|gpu| gpu == device.id));
-        let unpromised =
-            |device: &Device| self.expected(holder).all(|(_, pod)| noted_gpus(&pod.note).all(|gpu| gpu != device.id));
+        let noted = |device: &Device| {
+            own.is_some_and(|pod| whole_gpus(&pod.note).any(|gpu| gpu == device.id))
+        };
+        let unpromised = |device: &Device| {
+            self.expected(holder)
+                .all(|(_, pod)| noted_gpus(&pod.note).all(|gpu| gpu != device.id))
+        };
         let fixed = |device: &Device| unpromised(device) && !self.is_on_demand(&device.id);
         let tiers: [&dyn Fn(&Device) -> bool; 4] = [&noted, &fixed, &unpromised, &|_| true];
         let chosen = tiers.into_iter().find_map(|tier| {
-            choice::choose(&positions, &among(&|device| open(device) && tier(device)), &must, wish.size)
+            choice::choose(
+                &positions,
+                &among(&|device| open(device) && tier(device)),
+                &must,
+                wish.size,
+            )
         })?;
-        Some(chosen.into_iter().map(|at| devices[at].id.clone()).collect())
+        Some(
+            chosen
+                .into_iter()
+                .map(|at| devices[at].id.clone())
+                .collect(),
+        )
     }
 
     fn prefer_gpu(&self, wish: &Wish, holder: Option<&Holder>) -> Option<String> {
@@ -93,65 +133,111 @@ impl State {
             return Some(device_of(id).into());
         }
         let slot = |gpu: &Device| {
-            let split =
-                self.split(&gpu.id).filter(|split| split.resource == wish.resource && self.off_offer(gpu).is_none())?;
-            (!self.is_spoken_for(&gpu.id, wish.resource)).then(|| Slot {
+            let split = self
+                .split(&gpu.id)
+                .filter(|split| split.resource == wish.resource && self.off_offer(gpu).is_none())?;
+            (!self.is_spoken_for(&gpu.id, wish.resource)).then(|| SharedDevice {
                 units: split.units.into(),
                 idle: split.on_demand && !self.ledger.is_held(&gpu.id),
                 gpu: gpu.id.clone(),
                 resource: split.resource.clone(),
-                free_units: wish.available.iter().filter(|id| device_of(id) == gpu.id).count() as u64,
-                free_containers: self.free_clients(&gpu.id).map_or(u64::MAX, |free| free as u64),
+                free_units: wish
+                    .available
+                    .iter()
+                    .filter(|id| device_of(id) == gpu.id)
+                    .count() as u64,
+                free_containers: self
+                    .free_clients(&gpu.id)
+                    .map_or(u64::MAX, |free| free as u64),
                 max_per_container: split.max_per_container.into(),
             })
         };
-        let slots: Vec<Slot> = self.devices.iter().filter_map(slot).collect();
-        let has_room = |gpu: &&str| slots.iter().any(|slot| slot.gpu == *gpu && slot.free_units >= wish.size as u64);
+        let slots: Vec<SharedDevice> = self.devices.iter().filter_map(slot).collect();
+        let has_room = |gpu: &&str| {
+            slots
+                .iter()
+                .any(|slot| slot.gpu == *gpu && slot.free_units >= wish.size as u64)
+        };
         let container = holder.map_or("", |holder| &holder.container);
-        let mut claims = vec![Claim {
+        let mut claims = vec![DeviceRequest {
             container: container.into(),
             resource: wish.resource.into(),
             units: wish.size as u64,
             init: false,
         }];
-        if let Some((holder, pod)) = holder.and_then(|holder| Some((holder, self.pods.get(&holder.pod)?))) {
+        if let Some((holder, pod)) =
+            holder.and_then(|holder| Some((holder, self.pods.get(&holder.pod)?)))
+        {
             let own = self.ledger.holdings().iter().filter(|held| {
-                held.resource == wish.resource && held.holder.as_ref().is_some_and(|h| h.uid == holder.uid)
+                held.resource == wish.resource
+                    && held.holder.as_ref().is_some_and(|h| h.uid == holder.uid)
             });
-            let together = pod.claims.iter().any(|claim| claim.init && claim.resource == wish.resource);
-            let siblings = own.filter(|_| together).filter_map(|held| held.ids.first()).map(|id| device_of(id));
-            if let Some(gpu) = siblings.chain(pod.note.get(container).map(String::as_str)).find(has_room) {
+            let together = pod
+                .claims
+                .iter()
+                .any(|claim| claim.init && claim.resource == wish.resource);
+            let siblings = own
+                .filter(|_| together)
+                .filter_map(|held| held.ids.first())
+                .map(|id| device_of(id));
+            if let Some(gpu) = siblings
+                .chain(pod.note.get(container).map(String::as_str))
+                .find(has_room)
+            {
                 return Some(gpu.into());
             }
-            claims = self.ledger.open_claims(&holder.pod, pod, wish.resource).into_iter().cloned().collect();
+            claims = self
+                .ledger
+                .open_claims(&holder.pod, pod, wish.resource)
+                .into_iter()
+                .cloned()
+                .collect();
         }
         // Room that the scheduler has promised to pods on their way is the last to be used.
         let mut unpromised = slots.clone();
         for (key, pod) in self.expected(holder) {
-            let open: Vec<Claim> = self.ledger.open_claims(key, pod, wish.resource).into_iter().cloned().collect();
+            let open: Vec<DeviceRequest> = self
+                .ledger
+                .open_claims(key, pod, wish.resource)
+                .into_iter()
+                .cloned()
+                .collect();
             shares::take(&open, &pod.note, &mut unpromised);
         }
-        [unpromised, slots].into_iter().find_map(|mut slots| shares::place(&claims, &mut slots).ok()?.remove(container))
+        [unpromised, slots]
+            .into_iter()
+            .find_map(|mut slots| shares::place(&claims, &mut slots).ok()?.remove(container))
     }
 
     /// The kubelet may pass over the advice, so every rule is checked here.
     pub fn grant(&self, name: &str, ids: &[String]) -> Result<Grant, String> {
         let distinct: BTreeSet<&String> = ids.iter().collect();
         if ids.is_empty() || distinct.len() < ids.len() {
-            return Err(format!("a request for {name} needs at least one ID, and none twice"));
+            return Err(format!(
+                "a request for {name} needs at least one ID, and none twice"
+            ));
         }
         let unknown = |id: &str| format!("{id:?} is not a unit of {name} on this node");
         if name == resource::CHANNEL {
             let channels = self.units(name);
-            return match ids.iter().find(|id| channels.iter().all(|channel| channel.id != **id)) {
+            return match ids
+                .iter()
+                .find(|id| channels.iter().all(|channel| channel.id != **id))
+            {
                 Some(id) => Err(unknown(id)),
-                None => Ok(Grant::Channel { in_clique: matches!(node_clique(&self.devices), Clique::Member(_)) }),
+                None => Ok(Grant::Channel {
+                    in_clique: matches!(node_clique(&self.devices), Clique::Member(_)),
+                }),
             };
         }
         let mut devices: Vec<Device> = Vec::new();
         for id in ids {
             let device = self.device(device_of(id)).ok_or_else(|| unknown(id))?;
-            if !self.forms(device).iter().any(|(resource, units)| *resource == name && units.contains(id)) {
+            if !self
+                .forms(device)
+                .iter()
+                .any(|(resource, units)| *resource == name && units.contains(id))
+            {
                 return Err(unknown(id));
             }
             if self.is_spoken_for(&device.id, name) {
@@ -161,36 +247,63 @@ impl State {
                 ));
             }
             // A cordon only discourages, and a daemon that is down only delays the container's start.
-            let unfit = |off: &super::offers::OffOffer| off.extent != Extent::Withdrawn || off.reason == "Changing";
+            let unfit = |off: &super::offers::OffOffer| {
+                off.extent != Extent::Withdrawn || off.reason == "Changing"
+            };
             if let Some(off) = self.off_offer(device).filter(unfit) {
-                return Err(format!("{} cannot be given out: {}", device.id, off.message));
+                return Err(format!(
+                    "{} cannot be given out: {}",
+                    device.id, off.message
+                ));
             }
             if !devices.contains(device) {
                 devices.push(device.clone());
             }
         }
         devices.sort_by_key(|device| device.index);
-        let Some(split) =
-            devices.iter().find_map(|device| self.split(&device.id)).filter(|split| split.resource == name)
+        let Some(split) = devices
+            .iter()
+            .find_map(|device| self.split(&device.id))
+            .filter(|split| split.resource == name)
         else {
-            let all =
-                devices.len() == self.devices.iter().filter(|device| device.vendor.whole_resource() == name).count();
+            let all = devices.len()
+                == self
+                    .devices
+                    .iter()
+                    .filter(|device| device.vendor.whole_resource() == name)
+                    .count();
             return Ok(Grant::Whole { devices, all });
         };
         let units = count(ids.len());
-        let limit = devices.iter().filter_map(|gpu| Some(self.split(&gpu.id)?.max_per_container)).max().unwrap_or(0);
+        let limit = devices
+            .iter()
+            .filter_map(|gpu| Some(self.split(&gpu.id)?.max_per_container))
+            .max()
+            .unwrap_or(0);
         if units > limit {
-            return Err(format!("a container may take at most {limit} of {name} here, and this one asks for {units}"));
+            return Err(format!(
+                "a container may take at most {limit} of {name} here, and this one asks for {units}"
+            ));
         }
         let [gpu] = <[Device; 1]>::try_from(devices).map_err(|gpus| {
             let spread = list_of(gpus.iter().map(|gpu| gpu.index));
             format!("a container's {units} of {name} must be on one GPU, and they are free only across GPUs {spread}: {ADVICE}")
         })?;
-        let reuses = self.ledger.on(&gpu.id).any(|holding| ids.iter().any(|id| holding.ids.contains(id)));
+        let reuses = self
+            .ledger
+            .on(&gpu.id)
+            .any(|holding| ids.iter().any(|id| holding.ids.contains(id)));
         if self.free_clients(&gpu.id) == Some(0) && !reuses {
-            return Err(format!("GPU {} has as many containers as MPS allows: {ADVICE}", gpu.index));
+            return Err(format!(
+                "GPU {} has as many containers as MPS allows: {ADVICE}",
+                gpu.index
+            ));
         }
-        Ok(Grant::Shares { gpu: Box::new(gpu), split: split.clone(), units })
+        Ok(Grant::Shares {
+            gpu: Box::new(gpu),
+            split: split.clone(),
+            units,
+        })
     }
 }
 
@@ -216,11 +329,28 @@ mod tests {
         };
         let rule = json!({"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 3});
         let spec = serde_json::from_value(json!({"sharing": [rule]})).unwrap();
-        let mut state = State { devices: (0..).zip(["a", "b", "c", "d"]).map(gpu).collect(), spec, ..State::default() };
+        let mut state = State {
+            devices: (0..).zip(["a", "b", "c", "d"]).map(gpu).collect(),
+            spec,
+            ..State::default()
+        };
         for id in ["a", "b"] {
             let split = state.pending_split(id).unwrap();
-            state.gpus.insert(id.into(), GpuRecord { split, touched: true, original_mode: None });
-            state.activity.insert(id.into(), GpuActivity { daemon: Readiness::Ready, ..GpuActivity::default() });
+            state.gpus.insert(
+                id.into(),
+                GpuRecord {
+                    split,
+                    touched: true,
+                    original_mode: None,
+                },
+            );
+            state.activity.insert(
+                id.into(),
+                GpuActivity {
+                    daemon: Readiness::Ready,
+                    ..GpuActivity::default()
+                },
+            );
         }
         state
     }
@@ -247,7 +377,7 @@ mod tests {
     }
 
     fn add_pod(state: &mut State, name: &str, claims: &[(&str, u64)], note: &str) -> Holder {
-        let claim = |&(container, units): &(&str, u64)| Claim {
+        let claim = |&(container, units): &(&str, u64)| DeviceRequest {
             container: container.into(),
             resource: GPU_SHARED.into(),
             units,
@@ -260,12 +390,21 @@ mod tests {
             ..LocalPod::default()
         };
         state.pods.insert(Key::new("ns", name), pod);
-        Holder { pod: Key::new("ns", name), uid: Some(name.into()), container: claims[0].0.into() }
+        Holder {
+            pod: Key::new("ns", name),
+            uid: Some(name.into()),
+            container: claims[0].0.into(),
+        }
     }
 
     fn prefer_one(state: &State, holder: &Holder) -> Vec<String> {
         state.prefer(
-            &Wish { resource: GPU_SHARED, available: &ids("b::2 a::3 b::1 b::0"), must: &[], size: 1 },
+            &Wish {
+                resource: GPU_SHARED,
+                available: &ids("b::2 a::3 b::1 b::0"),
+                must: &[],
+                size: 1,
+            },
             Some(holder),
         )
     }
@@ -275,16 +414,43 @@ mod tests {
         let mut state = node();
         hold(&mut state, GPU_SHARED, "a::1");
         state.spec.as_mut().unwrap().cordoned = ids("a c");
-        assert_eq!((listed(&state, GPU_SHARED), listed(&state, GPU)), ("a::1 b::0 b::1 b::2 b::3".into(), "d".into()));
-        assert_eq!(state.prefer(&Wish { resource: GPU, available: &ids("c d"), must: &[], size: 1 }, None), ["d"]);
+        assert_eq!(
+            (listed(&state, GPU_SHARED), listed(&state, GPU)),
+            ("a::1 b::0 b::1 b::2 b::3".into(), "d".into())
+        );
+        assert_eq!(
+            state.prefer(
+                &Wish {
+                    resource: GPU,
+                    available: &ids("c d"),
+                    must: &[],
+                    size: 1
+                },
+                None
+            ),
+            ["d"]
+        );
     }
 
     #[test]
     fn one_fault_takes_all_the_shares_of_its_gpu() {
         let mut state = node();
-        state.health.add("a", Fault { reason: "Xid79".into(), message: "XID 79".into(), fatal: true });
-        assert_eq!(listed(&state, GPU_SHARED), "a::0! a::1! a::2! a::3! b::0 b::1 b::2 b::3");
-        assert_eq!(state.grant(GPU_SHARED, &ids("a::0")).unwrap_err(), "a cannot be given out: XID 79");
+        state.health.add(
+            "a",
+            Fault {
+                reason: "Xid79".into(),
+                message: "XID 79".into(),
+                fatal: true,
+            },
+        );
+        assert_eq!(
+            listed(&state, GPU_SHARED),
+            "a::0! a::1! a::2! a::3! b::0 b::1 b::2 b::3"
+        );
+        assert_eq!(
+            state.grant(GPU_SHARED, &ids("a::0")).unwrap_err(),
+            "a cannot be given out: XID 79"
+        );
     }
 
     #[test]
@@ -324,24 +490,50 @@ mod tests {
     fn the_first_use_of_an_on_demand_gpu_withdraws_and_refuses_the_other() {
         let mut state = node();
         state.spec.as_mut().unwrap().sharing[0].on_demand = Some(true);
-        state.gpus.values_mut().for_each(|gpu| gpu.split.as_mut().unwrap().on_demand = true);
+        state
+            .gpus
+            .values_mut()
+            .for_each(|gpu| gpu.split.as_mut().unwrap().on_demand = true);
         let whole = |state: &State, holder: &Holder| {
-            state.prefer(&Wish { resource: GPU, available: &ids("a b c d"), must: &[], size: 1 }, Some(holder))
+            state.prefer(
+                &Wish {
+                    resource: GPU,
+                    available: &ids("a b c d"),
+                    must: &[],
+                    size: 1,
+                },
+                Some(holder),
+            )
         };
         let (unplanned, planned) = (
             add_pod(&mut state, "u", &[("main", 1)], ""),
             add_pod(&mut state, "p", &[("main", 1)], "nvidia.com/gpu=b"),
         );
         assert_eq!(
-            (listed(&state, GPU), whole(&state, &unplanned), whole(&state, &planned)),
+            (
+                listed(&state, GPU),
+                whole(&state, &unplanned),
+                whole(&state, &planned)
+            ),
             ("a b c d".into(), ids("c"), ids("b"))
         );
         hold(&mut state, GPU_SHARED, "a::1");
         hold(&mut state, GPU, "b");
-        assert_eq!((listed(&state, GPU), listed(&state, GPU_SHARED)), ("b c d".into(), "a::0 a::1 a::2 a::3".into()));
-        assert_eq!((state.due_daemon("a").is_some(), state.due_daemon("b")), (true, None));
+        assert_eq!(
+            (listed(&state, GPU), listed(&state, GPU_SHARED)),
+            ("b c d".into(), "a::0 a::1 a::2 a::3".into())
+        );
+        assert_eq!(
+            (state.due_daemon("a").is_some(), state.due_daemon("b")),
+            (true, None)
+        );
         for (resource, id) in [(GPU, "a"), (GPU_SHARED, "b::0")] {
-            assert!(state.grant(resource, &ids(id)).unwrap_err().contains("in its other form"));
+            assert!(
+                state
+                    .grant(resource, &ids(id))
+                    .unwrap_err()
+                    .contains("in its other form")
+            );
         }
     }
 
@@ -369,6 +561,11 @@ mod tests {
         state.gpus.get_mut("a").unwrap().split = state.pending_split("a").unwrap();
         (0..16).for_each(|unit| hold(&mut state, GPU_SHARED, &format!("a::{unit}")));
         assert_eq!(state.units(GPU_SHARED).len(), 16);
-        assert!(state.grant(GPU_SHARED, &ids("a::16")).unwrap_err().contains("as many containers as MPS allows"));
+        assert!(
+            state
+                .grant(GPU_SHARED, &ids("a::16"))
+                .unwrap_err()
+                .contains("as many containers as MPS allows")
+        );
     }
 }

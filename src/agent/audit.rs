@@ -23,10 +23,21 @@ const RECHECK: Duration = Duration::from_secs(3);
 type Offered = BTreeMap<String, BTreeSet<String>>;
 
 fn offered(state: &State) -> Offered {
-    let served = state.links.iter().filter(|(name, link)| **link == Link::Serving && !state.is_contested(name));
+    let served = state
+        .links
+        .iter()
+        .filter(|(name, link)| **link == Link::Serving && !state.is_contested(name));
     served
         .map(|(name, _)| {
-            (name.clone(), state.units(name).into_iter().filter(|unit| unit.healthy).map(|unit| unit.id).collect())
+            (
+                name.clone(),
+                state
+                    .units(name)
+                    .into_iter()
+                    .filter(|unit| unit.healthy)
+                    .map(|unit| unit.id)
+                    .collect(),
+            )
         })
         .collect()
 }
@@ -37,7 +48,9 @@ fn request(state: &State) -> Option<String> {
 
 pub async fn run(agent: Arc<Agent>, client: Client) {
     let period = Duration::from_secs(agent.options.audit_seconds.into());
-    let before_this_start = agent.next(|state| state.spec.as_ref().map(|spec| spec.audit.clone())).await;
+    let before_this_start = agent
+        .next(|state| state.spec.as_ref().map(|spec| spec.audit.clone()))
+        .await;
     let mut done = None;
     loop {
         let pause = if agent.state.borrow().audit_finding.is_some() {
@@ -45,7 +58,11 @@ pub async fn run(agent: Arc<Agent>, client: Client) {
         } else {
             period.mul_f64(rand::random_range(0.9..1.1))
         };
-        _ = timeout(pause, agent.until(|state| request(state).is_some_and(|new| Some(new) != done))).await;
+        _ = timeout(
+            pause,
+            agent.until(|state| request(state).is_some_and(|new| Some(new) != done)),
+        )
+        .await;
         done = request(&agent.state.borrow());
         let finding = audit(&agent, &client).await;
         agent.update(|state| {
@@ -67,7 +84,11 @@ async fn audit(agent: &Agent, client: &Client) -> Option<Cause> {
         if now_offered != offer {
             (offer, since) = (now_offered, Instant::now());
         } else if since.elapsed() >= LAG {
-            agent.update(|state| state.links.extend(stale.into_iter().map(|name| (name, Link::Stale))));
+            agent.update(|state| {
+                state
+                    .links
+                    .extend(stale.into_iter().map(|name| (name, Link::Stale)))
+            });
             return Some(finding);
         }
         sleep(RECHECK).await;
@@ -82,7 +103,12 @@ async fn compare(agent: &Agent, client: &Client, offer: &Offered) -> Option<(Cau
     };
     let kubelet = match kubelet.await {
         Ok(kubelet) => kubelet,
-        Err(error) => return Some((Reason::KubeletUnreachable.because(format!("{error:#}")), Vec::new())),
+        Err(error) => {
+            return Some((
+                Reason::KubeletUnreachable.because(format!("{error:#}")),
+                Vec::new(),
+            ));
+        }
     };
     let node = read_node(agent, client)
         .await
@@ -90,8 +116,10 @@ async fn compare(agent: &Agent, client: &Client, offer: &Offered) -> Option<(Cau
         .map(|node| Resources::of(node.status.and_then(|status| status.allocatable).as_ref()));
     let (mut differences, mut stale) = (Vec::new(), Vec::new());
     for (name, ids) in offer {
-        let (listed, counted) =
-            (kubelet.get(name).cloned().unwrap_or_default(), node.as_ref().map(|node| node.get(name)));
+        let (listed, counted) = (
+            kubelet.get(name).cloned().unwrap_or_default(),
+            node.as_ref().map(|node| node.get(name)),
+        );
         if listed != *ids {
             differences.push(format!(
                 "the agent offers {} of {name}, and the kubelet lists {} that are not the same",
@@ -100,9 +128,16 @@ async fn compare(agent: &Agent, client: &Client, offer: &Offered) -> Option<(Cau
             ));
             stale.push(name.clone());
         } else if let Some(counted) = counted.filter(|counted| *counted != ids.len() as u64) {
-            differences
-                .push(format!("the agent offers {} of {name}, and the Node's allocatable is {counted}", ids.len()));
+            differences.push(format!(
+                "the agent offers {} of {name}, and the Node's allocatable is {counted}",
+                ids.len()
+            ));
         }
     }
-    (!differences.is_empty()).then(|| (Reason::AllocatableDiffers.because(list_of(differences)), stale))
+    (!differences.is_empty()).then(|| {
+        (
+            Reason::AllocatableDiffers.because(list_of(differences)),
+            stale,
+        )
+    })
 }

@@ -37,18 +37,31 @@ struct Named {
 }
 
 fn names_in(file: &Path, kind: &str) -> BTreeSet<String> {
-    let spec = std::fs::read(file).ok().and_then(|bytes| match file.extension()?.to_str()? {
-        "json" => serde_json::from_slice::<Names>(&bytes).ok(),
-        "yaml" => serde_saphyr::from_slice::<Names>(&bytes).ok(),
-        _ => None,
-    });
-    spec.filter(|spec| spec.kind == kind).into_iter().flat_map(|spec| spec.devices).map(|device| device.name).collect()
+    let spec = std::fs::read(file)
+        .ok()
+        .and_then(|bytes| match file.extension()?.to_str()? {
+            "json" => serde_json::from_slice::<Names>(&bytes).ok(),
+            "yaml" => serde_saphyr::from_slice::<Names>(&bytes).ok(),
+            _ => None,
+        });
+    spec.filter(|spec| spec.kind == kind)
+        .into_iter()
+        .flat_map(|spec| spec.devices)
+        .map(|device| device.name)
+        .collect()
 }
 
 /// The names of this kind that specs other than Oarlock's define.
 pub fn foreign_names(options: &NodeOptions, kind: &str) -> BTreeSet<String> {
-    let folders = [options.host.root().resolve("/etc/cdi"), options.cdi_dir.clone()];
-    let files = folders.iter().filter_map(|folder| std::fs::read_dir(folder).ok()).flatten().flatten();
+    let folders = [
+        options.host.root().resolve("/etc/cdi"),
+        options.cdi_dir.clone(),
+    ];
+    let files = folders
+        .iter()
+        .filter_map(|folder| std::fs::read_dir(folder).ok())
+        .flatten()
+        .flatten();
     files
         .filter(|file| file.file_name() != NVIDIA_FILE && file.file_name() != GAUDI_FILE)
         .flat_map(|file| names_in(&file.path(), kind))
@@ -56,14 +69,25 @@ pub fn foreign_names(options: &NodeOptions, kind: &str) -> BTreeSet<String> {
 }
 
 fn kind<'a>(options: &'a NodeOptions, device: &Device) -> &'a str {
-    if device.vendor == Vendor::Nvidia { &options.nvidia_cdi_kind } else { GAUDI_KIND }
+    if device.vendor == Vendor::Nvidia {
+        &options.nvidia_cdi_kind
+    } else {
+        GAUDI_KIND
+    }
 }
 
 /// The devices whose names must resolve: all under CDI injection, and otherwise those given out under it earlier.
 pub fn needing_names(state: &State, injection: Injection) -> Vec<Device> {
-    let needs =
-        |device: &&Device| injection == Injection::Cdi || state.ledger.on(&device.id).any(|holding| holding.cdi);
-    state.devices.iter().filter(|device| device.is_identified() && !device.mig).filter(needs).cloned().collect()
+    let needs = |device: &&Device| {
+        injection == Injection::Cdi || state.ledger.on(&device.id).any(|holding| holding.cdi)
+    };
+    state
+        .devices
+        .iter()
+        .filter(|device| device.is_identified() && !device.mig)
+        .filter(needs)
+        .cloned()
+        .collect()
 }
 
 pub async fn run(agent: Arc<Agent>) {
@@ -73,20 +97,37 @@ pub async fn run(agent: Arc<Agent>) {
     let mut generated = false;
     loop {
         let devices = needing_names(&agent.state.borrow(), options.injection);
-        let (gpus, cards): (Vec<&Device>, Vec<&Device>) =
-            devices.iter().partition(|device| device.vendor == Vendor::Nvidia);
-        let results = [(nvidia(&agent, &gpus, &mut generated).await, gpus), (gaudi(options, &cards), cards)];
+        let (gpus, cards): (Vec<&Device>, Vec<&Device>) = devices
+            .iter()
+            .partition(|device| device.vendor == Vendor::Nvidia);
+        let results = [
+            (nvidia(&agent, &gpus, &mut generated).await, gpus),
+            (gaudi(options, &cards), cards),
+        ];
         let outcome = |(result, devices): &(anyhow::Result<()>, Vec<&Device>)| {
             let problem = result.as_ref().err().map(|error| format!("{error:#}"));
             let own = |device: &Device| {
-                problem.clone().filter(|_| !foreign_names(options, kind(options, device)).contains(&device.id))
+                problem
+                    .clone()
+                    .filter(|_| !foreign_names(options, kind(options, device)).contains(&device.id))
             };
-            devices.iter().map(|device| (device.id.clone(), own(device))).collect::<Vec<_>>()
+            devices
+                .iter()
+                .map(|device| (device.id.clone(), own(device)))
+                .collect::<Vec<_>>()
         };
         let checked: BTreeMap<_, _> = results.iter().flat_map(outcome).collect();
-        let pause = if checked.values().any(Option::is_some) { RETRY } else { RECHECK };
+        let pause = if checked.values().any(Option::is_some) {
+            RETRY
+        } else {
+            RECHECK
+        };
         agent.set(|state| &mut state.cdi, checked);
-        _ = tokio::time::timeout(pause, agent.until(|state| needing_names(state, options.injection) != devices)).await;
+        _ = tokio::time::timeout(
+            pause,
+            agent.until(|state| needing_names(state, options.injection) != devices),
+        )
+        .await;
     }
 }
 
@@ -97,8 +138,16 @@ fn undefined<'a>(
     devices: &[&'a Device],
     file: &Path,
 ) -> anyhow::Result<Vec<&'a Device>> {
-    let foreign = if devices.is_empty() { BTreeSet::new() } else { foreign_names(options, kind) };
-    let missing: Vec<_> = devices.iter().copied().filter(|device| !foreign.contains(&device.id)).collect();
+    let foreign = if devices.is_empty() {
+        BTreeSet::new()
+    } else {
+        foreign_names(options, kind)
+    };
+    let missing: Vec<_> = devices
+        .iter()
+        .copied()
+        .filter(|device| !foreign.contains(&device.id))
+        .collect();
     if missing.is_empty() && !devices.is_empty() && file.exists() {
         std::fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
     }
@@ -108,8 +157,10 @@ fn undefined<'a>(
 async fn nvidia(agent: &Agent, gpus: &[&Device], generated: &mut bool) -> anyhow::Result<()> {
     let options = &agent.options.node;
     let (kind, file) = (&options.nvidia_cdi_kind, options.cdi_dir.join(NVIDIA_FILE));
-    let missing: BTreeSet<String> =
-        undefined(options, kind, gpus, &file)?.into_iter().map(|gpu| gpu.id.clone()).collect();
+    let missing: BTreeSet<String> = undefined(options, kind, gpus, &file)?
+        .into_iter()
+        .map(|gpu| gpu.id.clone())
+        .collect();
     if missing.is_empty() || (*generated && names_in(&file, kind) == missing) {
         return Ok(());
     }
@@ -128,18 +179,45 @@ async fn nvidia(agent: &Agent, gpus: &[&Device], generated: &mut bool) -> anyhow
 async fn generate(agent: &Agent, names: &BTreeSet<String>) -> anyhow::Result<Value> {
     let options = &agent.options.node;
     let draft: PathBuf = options.host.state_dir.join("nvidia-cdi.json");
-    let mut call = Call::new(Program::Toolkit, &["cdi", "generate", "--format=json", "--device-name-strategy=uuid"]);
-    call.args.push(format!("--driver-root={}", options.host.driver().on_host.display()));
+    let mut call = Call::new(
+        Program::Toolkit,
+        &[
+            "cdi",
+            "generate",
+            "--format=json",
+            "--device-name-strategy=uuid",
+        ],
+    );
+    call.args.push(format!(
+        "--driver-root={}",
+        options.host.driver().on_host.display()
+    ));
     call.args.push(format!("--output={}", draft.display()));
     call.timeout_seconds = 60;
     let output = agent.keeper.run(call).await?;
-    ensure!(output.success, "nvidia-ctk failed: {}", output.text.lines().last().unwrap_or_default());
+    ensure!(
+        output.success,
+        "nvidia-ctk failed: {}",
+        output.text.lines().last().unwrap_or_default()
+    );
     let mut spec: serde_json::Map<String, Value> =
         serde_json::from_slice(&std::fs::read(&draft)?).context("nvidia-ctk's output")?;
     _ = std::fs::remove_file(draft);
-    let devices = spec.get_mut("devices").and_then(Value::as_array_mut).context("nvidia-ctk listed no devices")?;
-    devices.retain(|device| device["name"].as_str().is_some_and(|name| names.contains(name)));
-    ensure!(devices.len() == names.len(), "nvidia-ctk listed {} of the {} GPUs", devices.len(), names.len());
+    let devices = spec
+        .get_mut("devices")
+        .and_then(Value::as_array_mut)
+        .context("nvidia-ctk listed no devices")?;
+    devices.retain(|device| {
+        device["name"]
+            .as_str()
+            .is_some_and(|name| names.contains(name))
+    });
+    ensure!(
+        devices.len() == names.len(),
+        "nvidia-ctk listed {} of the {} GPUs",
+        devices.len(),
+        names.len()
+    );
     spec.insert("kind".into(), json!(options.nvidia_cdi_kind));
     Ok(spec.into())
 }
@@ -151,8 +229,10 @@ fn gaudi(options: &NodeOptions, cards: &[&Device]) -> anyhow::Result<()> {
         return Ok(());
     }
     let device = |card: &&Device| {
-        let nodes: Vec<_> =
-            gaudi_nodes(card, &root).into_iter().map(|path| json!({"path": path, "permissions": "rw"})).collect();
+        let nodes: Vec<_> = gaudi_nodes(card, &root)
+            .into_iter()
+            .map(|path| json!({"path": path, "permissions": "rw"}))
+            .collect();
         json!({"name": card.id, "containerEdits": {"deviceNodes": nodes}})
     };
     let hook = json!({
@@ -171,5 +251,9 @@ fn gaudi(options: &NodeOptions, cards: &[&Device]) -> anyhow::Result<()> {
             "mounts": Vec::from_iter(root.has(GAUDI_NETWORK).then_some(network)),
         },
     }))?;
-    if std::fs::read(&file).is_ok_and(|current| current == spec) { Ok(()) } else { write_atomically(&file, &spec) }
+    if std::fs::read(&file).is_ok_and(|current| current == spec) {
+        Ok(())
+    } else {
+        write_atomically(&file, &spec)
+    }
 }

@@ -51,7 +51,16 @@ impl Findings {
 
 impl Display for Findings {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        writeln!(f, "{}\n\n{}", self.lines.join("\n"), if self.is_clean() { "Nothing to fix." } else { "To fix:" })?;
+        writeln!(
+            f,
+            "{}\n\n{}",
+            self.lines.join("\n"),
+            if self.is_clean() {
+                "Nothing to fix."
+            } else {
+                "To fix:"
+            }
+        )?;
         self.fixes.iter().try_for_each(|fix| writeln!(f, "- {fix}"))
     }
 }
@@ -60,7 +69,10 @@ pub async fn examine(options: &Options) -> Findings {
     let mut findings = Findings::default();
     let devices = hardware(options, &mut findings).await;
     links(&devices, &mut findings);
-    let gpus: Vec<&Device> = devices.iter().filter(|device| device.is_shareable()).collect();
+    let gpus: Vec<&Device> = devices
+        .iter()
+        .filter(|device| device.is_shareable())
+        .collect();
     if !gpus.is_empty() {
         let clique = node_clique(&devices);
         nvidia_programs(&options.node, &clique, &mut findings);
@@ -70,7 +82,11 @@ pub async fn examine(options: &Options) -> Findings {
         let present = options.node.host.root().has(&options.node.gaudi_hook);
         findings.found(
             "Gaudi hook",
-            if present { options.node.gaudi_hook.display().to_string() } else { "not installed".into() },
+            if present {
+                options.node.gaudi_hook.display().to_string()
+            } else {
+                "not installed".into()
+            },
         );
         if !present {
             findings.fix("Install Intel's container runtime, or containers will not get the cards' network ports.");
@@ -81,25 +97,53 @@ pub async fn examine(options: &Options) -> Findings {
 }
 
 async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
-    let (mut reports, mut inventory) = (monitor::start(&options.node), Inventory::new(options.health.clone()));
+    let (mut reports, mut inventory) = (
+        monitor::start(&options.node),
+        Inventory::new(options.health.clone()),
+    );
     // Events reach only those who were listening, so past faults come from the agent's record.
-    let mut health: HealthRecord =
-        store::Store::new(&options.node.host.state_dir).read("health.json").unwrap_or_default();
+    let mut health: HealthRecord = store::Store::new(&options.node.host.state_dir)
+        .read("health.json")
+        .unwrap_or_default();
     health.booted(super::state::boot_id(&options.node));
     while !inventory.is_settled() {
-        inventory.take(timeout(Duration::from_millis(200), reports.recv()).await.ok().flatten(), &mut health);
+        inventory.take(
+            timeout(Duration::from_millis(200), reports.recv())
+                .await
+                .ok()
+                .flatten(),
+            &mut health,
+        );
     }
     for (vendor, version) in &inventory.versions {
-        let root = if *vendor == Vendor::Nvidia { options.node.host.driver() } else { options.node.host.root() };
-        findings.found("Driver", format!("{vendor:?} {version}, under {}", root.on_host.display()));
+        let root = if *vendor == Vendor::Nvidia {
+            options.node.host.driver()
+        } else {
+            options.node.host.root()
+        };
+        findings.found(
+            "Driver",
+            format!("{vendor:?} {version}, under {}", root.on_host.display()),
+        );
     }
     for problem in inventory.problems.values() {
         findings.fix(format!("Repair the driver: {problem}."));
     }
     let devices = inventory.devices();
     for device in &devices {
-        let numa = device.position.numa.map_or_else(|| "no NUMA node".into(), |node| format!("NUMA {node}"));
-        let topic = format!("{} {}", if device.vendor == Vendor::Nvidia { "GPU" } else { "Gaudi" }, device.index);
+        let numa = device
+            .position
+            .numa
+            .map_or_else(|| "no NUMA node".into(), |node| format!("NUMA {node}"));
+        let topic = format!(
+            "{} {}",
+            if device.vendor == Vendor::Nvidia {
+                "GPU"
+            } else {
+                "Gaudi"
+            },
+            device.index
+        );
         if device.is_identified() {
             findings.found(
                 &topic,
@@ -115,8 +159,10 @@ async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
             findings.fix(format!("{topic} is unhealthy: {}.", fault.message));
         }
         if device.mig {
-            findings
-                .fix(format!("{topic} is in MIG mode and will not be offered: nvidia-smi -i {} -mig 0.", device.index));
+            findings.fix(format!(
+                "{topic} is in MIG mode and will not be offered: nvidia-smi -i {} -mig 0.",
+                device.index
+            ));
         }
     }
     if devices.is_empty() {
@@ -128,20 +174,28 @@ async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
 
 fn links(devices: &[Device], findings: &mut Findings) {
     for vendor in monitor::VENDORS {
-        let own: Vec<&Device> =
-            devices.iter().filter(|device| device.vendor == vendor && device.is_identified()).collect();
-        let matrix = topology::matrix(&own.iter().map(|device| &device.position).collect::<Vec<_>>());
+        let own: Vec<&Device> = devices
+            .iter()
+            .filter(|device| device.vendor == vendor && device.is_identified())
+            .collect();
+        let matrix = topology::matrix(
+            &own.iter()
+                .map(|device| &device.position)
+                .collect::<Vec<_>>(),
+        );
         for (row, device) in own.iter().enumerate().filter(|_| own.len() > 1) {
-            let cells = matrix[row].iter().enumerate().map(|(column, pair)| match (pair.links, vendor, pair.path) {
-                _ if column == row => "-".into(),
-                (links @ 1.., Vendor::Nvidia, _) => format!("NV{links}"),
-                (2.., ..) => "pair".into(),
-                (1, ..) => "quad".into(),
-                (.., Path::SameBoard) => "board".into(),
-                (.., Path::OneSwitch | Path::SeveralSwitches) => "switch".into(),
-                (.., Path::HostBridge) => "bridge".into(),
-                (.., Path::SameCpu) => "cpu".into(),
-                (.., Path::AcrossCpus) => "far".into(),
+            let cells = matrix[row].iter().enumerate().map(|(column, pair)| {
+                match (pair.links, vendor, pair.path) {
+                    _ if column == row => "-".into(),
+                    (links @ 1.., Vendor::Nvidia, _) => format!("NV{links}"),
+                    (2.., ..) => "pair".into(),
+                    (1, ..) => "quad".into(),
+                    (.., Path::SameBoard) => "board".into(),
+                    (.., Path::OneSwitch | Path::SeveralSwitches) => "switch".into(),
+                    (.., Path::HostBridge) => "bridge".into(),
+                    (.., Path::SameCpu) => "cpu".into(),
+                    (.., Path::AcrossCpus) => "far".into(),
+                }
             });
             let cells: Vec<_> = cells.map(|cell: String| format!("{cell:<7}")).collect();
             findings.found(
@@ -163,21 +217,31 @@ fn nvidia_programs(options: &NodeOptions, clique: &Clique, findings: &mut Findin
     }
     let in_clique = matches!(clique, Clique::Member(_));
     let root = options.host.driver();
-    for (topic, program, needed) in
-        [("MPS", Program::MpsControl, true), ("IMEX", Program::Imex, in_clique), ("IMEX", Program::ImexCtl, in_clique)]
-    {
+    for (topic, program, needed) in [
+        ("MPS", Program::MpsControl, true),
+        ("IMEX", Program::Imex, in_clique),
+        ("IMEX", Program::ImexCtl, in_clique),
+    ] {
         let (name, path) = (program.file_name(), root.program(program.file_name()));
         findings.found(
             topic,
-            path.as_ref().map_or_else(|| format!("{name} is not installed"), |path| path.display().to_string()),
+            path.as_ref().map_or_else(
+                || format!("{name} is not installed"),
+                |path| path.display().to_string(),
+            ),
         );
         if path.is_none() && needed {
-            findings.fix(format!("Install {name} with the driver, or {topic} cannot be used here."));
+            findings.fix(format!(
+                "Install {name} with the driver, or {topic} cannot be used here."
+            ));
         }
     }
-    let config = TOOLKIT_CONFIGS
-        .into_iter()
-        .find_map(|path| Some((path, std::fs::read_to_string(options.host.root().resolve(path)).ok()?)));
+    let config = TOOLKIT_CONFIGS.into_iter().find_map(|path| {
+        Some((
+            path,
+            std::fs::read_to_string(options.host.root().resolve(path)).ok()?,
+        ))
+    });
     let Some((path, text)) = config else {
         return findings.found("Toolkit", "no configuration of NVIDIA's container toolkit");
     };
@@ -186,7 +250,9 @@ fn nvidia_programs(options: &NodeOptions, clique: &Clique, findings: &mut Findin
         "Toolkit",
         format!(
             "{path}: {}",
-            ignores.as_ref().map_or("unreadable".into(), |on| format!("ignore-imex-channel-requests = {on}"))
+            ignores.as_ref().map_or("unreadable".into(), |on| format!(
+                "ignore-imex-channel-requests = {on}"
+            ))
         ),
     );
     match ignores {
@@ -199,7 +265,9 @@ fn nvidia_programs(options: &NodeOptions, clique: &Clique, findings: &mut Findin
 }
 
 fn ignores_channel_requests(config: &str) -> Result<bool, String> {
-    let config: toml::Table = config.parse().map_err(|error: toml::de::Error| error.message().to_owned())?;
+    let config: toml::Table = config
+        .parse()
+        .map_err(|error: toml::de::Error| error.message().to_owned())?;
     Ok(config
         .get("features")
         .and_then(|features| features.get("ignore-imex-channel-requests")?.as_bool())
@@ -210,13 +278,23 @@ fn nvidia_cdi(options: &NodeOptions, gpus: &[&Device], findings: &mut Findings) 
     let kind = &options.nvidia_cdi_kind;
     let names: BTreeSet<String> = cdi::foreign_names(options, kind);
     let defined = gpus.iter().filter(|gpu| names.contains(&gpu.id)).count();
-    let toolkit = options.host.root().program(Program::Toolkit.file_name()).is_some();
+    let toolkit = options
+        .host
+        .root()
+        .program(Program::Toolkit.file_name())
+        .is_some();
     let rest = match (defined < gpus.len(), toolkit) {
         (false, _) => "",
         (true, true) => "; nvidia-ctk can write the rest",
         (true, false) => "; nvidia-ctk is not installed",
     };
-    findings.found("CDI", format!("the host's specs name {defined} of {} GPUs as {kind}{rest}", gpus.len()));
+    findings.found(
+        "CDI",
+        format!(
+            "the host's specs name {defined} of {} GPUs as {kind}{rest}",
+            gpus.len()
+        ),
+    );
     if defined < gpus.len() && !toolkit && options.injection == Injection::Cdi {
         findings.fix("Install NVIDIA's container toolkit, so that a CDI spec can be written.");
     }
@@ -232,15 +310,24 @@ async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findi
         Err(error) => Err(format!("{}: {error}", socket.display())),
     };
     match answer {
-        Ok(held) => findings.found("Kubelet", format!("{} answers; allocations: {held}", socket.display())),
+        Ok(held) => findings.found(
+            "Kubelet",
+            format!("{} answers; allocations: {held}", socket.display()),
+        ),
         Err(error) => {
             findings.found("Kubelet", error);
-            findings.fix("The kubelet does not answer. Start it, run this as root, or pass --kubelet-dir.");
+            findings.fix(
+                "The kubelet does not answer. Start it, run this as root, or pass --kubelet-dir.",
+            );
         }
     }
     // Devices that Oarlock's own agent serves are no sign of a rival.
     let mut ours = Vec::new();
-    for name in pod_resources::allocatable(&options.kubelet_dir).await.unwrap_or_default().into_keys() {
+    for name in pod_resources::allocatable(&options.kubelet_dir)
+        .await
+        .unwrap_or_default()
+        .into_keys()
+    {
         if tokio::net::UnixStream::connect(
             kubelet::plugin_dir(&options.kubelet_dir).join(kubelet::registration::endpoint(&name)),
         )
@@ -251,8 +338,14 @@ async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findi
         }
     }
     let rivals = rival::find(&options.kubelet_dir, devices, &ours).await;
-    findings
-        .found("Other plugin", if rivals.is_empty() { "none".into() } else { crate::model::list_of(rivals.values()) });
+    findings.found(
+        "Other plugin",
+        if rivals.is_empty() {
+            "none".into()
+        } else {
+            crate::model::list_of(rivals.values())
+        },
+    );
     for socket in rivals.values() {
         findings
             .fix(format!("Stop the device plugin at {socket}. Oarlock offers nothing of that vendor while it runs."));

@@ -14,13 +14,19 @@ use crate::api::node_devices::Vendor;
 use crate::host::Root;
 
 pub const GAUDI_NETWORK: &str = "/etc/habanalabs/gaudinet.json";
-const NVIDIA_CONTROL_NODES: [&str; 4] =
-    ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
+const NVIDIA_CONTROL_NODES: [&str; 4] = [
+    "/dev/nvidiactl",
+    "/dev/nvidia-uvm",
+    "/dev/nvidia-uvm-tools",
+    "/dev/nvidia-modeset",
+];
 const PIPES_IN_CONTAINER: &str = "/mps/pipe";
 
 pub fn reply(grant: &Grant, options: &NodeOptions) -> Reply {
     match grant {
-        Grant::Whole { devices, all } if devices.iter().any(|device| device.vendor == Vendor::Intel) => {
+        Grant::Whole { devices, all }
+            if devices.iter().any(|device| device.vendor == Vendor::Intel) =>
+        {
             gaudi(devices, *all, options)
         }
         Grant::Whole { devices, .. } => nvidia(devices, options),
@@ -28,23 +34,38 @@ pub fn reply(grant: &Grant, options: &NodeOptions) -> Reply {
             let mut reply = nvidia(std::slice::from_ref(gpu), options);
             if let Some(limits) = split.limits(*units) {
                 let folders = Folders::of(&options.host.state_dir, &gpu.id);
-                reply.envs.insert(mps::PIPE_VARIABLE.into(), PIPES_IN_CONTAINER.into());
-                reply.envs.insert("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT".into(), format!("0={}M", limits.memory_mib));
-                reply.envs.insert(mps::THREAD_VARIABLE.into(), limits.thread_percent.to_string());
-                reply.mounts =
-                    vec![mount(&folders.pipes, PIPES_IN_CONTAINER, false), mount(&folders.shm, "/dev/shm", false)];
+                reply
+                    .envs
+                    .insert(mps::PIPE_VARIABLE.into(), PIPES_IN_CONTAINER.into());
+                reply.envs.insert(
+                    "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT".into(),
+                    format!("0={}M", limits.memory_mib),
+                );
+                reply.envs.insert(
+                    mps::THREAD_VARIABLE.into(),
+                    limits.thread_percent.to_string(),
+                );
+                reply.mounts = vec![
+                    mount(&folders.pipes, PIPES_IN_CONTAINER, false),
+                    mount(&folders.shm, "/dev/shm", false),
+                ];
             }
             reply
         }
-        Grant::Channel { in_clique: true } => {
-            Reply { devices: vec![node(&options.host.nvidia_devices(), CHANNEL_DEVICE)], ..Reply::default() }
-        }
+        Grant::Channel { in_clique: true } => Reply {
+            devices: vec![node(&options.host.nvidia_devices(), CHANNEL_DEVICE)],
+            ..Reply::default()
+        },
         Grant::Channel { in_clique: false } => Reply::default(),
     }
 }
 
 fn mount(host: &Path, container: &str, read_only: bool) -> Mount {
-    Mount { container_path: container.into(), host_path: host.display().to_string(), read_only }
+    Mount {
+        container_path: container.into(),
+        host_path: host.display().to_string(),
+        read_only,
+    }
 }
 
 fn node(root: &Root, path: &str) -> DeviceNode {
@@ -60,7 +81,12 @@ fn joined(devices: &[Device], value: impl Fn(&Device) -> String) -> String {
 }
 
 fn cdi_names(kind: &str, devices: &[Device]) -> Vec<CdiDevice> {
-    devices.iter().map(|device| CdiDevice { name: format!("{kind}={}", device.id) }).collect()
+    devices
+        .iter()
+        .map(|device| CdiDevice {
+            name: format!("{kind}={}", device.id),
+        })
+        .collect()
 }
 
 fn nvidia(gpus: &[Device], options: &NodeOptions) -> Reply {
@@ -87,29 +113,60 @@ fn nvidia(gpus: &[Device], options: &NodeOptions) -> Reply {
 }
 
 pub fn gaudi_nodes(card: &Device, root: &Root) -> Vec<String> {
-    let verbs = card.uverbs.as_ref().map(|entry| format!("/dev/infiniband/{entry}")).filter(|path| root.has(path));
-    [format!("/dev/accel/accel{}", card.minor), format!("/dev/accel/accel_controlD{}", card.minor)]
-        .into_iter()
-        .chain(verbs)
-        .collect()
+    let verbs = card
+        .uverbs
+        .as_ref()
+        .map(|entry| format!("/dev/infiniband/{entry}"))
+        .filter(|path| root.has(path));
+    [
+        format!("/dev/accel/accel{}", card.minor),
+        format!("/dev/accel/accel_controlD{}", card.minor),
+    ]
+    .into_iter()
+    .chain(verbs)
+    .collect()
 }
 
 fn gaudi(cards: &[Device], all: bool, options: &NodeOptions) -> Reply {
     let (mut reply, root) = (Reply::default(), options.host.root());
     let modules = (!all).then(|| {
-        ("HABANA_VISIBLE_MODULES", joined(cards, |card| card.position.module.unwrap_or_default().to_string()))
+        (
+            "HABANA_VISIBLE_MODULES",
+            joined(cards, |card| {
+                card.position.module.unwrap_or_default().to_string()
+            }),
+        )
     });
     let variables = [
-        ("HABANA_VISIBLE_DEVICES", joined(cards, |card| card.minor.to_string())),
-        ("HL_VISIBLE_DEVICES", joined(cards, |card| format!("/dev/accel/accel{}", card.minor))),
-        ("HL_VISIBLE_DEVICES_UUID", joined(cards, |card| card.id.clone())),
+        (
+            "HABANA_VISIBLE_DEVICES",
+            joined(cards, |card| card.minor.to_string()),
+        ),
+        (
+            "HL_VISIBLE_DEVICES",
+            joined(cards, |card| format!("/dev/accel/accel{}", card.minor)),
+        ),
+        (
+            "HL_VISIBLE_DEVICES_UUID",
+            joined(cards, |card| card.id.clone()),
+        ),
     ];
-    reply.envs = variables.into_iter().chain(modules).map(|(name, value)| (name.into(), value)).collect();
+    reply.envs = variables
+        .into_iter()
+        .chain(modules)
+        .map(|(name, value)| (name.into(), value))
+        .collect();
     match options.injection {
         Injection::Env => {
-            reply.devices =
-                cards.iter().flat_map(|card| gaudi_nodes(card, &root)).map(|path| node(&root, &path)).collect();
-            reply.mounts.extend(root.has(GAUDI_NETWORK).then(|| mount(GAUDI_NETWORK.as_ref(), GAUDI_NETWORK, true)));
+            reply.devices = cards
+                .iter()
+                .flat_map(|card| gaudi_nodes(card, &root))
+                .map(|path| node(&root, &path))
+                .collect();
+            reply.mounts.extend(
+                root.has(GAUDI_NETWORK)
+                    .then(|| mount(GAUDI_NETWORK.as_ref(), GAUDI_NETWORK, true)),
+            );
         }
         Injection::Cdi => reply.cdi_devices = cdi_names(GAUDI_KIND, cards),
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pods::{LocalPod, Pods, Stage};
 use crate::api::key::Key;
-use crate::model::demand::Claim;
+use crate::model::requests::DeviceRequest;
 
 /// How long the kubelet, the API server and the agent may take to agree about a pod.
 const GRACE_SECONDS: i64 = 10;
@@ -68,18 +68,21 @@ impl Holding {
 
     fn same_container(&self, other: &Self) -> bool {
         let both = self.holder.as_ref().zip(other.holder.as_ref());
-        self.resource == other.resource && both.is_some_and(|(a, b)| a.pod == b.pod && a.container == b.container)
+        self.resource == other.resource
+            && both.is_some_and(|(a, b)| a.pod == b.pod && a.container == b.container)
     }
 
     /// Its pod, unless that has finished or been replaced.
     pub fn live_pod<'a>(&self, pods: &'a Pods) -> Option<&'a LocalPod> {
         let holder = self.holder.as_ref()?;
-        pods.get(&holder.pod)
-            .filter(|pod| pod.stage != Stage::Finished && holder.uid.as_ref().is_none_or(|uid| *uid == pod.uid))
+        pods.get(&holder.pod).filter(|pod| {
+            pod.stage != Stage::Finished && holder.uid.as_ref().is_none_or(|uid| *uid == pod.uid)
+        })
     }
 
     pub fn is_overdue(&self, now: i64) -> bool {
-        self.unexplained_since.is_some_and(|since| now.saturating_sub(since) >= GRACE_SECONDS)
+        self.unexplained_since
+            .is_some_and(|since| now.saturating_sub(since) >= GRACE_SECONDS)
     }
 }
 
@@ -89,7 +92,9 @@ impl Ledger {
     }
 
     pub fn on<'a>(&'a self, device: &'a str) -> impl Iterator<Item = &'a Holding> + Clone {
-        self.0.iter().filter(move |holding| holding.units_on(device) > 0)
+        self.0
+            .iter()
+            .filter(move |holding| holding.units_on(device) > 0)
     }
 
     pub fn is_held(&self, device: &str) -> bool {
@@ -98,44 +103,72 @@ impl Ledger {
 
     /// Records an Allocate call. The kubelet gives out only free IDs, so other pods that had them are gone.
     pub fn record(&mut self, new: Holding) {
-        let superseded = |old: &Holding| old.overlaps(&new) && old.pod().zip(new.pod()).is_some_and(|(a, b)| a != b);
-        self.0.retain(|old| !old.same_container(&new) && !superseded(old));
+        let superseded = |old: &Holding| {
+            old.overlaps(&new) && old.pod().zip(new.pod()).is_some_and(|(a, b)| a != b)
+        };
+        self.0
+            .retain(|old| !old.same_container(&new) && !superseded(old));
         self.0.push(new);
     }
 
     pub fn join_domain(&mut self, resource: &str, ids: &BTreeSet<String>, domain: &str) {
-        let holdings = self.0.iter_mut().filter(|holding| holding.resource == resource && holding.ids == *ids);
+        let holdings = self
+            .0
+            .iter_mut()
+            .filter(|holding| holding.resource == resource && holding.ids == *ids);
         holdings.for_each(|holding| holding.domain = Some(domain.into()));
     }
 
     /// A pod's claims on a resource that hold nothing yet, in the kubelet's order.
-    pub fn open_claims<'a>(&self, key: &Key, pod: &'a LocalPod, resource: &str) -> Vec<&'a Claim> {
-        let is_held = |claim: &Claim| {
+    pub fn open_claims<'a>(
+        &self,
+        key: &Key,
+        pod: &'a LocalPod,
+        resource: &str,
+    ) -> Vec<&'a DeviceRequest> {
+        let is_held = |claim: &DeviceRequest| {
             let mut holders = self
                 .0
                 .iter()
                 .filter(|holding| holding.resource == resource)
                 .filter_map(|holding| holding.holder.as_ref());
             holders.any(|h| {
-                h.pod == *key && h.container == claim.container && h.uid.as_ref().is_none_or(|uid| *uid == pod.uid)
+                h.pod == *key
+                    && h.container == claim.container
+                    && h.uid.as_ref().is_none_or(|uid| *uid == pod.uid)
             })
         };
-        pod.claims.iter().filter(|claim| claim.resource == resource && !is_held(claim)).collect()
+        pod.claims
+            .iter()
+            .filter(|claim| claim.resource == resource && !is_held(claim))
+            .collect()
     }
 
     /// The container that the kubelet is admitting now. No call names it, but the kubelet admits one
     /// pod at a time and lists that pod already.
-    pub fn admitting(&self, listing: &Listing, pods: &Pods, resource: &str, size: usize) -> Option<Holder> {
-        only(pods.iter().filter(|(key, pod)| pod.stage == Stage::Bound && listing.pods.contains(key)).filter_map(
-            |(key, pod)| {
-                let next = self
-                    .open_claims(key, pod, resource)
-                    .into_iter()
-                    .next()
-                    .filter(|claim| claim.units == size as u64)?;
-                Some(Holder { pod: key.clone(), uid: Some(pod.uid.clone()), container: next.container.clone() })
-            },
-        ))
+    pub fn admitting(
+        &self,
+        listing: &Listing,
+        pods: &Pods,
+        resource: &str,
+        size: usize,
+    ) -> Option<Holder> {
+        only(
+            pods.iter()
+                .filter(|(key, pod)| pod.stage == Stage::Bound && listing.pods.contains(key))
+                .filter_map(|(key, pod)| {
+                    let next = self
+                        .open_claims(key, pod, resource)
+                        .into_iter()
+                        .next()
+                        .filter(|claim| claim.units == size as u64)?;
+                    Some(Holder {
+                        pod: key.clone(),
+                        uid: Some(pod.uid.clone()),
+                        container: next.container.clone(),
+                    })
+                }),
+        )
     }
 
     /// Brings the ledger in line with the kubelet and the API. `pods` is absent until the API has answered.
@@ -144,28 +177,38 @@ impl Ledger {
         let pod_of = |holding: &Holding| pods?.get(holding.pod()?);
         let mut earlier = std::mem::take(&mut self.0);
         // Kubelets before 1.34 go on listing a finished pod.
-        for listed in
-            listing.holdings.iter().filter(|listed| pod_of(listed).is_none_or(|pod| pod.stage != Stage::Finished))
+        for listed in listing
+            .holdings
+            .iter()
+            .filter(|listed| pod_of(listed).is_none_or(|pod| pod.stage != Stage::Finished))
         {
             let same = |old: &Holding| {
-                old.same_container(listed) || (old.holder.is_none() && old.overlaps(listed) && old.ids == listed.ids)
+                old.same_container(listed)
+                    || (old.holder.is_none() && old.overlaps(listed) && old.ids == listed.ids)
             };
-            let known = earlier.extract_if(.., |old| same(old)).filter(|old| old.ids == listed.ids).last();
+            let known = earlier
+                .extract_if(.., |old| same(old))
+                .filter(|old| old.ids == listed.ids)
+                .last();
             // A pod that was made again under its name does not inherit what it never asked for.
             let asks = |pod: &&LocalPod| {
-                pod.claims
-                    .iter()
-                    .any(|claim| claim.resource == listed.resource && claim.units == listed.ids.len() as u64)
+                pod.claims.iter().any(|claim| {
+                    claim.resource == listed.resource && claim.units == listed.ids.len() as u64
+                })
             };
             let uid = pod_of(listed)
                 .filter(|pod| known.is_none() || asks(pod))
                 .map(|pod| pod.uid.clone())
                 .or_else(|| known.as_ref()?.holder.as_ref()?.uid.clone());
             let holder = listed.holder.clone().map(|holder| Holder { uid, ..holder });
-            self.0.push(Holding { holder, ..known.unwrap_or_else(|| listed.clone()) });
+            self.0.push(Holding {
+                holder,
+                ..known.unwrap_or_else(|| listed.clone())
+            });
         }
         let listed = self.0.len();
-        let (named, unnamed): (Vec<_>, Vec<_>) = earlier.into_iter().partition(|old| old.holder.is_some());
+        let (named, unnamed): (Vec<_>, Vec<_>) =
+            earlier.into_iter().partition(|old| old.holder.is_some());
         for old in named {
             let taken = self.0[..listed]
                 .iter()
@@ -181,14 +224,19 @@ impl Ledger {
                     claim.resource == old.resource && claim.units == old.ids.len() as u64
                 })
             });
-            old.holder = suspects.clone().and_then(|suspects| only(suspects.into_iter()));
+            old.holder = suspects
+                .clone()
+                .and_then(|suspects| only(suspects.into_iter()));
             if !old.is_overdue(now) || suspects.is_none_or(|suspects| !suspects.is_empty()) {
                 self.0.push(old);
             }
         }
         for holding in &mut self.0 {
             let explained = pods.is_none_or(|pods| holding.live_pod(pods).is_some());
-            holding.unexplained_since = holding.unexplained_since.or(Some(now)).filter(|_| !explained);
+            holding.unexplained_since = holding
+                .unexplained_since
+                .or(Some(now))
+                .filter(|_| !explained);
         }
         self.0.sort_by(|a, b| {
             (&a.resource, &a.ids, a.holder.as_ref().map(|h| &h.container)).cmp(&(
@@ -200,9 +248,16 @@ impl Ledger {
     }
 
     /// Init containers of admitted pods that have such a claim, and hold nothing for it here.
-    pub fn unrecorded_init_containers(&self, pods: &Pods, such: impl Fn(&Claim) -> bool) -> Vec<Holder> {
-        let admitted = pods.iter().filter(|(_, pod)| matches!(pod.stage, Stage::Admitted | Stage::Running));
-        let claims = admitted.flat_map(|(key, pod)| pod.claims.iter().map(move |claim| (key, pod, claim)));
+    pub fn unrecorded_init_containers(
+        &self,
+        pods: &Pods,
+        such: impl Fn(&DeviceRequest) -> bool,
+    ) -> Vec<Holder> {
+        let admitted = pods
+            .iter()
+            .filter(|(_, pod)| matches!(pod.stage, Stage::Admitted | Stage::Running));
+        let claims =
+            admitted.flat_map(|(key, pod)| pod.claims.iter().map(move |claim| (key, pod, claim)));
         let open = claims.filter(|(key, pod, claim)| {
             claim.init && such(claim) && self.open_claims(key, pod, &claim.resource).contains(claim)
         });
@@ -228,13 +283,22 @@ mod tests {
     }
 
     fn holding(pod: &str, container: &str, id: &str) -> Holding {
-        let holder = (!pod.is_empty()).then(|| Holder { pod: key(pod), uid: None, container: container.into() });
-        Holding { resource: "r".into(), ids: [id.into()].into(), holder, ..Holding::default() }
+        let holder = (!pod.is_empty()).then(|| Holder {
+            pod: key(pod),
+            uid: None,
+            container: container.into(),
+        });
+        Holding {
+            resource: "r".into(),
+            ids: [id.into()].into(),
+            holder,
+            ..Holding::default()
+        }
     }
 
     /// Pods whose containers `init` and `main` each ask for one unit.
     fn pods(stages: &[(&str, Stage)]) -> Pods {
-        let claim = |container: &str| Claim {
+        let claim = |container: &str| DeviceRequest {
             container: container.into(),
             resource: "r".into(),
             units: 1,
@@ -246,33 +310,58 @@ mod tests {
             claims: vec![claim("init"), claim("main")],
             ..LocalPod::default()
         };
-        stages.iter().map(|&(name, stage)| (key(name), pod(name, stage))).collect()
+        stages
+            .iter()
+            .map(|&(name, stage)| (key(name), pod(name, stage)))
+            .collect()
     }
 
     fn listing(holdings: &[Holding]) -> Listing {
-        Listing { pods: holdings.iter().filter_map(Holding::pod).cloned().collect(), holdings: holdings.to_vec() }
+        Listing {
+            pods: holdings.iter().filter_map(Holding::pod).cloned().collect(),
+            holdings: holdings.to_vec(),
+        }
     }
 
     fn summary(ledger: &Ledger) -> Vec<String> {
         let who = |holding: &Holding| {
-            holding.holder.as_ref().map_or("?".into(), |h| format!("{}/{}", h.pod.name, h.container))
+            holding
+                .holder
+                .as_ref()
+                .map_or("?".into(), |h| format!("{}/{}", h.pod.name, h.container))
         };
-        ledger.0.iter().map(|holding| format!("{}={}", who(holding), holding.ids.first().unwrap())).collect()
+        ledger
+            .0
+            .iter()
+            .map(|holding| format!("{}={}", who(holding), holding.ids.first().unwrap()))
+            .collect()
     }
 
     #[test]
     fn an_init_containers_units_are_held_until_its_pod_ends() {
         let mut ledger = Ledger(vec![holding("a", "init", "0")]);
-        ledger.reconcile(&listing(&[holding("a", "main", "1")]), Some(&pods(&[("a", Stage::Running)])), 0);
+        ledger.reconcile(
+            &listing(&[holding("a", "main", "1")]),
+            Some(&pods(&[("a", Stage::Running)])),
+            0,
+        );
         assert_eq!(summary(&ledger), ["a/init=0", "a/main=1"]);
-        ledger.reconcile(&listing(&[holding("a", "main", "1")]), Some(&pods(&[("a", Stage::Finished)])), 0);
+        ledger.reconcile(
+            &listing(&[holding("a", "main", "1")]),
+            Some(&pods(&[("a", Stage::Finished)])),
+            0,
+        );
         assert!(ledger.0.is_empty());
     }
 
     #[test]
     fn a_restarting_kubelets_empty_list_frees_nothing() {
         let mut ledger = Ledger(vec![holding("a", "main", "0")]);
-        ledger.reconcile(&Listing::default(), Some(&pods(&[("a", Stage::Running)])), 0);
+        ledger.reconcile(
+            &Listing::default(),
+            Some(&pods(&[("a", Stage::Running)])),
+            0,
+        );
         ledger.reconcile(&Listing::default(), None, 99);
         assert_eq!(summary(&ledger), ["a/main=0"]);
     }
@@ -280,8 +369,16 @@ mod tests {
     #[test]
     fn the_kubelet_corrects_a_wrong_record() {
         let mut ledger = Ledger(vec![holding("a", "main", "0"), holding("c", "init", "2")]);
-        let running = pods(&[("a", Stage::Running), ("b", Stage::Running), ("c", Stage::Running)]);
-        ledger.reconcile(&listing(&[holding("a", "main", "1"), holding("b", "main", "2")]), Some(&running), 0);
+        let running = pods(&[
+            ("a", Stage::Running),
+            ("b", Stage::Running),
+            ("c", Stage::Running),
+        ]);
+        ledger.reconcile(
+            &listing(&[holding("a", "main", "1"), holding("b", "main", "2")]),
+            Some(&running),
+            0,
+        );
         assert_eq!(summary(&ledger), ["a/main=1", "b/main=2"]);
     }
 
@@ -289,7 +386,11 @@ mod tests {
     fn a_holder_that_the_api_does_not_know_is_kept_and_falls_due() {
         let mut ledger = Ledger::default();
         for now in [0, GRACE_SECONDS] {
-            ledger.reconcile(&listing(&[holding("static", "main", "0")]), Some(&Pods::new()), now);
+            ledger.reconcile(
+                &listing(&[holding("static", "main", "0")]),
+                Some(&Pods::new()),
+                now,
+            );
             assert_eq!(ledger.0[0].is_overdue(now), now > 0);
         }
     }
@@ -297,7 +398,11 @@ mod tests {
     #[test]
     fn a_call_with_no_known_pod_is_matched_later_or_expires() {
         let mut matched = Ledger(vec![holding("", "", "0")]);
-        matched.reconcile(&Listing::default(), Some(&pods(&[("a", Stage::Admitted)])), 0);
+        matched.reconcile(
+            &Listing::default(),
+            Some(&pods(&[("a", Stage::Admitted)])),
+            0,
+        );
         assert_eq!(summary(&matched), ["a/init=0"]);
         let mut orphan = Ledger(vec![holding("", "", "0")]);
         for (now, left) in [(0, 1), (GRACE_SECONDS, 0)] {
@@ -308,14 +413,30 @@ mod tests {
 
     #[test]
     fn the_pod_being_admitted_is_the_listed_one_with_an_open_claim() {
-        let pods = pods(&[("listed", Stage::Bound), ("later", Stage::Bound), ("old", Stage::Running)]);
-        let listing = Listing { pods: [key("listed"), key("old")].into(), holdings: Vec::new() };
+        let pods = pods(&[
+            ("listed", Stage::Bound),
+            ("later", Stage::Bound),
+            ("old", Stage::Running),
+        ]);
+        let listing = Listing {
+            pods: [key("listed"), key("old")].into(),
+            holdings: Vec::new(),
+        };
         let mut ledger = Ledger::default();
         for expected in ["init", "main"] {
             let holder = ledger.admitting(&listing, &pods, "r", 1).unwrap();
-            assert_eq!((&*holder.pod.name, &*holder.container), ("listed", expected));
-            ledger.record(Holding { holder: Some(holder), ..holding("", "", "0") });
+            assert_eq!(
+                (&*holder.pod.name, &*holder.container),
+                ("listed", expected)
+            );
+            ledger.record(Holding {
+                holder: Some(holder),
+                ..holding("", "", "0")
+            });
         }
-        assert_eq!((ledger.admitting(&listing, &pods, "r", 1), ledger.0.len()), (None, 2));
+        assert_eq!(
+            (ledger.admitting(&listing, &pods, "r", 1), ledger.0.len()),
+            (None, 2)
+        );
     }
 }

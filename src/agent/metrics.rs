@@ -27,29 +27,63 @@ type Rows = Vec<(Vec<String>, f64)>;
 
 #[allow(clippy::cast_precision_loss, reason = "exact up to 8 PiB")]
 fn row(labels: &[&str], value: u64) -> (Vec<String>, f64) {
-    (labels.iter().map(|label| label.replace(['"', '\\', '\n'], "_")).collect(), value as f64)
+    (
+        labels
+            .iter()
+            .map(|label| label.replace(['"', '\\', '\n'], "_"))
+            .collect(),
+        value as f64,
+    )
 }
 
 fn series(state: &State) -> [(Metric, Rows); 9] {
-    let [mut healthy, mut units, mut used, mut busy, mut memory, mut total, mut holders] = <[Rows; 7]>::default();
+    let [
+        mut healthy,
+        mut units,
+        mut used,
+        mut busy,
+        mut memory,
+        mut total,
+        mut holders,
+    ] = <[Rows; 7]>::default();
     for device in &state.devices {
         let (id, fault) = (device.id.as_str(), state.health.fault(&device.id));
         let vendor = format!("{:?}", device.vendor).to_lowercase();
-        healthy.push(row(&[id, &vendor, fault.map_or("", |fault| &fault.reason)], fault.is_none().into()));
+        healthy.push(row(
+            &[id, &vendor, fault.map_or("", |fault| &fault.reason)],
+            fault.is_none().into(),
+        ));
         for (resource, ids) in state.forms(device) {
-            let held =
-                state.ledger.on(id).filter(|holding| holding.resource == resource).flat_map(|holding| &holding.ids);
+            let held = state
+                .ledger
+                .on(id)
+                .filter(|holding| holding.resource == resource)
+                .flat_map(|holding| &holding.ids);
             let held: BTreeSet<_> = held.filter(|unit| device_of(unit) == id).collect();
             units.push(row(&[id, resource], ids.len() as u64));
             used.push(row(&[id, resource], held.len() as u64));
         }
-        let usage = state.usage.get(&(device.vendor, device.index)).copied().unwrap_or_default();
-        busy.extend(usage.busy_percent.map(|percent| (vec![id.into()], f64::from(percent) / 100.0)));
+        let usage = state
+            .usage
+            .get(&(device.vendor, device.index))
+            .copied()
+            .unwrap_or_default();
+        busy.extend(
+            usage
+                .busy_percent
+                .map(|percent| (vec![id.into()], f64::from(percent) / 100.0)),
+        );
         memory.extend(usage.memory_bytes.map(|bytes| row(&[id], bytes)));
         total.push(row(&[id], device.memory_mib << 20));
         holders.extend(state.ledger.on(id).filter_map(|holding| {
             let holder = holding.holder.as_ref()?;
-            let labels = [id, &holding.resource, &holder.pod.namespace, &holder.pod.name, &holder.container];
+            let labels = [
+                id,
+                &holding.resource,
+                &holder.pod.namespace,
+                &holder.pod.name,
+                &holder.container,
+            ];
             Some(row(&labels, holding.units_on(id) as u64))
         }));
     }
@@ -58,9 +92,12 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
         None => row(&["imex", ""], *count),
     });
     let conditions = state.status(None, Timestamp::now()).conditions;
-    let conditions = conditions
-        .iter()
-        .map(|condition| row(&[&condition.type_, &condition.reason], (condition.status == "True").into()));
+    let conditions = conditions.iter().map(|condition| {
+        row(
+            &[&condition.type_, &condition.reason],
+            (condition.status == "True").into(),
+        )
+    });
     [
         (names::DEVICE_HEALTHY, healthy),
         (names::DEVICE_UNITS, units),
@@ -78,7 +115,11 @@ impl Collector for Devices {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         for (metric, rows) in series(&self.0.borrow()) {
             let counts = metric.kind == Kind::Counter;
-            let kind = if counts { MetricType::Counter } else { MetricType::Gauge };
+            let kind = if counts {
+                MetricType::Counter
+            } else {
+                MetricType::Gauge
+            };
             let mut family = encoder.encode_descriptor(metric.name, metric.help, None, kind)?;
             for (values, value) in rows {
                 let labels: Vec<_> = metric.labels.iter().copied().zip(values).collect();

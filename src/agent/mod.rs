@@ -88,7 +88,12 @@ impl Agent {
     }
 
     /// Adds the keeper's restarts of a daemon since it was `seen` last. Those before the first look are not this agent's to count.
-    fn count_restarts(&self, gpu: Option<&str>, seen: &mut Option<u32>, status: Option<&DaemonStatus>) {
+    fn count_restarts(
+        &self,
+        gpu: Option<&str>,
+        seen: &mut Option<u32>,
+        status: Option<&DaemonStatus>,
+    ) {
         let now = status.map_or(0, |status| status.restarts);
         self.add_restarts(gpu, now.saturating_sub(seen.replace(now).unwrap_or(now)));
     }
@@ -117,7 +122,11 @@ impl Agent {
     }
 }
 
-pub async fn run(options: Options, client: Client, shutdown: impl Future<Output = ()>) -> anyhow::Result<()> {
+pub async fn run(
+    options: Options,
+    client: Client,
+    shutdown: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
     let state_dir = &options.node.host.state_dir;
     anyhow::ensure!(
         state_dir.is_absolute(),
@@ -141,8 +150,13 @@ pub async fn run(options: Options, client: Client, shutdown: impl Future<Output 
     registry.register_collector(Box::new(metrics::Devices(agent.state.subscribe())));
     // A node with no device is ready too, or it would hold up a rolling update for ever.
     let states = agent.state.subscribe();
-    let ready =
-        move || if states.borrow().published { Ok(()) } else { Err("the NodeDevices is not published yet".into()) };
+    let ready = move || {
+        if states.borrow().published {
+            Ok(())
+        } else {
+            Err("the NodeDevices is not published yet".into())
+        }
+    };
     tokio::select! {
         result = telemetry::serve(agent.options.metrics_addr, registry, ready) => return result,
         ended = tasks.join_next() => bail!("a task ended: {ended:?}"),
@@ -161,12 +175,17 @@ fn start(agent: &Arc<Agent>, client: &Client, publisher: &Arc<Publisher>) -> Joi
     tasks.spawn(cdi::run(Arc::clone(agent)));
     tasks.spawn(sharing::run(Arc::clone(agent)));
     tasks.spawn(fabric::run(Arc::clone(agent)));
-    let jitter = Duration::from_millis(rand::random_range(0..=agent.options.start_jitter_ms).into());
+    let jitter =
+        Duration::from_millis(rand::random_range(0..=agent.options.start_jitter_ms).into());
     let (agent, client, publisher) = (Arc::clone(agent), client.clone(), Arc::clone(publisher));
     tasks.spawn(async move {
         tracing::info!("first API call in {jitter:?}");
         sleep(jitter).await;
-        tokio::join!(publisher.run(), pods::run(Arc::clone(&agent), client.clone()), audit::run(agent, client));
+        tokio::join!(
+            publisher.run(),
+            pods::run(Arc::clone(&agent), client.clone()),
+            audit::run(agent, client)
+        );
     });
     tasks
 }
@@ -180,8 +199,13 @@ async fn stop(agent: &Agent, client: &Client, publisher: &Publisher) {
     {
         tracing::info!("this node is leaving Oarlock");
         agent.leave();
-        if timeout(LEAVE_DEADLINE, agent.until(State::is_released)).await.is_err() {
-            tracing::error!("some GPUs could not be put back as they were; the state folder keeps their compute modes");
+        if timeout(LEAVE_DEADLINE, agent.until(State::is_released))
+            .await
+            .is_err()
+        {
+            tracing::error!(
+                "some GPUs could not be put back as they were; the state folder keeps their compute modes"
+            );
         }
     }
     _ = timeout(STOP_STEP, publisher.flushed()).await;

@@ -9,7 +9,7 @@ use super::state::{Mode, Readiness, State};
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
 use crate::api::workload::noted_gpus;
-use crate::model::sharing::{Limits, Split};
+use crate::model::sharing::{Limits, SharingConfig};
 
 /// How many containers of one node can be in its domain at once.
 const CHANNELS: u32 = 256;
@@ -40,11 +40,21 @@ pub enum Extent {
 }
 
 /// Each resource that a device can be had as, with its IDs, when it is whole or split like this.
-pub fn forms_of<'a>(device: &Device, split: Option<&'a Split>) -> Vec<(&'a str, Vec<String>)> {
-    let whole =
-        split.is_none_or(|split| split.on_demand).then(|| (device.vendor.whole_resource(), vec![device.id.clone()]));
-    let shares =
-        split.map(|split| (&*split.resource, (0..split.units).map(|unit| unit_id(&device.id, unit)).collect()));
+pub fn forms_of<'a>(
+    device: &Device,
+    split: Option<&'a SharingConfig>,
+) -> Vec<(&'a str, Vec<String>)> {
+    let whole = split
+        .is_none_or(|split| split.on_demand)
+        .then(|| (device.vendor.whole_resource(), vec![device.id.clone()]));
+    let shares = split.map(|split| {
+        (
+            &*split.resource,
+            (0..split.units)
+                .map(|unit| unit_id(&device.id, unit))
+                .collect(),
+        )
+    });
     shares.into_iter().chain(whole).collect()
 }
 
@@ -59,39 +69,75 @@ impl State {
 
     /// Whether an on-demand GPU is held in its other form.
     pub fn is_spoken_for(&self, gpu: &str, resource: &str) -> bool {
-        self.is_on_demand(gpu) && self.ledger.on(gpu).any(|holding| holding.resource != resource)
+        self.is_on_demand(gpu)
+            && self
+                .ledger
+                .on(gpu)
+                .any(|holding| holding.resource != resource)
     }
 
     /// The limits of the MPS daemon that the GPU should have now.
     pub fn due_daemon(&self, gpu: &str) -> Option<Limits> {
-        self.split(gpu).filter(|split| !split.on_demand || self.is_spoken_for(gpu, resource::GPU))?.daemon_limits()
+        self.split(gpu)
+            .filter(|split| !split.on_demand || self.is_spoken_for(gpu, resource::GPU))?
+            .daemon_limits()
     }
 
     pub fn off_offer(&self, device: &Device) -> Option<OffOffer> {
         let off = |extent, reason: &str, message: &str| {
-            Some(OffOffer { extent, reason: reason.into(), message: message.into() })
+            Some(OffOffer {
+                extent,
+                reason: reason.into(),
+                message: message.into(),
+            })
         };
         let id = &device.id;
         let listed = device.is_identified() && !device.mig && self.rival(device.vendor).is_none();
         if let Some(fault) = self.health.fault(id) {
-            return off(if listed { Extent::Down } else { Extent::Hidden }, &fault.reason, &fault.message);
+            return off(
+                if listed { Extent::Down } else { Extent::Hidden },
+                &fault.reason,
+                &fault.message,
+            );
         }
         if let Some(socket) = self.rival(device.vendor) {
-            return off(Extent::Hidden, "RivalPlugin", &format!("another device plugin serves it, at {socket}"));
+            return off(
+                Extent::Hidden,
+                "RivalPlugin",
+                &format!("another device plugin serves it, at {socket}"),
+            );
         }
         if device.mig {
-            return off(Extent::Hidden, "MigMode", "the GPU is in MIG mode, which Oarlock does not serve");
+            return off(
+                Extent::Hidden,
+                "MigMode",
+                "the GPU is in MIG mode, which Oarlock does not serve",
+            );
         }
         if !listed {
-            return off(Extent::Hidden, "Unidentified", "the device has not told its ID yet");
+            return off(
+                Extent::Hidden,
+                "Unidentified",
+                "the device has not told its ID yet",
+            );
         }
         let activity = self.activity.get(id).cloned().unwrap_or_default();
         if activity.changing || self.has_leftovers(id) {
-            return off(Extent::Withdrawn, "Changing", "its sharing is being changed");
+            return off(
+                Extent::Withdrawn,
+                "Changing",
+                "its sharing is being changed",
+            );
         }
         match self.cdi.get(id) {
             Some(Some(problem)) => return off(Extent::Down, "CdiUnresolved", problem),
-            None if self.injects_by_cdi => return off(Extent::Down, "CdiUnresolved", "its CDI name is being checked"),
+            None if self.injects_by_cdi => {
+                return off(
+                    Extent::Down,
+                    "CdiUnresolved",
+                    "its CDI name is being checked",
+                );
+            }
             _ => {}
         }
         match activity.daemon {
@@ -99,30 +145,57 @@ impl State {
             Readiness::Ready => {}
             // Pods on their way count on these IDs, and their containers wait for the daemon.
             Readiness::Starting if self.is_on_demand(id) => {}
-            Readiness::Starting => return off(Extent::Withdrawn, "MpsDown", "its MPS daemon is starting"),
+            Readiness::Starting => {
+                return off(Extent::Withdrawn, "MpsDown", "its MPS daemon is starting");
+            }
             Readiness::Failing(why) => return off(Extent::Withdrawn, "MpsDown", &why),
         }
         if self.mode != Mode::Serving {
-            return off(Extent::Withdrawn, "Released", "the node is giving its devices back");
+            return off(
+                Extent::Withdrawn,
+                "Released",
+                "the node is giving its devices back",
+            );
         }
-        if self.spec.as_ref().is_some_and(|spec| spec.cordoned.contains(id)) {
-            return off(Extent::Withdrawn, "Cordoned", "it is listed in oarlock.dev/cordoned-devices");
+        if self
+            .spec
+            .as_ref()
+            .is_some_and(|spec| spec.cordoned.contains(id))
+        {
+            return off(
+                Extent::Withdrawn,
+                "Cordoned",
+                "it is listed in oarlock.dev/cordoned-devices",
+            );
         }
         // After a failed change the GPU goes on serving as it was.
-        if self.pending_split(id).is_some_and(|wanted| activity.failure.is_none_or(|(failed, _)| failed != wanted)) {
-            return off(Extent::Withdrawn, "Draining", "its sharing changes once its pods have ended");
+        if self
+            .pending_split(id)
+            .is_some_and(|wanted| activity.failure.is_none_or(|(failed, _)| failed != wanted))
+        {
+            return off(
+                Extent::Withdrawn,
+                "Draining",
+                "its sharing changes once its pods have ended",
+            );
         }
         if !self.holders_fit(device, self.split(id)) {
-            return off(Extent::Withdrawn, "Draining", "pods hold it in another form, from an earlier plugin");
+            return off(
+                Extent::Withdrawn,
+                "Draining",
+                "pods hold it in another form, from an earlier plugin",
+            );
         }
         None
     }
 
     /// Whether all who hold the device hold IDs that it has when split like this.
-    pub fn holders_fit(&self, device: &Device, split: Option<&Split>) -> bool {
+    pub fn holders_fit(&self, device: &Device, split: Option<&SharingConfig>) -> bool {
         forms_of(device, split).into_iter().any(|(resource, ids)| {
             let known = |id: &String| device_of(id) != device.id || ids.contains(id);
-            self.ledger.on(&device.id).all(|holding| holding.resource == resource && holding.ids.iter().all(known))
+            self.ledger
+                .on(&device.id)
+                .all(|holding| holding.resource == resource && holding.ids.iter().all(known))
         })
     }
 
@@ -138,70 +211,104 @@ impl State {
 
     /// The resources that there is reason to register.
     pub fn resources(&self) -> BTreeSet<&str> {
-        let usable = self
-            .devices
-            .iter()
-            .filter(|device| device.is_identified() && !device.mig && self.rival(device.vendor).is_none());
-        let names = usable.flat_map(|device| {
-            [Some(device.vendor.whole_resource()), self.split(&device.id).map(|split| &*split.resource)]
+        let usable = self.devices.iter().filter(|device| {
+            device.is_identified() && !device.mig && self.rival(device.vendor).is_none()
         });
-        names.flatten().chain((node_clique(&self.devices) != Clique::Pending).then_some(resource::CHANNEL)).collect()
+        let names = usable.flat_map(|device| {
+            [
+                Some(device.vendor.whole_resource()),
+                self.split(&device.id).map(|split| &*split.resource),
+            ]
+        });
+        names
+            .flatten()
+            .chain((node_clique(&self.devices) != Clique::Pending).then_some(resource::CHANNEL))
+            .collect()
     }
 
     /// The sockets of another plugin for the devices behind this resource.
     pub fn rival_for(&self, name: &str) -> Option<&String> {
-        self.rival(if name == resource::GAUDI { Vendor::Intel } else { Vendor::Nvidia })
-            .filter(|_| name != resource::CHANNEL)
+        self.rival(if name == resource::GAUDI {
+            Vendor::Intel
+        } else {
+            Vendor::Nvidia
+        })
+        .filter(|_| name != resource::CHANNEL)
     }
 
     /// Whether that plugin serves this very resource, so that any list from here would overwrite its own.
     /// NVIDIA's names each socket after its resource.
     pub fn is_contested(&self, name: &str) -> bool {
         let socket = format!("-{}.sock", name.rsplit('/').next().unwrap_or(name));
-        self.rival_for(name)
-            .is_some_and(|sockets| [resource::GPU, resource::GAUDI].contains(&name) || sockets.contains(&socket))
+        self.rival_for(name).is_some_and(|sockets| {
+            [resource::GPU, resource::GAUDI].contains(&name) || sockets.contains(&socket)
+        })
     }
 
     /// Whole devices do without PreStartContainer, so that their containers can restart while the agent is down,
     /// unless an MPS daemon may have to go first.
     pub fn needs_pre_start(&self, name: &str) -> bool {
         ![resource::GPU, resource::GAUDI].contains(&name)
-            || self.gpus.values().filter_map(|gpu| gpu.split.as_ref()).any(|split| {
-                split.mps.is_some() && (split.resource == name || (split.on_demand && name == resource::GPU))
-            })
+            || self
+                .gpus
+                .values()
+                .filter_map(|gpu| gpu.split.as_ref())
+                .any(|split| {
+                    split.mps.is_some()
+                        && (split.resource == name || (split.on_demand && name == resource::GPU))
+                })
     }
 
     pub fn units(&self, name: &str) -> Vec<Unit> {
-        let holdings = self.ledger.holdings().iter().filter(|holding| holding.resource == name);
+        let holdings = self
+            .ledger
+            .holdings()
+            .iter()
+            .filter(|holding| holding.resource == name);
         let held: BTreeSet<&String> = holdings.flat_map(|holding| &holding.ids).collect();
         if name == resource::CHANNEL {
             let healthy = node_clique(&self.devices) != Clique::Pending;
             let ids = (0..CHANNELS)
                 .map(|channel| format!("channel-{channel}"))
                 .filter(|id| self.mode == Mode::Serving || held.contains(id));
-            return ids.map(|id| Unit { id, healthy, numa: None }).collect();
+            return ids
+                .map(|id| Unit {
+                    id,
+                    healthy,
+                    numa: None,
+                })
+                .collect();
         }
         let mut units = Vec::new();
         for device in &self.devices {
-            let Some((_, mut ids)) = self.forms(device).into_iter().find(|(resource, _)| *resource == name) else {
+            let Some((_, mut ids)) = self
+                .forms(device)
+                .into_iter()
+                .find(|(resource, _)| *resource == name)
+            else {
                 continue;
             };
-            let full = (self.free_clients(&device.id) == Some(0) || self.is_spoken_for(&device.id, name))
-                .then_some(Extent::Withdrawn);
+            let full = (self.free_clients(&device.id) == Some(0)
+                || self.is_spoken_for(&device.id, name))
+            .then_some(Extent::Withdrawn);
             // Pods that were planned on the GPU would be refused for good, and can wait for its daemon instead.
             let awaited = || {
-                self.pods
-                    .values()
-                    .any(|pod| pod.stage == Stage::Bound && noted_gpus(&pod.note).any(|gpu| gpu == device.id))
+                self.pods.values().any(|pod| {
+                    pod.stage == Stage::Bound && noted_gpus(&pod.note).any(|gpu| gpu == device.id)
+                })
             };
-            let off = self
-                .off_offer(device)
-                .filter(|off| !(off.reason == "MpsDown" && self.is_on_demand(&device.id) && awaited()));
+            let off = self.off_offer(device).filter(|off| {
+                !(off.reason == "MpsDown" && self.is_on_demand(&device.id) && awaited())
+            });
             let extent = off.map(|off| off.extent).or(full);
             match extent {
                 Some(Extent::Hidden) => continue,
                 Some(Extent::Withdrawn) => {
-                    ids = held.iter().filter(|id| device_of(id) == device.id).map(|&id| id.clone()).collect();
+                    ids = held
+                        .iter()
+                        .filter(|id| device_of(id) == device.id)
+                        .map(|&id| id.clone())
+                        .collect();
                 }
                 Some(Extent::Down) | None => {}
             }

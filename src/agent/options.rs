@@ -33,7 +33,11 @@ pub struct NodeOptions {
     #[arg(long, env = "OARLOCK_NVIDIA_CDI_KIND", default_value = "nvidia.com/gpu", value_parser = cdi_kind)]
     pub nvidia_cdi_kind: String,
     /// The host's hook that gives a container Gaudi's network ports, under CDI.
-    #[arg(long, env = "OARLOCK_GAUDI_HOOK", default_value = "/usr/bin/habana-container-hook")]
+    #[arg(
+        long,
+        env = "OARLOCK_GAUDI_HOOK",
+        default_value = "/usr/bin/habana-container-hook"
+    )]
     pub gaudi_hook: PathBuf,
 }
 
@@ -46,15 +50,29 @@ pub enum Injection {
 }
 
 fn cdi_kind(text: &str) -> Result<String, &'static str> {
-    let valid = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    let parts = text.split_once('/').filter(|(vendor, class)| valid(vendor) && valid(class));
-    parts.map(|_| text.into()).ok_or("it must be vendor/class, such as nvidia.com/gpu")
+    let valid = |part: &str| {
+        !part.is_empty()
+            && part
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    let parts = text
+        .split_once('/')
+        .filter(|(vendor, class)| valid(vendor) && valid(class));
+    parts
+        .map(|_| text.into())
+        .ok_or("it must be vendor/class, such as nvidia.com/gpu")
 }
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct HealthOptions {
     /// XIDs that say nothing about the GPU's health.
-    #[arg(long, env = "OARLOCK_IGNORED_XIDS", value_delimiter = ',', default_value = "13,31,43,45,63,68,92,94,109")]
+    #[arg(
+        long,
+        env = "OARLOCK_IGNORED_XIDS",
+        value_delimiter = ',',
+        default_value = "13,31,43,45,63,68,92,94,109"
+    )]
     pub ignored_xids: Vec<u64>,
     /// XIDs that keep a GPU out of service until a reboot or oarlock.dev/clear-faults.
     #[arg(

@@ -10,9 +10,9 @@ use kube::{Api, Client};
 use super::Agent;
 use crate::api::key::Key;
 
-use crate::api::workload::{self, GpuNote};
+use crate::api::workload::{self, DeviceAssignment};
 use crate::client::watch::{self, Change};
-use crate::model::demand::{Claim, Demand};
+use crate::model::requests::{DeviceRequest, PodRequests};
 
 pub type Pods = BTreeMap<Key, LocalPod>;
 
@@ -20,8 +20,8 @@ pub type Pods = BTreeMap<Key, LocalPod>;
 pub struct LocalPod {
     pub uid: String,
     pub stage: Stage,
-    pub claims: Vec<Claim>,
-    pub note: GpuNote,
+    pub claims: Vec<DeviceRequest>,
+    pub note: DeviceAssignment,
     /// Why its requests cannot be served.
     pub mistake: Option<String>,
     pub domain: Option<Key>,
@@ -39,7 +39,7 @@ pub enum Stage {
 
 impl LocalPod {
     fn of(pod: &Pod) -> Self {
-        let (demand, status) = (Demand::of(pod), pod.status.as_ref());
+        let (requests, status) = (PodRequests::of(pod), pod.status.as_ref());
         Self {
             uid: pod.metadata.uid.clone().unwrap_or_default(),
             stage: match status.and_then(|status| status.phase.as_deref()) {
@@ -48,10 +48,12 @@ impl LocalPod {
                 _ if status.is_some_and(|status| status.start_time.is_some()) => Stage::Admitted,
                 _ => Stage::Bound,
             },
-            note: demand.gpu_note(&pod.metadata),
-            domain: demand.wants_channel().then(|| workload::domain(&pod.metadata).key),
-            mistake: demand.mistake(),
-            claims: demand.claims,
+            note: requests.device_assignment(&pod.metadata),
+            domain: requests
+                .wants_channel()
+                .then(|| workload::domain(&pod.metadata).key),
+            mistake: requests.mistake(),
+            claims: requests.devices,
         }
     }
 }

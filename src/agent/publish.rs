@@ -17,7 +17,9 @@ use super::Agent;
 use super::state::Mode;
 use crate::api::condition::{READY, Reason};
 use crate::api::names::{annotation, finalizer};
-use crate::api::node_devices::{DeviceStatus, Health, NodeDevices, NodeDevicesSpec, NodeDevicesStatus};
+use crate::api::node_devices::{
+    DeviceStatus, Health, NodeDevices, NodeDevicesSpec, NodeDevicesStatus,
+};
 use crate::api::workload;
 use crate::client::events::{Notice, Subject};
 use crate::client::watch::{Change, changes};
@@ -52,17 +54,27 @@ pub async fn read_node(agent: &Agent, client: &Client) -> anyhow::Result<Node> {
     let node = call(Api::<Node>::all(client.clone()).get(name))
         .await
         .with_context(|| format!("cannot read the Node {name} (--node-name)"))?;
-    agent.set(|state| &mut state.address, workload::internal_address(&node));
+    agent.set(
+        |state| &mut state.address,
+        workload::internal_address(&node),
+    );
     Ok(node)
 }
 
 pub fn belongs(agent: &Agent, node: &Node) -> bool {
-    has_all(node.labels(), &workload::parse_pairs(&agent.options.leave_unless_labelled))
+    has_all(
+        node.labels(),
+        &workload::parse_pairs(&agent.options.leave_unless_labelled),
+    )
 }
 
 impl Publisher {
     pub fn new(agent: Arc<Agent>, client: Client) -> Self {
-        Self { agent, client, own: watch::Sender::default() }
+        Self {
+            agent,
+            client,
+            own: watch::Sender::default(),
+        }
     }
 
     pub async fn run(self: Arc<Self>) {
@@ -71,7 +83,10 @@ impl Publisher {
 
     async fn follow(&self) {
         let name = format!("metadata.name={}", self.agent.options.node_name);
-        let mut changes = std::pin::pin!(changes::<NodeDevices>(Api::all(self.client.clone()), Some(&name)));
+        let mut changes = std::pin::pin!(changes::<NodeDevices>(
+            Api::all(self.client.clone()),
+            Some(&name)
+        ));
         while let Some(change) = changes.next().await {
             match change {
                 Change::Apply(object) => {
@@ -86,35 +101,60 @@ impl Publisher {
 
     fn take_spec(&self, object: &NodeDevices) {
         // A new object's spec is empty until the operator fills it, and says nothing about the node's rules.
-        let filled = object.finalizers().iter().any(|name| name == finalizer::DEVICES)
+        let filled = object
+            .finalizers()
+            .iter()
+            .any(|name| name == finalizer::DEVICES)
             || object.spec != NodeDevicesSpec::default();
         let mut spec = object.spec.clone();
         if let Some(fabric) = &mut spec.fabric {
-            fabric.hold &= object.annotations().get(annotation::DOMAIN_STARTED) != Some(&fabric.domain_uid);
+            fabric.hold &=
+                object.annotations().get(annotation::DOMAIN_STARTED) != Some(&fabric.domain_uid);
         }
         let told_to_leave = object.annotations().contains_key(annotation::LEAVE);
         if told_to_leave {
-            self.agent.update(|state| _ = state.spec.get_or_insert_default());
+            self.agent
+                .update(|state| _ = state.spec.get_or_insert_default());
             self.agent.leave();
         }
         self.agent.update(|state| {
             if state.mode == Mode::Leaving && (told_to_leave || state.stopping) {
                 return;
             }
-            state.mode = if object.metadata.deletion_timestamp.is_some() { Mode::Releasing } else { Mode::Serving };
+            state.mode = if object.metadata.deletion_timestamp.is_some() {
+                Mode::Releasing
+            } else {
+                Mode::Serving
+            };
             if filled {
                 state.spec = Some(spec.clone());
             }
-            state.generation = object.metadata.generation.filter(|_| state.spec.as_ref() == Some(&spec));
+            state.generation = object
+                .metadata
+                .generation
+                .filter(|_| state.spec.as_ref() == Some(&spec));
         });
         self.agent.save_or_warn();
     }
 
     async fn join_without_operator(&self) {
-        _ = self.own.subscribe().wait_for(|own| matches!(own, Own::Present(_))).await;
-        if timeout(OPERATOR_PATIENCE, self.agent.until(|state| state.spec.is_some())).await.is_err() {
-            tracing::warn!("the operator has not given this node its rules; offering every device whole");
-            self.agent.update(|state| state.spec = Some(NodeDevicesSpec::default()));
+        _ = self
+            .own
+            .subscribe()
+            .wait_for(|own| matches!(own, Own::Present(_)))
+            .await;
+        if timeout(
+            OPERATOR_PATIENCE,
+            self.agent.until(|state| state.spec.is_some()),
+        )
+        .await
+        .is_err()
+        {
+            tracing::warn!(
+                "the operator has not given this node its rules; offering every device whole"
+            );
+            self.agent
+                .update(|state| state.spec = Some(NodeDevicesSpec::default()));
         }
     }
 
@@ -142,14 +182,26 @@ impl Publisher {
                 _ = own.changed() => {}
             }
             sleep(COALESCE).await;
-            _ = timeout(JOIN_PATIENCE, self.agent.until(|state| !state.is_joining() || state.stopping)).await;
+            _ = timeout(
+                JOIN_PATIENCE,
+                self.agent
+                    .until(|state| !state.is_joining() || state.stopping),
+            )
+            .await;
         }
     }
 
     /// The object with the status that it should have, if that differs.
     fn outdated(&self) -> Option<(NodeDevices, Option<NodeDevicesStatus>)> {
-        let Own::Present(mut object) = self.own.borrow().clone() else { return None };
-        let status = Some(self.agent.state.borrow().status(object.status.as_ref(), Timestamp::now()));
+        let Own::Present(mut object) = self.own.borrow().clone() else {
+            return None;
+        };
+        let status = Some(
+            self.agent
+                .state
+                .borrow()
+                .status(object.status.as_ref(), Timestamp::now()),
+        );
         let previous = std::mem::replace(&mut object.status, status);
         (object.status != previous).then_some((*object, previous))
     }
@@ -169,11 +221,22 @@ impl Publisher {
             let own_node = read_node(&self.agent, &self.client).await?;
             *node = Some(Subject::of(&own_node));
             if missing {
-                anyhow::ensure!(self.agent.state.borrow().mode != Mode::Leaving, "this node has left Oarlock");
-                anyhow::ensure!(belongs(&self.agent, &own_node), "the Node is no longer labelled for an agent");
+                anyhow::ensure!(
+                    self.agent.state.borrow().mode != Mode::Leaving,
+                    "this node has left Oarlock"
+                );
+                anyhow::ensure!(
+                    belongs(&self.agent, &own_node),
+                    "the Node is no longer labelled for an agent"
+                );
                 let mut object = NodeDevices::new(name, NodeDevicesSpec::default());
-                object.owner_references_mut().extend(own_node.owner_ref(&()));
-                return call(api.create(&params, &object)).await.map(drop).context("cannot create the NodeDevices");
+                object
+                    .owner_references_mut()
+                    .extend(own_node.owner_ref(&()));
+                return call(api.create(&params, &object))
+                    .await
+                    .map(drop)
+                    .context("cannot create the NodeDevices");
             }
         }
         if let Some((object, previous)) = self.outdated() {
@@ -209,20 +272,42 @@ impl Publisher {
 
 /// An Event on the Node for each device whose health changed, and for each new trouble with its rules or its ledger.
 fn notices(before: &NodeDevicesStatus, after: &NodeDevicesStatus, node: &Subject) -> Vec<Notice> {
-    let fault = |device: &DeviceStatus| device.reason.clone().filter(|_| device.health == Health::Unhealthy);
+    let fault = |device: &DeviceStatus| {
+        device
+            .reason
+            .clone()
+            .filter(|_| device.health == Health::Unhealthy)
+    };
     let health = after.devices.iter().filter_map(|device| {
-        let old = before.devices.iter().find(|old| old.id == device.id).and_then(fault);
-        let (which, why) =
-            (format!("{} (index {})", device.id, device.index), device.message.as_deref().unwrap_or_default());
+        let old = before
+            .devices
+            .iter()
+            .find(|old| old.id == device.id)
+            .and_then(fault);
+        let (which, why) = (
+            format!("{} (index {})", device.id, device.index),
+            device.message.as_deref().unwrap_or_default(),
+        );
         match fault(device) {
             new if new == old => None,
-            Some(reason) => Some(node.clone().warning("DeviceUnhealthy", &format!("{which}: {reason}: {why}"))),
-            None => Some(node.clone().normal("DeviceHealthy", &format!("{which}: back in service"))),
+            Some(reason) => Some(
+                node.clone()
+                    .warning("DeviceUnhealthy", &format!("{which}: {reason}: {why}")),
+            ),
+            None => Some(
+                node.clone()
+                    .normal("DeviceHealthy", &format!("{which}: back in service")),
+            ),
         }
     });
     let troubles = after.conditions.iter().filter(|new| {
         let known = before.conditions.iter().any(|old| old.reason == new.reason);
-        new.status == "False" && new.type_ != READY && new.reason != Reason::Draining.name() && !known
+        new.status == "False"
+            && new.type_ != READY
+            && new.reason != Reason::Draining.name()
+            && !known
     });
-    health.chain(troubles.map(|trouble| node.clone().warning(&trouble.reason, &trouble.message))).collect()
+    health
+        .chain(troubles.map(|trouble| node.clone().warning(&trouble.reason, &trouble.message)))
+        .collect()
 }

@@ -15,19 +15,31 @@ use crate::keeper::protocol;
 pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
     let state_dir = &options.host.state_dir;
     let keeper = std::os::unix::net::UnixStream::connect(protocol::socket(state_dir));
-    ensure!(keeper.is_err(), "this node's keeper is still running, with its daemons: stop it first");
+    ensure!(
+        keeper.is_err(),
+        "this node's keeper is still running, with its daemons: stop it first"
+    );
     let store = Store::new(state_dir);
-    let mut gpus: BTreeMap<String, GpuRecord> = store.read("gpus.json").context("cannot read the agent's gpus.json")?;
+    let mut gpus: BTreeMap<String, GpuRecord> = store
+        .read("gpus.json")
+        .context("cannot read the agent's gpus.json")?;
     let driver = devices::load(Vendor::Nvidia, options)
         .and_then(|driver| driver.ok_or("NVIDIA's driver is not installed".into()));
     let release = |gpu: &str, record: &GpuRecord| {
         if let Some(mode) = record.original_mode {
-            driver.as_ref().map_err(|why| anyhow!("{why}"))?.compute_mode(gpu, Some(mode))?;
+            driver
+                .as_ref()
+                .map_err(|why| anyhow!("{why}"))?
+                .compute_mode(gpu, Some(mode))?;
             tracing::info!("{gpu}: its compute mode is {mode:?} again");
         }
         Folders::of(state_dir, gpu).remove()
     };
-    gpus.retain(|gpu, record| release(gpu, record).inspect_err(|error| tracing::error!("{gpu}: {error:#}")).is_err());
+    gpus.retain(|gpu, record| {
+        release(gpu, record)
+            .inspect_err(|error| tracing::error!("{gpu}: {error:#}"))
+            .is_err()
+    });
     super::fabric::Files::new(state_dir).remove();
     store.save("gpus.json", &gpus)?;
     store.save("fabric.json", &None::<FabricSpec>)?;

@@ -13,10 +13,13 @@ use super::pods::Pods;
 use super::store::Store;
 use crate::api::condition::Cause;
 use crate::api::node_devices::{FabricSpec, NodeDevicesSpec, Vendor};
-use crate::model::sharing::{self, Outcome, Split};
+use crate::model::sharing::{self, Outcome, SharingConfig};
 
 #[derive(Default)]
-#[allow(clippy::struct_excessive_bools, reason = "each says that a different source has answered")]
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "each says that a different source has answered"
+)]
 pub struct State {
     // Stored
     /// Absent until the node has joined for the first time.
@@ -90,7 +93,7 @@ pub enum Link {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct GpuRecord {
-    pub split: Option<Split>,
+    pub split: Option<SharingConfig>,
     /// Set before the first step towards MPS, and cleared after the last step away from it.
     pub touched: bool,
     pub original_mode: Option<ComputeMode>,
@@ -101,7 +104,7 @@ pub struct GpuActivity {
     pub changing: bool,
     pub daemon: Readiness,
     /// The last change that failed, and why.
-    pub failure: Option<(Option<Split>, String)>,
+    pub failure: Option<(Option<SharingConfig>, String)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -113,7 +116,10 @@ pub enum Readiness {
 }
 
 pub fn boot_id(options: &NodeOptions) -> String {
-    std::fs::read_to_string(options.proc_root.join("sys/kernel/random/boot_id")).unwrap_or_default().trim().into()
+    std::fs::read_to_string(options.proc_root.join("sys/kernel/random/boot_id"))
+        .unwrap_or_default()
+        .trim()
+        .into()
 }
 
 impl State {
@@ -136,7 +142,10 @@ impl State {
     pub fn save(&self, store: &Store) -> anyhow::Result<()> {
         let results = [
             // A node that has left must join afresh, and not under rules that may be long out of date.
-            store.save("spec.json", &self.spec.as_ref().filter(|_| self.mode != Mode::Leaving)),
+            store.save(
+                "spec.json",
+                &self.spec.as_ref().filter(|_| self.mode != Mode::Leaving),
+            ),
             store.save("health.json", &self.health),
             store.save("ledger.json", &self.ledger),
             store.save("gpus.json", &self.gpus),
@@ -149,7 +158,7 @@ impl State {
         self.devices.iter().find(|device| device.id == id)
     }
 
-    pub fn split(&self, gpu: &str) -> Option<&Split> {
+    pub fn split(&self, gpu: &str) -> Option<&SharingConfig> {
         self.gpus.get(gpu)?.split.as_ref()
     }
 
@@ -159,26 +168,42 @@ impl State {
 
     /// How the rules would divide each GPU that can be shared, or why they do not suit this node.
     pub fn wanted_splits(&self) -> Result<BTreeMap<&str, Outcome>, String> {
-        let rules =
-            self.spec.as_ref().filter(|_| self.mode == Mode::Serving).map(|spec| &spec.sharing[..]).unwrap_or_default();
-        let present: Vec<u32> =
-            self.devices.iter().filter(|device| device.vendor == Vendor::Nvidia).map(|gpu| gpu.index).collect();
-        let shareable = self.devices.iter().filter(|device| device.is_shareable()).map(|gpu| sharing::Gpu {
-            id: &gpu.id,
-            index: gpu.index,
-            product: &gpu.product,
-            memory_mib: gpu.memory_mib,
-            compute_major: gpu.compute_capability.map_or(0, |(major, _)| major),
-        });
+        let rules = self
+            .spec
+            .as_ref()
+            .filter(|_| self.mode == Mode::Serving)
+            .map(|spec| &spec.sharing[..])
+            .unwrap_or_default();
+        let present: Vec<u32> = self
+            .devices
+            .iter()
+            .filter(|device| device.vendor == Vendor::Nvidia)
+            .map(|gpu| gpu.index)
+            .collect();
+        let shareable = self
+            .devices
+            .iter()
+            .filter(|device| device.is_shareable())
+            .map(|gpu| sharing::Gpu {
+                id: &gpu.id,
+                index: gpu.index,
+                product: &gpu.product,
+                memory_mib: gpu.memory_mib,
+                compute_major: gpu.compute_capability.map_or(0, |(major, _)| major),
+            });
         let gpus: Vec<_> = shareable.collect();
         // A policy with no selector also covers nodes that have no GPU.
-        let outcomes = if present.is_empty() { Vec::new() } else { sharing::resolve(rules, &gpus, &present)? };
+        let outcomes = if present.is_empty() {
+            Vec::new()
+        } else {
+            sharing::resolve(rules, &gpus, &present)?
+        };
         Ok(gpus.iter().map(|gpu| gpu.id).zip(outcomes).collect())
     }
 
     /// The split that a GPU should change to. A bad rule leaves it as it is.
     #[allow(clippy::option_option, reason = "no change, or a change to no split")]
-    pub fn pending_split(&self, gpu: &str) -> Option<Option<Split>> {
+    pub fn pending_split(&self, gpu: &str) -> Option<Option<SharingConfig>> {
         let wanted = match self.device(gpu)? {
             device if device.mig => None,
             _ => self.wanted_splits().ok()?.remove(gpu)?.ok()?,
@@ -188,16 +213,30 @@ impl State {
 
     /// A GPU that a crash or a failed step left with part of MPS.
     pub fn has_leftovers(&self, gpu: &str) -> bool {
-        self.gpus
-            .get(gpu)
-            .is_some_and(|record| record.touched && record.split.as_ref().is_none_or(|split| split.mps.is_none()))
+        self.gpus.get(gpu).is_some_and(|record| {
+            record.touched
+                && record
+                    .split
+                    .as_ref()
+                    .is_none_or(|split| split.mps.is_none())
+        })
     }
 
     /// Devices that this node had, or that a pod holds, and that the driver no longer shows.
     pub fn vanished(&self) -> BTreeSet<&str> {
+        let held = self
+            .ledger
+            .holdings()
+            .iter()
+            .filter(|holding| holding.resource != crate::api::names::resource::CHANNEL);
         let held =
-            self.ledger.holdings().iter().filter(|holding| holding.resource != crate::api::names::resource::CHANNEL);
-        let held = held.flat_map(|holding| holding.ids.iter().map(|id| super::ledger::device_of(id)));
-        self.health.known.iter().map(String::as_str).chain(held).filter(|id| self.device(id).is_none()).collect()
+            held.flat_map(|holding| holding.ids.iter().map(|id| super::ledger::device_of(id)));
+        self.health
+            .known
+            .iter()
+            .map(String::as_str)
+            .chain(held)
+            .filter(|id| self.device(id).is_none())
+            .collect()
     }
 }

@@ -6,24 +6,48 @@ use super::devices::Device;
 
 use super::state::{Link, Mode, Readiness, State};
 use crate::api::condition::{CONFIGURED, CONSISTENT, Cause, Conditions, READY, Reason};
-use crate::api::node_devices::{Allocation, DeviceStatus, FabricStatus, Health, NodeDevicesStatus, Offer, Vendor};
-use crate::model::sharing::Split;
+use crate::api::node_devices::{
+    Allocation, DeviceStatus, FabricStatus, Health, NodeDevicesStatus, Offer, Vendor,
+};
+use crate::model::sharing::SharingConfig;
 use crate::model::{count, list_of};
 
 impl State {
-    pub fn status(&self, previous: Option<&NodeDevicesStatus>, now: Timestamp) -> NodeDevicesStatus {
-        let devices: Vec<_> = self.devices.iter().map(|device| self.device_status(device)).collect();
-        let healthy = devices.iter().filter(|device| device.health == Health::Healthy).count();
+    pub fn status(
+        &self,
+        previous: Option<&NodeDevicesStatus>,
+        now: Timestamp,
+    ) -> NodeDevicesStatus {
+        let devices: Vec<_> = self
+            .devices
+            .iter()
+            .map(|device| self.device_status(device))
+            .collect();
+        let healthy = devices
+            .iter()
+            .filter(|device| device.health == Health::Healthy)
+            .count();
         // A resource that has lost its last device is still served, as an empty list.
         let mut resources = self.resources();
-        resources.extend(self.links.keys().map(String::as_str).filter(|name| !self.is_contested(name)));
+        resources.extend(
+            self.links
+                .keys()
+                .map(String::as_str)
+                .filter(|name| !self.is_contested(name)),
+        );
         let conditions = Conditions {
-            previous: previous.map(|status| &status.conditions[..]).unwrap_or_default(),
+            previous: previous
+                .map(|status| &status.conditions[..])
+                .unwrap_or_default(),
             generation: self.generation,
             now,
         };
         let condition = |kind, problem: Option<Cause>, reason: Reason, message: &str| {
-            conditions.make(kind, problem.is_none(), problem.unwrap_or_else(|| reason.because(message)))
+            conditions.make(
+                kind,
+                problem.is_none(),
+                problem.unwrap_or_else(|| reason.because(message)),
+            )
         };
         NodeDevicesStatus {
             observed_generation: self.generation,
@@ -34,8 +58,18 @@ impl State {
             fabric: self.fabric_status(previous.and_then(|status| status.fabric.as_ref())),
             audited: self.audited.clone().or_else(|| previous?.audited.clone()),
             conditions: vec![
-                condition(READY, self.why_not_ready(), Reason::Serving, "the kubelet is served"),
-                condition(CONFIGURED, self.why_not_configured(), Reason::Applied, "the sharing rules are in force"),
+                condition(
+                    READY,
+                    self.why_not_ready(),
+                    Reason::Serving,
+                    "the kubelet is served",
+                ),
+                condition(
+                    CONFIGURED,
+                    self.why_not_configured(),
+                    Reason::Applied,
+                    "the sharing rules are in force",
+                ),
                 condition(
                     CONSISTENT,
                     self.why_not_consistent(),
@@ -48,23 +82,38 @@ impl State {
 
     fn device_status(&self, device: &Device) -> DeviceStatus {
         let (split, off) = (self.split(&device.id), self.off_offer(device));
-        let offers = self.forms(device).into_iter().filter(|_| off.is_none()).map(|(resource, ids)| {
-            let split = split.filter(|split| split.resource == resource);
-            Offer {
-                resource: resource.into(),
-                units: count(ids.len()),
-                max_per_container: split.map(|split| split.max_per_container),
-                max_containers: split
-                    .and_then(|split| Some(split.mps.as_ref()?.max_clients))
-                    .filter(|cap| (*cap as usize) < ids.len()),
-            }
-        });
+        let offers = self
+            .forms(device)
+            .into_iter()
+            .filter(|_| off.is_none())
+            .map(|(resource, ids)| {
+                let split = split.filter(|split| split.resource == resource);
+                Offer {
+                    resource: resource.into(),
+                    units: count(ids.len()),
+                    max_per_container: split.map(|split| split.max_per_container),
+                    max_containers: split
+                        .and_then(|split| Some(split.mps.as_ref()?.max_clients))
+                        .filter(|cap| (*cap as usize) < ids.len()),
+                }
+            });
         let (mut dormant, offers): (Vec<_>, Vec<_>) =
             offers.partition(|offer| self.is_spoken_for(&device.id, &offer.resource));
         let allocations = self.ledger.on(&device.id).map(|holding| Allocation {
-            pod: holding.holder.as_ref().map(|holder| holder.pod.to_string()).unwrap_or_default(),
-            pod_uid: holding.holder.as_ref().and_then(|holder| holder.uid.clone()),
-            container: holding.holder.as_ref().map(|holder| holder.container.clone()).unwrap_or_default(),
+            pod: holding
+                .holder
+                .as_ref()
+                .map(|holder| holder.pod.to_string())
+                .unwrap_or_default(),
+            pod_uid: holding
+                .holder
+                .as_ref()
+                .and_then(|holder| holder.uid.clone()),
+            container: holding
+                .holder
+                .as_ref()
+                .map(|holder| holder.container.clone())
+                .unwrap_or_default(),
             resource: holding.resource.clone(),
             units: count(holding.units_on(&device.id)),
         });
@@ -77,9 +126,15 @@ impl State {
             product: device.product.clone(),
             memory_mib: device.memory_mib,
             numa_node: device.position.numa,
-            compute_capability: device.compute_capability.map(|(major, minor)| format!("{major}.{minor}")),
-            health: if self.health.fault(&device.id).is_some() { Health::Unhealthy } else { Health::Healthy },
-            strategy: split.map(Split::strategy).unwrap_or_default(),
+            compute_capability: device
+                .compute_capability
+                .map(|(major, minor)| format!("{major}.{minor}")),
+            health: if self.health.fault(&device.id).is_some() {
+                Health::Unhealthy
+            } else {
+                Health::Healthy
+            },
+            strategy: split.map(SharingConfig::strategy).unwrap_or_default(),
             on_demand: self.is_on_demand(&device.id),
             offers,
             dormant_offer: dormant.pop(),
@@ -91,15 +146,23 @@ impl State {
 
     fn fabric_status(&self, previous: Option<&FabricStatus>) -> Option<FabricStatus> {
         // A member must not change cliques, and so its index, because its driver is not up yet.
-        let clique_id = self.own_clique().or_else(|| Some(previous?.clique_id.clone()))?;
+        let clique_id = self
+            .own_clique()
+            .or_else(|| Some(previous?.clique_id.clone()))?;
         let imex = self.fabric.as_ref().map(|_| &self.imex);
         // The operator hears of a new address first.
-        let own = self.fabric.as_ref().and_then(|fabric| fabric.peers.iter().find(|peer| peer.index == fabric.index));
+        let own = self
+            .fabric
+            .as_ref()
+            .and_then(|fabric| fabric.peers.iter().find(|peer| peer.index == fabric.index));
         Some(FabricStatus {
             ip_address: own.map(|own| own.ip_address).or(self.address),
             domain_uid: self.fabric.as_ref().map(|fabric| fabric.domain_uid.clone()),
             ready: imex == Some(&Readiness::Ready)
-                && self.fabric.as_ref().is_some_and(|fabric| fabric.clique_id == clique_id),
+                && self
+                    .fabric
+                    .as_ref()
+                    .is_some_and(|fabric| fabric.clique_id == clique_id),
             message: match imex {
                 Some(Readiness::Failing(why)) => Some(why.clone()),
                 Some(_) => None,
@@ -115,24 +178,39 @@ impl State {
     pub fn is_released(&self) -> bool {
         let done = |(gpu, record): (&String, &super::state::GpuRecord)| {
             let in_use = self.ledger.is_held(gpu);
-            self.device(gpu).is_none() || (in_use && (self.mode == Mode::Releasing || record.original_mode.is_none()))
+            self.device(gpu).is_none()
+                || (in_use && (self.mode == Mode::Releasing || record.original_mode.is_none()))
         };
-        self.mode != Mode::Serving && self.gpus.iter().all(done) && (self.fabric.is_none() || self.fabric_in_use())
+        self.mode != Mode::Serving
+            && self.gpus.iter().all(done)
+            && (self.fabric.is_none() || self.fabric_in_use())
     }
 
     fn why_not_ready(&self) -> Option<Cause> {
         if self.is_released() && self.mode == Mode::Leaving {
-            return Some(Reason::Left.because("every compute mode is restored, and the daemons end with the keeper"));
+            return Some(
+                Reason::Left
+                    .because("every compute mode is restored, and the daemons end with the keeper"),
+            );
         }
         if self.is_released() {
-            return Some(Reason::Released.because("idle daemons are stopped and their compute modes restored"));
+            return Some(
+                Reason::Released
+                    .because("idle daemons are stopped and their compute modes restored"),
+            );
         }
         if self.mode != Mode::Serving || self.stopping {
             return Some(Reason::AgentStopping.because("the agent is stopping"));
         }
         let resources = self.resources();
-        if resources.iter().all(|name| *name == crate::api::names::resource::CHANNEL) {
-            let mut rivals = self.devices.iter().filter_map(|device| self.rival(device.vendor));
+        if resources
+            .iter()
+            .all(|name| *name == crate::api::names::resource::CHANNEL)
+        {
+            let mut rivals = self
+                .devices
+                .iter()
+                .filter_map(|device| self.rival(device.vendor));
             if let Some(socket) = rivals.next() {
                 return Some(Reason::RivalPlugin.because(format!(
                     "another device plugin serves this node, at {socket}; Oarlock takes over once it has gone"
@@ -140,30 +218,38 @@ impl State {
             }
         }
         if resources.is_empty() {
-            let problem = self
-                .driver_problems
-                .values()
-                .next()
-                .map_or("no NVIDIA or Gaudi device can be offered yet", String::as_str);
+            let problem = self.driver_problems.values().next().map_or(
+                "no NVIDIA or Gaudi device can be offered yet",
+                String::as_str,
+            );
             return Some(Reason::NoDevices.because(problem));
         }
-        resources.into_iter().find_map(|name| match self.links.get(name) {
-            Some(Link::Serving) => None,
-            Some(Link::Down(why)) => Some(Reason::NotRegistered.because(format!("{name}: {why}"))),
-            _ => Some(Reason::Starting.because("registering with the kubelet")),
-        })
+        resources
+            .into_iter()
+            .find_map(|name| match self.links.get(name) {
+                Some(Link::Serving) => None,
+                Some(Link::Down(why)) => {
+                    Some(Reason::NotRegistered.because(format!("{name}: {why}")))
+                }
+                _ => Some(Reason::Starting.because("registering with the kubelet")),
+            })
     }
 
     fn why_not_configured(&self) -> Option<Cause> {
-        let invalid = self.wanted_splits().map_or_else(Some, |outcomes| outcomes.into_values().find_map(Result::err));
+        let invalid = self.wanted_splits().map_or_else(Some, |outcomes| {
+            outcomes.into_values().find_map(Result::err)
+        });
         if let Some(why) = invalid {
             return Some(Reason::InvalidRule.because(why));
         }
-        let unsettled = |gpu: &&Device| self.pending_split(&gpu.id).is_some() || self.has_leftovers(&gpu.id);
+        let unsettled =
+            |gpu: &&Device| self.pending_split(&gpu.id).is_some() || self.has_leftovers(&gpu.id);
         let pending: Vec<&Device> = self.devices.iter().filter(unsettled).collect();
         let failure = pending.iter().find_map(|gpu| {
             let (failed, why) = self.activity.get(&gpu.id)?.failure.as_ref()?;
-            let current = self.pending_split(&gpu.id).is_none_or(|wanted| wanted == *failed);
+            let current = self
+                .pending_split(&gpu.id)
+                .is_none_or(|wanted| wanted == *failed);
             current.then(|| Reason::ApplyFailed.because(format!("GPU {}: {why}", gpu.index)))
         });
         let obstacle = match () {
@@ -173,7 +259,8 @@ impl State {
         };
         let indices = list_of(pending.iter().map(|gpu| gpu.index));
         failure.or_else(|| {
-            (!pending.is_empty()).then(|| Reason::Draining.because(format!("GPUs {indices} change once {obstacle}")))
+            (!pending.is_empty())
+                .then(|| Reason::Draining.because(format!("GPUs {indices} change once {obstacle}")))
         })
     }
 
@@ -189,13 +276,26 @@ impl State {
             ),
             (
                 Reason::UnknownHolder,
-                self.unknown_holders.iter().map(|held| format!("{held}, and is not in the API")).collect(),
+                self.unknown_holders
+                    .iter()
+                    .map(|held| format!("{held}, and is not in the API"))
+                    .collect(),
             ),
             (Reason::StateLost, self.losses.clone()),
         ];
-        let found = findings.into_iter().filter(|(_, items): &(_, Vec<String>)| !items.is_empty());
-        let mut causes = found.map(|(reason, items)| reason.because(list_of(items))).chain(self.audit_finding.clone());
+        let found = findings
+            .into_iter()
+            .filter(|(_, items): &(_, Vec<String>)| !items.is_empty());
+        let mut causes = found
+            .map(|(reason, items)| reason.because(list_of(items)))
+            .chain(self.audit_finding.clone());
         let first = causes.next()?;
-        Some(first.reason.because(causes.fold(first.message, |all, next| format!("{all}; {}", next.message))))
+        Some(
+            first
+                .reason
+                .because(causes.fold(first.message, |all, next| {
+                    format!("{all}; {}", next.message)
+                })),
+        )
     }
 }

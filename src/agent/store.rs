@@ -26,15 +26,22 @@ pub struct Store {
 
 impl Store {
     pub fn new(state_dir: &Path) -> Self {
-        Self { folder: state_dir.join("agent"), written: Mutex::default() }
+        Self {
+            folder: state_dir.join("agent"),
+            written: Mutex::default(),
+        }
     }
 
     pub fn read<T: DeserializeOwned + Default>(&self, name: &str) -> anyhow::Result<T> {
         match std::fs::read(self.folder.join(name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(T::default()),
             bytes => {
-                let Envelope { version, data } = serde_json::from_slice::<Envelope<serde_json::Value>>(&bytes?)?;
-                ensure!(version == VERSION, "it has version {version}, and this agent reads {VERSION}");
+                let Envelope { version, data } =
+                    serde_json::from_slice::<Envelope<serde_json::Value>>(&bytes?)?;
+                ensure!(
+                    version == VERSION,
+                    "it has version {version}, and this agent reads {VERSION}"
+                );
                 Ok(serde_json::from_value(data)?)
             }
         }
@@ -45,8 +52,13 @@ impl Store {
         self.read(name).unwrap_or_else(|error| {
             let path = self.folder.join(name);
             let aside = path.with_extension("unreadable");
-            let kept = std::fs::rename(&path, &aside).map(|()| format!("; it is kept as {}", aside.display()));
-            let loss = format!("cannot read {}: {error}{}", path.display(), kept.unwrap_or_default());
+            let kept = std::fs::rename(&path, &aside)
+                .map(|()| format!("; it is kept as {}", aside.display()));
+            let loss = format!(
+                "cannot read {}: {error}{}",
+                path.display(),
+                kept.unwrap_or_default()
+            );
             tracing::error!("{loss}");
             losses.push(loss);
             T::default()
@@ -55,7 +67,10 @@ impl Store {
 
     /// Writes only a change.
     pub fn save(&self, name: &'static str, data: &impl Serialize) -> anyhow::Result<()> {
-        let bytes = serde_json::to_vec(&Envelope { version: VERSION, data })?;
+        let bytes = serde_json::to_vec(&Envelope {
+            version: VERSION,
+            data,
+        })?;
         let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
         if written.get(name) != Some(&bytes) {
             write_atomically(&self.folder.join(name), &bytes)?;
@@ -69,8 +84,13 @@ impl Store {
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
     let write = || {
         let folder = path.parent().unwrap_or(path);
-        DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o644)).tempfile_in(folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(folder)?;
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o644))
+            .tempfile_in(folder)?;
         file.write_all(bytes)?;
         file.as_file().sync_all()?;
         file.persist(path)?;
@@ -88,12 +108,21 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (store, mut losses) = (Store::new(dir.path()), Vec::new());
         store.save("a.json", &vec![1]).unwrap();
-        assert_eq!((store.load::<Vec<u8>>("a.json", &mut losses), losses.len()), (vec![1], 0));
-        for (damage, cause) in [("{\"version\":1,\"da", "EOF"), ("{\"version\":2,\"data\":[1]}", "version 2")] {
+        assert_eq!(
+            (store.load::<Vec<u8>>("a.json", &mut losses), losses.len()),
+            (vec![1], 0)
+        );
+        for (damage, cause) in [
+            ("{\"version\":1,\"da", "EOF"),
+            ("{\"version\":2,\"data\":[1]}", "version 2"),
+        ] {
             std::fs::write(dir.path().join("agent/a.json"), damage).unwrap();
             assert!(store.load::<Vec<u8>>("a.json", &mut losses).is_empty());
             assert!(losses.pop().unwrap().contains(cause));
-            assert_eq!(std::fs::read_to_string(dir.path().join("agent/a.unreadable")).unwrap(), damage);
+            assert_eq!(
+                std::fs::read_to_string(dir.path().join("agent/a.unreadable")).unwrap(),
+                damage
+            );
         }
     }
 }

@@ -27,8 +27,10 @@ fn releases() -> Vec<PathBuf> {
 }
 
 fn values(path: &Path) -> Vec<Value> {
-    let all: Vec<_> =
-        serde_json::Deserializer::from_slice(&std::fs::read(path).unwrap()).into_iter().map(Result::unwrap).collect();
+    let all: Vec<_> = serde_json::Deserializer::from_slice(&std::fs::read(path).unwrap())
+        .into_iter()
+        .map(Result::unwrap)
+        .collect();
     assert!(!all.is_empty(), "{}", path.display());
     all
 }
@@ -37,9 +39,14 @@ fn values(path: &Path) -> Vec<Value> {
 fn assert_kept(old: &Value, new: &Value, at: &str) {
     match old {
         Value::Object(fields) => {
-            fields.iter().for_each(|(name, old)| assert_kept(old, &new[name], &format!("{at}.{name}")));
+            fields
+                .iter()
+                .for_each(|(name, old)| assert_kept(old, &new[name], &format!("{at}.{name}")));
         }
-        Value::Array(items) => items.iter().enumerate().for_each(|(index, old)| assert_kept(old, &new[index], at)),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .for_each(|(index, old)| assert_kept(old, &new[index], at)),
         _ => assert_eq!(old, new, "{at}"),
     }
 }
@@ -51,7 +58,10 @@ fn assert_read<T: Serialize + DeserializeOwned>(old: &Value) {
 
 #[test]
 fn the_custom_resources_and_a_bound_pods_notes_are_read_whole() {
-    for object in releases().iter().flat_map(|release| values(&release.join("objects.json"))) {
+    for object in releases()
+        .iter()
+        .flat_map(|release| values(&release.join("objects.json")))
+    {
         match object["kind"].as_str().unwrap() {
             "PodGroup" => assert_read::<PodGroup>(&object),
             "ComputeDomain" => assert_read::<ComputeDomain>(&object),
@@ -59,7 +69,8 @@ fn the_custom_resources_and_a_bound_pods_notes_are_read_whole() {
             "NodeDevices" => assert_read::<NodeDevices>(&object),
             _ => {
                 let meta = serde_json::from_value(object["metadata"].clone()).unwrap();
-                let attempt = workload::annotation(&meta, crate::api::names::annotation::ATTEMPT).unwrap();
+                let attempt =
+                    workload::annotation(&meta, crate::api::names::annotation::ATTEMPT).unwrap();
                 assert_eq!(attempt.parse::<Attempt>().unwrap().to_string(), attempt);
                 assert_eq!(workload::domain(&meta).key.name, object["derivedName"]);
             }

@@ -7,13 +7,31 @@ use serde::{Deserialize, Serialize};
 
 /// When the domain's pods may start, and how its daemons run.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
-#[kube(group = "oarlock.dev", version = "v1alpha1", kind = "ComputeDomain", namespaced, status = "ComputeDomainStatus")]
+#[kube(
+    group = "oarlock.dev",
+    version = "v1alpha1",
+    kind = "ComputeDomain",
+    namespaced,
+    status = "ComputeDomainStatus"
+)]
 #[kube(shortname = "cdom", category = "oarlock")]
 #[kube(doc = "A multi-node NVLink (IMEX) domain. Its nodes are those where its pods are bound.")]
 #[kube(printcolumn(name = "Status", type_ = "string", json_path = ".status.status"))]
-#[kube(printcolumn(name = "Ready-Nodes", type_ = "integer", json_path = ".status.readyNodes"))]
-#[kube(printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Ready-Nodes",
+    type_ = "integer",
+    json_path = ".status.readyNodes"
+))]
+#[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
+))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[kube(printcolumn(
     name = "Message",
     type_ = "string",

@@ -77,7 +77,13 @@ impl Cause {
     pub fn is_same_as(&self, other: &Self) -> bool {
         let gist = |message: &str| {
             let (members, nodes) = message.split_once("; of ").unwrap_or((message, ""));
-            (members.to_owned(), nodes.split(' ').filter(|word| word.parse::<u32>().is_err()).collect::<String>())
+            (
+                members.to_owned(),
+                nodes
+                    .split(' ')
+                    .filter(|word| word.parse::<u32>().is_err())
+                    .collect::<String>(),
+            )
         };
         self.reason == other.reason && gist(&self.message) == gist(&other.message)
     }
@@ -87,7 +93,10 @@ impl Reason {
     pub fn because(self, message: impl Into<String>) -> Cause {
         let mut message: String = message.into();
         message.truncate(message.floor_char_boundary(MESSAGE_LIMIT));
-        Cause { reason: self, message }
+        Cause {
+            reason: self,
+            message,
+        }
     }
 
     pub fn name(self) -> String {
@@ -114,7 +123,8 @@ impl Conditions<'_> {
             reason: cause.reason.name(),
             message: cause.message,
             observed_generation: self.generation,
-            last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+            last_transition_time: unchanged
+                .map_or(Time(now), |old| old.last_transition_time.clone()),
         }
     }
 }

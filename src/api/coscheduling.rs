@@ -18,13 +18,27 @@ use super::quantity::Amount;
     root = "ForeignGroup",
     plural = "podgroups"
 )]
-#[kube(namespaced, status = "ForeignStatus", shortname = "pg", shortname = "pgs")]
-#[kube(doc = "A gang, in the form that training operators create. Oarlock derives its own PodGroup from it.")]
-#[kube(annotation("api-approved.kubernetes.io", "unapproved, a compatible stand-in for the scheduler-plugins CRD"))]
+#[kube(
+    namespaced,
+    status = "ForeignStatus",
+    shortname = "pg",
+    shortname = "pgs"
+)]
+#[kube(
+    doc = "A gang, in the form that training operators create. Oarlock derives its own PodGroup from it."
+)]
+#[kube(annotation(
+    "api-approved.kubernetes.io",
+    "unapproved, a compatible stand-in for the scheduler-plugins CRD"
+))]
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
 #[kube(printcolumn(name = "Min", type_ = "integer", json_path = ".spec.minMember"))]
 #[kube(printcolumn(name = "Running", type_ = "integer", json_path = ".status.running"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct ForeignSpec {
     /// How many pods must be placed together. Absent means 1.

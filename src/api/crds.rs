@@ -39,11 +39,14 @@ fn the_generated_crds_match_the_types() {
     ];
     let optional = ("config/coscheduling", coscheduling::ForeignGroup::crd());
     for (folder, crd) in crds.into_iter().map(|crd| ("crds", crd)).chain([optional]) {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("{folder}/{}.yaml", crd.spec.names.plural));
+        let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join(format!("{folder}/{}.yaml", crd.spec.names.plural));
         let mut value = serde_json::to_value(crd).unwrap();
         portable(&mut value);
-        let text =
-            format!("# Generated from src/api by `make generate`.\n{}", serde_saphyr::to_string(&value).unwrap());
+        let text = format!(
+            "# Generated from src/api by `make generate`.\n{}",
+            serde_saphyr::to_string(&value).unwrap()
+        );
         if std::env::var_os("UPDATE_GENERATED").is_some() {
             std::fs::write(&path, &text).unwrap();
         }

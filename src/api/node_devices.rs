@@ -11,20 +11,49 @@ use super::sharing_policy::{SharingRule, Strategy};
 
 /// What the node's agent should do. Only the operator writes it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "oarlock.dev", version = "v1alpha1", kind = "NodeDevices", status = "NodeDevicesStatus")]
-#[kube(plural = "nodedevices", singular = "nodedevices", shortname = "ndev", category = "oarlock")]
-#[kube(doc = "One node's accelerators and who holds them. No person edits it, and deleting it loses nothing.")]
-#[kube(printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"))]
+#[kube(
+    group = "oarlock.dev",
+    version = "v1alpha1",
+    kind = "NodeDevices",
+    status = "NodeDevicesStatus"
+)]
+#[kube(
+    plural = "nodedevices",
+    singular = "nodedevices",
+    shortname = "ndev",
+    category = "oarlock"
+)]
+#[kube(
+    doc = "One node's accelerators and who holds them. No person edits it, and deleting it loses nothing."
+)]
+#[kube(printcolumn(
+    name = "Ready",
+    type_ = "string",
+    json_path = ".status.conditions[?(@.type==\"Ready\")].status"
+))]
 #[kube(printcolumn(name = "Healthy", type_ = "string", json_path = ".status.healthy"))]
-#[kube(printcolumn(name = "Product", type_ = "string", json_path = ".status.devices[0].product"))]
+#[kube(printcolumn(
+    name = "Product",
+    type_ = "string",
+    json_path = ".status.devices[0].product"
+))]
 #[kube(printcolumn(
     name = "Configured",
     type_ = "string",
     json_path = ".status.conditions[?(@.type==\"Configured\")].status"
 ))]
 #[kube(printcolumn(name = "Domain", type_ = "string", json_path = ".spec.fabric.name"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
-#[kube(printcolumn(name = "Clique", type_ = "string", priority = 1, json_path = ".status.fabric.cliqueID"))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
+#[kube(printcolumn(
+    name = "Clique",
+    type_ = "string",
+    priority = 1,
+    json_path = ".status.fabric.cliqueID"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct NodeDevicesSpec {
     /// The rules of the SharingPolicy that applies.
@@ -166,7 +195,20 @@ pub struct DeviceStatus {
     pub allocations: Vec<Allocation>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Vendor {
     #[default]

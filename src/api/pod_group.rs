@@ -10,7 +10,13 @@ use super::quantity::Amount;
 
 /// What a gang needs in order to start.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "oarlock.dev", version = "v1alpha1", kind = "PodGroup", namespaced, status = "PodGroupStatus")]
+#[kube(
+    group = "oarlock.dev",
+    version = "v1alpha1",
+    kind = "PodGroup",
+    namespaced,
+    status = "PodGroupStatus"
+)]
 #[kube(shortname = "gang", shortname = "gangs", category = "oarlock")]
 #[kube(doc = "A gang: pods that start all at once or not at all.")]
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
@@ -22,7 +28,11 @@ use super::quantity::Amount;
     type_ = "string",
     json_path = ".status.conditions[?(@.type==\"Scheduled\")].reason"
 ))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[kube(printcolumn(
     name = "Message",
     type_ = "string",
@@ -160,7 +170,11 @@ pub enum ReservationReason {
 }
 
 impl Reservation {
-    pub fn new<'a>(reason: ReservationReason, nodes: impl Iterator<Item = &'a String>, until: Timestamp) -> Self {
+    pub fn new<'a>(
+        reason: ReservationReason,
+        nodes: impl Iterator<Item = &'a String>,
+        until: Timestamp,
+    ) -> Self {
         let nodes: BTreeSet<_> = nodes.collect();
         // The API server keeps whole seconds.
         let until = Time(Timestamp::from_second(until.as_second()).unwrap_or(until));

@@ -8,14 +8,35 @@ use super::quantity::Amount;
 
 /// Which nodes the policy covers, and how their GPUs are shared.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "oarlock.dev", version = "v1alpha1", kind = "SharingPolicy", status = "SharingPolicyStatus")]
+#[kube(
+    group = "oarlock.dev",
+    version = "v1alpha1",
+    kind = "SharingPolicy",
+    status = "SharingPolicyStatus"
+)]
 #[kube(plural = "sharingpolicies", category = "oarlock")]
 #[kube(doc = "How the GPUs of a set of nodes are shared. One policy applies to a node.")]
 #[kube(printcolumn(name = "Priority", type_ = "integer", json_path = ".spec.priority"))]
-#[kube(printcolumn(name = "Matched", type_ = "integer", json_path = ".status.matchedNodes"))]
-#[kube(printcolumn(name = "Applied", type_ = "integer", json_path = ".status.appliedNodes"))]
-#[kube(printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Matched",
+    type_ = "integer",
+    json_path = ".status.matchedNodes"
+))]
+#[kube(printcolumn(
+    name = "Applied",
+    type_ = "integer",
+    json_path = ".status.appliedNodes"
+))]
+#[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
+))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct SharingPolicySpec {
     /// The nodes that it covers. Absent means every node.
@@ -85,7 +106,10 @@ impl SharingRule {
         match (self.strategy, self.by_memory) {
             (Strategy::Exclusive, _) => resource::GPU,
             (_, Some(true)) => self.resource_name.as_deref().unwrap_or(resource::GPU_GIB),
-            _ => self.resource_name.as_deref().unwrap_or(resource::GPU_SHARED),
+            _ => self
+                .resource_name
+                .as_deref()
+                .unwrap_or(resource::GPU_SHARED),
         }
     }
 }

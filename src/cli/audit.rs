@@ -19,7 +19,7 @@ use crate::api::condition::{self, CONSISTENT, READY, Reason};
 use crate::api::names::{annotation, resource};
 use crate::api::node_devices::{NodeDevices, NodeDevicesStatus};
 use crate::client::{call, watch};
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::node::NodeEntry;
 use crate::cluster::pod::PodPhase;
 use crate::cluster::{self, Extent};
@@ -63,25 +63,46 @@ struct Difference {
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
     let client = &connection.client;
     let mut chosen = options.nodes.choose(client).await?;
-    let look = async || cluster::snapshot(client, Vec::new(), Extent::Fleet).await.map(|(index, _)| index);
+    let look = async || {
+        cluster::snapshot(client, Vec::new(), Extent::Fleet)
+            .await
+            .map(|(index, _)| index)
+    };
     let mut index = look().await?;
     chosen.retain(|name| {
-        options.nodes.is_named(name) || index.nodes.get(name.as_str()).is_some_and(|node| node.devices.is_some())
+        options.nodes.is_named(name)
+            || index
+                .nodes
+                .get(name.as_str())
+                .is_some_and(|node| node.devices.is_some())
     });
     let mut silent = BTreeSet::new();
     if options.fix {
-        let agents =
-            chosen.iter().filter(|name| index.nodes.get(name.as_str()).is_some_and(|node| node.devices.is_some()));
+        let agents = chosen.iter().filter(|name| {
+            index
+                .nodes
+                .get(name.as_str())
+                .is_some_and(|node| node.devices.is_some())
+        });
         silent = rebuild(client, agents.cloned().collect(), options.timeout_seconds).await?;
         index = look().await?;
     }
-    let compare = |index: &Index| {
+    let compare = |index: &Cache| {
         let all = chosen
             .iter()
-            .filter_map(|name| Some(differences(index, name, index.nodes.get(name.as_str())?, &connection)))
+            .filter_map(|name| {
+                Some(differences(
+                    index,
+                    name,
+                    index.nodes.get(name.as_str())?,
+                    &connection,
+                ))
+            })
             .flatten();
-        let is_asked = |name: &String| options.resource.is_empty() || options.resource.contains(name);
-        all.filter(|difference| difference.resource.as_ref().is_none_or(is_asked)).collect::<Vec<_>>()
+        let is_asked =
+            |name: &String| options.resource.is_empty() || options.resource.contains(name);
+        all.filter(|difference| difference.resource.as_ref().is_none_or(is_asked))
+            .collect::<Vec<_>>()
     };
     let mut differences = compare(&index);
     if !differences.is_empty() {
@@ -97,26 +118,47 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         message: unanswered.into(),
     }));
 
-    let audit = Audit { nodes: chosen.len(), differences };
+    let audit = Audit {
+        nodes: chosen.len(),
+        differences,
+    };
     options.output.print(&audit, |audit, page| {
         if !audit.differences.is_empty() {
-            let rows = audit
-                .differences
-                .iter()
-                .map(|d| [d.node.clone(), d.resource.clone().unwrap_or_default(), d.reason.clone(), d.message.clone()]);
+            let rows = audit.differences.iter().map(|d| {
+                [
+                    d.node.clone(),
+                    d.resource.clone().unwrap_or_default(),
+                    d.reason.clone(),
+                    d.message.clone(),
+                ]
+            });
             page.table(["NODE", "RESOURCE", "DIFFERENCE", ""], rows);
         }
         let found = counted(count(audit.differences.len()), "difference", "differences");
-        page.say(format!("{found} on {}", counted(count(audit.nodes), "node", "nodes")));
+        page.say(format!(
+            "{found} on {}",
+            counted(count(audit.nodes), "node", "nodes")
+        ));
     })?;
     Ok(audit.differences.is_empty())
 }
 
 /// Returns the nodes that did not answer.
-async fn rebuild(client: &Client, mut nodes: BTreeSet<String>, seconds: u32) -> anyhow::Result<BTreeSet<String>> {
-    let (api, value) = (Api::<Node>::all(client.clone()), Timestamp::now().to_string());
+async fn rebuild(
+    client: &Client,
+    mut nodes: BTreeSet<String>,
+    seconds: u32,
+) -> anyhow::Result<BTreeSet<String>> {
+    let (api, value) = (
+        Api::<Node>::all(client.clone()),
+        Timestamp::now().to_string(),
+    );
     let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::AUDIT: value}}}));
-    let ask = async |name: &String| call(api.patch_metadata(name, &PatchParams::default(), &patch)).await.map(drop);
+    let ask = async |name: &String| {
+        call(api.patch_metadata(name, &PatchParams::default(), &patch))
+            .await
+            .map(drop)
+    };
     stream::iter(&nodes)
         .map(Ok)
         .try_for_each_concurrent(16, ask)
@@ -126,7 +168,11 @@ async fn rebuild(client: &Client, mut nodes: BTreeSet<String>, seconds: u32) -> 
     while !nodes.is_empty() && Instant::now() < deadline {
         sleep(Duration::from_millis(500)).await;
         let note = |devices: NodeDevices| {
-            if devices.status.as_ref().is_some_and(|status| status.audited.as_ref() == Some(&value)) {
+            if devices
+                .status
+                .as_ref()
+                .is_some_and(|status| status.audited.as_ref() == Some(&value))
+            {
                 nodes.remove(&devices.name_any());
             }
         };
@@ -135,7 +181,12 @@ async fn rebuild(client: &Client, mut nodes: BTreeSet<String>, seconds: u32) -> 
     Ok(nodes)
 }
 
-fn differences(index: &Index, name: &str, node: &NodeEntry, connection: &Connection) -> Vec<Difference> {
+fn differences(
+    index: &Cache,
+    name: &str,
+    node: &NodeEntry,
+    connection: &Connection,
+) -> Vec<Difference> {
     let mut found = Vec::new();
     let mut add = |resource: Option<&str>, reason: &str, message: String| {
         found.push(Difference {
@@ -146,42 +197,63 @@ fn differences(index: &Index, name: &str, node: &NodeEntry, connection: &Connect
         });
     };
     let Some(agent) = node.agent() else {
-        add(None, "NoLedger", "no agent has reported from this node".into());
+        add(
+            None,
+            "NoLedger",
+            "no agent has reported from this node".into(),
+        );
         return found;
     };
     // The agent alone can ask the kubelet who holds what.
-    let own = [READY, CONSISTENT].into_iter().filter_map(|kind| condition::find(&agent.conditions, kind));
-    for finding in own.filter(|finding| finding.status != "True" && finding.reason != Reason::NoDevices.name()) {
+    let own = [READY, CONSISTENT]
+        .into_iter()
+        .filter_map(|kind| condition::find(&agent.conditions, kind));
+    for finding in
+        own.filter(|finding| finding.status != "True" && finding.reason != Reason::NoDevices.name())
+    {
         add(None, &finding.reason, finding.message.clone());
     }
 
     // For each pod, container and resource: the units in the ledger, and those of a pod that has been admitted.
     let mut holdings: BTreeMap<(String, &str, &str), (u64, Option<u64>)> = BTreeMap::new();
     for held in agent.devices.iter().flat_map(|device| &device.allocations) {
-        holdings.entry((held.pod.clone(), &held.container, &held.resource)).or_default().0 += u64::from(held.units);
+        holdings
+            .entry((held.pod.clone(), &held.container, &held.resource))
+            .or_default()
+            .0 += u64::from(held.units);
     }
-    for (key, pod) in
-        node.pods.iter().filter_map(|key| index.pods.get_key_value(key)).filter(|(_, pod)| pod.placed.is_some())
+    for (key, pod) in node
+        .pods
+        .iter()
+        .filter_map(|key| index.pods.get_key_value(key))
+        .filter(|(_, pod)| pod.placed.is_some())
     {
-        for claim in pod
-            .demand
-            .claims
-            .iter()
-            .filter(|claim| claim.resource != resource::CHANNEL && agent.resources.contains(&claim.resource))
-        {
+        for claim in pod.requests.devices.iter().filter(|claim| {
+            claim.resource != resource::CHANNEL && agent.resources.contains(&claim.resource)
+        }) {
             let which = (key.to_string(), &*claim.container, &*claim.resource);
-            if (pod.phase == PodPhase::Running && !pod.terminating) || holdings.contains_key(&which) {
+            if (pod.phase == PodPhase::Running && !pod.terminating) || holdings.contains_key(&which)
+            {
                 holdings.entry(which).or_default().1 = Some(claim.units);
             }
         }
     }
     for ((pod, container, resource), (held, asked)) in holdings {
-        let who =
-            if pod.is_empty() { "an unknown container".into() } else { format!("container {container} of pod {pod}") };
+        let who = if pod.is_empty() {
+            "an unknown container".into()
+        } else {
+            format!("container {container} of pod {pod}")
+        };
         match asked {
-            _ if pod.split_once('/').is_some_and(|(namespace, _)| !connection.covers(namespace)) => {}
+            _ if pod
+                .split_once('/')
+                .is_some_and(|(namespace, _)| !connection.covers(namespace)) => {}
             None => {
-                add(Some(resource), "NoSuchPod", format!("the ledger gives {held} to {who}, which is not on the node"));
+                add(
+                    Some(resource),
+                    "NoSuchPod",
+                    format!("the ledger gives {held} to {who}, which is not on the node"),
+                );
             }
             Some(asked) if asked != held => {
                 add(
@@ -193,14 +265,23 @@ fn differences(index: &Index, name: &str, node: &NodeEntry, connection: &Connect
             Some(_) => {}
         }
     }
-    for resource in agent.resources.iter().filter(|name| *name != resource::CHANNEL) {
-        let (counted, offered) =
-            (node.node().map_or(0, |node| node.allocatable.get(resource)), offered(agent, resource));
+    for resource in agent
+        .resources
+        .iter()
+        .filter(|name| *name != resource::CHANNEL)
+    {
+        let (counted, offered) = (
+            node.node().map_or(0, |node| node.allocatable.get(resource)),
+            offered(agent, resource),
+        );
         if !offered.contains(&counted) {
             add(
                 Some(resource),
                 "AllocatableDiffers",
-                format!("the ledger offers {}, and the kubelet counts {counted}", offered.end()),
+                format!(
+                    "the ledger offers {}, and the kubelet counts {counted}",
+                    offered.end()
+                ),
             );
         }
     }
@@ -210,10 +291,22 @@ fn differences(index: &Index, name: &str, node: &NodeEntry, connection: &Connect
 /// The least and the most that the kubelet should count. A device that is off offer or full may list its held units.
 fn offered(agent: &NodeDevicesStatus, resource: &str) -> std::ops::RangeInclusive<u64> {
     agent.devices.iter().fold(0..=0, |sum, device| {
-        let held: u64 =
-            device.allocations.iter().filter(|held| held.resource == resource).map(|held| u64::from(held.units)).sum();
-        let (least, most) = match device.offers.iter().find(|offer| offer.resource == resource) {
-            Some(offer) if offer.max_containers.is_some_and(|cap| device.allocations.len() >= cap as usize) => {
+        let held: u64 = device
+            .allocations
+            .iter()
+            .filter(|held| held.resource == resource)
+            .map(|held| u64::from(held.units))
+            .sum();
+        let (least, most) = match device
+            .offers
+            .iter()
+            .find(|offer| offer.resource == resource)
+        {
+            Some(offer)
+                if offer
+                    .max_containers
+                    .is_some_and(|cap| device.allocations.len() >= cap as usize) =>
+            {
                 (0, offer.units.into())
             }
             Some(offer) => (offer.units.into(), offer.units.into()),

@@ -37,15 +37,22 @@ pub struct Connection {
 
 impl Options {
     pub async fn open(&self) -> anyhow::Result<Connection> {
-        let choice = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let choice = KubeConfigOptions {
+            context: self.context.clone(),
+            ..KubeConfigOptions::default()
+        };
         // kube's errors already hold their causes' words.
         let plain = |error: &dyn std::error::Error| anyhow::anyhow!("{error}");
         let config = match (&self.kubeconfig, &self.context) {
             (Some(path), _) => {
                 let file = Kubeconfig::read_from(path).map_err(|error| plain(&error))?;
-                Config::from_custom_kubeconfig(file, &choice).await.map_err(|error| plain(&error))?
+                Config::from_custom_kubeconfig(file, &choice)
+                    .await
+                    .map_err(|error| plain(&error))?
             }
-            (None, Some(_)) => Config::from_kubeconfig(&choice).await.map_err(|error| plain(&error))?,
+            (None, Some(_)) => Config::from_kubeconfig(&choice)
+                .await
+                .map_err(|error| plain(&error))?,
             (None, None) => {
                 let inferred = Config::infer().await.map_err(|error| plain(&error));
                 inferred.context("no cluster is configured (set KUBECONFIG, or run in a pod)")?
@@ -63,7 +70,9 @@ impl Options {
 
 impl Connection {
     pub fn workload_namespace(&self) -> &str {
-        self.namespace.as_deref().unwrap_or(self.client.default_namespace())
+        self.namespace
+            .as_deref()
+            .unwrap_or(self.client.default_namespace())
     }
 
     pub fn own_namespace(&self) -> &str {
@@ -72,7 +81,9 @@ impl Connection {
 
     /// For a verb about the whole fleet, which narrows to a namespace only when asked to.
     pub fn covers(&self, namespace: &str) -> bool {
-        self.namespace.as_ref().is_none_or(|chosen| chosen == namespace)
+        self.namespace
+            .as_ref()
+            .is_none_or(|chosen| chosen == namespace)
     }
 }
 
@@ -80,6 +91,11 @@ impl Connection {
 #[group(skip)]
 pub struct Schedulers {
     /// The values of schedulerName that Oarlock answers to.
-    #[arg(long = "scheduler-names", env = "OARLOCK_SCHEDULER_NAMES", value_delimiter = ',', default_value = "oarlock")]
+    #[arg(
+        long = "scheduler-names",
+        env = "OARLOCK_SCHEDULER_NAMES",
+        value_delimiter = ',',
+        default_value = "oarlock"
+    )]
     pub names: Vec<String>,
 }

@@ -48,26 +48,47 @@ pub async fn run(options: Options, action: Action, connection: Connection) -> an
     let (name, nodes) = (&options.node, Api::<Node>::all(connection.client.clone()));
     let all = Api::<NodeDevices>::all(connection.client);
     for _ in 0..TRIES {
-        let node = call(nodes.get_opt(name)).await.map_err(|error| error.about::<Node>("get"))?;
+        let node = call(nodes.get_opt(name))
+            .await
+            .map_err(|error| error.about::<Node>("get"))?;
         let node = node.with_context(|| format!("there is no node {name}"))?;
-        let own = call(all.list(&kube::api::ListParams::default().fields(&format!("metadata.name={name}")))).await;
-        let status =
-            own.map_err(|error| error.about::<NodeDevices>("list"))?.items.pop().and_then(|devices| devices.status);
+        let own = call(
+            all.list(&kube::api::ListParams::default().fields(&format!("metadata.name={name}"))),
+        )
+        .await;
+        let status = own
+            .map_err(|error| error.about::<NodeDevices>("list"))?
+            .items
+            .pop()
+            .and_then(|devices| devices.status);
         let status = status.with_context(|| format!("node {name} has no Oarlock agent"))?;
-        let read = |key| workload::annotation(&node.metadata, key).map(workload::comma_list).unwrap_or_default();
+        let read = |key| {
+            workload::annotation(&node.metadata, key)
+                .map(workload::comma_list)
+                .unwrap_or_default()
+        };
         let mut cordoned = read(CORDONED_DEVICES);
-        let device = resolve(&status, &cordoned, &options.device).with_context(|| format!("on node {name}"))?;
+        let device = resolve(&status, &cordoned, &options.device)
+            .with_context(|| format!("on node {name}"))?;
         let (key, values, changed) = if action == Action::ClearFault {
             // An earlier request that the agent has not met yet is repeated, or this one would take its place.
-            let faulty =
-                |id: &String| status.devices.iter().any(|known| known.id == *id && known.health == Health::Unhealthy);
+            let faulty = |id: &String| {
+                status
+                    .devices
+                    .iter()
+                    .any(|known| known.id == *id && known.health == Health::Unhealthy)
+            };
             let mut earlier = read(CLEAR_FAULTS);
             let recent = earlier
                 .last()
                 .and_then(|time| time.parse::<Timestamp>().ok())
                 .is_some_and(|at| Timestamp::now().duration_since(at).as_secs() < 10);
             earlier.retain(|id| recent && faulty(id) && *id != device);
-            (CLEAR_FAULTS, [earlier, vec![device.clone(), Timestamp::now().to_string()]].concat(), true)
+            (
+                CLEAR_FAULTS,
+                [earlier, vec![device.clone(), Timestamp::now().to_string()]].concat(),
+                true,
+            )
         } else {
             let changed = cordoned.contains(&device) != (action == Action::Cordon);
             cordoned.retain(|id| *id != device);
@@ -78,7 +99,11 @@ pub async fn run(options: Options, action: Action, connection: Connection) -> an
         let patch = Patch::Merge(
             json!({"metadata": {"resourceVersion": node.resource_version(), "annotations": {key: value}}}),
         );
-        match if changed { call(nodes.patch(name, &PatchParams::default(), &patch)).await } else { Ok(node) } {
+        match if changed {
+            call(nodes.patch(name, &PatchParams::default(), &patch)).await
+        } else {
+            Ok(node)
+        } {
             Err(error) if error.is_conflict() => continue,
             written => written.map_err(|error| error.about::<Node>("patch"))?,
         };
@@ -89,9 +114,17 @@ pub async fn run(options: Options, action: Action, connection: Connection) -> an
             (Action::Uncordon, true) => "uncordoned",
             (Action::Uncordon, false) => "was not cordoned",
         };
-        options.output.print(&Done { node: name, device, action, changed }, |done, page| {
-            page.say(format!("{} on {name} {what}", done.device));
-        })?;
+        options.output.print(
+            &Done {
+                node: name,
+                device,
+                action,
+                changed,
+            },
+            |done, page| {
+                page.say(format!("{} on {name} {what}", done.device));
+            },
+        )?;
         return Ok(true);
     }
     bail!("node {name} keeps changing; try again")
@@ -99,8 +132,11 @@ pub async fn run(options: Options, action: Action, connection: Connection) -> an
 
 /// A device that has gone is still known by the ID that is cordoned, or that the agent misses.
 fn resolve(status: &NodeDevicesStatus, cordoned: &[String], given: &str) -> anyhow::Result<String> {
-    let meant: Vec<_> =
-        status.devices.iter().filter(|device| device.id == given || given.parse() == Ok(device.index)).collect();
+    let meant: Vec<_> = status
+        .devices
+        .iter()
+        .filter(|device| device.id == given || given.parse() == Ok(device.index))
+        .collect();
     let missed = condition::find(&status.conditions, CONSISTENT)
         .is_some_and(|found| found.message.contains(&format!("shows {given} (")));
     match meant[..] {
@@ -110,6 +146,9 @@ fn resolve(status: &NodeDevicesStatus, cordoned: &[String], given: &str) -> anyh
             "there is no device {given}; the indices are {}",
             list_of(status.devices.iter().map(|device| device.index))
         ),
-        _ => bail!("index {given} could be {}: give the ID", list_of(meant.iter().map(|device| &device.id))),
+        _ => bail!(
+            "index {given} could be {}: give the ID",
+            list_of(meant.iter().map(|device| &device.id))
+        ),
     }
 }

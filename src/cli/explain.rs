@@ -11,7 +11,7 @@ use crate::api::condition::{self, Cause, READY, Reason};
 use crate::api::key::Key;
 use crate::api::names::{annotation, label};
 use crate::cluster::gang::{GangId, Pod};
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::pod::PodPhase;
 use crate::cluster::{self, Extent, Stores, reference};
 use crate::model::list_of;
@@ -50,7 +50,12 @@ struct Explanation {
 }
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
-    let (index, stores) = cluster::snapshot(&connection.client, options.schedulers.names, Extent::Everything).await?;
+    let (index, stores) = cluster::snapshot(
+        &connection.client,
+        options.schedulers.names,
+        Extent::Everything,
+    )
+    .await?;
     let namespace = (!connection.all_namespaces).then(|| connection.workload_namespace());
     let explanation = explain(&index, &stores, &find(&index, &options.target, namespace)?);
     options.output.print(&explanation, describe)?;
@@ -58,21 +63,41 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
 }
 
 /// For a pod, its gang.
-fn find(index: &Index, target: &str, namespace: Option<&str>) -> anyhow::Result<GangId> {
+fn find(index: &Cache, target: &str, namespace: Option<&str>) -> anyhow::Result<GangId> {
     let (kind, name) = target.split_once('/').unwrap_or(("", target));
-    let (gangs, pods) = match kind.to_lowercase().trim_end_matches(".oarlock.dev").trim_end_matches('s') {
+    let (gangs, pods) = match kind
+        .to_lowercase()
+        .trim_end_matches(".oarlock.dev")
+        .trim_end_matches('s')
+    {
         "" => (true, true),
         "gang" | "podgroup" => (true, false),
         "pod" | "po" => (false, true),
         _ => bail!("{target:?} is not NAME, gang/NAME or pod/NAME; give a namespace with -n"),
     };
-    let is_meant = |key: &Key| key.name == name && namespace.is_none_or(|namespace| key.namespace == namespace);
-    let named = index.gangs.keys().filter_map(|id| if let GangId::Group(key) = id { Some(key) } else { None });
-    let mut found: BTreeSet<_> =
-        index.groups.keys().chain(named).filter(|key| gangs && is_meant(key)).cloned().map(GangId::Group).collect();
+    let is_meant = |key: &Key| {
+        key.name == name && namespace.is_none_or(|namespace| key.namespace == namespace)
+    };
+    let named = index.gangs.keys().filter_map(|id| {
+        if let GangId::Group(key) = id {
+            Some(key)
+        } else {
+            None
+        }
+    });
+    let mut found: BTreeSet<_> = index
+        .groups
+        .keys()
+        .chain(named)
+        .filter(|key| gangs && is_meant(key))
+        .cloned()
+        .map(GangId::Group)
+        .collect();
     if found.is_empty() {
         let pods = index.pods.iter().filter(|(key, _)| pods && is_meant(key));
-        found.extend(pods.map(|(key, pod)| pod.gang(key).unwrap_or_else(|| GangId::Pod(key.clone()))));
+        found.extend(
+            pods.map(|(key, pod)| pod.gang(key).unwrap_or_else(|| GangId::Pod(key.clone()))),
+        );
     }
     match Vec::from_iter(found).as_slice() {
         [id] => Ok(id.clone()),
@@ -80,11 +105,14 @@ fn find(index: &Index, target: &str, namespace: Option<&str>) -> anyhow::Result<
             "there is no gang or pod {target} in {}",
             namespace.map_or("any namespace".into(), |name| format!("namespace {name}"))
         ),
-        several => bail!("{target} could be {}: give its namespace with -n", list_of(several)),
+        several => bail!(
+            "{target} could be {}: give its namespace with -n",
+            list_of(several)
+        ),
     }
 }
 
-fn explain(index: &Index, stores: &Stores, id: &GangId) -> Explanation {
+fn explain(index: &Cache, stores: &Stores, id: &GangId) -> Explanation {
     let (kind, key, pods) = match id {
         GangId::Group(key) => ("PodGroup", key, index.census(id).all),
         GangId::Pod(key) => ("Pod", key, Vec::from_iter(index.pods.get_key_value(key))),
@@ -96,28 +124,48 @@ fn explain(index: &Index, stores: &Stores, id: &GangId) -> Explanation {
         waiting: true,
         ..Explanation::default()
     };
-    let unbound = || pods.iter().filter(|(_, pod)| pod.placed.is_none() && !pod.finished() && !pod.terminating);
+    let unbound = || {
+        pods.iter()
+            .filter(|(_, pod)| pod.placed.is_none() && !pod.finished() && !pod.terminating)
+    };
     let cause = if unbound().any(|(_, pod)| pod.membership.is_none()) {
-        found
-            .remedies
-            .push("see `kubectl describe pod`, or pass --scheduler-names if Oarlock answers to that name".into());
-        ("OtherScheduler".into(), "its schedulerName is not Oarlock's".into())
+        found.remedies.push(
+            "see `kubectl describe pod`, or pass --scheduler-names if Oarlock answers to that name"
+                .into(),
+        );
+        (
+            "OtherScheduler".into(),
+            "its schedulerName is not Oarlock's".into(),
+        )
     } else if unbound().next().is_some() || pods.is_empty() {
-        found.gates = unbound().filter_map(|(_, pod)| pod.unbound.as_ref()).flat_map(|pod| pod.gates.clone()).collect();
+        found.gates = unbound()
+            .filter_map(|(_, pod)| pod.unbound.as_ref())
+            .flat_map(|pod| pod.gates.clone())
+            .collect();
         let told = unbound()
             .filter_map(|(_, pod)| pod.unbound.as_ref())
             .find_map(|pod| pod.report.reason.clone().zip(pod.report.message.clone()));
         found.unbound(stores, offline::diagnose(index, id), told)
-    } else if let Some(cause) = pods.iter().find_map(|pod| found.unstarted(index, stores, *pod)) {
+    } else if let Some(cause) = pods
+        .iter()
+        .find_map(|pod| found.unstarted(index, stores, *pod))
+    {
         cause
     } else {
         found.waiting = false;
-        let nodes: BTreeSet<_> = pods.iter().filter_map(|(_, pod)| Some(&pod.placed.as_ref()?.node)).collect();
+        let nodes: BTreeSet<_> = pods
+            .iter()
+            .filter_map(|(_, pod)| Some(&pod.placed.as_ref()?.node))
+            .collect();
         (
             Reason::Bound.name(),
             format!(
                 "it is bound to {}",
-                if nodes.is_empty() { "no node, and has ended".into() } else { list_of(nodes) }
+                if nodes.is_empty() {
+                    "no node, and has ended".into()
+                } else {
+                    list_of(nodes)
+                }
             ),
         )
     };
@@ -127,7 +175,12 @@ fn explain(index: &Index, stores: &Stores, id: &GangId) -> Explanation {
 
 impl Explanation {
     /// `told` is the operator's last word, which knows of reservations and failed writes too.
-    fn unbound(&mut self, stores: &Stores, diagnosis: Diagnosis, told: Option<(String, String)>) -> (String, String) {
+    fn unbound(
+        &mut self,
+        stores: &Stores,
+        diagnosis: Diagnosis,
+        told: Option<(String, String)>,
+    ) -> (String, String) {
         if !self.gates.is_empty() {
             self.remedies.push(format!(
                 "whoever set the scheduling gate {}, such as Kueue, must remove it",
@@ -136,76 +189,132 @@ impl Explanation {
         }
         let Some(Cause { reason, message }) = diagnosis.cause else {
             let groups = stores.groups.state();
-            let holders =
-                groups.iter().filter(|group| group.status.as_ref().is_some_and(|status| status.reservation.is_some()));
+            let holders = groups.iter().filter(|group| {
+                group
+                    .status
+                    .as_ref()
+                    .is_some_and(|status| status.reservation.is_some())
+            });
             let holders = list_of(holders.map(|group| Key::of(&group.metadata)));
+            self.remedies.extend((!holders.is_empty()).then(|| {
+                format!("room is reserved for {holders}; a higher priority overrules that")
+            }));
             self.remedies.extend(
-                (!holders.is_empty())
-                    .then(|| format!("room is reserved for {holders}; a higher priority overrules that")),
+                (told.is_none() && self.gates.is_empty())
+                    .then(|| "check that the operator is running".into()),
             );
-            self.remedies
-                .extend((told.is_none() && self.gates.is_empty()).then(|| "check that the operator is running".into()));
-            return told
-                .unwrap_or_else(|| (Reason::Queued.name(), "it fits, and the scheduler has not bound it yet".into()));
+            return told.unwrap_or_else(|| {
+                (
+                    Reason::Queued.name(),
+                    "it fits, and the scheduler has not bound it yet".into(),
+                )
+            });
         };
-        self.in_the_way = diagnosis.in_the_way.iter().flatten().map(Key::to_string).collect();
+        self.in_the_way = diagnosis
+            .in_the_way
+            .iter()
+            .flatten()
+            .map(Key::to_string)
+            .collect();
         self.remedies.extend(match reason {
             Reason::Unschedulable if diagnosis.in_the_way.is_none() => {
                 Some("no pod's end would make room: the nodes or the request must change".into())
             }
-            Reason::WaitingForMembers if self.gates.is_empty() => {
-                Some(format!("create the other pods, or lower minMember or {}", annotation::MIN_MEMBER))
-            }
-            Reason::PodGroupMissing => {
-                Some(format!("create the PodGroup, or give the pods the annotation {}", annotation::MIN_MEMBER))
-            }
-            Reason::ComputeDomainMissing => {
-                Some(format!("create the ComputeDomain, or remove the label {}", label::COMPUTE_DOMAIN))
-            }
+            Reason::WaitingForMembers if self.gates.is_empty() => Some(format!(
+                "create the other pods, or lower minMember or {}",
+                annotation::MIN_MEMBER
+            )),
+            Reason::PodGroupMissing => Some(format!(
+                "create the PodGroup, or give the pods the annotation {}",
+                annotation::MIN_MEMBER
+            )),
+            Reason::ComputeDomainMissing => Some(format!(
+                "create the ComputeDomain, or remove the label {}",
+                label::COMPUTE_DOMAIN
+            )),
             Reason::WaitingForVolumes => Some("create or bind the claim".into()),
             Reason::InvalidGang | Reason::InvalidRequest | Reason::Unsupported => {
                 Some("correct the pods as the message says".into())
             }
             _ => None,
         });
-        self.remedies.extend(diagnosis.refusals.iter().map(|refused| format!("{}: {}", refused.cause, refused.remedy)));
+        self.remedies.extend(
+            diagnosis
+                .refusals
+                .iter()
+                .map(|refused| format!("{}: {}", refused.cause, refused.remedy)),
+        );
         self.refusals = diagnosis.refusals;
 
-        told.filter(|(reason, _)| *reason == Reason::Preempting.name()).unwrap_or((reason.name(), message))
+        told.filter(|(reason, _)| *reason == Reason::Preempting.name())
+            .unwrap_or((reason.name(), message))
     }
 
     /// Why a pod that is on its node is held back by its domain.
-    fn unstarted(&mut self, index: &Index, stores: &Stores, (_, pod): Pod) -> Option<(String, String)> {
-        let (own, node) =
-            (&pod.domain.as_ref().filter(|_| pod.phase == PodPhase::Pending)?.key, &pod.placed.as_ref()?.node);
+    fn unstarted(
+        &mut self,
+        index: &Cache,
+        stores: &Stores,
+        (_, pod): Pod,
+    ) -> Option<(String, String)> {
+        let (own, node) = (
+            &pod.domain
+                .as_ref()
+                .filter(|_| pod.phase == PodPhase::Pending)?
+                .key,
+            &pod.placed.as_ref()?.node,
+        );
         let Some(domain) = stores.domains.get(&reference(own)) else {
             self.remedies.push("create the ComputeDomain".into());
-            return Some((Reason::ComputeDomainMissing.name(), format!("ComputeDomain {own} does not exist")));
+            return Some((
+                Reason::ComputeDomainMissing.name(),
+                format!("ComputeDomain {own} does not exist"),
+            ));
         };
         if let Some((rival, _)) = index.domain_of(node).filter(|(holder, _)| *holder != own) {
-            let rivals = index.pods_of(rival).filter(|(_, pod)| pod.occupies() == Some(node));
+            let rivals = index
+                .pods_of(rival)
+                .filter(|(_, pod)| pod.occupies() == Some(node));
             self.in_the_way = rivals.map(|(key, _)| key.to_string()).collect();
-            self.remedies.push("use schedulerName: oarlock, which avoids the nodes of other domains".into());
-            return Some((Reason::NodeContested.name(), format!("its node {node} belongs to ComputeDomain {rival}")));
+            self.remedies
+                .push("use schedulerName: oarlock, which avoids the nodes of other domains".into());
+            return Some((
+                Reason::NodeContested.name(),
+                format!("its node {node} belongs to ComputeDomain {rival}"),
+            ));
         }
-        let ready =
-            condition::find(&domain.status.as_ref()?.conditions, READY).filter(|ready| ready.status != "True")?;
-        self.remedies.push(format!("ComputeDomain {own} must become ready"));
+        let ready = condition::find(&domain.status.as_ref()?.conditions, READY)
+            .filter(|ready| ready.status != "True")?;
+        self.remedies
+            .push(format!("ComputeDomain {own} must become ready"));
         Some((ready.reason.clone(), ready.message.clone()))
     }
 }
 
 fn describe(found: &Explanation, page: &mut Page) {
-    let (kind, state) =
-        (if found.kind == "Pod" { "Pod" } else { "Gang" }, if found.waiting { "waits" } else { "does not wait" });
-    page.say(format!("{kind} {}/{} {state} ({}): {}", found.namespace, found.name, found.reason, found.message));
+    let (kind, state) = (
+        if found.kind == "Pod" { "Pod" } else { "Gang" },
+        if found.waiting {
+            "waits"
+        } else {
+            "does not wait"
+        },
+    );
+    page.say(format!(
+        "{kind} {}/{} {state} ({}): {}",
+        found.namespace, found.name, found.reason, found.message
+    ));
     if !found.refusals.is_empty() {
-        let rows: Vec<_> =
-            found.refusals.iter().map(|refused| [refused.cause.clone(), page.list(&refused.nodes)]).collect();
+        let rows: Vec<_> = found
+            .refusals
+            .iter()
+            .map(|refused| [refused.cause.clone(), page.list(&refused.nodes)])
+            .collect();
         page.gap();
         page.table(["NODES THAT REFUSE THE NEXT MEMBER", ""], rows);
     }
-    let room = (!found.in_the_way.is_empty()).then(|| format!("the end of {}", page.list(&found.in_the_way)));
+    let room = (!found.in_the_way.is_empty())
+        .then(|| format!("the end of {}", page.list(&found.in_the_way)));
     let remedies: Vec<_> = room.iter().chain(&found.remedies).collect();
     if !remedies.is_empty() {
         page.gap();

@@ -28,17 +28,32 @@ pub struct Nodes {
 
 impl Nodes {
     pub async fn choose(&self, client: &Client) -> anyhow::Result<BTreeSet<String>> {
-        let (params, mut found) =
-            (ListParams { label_selector: self.selector.clone(), ..ListParams::default() }, BTreeSet::new());
-        watch::list(Api::all(client.clone()), params, |node: Node| _ = found.insert(node.name_any())).await?;
+        let (params, mut found) = (
+            ListParams {
+                label_selector: self.selector.clone(),
+                ..ListParams::default()
+            },
+            BTreeSet::new(),
+        );
+        watch::list(Api::all(client.clone()), params, |node: Node| {
+            _ = found.insert(node.name_any())
+        })
+        .await?;
         let unknown = list_of(self.names.iter().filter(|name| !found.contains(*name)));
         if !unknown.is_empty() {
             bail!(
                 "there is no node {unknown}{}",
-                self.selector.as_ref().map(|labels| format!(" with {labels}")).unwrap_or_default()
+                self.selector
+                    .as_ref()
+                    .map(|labels| format!(" with {labels}"))
+                    .unwrap_or_default()
             );
         }
-        Ok(if self.names.is_empty() { found } else { self.names.iter().cloned().collect() })
+        Ok(if self.names.is_empty() {
+            found
+        } else {
+            self.names.iter().cloned().collect()
+        })
     }
 
     pub fn is_named(&self, node: &str) -> bool {
@@ -90,12 +105,24 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     };
     let mut nodes: Vec<Row> = chosen.into_iter().filter_map(row).collect();
     nodes.sort_by(|a, b| a.usage.total_cmp(&b.usage));
-    nodes.truncate(if options.limit == 0 { usize::MAX } else { options.limit });
+    nodes.truncate(if options.limit == 0 {
+        usize::MAX
+    } else {
+        options.limit
+    });
     options.output.print(&Ranking { nodes }, |ranking, page| {
         let rows = ranking.nodes.iter().map(|row| {
-            let (units, note) =
-                (format!("{}/{}", row.accelerators_used, row.accelerators), if row.cordoned { "cordoned" } else { "" });
-            [row.name.clone(), percent(row.usage), units, row.pods.to_string(), note.into()]
+            let (units, note) = (
+                format!("{}/{}", row.accelerators_used, row.accelerators),
+                if row.cordoned { "cordoned" } else { "" },
+            );
+            [
+                row.name.clone(),
+                percent(row.usage),
+                units,
+                row.pods.to_string(),
+                note.into(),
+            ]
         });
         page.table(["NODE", "USAGE", "ACCELERATOR UNITS", "PODS", ""], rows);
     })?;

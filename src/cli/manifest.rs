@@ -29,7 +29,11 @@ pub struct Document {
 /// `-` is standard input.
 pub fn read(path: &Path) -> anyhow::Result<Vec<Document>> {
     let (mut bytes, from_input) = (Vec::new(), path == Path::new("-"));
-    let file = if from_input { "standard input".into() } else { path.display().to_string() };
+    let file = if from_input {
+        "standard input".into()
+    } else {
+        path.display().to_string()
+    };
     let source: std::io::Result<Box<dyn Read>> = if from_input {
         Ok(Box::new(std::io::stdin()))
     } else {
@@ -38,18 +42,27 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Document>> {
     source
         .and_then(|source| source.take(SIZE_LIMIT + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {file}"))?;
-    anyhow::ensure!(bytes.len() as u64 <= SIZE_LIMIT, "{file} is larger than 64 MiB");
+    anyhow::ensure!(
+        bytes.len() as u64 <= SIZE_LIMIT,
+        "{file} is larger than 64 MiB"
+    );
     parse(&file, &bytes)
 }
 
 /// JSON objects that follow each other, as `jq` prints them, become a list on the same lines.
 fn separated(text: &str) -> String {
     let mut stream = serde_json::Deserializer::from_str(text).into_iter::<de::IgnoredAny>();
-    let ends = std::iter::from_fn(|| Some(stream.next()?.map(|_| stream.byte_offset()))).collect::<Result<Vec<_>, _>>();
+    let ends = std::iter::from_fn(|| Some(stream.next()?.map(|_| stream.byte_offset())))
+        .collect::<Result<Vec<_>, _>>();
     match ends.ok().filter(|ends| ends.len() > 1) {
         Some(ends) => format!(
             "[{}]",
-            [0].iter().chain(&ends).zip(&ends).map(|(from, to)| &text[*from..*to]).collect::<Vec<_>>().join(",")
+            [0].iter()
+                .chain(&ends)
+                .zip(&ends)
+                .map(|(from, to)| &text[*from..*to])
+                .collect::<Vec<_>>()
+                .join(",")
         ),
         None => text.into(),
     }
@@ -63,21 +76,53 @@ fn parse(file: &str, bytes: &[u8]) -> anyhow::Result<Vec<Document>> {
             let line = error.location().map_or(1, |at| at.line());
             anyhow!("{file}:{line}: {}", error.without_snippet())
         })?;
-    let (mut open, mut documents): (Vec<_>, _) =
-        (trees.into_iter().rev().map(|tree| (tree, String::new())).collect(), Vec::new());
+    let (mut open, mut documents): (Vec<_>, _) = (
+        trees
+            .into_iter()
+            .rev()
+            .map(|tree| (tree, String::new()))
+            .collect(),
+        Vec::new(),
+    );
     while let Some((tree, listed_kind)) = open.pop() {
-        let mut document = Document { file: file.into(), value: tree.value.to_json(), tree };
+        let mut document = Document {
+            file: file.into(),
+            value: tree.value.to_json(),
+            tree,
+        };
         // The API leaves the kind out of the items of a `PodList`.
-        if let Some(fields) = document.value.as_object_mut().filter(|_| !listed_kind.is_empty()) {
+        if let Some(fields) = document
+            .value
+            .as_object_mut()
+            .filter(|_| !listed_kind.is_empty())
+        {
             fields.entry("kind").or_insert(listed_kind.as_str().into());
         }
         match document.tree.value {
             Tree::Scalar(Value::Null) => {}
-            Tree::List(items) => open.extend(items.into_iter().rev().map(|item| (item, listed_kind.clone()))),
-            Tree::Map(fields) if document.value["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) => {
-                open.extend(fields.into_iter().filter(|(name, _)| name == "items").map(|(_, items)| {
-                    (items, document.value["kind"].as_str().unwrap_or_default().trim_end_matches("List").to_owned())
-                }));
+            Tree::List(items) => open.extend(
+                items
+                    .into_iter()
+                    .rev()
+                    .map(|item| (item, listed_kind.clone())),
+            ),
+            Tree::Map(fields)
+                if document.value["kind"]
+                    .as_str()
+                    .is_some_and(|kind| kind.ends_with("List")) =>
+            {
+                open.extend(fields.into_iter().filter(|(name, _)| name == "items").map(
+                    |(_, items)| {
+                        (
+                            items,
+                            document.value["kind"]
+                                .as_str()
+                                .unwrap_or_default()
+                                .trim_end_matches("List")
+                                .to_owned(),
+                        )
+                    },
+                ));
             }
             _ if document.value["kind"].is_string() => documents.push(document),
             _ => return Err(document.error(&[], "this is not a Kubernetes object: it has no kind")),
@@ -93,7 +138,11 @@ impl Document {
 
     pub fn name(&self) -> &str {
         let metadata = &self.value["metadata"];
-        metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or("unnamed").trim_end_matches('-')
+        metadata["name"]
+            .as_str()
+            .or(metadata["generateName"].as_str())
+            .unwrap_or("unnamed")
+            .trim_end_matches('-')
     }
 
     /// At the line of the value at `path`, or of the nearest one above it that is there.
@@ -102,7 +151,11 @@ impl Document {
         while let Some(inner) = steps.next().and_then(|step| at.value.get(step)) {
             at = inner;
         }
-        let place = if path.is_empty() { String::new() } else { format!("{}: ", path.join(".")) };
+        let place = if path.is_empty() {
+            String::new()
+        } else {
+            format!("{}: ", path.join("."))
+        };
         anyhow!("{}:{}: {place}{cause}", self.file, at.referenced.line())
     }
 
@@ -123,7 +176,10 @@ impl Document {
                 Segment::Seq { index } => index.to_string(),
                 other => other.to_string(),
             });
-            self.error(&path.iter().cloned().chain(steps).collect::<Vec<_>>(), error.inner())
+            self.error(
+                &path.iter().cloned().chain(steps).collect::<Vec<_>>(),
+                error.inner(),
+            )
         })
     }
 }
@@ -133,7 +189,10 @@ impl Tree {
         match self {
             Self::Scalar(_) => None,
             Self::List(items) => items.get(step.parse::<usize>().ok()?),
-            Self::Map(fields) => fields.iter().find(|(name, _)| name == step).map(|(_, value)| value),
+            Self::Map(fields) => fields
+                .iter()
+                .find(|(name, _)| name == step)
+                .map(|(_, value)| value),
         }
     }
 
@@ -179,11 +238,15 @@ impl<'de> Visitor<'de> for TreeVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Tree, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Tree::List)
+        std::iter::from_fn(|| items.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Tree::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Tree, A::Error> {
-        std::iter::from_fn(|| fields.next_entry().transpose()).collect::<Result<_, _>>().map(Tree::Map)
+        std::iter::from_fn(|| fields.next_entry().transpose())
+            .collect::<Result<_, _>>()
+            .map(Tree::Map)
     }
 }
 
@@ -204,7 +267,11 @@ mod tests {
     #[test]
     fn every_usual_form_gives_the_same_objects() {
         let plain = "kind: Pod\nspec: {a: 1, b: 2}\n---\nkind: Job\n";
-        let utf16: Vec<u8> = "\u{feff}".encode_utf16().chain(plain.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+        let utf16: Vec<u8> = "\u{feff}"
+            .encode_utf16()
+            .chain(plain.encode_utf16())
+            .flat_map(u16::to_le_bytes)
+            .collect();
         let forms = [
             plain.to_owned(),
  "{\"kind\": \"PodList\", \"items\": [{\"spec\": {\"a\": 1, \"b\": 2}}]}\n{\"kind\": \"Job\"}\n".into(),
@@ -214,8 +281,18 @@ mod tests {
             "{\n\t\"kind\": \"List\",\n\t\"items\": [{\"kind\": \"Pod\", \"spec\": {\"a\":1,\"b\":2}}, {\"kind\": \"Job\"}]\n}".into(),
         ];
         for bytes in forms.map(String::into_bytes).into_iter().chain([utf16]) {
-            let values: Vec<_> = parse("f", &bytes).unwrap().into_iter().map(|document| document.value).collect();
-            assert_eq!(values, [json!({"kind": "Pod", "spec": {"a": 1, "b": 2}}), json!({"kind": "Job"})]);
+            let values: Vec<_> = parse("f", &bytes)
+                .unwrap()
+                .into_iter()
+                .map(|document| document.value)
+                .collect();
+            assert_eq!(
+                values,
+                [
+                    json!({"kind": "Pod", "spec": {"a": 1, "b": 2}}),
+                    json!({"kind": "Job"})
+                ]
+            );
         }
     }
 
@@ -229,9 +306,15 @@ mod tests {
         };
         assert!(error("kind: Pod\nspec:\n  a: [1\n").starts_with("f:"));
         assert!(error("kind: Pod\nkind: Job\n").starts_with("f:2: "));
-        assert_eq!(error("kind: Pod\n---\n\nhello\n"), "f:4: this is not a Kubernetes object: it has no kind");
+        assert_eq!(
+            error("kind: Pod\n---\n\nhello\n"),
+            "f:4: this is not a Kubernetes object: it has no kind"
+        );
         let wrong = error("kind: Pod\nspec:\n  containers:\n  - name: c\n    ports: 80\n");
-        assert!(wrong.starts_with("f:5: spec.containers.0.ports: invalid type"), "{wrong}");
+        assert!(
+            wrong.starts_with("f:5: spec.containers.0.ports: invalid type"),
+            "{wrong}"
+        );
     }
 
     proptest! {

@@ -39,10 +39,23 @@ struct Cli {
     #[command(flatten, next_help_heading = "Cluster")]
     connection: connection::Options,
     /// The least severe messages to log: error, warn, info, debug or trace.
-    #[arg(long, env = "OARLOCK_LOG_LEVEL", default_value = "info", global = true, help_heading = "Logs")]
+    #[arg(
+        long,
+        env = "OARLOCK_LOG_LEVEL",
+        default_value = "info",
+        global = true,
+        help_heading = "Logs"
+    )]
     log_level: LevelFilter,
     /// How to write the log.
-    #[arg(long, env = "OARLOCK_LOG_FORMAT", value_enum, default_value = "text", global = true, help_heading = "Logs")]
+    #[arg(
+        long,
+        env = "OARLOCK_LOG_FORMAT",
+        value_enum,
+        default_value = "text",
+        global = true,
+        help_heading = "Logs"
+    )]
     log_format: LogFormat,
 }
 
@@ -82,7 +95,9 @@ enum Verb {
     #[command(after_help = "Examples:\n  oarlock status\n  oarlock status -n research -o json")]
     Status(status::Options),
     /// Say why a gang or a pod waits, and what would let it start.
-    #[command(after_help = "Examples:\n  oarlock explain train-4f2a91c07e\n  oarlock explain pod/train-0 -n research")]
+    #[command(
+        after_help = "Examples:\n  oarlock explain train-4f2a91c07e\n  oarlock explain pod/train-0 -n research"
+    )]
     Explain(explain::Options),
     /// Count how many more copies of a pod, Job or Deployment fit.
     #[command(
@@ -90,10 +105,14 @@ enum Verb {
     )]
     Capacity(capacity::Options),
     /// List the least used nodes.
-    #[command(after_help = "Examples:\n  oarlock idlest -l pool=training --limit 3\n  oarlock idlest node-1 node-2")]
+    #[command(
+        after_help = "Examples:\n  oarlock idlest -l pool=training --limit 3\n  oarlock idlest node-1 node-2"
+    )]
     Idlest(idlest::Options),
     /// List every difference between the ledgers, the kubelets and the pods. Exits with 1 when there is one.
-    #[command(after_help = "Examples:\n  oarlock audit\n  oarlock audit node-1 --resource nvidia.com/gpu --fix")]
+    #[command(
+        after_help = "Examples:\n  oarlock audit\n  oarlock audit node-1 --resource nvidia.com/gpu --fix"
+    )]
     Audit(audit::Options),
     /// Take a device off offer. Its pods stay.
     #[command(after_help = "Example:\n  oarlock cordon node-1 3")]
@@ -105,7 +124,9 @@ enum Verb {
     #[command(after_help = "Example:\n  oarlock clear-fault node-1 3")]
     ClearFault(device::Options),
     /// Stop Oarlock, and undo all that it did to the nodes and to its objects. Exits with 1 when a node could not be reached.
-    #[command(after_help = "Examples:\n  oarlock uninstall --dry-run\n  oarlock uninstall -n oarlock-system")]
+    #[command(
+        after_help = "Examples:\n  oarlock uninstall --dry-run\n  oarlock uninstall -n oarlock-system"
+    )]
     Uninstall(uninstall::Options),
 }
 
@@ -113,14 +134,33 @@ enum Verb {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // The libraries' own messages repeat what Oarlock reports, unless more detail is asked for.
-    let libraries = if cli.log_level > LevelFilter::INFO { cli.log_level } else { LevelFilter::OFF };
-    let filter = Targets::new().with_default(libraries).with_target("oarlock", cli.log_level);
-    let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+    let libraries = if cli.log_level > LevelFilter::INFO {
+        cli.log_level
+    } else {
+        LevelFilter::OFF
+    };
+    let filter = Targets::new()
+        .with_default(libraries)
+        .with_target("oarlock", cli.log_level);
+    let layer = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_writer(std::io::stderr);
     let json = cli.log_format == LogFormat::Json;
-    let layer = if json { layer.json().flatten_event(true).boxed() } else { layer.boxed() };
-    tracing_subscriber::registry().with(layer).with(filter).init();
+    let layer = if json {
+        layer.json().flatten_event(true).boxed()
+    } else {
+        layer.boxed()
+    };
+    tracing_subscriber::registry()
+        .with(layer)
+        .with(filter)
+        .init();
 
-    let trouble = if matches!(cli.command, Command::Verb(_)) { 2 } else { 1 };
+    let trouble = if matches!(cli.command, Command::Verb(_)) {
+        2
+    } else {
+        1
+    };
     match run(cli.command, &cli.connection) {
         Ok(clean) => ExitCode::from(u8::from(!clean)),
         Err(error) => {
@@ -140,7 +180,9 @@ fn run(command: Command, connection: &connection::Options) -> anyhow::Result<boo
     match command {
         Command::Verb(verb) => return block_on(one_thread(), ask(verb, connection)),
         Command::Doctor(options) => {
-            let findings = block_on(one_thread(), async { Ok(agent::doctor::examine(&options).await) })?;
+            let findings = block_on(one_thread(), async {
+                Ok(agent::doctor::examine(&options).await)
+            })?;
             return output::write(&findings.to_string()).map(|()| findings.is_clean());
         }
         Command::Completion { shell } => {
@@ -149,14 +191,16 @@ fn run(command: Command, connection: &connection::Options) -> anyhow::Result<boo
             output::write(&String::from_utf8_lossy(&script))
         }
         Command::Release(options) => agent::release::run(&options),
-        Command::Operator(options) => {
-            block_on(Builder::new_multi_thread(), async { operator::run(options, connection, shutdown()?).await })
-        }
-        Command::Agent(options) => {
-            block_on(one_thread(), async { agent::run(options, connection.open().await?.client, shutdown()?).await })
-        }
+        Command::Operator(options) => block_on(Builder::new_multi_thread(), async {
+            operator::run(options, connection, shutdown()?).await
+        }),
+        Command::Agent(options) => block_on(one_thread(), async {
+            agent::run(options, connection.open().await?.client, shutdown()?).await
+        }),
         // A daemon is killed when the thread that started it ends, so that must be the main one.
-        Command::Keeper(options) => block_on(one_thread(), async { keeper::run(options, shutdown()?).await }),
+        Command::Keeper(options) => block_on(one_thread(), async {
+            keeper::run(options, shutdown()?).await
+        }),
         Command::KeeperExec(exec) => exec.run(),
         Command::Replay { script } => replay::run(&script),
     }
@@ -170,14 +214,28 @@ async fn ask(verb: Verb, connection: &connection::Options) -> anyhow::Result<boo
         Verb::Capacity(options) => capacity::run(options, connection).await,
         Verb::Idlest(options) => idlest::run(options, connection.open().await?).await,
         Verb::Audit(options) => audit::run(options, connection.open().await?).await,
-        Verb::Cordon(options) => device::run(options, device::Action::Cordon, connection.open().await?).await,
-        Verb::Uncordon(options) => device::run(options, device::Action::Uncordon, connection.open().await?).await,
-        Verb::ClearFault(options) => device::run(options, device::Action::ClearFault, connection.open().await?).await,
+        Verb::Cordon(options) => {
+            device::run(options, device::Action::Cordon, connection.open().await?).await
+        }
+        Verb::Uncordon(options) => {
+            device::run(options, device::Action::Uncordon, connection.open().await?).await
+        }
+        Verb::ClearFault(options) => {
+            device::run(
+                options,
+                device::Action::ClearFault,
+                connection.open().await?,
+            )
+            .await
+        }
         Verb::Uninstall(options) => uninstall::run(options, connection.open().await?).await,
     }
 }
 
-fn block_on<T>(mut builder: Builder, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+fn block_on<T>(
+    mut builder: Builder,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
     let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(Box::pin(work));
     // A hung driver call must not keep the process alive.
@@ -186,7 +244,10 @@ fn block_on<T>(mut builder: Builder, work: impl Future<Output = anyhow::Result<T
 }
 
 fn shutdown() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -198,10 +259,19 @@ fn shutdown() -> std::io::Result<impl Future<Output = ()>> {
 /// The variables of this process's environment that a command would read.
 fn settings_of(command: &str) -> Vec<String> {
     let cli = Cli::command();
-    let logs = cli.get_arguments().filter(|flag| flag.get_id().as_str().starts_with("log_"));
-    let flags = cli.find_subcommand(command).into_iter().flat_map(clap::Command::get_arguments).chain(logs);
-    let set = flags.filter_map(clap::Arg::get_env).filter_map(|name| Some((name, std::env::var_os(name)?)));
-    set.map(|(name, value)| format!("{}={}", name.display(), value.display())).collect()
+    let logs = cli
+        .get_arguments()
+        .filter(|flag| flag.get_id().as_str().starts_with("log_"));
+    let flags = cli
+        .find_subcommand(command)
+        .into_iter()
+        .flat_map(clap::Command::get_arguments)
+        .chain(logs);
+    let set = flags
+        .filter_map(clap::Arg::get_env)
+        .filter_map(|name| Some((name, std::env::var_os(name)?)));
+    set.map(|(name, value)| format!("{}={}", name.display(), value.display()))
+        .collect()
 }
 
 #[cfg(test)]
@@ -212,9 +282,18 @@ mod tests {
     fn every_flag_has_its_environment_variable() {
         let cli = super::Cli::command();
         cli.clone().debug_assert();
-        let commands = cli.get_subcommands().filter(|command| !command.is_hide_set()).chain([&cli]);
-        for flag in commands.flat_map(clap::Command::get_arguments).filter(|flag| !flag.is_positional()) {
-            let expected = format!("OARLOCK_{}", flag.get_long().unwrap().replace('-', "_").to_uppercase());
+        let commands = cli
+            .get_subcommands()
+            .filter(|command| !command.is_hide_set())
+            .chain([&cli]);
+        for flag in commands
+            .flat_map(clap::Command::get_arguments)
+            .filter(|flag| !flag.is_positional())
+        {
+            let expected = format!(
+                "OARLOCK_{}",
+                flag.get_long().unwrap().replace('-', "_").to_uppercase()
+            );
             assert_eq!(flag.get_env(), Some(expected.as_ref()));
         }
     }

@@ -57,10 +57,19 @@ pub async fn run(
     // A standby is ready once it has seen the Lease, and the leader once its index is full.
     let ready = Arc::new(AtomicBool::new(false));
     let is_ready = Arc::clone(&ready);
-    let readiness =
-        move || is_ready.load(Ordering::Relaxed).then_some(()).ok_or_else(|| "waiting for the API server".into());
+    let readiness = move || {
+        is_ready
+            .load(Ordering::Relaxed)
+            .then_some(())
+            .ok_or_else(|| "waiting for the API server".into())
+    };
 
-    let mut election = Election::new(connection.client.clone(), namespace, options.lease_seconds, fence);
+    let mut election = Election::new(
+        connection.client.clone(),
+        namespace,
+        options.lease_seconds,
+        fence,
+    );
     let mut tasks = JoinSet::new();
     let lead = async {
         election.win(|| ready.store(true, Ordering::Relaxed)).await;
@@ -88,21 +97,44 @@ pub async fn run(
     Ok(())
 }
 
-async fn start(options: &Options, namespace: &str, client: Client, cluster: Arc<Cluster>, tasks: &mut JoinSet<()>) {
+async fn start(
+    options: &Options,
+    namespace: &str,
+    client: Client,
+    cluster: Arc<Cluster>,
+    tasks: &mut JoinSet<()>,
+) {
     let stores = cluster::feed(&client, &cluster, options.schedulers.names.clone(), tasks).await;
 
     tasks.spawn(
-        Scheduler::new(client.clone(), Arc::clone(&cluster), options.scheduling, options.bind_concurrency.into()).run(),
+        Scheduler::new(
+            client.clone(),
+            Arc::clone(&cluster),
+            options.scheduling,
+            options.bind_concurrency.into(),
+        )
+        .run(),
     );
     tasks.spawn(scheduler::report::run(client.clone(), Arc::clone(&cluster)));
-    let agent_selector = options.manage_daemonsets.then(|| options.daemon_sets.agent_node_selector.clone());
+    let agent_selector = options
+        .manage_daemonsets
+        .then(|| options.daemon_sets.agent_node_selector.clone());
     let clocks = compute_domain::Clocks::default();
-    let context = Arc::new(controllers::Context { client, cluster, domains: options.domains, clocks, agent_selector });
+    let context = Arc::new(controllers::Context {
+        client,
+        cluster,
+        domains: options.domains,
+        clocks,
+        agent_selector,
+    });
     controllers::start(&context, stores, tasks);
     if options.manage_daemonsets {
         let environments = ["agent", "keeper"].map(super::settings_of);
-        let settings =
-            daemon_sets::Settings { namespace: namespace.into(), options: options.daemon_sets.clone(), environments };
+        let settings = daemon_sets::Settings {
+            namespace: namespace.into(),
+            options: options.daemon_sets.clone(),
+            environments,
+        };
         let with_policy = options.manage_admission_policy;
         tasks.spawn(async move {
             if with_policy {

@@ -20,7 +20,13 @@ enum Format {
 #[group(skip)]
 pub struct Output {
     /// How to print the result.
-    #[arg(short, long, env = "OARLOCK_OUTPUT", value_enum, default_value = "text")]
+    #[arg(
+        short,
+        long,
+        env = "OARLOCK_OUTPUT",
+        value_enum,
+        default_value = "text"
+    )]
     output: Format,
 }
 
@@ -40,25 +46,45 @@ impl Page {
         self.text.extend((!self.text.is_empty()).then_some('\n'));
     }
 
-    pub fn table<const N: usize>(&mut self, header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    pub fn table<const N: usize>(
+        &mut self,
+        header: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) {
         let mut table = Table::new();
-        table.load_preset(NOTHING).set_header(header).add_rows(rows.into_iter().map(|row| row.map(|cell| line(&cell))));
-        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+        table
+            .load_preset(NOTHING)
+            .set_header(header)
+            .add_rows(rows.into_iter().map(|row| row.map(|cell| line(&cell))));
+        table
+            .column_iter_mut()
+            .for_each(|column| _ = column.set_padding((0, 3)));
         _ = writeln!(self.text, "{}", table.trim_fmt());
     }
 
     pub fn list(&self, items: &[String]) -> String {
-        if self.wide { items.join(", ") } else { crate::model::list_of(items) }
+        if self.wide {
+            items.join(", ")
+        } else {
+            crate::model::list_of(items)
+        }
     }
 }
 
 impl Output {
-    pub fn print<T: Serialize>(self, result: &T, describe: impl FnOnce(&T, &mut Page)) -> anyhow::Result<()> {
+    pub fn print<T: Serialize>(
+        self,
+        result: &T,
+        describe: impl FnOnce(&T, &mut Page),
+    ) -> anyhow::Result<()> {
         let text = match self.output {
             Format::Json => serde_json::to_string_pretty(result)? + "\n",
             Format::Yaml => serde_saphyr::to_string(result)?,
             Format::Text | Format::Wide => {
-                let mut page = Page { text: String::new(), wide: self.output == Format::Wide };
+                let mut page = Page {
+                    text: String::new(),
+                    wide: self.output == Format::Wide,
+                };
                 describe(result, &mut page);
                 page.text
             }
@@ -74,7 +100,11 @@ fn is_unsafe(c: char) -> bool {
 /// In the form that JSON has for them.
 fn escaped(text: &str) -> String {
     text.chars().fold(String::new(), |mut safe, c| {
-        _ = if is_unsafe(c) { write!(safe, "\\u{:04x}", u32::from(c)) } else { safe.write_char(c) };
+        _ = if is_unsafe(c) {
+            write!(safe, "\\u{:04x}", u32::from(c))
+        } else {
+            safe.write_char(c)
+        };
         safe
     })
 }
@@ -87,7 +117,13 @@ pub fn line(text: &str) -> String {
 pub fn write(text: &str) -> anyhow::Result<()> {
     Ok(std::io::stdout()
         .write_all(text.as_bytes())
-        .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?)
+        .or_else(|error| {
+            if error.kind() == ErrorKind::BrokenPipe {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })?)
 }
 
 pub fn counted(count: impl Into<u64>, one: &str, many: &str) -> String {

@@ -11,22 +11,39 @@ use crate::api::metrics::{self, Kind};
 use crate::api::{compute_domain, node_devices, pod_group, sharing_policy};
 
 fn cell(text: &str) -> String {
-    text.replace('\n', " ").replace('|', "\\|").replace('*', "\\*")
+    text.replace('\n', " ")
+        .replace('|', "\\|")
+        .replace('*', "\\*")
 }
 
 fn fields(page: &mut String, path: &str, schema: &Value) {
     for (name, field) in schema["properties"].as_object().into_iter().flatten() {
-        let (mut path, inner) = (format!("{path}{name}"), Some(&field["items"]).filter(|items| items.is_object()));
-        let values =
-            field["enum"].as_array().map(|all| all.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(", "));
+        let (mut path, inner) = (
+            format!("{path}{name}"),
+            Some(&field["items"]).filter(|items| items.is_object()),
+        );
+        let values = field["enum"].as_array().map(|all| {
+            all.iter()
+                .filter_map(Value::as_str)
+                .collect::<Vec<_>>()
+                .join(", ")
+        });
         let kind = values.unwrap_or_else(|| field["type"].as_str().unwrap_or("quantity").into());
         let bounds = [("minimum", "from"), ("maximum", "to")]
             .map(|(key, word)| field[key].as_f64().map(|bound| format!(" {word} {bound}")));
-        let required = schema["required"].as_array().is_some_and(|all| all.contains(&name.as_str().into()));
-        let default =
-            field.get("default").map_or(if required { "required" } else { "" }.into(), |value| format!("`{value}`"));
-        let kind =
-            if path.starts_with("spec") { kind + &bounds.into_iter().flatten().collect::<String>() } else { kind };
+        let required = schema["required"]
+            .as_array()
+            .is_some_and(|all| all.contains(&name.as_str().into()));
+        let default = field
+            .get("default")
+            .map_or(if required { "required" } else { "" }.into(), |value| {
+                format!("`{value}`")
+            });
+        let kind = if path.starts_with("spec") {
+            kind + &bounds.into_iter().flatten().collect::<String>()
+        } else {
+            kind
+        };
         _ = writeln!(
             page,
             "| `{path}` | {kind} | {default} | {} |",
@@ -48,8 +65,10 @@ fn api(page: &mut String) {
         node_devices::NodeDevices::crd(),
     ] {
         let spec = serde_json::to_value(crd.spec).unwrap();
-        let (schema, text) =
-            (&spec["versions"][0]["schema"]["openAPIV3Schema"], |value: &Value| value.as_str().unwrap().to_owned());
+        let (schema, text) = (
+            &spec["versions"][0]["schema"]["openAPIV3Schema"],
+            |value: &Value| value.as_str().unwrap().to_owned(),
+        );
         _ = writeln!(
             page,
             "\n## {}\n\n{} Scope: {}.\n",
@@ -67,10 +86,23 @@ fn api(page: &mut String) {
 fn all_metrics(page: &mut String) {
     page.push_str("\n## Metrics\n\n| Metric | Type | From | Meaning |\n|---|---|---|---|\n");
     for (from, all) in [("operator", metrics::OPERATOR), ("agent", metrics::AGENT)] {
-        for metrics::Metric { name, kind, labels, help } in all {
-            let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        for metrics::Metric {
+            name,
+            kind,
+            labels,
+            help,
+        } in all
+        {
+            let labels = if labels.is_empty() {
+                String::new()
+            } else {
+                format!("{{{}}}", labels.join(","))
+            };
             let suffix = if *kind == Kind::Counter { "_total" } else { "" };
-            _ = writeln!(page, "| `oarlock_{name}{suffix}{labels}` | {kind:?} | {from} | {help} |");
+            _ = writeln!(
+                page,
+                "| `oarlock_{name}{suffix}{labels}` | {kind:?} | {from} | {help} |"
+            );
         }
     }
 }
@@ -78,22 +110,38 @@ fn all_metrics(page: &mut String) {
 fn settings(page: &mut String) {
     page.push_str("\n## Settings\n\nEach is also a flag: `OARLOCK_STATE_DIR` is `--state-dir`.\n");
     for name in ["operator", "agent", "keeper"] {
-        _ = writeln!(page, "\n| For the {name} | Default | Meaning |\n|---|---|---|");
-        for flag in super::Cli::command().find_subcommand(name).unwrap().get_arguments() {
+        _ = writeln!(
+            page,
+            "\n| For the {name} | Default | Meaning |\n|---|---|---|"
+        );
+        for flag in super::Cli::command()
+            .find_subcommand(name)
+            .unwrap()
+            .get_arguments()
+        {
             let default = flag
                 .get_default_values()
                 .iter()
                 .filter(|value| !value.is_empty())
                 .map(|value| format!("`{}`", value.display()));
-            let (variable, help) = (flag.get_env().unwrap().display(), cell(&flag.get_help().unwrap().to_string()));
-            _ = writeln!(page, "| `{variable}` | {} | {help} |", default.collect::<Vec<_>>().join(", "));
+            let (variable, help) = (
+                flag.get_env().unwrap().display(),
+                cell(&flag.get_help().unwrap().to_string()),
+            );
+            _ = writeln!(
+                page,
+                "| `{variable}` | {} | {help} |",
+                default.collect::<Vec<_>>().join(", ")
+            );
         }
     }
 }
 
 #[test]
 fn the_generated_reference_is_current() {
-    let mut page = String::from("# Reference\n\nGenerated by `make generate`. The API is `oarlock.dev/v1alpha1`.\n");
+    let mut page = String::from(
+        "# Reference\n\nGenerated by `make generate`. The API is `oarlock.dev/v1alpha1`.\n",
+    );
     for part in [api, all_metrics, settings] {
         part(&mut page);
     }
@@ -101,5 +149,8 @@ fn the_generated_reference_is_current() {
     if std::env::var_os("UPDATE_GENERATED").is_some() {
         std::fs::write(&path, &page).unwrap();
     }
-    assert!(std::fs::read_to_string(&path).unwrap() == page, "docs/reference.md is out of date: run `make generate`");
+    assert!(
+        std::fs::read_to_string(&path).unwrap() == page,
+        "docs/reference.md is out of date: run `make generate`"
+    );
 }

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
-use crate::api::workload::GpuNote;
-use crate::cluster::index::Index;
+use crate::api::workload::DeviceAssignment;
+use crate::cluster::index::Cache;
 use crate::cluster::node::NodeObject;
 use crate::cluster::pod::PodEntry;
 use crate::scheduler::offline;
@@ -33,32 +33,54 @@ enum Command {
 #[derive(Serialize)]
 struct Answer {
     /// Each pod that fits, with its node and its GPUs.
-    places: Vec<(String, String, GpuNote)>,
+    places: Vec<(String, String, DeviceAssignment)>,
     nanos: u128,
 }
 
 pub fn run(script: &Path) -> anyhow::Result<()> {
-    let (mut index, mut output, names) =
-        (Index::default(), BufWriter::new(std::io::stdout().lock()), ["oarlock".into()]);
+    let (mut index, mut output, names) = (
+        Cache::default(),
+        BufWriter::new(std::io::stdout().lock()),
+        ["oarlock".into()],
+    );
     for line in BufReader::new(File::open(script)?).lines() {
         match serde_json::from_str(&line?)? {
             Command::Node(node) => index.set_node(&node.name_any(), Some(NodeObject::of(&node))),
-            Command::Devices(devices) => index.set_devices(&devices.name_any(), Some(devices.into())),
+            Command::Devices(devices) => {
+                index.set_devices(&devices.name_any(), Some(devices.into()))
+            }
             Command::End(pods) => pods.iter().for_each(|key| index.observe_pod(key, None)),
             Command::Plan(pods) => {
-                let pods: Vec<_> =
-                    pods.iter().filter_map(|pod| Some((Key::of(&pod.metadata), PodEntry::of(pod, &names)?))).collect();
-                let (began, id) = (Instant::now(), pods.first().and_then(|(key, pod)| pod.gang(key)));
+                let pods: Vec<_> = pods
+                    .iter()
+                    .filter_map(|pod| Some((Key::of(&pod.metadata), PodEntry::of(pod, &names)?)))
+                    .collect();
+                let (began, id) = (
+                    Instant::now(),
+                    pods.first().and_then(|(key, pod)| pod.gang(key)),
+                );
                 for (key, pod) in &pods {
                     index.observe_pod(key, Some(pod.clone()));
                 }
-                let places = id.and_then(|id| offline::place(&mut index, &id).ok()).unwrap_or_default();
+                let places = id
+                    .and_then(|id| offline::place(&mut index, &id).ok())
+                    .unwrap_or_default();
                 let nanos = began.elapsed().as_nanos();
-                for (key, _) in pods.iter().filter(|(key, _)| places.iter().all(|(placed, _)| placed != key)) {
+                for (key, _) in pods
+                    .iter()
+                    .filter(|(key, _)| places.iter().all(|(placed, _)| placed != key))
+                {
                     index.observe_pod(key, None);
                 }
-                let places = places.into_iter().map(|(key, place)| (key.name, place.node, place.gpus)).collect();
-                writeln!(output, "{}", serde_json::to_string(&Answer { places, nanos })?)?;
+                let places = places
+                    .into_iter()
+                    .map(|(key, place)| (key.name, place.node, place.gpus))
+                    .collect();
+                writeln!(
+                    output,
+                    "{}",
+                    serde_json::to_string(&Answer { places, nanos })?
+                )?;
             }
         }
         index.take_touched();

@@ -12,7 +12,7 @@ use crate::api::key::Key;
 use crate::api::names::{label, resource};
 use crate::api::node_devices::{DeviceStatus, Health};
 use crate::cluster::gang::GangId;
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::node::NodeEntry;
 use crate::cluster::{self, Extent, Stores, reference};
 use crate::model::count;
@@ -80,43 +80,80 @@ struct Trouble {
 }
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
-    let (index, stores) = cluster::snapshot(&connection.client, options.schedulers.names, Extent::Fleet).await?;
+    let (index, stores) =
+        cluster::snapshot(&connection.client, options.schedulers.names, Extent::Fleet).await?;
     let mut cliques: BTreeMap<(bool, String), Vec<Node>> = BTreeMap::new();
     for (clique, node) in index.nodes.values().filter_map(|entry| node(&index, entry)) {
-        cliques.entry((clique.is_empty(), clique)).or_default().push(node);
+        cliques
+            .entry((clique.is_empty(), clique))
+            .or_default()
+            .push(node);
     }
     let mut fleet = Fleet {
-        cliques: cliques.into_iter().map(|((_, id), nodes)| Clique { id, nodes }).collect(),
-        waiting: index.gangs.keys().filter_map(|id| waiting(&index, &stores, id)).collect(),
-        degraded_domains: index.domains.keys().filter_map(|key| degraded(&index, &stores, key)).collect(),
+        cliques: cliques
+            .into_iter()
+            .map(|((_, id), nodes)| Clique { id, nodes })
+            .collect(),
+        waiting: index
+            .gangs
+            .keys()
+            .filter_map(|id| waiting(&index, &stores, id))
+            .collect(),
+        degraded_domains: index
+            .domains
+            .keys()
+            .filter_map(|key| degraded(&index, &stores, key))
+            .collect(),
     };
     for list in [&mut fleet.waiting, &mut fleet.degraded_domains] {
         list.retain(|trouble| connection.covers(&trouble.namespace));
         list.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
     }
     options.output.print(&fleet, describe)?;
-    let sound = fleet.cliques.iter().flat_map(|clique| &clique.nodes).all(|node| node.problems.is_empty());
-    Ok(!options.exit_code || (sound && fleet.waiting.is_empty() && fleet.degraded_domains.is_empty()))
+    let sound = fleet
+        .cliques
+        .iter()
+        .flat_map(|clique| &clique.nodes)
+        .all(|node| node.problems.is_empty());
+    Ok(!options.exit_code
+        || (sound && fleet.waiting.is_empty() && fleet.degraded_domains.is_empty()))
 }
 
 /// With its clique. A node with no accelerator is left out.
-fn node(index: &Index, entry: &NodeEntry) -> Option<(String, Node)> {
+fn node(index: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
     let node = entry.node()?;
-    let conditions = entry.agent().into_iter().flat_map(|agent| &agent.conditions);
-    let mut problems: Vec<_> = conditions.filter(|c| c.status != "True").map(|c| c.reason.clone()).collect();
+    let conditions = entry
+        .agent()
+        .into_iter()
+        .flat_map(|agent| &agent.conditions);
+    let mut problems: Vec<_> = conditions
+        .filter(|c| c.status != "True")
+        .map(|c| c.reason.clone())
+        .collect();
     problems.extend(entry.object.as_ref()?.lost.then(|| "NodeNotReady".into()));
     let devices: Vec<Device> = if let Some(agent) = entry.agent() {
-        let unhealthy = agent.devices.iter().filter(|device| device.health == Health::Unhealthy);
-        problems.extend(
-            unhealthy.map(|device| format!("{} on {}", device.reason.as_deref().unwrap_or("a fault"), device.index)),
-        );
+        let unhealthy = agent
+            .devices
+            .iter()
+            .filter(|device| device.health == Health::Unhealthy);
+        problems.extend(unhealthy.map(|device| {
+            format!(
+                "{} on {}",
+                device.reason.as_deref().unwrap_or("a fault"),
+                device.index
+            )
+        }));
         agent.devices.iter().map(device).collect()
     } else {
         let requested = &usage::requested(index, entry);
         let alike = |name: &'static str| {
             (0..node.allocatable.get(name).min(64)).map(move |at| Device {
                 id: None,
-                product: node.labels.get(&format!("{name}.product")).cloned().unwrap_or_default(),
+                product: node
+                    .labels
+                    .get(&format!("{name}.product"))
+                    .cloned()
+                    .unwrap_or_default(),
                 resource: name.into(),
                 used: (at < requested.get(name)).into(),
                 units: 1,
@@ -124,28 +161,56 @@ fn node(index: &Index, entry: &NodeEntry) -> Option<(String, Node)> {
                 reason: None,
             })
         };
-        [resource::GPU, resource::GAUDI].into_iter().flat_map(alike).collect()
+        [resource::GPU, resource::GAUDI]
+            .into_iter()
+            .flat_map(alike)
+            .collect()
     };
     let has_agent = entry.devices.is_some();
-    let clique =
-        entry.fabric().map(|fabric| &fabric.clique_id).or(node.labels.get(label::CLIQUE)).cloned().unwrap_or_default();
-    let keeper_upgrade_pending = entry.pods.iter().filter_map(|pod| index.pods.get(pod)).any(|pod| pod.upgrade_pending);
+    let clique = entry
+        .fabric()
+        .map(|fabric| &fabric.clique_id)
+        .or(node.labels.get(label::CLIQUE))
+        .cloned()
+        .unwrap_or_default();
+    let keeper_upgrade_pending = entry
+        .pods
+        .iter()
+        .filter_map(|pod| index.pods.get(pod))
+        .any(|pod| pod.upgrade_pending);
     let domain = index.domain_of(&node.name).map(|(key, _)| key.to_string());
     (has_agent || !devices.is_empty()).then(|| {
-        (clique, Node { name: node.name.clone(), has_agent, devices, domain, problems, keeper_upgrade_pending })
+        (
+            clique,
+            Node {
+                name: node.name.clone(),
+                has_agent,
+                devices,
+                domain,
+                problems,
+                keeper_upgrade_pending,
+            },
+        )
     })
 }
 
 fn device(device: &DeviceStatus) -> Device {
-    let held = device.allocations.iter().fold(0, |sum, held| sum + u64::from(held.units));
+    let held = device
+        .allocations
+        .iter()
+        .fold(0, |sum, held| sum + u64::from(held.units));
     let offer = device.offers.first();
     // An init container's units are counted twice where its pod uses them again.
     let units = offer.map_or(held, |offer| offer.units.into()).max(1);
-    let resource = offer.map(|offer| &offer.resource).or(device.allocations.first().map(|held| &held.resource));
+    let resource = offer
+        .map(|offer| &offer.resource)
+        .or(device.allocations.first().map(|held| &held.resource));
     Device {
         id: Some(device.id.clone()),
         product: device.product.clone(),
-        resource: resource.map_or(device.vendor.whole_resource(), String::as_str).into(),
+        resource: resource
+            .map_or(device.vendor.whole_resource(), String::as_str)
+            .into(),
         used: held.min(units),
         units,
         healthy: device.health == Health::Healthy,
@@ -154,39 +219,62 @@ fn device(device: &DeviceStatus) -> Device {
 }
 
 fn trouble(kind: &'static str, key: &Key, pods: usize, why: Option<(String, String)>) -> Trouble {
-    let (reason, message) = why.unwrap_or_else(|| ("Queued".into(), "waiting for the scheduler".into()));
-    Trouble { kind, namespace: key.namespace.clone(), name: key.name.clone(), pods, reason, message }
+    let (reason, message) =
+        why.unwrap_or_else(|| ("Queued".into(), "waiting for the scheduler".into()));
+    Trouble {
+        kind,
+        namespace: key.namespace.clone(),
+        name: key.name.clone(),
+        pods,
+        reason,
+        message,
+    }
 }
 
-fn waiting(index: &Index, stores: &Stores, id: &GangId) -> Option<Trouble> {
+fn waiting(index: &Cache, stores: &Stores, id: &GangId) -> Option<Trouble> {
     let pending = Some(index.census(id).pending).filter(|pods| !pods.is_empty())?;
-    let mut reports = pending.iter().filter_map(|(_, pod)| Some(&pod.unbound.as_ref()?.report));
+    let mut reports = pending
+        .iter()
+        .filter_map(|(_, pod)| Some(&pod.unbound.as_ref()?.report));
     let of_pods = reports.find_map(|report| report.reason.clone().zip(report.message.clone()));
     Some(match id {
         GangId::Pod(key) => trouble("Pod", key, 1, of_pods),
         GangId::Group(key) => {
-            let status = stores.groups.get(&reference(key)).and_then(|group| group.status.clone()).unwrap_or_default();
-            let own = condition::find(&status.conditions, SCHEDULED).filter(|scheduled| scheduled.status != "True");
+            let status = stores
+                .groups
+                .get(&reference(key))
+                .and_then(|group| group.status.clone())
+                .unwrap_or_default();
+            let own = condition::find(&status.conditions, SCHEDULED)
+                .filter(|scheduled| scheduled.status != "True");
             trouble(
                 "PodGroup",
                 key,
                 pending.len(),
-                own.map(|own| (own.reason.clone(), own.message.clone())).or(of_pods),
+                own.map(|own| (own.reason.clone(), own.message.clone()))
+                    .or(of_pods),
             )
         }
     })
 }
 
-fn degraded(index: &Index, stores: &Stores, key: &Key) -> Option<Trouble> {
+fn degraded(index: &Cache, stores: &Stores, key: &Key) -> Option<Trouble> {
     let domain = stores.domains.get(&reference(key))?;
-    let fault =
-        condition::find(&domain.status.as_ref()?.conditions, DEGRADED).filter(|degraded| degraded.status == "True")?;
-    Some(trouble("ComputeDomain", key, index.pods_of(key).count(), Some((fault.reason.clone(), fault.message.clone()))))
+    let fault = condition::find(&domain.status.as_ref()?.conditions, DEGRADED)
+        .filter(|degraded| degraded.status == "True")?;
+    Some(trouble(
+        "ComputeDomain",
+        key,
+        index.pods_of(key).count(),
+        Some((fault.reason.clone(), fault.message.clone())),
+    ))
 }
 
 fn bar(device: &Device) -> String {
     // Neither a little use nor a little room rounds to none.
-    let filled = (device.used * BAR).div_ceil(device.units).min(BAR - u64::from(device.used < device.units));
+    let filled = (device.used * BAR)
+        .div_ceil(device.units)
+        .min(BAR - u64::from(device.used < device.units));
     let cell = |at| match () {
         () if !device.healthy => 'x',
         () if at < filled => '█',
@@ -199,8 +287,14 @@ fn bar(device: &Device) -> String {
 fn describe(fleet: &Fleet, page: &mut Page) {
     for clique in &fleet.cliques {
         let devices = || clique.nodes.iter().flat_map(|node| &node.devices);
-        let idle = devices().filter(|device| device.used == 0 && device.reason.is_none()).count();
-        let title = if clique.id.is_empty() { "No clique".into() } else { format!("Clique {}", clique.id) };
+        let idle = devices()
+            .filter(|device| device.used == 0 && device.reason.is_none())
+            .count();
+        let title = if clique.id.is_empty() {
+            "No clique".into()
+        } else {
+            format!("Clique {}", clique.id)
+        };
         page.gap();
         page.say(format!(
             "{title}: {}, {idle} of {} devices idle",
@@ -208,14 +302,28 @@ fn describe(fleet: &Fleet, page: &mut Page) {
             devices().count()
         ));
         let rows = clique.nodes.iter().map(|node| {
-            let remarks = [(!node.has_agent, "no agent"), (node.keeper_upgrade_pending, "keeper upgrade pending")];
-            let remarks = remarks.into_iter().filter(|(holds, _)| *holds).map(|(_, remark)| remark.into());
+            let remarks = [
+                (!node.has_agent, "no agent"),
+                (node.keeper_upgrade_pending, "keeper upgrade pending"),
+            ];
+            let remarks = remarks
+                .into_iter()
+                .filter(|(holds, _)| *holds)
+                .map(|(_, remark)| remark.into());
             [
                 node.name.clone(),
                 node.devices.iter().map(bar).collect::<Vec<_>>().join(" "),
-                node.devices.first().map(|device| device.product.clone()).unwrap_or_default(),
+                node.devices
+                    .first()
+                    .map(|device| device.product.clone())
+                    .unwrap_or_default(),
                 node.domain.clone().unwrap_or_default(),
-                node.problems.iter().cloned().chain(remarks).collect::<Vec<String>>().join(", "),
+                node.problems
+                    .iter()
+                    .cloned()
+                    .chain(remarks)
+                    .collect::<Vec<String>>()
+                    .join(", "),
             ]
         });
         page.table(["NODE", "DEVICES", "PRODUCT", "DOMAIN", "NOTES"], rows);
@@ -225,16 +333,28 @@ fn describe(fleet: &Fleet, page: &mut Page) {
     } else {
         "(█ in use, ░ free, - off offer, x unhealthy)"
     });
-    let row =
-        |t: &Trouble| [format!("{}/{}", t.namespace, t.name), t.pods.to_string(), t.reason.clone(), t.message.clone()];
+    let row = |t: &Trouble| {
+        [
+            format!("{}/{}", t.namespace, t.name),
+            t.pods.to_string(),
+            t.reason.clone(),
+            t.message.clone(),
+        ]
+    };
     page.gap();
     if fleet.waiting.is_empty() {
         page.say("No gang is waiting.");
     } else {
-        page.table(["WAITING", "PODS", "REASON", "MESSAGE"], fleet.waiting.iter().map(row));
+        page.table(
+            ["WAITING", "PODS", "REASON", "MESSAGE"],
+            fleet.waiting.iter().map(row),
+        );
     }
     if !fleet.degraded_domains.is_empty() {
         page.gap();
-        page.table(["DEGRADED DOMAIN", "PODS", "REASON", "MESSAGE"], fleet.degraded_domains.iter().map(row));
+        page.table(
+            ["DEGRADED DOMAIN", "PODS", "REASON", "MESSAGE"],
+            fleet.degraded_domains.iter().map(row),
+        );
     }
 }

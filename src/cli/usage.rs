@@ -1,15 +1,15 @@
 //! How used a node is, as one figure.
 
 use crate::api::names::resource::is_accelerator;
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::node::NodeEntry;
 use crate::model::resources::Resources;
 
 /// What the node's pods ask for.
-pub fn requested(index: &Index, node: &NodeEntry) -> Resources {
+pub fn requested(index: &Cache, node: &NodeEntry) -> Resources {
     let pods = node.pods.iter().filter_map(|pod| index.pods.get(pod));
     pods.fold(Resources::default(), |mut sum, pod| {
-        sum.add(&pod.demand.requests);
+        sum.add(&pod.requests.total);
         sum
     })
 }
@@ -18,11 +18,21 @@ pub fn requested(index: &Index, node: &NodeEntry) -> Resources {
 /// 100, and CPU and memory 1.
 #[allow(clippy::cast_precision_loss, reason = "a ratio for people")]
 pub fn part(amounts: &Resources, allocatable: &Resources) -> f64 {
-    let weight =
-        |name| if is_accelerator(name) { 100.0 } else { f64::from(u8::from(["cpu", "memory"].contains(&name))) };
-    let (sum, weights) = allocatable.iter().fold((0.0, 0.0), |(sum, weights), (name, all)| {
-        (sum + weight(name) * (amounts.get(name) as f64 / all as f64).min(1.0), weights + weight(name))
-    });
+    let weight = |name| {
+        if is_accelerator(name) {
+            100.0
+        } else {
+            f64::from(u8::from(["cpu", "memory"].contains(&name)))
+        }
+    };
+    let (sum, weights) = allocatable
+        .iter()
+        .fold((0.0, 0.0), |(sum, weights), (name, all)| {
+            (
+                sum + weight(name) * (amounts.get(name) as f64 / all as f64).min(1.0),
+                weights + weight(name),
+            )
+        });
     if weights > 0.0 { sum / weights } else { 0.0 }
 }
 

@@ -33,20 +33,37 @@ pub struct Notice {
 
 impl Subject {
     pub fn new<K: Resource<DynamicType = ()>>(key: &Key, uid: &str) -> Self {
-        Self { api_version: K::api_version(&()).into(), kind: K::kind(&()).into(), key: key.clone(), uid: uid.into() }
+        Self {
+            api_version: K::api_version(&()).into(),
+            kind: K::kind(&()).into(),
+            key: key.clone(),
+            uid: uid.into(),
+        }
     }
 
     pub fn of<K: Resource<DynamicType = ()>>(object: &K) -> Self {
-        Self::new::<K>(&Key::of(object.meta()), object.meta().uid.as_deref().unwrap_or_default())
+        Self::new::<K>(
+            &Key::of(object.meta()),
+            object.meta().uid.as_deref().unwrap_or_default(),
+        )
     }
 
     pub fn normal(self, reason: &str, note: &str) -> Notice {
         let note = note[..note.floor_char_boundary(NOTE_LIMIT)].into();
-        Notice { subject: self, warning: false, reason: reason.into(), note, once: false }
+        Notice {
+            subject: self,
+            warning: false,
+            reason: reason.into(),
+            note,
+            once: false,
+        }
     }
 
     pub fn warning(self, reason: &str, note: &str) -> Notice {
-        Notice { warning: true, ..self.normal(reason, note) }
+        Notice {
+            warning: true,
+            ..self.normal(reason, note)
+        }
     }
 }
 
@@ -57,13 +74,32 @@ impl Notice {
     }
 
     pub async fn send(self, client: &Client, component: &str, instance: &str) {
-        let Self { subject: Subject { api_version, kind, key, uid }, warning, reason, note, once } = self;
-        let suffix = digest(&format!("{uid}/{reason}/{note}/{}", if once { 0 } else { rand::random::<u64>() }));
+        let Self {
+            subject:
+                Subject {
+                    api_version,
+                    kind,
+                    key,
+                    uid,
+                },
+            warning,
+            reason,
+            note,
+            once,
+        } = self;
+        let suffix = digest(&format!(
+            "{uid}/{reason}/{note}/{}",
+            if once { 0 } else { rand::random::<u64>() }
+        ));
         let stem = key.name[..key.name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
         let namespace = Some(key.namespace.clone()).filter(|namespace| !namespace.is_empty());
-        let api = Api::<Event>::namespaced(client.clone(), namespace.as_deref().unwrap_or("default"));
+        let api =
+            Api::<Event>::namespaced(client.clone(), namespace.as_deref().unwrap_or("default"));
         let event = Event {
-            metadata: ObjectMeta { name: Some(format!("{stem}.{suffix}")), ..ObjectMeta::default() },
+            metadata: ObjectMeta {
+                name: Some(format!("{stem}.{suffix}")),
+                ..ObjectMeta::default()
+            },
             event_time: Some(MicroTime(Timestamp::now())),
             type_: Some(if warning { "Warning" } else { "Normal" }.into()),
             action: Some(reason.clone()),

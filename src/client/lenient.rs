@@ -22,13 +22,18 @@ pub struct Unreadable {
 impl<'de, K: DeserializeOwned> Deserialize<'de> for Lenient<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = <&RawValue>::deserialize(deserializer)?.get();
-        Ok(Self(match serde_json::from_str(&without_managed_fields(text)) {
-            Ok(object) => Ok(object),
-            Err(error) => {
-                let named = serde_json::from_str(text).map_err(D::Error::custom)?;
-                Err(Box::new(Unreadable { cause: error.to_string(), ..named }))
-            }
-        }))
+        Ok(Self(
+            match serde_json::from_str(&without_managed_fields(text)) {
+                Ok(object) => Ok(object),
+                Err(error) => {
+                    let named = serde_json::from_str(text).map_err(D::Error::custom)?;
+                    Err(Box::new(Unreadable {
+                        cause: error.to_string(),
+                        ..named
+                    }))
+                }
+            },
+        ))
     }
 }
 
@@ -66,11 +71,15 @@ impl<K: Resource<DynamicType = ()>> Resource for Lenient<K> {
     }
 
     fn meta(&self) -> &ObjectMeta {
-        self.0.as_ref().map_or_else(|unreadable| &unreadable.metadata, K::meta)
+        self.0
+            .as_ref()
+            .map_or_else(|unreadable| &unreadable.metadata, K::meta)
     }
 
     fn meta_mut(&mut self) -> &mut ObjectMeta {
-        self.0.as_mut().map_or_else(|unreadable| &mut unreadable.metadata, K::meta_mut)
+        self.0
+            .as_mut()
+            .map_or_else(|unreadable| &mut unreadable.metadata, K::meta_mut)
     }
 }
 
@@ -84,19 +93,32 @@ mod tests {
     #[test]
     fn managed_fields_are_emptied_and_users_text_is_not() {
         let noted = r#"{"metadata":{"annotations":{"a":"\"managedFields\":[1]"},"managedFields":"#;
-        assert_eq!(without_managed_fields(&format!(r#"{noted}[{{"a":"]"}}]}}}}"#)), format!("{noted}[]}}}}"));
+        assert_eq!(
+            without_managed_fields(&format!(r#"{noted}[{{"a":"]"}}]}}}}"#)),
+            format!("{noted}[]}}}}")
+        );
         let labelled = r#"{"metadata":{"labels":{"managedFields":"x"}}}"#;
         assert_eq!(without_managed_fields(labelled), labelled);
     }
 
     #[test]
     fn an_unreadable_object_keeps_its_name_and_spares_the_others() {
-        let (bad, good) = (r#"{"metadata": {"name": "a"}, "spec": {"taints": 7}}"#, r#"{"metadata": {"name": "b"}}"#);
-        let page = format!(r#"{{"apiVersion": "v1", "items": [{bad}, {good}], "kind": "NodeList"}}"#);
+        let (bad, good) = (
+            r#"{"metadata": {"name": "a"}, "spec": {"taints": 7}}"#,
+            r#"{"metadata": {"name": "b"}}"#,
+        );
+        let page =
+            format!(r#"{{"apiVersion": "v1", "items": [{bad}, {good}], "kind": "NodeList"}}"#);
         let list: ObjectList<Lenient<Node>> = serde_json::from_str(&page).unwrap();
-        let read: Vec<_> = list.iter().map(|node| (node.meta().name.as_deref(), node.0.is_ok())).collect();
+        let read: Vec<_> = list
+            .iter()
+            .map(|node| (node.meta().name.as_deref(), node.0.is_ok()))
+            .collect();
         assert_eq!(read, [(Some("a"), false), (Some("b"), true)]);
-        let event = serde_json::from_str(&format!(r#"{{"type": "ADDED", "object": {bad}}}"#)).unwrap();
-        assert!(matches!(event, WatchEvent::Added(Lenient::<Node>(Err(node))) if node.cause.contains("`7`")));
+        let event =
+            serde_json::from_str(&format!(r#"{{"type": "ADDED", "object": {bad}}}"#)).unwrap();
+        assert!(
+            matches!(event, WatchEvent::Added(Lenient::<Node>(Err(node))) if node.cause.contains("`7`"))
+        );
     }
 }

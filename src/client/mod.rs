@@ -28,9 +28,14 @@ impl Error {
     pub fn about<K: Resource<DynamicType = ()>>(self, verb: &str) -> anyhow::Error {
         match self {
             Self::Refused { code: 404, .. } if verb == "list" && K::group(&()) == "oarlock.dev" => {
-                anyhow!("Oarlock is not installed in this cluster: it has no CRD {}.oarlock.dev", K::plural(&()))
+                anyhow!(
+                    "Oarlock is not installed in this cluster: it has no CRD {}.oarlock.dev",
+                    K::plural(&())
+                )
             }
-            Self::Refused { code: 401, .. } => anyhow!("the cluster does not accept your credentials"),
+            Self::Refused { code: 401, .. } => {
+                anyhow!("the cluster does not accept your credentials")
+            }
             Self::Refused { code: 403, message } => anyhow!("a permission is missing: {message}"),
             Self::Refused { message, .. } => anyhow!("cannot {verb} {}: {message}", K::plural(&())),
             unreachable @ Self::Unreachable(_) => unreachable.into(),
@@ -42,8 +47,14 @@ impl Error {
     }
 
     /// The same call may well succeed, or may have.
-    pub fn is_passing(&self) -> bool {
-        matches!(self, Self::Refused { code: 429 | 500.., .. } | Self::Unreachable(_))
+    pub fn is_transient(&self) -> bool {
+        matches!(
+            self,
+            Self::Refused {
+                code: 429 | 500..,
+                ..
+            } | Self::Unreachable(_)
+        )
     }
 
     /// Someone else wrote first, or the object exists already.
@@ -62,7 +73,10 @@ impl Fence {
     }
 
     fn is_open(&self) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).is_some_and(|until| Instant::now() < until)
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .is_some_and(|until| Instant::now() < until)
     }
 }
 
@@ -71,9 +85,14 @@ pub fn open(mut config: Config, fence: Option<Fence>) -> anyhow::Result<Client> 
     // The client would repeat a refused eviction for minutes. Each caller has its own retries.
     config.default_retry = false;
     let check = move |request| {
-        if fence.as_ref().is_none_or(Fence::is_open) { Ok(request) } else { Err("this replica no longer leads") }
+        if fence.as_ref().is_none_or(Fence::is_open) {
+            Ok(request)
+        } else {
+            Err("this replica no longer leads")
+        }
     };
-    let builder = ClientBuilder::try_from(config).context("cannot use the cluster's configuration")?;
+    let builder =
+        ClientBuilder::try_from(config).context("cannot use the cluster's configuration")?;
     Ok(builder.with_layer(&FilterLayer::new(check)).build())
 }
 
@@ -81,8 +100,13 @@ pub fn open(mut config: Config, fence: Option<Fence>) -> anyhow::Result<Client> 
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
     match tokio::time::timeout(CALL_DEADLINE, Box::pin(request)).await {
         Ok(Ok(reply)) => Ok(reply),
-        Ok(Err(kube::Error::Api(status))) => Err(Error::Refused { code: status.code, message: status.message }),
-        Ok(Err(error)) => Err(Error::Unreachable(anyhow::Error::from(error).root_cause().to_string())),
+        Ok(Err(kube::Error::Api(status))) => Err(Error::Refused {
+            code: status.code,
+            message: status.message,
+        }),
+        Ok(Err(error)) => Err(Error::Unreachable(
+            anyhow::Error::from(error).root_cause().to_string(),
+        )),
         Err(_) => Err(Error::Unreachable(format!("no reply in {CALL_DEADLINE:?}"))),
     }
 }

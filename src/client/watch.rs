@@ -21,25 +21,36 @@ pub enum Change<K> {
     Synced,
 }
 
-pub trait Watchable: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static {}
-impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static> Watchable for K {}
+pub trait Watchable:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
+{
+}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static>
+    Watchable for K
+{
+}
 
 /// Follows a kind for ever. An object that was replaced under its name is deleted first.
 pub fn changes<K: Watchable>(
     api: Api<Lenient<K>>,
     fields: Option<&str>,
 ) -> impl Stream<Item = Change<K>> + Send + use<K> {
-    let config = watcher::Config { field_selector: fields.map(String::from), ..watcher::Config::default() };
+    let config = watcher::Config {
+        field_selector: fields.map(String::from),
+        ..watcher::Config::default()
+    };
     let mut known = Known::default();
-    watcher::watcher(api, config).default_backoff().flat_map(move |event| {
-        stream::iter(event.map_or_else(
-            |error| {
-                tracing::warn!("watching {}: {error}", K::plural(&()));
-                Vec::new()
-            },
-            |event| known.translate(event),
-        ))
-    })
+    watcher::watcher(api, config)
+        .default_backoff()
+        .flat_map(move |event| {
+            stream::iter(event.map_or_else(
+                |error| {
+                    tracing::warn!("watching {}: {error}", K::plural(&()));
+                    Vec::new()
+                },
+                |event| known.translate(event),
+            ))
+        })
 }
 
 /// Lists a kind once, page by page. An object that cannot be read is passed over.
@@ -50,8 +61,13 @@ pub async fn list<K: Watchable>(
 ) -> anyhow::Result<()> {
     let mut params = params.limit(500);
     loop {
-        let page = call(api.list(&params)).await.map_err(|error| error.about::<K>("list"))?;
-        page.items.into_iter().filter_map(|object| object.0.ok()).for_each(&mut take);
+        let page = call(api.list(&params))
+            .await
+            .map_err(|error| error.about::<K>("list"))?;
+        page.items
+            .into_iter()
+            .filter_map(|object| object.0.ok())
+            .for_each(&mut take);
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(());
@@ -75,15 +91,22 @@ impl Known {
             }
             Event::InitApply(object) | Event::Apply(object) => {
                 let (key, uid) = (Key::of(object.meta()), object.meta().uid.clone());
-                let replaced =
-                    self.objects.insert(key.clone(), (uid.clone(), self.list)).is_some_and(|(old, _)| old != uid);
-                let readable =
-                    object.0.inspect_err(|error| tracing::warn!("cannot read {} {key}: {}", K::kind(&()), error.cause));
+                let replaced = self
+                    .objects
+                    .insert(key.clone(), (uid.clone(), self.list))
+                    .is_some_and(|(old, _)| old != uid);
+                let readable = object.0.inspect_err(|error| {
+                    tracing::warn!("cannot read {} {key}: {}", K::kind(&()), error.cause)
+                });
                 let applied = readable.ok().map(|mut object| {
                     object.meta_mut().managed_fields = None;
                     Change::Apply(object)
                 });
-                replaced.then_some(Change::Delete(key)).into_iter().chain(applied).collect()
+                replaced
+                    .then_some(Change::Delete(key))
+                    .into_iter()
+                    .chain(applied)
+                    .collect()
             }
             Event::Delete(object) => {
                 let key = Key::of(object.meta());
@@ -92,7 +115,10 @@ impl Known {
             }
             Event::InitDone => {
                 let vanished = self.objects.extract_if(|_, (_, list)| *list != self.list);
-                vanished.map(|(key, _)| Change::Delete(key)).chain([Change::Synced]).collect()
+                vanished
+                    .map(|(key, _)| Change::Delete(key))
+                    .chain([Change::Synced])
+                    .collect()
             }
         }
     }
@@ -113,15 +139,27 @@ mod tests {
     fn a_relist_deletes_what_vanished_or_was_replaced() {
         let mut known = Known::default();
         let mut list = |nodes: Vec<Node>| {
-            let listed = nodes.into_iter().map(|node| Event::InitApply(Lenient(Ok(node))));
-            let events = [Event::Init].into_iter().chain(listed).chain([Event::InitDone]);
-            events.flat_map(|event| known.translate(event)).collect::<Vec<_>>()
+            let listed = nodes
+                .into_iter()
+                .map(|node| Event::InitApply(Lenient(Ok(node))));
+            let events = [Event::Init]
+                .into_iter()
+                .chain(listed)
+                .chain([Event::InitDone]);
+            events
+                .flat_map(|event| known.translate(event))
+                .collect::<Vec<_>>()
         };
         list(vec![node("a", "1"), node("b", "2")]);
         let delete = |name| Change::Delete(Key::new("", name));
         assert_eq!(
             list(vec![node("b", "3")]),
-            [delete("b"), Change::Apply(node("b", "3")), delete("a"), Change::Synced]
+            [
+                delete("b"),
+                Change::Apply(node("b", "3")),
+                delete("a"),
+                Change::Synced
+            ]
         );
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::jiff::Timestamp;
 
 use super::gang::Pod;
-use super::index::{Index, Touched};
+use super::index::{Cache, Touched};
 use crate::api::compute_domain::{ComputeDomain, ComputeDomainSpec, PeerMode};
 use crate::api::condition::{self, DEGRADED};
 use crate::api::key::Key;
@@ -18,12 +18,12 @@ pub struct DomainEntry {
     pub deleting: bool,
     pub degraded: bool,
     pub version: u64,
-    pub orders: Orders,
+    pub config: DomainConfig,
 }
 
 /// All that the members' agents are told. Their readiness is no part of it.
 #[derive(Debug, PartialEq)]
-pub struct Orders {
+pub struct DomainConfig {
     pub spec: ComputeDomainSpec,
     hold: bool,
     incomplete: bool,
@@ -34,28 +34,53 @@ pub struct Orders {
 
 impl DomainEntry {
     pub fn of(domain: &ComputeDomain) -> Self {
-        let (spec, status) = (domain.spec.clone(), domain.status.clone().unwrap_or_default());
+        let (spec, status) = (
+            domain.spec.clone(),
+            domain.status.clone().unwrap_or_default(),
+        );
         let by_address = spec.peer_mode == PeerMode::Addresses;
         // A list of addresses is changed once, when a member is replaced, and not as the old one goes as well.
-        let listed = || status.nodes.iter().filter(|member| !by_address || member.is_active());
+        let listed = || {
+            status
+                .nodes
+                .iter()
+                .filter(|member| !by_address || member.is_active())
+        };
         let mut peers: BTreeMap<String, Vec<Peer>> = BTreeMap::new();
         for member in listed().filter(|member| !member.clique_id.is_empty()) {
-            let peer = member.ip_address.map(|ip_address| Peer { index: member.index, ip_address });
-            peers.entry(member.clique_id.clone()).or_default().extend(peer);
+            let peer = member.ip_address.map(|ip_address| Peer {
+                index: member.index,
+                ip_address,
+            });
+            peers
+                .entry(member.clique_id.clone())
+                .or_default()
+                .extend(peer);
         }
         for clique in peers.values_mut() {
             clique.sort_by_key(|peer| peer.index);
         }
         let seats = status.nodes.iter().map(|member| {
-            (member.name.clone(), member.leaving_since.is_none().then(|| (member.clique_id.clone(), member.index)))
+            (
+                member.name.clone(),
+                member
+                    .leaving_since
+                    .is_none()
+                    .then(|| (member.clique_id.clone(), member.index)),
+            )
         });
         Self {
             uid: domain.metadata.uid.clone().unwrap_or_default(),
-            created: domain.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
+            created: domain
+                .metadata
+                .creation_timestamp
+                .as_ref()
+                .map(|time| time.0)
+                .unwrap_or_default(),
             deleting: domain.metadata.deletion_timestamp.is_some(),
             degraded: condition::is_true(&status.conditions, DEGRADED),
             version: version(domain),
-            orders: Orders {
+            config: DomainConfig {
                 hold: spec.num_nodes > 0 && !status.started,
                 incomplete: by_address && listed().count() < spec.num_nodes as usize,
                 seats: seats.collect(),
@@ -67,34 +92,65 @@ impl DomainEntry {
 }
 
 pub fn version(domain: &ComputeDomain) -> u64 {
-    domain.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
+    domain
+        .metadata
+        .resource_version
+        .as_ref()
+        .and_then(|version| version.parse().ok())
+        .unwrap_or(0)
 }
 
-impl Index {
+impl Cache {
     /// Takes a domain from its watch or from the reply to a write, whichever is newer.
     pub fn set_domain(&mut self, key: &Key, domain: Option<DomainEntry>) {
         self.touch(Touched::Domain(key.clone()));
-        let both = domain.as_ref().zip(self.domains.get(key)).filter(|(new, old)| new.uid == old.uid);
+        let both = domain
+            .as_ref()
+            .zip(self.domains.get(key))
+            .filter(|(new, old)| new.uid == old.uid);
         if both.is_some_and(|(new, old)| new.version < old.version) {
             return;
         }
-        let same_orders = both.is_some_and(|(new, old)| new.orders == old.orders);
-        let same_terms =
-            both.is_some_and(|(new, old)| new.orders.spec == old.orders.spec && new.deleting == old.deleting);
-        let names = |domain: &DomainEntry| domain.orders.seats.keys().cloned().collect::<BTreeSet<_>>();
-        let (before, after) =
-            (self.domains.remove(key).as_ref().map(names), domain.as_ref().map(names).unwrap_or_default());
-        self.domains.extend(domain.map(|domain| (key.clone(), domain)));
+        let same_config = both.is_some_and(|(new, old)| new.config == old.config);
+        let same_terms = both.is_some_and(|(new, old)| {
+            new.config.spec == old.config.spec && new.deleting == old.deleting
+        });
+        let names =
+            |domain: &DomainEntry| domain.config.seats.keys().cloned().collect::<BTreeSet<_>>();
+        let (before, after) = (
+            self.domains.remove(key).as_ref().map(names),
+            domain.as_ref().map(names).unwrap_or_default(),
+        );
+        self.domains
+            .extend(domain.map(|domain| (key.clone(), domain)));
         if !same_terms {
             // Its pods may be waiting for it, and the domains on their nodes may have to make way.
-            let gangs = self.pods_of(key).filter_map(|(key, pod)| pod.gang(key).filter(|_| pod.placed.is_none()));
-            gangs.collect::<BTreeSet<_>>().into_iter().for_each(|gang| self.touch(Touched::Gang(gang)));
-            let nodes = self.pods_of(key).filter_map(|(_, pod)| pod.occupies().map(String::from));
-            nodes.collect::<BTreeSet<_>>().iter().for_each(|node| self.touch_node(node));
+            let gangs = self
+                .pods_of(key)
+                .filter_map(|(key, pod)| pod.gang(key).filter(|_| pod.placed.is_none()));
+            gangs
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .for_each(|gang| self.touch(Touched::Gang(gang)));
+            let nodes = self
+                .pods_of(key)
+                .filter_map(|(_, pod)| pod.occupies().map(String::from));
+            nodes
+                .collect::<BTreeSet<_>>()
+                .iter()
+                .for_each(|node| self.touch_node(node));
         }
-        for name in before.unwrap_or_default().union(&after).filter(|_| !same_orders) {
+        for name in before
+            .unwrap_or_default()
+            .union(&after)
+            .filter(|_| !same_config)
+        {
             let domains = &mut self.nodes.entry(name.as_str().into()).or_default().domains;
-            if if after.contains(name) { domains.insert(key.clone()) } else { domains.remove(key) } {
+            if if after.contains(name) {
+                domains.insert(key.clone())
+            } else {
+                domains.remove(key)
+            } {
                 self.touch_node(name);
                 self.refresh(name);
             }
@@ -104,32 +160,42 @@ impl Index {
 
     /// The domain's pods that have not finished.
     pub fn pods_of(&self, domain: &Key) -> impl Iterator<Item = Pod<'_>> + use<'_> {
-        let pods = self.domain_pods.get(domain).into_iter().flatten().filter_map(|pod| self.pods.get_key_value(pod));
+        let pods = self
+            .domain_pods
+            .get(domain)
+            .into_iter()
+            .flatten()
+            .filter_map(|pod| self.pods.get_key_value(pod));
         pods.filter(|(_, pod)| !pod.finished())
     }
 
     /// The domain that has the node. Should two list it, the older one has it.
     pub fn domain_of(&self, node: &str) -> Option<(&Key, &DomainEntry)> {
-        let listed = self.nodes.get(node)?.domains.iter().filter_map(|key| self.domains.get_key_value(key));
+        let listed = self
+            .nodes
+            .get(node)?
+            .domains
+            .iter()
+            .filter_map(|key| self.domains.get_key_value(key));
         listed.min_by_key(|(key, domain)| (domain.created, *key))
     }
 
     /// What the node's agent is to set up.
     pub fn fabric(&self, node: &str, slots: u32) -> Option<FabricSpec> {
-        let (key, DomainEntry { uid, orders, .. }) = self.domain_of(node)?;
-        let (clique_id, index) = orders.seats.get(node)?.clone()?;
+        let (key, DomainEntry { uid, config, .. }) = self.domain_of(node)?;
+        let (clique_id, index) = config.seats.get(node)?.clone()?;
         Some(FabricSpec {
             namespace: key.namespace.clone(),
             name: key.name.clone(),
             domain_uid: uid.clone(),
-            peers: orders.peers.get(&clique_id).cloned().unwrap_or_default(),
+            peers: config.peers.get(&clique_id).cloned().unwrap_or_default(),
             clique_id,
             index,
             slots,
-            hold: orders.hold,
-            peer_mode: orders.spec.peer_mode,
-            incomplete: orders.incomplete,
-            disconnect_grace_seconds: orders.spec.disconnect_grace_seconds,
+            hold: config.hold,
+            peer_mode: config.spec.peer_mode,
+            incomplete: config.incomplete,
+            disconnect_grace_seconds: config.spec.disconnect_grace_seconds,
         })
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::index::Index;
+use super::index::Cache;
 use super::pod::{PodEntry, PodPhase};
 use crate::api::condition::{self, Cause, DEGRADED, Reason};
 use crate::api::key::Key;
@@ -112,10 +112,14 @@ impl Census<'_> {
         if let Some(attempt) = self.half_started {
             // A Binding that landed late can carry an earlier attempt.
             let is_own = |pod: &PodEntry| {
-                pod.phase == PodPhase::Succeeded && pod.attempt().is_some_and(|own| own.id == attempt.id)
+                pod.phase == PodPhase::Succeeded
+                    && pod.attempt().is_some_and(|own| own.id == attempt.id)
             };
             let succeeded = self.all.iter().filter(|(_, pod)| is_own(pod)).count();
-            return attempt.size.min(min).saturating_sub(self.live.len() + succeeded);
+            return attempt
+                .size
+                .min(min)
+                .saturating_sub(self.live.len() + succeeded);
         }
         match self.pending.first() {
             // Enough for a whole gang have succeeded, so these are its next wave. An owner may make a smaller last one.
@@ -128,7 +132,7 @@ impl Census<'_> {
     }
 }
 
-impl Index {
+impl Cache {
     pub fn group(&self, id: &GangId) -> Option<&GroupEntry> {
         match id {
             GangId::Group(key) => self.groups.get(key),
@@ -137,38 +141,78 @@ impl Index {
     }
 
     pub fn census(&self, id: &GangId) -> Census<'_> {
-        let Some(gang) = self.gangs.get(id) else { return Census::default() };
-        let all: Vec<Pod> = gang.members.iter().filter_map(|key| self.pods.get_key_value(key)).collect();
-        let active = all.iter().filter(|(_, pod)| !pod.finished() && !pod.terminating);
-        let (live, pending): (Vec<Pod>, Vec<Pod>) = active.partition(|(_, pod)| pod.placed.is_some());
+        let Some(gang) = self.gangs.get(id) else {
+            return Census::default();
+        };
+        let all: Vec<Pod> = gang
+            .members
+            .iter()
+            .filter_map(|key| self.pods.get_key_value(key))
+            .collect();
+        let active = all
+            .iter()
+            .filter(|(_, pod)| !pod.finished() && !pod.terminating);
+        let (live, pending): (Vec<Pod>, Vec<Pod>) =
+            active.partition(|(_, pod)| pod.placed.is_some());
 
         // A hand-written group can outlast a Job, whose successes say nothing about the next one.
-        let owners: BTreeSet<_> = live.iter().chain(&pending).map(|(_, pod)| &pod.owner).collect();
-        let attempts: BTreeSet<_> = live.iter().filter_map(|(_, pod)| Some(&pod.attempt()?.id)).collect();
-        let of_this_run =
-            |pod: &PodEntry| owners.contains(&pod.owner) || pod.attempt().is_some_and(|own| attempts.contains(&own.id));
-        let done = all.iter().filter(|(_, pod)| pod.phase == PodPhase::Succeeded && of_this_run(pod)).count();
+        let owners: BTreeSet<_> = live
+            .iter()
+            .chain(&pending)
+            .map(|(_, pod)| &pod.owner)
+            .collect();
+        let attempts: BTreeSet<_> = live
+            .iter()
+            .filter_map(|(_, pod)| Some(&pod.attempt()?.id))
+            .collect();
+        let of_this_run = |pod: &PodEntry| {
+            owners.contains(&pod.owner)
+                || pod.attempt().is_some_and(|own| attempts.contains(&own.id))
+        };
+        let done = all
+            .iter()
+            .filter(|(_, pod)| pod.phase == PodPhase::Succeeded && of_this_run(pod))
+            .count();
 
         // For each attempt, how many pods it has bound, and the most that any of them says it must.
         let mut bound: HashMap<&str, (usize, usize)> = HashMap::new();
-        for (pod, attempt) in all.iter().filter_map(|(_, pod)| Some((pod, pod.attempt()?))) {
+        for (pod, attempt) in all
+            .iter()
+            .filter_map(|(_, pod)| Some((pod, pod.attempt()?)))
+        {
             let (count, size) = bound.entry(&attempt.id).or_default();
-            (*count, *size) = (*count + usize::from(pod.bound().is_some()), attempt.size.max(*size));
+            (*count, *size) = (
+                *count + usize::from(pod.bound().is_some()),
+                attempt.size.max(*size),
+            );
         }
         let group = self.group(id);
-        let recorded = [gang.started_attempt.as_deref(), group.and_then(|group| group.started_attempt.as_deref())];
+        let recorded = [
+            gang.started_attempt.as_deref(),
+            group.and_then(|group| group.started_attempt.as_deref()),
+        ];
         let whole = |attempt: &&Attempt| {
             let outlived_its_group = group
                 .and_then(|group| group.written)
                 .is_some_and(|written| written.duration_since(attempt.time) > CLOCK_SKEW);
-            let complete =
-                bound.get(&*attempt.id).is_some_and(|(count, size)| *count > 0 && (count >= size || attempt.size == 0));
+            let complete = bound
+                .get(&*attempt.id)
+                .is_some_and(|(count, size)| *count > 0 && (count >= size || attempt.size == 0));
             recorded.contains(&Some(&attempt.id)) || complete || outlived_its_group
         };
         let attempts = || live.iter().filter_map(|(_, pod)| pod.attempt());
         let started = attempts().find(whole);
-        let half_started = attempts().min_by_key(|attempt| attempt.size).filter(|_| started.is_none());
-        Census { all, pending, live, done, started, half_started }
+        let half_started = attempts()
+            .min_by_key(|attempt| attempt.size)
+            .filter(|_| started.is_none());
+        Census {
+            all,
+            pending,
+            live,
+            done,
+            started,
+            half_started,
+        }
     }
 
     /// Remembers that the gang is whole, so that losing a member later cannot look like half a start, and when it lost one.
@@ -179,8 +223,14 @@ impl Index {
         let whole = spec.is_some_and(|spec| census.missing(&spec) == 0)
             && census.live.iter().all(|(_, pod)| pod.bound().is_some());
         // Lowering minMember can finish a start.
-        let started = census.started.or(census.half_started.filter(|_| whole)).map(|attempt| attempt.id.clone());
-        let starting = census.half_started.filter(|_| min > 0).map(|attempt| attempt.id.clone());
+        let started = census
+            .started
+            .or(census.half_started.filter(|_| whole))
+            .map(|attempt| attempt.id.clone());
+        let starting = census
+            .half_started
+            .filter(|_| min > 0)
+            .map(|attempt| attempt.id.clone());
         let present = census.live.len() + census.done;
         let recorded = self.group(id).and_then(|group| group.degraded_since);
         if let Some(gang) = self.gangs.get_mut(id) {
@@ -189,26 +239,38 @@ impl Index {
             // Raising minMember loses no member.
             gang.whole_size = if whole { Some(min) } else { gang.whole_size };
             let short = started.is_some() && present < min.min(gang.whole_size.unwrap_or(min));
-            gang.short_since = gang.short_since.or(inherited).or(Some(now)).filter(|_| short);
+            gang.short_since = gang
+                .short_since
+                .or(inherited)
+                .or(Some(now))
+                .filter(|_| short);
             gang.starting_attempt = starting.or(gang.starting_attempt.take());
             gang.started_attempt = started.or(gang.started_attempt.take());
         }
     }
 
-    fn fill_in(&self, key: &Key, Template { spec, size }: &Template) -> Result<PodGroupSpec, Cause> {
+    fn fill_in(
+        &self,
+        key: &Key,
+        Template { spec, size }: &Template,
+    ) -> Result<PodGroupSpec, Cause> {
         match size {
             Size::Given => Ok(spec.clone()),
             Size::OfOwner(owner) => {
                 let only = "is `all`, but the pod's owner is not a known Job, StatefulSet or ReplicaSet: give a number";
-                let size = self
-                    .owner_sizes
-                    .get(owner)
-                    .ok_or_else(|| Reason::InvalidGang.because(format!("{} {only}", annotation::MIN_MEMBER)))?;
-                Ok(PodGroupSpec { min_member: (*size).max(1), ..spec.clone() })
+                let size = self.owner_sizes.get(owner).ok_or_else(|| {
+                    Reason::InvalidGang.because(format!("{} {only}", annotation::MIN_MEMBER))
+                })?;
+                Ok(PodGroupSpec {
+                    min_member: (*size).max(1),
+                    ..spec.clone()
+                })
             }
             Size::OfForeignGroup(name) => {
                 let missing = || {
-                    Reason::PodGroupMissing.because(format!("the scheduling.x-k8s.io PodGroup {name} does not exist"))
+                    Reason::PodGroupMissing.because(format!(
+                        "the scheduling.x-k8s.io PodGroup {name} does not exist"
+                    ))
                 };
                 let foreign = &self.foreign_groups.get(key).ok_or_else(missing)?.spec;
                 Ok(PodGroupSpec {
@@ -228,9 +290,16 @@ impl Index {
     pub fn wish(&self, key: &Key, wish: &Membership) -> Result<PodGroupSpec, Cause> {
         let missing = || Reason::PodGroupMissing.because(format!("PodGroup {key} does not exist"));
         match wish {
-            Membership::Alone => Ok(PodGroupSpec { min_member: 1, ..PodGroupSpec::default() }),
+            Membership::Alone => Ok(PodGroupSpec {
+                min_member: 1,
+                ..PodGroupSpec::default()
+            }),
             Membership::Invalid(why) => Err(Reason::InvalidGang.because(why)),
-            Membership::Named(_) => self.groups.get(key).map(|group| group.spec.clone()).ok_or_else(missing),
+            Membership::Named(_) => self
+                .groups
+                .get(key)
+                .map(|group| group.spec.clone())
+                .ok_or_else(missing),
             Membership::Derived(key, template) => self.fill_in(key, template),
         }
     }
@@ -238,10 +307,17 @@ impl Index {
     /// What the gang asks for. A derived gang need not wait for its PodGroup to be written.
     pub fn spec(&self, id: &GangId, census: &Census) -> Result<PodGroupSpec, Cause> {
         // The newest wishes are those of the members that still wait.
-        let voters = [&census.pending, &census.live].into_iter().find(|pods| !pods.is_empty()).unwrap_or(&census.all);
-        let mut wishes = voters.iter().filter_map(|(key, pod)| Some((key, pod.membership.as_ref()?)));
+        let voters = [&census.pending, &census.live]
+            .into_iter()
+            .find(|pods| !pods.is_empty())
+            .unwrap_or(&census.all);
+        let mut wishes = voters
+            .iter()
+            .filter_map(|(key, pod)| Some((key, pod.membership.as_ref()?)));
         let (GangId::Group(key) | GangId::Pod(key)) = id;
-        let Some((first, wish)) = wishes.next() else { return self.wish(key, &Membership::Named(key.clone())) };
+        let Some((first, wish)) = wishes.next() else {
+            return self.wish(key, &Membership::Named(key.clone()));
+        };
         let spec = |wish: &Membership| self.wish(key, wish);
         let agreed = spec(wish)?;
         match wishes.find(|(_, other)| *other != wish && spec(other).as_ref() != Ok(&agreed)) {

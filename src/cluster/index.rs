@@ -19,11 +19,11 @@ use crate::api::key::Key;
 use crate::api::names::{label, resource};
 use crate::api::node_devices::NodeDevices;
 use crate::api::sharing_policy::SharingPolicySpec;
-use crate::api::workload::{self, GpuNote};
-use crate::model::packing::Mix;
+use crate::api::workload::{self, DeviceAssignment};
+use crate::model::packing::WorkloadHistogram;
 
 use crate::model::constraints::Labels;
-use crate::model::node::{Node, Room, Tenant};
+use crate::model::node::{Node, NodeInfo, PodInfo};
 use crate::model::on_demand;
 use crate::model::policy::{Policies, rules_for};
 
@@ -34,7 +34,7 @@ pub enum Touched {
     /// What its members are told may be out of date.
     Verdict(GangId),
     /// Something changed that could help any waiting gang.
-    Room,
+    NodeInfo,
     /// This node may have more room.
     Freed(String),
     /// A pod has left this node's on-demand GPUs before its agent said that it had come.
@@ -48,7 +48,7 @@ pub enum Touched {
 
 /// Read the fields freely; write only through the methods, which keep the cross-references whole.
 #[derive(Default)]
-pub struct Index {
+pub struct Cache {
     pub nodes: BTreeMap<Arc<str>, NodeEntry>,
     pub pods: HashMap<Key, PodEntry>,
     pub gangs: HashMap<GangId, GangEntry>,
@@ -77,13 +77,13 @@ pub struct Index {
     /// Pods whose eviction was refused, by UID, and until when they are not chosen again.
     pub shielded: HashMap<String, Timestamp>,
     pub storage: Storage,
-    pub mix: Mix,
+    pub mix: WorkloadHistogram,
     pub(super) rankings: Rankings,
     owner_gangs: HashMap<String, BTreeMap<GangId, usize>>,
     touched: Vec<Touched>,
 }
 
-impl Index {
+impl Cache {
     pub fn take_touched(&mut self) -> Vec<Touched> {
         std::mem::take(&mut self.touched)
     }
@@ -93,18 +93,24 @@ impl Index {
     }
 
     /// Sets an entry of a table that any waiting gang may depend on.
-    pub fn put<T: PartialEq>(&mut self, table: fn(&mut Self) -> &mut HashMap<Key, T>, key: &Key, value: Option<T>) {
+    pub fn put<T: PartialEq>(
+        &mut self,
+        table: fn(&mut Self) -> &mut HashMap<Key, T>,
+        key: &Key,
+        value: Option<T>,
+    ) {
         if table(self).get(key) != value.as_ref() {
             table(self).remove(key);
             table(self).extend(value.map(|value| (key.clone(), value)));
-            self.touched.push(Touched::Room);
+            self.touched.push(Touched::NodeInfo);
         }
     }
 
     pub fn set_foreign_group(&mut self, key: &Key, group: Option<ForeignGroup>) {
         let derived = workload::derived_from_foreign(key);
         self.foreign_groups.remove(&derived);
-        self.foreign_groups.extend(group.map(|group| (derived.clone(), group)));
+        self.foreign_groups
+            .extend(group.map(|group| (derived.clone(), group)));
         self.touched.push(Touched::Gang(GangId::Group(derived)));
     }
 
@@ -118,36 +124,66 @@ impl Index {
                 new.reserved = old.reserved.clone().filter(|_| !new.terminating);
             }
             if new == old {
-                self.touched.extend(new.gang(key).filter(|_| new.placed.is_none()).map(Touched::Verdict));
+                self.touched.extend(
+                    new.gang(key)
+                        .filter(|_| new.placed.is_none())
+                        .map(Touched::Verdict),
+                );
                 self.pods.extend(pod.map(|pod| (key.clone(), pod)));
                 return;
             }
         }
-        if let Some(new) = pod.as_ref().filter(|new| self.pods.get(key).is_none_or(|old| old.uid != new.uid)) {
-            let constraints = new.unbound.as_ref().and_then(|unbound| unbound.constraints.as_deref().ok());
-            self.mix.observe(&new.demand, constraints, self.nodes.len());
+        if let Some(new) = pod
+            .as_ref()
+            .filter(|new| self.pods.get(key).is_none_or(|old| old.uid != new.uid))
+        {
+            let constraints = new
+                .unbound
+                .as_ref()
+                .and_then(|unbound| unbound.constraints.as_deref().ok());
+            self.mix
+                .observe(&new.requests, constraints, self.nodes.len());
         }
         self.set_pod(key, pod);
     }
 
     /// Records what the scheduler did with a pod, unless the watch has already told the outcome.
     pub fn place(&mut self, key: &Key, uid: &str, placed: Option<Placed>) {
-        if let Some(pod) = self.pods.get(key).filter(|pod| pod.uid == uid && pod.unbound.is_some()) {
-            self.set_pod(key, Some(PodEntry { placed, reserved: None, ..pod.clone() }));
+        if let Some(pod) = self
+            .pods
+            .get(key)
+            .filter(|pod| pod.uid == uid && pod.unbound.is_some())
+        {
+            self.set_pod(
+                key,
+                Some(PodEntry {
+                    placed,
+                    reserved: None,
+                    ..pod.clone()
+                }),
+            );
         }
     }
 
     pub(super) fn set_pod(&mut self, key: &Key, pod: Option<PodEntry>) {
         let old = self.pods.remove(key);
-        let room = |pod: &PodEntry| pod.occupies().map(|node| (node.to_owned(), pod.demand.requests.clone()));
+        let room = |pod: &PodEntry| {
+            pod.occupies()
+                .map(|node| (node.to_owned(), pod.requests.total.clone()))
+        };
         let (before, after) = (old.as_ref().and_then(room), pod.as_ref().and_then(room));
         let looks = |pod: &PodEntry| (pod.placed.is_some(), pod.terminating, pod.labels.clone());
-        let changed =
-            old.as_ref().zip(pod.as_ref()).is_some_and(|(old, new)| old.placed.is_some() && looks(old) != looks(new));
+        let changed = old
+            .as_ref()
+            .zip(pod.as_ref())
+            .is_some_and(|(old, new)| old.placed.is_some() && looks(old) != looks(new));
         if let Some((node, _)) = before.as_ref().filter(|_| before != after || changed) {
             self.touched.push(Touched::Freed(node.clone()));
             if let Some(old) = old.as_ref().filter(|_| after.is_none())
-                && self.nodes.get_mut(node.as_str()).is_some_and(|entry| entry.note_departure(old))
+                && self
+                    .nodes
+                    .get_mut(node.as_str())
+                    .is_some_and(|entry| entry.note_departure(old))
             {
                 self.touched.push(Touched::Departed(node.clone()));
             }
@@ -162,19 +198,31 @@ impl Index {
             }
         }
         self.pods.extend(pod.map(|pod| (key.clone(), pod)));
-        if let Some(gang) =
-            old.and_then(|old| old.gang(key)).filter(|id| self.gangs.get(id).is_some_and(|g| g.members.is_empty()))
+        if let Some(gang) = old
+            .and_then(|old| old.gang(key))
+            .filter(|id| self.gangs.get(id).is_some_and(|g| g.members.is_empty()))
         {
             self.gangs.remove(&gang);
         }
-        for node in [before, after].into_iter().flatten().map(|(node, _)| node).collect::<BTreeSet<_>>() {
+        for node in [before, after]
+            .into_iter()
+            .flatten()
+            .map(|(node, _)| node)
+            .collect::<BTreeSet<_>>()
+        {
             self.refresh(&node);
         }
     }
 
     /// Adds the pod to every set that lists it, or takes it out of them.
     fn link(&mut self, key: &Key, pod: &PodEntry, present: bool) {
-        let mark = |set: &mut BTreeSet<Key>| _ = if present { set.insert(key.clone()) } else { set.remove(key) };
+        let mark = |set: &mut BTreeSet<Key>| {
+            _ = if present {
+                set.insert(key.clone())
+            } else {
+                set.remove(key)
+            }
+        };
         if let Some(node) = pod.occupies() {
             mark(&mut self.nodes.entry(node.into()).or_default().pods);
             if !pod.repelling.is_empty() {
@@ -192,11 +240,16 @@ impl Index {
         if let Some(domain) = &pod.domain {
             enlist(&mut self.domain_pods, &domain.key, key, present);
             self.touched.push(Touched::Domain(domain.key.clone()));
-            let holders =
-                pod.occupies().and_then(|node| self.nodes.get(node)).into_iter().flat_map(|node| &node.domains);
+            let holders = pod
+                .occupies()
+                .and_then(|node| self.nodes.get(node))
+                .into_iter()
+                .flat_map(|node| &node.domains);
             self.touched.extend(holders.cloned().map(Touched::Domain));
-        } else if let Some(name) =
-            pod.labels.get(label::COMPUTE_DOMAIN).filter(|name| !name.is_empty() && !pod.finished())
+        } else if let Some(name) = pod
+            .labels
+            .get(label::COMPUTE_DOMAIN)
+            .filter(|name| !name.is_empty() && !pod.finished())
         {
             let domain = Key::new(&key.namespace, name);
             enlist(&mut self.channelless, &domain, key, present);
@@ -215,11 +268,19 @@ impl Index {
     }
 
     /// The room that a node would have with only some of its pods, once its kubelet had caught up with that.
-    pub fn eventual_room(&self, node: &str, is_there: &impl Fn(&Key) -> bool) -> Room {
-        let Some((entry, node)) = self.nodes.get(node).and_then(|entry| Some((entry, entry.node()?))) else {
-            return Room::default();
+    pub fn eventual_room(&self, node: &str, is_there: &impl Fn(&Key) -> bool) -> NodeInfo {
+        let Some((entry, node)) = self
+            .nodes
+            .get(node)
+            .and_then(|entry| Some((entry, entry.node()?)))
+        else {
+            return NodeInfo::default();
         };
-        match entry.devices.as_deref().filter(|_| entry.room.wholes.is_some()) {
+        match entry
+            .devices
+            .as_deref()
+            .filter(|_| entry.room.wholes.is_some())
+        {
             Some(devices) => {
                 let (node, devices) = on_demand::as_if_idle(node, devices);
                 self.room_on(entry, &node, Some(&devices), is_there)
@@ -229,12 +290,20 @@ impl Index {
     }
 
     /// The room that a node has now for a pod that may overrule some of the others.
-    pub fn room(&self, node: &str, is_there: &impl Fn(&Key) -> bool) -> Room {
-        let Some((entry, node)) = self.nodes.get(node).and_then(|entry| Some((entry, entry.node()?))) else {
-            return Room::default();
+    pub fn room(&self, node: &str, is_there: &impl Fn(&Key) -> bool) -> NodeInfo {
+        let Some((entry, node)) = self
+            .nodes
+            .get(node)
+            .and_then(|entry| Some((entry, entry.node()?)))
+        else {
+            return NodeInfo::default();
         };
         let mut room = self.room_on(entry, node, entry.devices.as_deref(), is_there);
-        entry.departed.iter().flat_map(|pod| &pod.gpus).for_each(|gpu| room.withhold(gpu));
+        entry
+            .departed
+            .iter()
+            .flat_map(|pod| &pod.gpus)
+            .for_each(|gpu| room.withhold(gpu));
         room
     }
 
@@ -244,29 +313,48 @@ impl Index {
         node: &Node,
         devices: Option<&NodeDevices>,
         is_there: &impl Fn(&Key) -> bool,
-    ) -> Room {
-        let no_note = GpuNote::new();
-        let tenants =
-            entry.pods.iter().filter(|key| is_there(key)).filter_map(|key| self.pods.get(key)).map(|pod| Tenant {
+    ) -> NodeInfo {
+        let no_note = DeviceAssignment::new();
+        let pods = entry
+            .pods
+            .iter()
+            .filter(|key| is_there(key))
+            .filter_map(|key| self.pods.get(key))
+            .map(|pod| PodInfo {
                 uid: &pod.uid,
-                demand: &pod.demand,
-                note: pod.placed.as_ref().or(pod.reserved.as_ref()).map_or(&no_note, |placed| &placed.gpus),
+                requests: &pod.requests,
+                note: pod
+                    .placed
+                    .as_ref()
+                    .or(pod.reserved.as_ref())
+                    .map_or(&no_note, |placed| &placed.gpus),
                 domain: pod.domain.as_ref().map(|domain| &domain.key),
             });
-        let mut room = Room::of(node, devices, &tenants.collect::<Vec<_>>());
+        let mut room = NodeInfo::of(node, devices, &pods.collect::<Vec<_>>());
         if entry.trails(rules_for(&self.policies, &node.labels)) {
             let served = entry.agent().into_iter().flat_map(|agent| &agent.resources);
-            room.changing = served.filter(|name| *name != resource::CHANNEL).cloned().collect();
+            room.changing = served
+                .filter(|name| *name != resource::CHANNEL)
+                .cloned()
+                .collect();
         }
         room
     }
 
     /// The pods on the node, or on their way to it, that need one of its MPS or IMEX daemons.
     pub fn daemon_users(&self, node: &str) -> impl Iterator<Item = &Key> + use<'_> {
-        let pods = self.nodes.get(node).into_iter().flat_map(|entry| entry.pods.iter().map(move |key| (entry, key)));
+        let pods = self
+            .nodes
+            .get(node)
+            .into_iter()
+            .flat_map(|entry| entry.pods.iter().map(move |key| (entry, key)));
         let needs_one = |(entry, key): &(&NodeEntry, &Key)| {
-            let mut claims =
-                self.pods.get(*key).filter(|pod| pod.placed.is_some()).into_iter().flat_map(|pod| &pod.demand.claims);
+            let mut claims = self
+                .pods
+                .get(*key)
+                .filter(|pod| pod.placed.is_some())
+                .into_iter()
+                .flat_map(|pod| &pod.requests.devices);
             claims.any(|claim| entry.needs_daemon_for(&claim.resource))
         };
         pods.filter(needs_one).map(|(_, key)| key)
@@ -278,7 +366,9 @@ impl Index {
         if let Some((name, _)) = self.nodes.get_key_value(name) {
             self.rankings.note(name, self.nodes.len());
         }
-        let Some(entry) = self.nodes.get_mut(name) else { return false };
+        let Some(entry) = self.nodes.get_mut(name) else {
+            return false;
+        };
         let changed = std::mem::replace(&mut entry.room, room) != entry.room;
         if entry.is_unused() {
             self.nodes.remove(name);
@@ -309,11 +399,18 @@ impl Index {
     pub fn set_devices(&mut self, name: &str, devices: Option<Arc<NodeDevices>>) {
         let entry = self.nodes.entry(name.into()).or_default();
         let progress = |entry: &NodeEntry| {
-            Some((entry.devices.as_ref()?.metadata.generation, entry.agent().map(|a| a.conditions.clone())))
+            Some((
+                entry.devices.as_ref()?.metadata.generation,
+                entry.agent().map(|a| a.conditions.clone()),
+            ))
         };
         let before = progress(entry);
         entry.set_devices(devices);
-        let offers = entry.agent().into_iter().flat_map(|agent| &agent.devices).flat_map(|device| &device.offers);
+        let offers = entry
+            .agent()
+            .into_iter()
+            .flat_map(|agent| &agent.devices)
+            .flat_map(|device| &device.offers);
         offers
             .filter(|offer| offer.units > 1)
             .for_each(|offer| self.mix.note_split(&offer.resource, offer.units.into()));
@@ -328,19 +425,33 @@ impl Index {
 
     /// The node, and every domain that has it or wants it.
     pub(super) fn touch_node(&mut self, name: &str) {
-        let Some(entry) = self.nodes.get(name) else { return };
+        let Some(entry) = self.nodes.get(name) else {
+            return;
+        };
         self.touched.push(Touched::Node(name.into()));
-        self.touched.extend(entry.domains.iter().chain(&entry.room.domains).cloned().map(Touched::Domain));
+        self.touched.extend(
+            entry
+                .domains
+                .iter()
+                .chain(&entry.room.domains)
+                .cloned()
+                .map(Touched::Domain),
+        );
     }
 
     fn touch_policies(&mut self) {
-        self.touched.extend(self.policies.keys().cloned().map(Touched::Policy));
+        self.touched
+            .extend(self.policies.keys().cloned().map(Touched::Policy));
     }
 
     pub fn set_group(&mut self, key: &Key, group: Option<GroupEntry>) {
         let id = GangId::Group(key.clone());
         let same = self.groups.get(key) == group.as_ref();
-        self.touched.push(if same { Touched::Verdict(id) } else { Touched::Gang(id) });
+        self.touched.push(if same {
+            Touched::Verdict(id)
+        } else {
+            Touched::Gang(id)
+        });
         match group {
             Some(group) => self.groups.insert(key.clone(), group),
             None => self.groups.remove(key),
@@ -351,7 +462,13 @@ impl Index {
         let changed = self.policies.get(name) != spec.as_ref();
         self.policies.remove(name);
         self.policies.extend(spec.map(|spec| (name.into(), spec)));
-        for node in self.nodes.keys().filter(|_| changed).map(ToString::to_string).collect::<Vec<_>>() {
+        for node in self
+            .nodes
+            .keys()
+            .filter(|_| changed)
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+        {
             if self.refresh(&node) {
                 self.touched.push(Touched::Freed(node.clone()));
             }
@@ -366,14 +483,25 @@ impl Index {
             None => self.owner_sizes.remove(uid),
         };
         if old != size {
-            self.touched
-                .extend(self.owner_gangs.get(uid).into_iter().flat_map(BTreeMap::keys).cloned().map(Touched::Gang));
+            self.touched.extend(
+                self.owner_gangs
+                    .get(uid)
+                    .into_iter()
+                    .flat_map(BTreeMap::keys)
+                    .cloned()
+                    .map(Touched::Gang),
+            );
         }
     }
 
     pub fn set_verdict(&mut self, id: &GangId, verdict: Option<Cause>) {
         if let Some(gang) = self.gangs.get_mut(id) {
-            if !gang.verdict.as_ref().zip(verdict.as_ref()).is_some_and(|(old, new)| old.is_same_as(new)) {
+            if !gang
+                .verdict
+                .as_ref()
+                .zip(verdict.as_ref())
+                .is_some_and(|(old, new)| old.is_same_as(new))
+            {
                 gang.verdict = verdict;
             }
             self.touched.push(Touched::Verdict(id.clone()));
@@ -385,7 +513,15 @@ impl Index {
 fn tally<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K, present: bool) {
     let before = counts.remove(&key).unwrap_or(0);
     counts.extend(
-        Some((key, if present { before + 1 } else { before.saturating_sub(1) })).filter(|(_, count)| *count > 0),
+        Some((
+            key,
+            if present {
+                before + 1
+            } else {
+                before.saturating_sub(1)
+            },
+        ))
+        .filter(|(_, count)| *count > 0),
     );
 }
 
@@ -393,7 +529,10 @@ fn tally<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K, present: bool) {
 fn enlist(lists: &mut HashMap<Key, BTreeSet<Key>>, list: &Key, pod: &Key, present: bool) {
     if present {
         lists.entry(list.clone()).or_default().insert(pod.clone());
-    } else if lists.get_mut(list).is_some_and(|pods| pods.remove(pod) && pods.is_empty()) {
+    } else if lists
+        .get_mut(list)
+        .is_some_and(|pods| pods.remove(pod) && pods.is_empty())
+    {
         lists.remove(list);
     }
 }

@@ -17,7 +17,12 @@ pub struct Counters {
 
 impl Counters {
     pub fn add(&self, values: &[&str], amount: usize) {
-        let labels = self.labels.iter().copied().zip(values.iter().map(|&value| value.into())).collect();
+        let labels = self
+            .labels
+            .iter()
+            .copied()
+            .zip(values.iter().map(|&value| value.into()))
+            .collect();
         self.family.get_or_create(&labels).inc_by(amount as u64);
     }
 }
@@ -49,7 +54,10 @@ fn add<T: Series + Clone>(registry: &mut Registry, metric: Metric, series: T) ->
 
 /// The `known` series start at zero, so that a rate sees their first step.
 fn counters(registry: &mut Registry, metric: Metric, known: &[&str]) -> Counters {
-    let counters = Counters { labels: metric.labels, family: add(registry, metric, Family::default()) };
+    let counters = Counters {
+        labels: metric.labels,
+        family: add(registry, metric, Family::default()),
+    };
     for value in known {
         counters.add(&[value], 0);
     }

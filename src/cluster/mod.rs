@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 pub use self::feed::{Extent, Stores, feed, reference, snapshot};
 use self::gang::GangId;
-use self::index::{Index, Touched};
+use self::index::{Cache, Touched};
 use self::metrics::Metrics;
 use self::node::DEPARTURE_LAG;
 use self::queue::Queue;
@@ -48,7 +48,7 @@ pub enum Derivable {
 
 #[derive(Default)]
 pub struct Cluster {
-    index: Mutex<Index>,
+    index: Mutex<Cache>,
     pub replans: Arc<Queue<Replan>>,
     pub reports: Arc<Queue<GangId>>,
     pub derivable_groups: Arc<Queue<Derivable>>,
@@ -67,12 +67,19 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(metrics: Metrics) -> Self {
-        Self { metrics, ..Self::default() }
+        Self {
+            metrics,
+            ..Self::default()
+        }
     }
 
     /// Writes that can wait call this first, and so leave the API server to a backlog of Bindings.
     pub async fn yield_to_bindings(&self) {
-        _ = tokio::time::timeout(YIELD_LIMIT, self.binding.subscribe().wait_for(|binding| !binding)).await;
+        _ = tokio::time::timeout(
+            YIELD_LIMIT,
+            self.binding.subscribe().wait_for(|binding| !binding),
+        )
+        .await;
     }
 
     /// Drops the notice when the API server cannot keep up with them.
@@ -82,15 +89,18 @@ impl Cluster {
         }
     }
 
-    pub fn read<T>(&self, read: impl FnOnce(&Index) -> T) -> T {
+    pub fn read<T>(&self, read: impl FnOnce(&Cache) -> T) -> T {
         self.update(|index| read(index))
     }
 
     /// Changes the index and wakes whoever the change concerns.
-    pub fn update<T>(&self, change: impl FnOnce(&mut Index) -> T) -> T {
+    pub fn update<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
         let mut index = self.index.lock().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut index);
-        index.take_touched().into_iter().for_each(|touched| self.wake(touched));
+        index
+            .take_touched()
+            .into_iter()
+            .for_each(|touched| self.wake(touched));
         result
     }
 
@@ -109,7 +119,7 @@ impl Cluster {
                 }
                 self.reports.push(id);
             }
-            Touched::Room => self.replans.push(Replan::AllWaiting),
+            Touched::NodeInfo => self.replans.push(Replan::AllWaiting),
             Touched::Neighbours => self.replans.push(Replan::AwaitingOthers),
             Touched::Domain(key) => {
                 self.derivable_domains.push(Derivable::Domain(key.clone()));
@@ -119,7 +129,9 @@ impl Cluster {
             Touched::Node(name) => self.nodes.push(Key::new("", &name)),
             Touched::Policy(name) => self.policies.push(Key::new("", &name)),
             Touched::Freed(node) => self.replans.push(Replan::Freed(node)),
-            Touched::Departed(node) => self.replans.push_after(DEPARTURE_LAG, Replan::Departed(node)),
+            Touched::Departed(node) => self
+                .replans
+                .push_after(DEPARTURE_LAG, Replan::Departed(node)),
         }
     }
 }

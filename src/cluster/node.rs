@@ -14,7 +14,7 @@ use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus};
 use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload;
 use crate::model::constraints::Labels;
-use crate::model::node::{Node, Room};
+use crate::model::node::{Node, NodeInfo};
 
 use crate::model::resources::Resources;
 
@@ -26,7 +26,7 @@ pub struct NodeEntry {
     pub pods: BTreeSet<Key>,
     /// The domains whose status lists the node.
     pub domains: BTreeSet<Key>,
-    pub room: Room,
+    pub room: NodeInfo,
     pub departed: Vec<Departed>,
     /// The last pods that the agent has shown to leave, whose own watch may say so later.
     released: Vec<String>,
@@ -62,21 +62,33 @@ impl NodeObject {
     pub fn of(node: &core::Node) -> Self {
         let annotation = |key| workload::annotation(&node.metadata, key);
         let spec = node.spec.clone().unwrap_or_default();
-        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let mut conditions = node
+            .status
+            .iter()
+            .flat_map(|status| status.conditions.iter().flatten());
         Self {
             address: workload::internal_address(node),
-            lost: conditions.any(|condition| condition.type_ == "Ready" && condition.status != "True"),
+            lost: conditions
+                .any(|condition| condition.type_ == "Ready" && condition.status != "True"),
             node: Node {
                 name: node.metadata.name.clone().unwrap_or_default(),
                 labels: node.metadata.labels.clone().unwrap_or_default(),
                 cordoned: spec.unschedulable == Some(true),
                 taints: spec.taints.unwrap_or_default(),
-                allocatable: Resources::of(node.status.as_ref().and_then(|status| status.allocatable.as_ref())),
+                allocatable: Resources::of(
+                    node.status
+                        .as_ref()
+                        .and_then(|status| status.allocatable.as_ref()),
+                ),
             },
-            cordoned_devices: annotation(annotation::CORDONED_DEVICES).map(workload::comma_list).unwrap_or_default(),
+            cordoned_devices: annotation(annotation::CORDONED_DEVICES)
+                .map(workload::comma_list)
+                .unwrap_or_default(),
             clear_faults: annotation(annotation::CLEAR_FAULTS).map(String::from),
             audit: annotation(annotation::AUDIT).map(String::from),
-            owned_labels: annotation(annotation::OWNED_LABELS).map(workload::parse_pairs).unwrap_or_default(),
+            owned_labels: annotation(annotation::OWNED_LABELS)
+                .map(workload::parse_pairs)
+                .unwrap_or_default(),
         }
     }
 }
@@ -97,7 +109,9 @@ impl NodeEntry {
     /// The agent's offers are from before these rules, or before the Node's cordons. The kubelet would refuse a pod
     /// that was bound for an offer that the agent then withdrew.
     pub(super) fn trails(&self, rules: &[SharingRule]) -> bool {
-        let Some((devices, object)) = self.devices.as_ref().zip(self.object.as_ref()) else { return false };
+        let Some((devices, object)) = self.devices.as_ref().zip(self.object.as_ref()) else {
+            return false;
+        };
         let observed = self.agent().and_then(|agent| agent.observed_generation);
         devices.spec.sharing != rules
             || devices.spec.cordoned != object.cordoned_devices
@@ -106,60 +120,95 @@ impl NodeEntry {
 
     /// With no word from the agent, any of Oarlock's resources may.
     pub(super) fn needs_daemon_for(&self, name: &str) -> bool {
-        let Some(agent) = self.agent() else { return name == resource::CHANNEL || name.starts_with(resource::GPU) };
+        let Some(agent) = self.agent() else {
+            return name == resource::CHANNEL || name.starts_with(resource::GPU);
+        };
         if name == resource::CHANNEL {
-            return self.fabric().is_none_or(|fabric| !fabric.clique_id.is_empty());
+            return self
+                .fabric()
+                .is_none_or(|fabric| !fabric.clique_id.is_empty());
         }
-        let mut shared = agent.devices.iter().filter(|device| device.strategy == Strategy::Mps);
+        let mut shared = agent
+            .devices
+            .iter()
+            .filter(|device| device.strategy == Strategy::Mps);
         shared.any(|gpu| {
-            let mut forms =
-                gpu.offers.iter().map(|offer| &offer.resource).chain(gpu.allocations.iter().map(|held| &held.resource));
+            let mut forms = gpu
+                .offers
+                .iter()
+                .map(|offer| &offer.resource)
+                .chain(gpu.allocations.iter().map(|held| &held.resource));
             !(gpu.on_demand && name == resource::GPU) && forms.any(|form| form == name)
         })
     }
 
     fn ledger_has(&self, uid: &str) -> bool {
-        let mut held = self.agent().into_iter().flat_map(|agent| &agent.devices).flat_map(|device| &device.allocations);
+        let mut held = self
+            .agent()
+            .into_iter()
+            .flat_map(|agent| &agent.devices)
+            .flat_map(|device| &device.allocations);
         held.any(|held| held.pod_uid.as_deref() == Some(uid))
     }
 
     pub(super) fn set_devices(&mut self, devices: Option<Arc<NodeDevices>>) {
-        let held = self.agent().into_iter().flat_map(|agent| &agent.devices).flat_map(|device| &device.allocations);
-        let held: BTreeSet<String> =
-            held.filter(|_| self.room.wholes.is_some()).filter_map(|held| held.pod_uid.clone()).collect();
+        let held = self
+            .agent()
+            .into_iter()
+            .flat_map(|agent| &agent.devices)
+            .flat_map(|device| &device.allocations);
+        let held: BTreeSet<String> = held
+            .filter(|_| self.room.wholes.is_some())
+            .filter_map(|held| held.pod_uid.clone())
+            .collect();
         if let Some(new) = &devices
-            && self
-                .devices
-                .as_ref()
-                .is_none_or(|old| (&old.spec.sharing, &old.spec.cordoned) != (&new.spec.sharing, &new.spec.cordoned))
+            && self.devices.as_ref().is_none_or(|old| {
+                (&old.spec.sharing, &old.spec.cordoned) != (&new.spec.sharing, &new.spec.cordoned)
+            })
         {
             self.reconfigured = new.metadata.generation;
         }
         self.devices = devices;
-        let released: Vec<String> = held.into_iter().filter(|uid| !self.ledger_has(uid)).collect();
+        let released: Vec<String> = held
+            .into_iter()
+            .filter(|uid| !self.ledger_has(uid))
+            .collect();
         self.released.extend(released);
-        self.released.drain(..self.released.len().saturating_sub(RELEASES_KEPT));
-        self.departed =
-            std::mem::take(&mut self.departed).into_iter().filter(|pod| !self.ledger_has(&pod.uid)).collect();
+        self.released
+            .drain(..self.released.len().saturating_sub(RELEASES_KEPT));
+        self.departed = std::mem::take(&mut self.departed)
+            .into_iter()
+            .filter(|pod| !self.ledger_has(&pod.uid))
+            .collect();
     }
 
     /// True when the pod's GPUs must be withheld for a time.
     pub(super) fn note_departure(&mut self, pod: &PodEntry) -> bool {
         let shown = self.released.contains(&pod.uid) || self.ledger_has(&pod.uid);
-        let Some(placed) =
-            pod.bound().filter(|_| self.room.wholes.is_some() && !shown && pod.demand.accelerators() > 0)
+        let Some(placed) = pod
+            .bound()
+            .filter(|_| self.room.wholes.is_some() && !shown && pod.requests.accelerators() > 0)
         else {
             return false;
         };
-        let mut gpus: Vec<String> = workload::noted_gpus(&placed.gpus).map(String::from).collect();
+        let mut gpus: Vec<String> = workload::noted_gpus(&placed.gpus)
+            .map(String::from)
+            .collect();
         if gpus.is_empty() {
             gpus.extend(self.room.shares.iter().map(|slot| slot.gpu.clone()));
         }
-        self.departed.push(Departed { uid: pod.uid.clone(), gpus, until: Instant::now() + DEPARTURE_LAG });
+        self.departed.push(Departed {
+            uid: pod.uid.clone(),
+            gpus,
+            until: Instant::now() + DEPARTURE_LAG,
+        });
         true
     }
 
     pub(super) fn is_unused(&self) -> bool {
-        self.object.is_none() && self.devices.is_none() && self.pods.is_empty() && self.domains.is_empty()
+        self.object.is_none()
+            && self.devices.is_none()
+            && self.pods.is_empty()
+            && self.domains.is_empty()
     }
 }

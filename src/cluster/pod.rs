@@ -10,13 +10,16 @@ use super::gang::GangId;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::annotation;
-use crate::api::workload::{self, Attempt, GpuNote, Link, Membership};
+use crate::api::workload::{self, Attempt, DeviceAssignment, Link, Membership};
 use crate::model::constraints::{Constraints, Labels};
-use crate::model::demand::Demand;
-use crate::model::neighbours::Term;
+use crate::model::inter_pod_affinity::Term;
+use crate::model::requests::PodRequests;
 
 #[derive(Clone, Debug, PartialEq)]
-#[allow(clippy::struct_excessive_bools, reason = "independent facts about a pod")]
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "independent facts about a pod"
+)]
 pub struct PodEntry {
     pub uid: String,
     pub owner: Option<String>,
@@ -24,7 +27,7 @@ pub struct PodEntry {
     pub priority: i32,
     pub phase: PodPhase,
     pub terminating: bool,
-    pub demand: Arc<Demand>,
+    pub requests: Arc<PodRequests>,
     pub placed: Option<Placed>,
     /// The node that another scheduler is clearing for this pod.
     pub nominated: Option<String>,
@@ -65,7 +68,7 @@ pub enum PodPhase {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placed {
     pub node: String,
-    pub gpus: GpuNote,
+    pub gpus: DeviceAssignment,
     pub attempt: Option<Attempt>,
     /// The Binding is on its way, and may still fail.
     pub assumed: bool,
@@ -95,40 +98,73 @@ impl PartialEq for Report {
 impl PodEntry {
     pub fn of(pod: &Pod, scheduler_names: &[String]) -> Option<Self> {
         let (meta, spec, status) = (&pod.metadata, pod.spec.as_ref()?, pod.status.as_ref());
-        let ours = spec.scheduler_name.as_ref().is_some_and(|name| scheduler_names.contains(name));
-        let (demand, key, labels) = (Demand::of(pod), Key::of(meta), meta.labels.clone().unwrap_or_default());
+        let ours = spec
+            .scheduler_name
+            .as_ref()
+            .is_some_and(|name| scheduler_names.contains(name));
+        let (requests, key, labels) = (
+            PodRequests::of(pod),
+            Key::of(meta),
+            meta.labels.clone().unwrap_or_default(),
+        );
         let mut claims: Vec<_> = spec
             .volumes
             .iter()
             .flatten()
             .filter_map(|volume| {
-                let own = volume.ephemeral.as_ref().map(|_| format!("{}-{}", key.name, volume.name));
-                let name = own.as_ref().or(volume.persistent_volume_claim.as_ref().map(|claim| &claim.claim_name))?;
-                Some(VolumeClaim { key: Key::new(&key.namespace, name), ephemeral: own.is_some() })
+                let own = volume
+                    .ephemeral
+                    .as_ref()
+                    .map(|_| format!("{}-{}", key.name, volume.name));
+                let name = own.as_ref().or(volume
+                    .persistent_volume_claim
+                    .as_ref()
+                    .map(|claim| &claim.claim_name))?;
+                Some(VolumeClaim {
+                    key: Key::new(&key.namespace, name),
+                    ephemeral: own.is_some(),
+                })
             })
             .collect();
         claims.sort_by(|a, b| a.key.cmp(&b.key));
         claims.dedup();
         let mut owners = meta.owner_references.iter().flatten();
-        let placed = spec.node_name.clone().filter(|node| !node.is_empty()).map(|node| Placed {
-            node,
-            gpus: demand.gpu_note(meta),
-            attempt: workload::annotation(meta, annotation::ATTEMPT).and_then(|text| text.parse().ok()),
-            assumed: false,
-        });
+        let placed = spec
+            .node_name
+            .clone()
+            .filter(|node| !node.is_empty())
+            .map(|node| Placed {
+                node,
+                gpus: requests.device_assignment(meta),
+                attempt: workload::annotation(meta, annotation::ATTEMPT)
+                    .and_then(|text| text.parse().ok()),
+                assumed: false,
+            });
         let unbound = (ours && placed.is_none()).then(|| {
             let name = &key.name;
-            let constraints = match demand.mistake() {
-                Some(mistake) => Err(Reason::InvalidRequest.because(format!("in pod {name}, {mistake}"))),
-                None => Constraints::of(spec, &key.namespace, &labels).map(Arc::new).map_err(|what| {
-                    Reason::Unsupported
-                        .because(format!("pod {name} has {what}, which Oarlock's scheduler cannot honour yet"))
-                }),
+            let constraints = match requests.mistake() {
+                Some(mistake) => {
+                    Err(Reason::InvalidRequest.because(format!("in pod {name}, {mistake}")))
+                }
+                None => Constraints::of(spec, &key.namespace, &labels)
+                    .map(Arc::new)
+                    .map_err(|what| {
+                        Reason::Unsupported.because(format!(
+                            "pod {name} has {what}, which Oarlock's scheduler cannot honour yet"
+                        ))
+                    }),
             };
-            let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
+            let mut conditions = status
+                .iter()
+                .flat_map(|status| status.conditions.iter().flatten());
             let scheduled = conditions.find(|condition| condition.type_ == "PodScheduled");
             Box::new(Unbound {
-                gates: spec.scheduling_gates.iter().flatten().map(|gate| gate.name.clone()).collect(),
+                gates: spec
+                    .scheduling_gates
+                    .iter()
+                    .flatten()
+                    .map(|gate| gate.name.clone())
+                    .collect(),
                 constraints,
                 report: Report {
                     resource_version: meta.resource_version.clone(),
@@ -139,8 +175,14 @@ impl PodEntry {
         });
         Some(Self {
             uid: meta.uid.clone()?,
-            owner: workload::controller_uid(meta).filter(|_| ours).map(String::from),
-            created: meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
+            owner: workload::controller_uid(meta)
+                .filter(|_| ours)
+                .map(String::from),
+            created: meta
+                .creation_timestamp
+                .as_ref()
+                .map(|time| time.0)
+                .unwrap_or_default(),
             priority: spec.priority.unwrap_or(0),
             phase: match status.and_then(|status| status.phase.as_deref()) {
                 Some("Running") => PodPhase::Running,
@@ -160,9 +202,9 @@ impl PodEntry {
             upgrade_pending: workload::annotation(meta, annotation::UPGRADE).is_some(),
             never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
             permanent: owners.any(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str())),
-            domain: demand.wants_channel().then(|| workload::domain(meta)),
+            domain: requests.wants_channel().then(|| workload::domain(meta)),
             membership: ours.then(|| workload::membership(meta)),
-            demand: demand.into(),
+            requests: requests.into(),
             placed,
             unbound,
         })
@@ -194,7 +236,9 @@ impl PodEntry {
 
     pub fn gang(&self, key: &Key) -> Option<GangId> {
         Some(match self.membership.as_ref()? {
-            Membership::Named(group) | Membership::Derived(group, _) => GangId::Group(group.clone()),
+            Membership::Named(group) | Membership::Derived(group, _) => {
+                GangId::Group(group.clone())
+            }
             Membership::Alone | Membership::Invalid(_) => GangId::Pod(key.clone()),
         })
     }
@@ -203,16 +247,17 @@ impl PodEntry {
 /// The parts of recent pods. A gang's members come together and mostly have equal ones, which they then share.
 #[derive(Default)]
 pub struct Recent {
-    demands: VecDeque<Arc<Demand>>,
+    demands: VecDeque<Arc<PodRequests>>,
     labels: VecDeque<Arc<Labels>>,
     constraints: VecDeque<Arc<Constraints>>,
 }
 
 impl Recent {
     pub fn share(&mut self, mut pod: PodEntry) -> PodEntry {
-        share(&mut self.demands, &mut pod.demand);
+        share(&mut self.demands, &mut pod.requests);
         share(&mut self.labels, &mut pod.labels);
-        if let Some(Ok(constraints)) = pod.unbound.as_mut().map(|unbound| &mut unbound.constraints) {
+        if let Some(Ok(constraints)) = pod.unbound.as_mut().map(|unbound| &mut unbound.constraints)
+        {
             share(&mut self.constraints, constraints);
         }
         pod

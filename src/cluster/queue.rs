@@ -14,7 +14,10 @@ pub struct Queue<K> {
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
-        Self { keys: Mutex::new((VecDeque::new(), HashSet::new())), arrived: Notify::new() }
+        Self {
+            keys: Mutex::new((VecDeque::new(), HashSet::new())),
+            arrived: Notify::new(),
+        }
     }
 }
 
@@ -58,6 +61,8 @@ impl<K: Clone + Eq + Hash + Send + 'static> Queue<K> {
     }
 
     pub fn stream(self: &Arc<Self>) -> impl Stream<Item = K> + Send + use<K> {
-        futures::stream::unfold(Arc::clone(self), async |queue| Some((queue.pop().await, queue)))
+        futures::stream::unfold(Arc::clone(self), async |queue| {
+            Some((queue.pop().await, queue))
+        })
     }
 }

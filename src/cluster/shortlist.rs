@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::index::Index;
+use super::index::Cache;
 use crate::model::planner::Candidate;
 use crate::model::planner::ranking::{Question, Ranking};
 
@@ -33,21 +33,27 @@ impl Rankings {
     pub fn note(&mut self, node: &Arc<str>, nodes: usize) {
         self.changed.push_back(Arc::clone(node));
         self.changes += 1;
-        self.changed.drain(..self.changed.len().saturating_sub(nodes));
+        self.changed
+            .drain(..self.changed.len().saturating_sub(nodes));
     }
 }
 
-impl Index {
+impl Cache {
     /// The nodes among which the planner finds the place that it would find in the whole cluster.
     pub fn shortlist(&self, question: Question) -> Option<BTreeSet<Arc<str>>> {
         let best = self.with_ranking(&question, Ranking::best)?;
-        let (last, pods) =
-            best.last().cloned().filter(|(_, rest)| question.level.is_none() && *rest < question.pods).unzip();
+        let (last, pods) = best
+            .last()
+            .cloned()
+            .filter(|(_, rest)| question.level.is_none() && *rest < question.pods)
+            .unzip();
         let mut names: BTreeSet<_> = best.into_iter().map(|(name, _)| name).collect();
         // The pods that are left over after the fullest nodes have a best node of their own.
         if let Some(pods) = pods {
             let taken = |name: &str| names.contains(name) && Some(name) != last.as_deref();
-            let tail = self.with_ranking(&Question { pods, ..question }, |ranking| ranking.next_best(taken));
+            let tail = self.with_ranking(&Question { pods, ..question }, |ranking| {
+                ranking.next_best(taken)
+            });
             names.extend(tail);
         }
         Some(names)
@@ -59,28 +65,50 @@ impl Index {
     }
 
     fn with_ranking<T>(&self, question: &Question, read: impl FnOnce(&Ranking) -> T) -> T {
-        let (Rankings { changed, changes, kept }, epoch) = (&self.rankings, self.mix.epoch);
+        let (
+            Rankings {
+                changed,
+                changes,
+                kept,
+            },
+            epoch,
+        ) = (&self.rankings, self.mix.epoch);
         let mut kept = kept.borrow_mut();
-        let known = kept.iter().position(|kept| kept.ranking.question == *question).and_then(|at| kept.remove(at));
-        let known = known.filter(|known| known.epoch == epoch && changes - known.changes <= changed.len());
+        let known = kept
+            .iter()
+            .position(|kept| kept.ranking.question == *question)
+            .and_then(|at| kept.remove(at));
+        let known =
+            known.filter(|known| known.epoch == epoch && changes - known.changes <= changed.len());
         let (mut ranking, stale): (_, BTreeSet<&Arc<str>>) = match known {
-            Some(known) => (known.ranking, changed.iter().rev().take(changes - known.changes).collect()),
+            Some(known) => (
+                known.ranking,
+                changed.iter().rev().take(changes - known.changes).collect(),
+            ),
             None => (Ranking::new(question.clone()), self.nodes.keys().collect()),
         };
         for name in stale {
-            let candidate = self
-                .nodes
-                .get(name)
-                .and_then(|entry| Some(Candidate { node: entry.node()?, room: &entry.room, toll: 0 }));
+            let candidate = self.nodes.get(name).and_then(|entry| {
+                Some(Candidate {
+                    node: entry.node()?,
+                    room: &entry.room,
+                    toll: 0,
+                })
+            });
             ranking.update(name, candidate, &self.mix);
         }
         let result = read(&ranking);
-        kept.push_front(Kept { ranking, changes: *changes, epoch });
+        kept.push_front(Kept {
+            ranking,
+            changes: *changes,
+            epoch,
+        });
         let mut room = KEPT_NODES * self.nodes.len().max(4096);
-        let fitting = kept
-            .iter()
-            .take(KEPT)
-            .take_while(|kept| room.checked_sub(kept.ranking.size()).inspect(|left| room = *left).is_some());
+        let fitting = kept.iter().take(KEPT).take_while(|kept| {
+            room.checked_sub(kept.ranking.size())
+                .inspect(|left| room = *left)
+                .is_some()
+        });
         let fitting = fitting.count();
         kept.truncate(fitting);
         result

@@ -80,14 +80,20 @@ pub async fn run(context: Arc<Context>, settings: Settings) {
 }
 
 async fn keep_applied(client: &Client, namespace: &str, sets: &[(&'static str, Value); 2]) {
-    let (api, mut generations) = (Api::<DaemonSet>::namespaced(client.clone(), namespace), HashMap::new());
-    let mut changes = std::pin::pin!(watch::changes::<DaemonSet>(Api::namespaced(client.clone(), namespace), None));
+    let (api, mut generations) = (
+        Api::<DaemonSet>::namespaced(client.clone(), namespace),
+        HashMap::new(),
+    );
+    let mut changes = std::pin::pin!(watch::changes::<DaemonSet>(
+        Api::namespaced(client.clone(), namespace),
+        None
+    ));
     while let Some(change) = changes.next().await {
         for (name, set) in sets {
             let due = match &change {
-                Change::Apply(seen) if seen.metadata.name.as_deref() == Some(name) => {
-                    generations.get(name).is_some_and(|applied| *applied < seen.metadata.generation)
-                }
+                Change::Apply(seen) if seen.metadata.name.as_deref() == Some(name) => generations
+                    .get(name)
+                    .is_some_and(|applied| *applied < seen.metadata.generation),
                 Change::Apply(_) => false,
                 Change::Delete(key) => key.name == *name,
                 Change::Synced => true,
@@ -96,7 +102,13 @@ async fn keep_applied(client: &Client, namespace: &str, sets: &[(&'static str, V
                 continue;
             }
             let applied = loop {
-                match call(api.patch(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(set))).await {
+                match call(api.patch(
+                    name,
+                    &PatchParams::apply(MANAGER).force(),
+                    &Patch::Apply(set),
+                ))
+                .await
+                {
                     Ok(applied) => break applied,
                     Err(error) => tracing::warn!("cannot apply the DaemonSet {name}: {error}"),
                 }
@@ -107,11 +119,19 @@ async fn keep_applied(client: &Client, namespace: &str, sets: &[(&'static str, V
     }
 }
 
-async fn render(client: &Client, settings: &Settings) -> anyhow::Result<[(&'static str, Value); 2]> {
+async fn render(
+    client: &Client,
+    settings: &Settings,
+) -> anyhow::Result<[(&'static str, Value); 2]> {
     let (options, [of_agent, of_keeper]) = (&settings.options, &settings.environments);
-    let operator =
-        call(Api::<Deployment>::namespaced(client.clone(), &settings.namespace).get_opt(object::OPERATOR)).await?;
-    let own = operator.as_ref().and_then(|operator| operator.spec.template.spec.as_ref());
+    let operator = call(
+        Api::<Deployment>::namespaced(client.clone(), &settings.namespace)
+            .get_opt(object::OPERATOR),
+    )
+    .await?;
+    let own = operator
+        .as_ref()
+        .and_then(|operator| operator.spec.template.spec.as_ref());
     let image = options.image.clone().or_else(|| own?.containers.first()?.image.clone()).with_context(|| {
         format!(
             "there is no Deployment {} to take the image from: pass --image, or --manage-daemonsets=false",
@@ -146,7 +166,10 @@ async fn render(client: &Client, settings: &Settings) -> anyhow::Result<[(&'stat
 fn host_paths(paths: &[(&str, Value, Value, &str)]) -> (Vec<Value>, Vec<Value>) {
     let pair = |(name, host, inside, propagation): &(&str, Value, Value, &str)| {
         let volume = json!({"name": name, "hostPath": {"path": host, "type": "DirectoryOrCreate"}});
-        (volume, json!({"name": name, "mountPath": inside, "mountPropagation": propagation}))
+        (
+            volume,
+            json!({"name": name, "mountPath": inside, "mountPropagation": propagation}),
+        )
     };
     paths.iter().map(pair).unzip()
 }
@@ -157,8 +180,16 @@ fn agent(settings: &Options) -> Value {
         ("host", json!("/"), json!("/host"), "HostToContainer"),
         // A privileged container's own /dev is a copy, which would miss a driver that comes later.
         same("dev", json!("/dev"), "None"),
-        same("device-plugins", json!(settings.kubelet_dir.join("device-plugins")), "None"),
-        same("pod-resources", json!(settings.kubelet_dir.join("pod-resources")), "None"),
+        same(
+            "device-plugins",
+            json!(settings.kubelet_dir.join("device-plugins")),
+            "None",
+        ),
+        same(
+            "pod-resources",
+            json!(settings.kubelet_dir.join("pod-resources")),
+            "None",
+        ),
         same("cdi", json!("/var/run/cdi"), "None"),
         // The kubelet and the keeper must see the tmpfs of each MPS daemon.
         same("state", json!(settings.state_dir), "Bidirectional"),
@@ -192,10 +223,19 @@ fn agent(settings: &Options) -> Value {
 fn keeper(settings: &Options) -> Value {
     let (volumes, mounts) = host_paths(&[
         ("host", json!("/"), json!("/host"), "HostToContainer"),
-        ("state", json!(settings.state_dir), json!(settings.state_dir), "HostToContainer"),
+        (
+            "state",
+            json!(settings.state_dir),
+            json!(settings.state_dir),
+            "HostToContainer",
+        ),
     ]);
-    let args =
-        ["keeper", "--host-root=/host", &format!("--state-dir={}", settings.state_dir.display())].map(String::from);
+    let args = [
+        "keeper",
+        "--host-root=/host",
+        &format!("--state-dir={}", settings.state_dir.display()),
+    ]
+    .map(String::from);
     json!({
         // Replacing a keeper stops its daemons, under the workloads that use them.
         "updateStrategy": {"type": "OnDelete"},

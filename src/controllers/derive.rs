@@ -15,7 +15,7 @@ use crate::api::workload::Membership;
 use crate::client::{Error, call};
 use crate::cluster::Derivable;
 use crate::cluster::gang::GangId;
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::queue::Queue;
 
 pub async fn run(context: Arc<Context>, queue: Arc<Queue<Derivable>>) {
@@ -44,9 +44,17 @@ async fn create(context: &Context, object: &Derivable) -> Result<(), Error> {
     let (client, params) = (context.client.clone(), PostParams::default());
     match object {
         Derivable::Group(key) => {
-            let Some(spec) = context.cluster.read(|index| missing_group(index, key)) else { return Ok(()) };
-            let group = PodGroup { metadata: metadata(key, finalizer::GANG), spec, status: None };
-            call(Api::namespaced(client, &key.namespace).create(&params, &group)).await.map(drop)
+            let Some(spec) = context.cluster.read(|index| missing_group(index, key)) else {
+                return Ok(());
+            };
+            let group = PodGroup {
+                metadata: metadata(key, finalizer::GANG),
+                spec,
+                status: None,
+            };
+            call(Api::namespaced(client, &key.namespace).create(&params, &group))
+                .await
+                .map(drop)
         }
         Derivable::Domain(key) if context.cluster.read(|index| domain_is_missing(index, key)) => {
             let domain = ComputeDomain {
@@ -54,25 +62,37 @@ async fn create(context: &Context, object: &Derivable) -> Result<(), Error> {
                 spec: ComputeDomainSpec::default(),
                 status: None,
             };
-            call(Api::namespaced(client, &key.namespace).create(&params, &domain)).await.map(drop)
+            call(Api::namespaced(client, &key.namespace).create(&params, &domain))
+                .await
+                .map(drop)
         }
         Derivable::Domain(_) => Ok(()),
     }
 }
 
-fn missing_group(index: &Index, key: &Key) -> Option<PodGroupSpec> {
+fn missing_group(index: &Cache, key: &Key) -> Option<PodGroupSpec> {
     if index.groups.contains_key(key) {
         return None;
     }
     let id = GangId::Group(key.clone());
     let census = index.census(&id);
-    let wanted =
-        census.all.iter().any(|(_, pod)| !pod.terminating && matches!(pod.membership, Some(Membership::Derived(..))));
+    let wanted = census.all.iter().any(|(_, pod)| {
+        !pod.terminating && matches!(pod.membership, Some(Membership::Derived(..)))
+    });
     index.spec(&id, &census).ok().filter(|_| wanted)
 }
 
-fn domain_is_missing(index: &Index, key: &Key) -> bool {
-    let mut pods = index.domain_pods.get(key).into_iter().flatten().filter_map(|pod| index.pods.get(pod));
+fn domain_is_missing(index: &Cache, key: &Key) -> bool {
+    let mut pods = index
+        .domain_pods
+        .get(key)
+        .into_iter()
+        .flatten()
+        .filter_map(|pod| index.pods.get(pod));
     !index.domains.contains_key(key)
-        && pods.any(|pod| !pod.terminating && !pod.finished() && pod.domain.as_ref().is_some_and(|link| link.derived))
+        && pods.any(|pod| {
+            !pod.terminating
+                && !pod.finished()
+                && pod.domain.as_ref().is_some_and(|link| link.derived)
+        })
 }

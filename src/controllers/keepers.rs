@@ -26,13 +26,19 @@ fn revision(meta: &ObjectMeta) -> Option<&str> {
 }
 
 fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let mut conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
 pub async fn upgrade(context: &Context, namespace: &str) {
-    let mut sets = watch::changes::<DaemonSet>(Api::namespaced(context.client.clone(), namespace), None).boxed();
-    let mut pods = watch::changes::<Pod>(Api::namespaced(context.client.clone(), namespace), None).boxed();
+    let mut sets =
+        watch::changes::<DaemonSet>(Api::namespaced(context.client.clone(), namespace), None)
+            .boxed();
+    let mut pods =
+        watch::changes::<Pod>(Api::namespaced(context.client.clone(), namespace), None).boxed();
     let api = Api::<Pod>::namespaced(context.client.clone(), namespace);
     // The revision that the DaemonSet's controller would give a new pod, and each keeper with its node.
     let (mut wanted, mut keepers) = (None, BTreeMap::<Key, (Pod, String)>::new());
@@ -81,6 +87,13 @@ async fn mark(api: &Api<Pod>, pod: &Pod, pending: bool) -> Result<(), Error> {
     if pod.annotations().contains_key(annotation::UPGRADE) == pending {
         return Ok(());
     }
-    let patch = json!({"metadata": {"annotations": {annotation::UPGRADE: pending.then_some("pending")}}});
-    call(api.patch_metadata(&pod.name_any(), &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
+    let patch =
+        json!({"metadata": {"annotations": {annotation::UPGRADE: pending.then_some("pending")}}});
+    call(api.patch_metadata(
+        &pod.name_any(),
+        &PatchParams::default(),
+        &Patch::Merge(patch),
+    ))
+    .await
+    .map(drop)
 }

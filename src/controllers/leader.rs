@@ -57,7 +57,9 @@ impl Election {
                 Ok(true) => return,
                 Ok(false) => standing_by(),
                 Err(error) if error.is_conflict() => {}
-                Err(error) => tracing::warn!("cannot take the Lease {NAME} (check --namespace): {error}"),
+                Err(error) => {
+                    tracing::warn!("cannot take the Lease {NAME} (check --namespace): {error}")
+                }
             }
             sleep(self.period()).await;
         }
@@ -89,7 +91,11 @@ impl Election {
         let resign = async {
             let mut lease = call(self.leases.get(NAME)).await?;
             let spec = lease.spec.get_or_insert_default();
-            if spec.holder_identity.take_if(|holder| *holder == self.identity).is_some() {
+            if spec
+                .holder_identity
+                .take_if(|holder| *holder == self.identity)
+                .is_some()
+            {
                 call(self.leases.replace(NAME, &PostParams::default(), &lease)).await?;
             }
             Ok::<_, Error>(())
@@ -102,17 +108,37 @@ impl Election {
     async fn claim(&mut self) -> Result<bool, Error> {
         let began = Instant::now();
         let existing = call(self.leases.get_opt(NAME)).await?;
-        let old = existing.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
-        let version = existing.as_ref().and_then(|lease| lease.metadata.resource_version.clone());
-        if self.observed.as_ref().is_none_or(|(seen, _)| *seen != version) {
+        let old = existing
+            .as_ref()
+            .and_then(|lease| lease.spec.clone())
+            .unwrap_or_default();
+        let version = existing
+            .as_ref()
+            .and_then(|lease| lease.metadata.resource_version.clone());
+        if self
+            .observed
+            .as_ref()
+            .is_none_or(|(seen, _)| *seen != version)
+        {
             self.observed = Some((version, Instant::now()));
         }
-        let seconds = old.lease_duration_seconds.map_or(0, i32::unsigned_abs).max(self.seconds.into()).into();
-        let expired = self.observed.as_ref().is_some_and(|(_, since)| since.elapsed().as_secs() >= seconds);
+        let seconds = old
+            .lease_duration_seconds
+            .map_or(0, i32::unsigned_abs)
+            .max(self.seconds.into())
+            .into();
+        let expired = self
+            .observed
+            .as_ref()
+            .is_some_and(|(_, since)| since.elapsed().as_secs() >= seconds);
         let ours = old.holder_identity.as_ref() == Some(&self.identity);
         // Deleting the Lease does not stop its holder.
         if existing.is_some() {
-            self.contested = !ours && old.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty());
+            self.contested = !ours
+                && old
+                    .holder_identity
+                    .as_ref()
+                    .is_some_and(|holder| !holder.is_empty());
         }
         if self.contested && !expired {
             return Ok(false);
@@ -123,14 +149,20 @@ impl Election {
             lease_duration_seconds: Some(self.seconds.into()),
             acquire_time: if ours { old.acquire_time } else { now.clone() },
             renew_time: now,
-            lease_transitions: Some(old.lease_transitions.map_or(0, |count| count.saturating_add((!ours).into()))),
+            lease_transitions: Some(
+                old.lease_transitions
+                    .map_or(0, |count| count.saturating_add((!ours).into())),
+            ),
             ..LeaseSpec::default()
         });
         let params = PostParams::default();
         if let Some(lease) = existing {
             call(self.leases.replace(NAME, &params, &Lease { spec, ..lease })).await?;
         } else {
-            let metadata = ObjectMeta { name: Some(NAME.into()), ..ObjectMeta::default() };
+            let metadata = ObjectMeta {
+                name: Some(NAME.into()),
+                ..ObjectMeta::default()
+            };
             call(self.leases.create(&params, &Lease { metadata, spec })).await?;
         }
         self.renewed = began;

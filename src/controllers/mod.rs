@@ -49,11 +49,35 @@ pub fn start(context: &Arc<Context>, stores: Stores, tasks: &mut JoinSet<()>) {
     }
     tasks.spawn(notices::send(Arc::clone(context)));
     tasks.spawn(notices::about_domains(Arc::clone(context)));
-    tasks.spawn(control(context, stores.groups, &cluster.groups, 16, pod_group::reconcile));
+    tasks.spawn(control(
+        context,
+        stores.groups,
+        &cluster.groups,
+        16,
+        pod_group::reconcile,
+    ));
     // One at a time, so that two domains cannot both take a free node.
-    tasks.spawn(control(context, stores.domains, &cluster.domains, 1, compute_domain::reconcile));
-    tasks.spawn(control(context, stores.devices, &cluster.nodes, 16, node_devices::reconcile));
-    tasks.spawn(control(context, stores.policies, &cluster.policies, 1, sharing_policy::reconcile));
+    tasks.spawn(control(
+        context,
+        stores.domains,
+        &cluster.domains,
+        1,
+        compute_domain::reconcile,
+    ));
+    tasks.spawn(control(
+        context,
+        stores.devices,
+        &cluster.nodes,
+        16,
+        node_devices::reconcile,
+    ));
+    tasks.spawn(control(
+        context,
+        stores.policies,
+        &cluster.policies,
+        1,
+        sharing_policy::reconcile,
+    ));
 }
 
 fn control<K: Watchable, F: Future<Output = Outcome> + Send + 'static>(
@@ -70,12 +94,20 @@ fn control<K: Watchable, F: Future<Output = Outcome> + Send + 'static>(
             Err(error) if is_stale(error) => "stale",
             Err(_) => "error",
         };
-        context.cluster.metrics.reconciles.add(&[&K::kind(&()), result], 1);
+        context
+            .cluster
+            .metrics
+            .reconciles
+            .add(&[&K::kind(&()), result], 1);
         outcome
     };
     let retry = |object: Arc<K>, error: &Error, _| {
         if !is_stale(error) {
-            tracing::warn!("reconciling {} {}: {error}", K::kind(&()), Key::of(object.meta()));
+            tracing::warn!(
+                "reconciling {} {}: {error}",
+                K::kind(&()),
+                Key::of(object.meta())
+            );
         }
         Action::requeue(RETRY)
     };

@@ -12,7 +12,7 @@ use crate::api::condition::{self, READY, Reason};
 use crate::api::names::{annotation, finalizer};
 use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
 use crate::client::call;
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::node::NodeObject;
 use crate::model::constraints::{Labels, has_all};
 use crate::model::policy::rules_for;
@@ -36,14 +36,34 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
     }
     let (api, name) = (Api::all(context.client.clone()), devices.name_any());
     let (step, labels) = context.cluster.read(|index| {
-        let node = index.nodes.get(name.as_str()).and_then(|entry| entry.object.as_ref());
-        let selected =
-            |node: &NodeObject| context.agent_selector.as_ref().is_none_or(|wanted| has_all(&node.node.labels, wanted));
+        let node = index
+            .nodes
+            .get(name.as_str())
+            .and_then(|entry| entry.object.as_ref());
+        let selected = |node: &NodeObject| {
+            context
+                .agent_selector
+                .as_ref()
+                .is_none_or(|wanted| has_all(&node.node.labels, wanted))
+        };
         let labels = node.and_then(|node| {
-            let wanted = if selected(node) { node_labels::wanted(devices.status.as_ref()?) } else { Labels::new() };
+            let wanted = if selected(node) {
+                node_labels::wanted(devices.status.as_ref()?)
+            } else {
+                Labels::new()
+            };
             node_labels::patch(&node.node.labels, &node.owned_labels, &wanted)
         });
-        (decide(&devices, index, node, node.is_some_and(selected), context.domains.clique_size), labels)
+        (
+            decide(
+                &devices,
+                index,
+                node,
+                node.is_some_and(selected),
+                context.domains.clique_size,
+            ),
+            labels,
+        )
     });
     if let Some(patch) = labels {
         call(Api::<Node>::all(context.client.clone()).patch_metadata(
@@ -68,13 +88,30 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
     Ok(Action::await_change())
 }
 
-fn decide(devices: &NodeDevices, index: &Index, node: Option<&NodeObject>, selected: bool, slots: u32) -> Step {
+fn decide(
+    devices: &NodeDevices,
+    index: &Cache,
+    node: Option<&NodeObject>,
+    selected: bool,
+    slots: u32,
+) -> Step {
     if let Some(deleted) = &devices.metadata.deletion_timestamp {
-        let ready = devices.status.as_ref().and_then(|status| condition::find(&status.conditions, READY));
-        let released =
-            ready.is_some_and(|ready| [Reason::Released, Reason::Left].map(Reason::name).contains(&ready.reason));
-        let left = RELEASE_PATIENCE.saturating_sub(Timestamp::now().duration_since(deleted.0).unsigned_abs());
-        return if released || node.is_none() || left.is_zero() { Step::Release } else { Step::AwaitAgent(left) };
+        let ready = devices
+            .status
+            .as_ref()
+            .and_then(|status| condition::find(&status.conditions, READY));
+        let released = ready.is_some_and(|ready| {
+            [Reason::Released, Reason::Left]
+                .map(Reason::name)
+                .contains(&ready.reason)
+        });
+        let left = RELEASE_PATIENCE
+            .saturating_sub(Timestamp::now().duration_since(deleted.0).unsigned_abs());
+        return if released || node.is_none() || left.is_zero() {
+            Step::Release
+        } else {
+            Step::AwaitAgent(left)
+        };
     }
     match node {
         None => Step::AwaitNode,
@@ -90,20 +127,34 @@ fn decide(devices: &NodeDevices, index: &Index, node: Option<&NodeObject>, selec
 }
 
 fn with_spec(devices: &NodeDevices, spec: NodeDevicesSpec) -> NodeDevices {
-    let mut updated = NodeDevices { spec, ..devices.clone() };
+    let mut updated = NodeDevices {
+        spec,
+        ..devices.clone()
+    };
     // One write for both: the agent takes the finalizer as the sign that the spec is real.
     if !write::has_finalizer(devices, finalizer::DEVICES) {
         updated.finalizers_mut().push(finalizer::DEVICES.into());
     }
     // An operator that runs again calls off an uninstall that was cut short.
-    updated.metadata.annotations.iter_mut().for_each(|annotations| _ = annotations.remove(annotation::LEAVE));
-    let both = updated.spec.fabric.as_mut().zip(devices.spec.fabric.as_ref());
-    let released = both.filter(|(new, old)| new.domain_uid == old.domain_uid && old.hold && !new.hold);
+    updated
+        .metadata
+        .annotations
+        .iter_mut()
+        .for_each(|annotations| _ = annotations.remove(annotation::LEAVE));
+    let both = updated
+        .spec
+        .fabric
+        .as_mut()
+        .zip(devices.spec.fabric.as_ref());
+    let released =
+        both.filter(|(new, old)| new.domain_uid == old.domain_uid && old.hold && !new.hold);
     if let Some(uid) = released.map(|(new, _)| {
         new.hold = true;
         new.domain_uid.clone()
     }) {
-        updated.annotations_mut().insert(annotation::DOMAIN_STARTED.into(), uid);
+        updated
+            .annotations_mut()
+            .insert(annotation::DOMAIN_STARTED.into(), uid);
     } else if let Some(annotations) = &mut updated.metadata.annotations {
         annotations.remove(annotation::DOMAIN_STARTED);
     }

@@ -13,47 +13,98 @@ use crate::model::constraints::Labels;
 pub fn wanted(status: &NodeDevicesStatus) -> Labels {
     let mut labels = Labels::new();
     let mut set = |key: &str, value: &str| {
-        labels.extend(Some(label_value(value)).filter(|value| !value.is_empty()).map(|value| (key.into(), value)));
+        labels.extend(
+            Some(label_value(value))
+                .filter(|value| !value.is_empty())
+                .map(|value| (key.into(), value)),
+        );
     };
-    for (vendor, prefix) in [(Vendor::Nvidia, "nvidia.com/gpu"), (Vendor::Intel, "habana.ai/gaudi")] {
-        let devices: Vec<&DeviceStatus> = status.devices.iter().filter(|device| device.vendor == vendor).collect();
+    for (vendor, prefix) in [
+        (Vendor::Nvidia, "nvidia.com/gpu"),
+        (Vendor::Intel, "habana.ai/gaudi"),
+    ] {
+        let devices: Vec<&DeviceStatus> = status
+            .devices
+            .iter()
+            .filter(|device| device.vendor == vendor)
+            .collect();
         // A device that never answered has no product.
-        let Some(first) = devices.iter().find(|device| !device.product.is_empty()) else { continue };
+        let Some(first) = devices.iter().find(|device| !device.product.is_empty()) else {
+            continue;
+        };
         set(&format!("{prefix}.product"), &first.product);
         set(&format!("{prefix}.count"), &devices.len().to_string());
         set(&format!("{prefix}.memory"), &first.memory_mib.to_string());
         if vendor == Vendor::Nvidia {
-            let (major, minor) =
-                first.compute_capability.as_deref().and_then(|both| both.split_once('.')).unwrap_or_default();
+            let (major, minor) = first
+                .compute_capability
+                .as_deref()
+                .and_then(|both| both.split_once('.'))
+                .unwrap_or_default();
             set("nvidia.com/gpu.compute.major", major);
             set("nvidia.com/gpu.compute.minor", minor);
             let uses = |strategy| devices.iter().any(|device| device.strategy == strategy);
-            let strategies = [(Strategy::Mps, "mps"), (Strategy::TimeSlicing, "time-slicing")];
+            let strategies = [
+                (Strategy::Mps, "mps"),
+                (Strategy::TimeSlicing, "time-slicing"),
+            ];
             set(
                 "nvidia.com/gpu.sharing-strategy",
-                strategies.iter().find(|(s, _)| uses(*s)).map_or("none", |(_, name)| name),
+                strategies
+                    .iter()
+                    .find(|(s, _)| uses(*s))
+                    .map_or("none", |(_, name)| name),
             );
         }
     }
-    set(label::CLIQUE, status.fabric.as_ref().map_or("", |fabric| &fabric.clique_id));
-    set("nvidia.com/cuda.driver-version.full", status.nvidia_driver_version.as_deref().unwrap_or_default());
+    set(
+        label::CLIQUE,
+        status
+            .fabric
+            .as_ref()
+            .map_or("", |fabric| &fabric.clique_id),
+    );
+    set(
+        "nvidia.com/cuda.driver-version.full",
+        status.nvidia_driver_version.as_deref().unwrap_or_default(),
+    );
     labels
 }
 
 fn label_value(text: &str) -> String {
-    let kept: String = text.chars().filter(|c| c.is_ascii_alphanumeric() || "-_. ".contains(*c)).collect();
-    let joined: String = kept.split_whitespace().collect::<Vec<_>>().join("-").chars().take(63).collect();
-    joined.trim_matches(|c: char| !c.is_ascii_alphanumeric()).into()
+    let kept: String = text
+        .chars()
+        .filter(|c| c.is_ascii_alphanumeric() || "-_. ".contains(*c))
+        .collect();
+    let joined: String = kept
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join("-")
+        .chars()
+        .take(63)
+        .collect();
+    joined
+        .trim_matches(|c: char| !c.is_ascii_alphanumeric())
+        .into()
 }
 
 /// The merge patch for the Node, if it needs one. Oarlock sets a label that is absent, and changes or
 /// removes only one that still has the value it gave it.
 pub fn patch(current: &Labels, owned: &Labels, wanted: &Labels) -> Option<Value> {
-    let is_ours = |key: &String| current.get(key).is_none_or(|value| owned.get(key) == Some(value));
-    let now_owned: Labels =
-        wanted.iter().filter(|(key, _)| is_ours(key)).map(|(k, v)| (k.clone(), v.clone())).collect();
-    let keys =
-        owned.keys().chain(now_owned.keys()).filter(|key| is_ours(key) && current.get(*key) != now_owned.get(*key));
+    let is_ours = |key: &String| {
+        current
+            .get(key)
+            .is_none_or(|value| owned.get(key) == Some(value))
+    };
+    let now_owned: Labels = wanted
+        .iter()
+        .filter(|(key, _)| is_ours(key))
+        .map(|(k, v)| (k.clone(), v.clone()))
+        .collect();
+    let keys = owned
+        .keys()
+        .chain(now_owned.keys())
+        .filter(|key| is_ours(key) && current.get(*key) != now_owned.get(*key));
     let changes: BTreeMap<_, _> = keys.map(|key| (key, now_owned.get(key))).collect();
     let record = (!now_owned.is_empty()).then(|| workload::format_pairs(&now_owned));
     (!changes.is_empty() || now_owned != *owned)
@@ -67,7 +118,10 @@ mod tests {
     fn patched(current: &str, owned: &str, wanted: &str) -> Option<(Value, Value)> {
         let [current, owned, wanted] = [current, owned, wanted].map(workload::parse_pairs);
         let patch = patch(&current, &owned, &wanted)?;
-        Some((patch["metadata"]["labels"].clone(), patch["metadata"]["annotations"][annotation::OWNED_LABELS].clone()))
+        Some((
+            patch["metadata"]["labels"].clone(),
+            patch["metadata"]["annotations"][annotation::OWNED_LABELS].clone(),
+        ))
     }
 
     #[test]
@@ -82,12 +136,18 @@ mod tests {
     #[test]
     fn another_writers_value_is_left_alone() {
         assert_eq!(patched("a=theirs", "", "a=1"), None);
-        assert_eq!(patched("a=theirs", "a=1", "a=1"), Some((json!({}), json!(null))));
+        assert_eq!(
+            patched("a=theirs", "a=1", "a=1"),
+            Some((json!({}), json!(null)))
+        );
         assert_eq!(patched("a=1", "", ""), None);
     }
 
     #[test]
     fn a_product_name_becomes_a_valid_value() {
-        assert_eq!(label_value(" NVIDIA  GeForce(R) RTX 4090 (D)"), "NVIDIA-GeForceR-RTX-4090-D");
+        assert_eq!(
+            label_value(" NVIDIA  GeForce(R) RTX 4090 (D)"),
+            "NVIDIA-GeForceR-RTX-4090-D"
+        );
     }
 }

@@ -10,7 +10,7 @@ use super::Context;
 use crate::api::key::Key;
 use crate::api::names::{label, resource};
 use crate::client::events::{Notice, Subject};
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::metrics;
 
 /// A domain is often created a moment after its pods.
@@ -34,30 +34,51 @@ pub async fn about_domains(context: Arc<Context>) {
         let first = cluster.domain_names.pop().await;
         tokio::time::sleep(SETTLE).await;
         for domain in std::iter::from_fn(|| cluster.domain_names.try_pop()).chain([first]) {
-            let (before, now) =
-                (told.remove(&domain).unwrap_or_default(), cluster.read(|index| mistakes(index, &domain)));
-            now.difference(&before).for_each(|notice| cluster.announce(notice.clone().once()));
+            let (before, now) = (
+                told.remove(&domain).unwrap_or_default(),
+                cluster.read(|index| mistakes(index, &domain)),
+            );
+            now.difference(&before)
+                .for_each(|notice| cluster.announce(notice.clone().once()));
             told.extend((!now.is_empty()).then_some((domain, now)));
         }
-        let degraded = cluster.read(|index| index.domains.values().filter(|domain| domain.degraded).count());
+        let degraded = cluster.read(|index| {
+            index
+                .domains
+                .values()
+                .filter(|domain| domain.degraded)
+                .count()
+        });
         metrics::set(&cluster.metrics.degraded_domains, degraded);
     }
 }
 
-fn mistakes(index: &Index, domain: &Key) -> HashSet<Notice> {
-    let channelless =
-        index.channelless.get(domain).into_iter().flatten().filter_map(|pod| index.pods.get_key_value(pod));
+fn mistakes(index: &Cache, domain: &Key) -> HashSet<Notice> {
+    let channelless = index
+        .channelless
+        .get(domain)
+        .into_iter()
+        .flatten()
+        .filter_map(|pod| index.pods.get_key_value(pod));
     let channelless = channelless.map(|(key, pod)| {
         let (label, channel) = (label::COMPUTE_DOMAIN, resource::CHANNEL);
-        let note = format!("the label {label} has no effect, because no container asks for {channel}");
+        let note =
+            format!("the label {label} has no effect, because no container asks for {channel}");
         Subject::new::<Pod>(key, &pod.uid).warning("ChannelNotRequested", &note)
     });
     let orphans = index.pods_of(domain).filter(|(_, pod)| {
-        !index.domains.contains_key(domain) && !pod.terminating && pod.domain.as_ref().is_some_and(|link| !link.derived)
+        !index.domains.contains_key(domain)
+            && !pod.terminating
+            && pod.domain.as_ref().is_some_and(|link| !link.derived)
     });
     let orphans = orphans.map(|(key, pod)| {
-        let note = format!("ComputeDomain {domain} does not exist, and the pod cannot start until it does");
+        let note = format!(
+            "ComputeDomain {domain} does not exist, and the pod cannot start until it does"
+        );
         Subject::new::<Pod>(key, &pod.uid).warning("ComputeDomainMissing", &note)
     });
-    channelless.take(PODS_TOLD).chain(orphans.take(PODS_TOLD)).collect()
+    channelless
+        .take(PODS_TOLD)
+        .chain(orphans.take(PODS_TOLD))
+        .collect()
 }

@@ -7,57 +7,91 @@ use kube::{Api, ResourceExt};
 use super::{Context, Outcome, write};
 use crate::api::condition::{self, CONFIGURED, Conditions, READY, Reason};
 use crate::api::sharing_policy::{SharingPolicy, SharingPolicyStatus};
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::model::list_of;
 use crate::model::policy::{covers, winner};
 
 pub async fn reconcile(policy: Arc<SharingPolicy>, context: Arc<Context>) -> Outcome {
-    let status = Some(context.cluster.read(|index| status(&policy, index, Timestamp::now())));
+    let status = Some(
+        context
+            .cluster
+            .read(|index| status(&policy, index, Timestamp::now())),
+    );
     if status != policy.status {
         write::replace_status(
             &Api::all(context.client.clone()),
-            &SharingPolicy { status, ..SharingPolicy::clone(&policy) },
+            &SharingPolicy {
+                status,
+                ..SharingPolicy::clone(&policy)
+            },
         )
         .await?;
     }
     Ok(Action::await_change())
 }
 
-fn status(policy: &SharingPolicy, index: &Index, now: Timestamp) -> SharingPolicyStatus {
+fn status(policy: &SharingPolicy, index: &Cache, now: Timestamp) -> SharingPolicyStatus {
     let (mut matched_nodes, mut applied_nodes) = (0, 0);
     let (mut pending, mut failure) = (Vec::new(), None);
-    for (node, devices) in index.nodes.values().filter_map(|entry| entry.node().zip(entry.devices.as_ref())) {
+    for (node, devices) in index
+        .nodes
+        .values()
+        .filter_map(|entry| entry.node().zip(entry.devices.as_ref()))
+    {
         if !covers(&policy.spec, &node.labels) {
             continue;
         }
         matched_nodes += 1;
-        if winner(&index.policies, &node.labels).is_none_or(|(name, _)| *name != policy.name_any()) {
+        if winner(&index.policies, &node.labels).is_none_or(|(name, _)| *name != policy.name_any())
+        {
             continue;
         }
-        let configured = devices.status.as_ref().and_then(|status| condition::find(&status.conditions, CONFIGURED));
+        let configured = devices
+            .status
+            .as_ref()
+            .and_then(|status| condition::find(&status.conditions, CONFIGURED));
         let current = configured.filter(|c| {
-            devices.spec.sharing == policy.spec.sharing && c.observed_generation == devices.metadata.generation
+            devices.spec.sharing == policy.spec.sharing
+                && c.observed_generation == devices.metadata.generation
         });
-        let failed =
-            |reason: &str| [Reason::InvalidRule, Reason::ApplyFailed].into_iter().find(|known| known.name() == reason);
+        let failed = |reason: &str| {
+            [Reason::InvalidRule, Reason::ApplyFailed]
+                .into_iter()
+                .find(|known| known.name() == reason)
+        };
         match current.map(|c| (c, failed(&c.reason))) {
             Some((condition, _)) if condition.status == "True" => applied_nodes += 1,
             Some((condition, Some(reason))) => {
-                failure = failure.or(Some(reason.because(format!("{}: {}", node.name, condition.message))));
+                failure = failure.or(Some(
+                    reason.because(format!("{}: {}", node.name, condition.message)),
+                ));
             }
             _ => pending.push(&node.name),
         }
     }
     let obstacle = failure.or_else(|| {
-        (!pending.is_empty()).then(|| Reason::Draining.because(format!("waiting for {}", list_of(pending))))
+        (!pending.is_empty())
+            .then(|| Reason::Draining.because(format!("waiting for {}", list_of(pending))))
     });
-    let previous = policy.status.as_ref().map(|status| status.conditions.as_slice()).unwrap_or_default();
-    let conditions = Conditions { previous, generation: policy.metadata.generation, now };
+    let previous = policy
+        .status
+        .as_ref()
+        .map(|status| status.conditions.as_slice())
+        .unwrap_or_default();
+    let conditions = Conditions {
+        previous,
+        generation: policy.metadata.generation,
+        now,
+    };
     let applied = || Reason::Applied.because("in force on every node where it wins");
     SharingPolicyStatus {
         observed_generation: policy.metadata.generation,
         matched_nodes,
         applied_nodes,
-        conditions: vec![conditions.make(READY, obstacle.is_none(), obstacle.unwrap_or_else(applied))],
+        conditions: vec![conditions.make(
+            READY,
+            obstacle.is_none(),
+            obstacle.unwrap_or_else(applied),
+        )],
     }
 }

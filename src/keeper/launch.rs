@@ -32,31 +32,62 @@ impl Launcher {
             anyhow::bail!("the variable {name} is not allowed");
         }
         let state_dir = &self.host.state_dir;
-        let paths = [("--hosts", &call.hosts), ("--shm", &call.shm), ("--pipes", &call.pipes)];
+        let paths = [
+            ("--hosts", &call.hosts),
+            ("--shm", &call.shm),
+            ("--pipes", &call.pipes),
+        ];
         for path in paths.iter().filter_map(|(_, path)| path.as_ref()) {
             let inside = path
                 .strip_prefix(state_dir)
                 .is_ok_and(|rest| rest.components().all(|c| matches!(c, Component::Normal(_))));
-            ensure!(inside && path != state_dir, "{} is not inside {}", path.display(), state_dir.display());
+            ensure!(
+                inside && path != state_dir,
+                "{} is not inside {}",
+                path.display(),
+                state_dir.display()
+            );
         }
         // The container toolkit is installed on the host even where the driver is in a container.
-        let root = if call.program == Program::Toolkit { self.host.root() } else { self.host.driver() };
+        let root = if call.program == Program::Toolkit {
+            self.host.root()
+        } else {
+            self.host.driver()
+        };
         let name = call.program.file_name();
-        let program =
-            root.program(name).with_context(|| format!("{name} is not installed under {}", root.on_host.display()))?;
+        let program = root
+            .program(name)
+            .with_context(|| format!("{name} is not installed under {}", root.on_host.display()))?;
 
         let mut command = Command::new("/proc/self/exe");
         command.arg0("oarlock").arg("keeper-exec");
         if self.isolate {
-            command.arg("--root").arg(&root.seen).arg("--state-dir").arg(state_dir);
+            command
+                .arg("--root")
+                .arg(&root.seen)
+                .arg("--state-dir")
+                .arg(state_dir);
             command.args(
-                paths.iter().filter_map(|(flag, path)| Some([flag.as_ref(), path.as_ref()?.as_os_str()])).flatten(),
+                paths
+                    .iter()
+                    .filter_map(|(flag, path)| Some([flag.as_ref(), path.as_ref()?.as_os_str()]))
+                    .flatten(),
             );
         }
-        command.arg("--").arg(if self.isolate { program } else { root.resolve(program) }).args(&call.args);
+        command
+            .arg("--")
+            .arg(if self.isolate {
+                program
+            } else {
+                root.resolve(program)
+            })
+            .args(&call.args);
         command
             .env_clear()
-            .env("PATH", "/usr/local/nvidia/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+            .env(
+                "PATH",
+                "/usr/local/nvidia/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            )
             .envs(&call.env);
         // Outside a chroot, the driver's libraries may be on this process's own search path.
         command.envs(
@@ -64,14 +95,22 @@ impl Launcher {
                 .filter(|_| root.seen == Path::new("/"))
                 .map(|path| ("LD_LIBRARY_PATH", path)),
         );
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .kill_on_drop(true);
         Ok(command)
     }
 
     pub async fn run(&self, call: &Call) -> anyhow::Result<Output> {
         let name = call.program.file_name();
-        let mut child =
-            self.command(call)?.stdin(Stdio::piped()).spawn().with_context(|| format!("cannot start {name}"))?;
+        let mut child = self
+            .command(call)?
+            .stdin(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("cannot start {name}"))?;
         let finish = async move {
             if let Some(mut stdin) = child.stdin.take() {
                 // A program that exits without reading says why in its output.
@@ -80,11 +119,17 @@ impl Launcher {
             child.wait_with_output().await
         };
         let seconds = call.timeout_seconds.min(LONGEST_CALL);
-        let output = tokio::time::timeout(Duration::from_secs(seconds), finish).await.ok();
-        let output = output.with_context(|| format!("{name} did not answer within {seconds} s"))??;
+        let output = tokio::time::timeout(Duration::from_secs(seconds), finish)
+            .await
+            .ok();
+        let output =
+            output.with_context(|| format!("{name} did not answer within {seconds} s"))??;
         let mut text = [output.stdout, output.stderr].concat();
         text.truncate(OUTPUT_LIMIT);
-        Ok(Output { success: output.status.success(), text: String::from_utf8_lossy(&text).into() })
+        Ok(Output {
+            success: output.status.success(),
+            text: String::from_utf8_lossy(&text).into(),
+        })
     }
 }
 
@@ -110,9 +155,17 @@ impl Exec {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
             .context("cannot tie the program to the keeper")?;
         if let Some((root, state_dir)) = self.root.clone().zip(self.state_dir.as_ref()) {
-            self.enter(&Root { on_host: PathBuf::new(), seen: root }, state_dir)?;
+            self.enter(
+                &Root {
+                    on_host: PathBuf::new(),
+                    seen: root,
+                },
+                state_dir,
+            )?;
         }
-        let error = std::process::Command::new(&self.program).args(&self.args).exec();
+        let error = std::process::Command::new(&self.program)
+            .args(&self.args)
+            .exec();
         Err(error).with_context(|| format!("cannot run {}", self.program.display()))
     }
 
@@ -122,18 +175,25 @@ impl Exec {
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
             .context("cannot make a mount namespace (see --isolate)")?;
         // Downstream and not private, so that the daemon does not pin the volumes of pods that have ended.
-        mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        mount::mount_change(
+            "/",
+            MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
+        )?;
         let bind = |from: &Path, to: &Path| {
             mount::mount_bind_recursive(from, root.resolve(to))
                 .with_context(|| format!("cannot mount {} on {}", from.display(), to.display()))
         };
-        std::fs::create_dir_all(root.resolve(state_dir)).context("cannot make the state folder in the driver root")?;
+        std::fs::create_dir_all(root.resolve(state_dir))
+            .context("cannot make the state folder in the driver root")?;
         bind(state_dir, state_dir)?;
         if let Some(hosts) = &self.hosts {
             bind(hosts, "/etc/hosts".as_ref())?;
         }
         let shm = self.shm.as_deref().map(|shm| (shm, Path::new("/dev/shm")));
-        for (from, to) in shm.into_iter().chain(self.pipes.as_deref().map(|pipes| (pipes, pipes))) {
+        for (from, to) in shm
+            .into_iter()
+            .chain(self.pipes.as_deref().map(|pipes| (pipes, pipes)))
+        {
             bind(from, to)?;
             mount::mount_remount(
                 root.resolve(to),
@@ -141,7 +201,8 @@ impl Exec {
                 "",
             )?;
         }
-        rustix::process::chroot(&root.seen).with_context(|| format!("cannot enter {}", root.seen.display()))?;
+        rustix::process::chroot(&root.seen)
+            .with_context(|| format!("cannot enter {}", root.seen.display()))?;
         Ok(std::env::set_current_dir("/")?)
     }
 }
@@ -152,15 +213,30 @@ mod tests {
 
     #[test]
     fn paths_outside_the_state_folder_and_foreign_variables_are_refused() {
-        let host = Host { host_root: "/nonexistent".into(), driver_root: None, state_dir: "/state".into() };
+        let host = Host {
+            host_root: "/nonexistent".into(),
+            driver_root: None,
+            state_dir: "/state".into(),
+        };
         let refusal = |edit: fn(&mut Call)| {
             let mut call = Call::new(Program::Imex, &[]);
             edit(&mut call);
-            Launcher { host: host.clone(), isolate: true }.command(&call).unwrap_err().to_string()
+            Launcher {
+                host: host.clone(),
+                isolate: true,
+            }
+            .command(&call)
+            .unwrap_err()
+            .to_string()
         };
-        assert!(refusal(|call| call.pipes = Some("/state/../etc".into())).contains("is not inside"));
+        assert!(
+            refusal(|call| call.pipes = Some("/state/../etc".into())).contains("is not inside")
+        );
         assert!(refusal(|call| call.pipes = Some("/state".into())).contains("is not inside"));
-        assert!(refusal(|call| _ = call.env.insert("LD_PRELOAD".into(), "x".into())).contains("LD_PRELOAD"));
+        assert!(
+            refusal(|call| _ = call.env.insert("LD_PRELOAD".into(), "x".into()))
+                .contains("LD_PRELOAD")
+        );
         assert_eq!(refusal(|_| {}), "nvidia-imex is not installed under /");
     }
 }

@@ -41,16 +41,26 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
     let socket = protocol::socket(&options.host.state_dir);
     let folder = socket.parent().unwrap_or(&socket);
     let listen = || {
-        DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(folder)?;
         std::fs::set_permissions(folder, Permissions::from_mode(0o700))?;
         let lock = File::create(folder.join("lock"))?;
         lock.try_lock().context("another keeper is using it")?;
         _ = std::fs::remove_file(&socket);
         anyhow::Ok((lock, UnixListener::bind(&socket)?))
     };
-    let (_lock, listener) = listen().with_context(|| format!("cannot listen on {}", socket.display()))?;
-    let launcher = Launcher { host: options.host, isolate: options.isolate.unwrap_or_else(|| geteuid().is_root()) };
-    let server = Arc::new(Server { launcher: Arc::new(launcher), daemons: Mutex::default() });
+    let (_lock, listener) =
+        listen().with_context(|| format!("cannot listen on {}", socket.display()))?;
+    let launcher = Launcher {
+        host: options.host,
+        isolate: options.isolate.unwrap_or_else(|| geteuid().is_root()),
+    };
+    let server = Arc::new(Server {
+        launcher: Arc::new(launcher),
+        daemons: Mutex::default(),
+    });
     tracing::info!("listening on {}", socket.display());
     let accept = async {
         loop {
@@ -67,35 +77,56 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
         () = accept => {}
         () = shutdown => {}
     }
-    futures::future::join_all(server.all().values().map(|daemon| daemon.order(None, false))).await;
+    futures::future::join_all(
+        server
+            .all()
+            .values()
+            .map(|daemon| daemon.order(None, false)),
+    )
+    .await;
     Ok(())
 }
 
 impl Server {
     fn all(&self) -> BTreeMap<String, Supervisor> {
-        self.daemons.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.daemons
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     async fn serve(self: Arc<Self>, mut stream: UnixStream) {
         let reply = async {
-            ensure!(stream.peer_cred()?.uid() == geteuid().as_raw(), "only the keeper's own user may ask");
-            let request = tokio::time::timeout(REQUEST_DEADLINE, protocol::receive(&mut stream)).await??;
+            ensure!(
+                stream.peer_cred()?.uid() == geteuid().as_raw(),
+                "only the keeper's own user may ask"
+            );
+            let request =
+                tokio::time::timeout(REQUEST_DEADLINE, protocol::receive(&mut stream)).await??;
             self.answer(request).await
         };
-        let reply = reply.await.unwrap_or_else(|error| Reply::Refused(format!("{error:#}")));
+        let reply = reply
+            .await
+            .unwrap_or_else(|error| Reply::Refused(format!("{error:#}")));
         // An agent that has gone needs no reply.
         _ = tokio::time::timeout(REQUEST_DEADLINE, protocol::send(&mut stream, reply)).await;
     }
 
     async fn answer(&self, request: Request) -> anyhow::Result<Reply> {
         let running = |name: &str| {
-            let found = self.all().remove(name).and_then(|daemon| Some((daemon.status()?, daemon)));
+            let found = self
+                .all()
+                .remove(name)
+                .and_then(|daemon| Some((daemon.status()?, daemon)));
             found.with_context(|| format!("there is no daemon {name}"))
         };
         match request {
             Request::List => {
                 return Ok(Reply::Daemons(
-                    self.all().into_iter().filter_map(|(name, d)| Some((name, d.status()?))).collect(),
+                    self.all()
+                        .into_iter()
+                        .filter_map(|(name, d)| Some((name, d.status()?)))
+                        .collect(),
                 ));
             }
             Request::Run(call) => return self.launcher.run(&call).await.map(Reply::Output),
@@ -116,7 +147,8 @@ impl Server {
                 supervisor.order(Some(status.daemon), true).await;
             }
             Request::Reload { name } => {
-                let pid = supervise::pid(running(&name)?.0.pid).with_context(|| format!("{name} is not running"))?;
+                let pid = supervise::pid(running(&name)?.0.pid)
+                    .with_context(|| format!("{name} is not running"))?;
                 rustix::process::kill_process(pid, Signal::USR1)?;
             }
             Request::Stop { name } => {

@@ -144,16 +144,21 @@ struct Envelope<T> {
 }
 
 pub async fn send(stream: &mut UnixStream, body: impl Serialize) -> anyhow::Result<()> {
-    let mut line = serde_json::to_vec(&Envelope { version: VERSION, body })?;
+    let mut line = serde_json::to_vec(&Envelope {
+        version: VERSION,
+        body,
+    })?;
     line.push(b'\n');
     Ok(stream.write_all(&line).await?)
 }
 
 pub async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> anyhow::Result<T> {
     let mut line = Vec::new();
-    BufReader::new(stream.take(MESSAGE_LIMIT)).read_until(b'\n', &mut line).await?;
-    let Envelope { version, body } =
-        serde_json::from_slice::<Envelope<serde_json::Value>>(&line).context("unreadable message")?;
+    BufReader::new(stream.take(MESSAGE_LIMIT))
+        .read_until(b'\n', &mut line)
+        .await?;
+    let Envelope { version, body } = serde_json::from_slice::<Envelope<serde_json::Value>>(&line)
+        .context("unreadable message")?;
     if version != VERSION {
         bail!("protocol version {version} is not {VERSION}: replace this node's keeper pod");
     }
@@ -173,16 +178,26 @@ impl Keeper {
     }
 
     pub async fn ask(&self, request: Request) -> anyhow::Result<Reply> {
-        let own_time = Duration::from_secs(if let Request::Run(call) = &request { call.timeout_seconds } else { 0 });
+        let own_time = Duration::from_secs(if let Request::Run(call) = &request {
+            call.timeout_seconds
+        } else {
+            0
+        });
         let exchange = async {
-            let mut stream = UnixStream::connect(&self.0).await.map_err(|error| match error.kind() {
-                ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(Absent),
-                _ => anyhow!("cannot reach the keeper at {}: {error}", self.0.display()),
-            })?;
+            let mut stream =
+                UnixStream::connect(&self.0)
+                    .await
+                    .map_err(|error| match error.kind() {
+                        ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(Absent),
+                        _ => anyhow!("cannot reach the keeper at {}: {error}", self.0.display()),
+                    })?;
             send(&mut stream, &request).await?;
             receive(&mut stream).await.context("the keeper's reply")
         };
-        match tokio::time::timeout(own_time + PATIENCE, exchange).await.context("the keeper did not answer")?? {
+        match tokio::time::timeout(own_time + PATIENCE, exchange)
+            .await
+            .context("the keeper did not answer")??
+        {
             Reply::Refused(why) => bail!(why),
             reply => Ok(reply),
         }
@@ -196,7 +211,12 @@ impl Keeper {
     }
 
     pub async fn ensure(&self, name: &str, daemon: Daemon) -> anyhow::Result<()> {
-        self.ask(Request::Ensure { name: name.into(), daemon: Box::new(daemon) }).await.map(drop)
+        self.ask(Request::Ensure {
+            name: name.into(),
+            daemon: Box::new(daemon),
+        })
+        .await
+        .map(drop)
     }
 
     /// Daemons end with their keeper, so where there is none there is nothing to stop.

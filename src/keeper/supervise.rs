@@ -28,13 +28,13 @@ type Numbered<T> = (u64, Option<T>);
 
 #[derive(Clone)]
 pub struct Supervisor {
-    orders: watch::Sender<Numbered<Daemon>>,
+    config: watch::Sender<Numbered<Daemon>>,
     status: watch::Receiver<Numbered<DaemonStatus>>,
 }
 
 impl Supervisor {
     pub fn spawn(name: &str, launcher: Arc<Launcher>) -> Self {
-        let (orders, mut inbox) = watch::channel((0, None));
+        let (config, mut inbox) = watch::channel((0, None));
         let (report, status) = watch::channel((0, None));
         let name = name.to_owned();
         tokio::spawn(async move {
@@ -42,7 +42,9 @@ impl Supervisor {
                 let (order, daemon) = inbox.borrow_and_update().clone();
                 let next_order = async { _ = inbox.changed().await };
                 if let Some(daemon) = daemon {
-                    let publish = |status: &DaemonStatus| _ = report.send_replace((order, Some(status.clone())));
+                    let publish = |status: &DaemonStatus| {
+                        _ = report.send_replace((order, Some(status.clone())))
+                    };
                     keep(&name, daemon, &launcher, publish, next_order).await;
                 } else {
                     report.send_replace((order, None));
@@ -53,7 +55,7 @@ impl Supervisor {
                 }
             }
         });
-        Self { orders, status }
+        Self { config, status }
     }
 
     pub fn status(&self) -> Option<DaemonStatus> {
@@ -62,13 +64,17 @@ impl Supervisor {
 
     /// Returns once any other daemon has gone, and this one has been started.
     pub async fn order(&self, daemon: Option<Daemon>, restart: bool) {
-        self.orders.send_if_modified(|(order, current)| {
+        self.config.send_if_modified(|(order, current)| {
             let new = restart || *current != daemon;
             (*order, *current) = (*order + u64::from(new), daemon);
             new
         });
-        let order = self.orders.borrow().0;
-        _ = self.status.clone().wait_for(|(answered, _)| *answered >= order).await;
+        let order = self.config.borrow().0;
+        _ = self
+            .status
+            .clone()
+            .wait_for(|(answered, _)| *answered >= order)
+            .await;
     }
 }
 
@@ -80,7 +86,12 @@ async fn keep(
     stop: impl Future<Output = ()>,
 ) {
     let mut stop = std::pin::pin!(stop);
-    let mut status = DaemonStatus { daemon: daemon.clone(), pid: None, restarts: 0, last_words: None };
+    let mut status = DaemonStatus {
+        daemon: daemon.clone(),
+        pid: None,
+        restarts: 0,
+        last_words: None,
+    };
     let mut backoff = FIRST_BACKOFF;
     loop {
         let began = Instant::now();
@@ -88,8 +99,12 @@ async fn keep(
             Ok(mut child) => {
                 status.pid = child.id();
                 publish(&status);
-                tracing::info!("{name}: started, as process {}", status.pid.unwrap_or_default());
-                let output = futures::stream::select(lines(child.stdout.take()), lines(child.stderr.take()));
+                tracing::info!(
+                    "{name}: started, as process {}",
+                    status.pid.unwrap_or_default()
+                );
+                let output =
+                    futures::stream::select(lines(child.stdout.take()), lines(child.stderr.take()));
                 let log = tokio::spawn(forward(name.to_owned(), output));
                 let exit = tokio::select! {
                     exit = child.wait() => exit,
@@ -98,12 +113,23 @@ async fn keep(
                 };
                 // Its helpers would hold the GPU or the port.
                 signal_group(status.pid, Signal::KILL);
-                let tail = timeout(FIRST_BACKOFF, log).await.ok().and_then(Result::ok).unwrap_or_default();
-                format!("{}: {tail}", exit.map_or_else(|error| error.to_string(), |exit| exit.to_string()))
+                let tail = timeout(FIRST_BACKOFF, log)
+                    .await
+                    .ok()
+                    .and_then(Result::ok)
+                    .unwrap_or_default();
+                format!(
+                    "{}: {tail}",
+                    exit.map_or_else(|error| error.to_string(), |exit| exit.to_string())
+                )
             }
             Err(error) => format!("{error:#}"),
         };
-        backoff = if began.elapsed() > LONGEST_BACKOFF { FIRST_BACKOFF } else { backoff };
+        backoff = if began.elapsed() > LONGEST_BACKOFF {
+            FIRST_BACKOFF
+        } else {
+            backoff
+        };
         tracing::warn!("{name}: ended, and restarts in {backoff:?}: {last_words}");
         (status.pid, status.last_words) = (None, Some(last_words));
         publish(&status);
@@ -174,8 +200,16 @@ fn signal_group(leader: Option<u32>, signal: Signal) {
 fn lines(pipe: Option<impl AsyncRead + Unpin + Send>) -> impl Stream<Item = String> + Send {
     futures::stream::unfold(pipe.map(BufReader::new), async |reader| {
         let (mut reader, mut line) = (reader?, Vec::new());
-        (&mut reader).take(LINE_LIMIT).read_until(b'\n', &mut line).await.ok().filter(|read| *read > 0)?;
-        Some((String::from_utf8_lossy(&line).trim_end().to_owned(), Some(reader)))
+        (&mut reader)
+            .take(LINE_LIMIT)
+            .read_until(b'\n', &mut line)
+            .await
+            .ok()
+            .filter(|read| *read > 0)?;
+        Some((
+            String::from_utf8_lossy(&line).trim_end().to_owned(),
+            Some(reader),
+        ))
     })
 }
 

@@ -28,26 +28,53 @@ struct Scorer<'a> {
 }
 
 /// Picks `size` of `devices` from `free`, with all of `must`, as sorted indices. `None` when there is no such set.
-pub fn choose(devices: &[&Position], free: &[usize], must: &[usize], size: usize) -> Option<Vec<usize>> {
+pub fn choose(
+    devices: &[&Position],
+    free: &[usize],
+    must: &[usize],
+    size: usize,
+) -> Option<Vec<usize>> {
     let must: BTreeSet<usize> = must.iter().copied().collect();
-    let free: Vec<usize> = free.iter().copied().collect::<BTreeSet<_>>().difference(&must).copied().collect();
-    let more = size.checked_sub(must.len()).filter(|more| *more <= free.len())?;
-    if must.iter().chain(&free).any(|&device| device >= devices.len()) {
+    let free: Vec<usize> = free
+        .iter()
+        .copied()
+        .collect::<BTreeSet<_>>()
+        .difference(&must)
+        .copied()
+        .collect();
+    let more = size
+        .checked_sub(must.len())
+        .filter(|more| *more <= free.len())?;
+    if must
+        .iter()
+        .chain(&free)
+        .any(|&device| device >= devices.len())
+    {
         return None;
     }
-    let scorer = Scorer { devices, closeness: topology::matrix(devices), free: &free };
+    let scorer = Scorer {
+        devices,
+        closeness: topology::matrix(devices),
+        free: &free,
+    };
     let must: Vec<usize> = must.into_iter().collect();
     let best = if combinations(free.len(), more) <= EXACT_LIMIT {
         scorer.best_completion(&mut must.clone(), &free, more)
     } else {
-        free.iter().map(|&seed| scorer.grow([&must[..], &[seed]].concat(), size)).max()
+        free.iter()
+            .map(|&seed| scorer.grow([&must[..], &[seed]].concat(), size))
+            .max()
     };
     best.map(|score| score.first.0)
 }
 
 fn combinations(of: usize, take: usize) -> u64 {
     let (of, take) = (of as u64, take.min(of - take) as u64);
-    (0..take).try_fold(1_u64, |ways, step| Some(ways.checked_mul(of - step)? / (step + 1))).unwrap_or(u64::MAX)
+    (0..take)
+        .try_fold(1_u64, |ways, step| {
+            Some(ways.checked_mul(of - step)? / (step + 1))
+        })
+        .unwrap_or(u64::MAX)
 }
 
 impl Scorer<'_> {
@@ -67,7 +94,12 @@ impl Scorer<'_> {
     fn grow(&self, mut set: Vec<usize>, size: usize) -> Score {
         while set.len() < size {
             let options = self.free.iter().filter(|device| !set.contains(device));
-            let Some(best) = options.map(|&device| self.score(&[&set[..], &[device]].concat())).max() else { break };
+            let Some(best) = options
+                .map(|&device| self.score(&[&set[..], &[device]].concat()))
+                .max()
+            else {
+                break;
+            };
             set = best.first.0;
         }
         self.score(&set)
@@ -76,20 +108,37 @@ impl Scorer<'_> {
     fn score(&self, set: &[usize]) -> Score {
         let mut set = set.to_vec();
         set.sort_unstable();
-        let pairs =
-            || set.iter().enumerate().flat_map(|(at, &a)| set[at + 1..].iter().map(move |&b| self.closeness[a][b]));
-        let left = || self.free.iter().copied().filter(|device| !set.contains(device));
+        let pairs = || {
+            set.iter()
+                .enumerate()
+                .flat_map(|(at, &a)| set[at + 1..].iter().map(move |&b| self.closeness[a][b]))
+        };
+        let left = || {
+            self.free
+                .iter()
+                .copied()
+                .filter(|device| !set.contains(device))
+        };
         let numa = |device: usize| self.devices[device].numa;
         let spanned: BTreeSet<_> = set.iter().map(|&device| numa(device)).collect();
-        let is_empty =
-            |node: &&Option<u32>| (0..self.devices.len()).all(|d| numa(d) != **node || self.free.contains(&d));
+        let is_empty = |node: &&Option<u32>| {
+            (0..self.devices.len()).all(|d| numa(d) != **node || self.free.contains(&d))
+        };
         Score {
             links: pairs().map(|pair| pair.links).sum(),
             numa_nodes: Reverse(spanned.len()),
             paths: pairs().map(|pair| pair.path as usize).sum(),
             empty_numa_nodes_opened: Reverse(spanned.iter().filter(is_empty).count()),
-            links_cut: Reverse(left().flat_map(|out| set.iter().map(move |&a| self.closeness[a][out].links)).sum()),
-            free_left_beside: Reverse(left().filter(|&device| spanned.contains(&numa(device))).count()),
+            links_cut: Reverse(
+                left()
+                    .flat_map(|out| set.iter().map(move |&a| self.closeness[a][out].links))
+                    .sum(),
+            ),
+            free_left_beside: Reverse(
+                left()
+                    .filter(|&device| spanned.contains(&numa(device)))
+                    .count(),
+            ),
             first: Reverse(set.clone()),
         }
     }
@@ -102,25 +151,44 @@ mod tests {
     use super::*;
 
     fn node(size: u32, describe: impl Fn(u32) -> Position) -> Vec<Position> {
-        (0..size).map(|index| Position { pci: format!("d{index}"), ..describe(index) }).collect()
+        (0..size)
+            .map(|index| Position {
+                pci: format!("d{index}"),
+                ..describe(index)
+            })
+            .collect()
     }
 
-    fn pick(devices: &[Position], free: &[usize], must: &[usize], size: usize) -> Option<Vec<usize>> {
+    fn pick(
+        devices: &[Position],
+        free: &[usize],
+        must: &[usize],
+        size: usize,
+    ) -> Option<Vec<usize>> {
         choose(&devices.iter().collect::<Vec<_>>(), free, must, size)
     }
 
     fn two_sockets() -> Vec<Position> {
-        node(8, |index| Position { numa: Some(index / 4), ..Position::default() })
+        node(8, |index| Position {
+            numa: Some(index / 4),
+            ..Position::default()
+        })
     }
 
     #[test]
     fn a_partly_used_numa_node_fills_before_an_empty_one_opens() {
-        assert_eq!(pick(&two_sockets(), &[0, 1, 2, 3, 5, 6, 7], &[], 2), Some(vec![5, 6]));
+        assert_eq!(
+            pick(&two_sockets(), &[0, 1, 2, 3, 5, 6, 7], &[], 2),
+            Some(vec![5, 6])
+        );
     }
 
     #[test]
     fn an_empty_numa_node_opens_rather_than_spanning_two() {
-        assert_eq!(pick(&two_sockets(), &[2, 3, 4, 5, 6, 7], &[], 3), Some(vec![4, 5, 6]));
+        assert_eq!(
+            pick(&two_sockets(), &[2, 3, 4, 5, 6, 7], &[], 3),
+            Some(vec![4, 5, 6])
+        );
     }
 
     #[test]
@@ -133,26 +201,45 @@ mod tests {
     #[test]
     fn gaudi_cards_come_in_their_module_sets() {
         let modules = [6, 2, 7, 0, 4, 3, 1, 5];
-        let devices = node(8, |index| Position { module: Some(modules[index as usize]), ..Position::default() });
+        let devices = node(8, |index| Position {
+            module: Some(modules[index as usize]),
+            ..Position::default()
+        });
         assert_eq!(pick(&devices, &[1, 2, 3, 4, 5], &[], 2), Some(vec![1, 5]));
-        assert_eq!(pick(&devices, &[0, 1, 2, 3, 4, 5, 7], &[], 4), Some(vec![0, 2, 4, 7]));
+        assert_eq!(
+            pick(&devices, &[0, 1, 2, 3, 4, 5, 7], &[], 4),
+            Some(vec![0, 2, 4, 7])
+        );
         // One card comes from the pair that is broken already.
-        assert_eq!(pick(&devices, &[0, 1, 2, 3, 4, 5, 7], &[], 1), Some(vec![3]));
+        assert_eq!(
+            pick(&devices, &[0, 1, 2, 3, 4, 5, 7], &[], 1),
+            Some(vec![3])
+        );
     }
 
     #[test]
     fn a_request_that_cannot_be_met_has_no_answer() {
         let devices = two_sockets();
         assert_eq!(
-            [pick(&devices, &[0], &[], 2), pick(&devices, &[0, 1], &[0, 1], 1), pick(&devices, &[9], &[], 1)],
+            [
+                pick(&devices, &[0], &[], 2),
+                pick(&devices, &[0, 1], &[0, 1], 1),
+                pick(&devices, &[9], &[], 1)
+            ],
             [None, None, None]
         );
     }
 
     #[test]
     fn a_node_too_large_to_search_still_gets_one_numa_node() {
-        let devices = node(24, |index| Position { numa: Some(index % 3), ..Position::default() });
-        assert_eq!(pick(&devices, &(1..24).collect::<Vec<_>>(), &[], 8), Some((1..24).step_by(3).collect()));
+        let devices = node(24, |index| Position {
+            numa: Some(index % 3),
+            ..Position::default()
+        });
+        assert_eq!(
+            pick(&devices, &(1..24).collect::<Vec<_>>(), &[], 8),
+            Some((1..24).step_by(3).collect())
+        );
     }
 
     proptest! {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint, Toleration,
-    Volume,
+    NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm,
+    Taint, Toleration, Volume,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::neighbours::Rules;
+use super::inter_pod_affinity::Rules;
 use super::node::Node;
 
 pub type Labels = BTreeMap<String, String>;
@@ -29,18 +29,30 @@ impl Constraints {
     /// The error names a constraint that Oarlock cannot check, and so must not pass over.
     pub fn of(spec: &PodSpec, namespace: &str, labels: &Labels) -> Result<Self, &'static str> {
         let unsupported = [
-            (spec.volumes.iter().flatten().any(is_inline_disk), "an in-tree disk volume that is not behind a claim"),
-            (spec.resource_claims.iter().any(|claims| !claims.is_empty()), "a DRA resource claim"),
+            (
+                spec.volumes.iter().flatten().any(is_inline_disk),
+                "an in-tree disk volume that is not behind a claim",
+            ),
+            (
+                spec.resource_claims.iter().any(|claims| !claims.is_empty()),
+                "a DRA resource claim",
+            ),
             (spec.scheduling_group.is_some(), "spec.schedulingGroup"),
         ];
         if let Some((_, what)) = unsupported.into_iter().find(|(used, _)| *used) {
             return Err(what);
         }
-        let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.clone()).unwrap_or_default();
+        let affinity = spec
+            .affinity
+            .as_ref()
+            .and_then(|affinity| affinity.node_affinity.clone())
+            .unwrap_or_default();
         Ok(Self {
             selector: spec.node_selector.clone().unwrap_or_default(),
             affinity: affinity.required_during_scheduling_ignored_during_execution,
-            preferred: affinity.preferred_during_scheduling_ignored_during_execution.unwrap_or_default(),
+            preferred: affinity
+                .preferred_during_scheduling_ignored_during_execution
+                .unwrap_or_default(),
             tolerations: spec.tolerations.clone().unwrap_or_default(),
             rules: Rules::of(spec, namespace, labels),
         })
@@ -48,25 +60,42 @@ impl Constraints {
 
     /// Only the part that says which nodes the pod may use, by their labels.
     pub fn selection(&self) -> Self {
-        Self { selector: self.selector.clone(), affinity: self.affinity.clone(), ..Self::default() }
+        Self {
+            selector: self.selector.clone(),
+            affinity: self.affinity.clone(),
+            ..Self::default()
+        }
     }
 
     pub fn selects(&self, node: &Node) -> bool {
         has_all(&node.labels, &self.selector)
-            && self.affinity.as_ref().is_none_or(|affinity| node_matches(affinity, node))
+            && self
+                .affinity
+                .as_ref()
+                .is_none_or(|affinity| node_matches(affinity, node))
     }
 
     /// The key of a taint that keeps the pod off the node.
     pub fn untolerated<'a>(&self, node: &'a Node) -> Option<&'a str> {
-        node.taints.iter().find(|taint| taint.effect != SOFT && !self.tolerates(taint)).map(|taint| &*taint.key)
+        node.taints
+            .iter()
+            .find(|taint| taint.effect != SOFT && !self.tolerates(taint))
+            .map(|taint| &*taint.key)
     }
 
     pub fn ignores_cordons(&self) -> bool {
-        self.tolerates(&Taint { key: CORDON_TAINT.into(), effect: "NoSchedule".into(), ..Taint::default() })
+        self.tolerates(&Taint {
+            key: CORDON_TAINT.into(),
+            effect: "NoSchedule".into(),
+            ..Taint::default()
+        })
     }
 
     pub fn soft_taints(&self, node: &Node) -> usize {
-        node.taints.iter().filter(|taint| taint.effect == SOFT && !self.tolerates(taint)).count()
+        node.taints
+            .iter()
+            .filter(|taint| taint.effect == SOFT && !self.tolerates(taint))
+            .count()
     }
 
     /// The weights of the preferred node affinity terms that the node meets.
@@ -80,7 +109,9 @@ impl Constraints {
 
     fn tolerates(&self, taint: &Taint) -> bool {
         let covers = |field: &Option<String>, actual: &str| {
-            field.as_deref().is_none_or(|field| field.is_empty() || field == actual)
+            field
+                .as_deref()
+                .is_none_or(|field| field.is_empty() || field == actual)
         };
         self.tolerations.iter().any(|toleration| {
             covers(&toleration.effect, &taint.effect)
@@ -88,7 +119,8 @@ impl Constraints {
                 && match toleration.operator.as_deref() {
                     Some("Exists") => true,
                     None | Some("" | "Equal") => {
-                        toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default()
+                        toleration.value.as_deref().unwrap_or_default()
+                            == taint.value.as_deref().unwrap_or_default()
                     }
                     Some(_) => false,
                 }
@@ -110,35 +142,66 @@ fn is_inline_disk(volume: &Volume) -> bool {
 }
 
 pub fn has_all(labels: &Labels, wanted: &Labels) -> bool {
-    wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
+    wanted
+        .iter()
+        .all(|(key, value)| labels.get(key) == Some(value))
 }
 
 pub fn node_matches(selector: &NodeSelector, node: &Node) -> bool {
-    selector.node_selector_terms.iter().any(|term| term_matches(term, node))
+    selector
+        .node_selector_terms
+        .iter()
+        .any(|term| term_matches(term, node))
 }
 
 /// An empty term matches no node.
 fn term_matches(term: &NodeSelectorTerm, node: &Node) -> bool {
     let meets = |rule: &NodeSelectorRequirement, value| {
-        requirement_holds(&rule.operator, rule.values.as_deref().unwrap_or_default(), value)
+        requirement_holds(
+            &rule.operator,
+            rule.values.as_deref().unwrap_or_default(),
+            value,
+        )
     };
-    let by_label = term.match_expressions.iter().flatten().map(|rule| meets(rule, node.labels.get(&rule.key)));
-    let by_field =
-        term.match_fields.iter().flatten().map(|rule| rule.key == "metadata.name" && meets(rule, Some(&node.name)));
-    by_label.chain(by_field).reduce(|a, b| a && b).unwrap_or(false)
+    let by_label = term
+        .match_expressions
+        .iter()
+        .flatten()
+        .map(|rule| meets(rule, node.labels.get(&rule.key)));
+    let by_field = term
+        .match_fields
+        .iter()
+        .flatten()
+        .map(|rule| rule.key == "metadata.name" && meets(rule, Some(&node.name)));
+    by_label
+        .chain(by_field)
+        .reduce(|a, b| a && b)
+        .unwrap_or(false)
 }
 
 pub fn selector_matches(selector: &LabelSelector, labels: &Labels) -> bool {
     let mut rules = selector.match_expressions.iter().flatten();
-    selector.match_labels.as_ref().is_none_or(|wanted| has_all(labels, wanted))
+    selector
+        .match_labels
+        .as_ref()
+        .is_none_or(|wanted| has_all(labels, wanted))
         && rules.all(|rule| {
-            requirement_holds(&rule.operator, rule.values.as_deref().unwrap_or_default(), labels.get(&rule.key))
+            requirement_holds(
+                &rule.operator,
+                rule.values.as_deref().unwrap_or_default(),
+                labels.get(&rule.key),
+            )
         })
 }
 
 fn requirement_holds(operator: &str, values: &[String], actual: Option<&String>) -> bool {
     let listed = actual.is_some_and(|actual| values.contains(actual));
-    let numbers = || Some((actual?.parse::<i64>().ok()?, values.first()?.parse::<i64>().ok()?));
+    let numbers = || {
+        Some((
+            actual?.parse::<i64>().ok()?,
+            values.first()?.parse::<i64>().ok()?,
+        ))
+    };
     match operator {
         "In" => listed,
         "NotIn" => !listed,
@@ -162,32 +225,52 @@ mod tests {
 
     #[test]
     fn any_term_may_match_and_an_empty_one_never_does() {
-        let node = Node { name: "n1".into(), labels: [("gen".into(), "9".into())].into(), ..Node::default() };
+        let node = Node {
+            name: "n1".into(),
+            labels: [("gen".into(), "9".into())].into(),
+            ..Node::default()
+        };
         let selects = |terms: Value| {
             let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
-            constraints(json!({"affinity": {"nodeAffinity": required}})).unwrap().selects(&node)
+            constraints(json!({"affinity": {"nodeAffinity": required}}))
+                .unwrap()
+                .selects(&node)
         };
         let term = |operator: &str, value: &str| json!({"matchExpressions": [{"key": "gen", "operator": operator, "values": [value]}]});
         assert!(selects(json!([term("Lt", "9"), term("Gt", "8")])));
         assert!(!selects(json!([term("NotIn", "9"), {}])));
-        assert!(selects(json!([{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]}])));
+        assert!(selects(
+            json!([{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]}])
+        ));
     }
 
     #[test]
     fn a_toleration_must_match_key_value_and_effect() {
-        let taint: Taint = from_value(json!({"key": "k", "value": "v", "effect": "NoSchedule"})).unwrap();
-        let tolerates =
-            |toleration: Value| constraints(json!({"tolerations": [toleration]})).unwrap().tolerates(&taint);
+        let taint: Taint =
+            from_value(json!({"key": "k", "value": "v", "effect": "NoSchedule"})).unwrap();
+        let tolerates = |toleration: Value| {
+            constraints(json!({"tolerations": [toleration]}))
+                .unwrap()
+                .tolerates(&taint)
+        };
         assert!(tolerates(json!({"operator": "Exists"})));
         assert!(tolerates(json!({"key": "k", "value": "v"})));
         assert!(!tolerates(json!({"key": "k", "value": "w"})));
-        assert!(!tolerates(json!({"key": "k", "operator": "Exists", "effect": "NoExecute"})));
+        assert!(!tolerates(
+            json!({"key": "k", "operator": "Exists", "effect": "NoExecute"})
+        ));
     }
 
     #[test]
     fn a_constraint_that_cannot_be_checked_is_named() {
-        assert_eq!(constraints(json!({"resourceClaims": [{"name": "gpu"}]})), Err("a DRA resource claim"));
-        assert!(constraints(json!({"volumes": [{"name": "v", "gcePersistentDisk": {"pdName": "d"}}]})).is_err());
+        assert_eq!(
+            constraints(json!({"resourceClaims": [{"name": "gpu"}]})),
+            Err("a DRA resource claim")
+        );
+        assert!(
+            constraints(json!({"volumes": [{"name": "v", "gcePersistentDisk": {"pdName": "d"}}]}))
+                .is_err()
+        );
         assert!(constraints(json!({"schedulingGroup": {}})).is_err());
         assert!(constraints(json!({"volumes": [{"name": "v", "emptyDir": {}}]})).is_ok());
     }

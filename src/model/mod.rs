@@ -2,15 +2,15 @@
 
 pub mod choice;
 pub mod constraints;
-pub mod demand;
 pub mod domain;
-pub mod neighbours;
+pub mod inter_pod_affinity;
 pub mod node;
 pub mod on_demand;
 pub mod packing;
 pub mod planner;
 pub mod policy;
 pub mod quantity;
+pub mod requests;
 pub mod resources;
 pub mod shares;
 pub mod sharing;

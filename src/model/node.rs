@@ -5,17 +5,17 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::Taint;
 
 use super::constraints::Labels;
-use super::demand::{Claim, Demand, HostPort, peak};
 use super::on_demand::Whole;
+use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
 use super::resources::Resources;
-use super::shares::{self, Slot};
+use super::shares::{self, SharedDevice};
 use super::volumes::Attached;
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
 use crate::api::names::resource;
 use crate::api::node_devices::{DeviceStatus, NodeDevices};
 use crate::api::sharing_policy::{SharingRule, Strategy};
-use crate::api::workload::{GpuNote, noted_gpus, whole_gpus};
+use crate::api::workload::{DeviceAssignment, noted_gpus, whole_gpus};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
@@ -27,9 +27,9 @@ pub struct Node {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Room {
+pub struct NodeInfo {
     pub free: Resources,
-    pub shares: Vec<Slot>,
+    pub shares: Vec<SharedDevice>,
     /// Present on a node that has on-demand GPUs.
     pub wholes: Option<Vec<Whole>>,
     /// Resources that the node's agent serves while it is not ready.
@@ -57,21 +57,34 @@ pub enum Imex {
 }
 
 /// A pod that holds room on a node.
-pub struct Tenant<'a> {
+pub struct PodInfo<'a> {
     pub uid: &'a str,
-    pub demand: &'a Demand,
-    pub note: &'a GpuNote,
+    pub requests: &'a PodRequests,
+    pub note: &'a DeviceAssignment,
     pub domain: Option<&'a Key>,
 }
 
-impl Room {
-    pub fn of(node: &Node, published: Option<&NodeDevices>, tenants: &[Tenant]) -> Self {
+impl NodeInfo {
+    pub fn of(node: &Node, published: Option<&NodeDevices>, pods: &[PodInfo]) -> Self {
         let agent = published.and_then(|published| published.status.as_ref());
-        let mut room = Self { free: node.allocatable.clone(), ..Self::default() };
-        let devices = agent.map(|agent| agent.devices.as_slice()).unwrap_or_default();
+        let mut room = Self {
+            free: node.allocatable.clone(),
+            ..Self::default()
+        };
+        let devices = agent
+            .map(|agent| agent.devices.as_slice())
+            .unwrap_or_default();
         if let Some(agent) = agent {
-            if let Some(fabric) = agent.fabric.as_ref().filter(|fabric| fabric.message.is_some()) {
-                room.imex = if fabric.domain_uid.is_some() { Imex::Failing } else { Imex::Failed };
+            if let Some(fabric) = agent
+                .fabric
+                .as_ref()
+                .filter(|fabric| fabric.message.is_some())
+            {
+                room.imex = if fabric.domain_uid.is_some() {
+                    Imex::Failing
+                } else {
+                    Imex::Failed
+                };
             }
             if !condition::is_true(&agent.conditions, READY) {
                 room.not_ready.clone_from(&agent.resources);
@@ -83,32 +96,45 @@ impl Room {
                 .flat_map(|published| &published.spec.sharing)
                 .filter(|_| serves_gpus)
                 .map(SharingRule::resource);
-            for resource in
-                agent.resources.iter().map(String::as_str).chain(coming).filter(|name| *name != resource::CHANNEL)
+            for resource in agent
+                .resources
+                .iter()
+                .map(String::as_str)
+                .chain(coming)
+                .filter(|name| *name != resource::CHANNEL)
             {
-                let units = devices.iter().map(|device| capacity(device, resource, tenants)).sum();
+                let units = devices
+                    .iter()
+                    .map(|device| capacity(device, resource, pods))
+                    .sum();
                 room.free.lower(resource, units);
             }
             room.shares = devices.iter().flat_map(slots).collect();
-            room.wholes =
-                devices.iter().any(|device| device.on_demand).then(|| devices.iter().filter_map(whole).collect());
+            room.wholes = devices
+                .iter()
+                .any(|device| device.on_demand)
+                .then(|| devices.iter().filter_map(whole).collect());
         }
-        for tenant in tenants {
-            room.occupy(tenant.demand, tenant.domain);
-            room.take_held_gpus(tenant, devices);
+        for pod in pods {
+            room.occupy(pod.requests, pod.domain);
+            room.take_held_gpus(pod, devices);
         }
         room.count_gpus();
         room
     }
 
     /// Takes all that the pod holds but its shares.
-    pub fn occupy(&mut self, demand: &Demand, domain: Option<&Key>) {
-        self.free.subtract(&demand.requests);
-        self.ports.extend_from_slice(&demand.ports);
-        self.domains.extend(domain.filter(|domain| !self.domains.contains(domain)).cloned());
+    pub fn occupy(&mut self, requests: &PodRequests, domain: Option<&Key>) {
+        self.free.subtract(&requests.total);
+        self.ports.extend_from_slice(&requests.ports);
+        self.domains.extend(
+            domain
+                .filter(|domain| !self.domains.contains(domain))
+                .cloned(),
+        );
     }
 
-    pub fn take_gpus(&mut self, claims: &[Claim], note: &GpuNote) {
+    pub fn take_gpus(&mut self, claims: &[DeviceRequest], note: &DeviceAssignment) {
         shares::take(claims, note, &mut self.shares);
         if let Some(wholes) = &mut self.wholes {
             wholes.retain(|whole| noted_gpus(note).all(|gpu| gpu != whole.gpu));
@@ -120,8 +146,12 @@ impl Room {
         let Some(wholes) = &self.wholes else { return };
         self.free.lower(resource::GPU, wholes.len() as u64);
         for slot in &self.shares {
-            let alike = self.shares.iter().filter(|other| other.resource == slot.resource);
-            self.free.lower(&slot.resource, alike.map(|other| other.free_units).sum());
+            let alike = self
+                .shares
+                .iter()
+                .filter(|other| other.resource == slot.resource);
+            self.free
+                .lower(&slot.resource, alike.map(|other| other.free_units).sum());
         }
     }
 
@@ -133,14 +163,18 @@ impl Room {
         }
     }
 
-    fn take_held_gpus(&mut self, tenant: &Tenant, devices: &[DeviceStatus]) {
+    fn take_held_gpus(&mut self, pod: &PodInfo, devices: &[DeviceStatus]) {
         if self.shares.is_empty() && self.wholes.is_none() {
             return;
         }
         // What the kubelet gave overrides what the scheduler chose.
-        let (mut note, mut given) = (tenant.note.clone(), BTreeSet::new());
+        let (mut note, mut given) = (pod.note.clone(), BTreeSet::new());
         for device in devices {
-            for held in device.allocations.iter().filter(|held| held.pod_uid.as_deref() == Some(tenant.uid)) {
+            for held in device
+                .allocations
+                .iter()
+                .filter(|held| held.pod_uid.as_deref() == Some(pod.uid))
+            {
                 if held.resource == resource::GPU && self.wholes.is_some() {
                     given.insert(&*device.id);
                 } else {
@@ -148,50 +182,95 @@ impl Room {
                 }
             }
         }
-        let wanted = tenant.demand.requests.get(resource::GPU);
+        let wanted = pod.requests.total.get(resource::GPU);
         if (given.len() as u64) < wanted {
-            given.extend(whole_gpus(tenant.note));
+            given.extend(whole_gpus(pod.note));
         }
         let all_known = given.len() as u64 >= wanted;
-        note.extend((!given.is_empty()).then(|| (resource::GPU.into(), Vec::from_iter(given).join("+"))));
-        self.take_gpus(&tenant.demand.claims, &note);
+        note.extend(
+            (!given.is_empty()).then(|| (resource::GPU.into(), Vec::from_iter(given).join("+"))),
+        );
+        self.take_gpus(&pod.requests.devices, &note);
 
-        let unknown = tenant.demand.claims.iter().filter(|claim| !note.contains_key(&claim.container));
-        let shared = unknown.filter(|claim| self.shares.iter().any(|slot| slot.resource == claim.resource));
-        self.unsettled.extend(shared.map(|claim| claim.resource.clone()));
+        let unknown = pod
+            .requests
+            .devices
+            .iter()
+            .filter(|claim| !note.contains_key(&claim.container));
+        let shared = unknown.filter(|claim| {
+            self.shares
+                .iter()
+                .any(|slot| slot.resource == claim.resource)
+        });
+        self.unsettled
+            .extend(shared.map(|claim| claim.resource.clone()));
         if self.wholes.is_some() && !(all_known && self.unsettled.is_empty()) {
-            self.unsettled =
-                self.shares.iter().map(|slot| slot.resource.clone()).chain([resource::GPU.into()]).collect();
+            self.unsettled = self
+                .shares
+                .iter()
+                .map(|slot| slot.resource.clone())
+                .chain([resource::GPU.into()])
+                .collect();
         }
     }
 }
 
 /// A device that is off offer counts only for what pods still hold, so that they strand nothing else.
-fn capacity(device: &DeviceStatus, resource: &str, tenants: &[Tenant]) -> u64 {
-    if let Some(offer) = device.offers.iter().find(|offer| offer.resource == resource) {
+fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
+    if let Some(offer) = device
+        .offers
+        .iter()
+        .find(|offer| offer.resource == resource)
+    {
         return offer.units.into();
     }
-    let held_by = |tenant: &Tenant| {
-        let held =
-            || device.allocations.iter().filter(|a| a.resource == resource && a.pod_uid.as_deref() == Some(tenant.uid));
-        let units = |claim: &Claim| held().filter(|a| a.container == claim.container).map(|a| u64::from(a.units)).sum();
-        peak(tenant.demand.claims.iter().filter(|claim| claim.resource == resource), units)
+    let held_by = |pod: &PodInfo| {
+        let held = || {
+            device
+                .allocations
+                .iter()
+                .filter(|a| a.resource == resource && a.pod_uid.as_deref() == Some(pod.uid))
+        };
+        let units = |claim: &DeviceRequest| {
+            held()
+                .filter(|a| a.container == claim.container)
+                .map(|a| u64::from(a.units))
+                .sum()
+        };
+        peak(
+            pod.requests
+                .devices
+                .iter()
+                .filter(|claim| claim.resource == resource),
+            units,
+        )
     };
-    if device.allocations.is_empty() { 0 } else { tenants.iter().map(held_by).sum() }
+    if device.allocations.is_empty() {
+        0
+    } else {
+        pods.iter().map(held_by).sum()
+    }
 }
 
 fn whole(device: &DeviceStatus) -> Option<Whole> {
-    let offered = device.offers.iter().any(|offer| offer.resource == resource::GPU);
-    offered.then(|| Whole { gpu: device.id.clone(), numa: device.numa_node, on_demand: device.on_demand })
+    let offered = device
+        .offers
+        .iter()
+        .any(|offer| offer.resource == resource::GPU);
+    offered.then(|| Whole {
+        gpu: device.id.clone(),
+        numa: device.numa_node,
+        on_demand: device.on_demand,
+    })
 }
 
-fn slots(device: &DeviceStatus) -> impl Iterator<Item = Slot> {
+fn slots(device: &DeviceStatus) -> impl Iterator<Item = SharedDevice> {
     device
         .offers
         .iter()
         .filter(|_| device.strategy != Strategy::Exclusive)
         .filter(|offer| !device.on_demand || offer.resource != resource::GPU)
-        .map(|offer| Slot {
+        .map(|offer| SharedDevice {
             units: offer.units.into(),
             idle: device.on_demand && device.offers.len() > 1,
             gpu: device.id.clone(),
@@ -208,10 +287,18 @@ mod tests {
 
     use super::*;
 
-    fn room(resource: &str, allocatable: u64, devices: &[Value], note: &GpuNote) -> Room {
+    fn room(
+        resource: &str,
+        allocatable: u64,
+        devices: &[Value],
+        note: &DeviceAssignment,
+    ) -> NodeInfo {
         let device = |(index, extra): (usize, &Value)| {
             let mut device = json!({"id": format!("g{index}"), "index": index, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy"});
-            device.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+            device
+                .as_object_mut()
+                .unwrap()
+                .extend(extra.as_object().unwrap().clone());
             device
         };
         let devices: Vec<_> = devices.iter().enumerate().map(device).collect();
@@ -219,8 +306,20 @@ mod tests {
             from_value(json!({"metadata": {}, "spec": {}, "status": {"resources": [resource], "devices": devices}}))
                 .unwrap();
         let pod = json!({"spec": {"containers": [{"name": "c", "resources": {"requests": {resource: "1"}}}]}});
-        let tenant = Tenant { uid: "u", demand: &Demand::of(&from_value(pod).unwrap()), note, domain: None };
-        Room::of(&Node { allocatable: [(resource, allocatable)].into(), ..Node::default() }, Some(&agent), &[tenant])
+        let pod = PodInfo {
+            uid: "u",
+            requests: &PodRequests::of(&from_value(pod).unwrap()),
+            note,
+            domain: None,
+        };
+        NodeInfo::of(
+            &Node {
+                allocatable: [(resource, allocatable)].into(),
+                ..Node::default()
+            },
+            Some(&agent),
+            &[pod],
+        )
     }
 
     fn held(uid: &str) -> Value {
@@ -231,7 +330,14 @@ mod tests {
     fn a_cordoned_device_is_not_free_once_its_holder_has_gone() {
         let open = json!({"offers": [{"resource": "x/r", "units": 1}]});
         let free = |holder| {
-            room("x/r", 2, &[json!({"allocations": held(holder)}), open.clone()], &GpuNote::new()).free.get("x/r")
+            room(
+                "x/r",
+                2,
+                &[json!({"allocations": held(holder)}), open.clone()],
+                &DeviceAssignment::new(),
+            )
+            .free
+            .get("x/r")
         };
         assert_eq!((free("u"), free("gone")), (1, 0));
     }
@@ -239,15 +345,35 @@ mod tests {
     #[test]
     fn the_ledger_overrides_the_note_and_a_pod_with_neither_blocks_the_resource() {
         let shared = |allocations| json!({"strategy": "MPS", "offers": [{"resource": "x/r", "units": 4}], "allocations": allocations});
-        let noted = room("x/r", 8, &[shared(json!([])), shared(held("u"))], &[("c".into(), "g0".into())].into());
-        assert_eq!(noted.shares.iter().map(|slot| slot.free_units).collect::<Vec<_>>(), [4, 3]);
+        let noted = room(
+            "x/r",
+            8,
+            &[shared(json!([])), shared(held("u"))],
+            &[("c".into(), "g0".into())].into(),
+        );
+        assert_eq!(
+            noted
+                .shares
+                .iter()
+                .map(|slot| slot.free_units)
+                .collect::<Vec<_>>(),
+            [4, 3]
+        );
         assert!(noted.unsettled.is_empty());
-        assert_eq!(room("x/r", 4, &[shared(json!([]))], &GpuNote::new()).unsettled, ["x/r"]);
+        assert_eq!(
+            room("x/r", 4, &[shared(json!([]))], &DeviceAssignment::new()).unsettled,
+            ["x/r"]
+        );
     }
 
     #[test]
     fn allocatable_below_what_is_held_leaves_nothing() {
-        let room = room("x/r", 0, &[json!({"offers": [{"resource": "x/r", "units": 1}]})], &GpuNote::new());
+        let room = room(
+            "x/r",
+            0,
+            &[json!({"offers": [{"resource": "x/r", "units": 1}]})],
+            &DeviceAssignment::new(),
+        );
         assert_eq!((room.free.get("x/r"), room.not_ready.len()), (0, 1));
     }
 }

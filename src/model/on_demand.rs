@@ -24,7 +24,12 @@ pub fn choose(mut free: Vec<&Whole>, count: usize) -> Option<Vec<&str>> {
         *beside.entry(whole.numa).or_default() += 1;
     }
     free.sort_by_key(|whole| {
-        (whole.on_demand, beside[&whole.numa] < count, beside[&whole.numa].abs_diff(count), whole.numa)
+        (
+            whole.on_demand,
+            beside[&whole.numa] < count,
+            beside[&whole.numa].abs_diff(count),
+            whole.numa,
+        )
     });
     Some(free.get(..count)?.iter().map(|whole| &*whole.gpu).collect())
 }
@@ -32,10 +37,17 @@ pub fn choose(mut free: Vec<&Whole>, count: usize) -> Option<Vec<&str>> {
 /// The node with both offers of every on-demand GPU. Each pod that stays then withdraws the other one again.
 pub fn as_if_idle(node: &Node, devices: &NodeDevices) -> (Node, NodeDevices) {
     let (mut node, mut devices) = (node.clone(), devices.clone());
-    for gpu in devices.status.iter_mut().flat_map(|status| &mut status.devices).filter(|device| device.on_demand) {
+    for gpu in devices
+        .status
+        .iter_mut()
+        .flat_map(|status| &mut status.devices)
+        .filter(|device| device.on_demand)
+    {
         gpu.offers.extend(gpu.dormant_offer.take());
         // The offers alone then set the limit.
-        gpu.offers.iter().for_each(|offer| node.allocatable.set(&offer.resource, u32::MAX.into()));
+        gpu.offers
+            .iter()
+            .for_each(|offer| node.allocatable.set(&offer.resource, u32::MAX.into()));
     }
     (node, devices)
 }
@@ -46,12 +58,30 @@ mod tests {
 
     #[test]
     fn fixed_gpus_go_first_and_then_the_fullest_numa_node_that_is_enough() {
-        let gpus = [("a", 0, true), ("b", 0, true), ("c", 0, true), ("d", 1, true), ("e", 1, true), ("f", 2, false)];
-        let gpus = gpus.map(|(gpu, numa, on_demand)| Whole { gpu: gpu.into(), numa: Some(numa), on_demand });
-        let take = |from: usize, count| choose(gpus[..from].iter().collect(), count).map(|chosen| chosen.concat());
+        let gpus = [
+            ("a", 0, true),
+            ("b", 0, true),
+            ("c", 0, true),
+            ("d", 1, true),
+            ("e", 1, true),
+            ("f", 2, false),
+        ];
+        let gpus = gpus.map(|(gpu, numa, on_demand)| Whole {
+            gpu: gpu.into(),
+            numa: Some(numa),
+            on_demand,
+        });
+        let take = |from: usize, count| {
+            choose(gpus[..from].iter().collect(), count).map(|chosen| chosen.concat())
+        };
         assert_eq!(
             [take(6, 1), take(5, 2), take(5, 4), take(5, 6)],
-            [Some("f".into()), Some("de".into()), Some("abcd".into()), None]
+            [
+                Some("f".into()),
+                Some("de".into()),
+                Some("abcd".into()),
+                None
+            ]
         );
     }
 }

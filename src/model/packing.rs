@@ -9,9 +9,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::constraints::Constraints;
-use super::demand::Demand;
-use super::node::{Node, Room};
-use super::shares::Slot;
+use super::node::{Node, NodeInfo};
+use super::requests::PodRequests;
+use super::shares::SharedDevice;
 use crate::api::names::resource::{GPU, is_accelerator};
 
 /// How many of the most frequent shapes count.
@@ -34,18 +34,29 @@ struct Shape {
 
 impl Shape {
     /// With an empty resource for a pod that uses no accelerator.
-    fn of(demand: &Demand) -> Self {
-        let claim =
-            demand.claims.iter().filter(|claim| is_accelerator(&claim.resource)).max_by_key(|claim| claim.units);
-        let (resource, piece) = claim.map(|claim| (claim.resource.clone(), claim.units)).unwrap_or_default();
-        let amount = |name| demand.requests.get(name);
-        Self { units: amount(&resource), piece, cpu: amount("cpu"), memory: amount("memory"), resource }
+    fn of(requests: &PodRequests) -> Self {
+        let claim = requests
+            .devices
+            .iter()
+            .filter(|claim| is_accelerator(&claim.resource))
+            .max_by_key(|claim| claim.units);
+        let (resource, piece) = claim
+            .map(|claim| (claim.resource.clone(), claim.units))
+            .unwrap_or_default();
+        let amount = |name| requests.total.get(name);
+        Self {
+            units: amount(&resource),
+            piece,
+            cpu: amount("cpu"),
+            memory: amount("memory"),
+            resource,
+        }
     }
 }
 
 /// The requests seen so far. Its table changes only as their number doubles, so that scores can be kept meanwhile.
 #[derive(Default)]
-pub struct Mix {
+pub struct WorkloadHistogram {
     /// By shape and by the text of the node selection, which has no order of its own.
     counts: BTreeMap<(Shape, String), (u64, Constraints)>,
     seen: u64,
@@ -80,7 +91,7 @@ struct Piece<'a> {
     idle: bool,
 }
 
-impl Mix {
+impl WorkloadHistogram {
     pub fn note_split(&mut self, resource: &str, units: u64) {
         if self.units_per_gpu.get(resource) != Some(&units) {
             self.units_per_gpu.insert(resource.into(), units);
@@ -88,12 +99,24 @@ impl Mix {
     }
 
     /// A larger cluster remembers longer, as it takes more pods to fill.
-    pub fn observe(&mut self, demand: &Demand, constraints: Option<&Constraints>, nodes: usize) {
-        let (shape, selection) = (Shape::of(demand), constraints.map(Constraints::selection).unwrap_or_default());
+    pub fn observe(
+        &mut self,
+        requests: &PodRequests,
+        constraints: Option<&Constraints>,
+        nodes: usize,
+    ) {
+        let (shape, selection) = (
+            Shape::of(requests),
+            constraints.map(Constraints::selection).unwrap_or_default(),
+        );
         if shape.units == 0 {
             return;
         }
-        let text = if selection == Constraints::default() { String::new() } else { format!("{selection:?}") };
+        let text = if selection == Constraints::default() {
+            String::new()
+        } else {
+            format!("{selection:?}")
+        };
         self.counts.entry((shape, text)).or_insert((0, selection)).0 += 1;
         self.seen += 1;
         if self.seen >= 2 * self.seen_at_refresh {
@@ -117,24 +140,43 @@ impl Mix {
     }
 
     fn refresh(&mut self) {
-        let mut all: Vec<_> =
-            self.counts.iter().map(|((shape, _), (count, selection))| (shape, *count as f64, selection)).collect();
-        let total =
-            |amount: &dyn Fn(&Shape) -> f64| all.iter().map(|(shape, count, _)| count * amount(shape)).sum::<f64>();
+        let mut all: Vec<_> = self
+            .counts
+            .iter()
+            .map(|((shape, _), (count, selection))| (shape, *count as f64, selection))
+            .collect();
+        let total = |amount: &dyn Fn(&Shape) -> f64| {
+            all.iter()
+                .map(|(shape, count, _)| count * amount(shape))
+                .sum::<f64>()
+        };
         let gpus = total(&|shape| {
-            shape.units as f64 / self.units_per_gpu.get(&shape.resource).map_or(1.0, |units| *units as f64)
+            shape.units as f64
+                / self
+                    .units_per_gpu
+                    .get(&shape.resource)
+                    .map_or(1.0, |units| *units as f64)
         });
         // Infinite for what no pod asks for, which then strands nothing.
-        (self.gpus_per_cpu, self.gpus_per_byte) =
-            (gpus / total(&|shape| shape.cpu as f64), gpus / total(&|shape| shape.memory as f64));
+        (self.gpus_per_cpu, self.gpus_per_byte) = (
+            gpus / total(&|shape| shape.cpu as f64),
+            gpus / total(&|shape| shape.memory as f64),
+        );
         all.sort_by_key(|(_, count, _)| Reverse(count.to_bits()));
         all.truncate(TABLE);
         let (counted, mut selections): (f64, Vec<Constraints>) =
             (all.iter().map(|(_, count, _)| count).sum(), Vec::new());
         let row = |(shape, count, own): (&Shape, f64, &Constraints)| {
-            let known = selections.iter().position(|known| known == own).unwrap_or(selections.len());
+            let known = selections
+                .iter()
+                .position(|known| known == own)
+                .unwrap_or(selections.len());
             selections.extend((known == selections.len()).then(|| own.clone()));
-            Row { shape: shape.clone(), weight: count / counted, selection: known }
+            Row {
+                shape: shape.clone(),
+                weight: count / counted,
+                selection: known,
+            }
         };
         self.table = all.into_iter().map(row).collect();
         (self.selections, self.epoch) = (selections, self.epoch + 1);
@@ -142,50 +184,88 @@ impl Mix {
 
     /// How good a place the node is for so many such pods. Less is better: the waste that they add, and then the GPU
     /// capacity and the CPU that it has free.
-    #[allow(clippy::cast_possible_truncation, reason = "millionths of a node's GPUs")]
-    pub fn fit(&self, demand: &Demand, pods: u64, node: &Node, room: &Room) -> (i64, i64, u64) {
+    #[allow(
+        clippy::cast_possible_truncation,
+        reason = "millionths of a node's GPUs"
+    )]
+    pub fn fit(
+        &self,
+        requests: &PodRequests,
+        pods: u64,
+        node: &Node,
+        room: &NodeInfo,
+    ) -> (i64, i64, u64) {
         let (mut free, millionths) = (Free::of(room), |gpus: f64| (gpus * 1e6).round() as i64);
         let (gpus, cpu) = (free.gpus(), free.cpu);
         if self.table.is_empty() || gpus <= 0.0 {
             return (0, millionths(gpus), cpu);
         }
-        let allowed =
-            self.selections.iter().rev().fold(0, |bits, selection| bits << 1 | u64::from(selection.selects(node)));
-        let (before, shape) = (self.waste(&free, allowed), Shape::of(demand));
-        (0..pods.min(demand.requests.times_in(&room.free))).for_each(|_| free.take(&shape));
-        (millionths(self.waste(&free, allowed) - before), millionths(gpus), cpu)
+        let allowed = self.selections.iter().rev().fold(0, |bits, selection| {
+            bits << 1 | u64::from(selection.selects(node))
+        });
+        let (before, shape) = (self.waste(&free, allowed), Shape::of(requests));
+        (0..pods.min(requests.total.times_in(&room.free))).for_each(|_| free.take(&shape));
+        (
+            millionths(self.waste(&free, allowed) - before),
+            millionths(gpus),
+            cpu,
+        )
     }
 
     /// In GPUs. `allowed` has a bit for each selection that the node meets.
     fn waste(&self, free: &Free, allowed: u64) -> f64 {
-        let rows = self.table.iter().filter(|row| allowed >> row.selection & 1 == 1);
-        let usable: f64 = rows.map(|row| row.weight * free.usable_by(&row.shape)).sum();
+        let rows = self
+            .table
+            .iter()
+            .filter(|row| allowed >> row.selection & 1 == 1);
+        let usable: f64 = rows
+            .map(|row| row.weight * free.usable_by(&row.shape))
+            .sum();
         // `min` passes over the NaN of zero times infinity.
-        let served = free.gpus().min(free.cpu as f64 * self.gpus_per_cpu).min(free.memory as f64 * self.gpus_per_byte);
+        let served = free
+            .gpus()
+            .min(free.cpu as f64 * self.gpus_per_cpu)
+            .min(free.memory as f64 * self.gpus_per_byte);
         (free.gpus() - usable) + (free.gpus() - served)
     }
 }
 
 impl<'a> Free<'a> {
-    fn of(room: &'a Room) -> Self {
-        let is_whole = |name: &str| is_accelerator(name) && room.shares.iter().all(|slot| slot.resource != name);
-        let piece = |slot: &'a Slot| Piece {
+    fn of(room: &'a NodeInfo) -> Self {
+        let is_whole = |name: &str| {
+            is_accelerator(name) && room.shares.iter().all(|slot| slot.resource != name)
+        };
+        let piece = |slot: &'a SharedDevice| Piece {
             resource: &slot.resource,
-            free: if slot.free_containers == 0 { 0 } else { slot.free_units },
+            free: if slot.free_containers == 0 {
+                0
+            } else {
+                slot.free_units
+            },
             units: slot.units.max(1),
             idle: slot.idle,
         };
         Self {
             cpu: room.free.get("cpu"),
             memory: room.free.get("memory"),
-            whole: room.free.iter().filter(|(name, _)| is_whole(name)).collect(),
+            whole: room
+                .free
+                .iter()
+                .filter(|(name, _)| is_whole(name))
+                .collect(),
             shared: room.shares.iter().map(piece).collect(),
         }
     }
 
     fn gpus(&self) -> f64 {
-        let pieces = self.shared.iter().filter(|piece| !piece.idle).map(Piece::gpus);
-        pieces.chain(self.whole.iter().map(|(_, devices)| *devices as f64)).sum()
+        let pieces = self
+            .shared
+            .iter()
+            .filter(|piece| !piece.idle)
+            .map(Piece::gpus);
+        pieces
+            .chain(self.whole.iter().map(|(_, devices)| *devices as f64))
+            .sum()
     }
 
     /// The capacity that pods of this shape could use, if one fits.
@@ -196,27 +276,50 @@ impl<'a> Free<'a> {
         match self.whole.iter().find(|(name, _)| *name == shape.resource) {
             Some((_, devices)) if *devices >= shape.units => *devices as f64,
             Some(_) => 0.0,
-            None => self.shared.iter().filter(|piece| piece.holds(shape)).map(Piece::gpus).sum(),
+            None => self
+                .shared
+                .iter()
+                .filter(|piece| piece.holds(shape))
+                .map(Piece::gpus)
+                .sum(),
         }
     }
 
     /// As the planner would: whole GPUs that are not on demand go first, and shares take the tightest GPU.
     fn take(&mut self, shape: &Shape) {
-        (self.cpu, self.memory) = (self.cpu.saturating_sub(shape.cpu), self.memory.saturating_sub(shape.memory));
+        (self.cpu, self.memory) = (
+            self.cpu.saturating_sub(shape.cpu),
+            self.memory.saturating_sub(shape.memory),
+        );
         let mut taken_whole = (&*shape.resource, shape.units);
         for _ in 0..shape.units.checked_div(shape.piece).unwrap_or(0) {
-            let Some(piece) =
-                self.shared.iter_mut().filter(|piece| piece.holds(shape)).min_by_key(|piece| (piece.idle, piece.free))
+            let Some(piece) = self
+                .shared
+                .iter_mut()
+                .filter(|piece| piece.holds(shape))
+                .min_by_key(|piece| (piece.idle, piece.free))
             else {
                 break;
             };
             piece.free -= shape.piece;
-            let earlier = if taken_whole.0 == shape.resource { 0 } else { taken_whole.1 };
+            let earlier = if taken_whole.0 == shape.resource {
+                0
+            } else {
+                taken_whole.1
+            };
             taken_whole = (GPU, earlier + u64::from(std::mem::take(&mut piece.idle)));
         }
-        if let Some((name, devices)) = self.whole.iter_mut().find(|(name, _)| *name == taken_whole.0) {
+        if let Some((name, devices)) = self
+            .whole
+            .iter_mut()
+            .find(|(name, _)| *name == taken_whole.0)
+        {
             *devices = devices.saturating_sub(taken_whole.1);
-            let left = if *name == GPU { usize::try_from(*devices).unwrap_or(usize::MAX) } else { usize::MAX };
+            let left = if *name == GPU {
+                usize::try_from(*devices).unwrap_or(usize::MAX)
+            } else {
+                usize::MAX
+            };
             for piece in self.shared.iter_mut().filter(|piece| piece.idle).skip(left) {
                 (piece.idle, piece.free) = (false, 0);
             }
@@ -241,28 +344,29 @@ mod tests {
     use super::*;
     use crate::api::names::resource::GPU_SHARED;
 
-    fn demand(resource: &str, units: u64, cpus: u64) -> Demand {
-        let container = json!({"name": "c", "resources": {"requests": {resource: units, "cpu": cpus}}});
-        Demand::of(&from_value(json!({"spec": {"containers": [container]}})).unwrap())
+    fn requests(resource: &str, units: u64, cpus: u64) -> PodRequests {
+        let container =
+            json!({"name": "c", "resources": {"requests": {resource: units, "cpu": cpus}}});
+        PodRequests::of(&from_value(json!({"spec": {"containers": [container]}})).unwrap())
     }
 
-    fn after(seen: &[(&Demand, usize)]) -> Mix {
-        let mut mix = Mix::default();
+    fn after(seen: &[(&PodRequests, usize)]) -> WorkloadHistogram {
+        let mut mix = WorkloadHistogram::default();
         mix.note_split(GPU_SHARED, 100);
         seen.iter()
-            .flat_map(|(demand, times)| std::iter::repeat_n(demand, *times))
-            .for_each(|demand| mix.observe(demand, None, 1));
+            .flat_map(|(requests, times)| std::iter::repeat_n(requests, *times))
+            .for_each(|requests| mix.observe(requests, None, 1));
         mix
     }
 
-    fn best(mix: &Mix, demand: &Demand, rooms: &[Room]) -> Option<usize> {
-        (0..rooms.len()).min_by_key(|&at| mix.fit(demand, 1, &Node::default(), &rooms[at]))
+    fn best(mix: &WorkloadHistogram, requests: &PodRequests, rooms: &[NodeInfo]) -> Option<usize> {
+        (0..rooms.len()).min_by_key(|&at| mix.fit(requests, 1, &Node::default(), &rooms[at]))
     }
 
     #[test]
     fn a_share_leaves_the_piece_that_the_usual_request_fits() {
         let room = |free_units| {
-            let slot = Slot {
+            let slot = SharedDevice {
                 gpu: "g".into(),
                 resource: GPU_SHARED.into(),
                 units: 100,
@@ -271,26 +375,38 @@ mod tests {
                 free_containers: 9,
                 max_per_container: 100,
             };
-            Room { free: [(GPU_SHARED, free_units), ("pods", 9)].into(), shares: vec![slot], ..Room::default() }
+            NodeInfo {
+                free: [(GPU_SHARED, free_units), ("pods", 9)].into(),
+                shares: vec![slot],
+                ..NodeInfo::default()
+            }
         };
-        let (small, rooms) = (demand(GPU_SHARED, 20, 0), [room(50), room(70)]);
-        assert_eq!(best(&Mix::default(), &small, &rooms), Some(0));
-        assert_eq!(best(&after(&[(&demand(GPU_SHARED, 50, 0), 8)]), &small, &rooms), Some(1));
+        let (small, rooms) = (requests(GPU_SHARED, 20, 0), [room(50), room(70)]);
+        assert_eq!(best(&WorkloadHistogram::default(), &small, &rooms), Some(0));
+        assert_eq!(
+            best(&after(&[(&requests(GPU_SHARED, 50, 0), 8)]), &small, &rooms),
+            Some(1)
+        );
     }
 
     #[test]
     fn a_pod_that_is_hungry_for_cpu_strands_no_gpu() {
-        let room =
-            |gpus, cpus: u64| Room { free: [(GPU, gpus), ("cpu", cpus * 1000), ("pods", 9)].into(), ..Room::default() };
-        let mix = after(&[(&demand(GPU, 1, 8), 8)]);
-        assert_eq!(best(&mix, &demand(GPU, 1, 24), &[room(3, 24), room(4, 48)]), Some(1));
+        let room = |gpus, cpus: u64| NodeInfo {
+            free: [(GPU, gpus), ("cpu", cpus * 1000), ("pods", 9)].into(),
+            ..NodeInfo::default()
+        };
+        let mix = after(&[(&requests(GPU, 1, 8), 8)]);
+        assert_eq!(
+            best(&mix, &requests(GPU, 1, 24), &[room(3, 24), room(4, 48)]),
+            Some(1)
+        );
     }
 
     #[test]
     fn old_requests_fade_and_rare_shapes_are_not_kept_for_ever() {
-        let mut mix = after(&[(&demand(GPU, 1, 1), 9000), (&demand(GPU, 2, 1), 30_000)]);
+        let mut mix = after(&[(&requests(GPU, 1, 1), 9000), (&requests(GPU, 2, 1), 30_000)]);
         assert!(mix.table[0].shape.units == 2 && mix.table[0].weight > 0.95);
-        (0..5000).for_each(|cpus| mix.observe(&demand(GPU, 1, cpus), None, 1));
+        (0..5000).for_each(|cpus| mix.observe(&requests(GPU, 1, cpus), None, 1));
         assert!(mix.counts.len() <= TRACKED + 1);
     }
 }

@@ -17,31 +17,50 @@ pub fn millis(text: &str) -> Result<u64, BadQuantity> {
 /// The value times ten to the `scale`. Too large a value saturates.
 fn scaled(text: &str, scale: i64) -> Option<u64> {
     let text = text.strip_prefix('+').unwrap_or(text);
-    let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, suffix) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     if (whole.is_empty() && fraction.is_empty()) || fraction.contains('.') {
         return None;
     }
     let fraction = fraction.trim_end_matches('0');
     let digits = whole.bytes().chain(fraction.bytes());
-    let mantissa = digits.fold(0_u128, |sum, digit| sum.saturating_mul(10).saturating_add(u128::from(digit - b'0')));
+    let mantissa = digits.fold(0_u128, |sum, digit| {
+        sum.saturating_mul(10)
+            .saturating_add(u128::from(digit - b'0'))
+    });
     let (bits, tens) = multiplier(suffix)?;
     let value = mantissa.saturating_mul(1 << bits);
     let tens = tens + scale - i64::try_from(fraction.len()).ok()?;
     let power = 10_u128.saturating_pow(u32::try_from(tens.unsigned_abs()).unwrap_or(u32::MAX));
-    let value = if tens < 0 { value.div_ceil(power) } else { value.saturating_mul(power) };
+    let value = if tens < 0 {
+        value.div_ceil(power)
+    } else {
+        value.saturating_mul(power)
+    };
     Some(u64::try_from(value).unwrap_or(u64::MAX))
 }
 
 /// A suffix as powers of two and of ten.
 fn multiplier(suffix: &str) -> Option<(u32, i64)> {
-    let binary =
-        ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip((10..).step_by(10)).map(|(s, bits)| (s, (bits, 0)));
-    let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].into_iter().zip((-9..).step_by(3));
-    let named = binary.chain(decimal.map(|(s, tens)| (s, (0, tens)))).find(|(name, _)| *name == suffix);
+    let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]
+        .into_iter()
+        .zip((10..).step_by(10))
+        .map(|(s, bits)| (s, (bits, 0)));
+    let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]
+        .into_iter()
+        .zip((-9..).step_by(3));
+    let named = binary
+        .chain(decimal.map(|(s, tens)| (s, (0, tens))))
+        .find(|(name, _)| *name == suffix);
     match named {
         Some((_, powers)) => Some(powers),
-        None => Some((0, suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?.into())),
+        None => Some((
+            0,
+            suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?.into(),
+        )),
     }
 }
 
@@ -67,7 +86,10 @@ mod tests {
         for (text, value) in cases {
             assert_eq!(units(text), Ok(value), "{text}");
         }
-        assert_eq!((millis("4.1"), millis("250m"), millis("1n")), (Ok(4100), Ok(250), Ok(1)));
+        assert_eq!(
+            (millis("4.1"), millis("250m"), millis("1n")),
+            (Ok(4100), Ok(250), Ok(1))
+        );
     }
 
     #[test]

@@ -6,7 +6,17 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::quantity::{self, BadQuantity};
 use crate::api::names::resource::{CHANNEL, GAUDI, GPU, GPU_GIB, GPU_SHARED, is_accelerator};
 
-const USUAL: [&str; 9] = ["cpu", "memory", "pods", "ephemeral-storage", GPU, GPU_SHARED, GPU_GIB, GAUDI, CHANNEL];
+const USUAL: [&str; 9] = [
+    "cpu",
+    "memory",
+    "pods",
+    "ephemeral-storage",
+    GPU,
+    GPU_SHARED,
+    GPU_GIB,
+    GAUDI,
+    CHANNEL,
+];
 
 /// Amounts by resource name: CPU in thousandths, the rest in whole units. Zeros are left out. Every pod and
 /// node has some, so they are a short sorted list in which the usual names take no memory.
@@ -14,10 +24,19 @@ const USUAL: [&str; 9] = ["cpu", "memory", "pods", "ephemeral-storage", GPU, GPU
 pub struct Resources(Vec<(Cow<'static, str>, u64)>);
 
 impl Resources {
-    pub fn parse<'a>(list: impl IntoIterator<Item = (&'a String, &'a Quantity)>) -> Result<Self, BadQuantity> {
+    pub fn parse<'a>(
+        list: impl IntoIterator<Item = (&'a String, &'a Quantity)>,
+    ) -> Result<Self, BadQuantity> {
         let mut resources = Self::default();
         for (name, Quantity(text)) in list {
-            resources.set(name, if name == "cpu" { quantity::millis(text) } else { quantity::units(text) }?);
+            resources.set(
+                name,
+                if name == "cpu" {
+                    quantity::millis(text)
+                } else {
+                    quantity::units(text)
+                }?,
+            );
         }
         Ok(resources)
     }
@@ -28,7 +47,10 @@ impl Resources {
     }
 
     pub fn get(&self, name: &str) -> u64 {
-        self.0.iter().find(|(own, _)| own == name).map_or(0, |(_, amount)| *amount)
+        self.0
+            .iter()
+            .find(|(own, _)| own == name)
+            .map_or(0, |(_, amount)| *amount)
     }
 
     pub fn set(&mut self, name: &str, amount: u64) {
@@ -38,7 +60,13 @@ impl Resources {
             (Err(_), 0) => {}
             (Err(at), _) => {
                 let usual = USUAL.into_iter().find(|usual| *usual == name);
-                self.0.insert(at, (usual.map_or_else(|| name.to_owned().into(), Cow::Borrowed), amount));
+                self.0.insert(
+                    at,
+                    (
+                        usual.map_or_else(|| name.to_owned().into(), Cow::Borrowed),
+                        amount,
+                    ),
+                );
             }
         }
     }
@@ -53,12 +81,17 @@ impl Resources {
 
     /// How many times `room` has all of this.
     pub fn times_in(&self, room: &Self) -> u64 {
-        self.iter().map(|(name, each)| room.get(name) / each).min().unwrap_or(u64::MAX)
+        self.iter()
+            .map(|(name, each)| room.get(name) / each)
+            .min()
+            .unwrap_or(u64::MAX)
     }
 
     /// The units of every accelerator resource together.
     pub fn accelerators(&self) -> u64 {
-        self.iter().filter(|(name, _)| is_accelerator(name)).fold(0, |sum, (_, units)| sum.saturating_add(units))
+        self.iter()
+            .filter(|(name, _)| is_accelerator(name))
+            .fold(0, |sum, (_, units)| sum.saturating_add(units))
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -82,7 +115,9 @@ impl Resources {
 
     /// The first resource of which this is more than `room` has.
     pub fn exceeds(&self, room: &Self) -> Option<&str> {
-        self.iter().find(|(name, amount)| *amount > room.get(name)).map(|(name, _)| name)
+        self.iter()
+            .find(|(name, amount)| *amount > room.get(name))
+            .map(|(name, _)| name)
     }
 }
 

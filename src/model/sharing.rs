@@ -20,7 +20,7 @@ pub struct Gpu<'a> {
 /// How one shared GPU is divided. The agent stores it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Split {
+pub struct SharingConfig {
     pub resource: String,
     pub units: u32,
     pub max_per_container: u32,
@@ -46,15 +46,21 @@ pub struct Limits {
     pub thread_percent: u32,
 }
 
-impl Split {
+impl SharingConfig {
     pub fn strategy(&self) -> Strategy {
-        if self.mps.is_some() { Strategy::Mps } else { Strategy::TimeSlicing }
+        if self.mps.is_some() {
+            Strategy::Mps
+        } else {
+            Strategy::TimeSlicing
+        }
     }
 
     pub fn limits(&self, units: u32) -> Option<Limits> {
         let mps = self.mps.as_ref()?;
         let equal = || units.saturating_mul(100) / self.units.max(1);
-        let thread_percent = mps.unit_thread_percent.map_or_else(equal, |percent| percent.saturating_mul(units));
+        let thread_percent = mps
+            .unit_thread_percent
+            .map_or_else(equal, |percent| percent.saturating_mul(units));
         Some(Limits {
             memory_mib: mps.unit_memory_mib.saturating_mul(units.into()),
             thread_percent: thread_percent.clamp(1, 100),
@@ -68,27 +74,50 @@ impl Split {
 }
 
 /// One GPU's outcome: its split, `None` to offer it whole, or why its rule cannot apply to it.
-pub type Outcome = Result<Option<Split>, String>;
+pub type Outcome = Result<Option<SharingConfig>, String>;
 
 /// An outcome for each GPU, or why the rules as a whole do not suit this node. `present` is every NVIDIA
 /// index, those that cannot be shared now included.
-pub fn resolve(rules: &[SharingRule], gpus: &[Gpu], present: &[u32]) -> Result<Vec<Outcome>, String> {
+pub fn resolve(
+    rules: &[SharingRule],
+    gpus: &[Gpu],
+    present: &[u32],
+) -> Result<Vec<Outcome>, String> {
     for (position, rule) in rules.iter().enumerate() {
         let mut indices = rule.devices.iter().flat_map(|devices| &devices.indices);
         if let Some(index) = indices.find(|index| !present.contains(index)) {
-            return Err(format!("sharing[{position}] names GPU index {index}, but this node has {}", list_of(present)));
+            return Err(format!(
+                "sharing[{position}] names GPU index {index}, but this node has {}",
+                list_of(present)
+            ));
         }
     }
     let outcome = |gpu: &Gpu| {
-        let matches =
-            |(_, rule): &(usize, &SharingRule)| rule.devices.as_ref().is_none_or(|devices| selects(devices, gpu));
-        let Some((position, rule)) = rules.iter().enumerate().find(matches) else { return Ok(None) };
+        let matches = |(_, rule): &(usize, &SharingRule)| {
+            rule.devices
+                .as_ref()
+                .is_none_or(|devices| selects(devices, gpu))
+        };
+        let Some((position, rule)) = rules.iter().enumerate().find(matches) else {
+            return Ok(None);
+        };
         split(rule, gpu).map_err(|why| format!("sharing[{position}] on GPU {}: {why}", gpu.index))
     };
     let outcomes: Vec<Outcome> = gpus.iter().map(outcome).collect();
-    let renamed = outcomes.iter().flatten().flatten().any(|split| split.resource == resource::GPU);
-    if renamed && outcomes.iter().any(|outcome| !matches!(outcome, Ok(Some(_)))) {
-        return Err(format!("{} cannot name shares on a node that also has whole GPUs", resource::GPU));
+    let renamed = outcomes
+        .iter()
+        .flatten()
+        .flatten()
+        .any(|split| split.resource == resource::GPU);
+    if renamed
+        && outcomes
+            .iter()
+            .any(|outcome| !matches!(outcome, Ok(Some(_))))
+    {
+        return Err(format!(
+            "{} cannot name shares on a node that also has whole GPUs",
+            resource::GPU
+        ));
     }
     Ok(outcomes)
 }
@@ -97,7 +126,10 @@ fn selects(selector: &DeviceSelector, gpu: &Gpu) -> bool {
     (selector.indices.is_empty() || selector.indices.contains(&gpu.index))
         && (selector.ids.is_empty() || selector.ids.iter().any(|id| id == gpu.id))
         && (selector.products.is_empty()
-            || selector.products.iter().any(|pattern| WildMatch::new(pattern).matches(gpu.product)))
+            || selector
+                .products
+                .iter()
+                .any(|pattern| WildMatch::new(pattern).matches(gpu.product)))
 }
 
 fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
@@ -106,28 +138,45 @@ fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
     }
     let on_demand = rule.on_demand == Some(true);
     if on_demand && rule.resource() == resource::GPU {
-        return Err(format!("with onDemand, {} is the whole GPU: give the shares another name", resource::GPU));
+        return Err(format!(
+            "with onDemand, {} is the whole GPU: give the shares another name",
+            resource::GPU
+        ));
     }
     let bytes = |field: &str, value: &Option<Amount>| {
-        value.as_ref().map(|value| quantity::units(&value.0.0)).transpose().map_err(|error| format!("{field}: {error}"))
+        value
+            .as_ref()
+            .map(|value| quantity::units(&value.0.0))
+            .transpose()
+            .map_err(|error| format!("{field}: {error}"))
     };
-    let reserved = bytes("reservedMemory", &rule.reserved_memory)?.unwrap_or(0).div_ceil(1 << 20);
+    let reserved = bytes("reservedMemory", &rule.reserved_memory)?
+        .unwrap_or(0)
+        .div_ceil(1 << 20);
     let usable = gpu.memory_mib.saturating_sub(reserved);
     let by_memory = rule.by_memory == Some(true);
     let (units, unit_memory_mib) = match rule.shares {
         _ if by_memory => (u32::try_from(usable / 1024).unwrap_or(0), 1024),
         Some(shares @ 1..) => {
             let given = bytes("memoryPerShare", &rule.memory_per_share)?;
-            (shares, given.map_or(usable / u64::from(shares), |bytes| bytes >> 20))
+            (
+                shares,
+                given.map_or(usable / u64::from(shares), |bytes| bytes >> 20),
+            )
         }
         _ => return Err("set either shares or byMemory".into()),
     };
-    let has = format!("the GPU has {} MiB, of which {reserved} are reserved", gpu.memory_mib);
+    let has = format!(
+        "the GPU has {} MiB, of which {reserved} are reserved",
+        gpu.memory_mib
+    );
     if units == 0 || unit_memory_mib == 0 {
         return Err(format!("a unit would have no memory: {has}"));
     }
     if unit_memory_mib.saturating_mul(units.into()) > usable {
-        return Err(format!("{units} shares of {unit_memory_mib} MiB do not fit: {has}"));
+        return Err(format!(
+            "{units} shares of {unit_memory_mib} MiB do not fit: {has}"
+        ));
     }
     let name = rule.resource();
     if [resource::GAUDI, resource::CHANNEL].contains(&name)
@@ -137,8 +186,12 @@ fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
         return Err(format!("the resource name {name} is taken"));
     }
     let max_clients = if gpu.compute_major >= 7 { 48 } else { 16 };
-    let mps = Mps { unit_memory_mib, unit_thread_percent: rule.thread_percent_per_share, max_clients };
-    Ok(Some(Split {
+    let mps = Mps {
+        unit_memory_mib,
+        unit_thread_percent: rule.thread_percent_per_share,
+        max_clients,
+    };
+    Ok(Some(SharingConfig {
         resource: name.into(),
         units,
         max_per_container: rule.max_per_container.unwrap_or(1).clamp(1, units),
@@ -156,10 +209,26 @@ mod tests {
 
     fn outcomes(rules: Value) -> Result<Vec<Outcome>, String> {
         let gpus = [
-            Gpu { id: "GPU-a", index: 0, product: "NVIDIA H100 80GB HBM3", memory_mib: 81559, compute_major: 9 },
-            Gpu { id: "GPU-b", index: 1, product: "Tesla P100", memory_mib: 16384, compute_major: 6 },
+            Gpu {
+                id: "GPU-a",
+                index: 0,
+                product: "NVIDIA H100 80GB HBM3",
+                memory_mib: 81559,
+                compute_major: 9,
+            },
+            Gpu {
+                id: "GPU-b",
+                index: 1,
+                product: "Tesla P100",
+                memory_mib: 16384,
+                compute_major: 6,
+            },
         ];
-        resolve(&serde_json::from_value::<Vec<_>>(rules).unwrap(), &gpus, &[0, 1])
+        resolve(
+            &serde_json::from_value::<Vec<_>>(rules).unwrap(),
+            &gpus,
+            &[0, 1],
+        )
     }
 
     #[test]
@@ -168,22 +237,60 @@ mod tests {
             {"devices": {"products": ["*H100*"]}, "strategy": "MPS", "shares": 3, "maxPerContainer": 3, "reservedMemory": "559Mi"},
             {"strategy": "MPS", "byMemory": true, "maxPerContainer": 40},
         ]);
-        let splits: Vec<_> = outcomes(rules).unwrap().into_iter().map(|outcome| outcome.unwrap().unwrap()).collect();
-        assert_eq!(splits[0].limits(1), Some(Limits { memory_mib: 27000, thread_percent: 33 }));
-        assert_eq!(splits[0].daemon_limits(), Some(Limits { memory_mib: 81000, thread_percent: 100 }));
+        let splits: Vec<_> = outcomes(rules)
+            .unwrap()
+            .into_iter()
+            .map(|outcome| outcome.unwrap().unwrap())
+            .collect();
         assert_eq!(
-            (&*splits[1].resource, splits[1].units, splits[1].max_per_container),
+            splits[0].limits(1),
+            Some(Limits {
+                memory_mib: 27000,
+                thread_percent: 33
+            })
+        );
+        assert_eq!(
+            splits[0].daemon_limits(),
+            Some(Limits {
+                memory_mib: 81000,
+                thread_percent: 100
+            })
+        );
+        assert_eq!(
+            (
+                &*splits[1].resource,
+                splits[1].units,
+                splits[1].max_per_container
+            ),
             ("nvidia.com/gpu.gib", 16, 16)
         );
-        assert_eq!(splits[1].limits(4), Some(Limits { memory_mib: 4096, thread_percent: 25 }));
-        assert_eq!(splits.iter().map(|split| split.mps.as_ref().unwrap().max_clients).collect::<Vec<_>>(), [48, 16]);
+        assert_eq!(
+            splits[1].limits(4),
+            Some(Limits {
+                memory_mib: 4096,
+                thread_percent: 25
+            })
+        );
+        assert_eq!(
+            splits
+                .iter()
+                .map(|split| split.mps.as_ref().unwrap().max_clients)
+                .collect::<Vec<_>>(),
+            [48, 16]
+        );
     }
 
     #[test]
     fn a_rule_too_large_for_one_gpu_still_applies_to_the_other() {
-        let outcomes = outcomes(json!([{"strategy": "MPS", "shares": 4, "memoryPerShare": "18Gi"}])).unwrap();
+        let outcomes =
+            outcomes(json!([{"strategy": "MPS", "shares": 4, "memoryPerShare": "18Gi"}])).unwrap();
         assert!(outcomes[0].is_ok());
-        assert!(outcomes[1].as_ref().unwrap_err().contains("4 shares of 18432 MiB do not fit: the GPU has 16384 MiB"));
+        assert!(
+            outcomes[1]
+                .as_ref()
+                .unwrap_err()
+                .contains("4 shares of 18432 MiB do not fit: the GPU has 16384 MiB")
+        );
     }
 
     #[test]
@@ -193,8 +300,15 @@ mod tests {
                 json!([{"devices": {"indices": [index]}, "strategy": "TimeSlicing", "shares": 2, "resourceName": name}]),
             )
         };
-        assert_eq!(on(2, "a.b/c").unwrap_err(), "sharing[0] names GPU index 2, but this node has 0 and 1");
-        assert!(on(0, "nvidia.com/gpu").unwrap_err().contains("also has whole GPUs"));
+        assert_eq!(
+            on(2, "a.b/c").unwrap_err(),
+            "sharing[0] names GPU index 2, but this node has 0 and 1"
+        );
+        assert!(
+            on(0, "nvidia.com/gpu")
+                .unwrap_err()
+                .contains("also has whole GPUs")
+        );
     }
 
     proptest! {

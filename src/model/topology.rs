@@ -37,24 +37,43 @@ pub struct Closeness {
 /// The closeness of every pair.
 pub fn matrix(devices: &[&Position]) -> Vec<Vec<Closeness>> {
     // NVML cannot say what is at a link's far end, so whatever is not a GPU is a switch.
-    let switched =
-        |device: &Position| device.nvlinks.iter().filter(|end| devices.iter().all(|other| other.pci != **end)).count();
+    let switched = |device: &Position| {
+        device
+            .nvlinks
+            .iter()
+            .filter(|end| devices.iter().all(|other| other.pci != **end))
+            .count()
+    };
     let pair = |a: &Position, b: &Position| {
-        let direct = |from: &Position, to: &Position| from.nvlinks.iter().filter(|end| **end == to.pci).count();
+        let direct = |from: &Position, to: &Position| {
+            from.nvlinks.iter().filter(|end| **end == to.pci).count()
+        };
         let links = match a.module.zip(b.module) {
             Some((a, b)) => usize::from(a / 2 == b / 2) + usize::from(a / 4 == b / 4),
             None => direct(a, b).min(direct(b, a)) + switched(a).min(switched(b)),
         };
-        Closeness { links, path: path(a, b) }
+        Closeness {
+            links,
+            path: path(a, b),
+        }
     };
-    devices.iter().map(|a| devices.iter().map(|b| pair(a, b)).collect()).collect()
+    devices
+        .iter()
+        .map(|a| devices.iter().map(|b| pair(a, b)).collect())
+        .collect()
 }
 
 fn path(a: &Position, b: &Position) -> Path {
     if a.board.is_some() && a.board == b.board {
         return Path::SameBoard;
     }
-    match a.bridges.iter().zip(&b.bridges).take_while(|(a, b)| a == b).count() {
+    match a
+        .bridges
+        .iter()
+        .zip(&b.bridges)
+        .take_while(|(a, b)| a == b)
+        .count()
+    {
         0 if a.numa.is_some() && a.numa == b.numa => Path::SameCpu,
         0 => Path::AcrossCpus,
         1 => Path::HostBridge,
@@ -69,25 +88,47 @@ mod tests {
     use super::*;
 
     fn at(pci: &str, bridges: &str, numa: u32, nvlinks: &[&str]) -> Position {
-        let (bridges, nvlinks) =
-            (bridges.split('/').map(String::from).collect(), nvlinks.iter().map(|&end| end.into()).collect());
-        Position { pci: pci.into(), bridges, numa: Some(numa), nvlinks, ..Position::default() }
+        let (bridges, nvlinks) = (
+            bridges.split('/').map(String::from).collect(),
+            nvlinks.iter().map(|&end| end.into()).collect(),
+        );
+        Position {
+            pci: pci.into(),
+            bridges,
+            numa: Some(numa),
+            nvlinks,
+            ..Position::default()
+        }
     }
 
     #[test]
     fn the_bridges_above_two_devices_give_their_path() {
-        let to = |bridges, numa| path(&at("a", "host/port/up/down0", 0, &[]), &at("b", bridges, numa, &[]));
+        let to = |bridges, numa| {
+            path(
+                &at("a", "host/port/up/down0", 0, &[]),
+                &at("b", bridges, numa, &[]),
+            )
+        };
         assert_eq!(to("host/port/up/down1", 0), Path::OneSwitch);
         assert_eq!(to("host/port/up/down1/up2/down2", 0), Path::SeveralSwitches);
         assert_eq!(to("host/port2", 0), Path::HostBridge);
-        assert_eq!((to("host2/port3", 0), to("host2/port3", 1)), (Path::SameCpu, Path::AcrossCpus));
+        assert_eq!(
+            (to("host2/port3", 0), to("host2/port3", 1)),
+            (Path::SameCpu, Path::AcrossCpus)
+        );
     }
 
     #[test]
     fn links_count_whether_direct_or_through_a_switch() {
-        let gpus =
-            [at("a", "", 0, &["b", "b", "switch"]), at("b", "", 0, &["a", "a"]), at("c", "", 0, &["switch", "switch"])];
+        let gpus = [
+            at("a", "", 0, &["b", "b", "switch"]),
+            at("b", "", 0, &["a", "a"]),
+            at("c", "", 0, &["switch", "switch"]),
+        ];
         let matrix = matrix(&gpus.iter().collect::<Vec<_>>());
-        assert_eq!((matrix[0][1].links, matrix[0][2].links, matrix[1][2].links), (2, 1, 0));
+        assert_eq!(
+            (matrix[0][1].links, matrix[0][2].links, matrix[1][2].links),
+            (2, 1, 0)
+        );
     }
 }

@@ -11,8 +11,14 @@ use crate::api::key::Key;
 
 /// Each as its name and its older name.
 const ZONE_LABELS: [[&str; 2]; 2] = [
-    ["topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"],
-    ["topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"],
+    [
+        "topology.kubernetes.io/zone",
+        "failure-domain.beta.kubernetes.io/zone",
+    ],
+    [
+        "topology.kubernetes.io/region",
+        "failure-domain.beta.kubernetes.io/region",
+    ],
 ];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -75,19 +81,26 @@ pub enum Obstacle {
 
 impl Reach<'_> {
     pub fn includes(&self, node: &Node) -> bool {
-        let zoned = ZONE_LABELS.iter().flatten().any(|key| node.labels.contains_key(*key));
+        let zoned = ZONE_LABELS
+            .iter()
+            .flatten()
+            .any(|key| node.labels.contains_key(*key));
         let in_zone = |key: &str, newer: &str| {
             let own = node.labels.get(key).or_else(|| node.labels.get(newer));
-            self.labels
-                .get(key)
-                .is_none_or(|zones| own.is_some_and(|own| zones.split("__").any(|zone| zone.trim() == own)))
+            self.labels.get(key).is_none_or(|zones| {
+                own.is_some_and(|own| zones.split("__").any(|zone| zone.trim() == own))
+            })
         };
         self.by_affinity(node)
-            && (!zoned || ZONE_LABELS.iter().all(|[new, old]| in_zone(new, new) && in_zone(old, new)))
+            && (!zoned
+                || ZONE_LABELS
+                    .iter()
+                    .all(|[new, old]| in_zone(new, new) && in_zone(old, new)))
     }
 
     fn by_affinity(&self, node: &Node) -> bool {
-        self.affinity.is_none_or(|affinity| node_matches(affinity, node))
+        self.affinity
+            .is_none_or(|affinity| node_matches(affinity, node))
     }
 }
 
@@ -96,20 +109,36 @@ impl Provision<'_> {
         let within = |term: &TopologySelectorTerm| {
             let rules = term.match_label_expressions.as_deref().unwrap_or_default();
             !rules.is_empty()
-                && rules.iter().all(|rule| node.labels.get(&rule.key).is_some_and(|value| rule.values.contains(value)))
+                && rules.iter().all(|rule| {
+                    node.labels
+                        .get(&rule.key)
+                        .is_some_and(|value| rule.values.contains(value))
+                })
         };
         self.node.is_none_or(|chosen| chosen == node.name)
             && (self.topologies.is_empty() || self.topologies.iter().any(within))
-            && self.room.as_ref().is_none_or(|places| places.iter().any(|place| selector_matches(place, &node.labels)))
+            && self.room.as_ref().is_none_or(|places| {
+                places
+                    .iter()
+                    .any(|place| selector_matches(place, &node.labels))
+            })
     }
 }
 
 /// The choices for the claims that are unbound and that no earlier member has settled.
-pub fn choose(needs: &[Need], node: &Node, attached: &Attached, taken: &Taken) -> Result<Vec<Choice>, Obstacle> {
+pub fn choose(
+    needs: &[Need],
+    node: &Node,
+    attached: &Attached,
+    taken: &Taken,
+) -> Result<Vec<Choice>, Obstacle> {
     let mut choices: Vec<Choice> = Vec::new();
     for need in needs {
         let earlier = taken.get(need.claim);
-        if need.exclusive.is_some_and(|in_use| in_use || earlier.is_some()) {
+        if need
+            .exclusive
+            .is_some_and(|in_use| in_use || earlier.is_some())
+        {
             return Err(Obstacle::InUse);
         }
         let (volumes, provision) = match &need.source {
@@ -128,15 +157,23 @@ pub fn choose(needs: &[Need], node: &Node, attached: &Attached, taken: &Taken) -
             .iter()
             .find(|(name, reach)| reach.by_affinity(node) && is_open(name))
             .map(|(name, _)| (*name).to_owned());
-        let can_provision =
-            earlier.is_none_or(Option::is_none) && provision.as_ref().is_some_and(|provision| provision.includes(node));
+        let can_provision = earlier.is_none_or(Option::is_none)
+            && provision
+                .as_ref()
+                .is_some_and(|provision| provision.includes(node));
         if volume.is_none() && !can_provision {
             return Err(Obstacle::NoVolume);
         }
-        choices.extend(earlier.is_none().then(|| Choice { claim: need.claim.clone(), volume }));
+        choices.extend(earlier.is_none().then(|| Choice {
+            claim: need.claim.clone(),
+            volume,
+        }));
     }
     for (driver, (limit, present)) in attached {
-        let own = needs.iter().filter_map(|need| need.attachment.as_ref()).filter(|(own, _)| own == driver);
+        let own = needs
+            .iter()
+            .filter_map(|need| need.attachment.as_ref())
+            .filter(|(own, _)| own == driver);
         let new = own.filter(|(_, volume)| !present.contains(volume)).count();
         if new > 0 && present.len() + new > *limit {
             return Err(Obstacle::AttachLimit);

@@ -46,7 +46,10 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         alarms.set(&id, Some(at(1)));
         alarms.set(&id, Some(at(5)));
-        assert_eq!([alarms.ring(at(4)), alarms.ring(at(5))], [None, Some(id.clone())]);
+        assert_eq!(
+            [alarms.ring(at(4)), alarms.ring(at(5))],
+            [None, Some(id.clone())]
+        );
         alarms.set(&id, Some(at(5)));
         assert_eq!(alarms.next(), None);
         alarms.set(&id, Some(at(9)));

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::node::NodeEntry;
 use crate::model::planner::ranking::Question;
 
@@ -19,31 +19,67 @@ struct Want<'a> {
 
 /// Upper bounds on the seats in one state of the index.
 pub struct Bounds<'a> {
-    index: &'a Index,
+    index: &'a Cache,
     known: HashMap<Want<'a>, u64>,
 }
 
 impl<'a> Bounds<'a> {
-    pub fn new(index: &'a Index) -> Self {
-        Self { index, known: HashMap::new() }
+    pub fn new(index: &'a Cache) -> Self {
+        Self {
+            index,
+            known: HashMap::new(),
+        }
     }
 
     /// At least this many of the pods find no seat, even if all that make way for their priority do so.
     pub fn shortfall(&mut self, question: &'a Question, priority: Option<i32>) -> u64 {
-        let (index, Question { demand, level, pods, .. }) = (self.index, question);
-        let telling = |name: &str| if demand.claims.is_empty() { name == "cpu" } else { name.contains('/') };
-        let seats = demand.requests.iter().filter(|(name, _)| telling(name)).map(|(resource, each)| {
-            let want = Want { resource, each, level: level.as_deref(), priority };
-            *self.known.entry(want).or_insert_with(|| most(index, want))
-        });
+        let (
+            index,
+            Question {
+                requests,
+                level,
+                pods,
+                ..
+            },
+        ) = (self.index, question);
+        let telling = |name: &str| {
+            if requests.devices.is_empty() {
+                name == "cpu"
+            } else {
+                name.contains('/')
+            }
+        };
+        let seats =
+            requests
+                .total
+                .iter()
+                .filter(|(name, _)| telling(name))
+                .map(|(resource, each)| {
+                    let want = Want {
+                        resource,
+                        each,
+                        level: level.as_deref(),
+                        priority,
+                    };
+                    *self.known.entry(want).or_insert_with(|| most(index, want))
+                });
         seats.min().map_or(0, |seats| pods.saturating_sub(seats))
     }
 }
 
-fn most(index: &Index, want: Want) -> u64 {
+fn most(index: &Cache, want: Want) -> u64 {
     let mut by_value: HashMap<&str, u64> = HashMap::new();
-    for (entry, node) in index.nodes.values().filter_map(|entry| Some((entry, entry.node()?))) {
-        let Some(value) = want.level.map_or(Some(""), |key| node.labels.get(key).map(String::as_str)) else { continue };
+    for (entry, node) in index
+        .nodes
+        .values()
+        .filter_map(|entry| Some((entry, entry.node()?)))
+    {
+        let Some(value) = want
+            .level
+            .map_or(Some(""), |key| node.labels.get(key).map(String::as_str))
+        else {
+            continue;
+        };
         let room = match &entry.room.wholes {
             _ if !may_clear(index, entry, want.priority) => entry.room.free.get(want.resource),
             None => node.allocatable.get(want.resource),
@@ -57,9 +93,14 @@ fn most(index: &Index, want: Want) -> u64 {
 }
 
 /// Whether the gang might count on room that a pod of this node has now.
-fn may_clear(index: &Index, entry: &NodeEntry, priority: Option<i32>) -> bool {
+fn may_clear(index: &Cache, entry: &NodeEntry, priority: Option<i32>) -> bool {
     let gives_way = |key| {
-        let is_lower = |priority| index.pods.get(key).is_some_and(|pod| pod.terminating || pod.priority < priority);
+        let is_lower = |priority| {
+            index
+                .pods
+                .get(key)
+                .is_some_and(|pod| pod.terminating || pod.priority < priority)
+        };
         index.expected.contains(key) || priority.is_some_and(is_lower)
     };
     (priority.is_some() || !index.expected.is_empty()) && entry.pods.iter().any(gives_way)

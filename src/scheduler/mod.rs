@@ -50,7 +50,10 @@ struct Progress {
 impl Progress {
     /// The end of its write, or of its rest, queues the gang again.
     fn is_busy(&self) -> bool {
-        self.writing || self.resting_until.is_some_and(|until| Instant::now() < until)
+        self.writing
+            || self
+                .resting_until
+                .is_some_and(|until| Instant::now() < until)
     }
 }
 
@@ -75,7 +78,12 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(client: Client, cluster: Arc<Cluster>, settings: Settings, connections: usize) -> Self {
+    pub fn new(
+        client: Client,
+        cluster: Arc<Cluster>,
+        settings: Settings,
+        connections: usize,
+    ) -> Self {
         let writer = Arc::new(Writer::new(client, Arc::clone(&cluster), connections));
         Self {
             cluster,
@@ -95,7 +103,10 @@ impl Scheduler {
             while let Some(id) = self.alarms.ring(now) {
                 self.cluster.replans.push(Replan::Gang(id));
             }
-            let alarm = self.alarms.next().map(|time| time.duration_since(now).unsigned_abs());
+            let alarm = self
+                .alarms
+                .next()
+                .map(|time| time.duration_since(now).unsigned_abs());
             tokio::select! {
                 biased;
                 Some((id, written)) = self.writes.next() => self.finish(id, written),
@@ -109,19 +120,29 @@ impl Scheduler {
 
     /// Room can come free in the middle of a round, and must then go to the first who waits for it, not the next.
     async fn serve(&mut self, first: Replan) {
-        let (mut round, mut turns, mut later) = (BTreeSet::new(), HashMap::<GangId, u8>::new(), Vec::new());
+        let (mut round, mut turns, mut later) =
+            (BTreeSet::new(), HashMap::<GangId, u8>::new(), Vec::new());
         let mut news = Some(first);
         loop {
             round.extend(
-                news.take().or_else(|| self.cluster.replans.try_pop()).map(|first| self.due(first)).unwrap_or_default(),
+                news.take()
+                    .or_else(|| self.cluster.replans.try_pop())
+                    .map(|first| self.due(first))
+                    .unwrap_or_default(),
             );
-            let Some((_, id)) = round.pop_first() else { break };
+            let Some((_, id)) = round.pop_first() else {
+                break;
+            };
             let taken = turns.entry(id.clone()).or_default();
             *taken = taken.saturating_add(1);
             // A cluster that never rests must not keep the end of the queue from its turn.
             if *taken > TURNS_PER_ROUND {
                 later.push(id);
-            } else if self.progress.get(&id).is_none_or(|progress| !progress.is_busy()) {
+            } else if self
+                .progress
+                .get(&id)
+                .is_none_or(|progress| !progress.is_busy())
+            {
                 self.step(&id);
             }
             tokio::task::yield_now().await;
@@ -144,9 +165,11 @@ impl Scheduler {
 
     fn review(&mut self) {
         let began = Instant::now();
-        if let Some(id) =
-            self.waiting.next_stale().filter(|id| self.progress.get(id).is_none_or(|progress| !progress.is_busy()))
-        {
+        if let Some(id) = self.waiting.next_stale().filter(|id| {
+            self.progress
+                .get(id)
+                .is_none_or(|progress| !progress.is_busy())
+        }) {
             self.step(&id);
         }
         self.review_at = Instant::now() + began.elapsed() * REVIEW_REST;
@@ -170,7 +193,11 @@ impl Scheduler {
                 }
             }
             self.waiting.offer(index, &freed, &mut due);
-            let idle = due.into_iter().filter(|id| self.progress.get(id).is_none_or(|progress| !progress.is_busy()));
+            let idle = due.into_iter().filter(|id| {
+                self.progress
+                    .get(id)
+                    .is_none_or(|progress| !progress.is_busy())
+            });
             idle.map(|id| (decide::rank(index, &id), id)).collect()
         })
     }
@@ -189,23 +216,41 @@ impl Scheduler {
             index.note_members(id, moment.now);
             let decision = decide::decide(index, id, &moment);
             if let Some(Write::Bind(pods)) = &decision.write {
-                let oldest = pods.iter().filter_map(|(target, _)| Some(index.pods.get(&target.key)?.created)).min();
-                metrics
-                    .queue_wait
-                    .observe(moment.now.duration_since(oldest.unwrap_or(moment.now)).as_secs_f64().max(0.0));
+                let oldest = pods
+                    .iter()
+                    .filter_map(|(target, _)| Some(index.pods.get(&target.key)?.created))
+                    .min();
+                metrics.queue_wait.observe(
+                    moment
+                        .now
+                        .duration_since(oldest.unwrap_or(moment.now))
+                        .as_secs_f64()
+                        .max(0.0),
+                );
             }
             decision.assume(index, id);
             // While a write is tried again, why it failed last time is the best that is known.
             if progress.failures == 0 || decision.write.is_none() {
                 index.set_verdict(id, decision.verdict.clone());
             }
-            let pods = if decision.verdict.is_some() { index.census(id).pending.len() } else { 0 };
+            let pods = if decision.verdict.is_some() {
+                index.census(id).pending.len()
+            } else {
+                0
+            };
             (decision, index.gangs.contains_key(id).then_some(pods))
         });
         if decision.write.is_some() || decision.verdict.is_some() {
             metrics.plan_duration.observe(began.elapsed().as_secs_f64());
         }
-        let (exists, Decision { hope, awaits_others, .. }) = (pods.is_some(), &decision);
+        let (
+            exists,
+            Decision {
+                hope,
+                awaits_others,
+                ..
+            },
+        ) = (pods.is_some(), &decision);
         self.waiting.set(
             id,
             decision.verdict.as_ref().and(pods).map(|pods| Waiter {
@@ -226,14 +271,26 @@ impl Scheduler {
         let task = tokio::spawn(async move {
             let written = match write {
                 Write::Bind(pods) => writer.bind(&pods, rehearse).await.map(|()| Written::Bound),
-                Write::RollBack(pods) => writer.evict(&pods, Why::RollBack, &id).await.map(|()| Written::RolledBack),
-                Write::Preempt(pods) => writer.evict(&pods, Why::Preemption, &id).await.map(|()| Written::Prepared),
-                Write::Volumes(choices) => writer.settle_claims(&choices).await.map(|()| Written::Prepared),
+                Write::RollBack(pods) => writer
+                    .evict(&pods, Why::RollBack, &id)
+                    .await
+                    .map(|()| Written::RolledBack),
+                Write::Preempt(pods) => writer
+                    .evict(&pods, Why::Preemption, &id)
+                    .await
+                    .map(|()| Written::Prepared),
+                Write::Volumes(choices) => writer
+                    .settle_claims(&choices)
+                    .await
+                    .map(|()| Written::Prepared),
             };
             (id, written.unwrap_or_else(Written::Failed))
         });
         self.writes.push(
-            task.map(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))).boxed(),
+            task.map(|ended| {
+                ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))
+            })
+            .boxed(),
         );
     }
 
@@ -243,25 +300,37 @@ impl Scheduler {
         progress.failures = if matches!(written, Written::Bound) {
             0
         } else {
-            progress.failures.saturating_add((!matches!(written, Written::Prepared)).into())
+            progress
+                .failures
+                .saturating_add((!matches!(written, Written::Prepared)).into())
         };
         match written {
             Written::Bound => {
-                self.cluster.update(|index| index.note_members(&id, Timestamp::now()));
+                self.cluster
+                    .update(|index| index.note_members(&id, Timestamp::now()));
                 return self.cluster.replans.push(Replan::Gang(id));
             }
             Written::Prepared => {}
-            Written::RolledBack => tracing::warn!("{id}: evicted its members, as it was not whole in time"),
+            Written::RolledBack => {
+                tracing::warn!("{id}: evicted its members, as it was not whole in time")
+            }
             Written::Failed(cause) => {
                 tracing::warn!("{id}: {}", cause.message);
                 self.cluster.update(|index| {
-                    index.unassume(&id, Timestamp::now().checked_add(LONGEST_BACKOFF * 2).unwrap_or(Timestamp::MAX));
+                    index.unassume(
+                        &id,
+                        Timestamp::now()
+                            .checked_add(LONGEST_BACKOFF * 2)
+                            .unwrap_or(Timestamp::MAX),
+                    );
                     index.set_verdict(&id, Some(cause));
                 });
             }
         }
         // After a write that succeeded, this also lets the watches catch up with it.
-        let backoff = FIRST_BACKOFF.saturating_mul(1 << progress.failures.min(8)).min(LONGEST_BACKOFF);
+        let backoff = FIRST_BACKOFF
+            .saturating_mul(1 << progress.failures.min(8))
+            .min(LONGEST_BACKOFF);
         let rest = backoff.mul_f64(rand::random_range(0.5..1.0));
         progress.resting_until = Some(Instant::now() + rest);
         self.cluster.replans.push_after(rest, Replan::Gang(id));

@@ -17,7 +17,7 @@ use crate::client::call;
 use crate::client::events::{Notice, Subject};
 use crate::cluster::Cluster;
 use crate::cluster::gang::GangId;
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::pod::Report;
 
 /// Most verdicts last only until the gang's next pod is created, and are not worth a write.
@@ -31,7 +31,9 @@ pub async fn run(client: Client, cluster: Arc<Cluster>) {
     loop {
         let first = cluster.reports.pop().await;
         tokio::time::sleep(SETTLE).await;
-        let mut gangs: Vec<_> = std::iter::from_fn(|| cluster.reports.try_pop()).chain([first]).collect();
+        let mut gangs: Vec<_> = std::iter::from_fn(|| cluster.reports.try_pop())
+            .chain([first])
+            .collect();
         gangs.sort();
         gangs.dedup();
         for id in gangs {
@@ -55,32 +57,58 @@ pub async fn run(client: Client, cluster: Arc<Cluster>) {
 }
 
 /// An Event on the PodGroup, or on a pod that has none, when it waits for a new reason.
-fn news(index: &mut Index, id: &GangId) -> Option<Notice> {
+fn news(index: &mut Cache, id: &GangId) -> Option<Notice> {
     let subject = match id {
         GangId::Group(key) => Subject::new::<PodGroup>(key, &index.groups.get(key)?.uid),
         GangId::Pod(key) => Subject::new::<Pod>(key, &index.pods.get(key)?.uid),
     };
     let gang = index.gangs.get_mut(id)?;
-    let before = std::mem::replace(&mut gang.announced, gang.verdict.as_ref().map(|cause| cause.reason));
-    let cause = gang.verdict.as_ref().filter(|cause| Some(cause.reason) != before)?;
+    let before = std::mem::replace(
+        &mut gang.announced,
+        gang.verdict.as_ref().map(|cause| cause.reason),
+    );
+    let cause = gang
+        .verdict
+        .as_ref()
+        .filter(|cause| Some(cause.reason) != before)?;
     let expected = matches!(cause.reason, Reason::WaitingForMembers | Reason::Preempting);
     Some(
-        if expected { Subject::normal } else { Subject::warning }(subject, &cause.reason.name(), &cause.message).once(),
+        if expected {
+            Subject::normal
+        } else {
+            Subject::warning
+        }(subject, &cause.reason.name(), &cause.message)
+        .once(),
     )
 }
 
-fn outdated(index: &Index, id: &GangId) -> Vec<(Key, Report, Cause)> {
-    let Some(cause) = index.gangs.get(id).and_then(|gang| gang.verdict.as_ref()) else { return Vec::new() };
-    let told =
-        |report: &Report| report.reason == Some(cause.reason.name()) && report.message.as_ref() == Some(&cause.message);
-    let waiting = index.census(id).pending.into_iter().filter_map(|(key, pod)| Some((key, pod.unbound.as_ref()?)));
+fn outdated(index: &Cache, id: &GangId) -> Vec<(Key, Report, Cause)> {
+    let Some(cause) = index.gangs.get(id).and_then(|gang| gang.verdict.as_ref()) else {
+        return Vec::new();
+    };
+    let told = |report: &Report| {
+        report.reason == Some(cause.reason.name())
+            && report.message.as_ref() == Some(&cause.message)
+    };
+    let waiting = index
+        .census(id)
+        .pending
+        .into_iter()
+        .filter_map(|(key, pod)| Some((key, pod.unbound.as_ref()?)));
     let untold = waiting.filter(|(_, pod)| pod.gates.is_empty() && !told(&pod.report));
-    untold.take(ROUND).map(|(key, pod)| (key.clone(), pod.report.clone(), cause.clone())).collect()
+    untold
+        .take(ROUND)
+        .map(|(key, pod)| (key.clone(), pod.report.clone(), cause.clone()))
+        .collect()
 }
 
-async fn write(client: &Client, key: &Key, old: &Report, cause: &Cause) -> Result<Pod, crate::client::Error> {
-    let mut condition =
-        json!({"type": "PodScheduled", "status": "False", "reason": cause.reason.name(), "message": cause.message});
+async fn write(
+    client: &Client,
+    key: &Key,
+    old: &Report,
+    cause: &Cause,
+) -> Result<Pod, crate::client::Error> {
+    let mut condition = json!({"type": "PodScheduled", "status": "False", "reason": cause.reason.name(), "message": cause.message});
     if old.reason.is_none() {
         condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
     }

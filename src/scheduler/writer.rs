@@ -7,9 +7,13 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryFutureExt};
-use k8s_openapi::api::core::v1::{Binding, ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{
+    Binding, ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod,
+};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, EvictParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{
+    DeleteParams, EvictParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions,
+};
 use kube::{Api, Client};
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -67,7 +71,12 @@ impl Writer {
         let mut backlog = self.backlog.lock().unwrap_or_else(PoisonError::into_inner);
         *backlog = *backlog + more - fewer;
         self.cluster.binding.send_if_modified(|binding| {
-            let now = *backlog > if *binding { self.connections / 4 } else { self.connections };
+            let now = *backlog
+                > if *binding {
+                    self.connections / 4
+                } else {
+                    self.connections
+                };
             std::mem::replace(binding, now) != now
         });
     }
@@ -81,9 +90,14 @@ impl Writer {
         if rehearse {
             let tries = pods.iter().map(async |(target, placed)| {
                 let _permit = self.permits.acquire().await;
-                self.post(target, placed, true).await.map_err(|error| failed(target, error))
+                self.post(target, placed, true)
+                    .await
+                    .map_err(|error| failed(target, error))
             });
-            join_all(tries).await.into_iter().collect::<Result<(), _>>()?;
+            join_all(tries)
+                .await
+                .into_iter()
+                .collect::<Result<(), _>>()?;
         }
         let began = Instant::now();
         self.count_backlog(pods.len(), 0);
@@ -92,21 +106,38 @@ impl Writer {
             drop(permit);
             self.count_backlog(0, 1);
             // One whose outcome is unknown may still land, so its seat must not go to another pod.
-            let posted = self.persist(first, || self.post(target, placed, false), client::Error::is_passing).await;
+            let posted = self
+                .persist(
+                    first,
+                    || self.post(target, placed, false),
+                    client::Error::is_transient,
+                )
+                .await;
             let result = match posted {
                 // The reply to a Binding that took effect can be lost.
                 Err(error) if !self.is_on(target, &placed.node).await => Err(failed(target, error)),
                 _ => Ok(()),
             };
-            self.cluster.metrics.bindings.add(&[if result.is_ok() { "ok" } else { "error" }], 1);
+            self.cluster
+                .metrics
+                .bindings
+                .add(&[if result.is_ok() { "ok" } else { "error" }], 1);
             result.map(|()| {
                 self.cluster.update(|index| {
-                    index.place(&target.key, &target.uid, Some(Placed { assumed: false, ..placed.clone() }));
+                    index.place(
+                        &target.key,
+                        &target.uid,
+                        Some(Placed {
+                            assumed: false,
+                            ..placed.clone()
+                        }),
+                    );
                 });
             })
         };
         // A call is made only when it has its connection: so gangs are bound in their order, and a backlog takes little memory.
-        let (turn, mut calls, mut outcome) = (self.turn.lock().await, FuturesUnordered::new(), Ok(()));
+        let (turn, mut calls, mut outcome) =
+            (self.turn.lock().await, FuturesUnordered::new(), Ok(()));
         let mut waiting = pods.iter().peekable();
         while waiting.peek().is_some() {
             tokio::select! {
@@ -118,7 +149,12 @@ impl Writer {
         while let Some(result) = calls.next().await {
             outcome = outcome.and(result);
         }
-        outcome.inspect(|()| self.cluster.metrics.bind_duration.observe(began.elapsed().as_secs_f64()))
+        outcome.inspect(|()| {
+            self.cluster
+                .metrics
+                .bind_duration
+                .observe(began.elapsed().as_secs_f64())
+        })
     }
 
     /// Repeats a call for a few seconds while it fails in a way that may pass.
@@ -132,32 +168,59 @@ impl Writer {
             if !result.as_ref().is_err_and(passes) {
                 break;
             }
-            tokio::time::sleep(Duration::from_millis(millis).mul_f64(rand::random_range(0.5..1.0))).await;
+            tokio::time::sleep(Duration::from_millis(millis).mul_f64(rand::random_range(0.5..1.0)))
+                .await;
             let _permit = self.permits.acquire().await;
             result = Box::pin(again()).await;
         }
         result
     }
 
-    async fn post(&self, target: &Target, placed: &Placed, dry_run: bool) -> Result<(), client::Error> {
+    async fn post(
+        &self,
+        target: &Target,
+        placed: &Placed,
+        dry_run: bool,
+    ) -> Result<(), client::Error> {
         let mut annotations = BTreeMap::new();
-        annotations.extend(placed.attempt.as_ref().map(|attempt| (annotation::ATTEMPT.into(), attempt.to_string())));
+        annotations.extend(
+            placed
+                .attempt
+                .as_ref()
+                .map(|attempt| (annotation::ATTEMPT.into(), attempt.to_string())),
+        );
         if !placed.gpus.is_empty() {
-            annotations.insert(annotation::GPUS.into(), workload::format_pairs(&placed.gpus));
+            annotations.insert(
+                annotation::GPUS.into(),
+                workload::format_pairs(&placed.gpus),
+            );
         }
         let (name, uid) = (Some(target.key.name.clone()), Some(target.uid.clone()));
         let binding = Binding {
-            metadata: ObjectMeta { name, uid, annotations: Some(annotations), ..ObjectMeta::default() },
+            metadata: ObjectMeta {
+                name,
+                uid,
+                annotations: Some(annotations),
+                ..ObjectMeta::default()
+            },
             target: ObjectReference {
                 kind: Some("Node".into()),
                 name: Some(placed.node.clone()),
                 ..ObjectReference::default()
             },
         };
-        let params = PostParams { dry_run, ..PostParams::default() };
-        call(self.pods(target).create_subresource::<_, IgnoredAny>("binding", &target.key.name, &params, &binding))
-            .await
-            .map(drop)
+        let params = PostParams {
+            dry_run,
+            ..PostParams::default()
+        };
+        call(self.pods(target).create_subresource::<_, IgnoredAny>(
+            "binding",
+            &target.key.name,
+            &params,
+            &binding,
+        ))
+        .await
+        .map(drop)
     }
 
     /// The seat stays taken while the answer is unknown. An outage longer than these tries costs the Lease anyway.
@@ -176,8 +239,16 @@ impl Writer {
     /// A preemption evicts none unless the API server would let them all go.
     pub async fn evict(&self, pods: &[Target], why: Why, gang: &GangId) -> Result<(), Cause> {
         let (label, reason, note) = match why {
-            Why::Preemption => ("preemption", "Preempted", format!("evicted to make room for {gang}")),
-            Why::RollBack => ("rollback", "GangRolledBack", format!("evicted because {gang} was not whole in time")),
+            Why::Preemption => (
+                "preemption",
+                "Preempted",
+                format!("evicted to make room for {gang}"),
+            ),
+            Why::RollBack => (
+                "rollback",
+                "GangRolledBack",
+                format!("evicted because {gang} was not whole in time"),
+            ),
         };
         if why == Why::Preemption {
             join_all(pods.iter().map(|target| self.evict_one(target, true)))
@@ -189,31 +260,50 @@ impl Writer {
         let evict = async |target: &Target| {
             self.evict_one(target, false).await?;
             self.cluster.metrics.evictions.add(&[label], 1);
-            self.cluster.announce(Subject::new::<Pod>(&target.key, &target.uid).warning(reason, &note));
+            self.cluster
+                .announce(Subject::new::<Pod>(&target.key, &target.uid).warning(reason, &note));
             Ok(())
         };
         join_all(pods.iter().map(evict)).await.into_iter().collect()
     }
 
     async fn evict_one(&self, target: &Target, dry_run: bool) -> Result<(), Cause> {
-        let preconditions = Some(Preconditions { uid: Some(target.uid.clone()), resource_version: None });
-        let delete_options = Some(DeleteParams { preconditions, ..DeleteParams::default() });
-        let params = EvictParams { delete_options, post_options: PostParams { dry_run, ..PostParams::default() } };
+        let preconditions = Some(Preconditions {
+            uid: Some(target.uid.clone()),
+            resource_version: None,
+        });
+        let delete_options = Some(DeleteParams {
+            preconditions,
+            ..DeleteParams::default()
+        });
+        let params = EvictParams {
+            delete_options,
+            post_options: PostParams {
+                dry_run,
+                ..PostParams::default()
+            },
+        };
         let (pods, permit) = (self.pods(target), self.permits.acquire().await);
         let evict = || call(pods.evict(&target.key.name, &params)).map_ok(drop);
         let first = evict().await;
         drop(permit);
         // A disruption budget's refusal has the code of a busy server.
         match self
-            .persist(first, evict, |error| error.is_passing() && !error.to_string().contains("disruption budget"))
+            .persist(first, evict, |error| {
+                error.is_transient() && !error.to_string().contains("disruption budget")
+            })
             .await
         {
             Err(error) if !error.is_not_found() => {
-                self.cluster.update(|index| index.shield(&target.uid, Timestamp::now()));
-                return Err(Reason::EvictionRefused.because(format!("cannot evict pod {}: {error}", target.key)));
+                self.cluster
+                    .update(|index| index.shield(&target.uid, Timestamp::now()));
+                return Err(Reason::EvictionRefused
+                    .because(format!("cannot evict pod {}: {error}", target.key)));
             }
             _ if dry_run => {}
-            _ => self.cluster.update(|index| index.note_evicted(&target.key, &target.uid)),
+            _ => self
+                .cluster
+                .update(|index| index.note_evicted(&target.key, &target.uid)),
         }
         Ok(())
     }
@@ -222,34 +312,55 @@ impl Writer {
     pub async fn settle_claims(&self, choices: &[(Choice, String)]) -> Result<(), Cause> {
         let settle = async |(Choice { claim, volume }, node): &(Choice, String)| {
             let versions = self.cluster.read(|index| {
-                let volume = volume
-                    .as_ref()
-                    .and_then(|volume| index.storage.volumes.get(&Key::new("", volume))?.resource_version.clone());
-                index.storage.claims.get(claim).map(|claim| (claim.uid.clone(), claim.resource_version.clone(), volume))
+                let volume = volume.as_ref().and_then(|volume| {
+                    index
+                        .storage
+                        .volumes
+                        .get(&Key::new("", volume))?
+                        .resource_version
+                        .clone()
+                });
+                index
+                    .storage
+                    .claims
+                    .get(claim)
+                    .map(|claim| (claim.uid.clone(), claim.resource_version.clone(), volume))
             });
-            let Some((uid, claim_version, volume_version)) = versions else { return Ok(()) };
+            let Some((uid, claim_version, volume_version)) = versions else {
+                return Ok(());
+            };
             let (_permit, params) = (self.permits.acquire().await, PatchParams::default());
             let written = if let Some(volume) = volume {
                 let metadata = json!({"resourceVersion": volume_version, "annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}});
                 let to = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": claim.namespace, "name": claim.name, "uid": uid});
                 let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"claimRef": to}}));
-                call(Api::<PersistentVolume>::all(self.client.clone()).patch(volume, &params, &patch)).await.map(drop)
+                call(
+                    Api::<PersistentVolume>::all(self.client.clone())
+                        .patch(volume, &params, &patch),
+                )
+                .await
+                .map(drop)
             } else {
                 let patch = Patch::Merge(
                     json!({"metadata": {"resourceVersion": claim_version, "annotations": {SELECTED_NODE: node}}}),
                 );
-                call(Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &claim.namespace).patch(
-                    &claim.name,
-                    &params,
-                    &patch,
-                ))
+                call(
+                    Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &claim.namespace)
+                        .patch(&claim.name, &params, &patch),
+                )
                 .await
                 .map(drop)
             };
             written.map_err(|error| {
-                Reason::WaitingForVolumes.because(format!("cannot give the claim {} a volume: {error}", claim.name))
+                Reason::WaitingForVolumes.because(format!(
+                    "cannot give the claim {} a volume: {error}",
+                    claim.name
+                ))
             })
         };
-        join_all(choices.iter().map(settle)).await.into_iter().collect()
+        join_all(choices.iter().map(settle))
+            .await
+            .into_iter()
+            .collect()
     }
 }

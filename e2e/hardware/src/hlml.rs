@@ -19,10 +19,18 @@ fn cards() -> Result<Vec<Card>, i32> {
 
 /// A card answers only while it is operational.
 fn card(handle: usize) -> Result<Card, i32> {
-    let card = cards()?.get(handle.wrapping_sub(1)).cloned().ok_or(FAILED)?;
+    let card = cards()?
+        .get(handle.wrapping_sub(1))
+        .cloned()
+        .ok_or(FAILED)?;
     sim()?.gate(&card.serial, LOST, FAILED)?;
-    let status = std::fs::read_to_string(sim()?.card_attribute(card.minor, "status")).unwrap_or_default();
-    status.trim().eq_ignore_ascii_case("operational").then_some(card).ok_or(FAILED)
+    let status =
+        std::fs::read_to_string(sim()?.card_attribute(card.minor, "status")).unwrap_or_default();
+    status
+        .trim()
+        .eq_ignore_ascii_case("operational")
+        .then_some(card)
+        .ok_or(FAILED)
 }
 
 export! {

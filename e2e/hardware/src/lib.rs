@@ -69,7 +69,11 @@ impl Hardware {
             module: (minor % 2 * (cards / 2) + minor / 2).into(),
             bus: 0xa0 + minor * 4,
         };
-        Self { address, gpus: (0..gpus).map(gpu).collect(), cards: (0..cards).map(card).collect() }
+        Self {
+            address,
+            gpus: (0..gpus).map(gpu).collect(),
+            cards: (0..cards).map(card).collect(),
+        }
     }
 }
 
@@ -119,8 +123,13 @@ pub struct Sim(pub PathBuf);
 impl Sim {
     /// The `sim` folder beside one of the file's parents.
     pub fn near(file: &Path) -> anyhow::Result<Self> {
-        let found = file.ancestors().map(|parent| parent.join("sim")).find(|sim| sim.join("hardware.json").exists());
-        found.map(Self).with_context(|| format!("no simulated hardware near {}", file.display()))
+        let found = file
+            .ancestors()
+            .map(|parent| parent.join("sim"))
+            .find(|sim| sim.join("hardware.json").exists());
+        found
+            .map(Self)
+            .with_context(|| format!("no simulated hardware near {}", file.display()))
     }
 
     /// For the libraries, which know where they are only from the process's memory map.
@@ -128,14 +137,18 @@ impl Sim {
         static SIM: OnceLock<Option<Sim>> = OnceLock::new();
         let locate = || {
             let maps = fs::read_to_string("/proc/self/maps").ok()?;
-            let mut paths = maps.lines().filter(|line| line.contains("/libnvidia-ml") || line.contains("/libhlml"));
+            let mut paths = maps
+                .lines()
+                .filter(|line| line.contains("/libnvidia-ml") || line.contains("/libhlml"));
             paths.find_map(|line| Self::near(line[line.find('/')?..].as_ref()).ok())
         };
         SIM.get_or_init(locate).as_ref()
     }
 
     pub fn hardware(&self) -> anyhow::Result<Hardware> {
-        Ok(serde_json::from_slice(&fs::read(self.0.join("hardware.json"))?)?)
+        Ok(serde_json::from_slice(&fs::read(
+            self.0.join("hardware.json"),
+        )?)?)
     }
 
     fn fault_file(&self, subject: &str, fault: Fault) -> PathBuf {
@@ -171,7 +184,11 @@ impl Sim {
     }
 
     fn append(&self, file: &str, line: &str) -> std::io::Result<()> {
-        File::options().create(true).append(true).open(self.0.join(file))?.write_all(format!("{line}\n").as_bytes())
+        File::options()
+            .create(true)
+            .append(true)
+            .open(self.0.join(file))?
+            .write_all(format!("{line}\n").as_bytes())
     }
 
     /// Reaches only those who are subscribed now, as a driver's events do.
@@ -181,7 +198,9 @@ impl Sim {
 
     fn events(&self, device: &str) -> Vec<Event> {
         let text = fs::read_to_string(self.0.join(format!("events.{device}"))).unwrap_or_default();
-        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+        text.lines()
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect()
     }
 
     /// NVML's number for it: 0 is the default, and 3 exclusive process.
@@ -198,7 +217,9 @@ impl Sim {
 
     /// Records that a program did something, for tests of order.
     pub fn note(&self, what: &str) {
-        let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let now = SystemTime::now()
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
         _ = self.append("journal", &format!("{} {what}", now.as_millis()));
     }
 
@@ -207,7 +228,13 @@ impl Sim {
         let journal = fs::read_to_string(self.0.join("journal")).unwrap_or_default();
         journal
             .lines()
-            .filter_map(|line| line.split_once(' ').filter(|(_, note)| *note == what)?.0.parse().ok())
+            .filter_map(|line| {
+                line.split_once(' ')
+                    .filter(|(_, note)| *note == what)?
+                    .0
+                    .parse()
+                    .ok()
+            })
             .collect()
     }
 }
@@ -221,7 +248,10 @@ struct Subscription {
 
 impl Subscription {
     fn new(sim: &Sim, device: &str) -> Self {
-        Self { device: device.into(), seen: sim.events(device).len() }
+        Self {
+            device: device.into(),
+            seen: sim.events(device).len(),
+        }
     }
 
     fn wait(&mut self, sim: &Sim, millis: u32) -> Option<Event> {
@@ -244,7 +274,9 @@ impl Subscription {
 unsafe fn write_text(text: &str, buffer: *mut u8, size: u32) -> bool {
     let bytes = [text.as_bytes(), &[0]].concat();
     // SAFETY: the caller's buffer has `size` bytes, and no more are written.
-    (bytes.len() <= size as usize).then(|| unsafe { buffer.copy_from(bytes.as_ptr(), bytes.len()) }).is_some()
+    (bytes.len() <= size as usize)
+        .then(|| unsafe { buffer.copy_from(bytes.as_ptr(), bytes.len()) })
+        .is_some()
 }
 
 /// Exports functions with a C ABI. Each body gives a `Result` whose error is the library's code.

@@ -1,5 +1,10 @@
 //! NVML's C ABI. A device handle is its index plus one.
-#![allow(unsafe_code, non_snake_case, clippy::unit_arg, clippy::semicolon_if_nothing_returned)]
+#![allow(
+    unsafe_code,
+    non_snake_case,
+    clippy::unit_arg,
+    clippy::semicolon_if_nothing_returned
+)]
 
 use std::ffi::{CStr, c_char};
 
@@ -50,7 +55,9 @@ struct EventData {
 }
 
 fn sim() -> Result<&'static Sim, i32> {
-    Sim::of_library().filter(|sim| !sim.has(NODE, Fault::DriverNotLoaded)).ok_or(DRIVER_NOT_LOADED)
+    Sim::of_library()
+        .filter(|sim| !sim.has(NODE, Fault::DriverNotLoaded))
+        .ok_or(DRIVER_NOT_LOADED)
 }
 
 fn gpus() -> Result<Vec<Gpu>, i32> {
@@ -58,18 +65,29 @@ fn gpus() -> Result<Vec<Gpu>, i32> {
 }
 
 fn gpu(handle: usize) -> Result<Gpu, i32> {
-    let gpu = gpus()?.get(handle.wrapping_sub(1)).cloned().ok_or(INVALID_ARGUMENT)?;
+    let gpu = gpus()?
+        .get(handle.wrapping_sub(1))
+        .cloned()
+        .ok_or(INVALID_ARGUMENT)?;
     sim()?.gate(&gpu.uuid, GPU_IS_LOST, UNKNOWN).map(|()| gpu)
 }
 
 fn link(handle: usize, link: u32) -> Result<u8, i32> {
-    gpu(handle)?.links.get(link as usize).copied().ok_or(NOT_SUPPORTED)
+    gpu(handle)?
+        .links
+        .get(link as usize)
+        .copied()
+        .ok_or(NOT_SUPPORTED)
 }
 
 fn pci_info(bus: u8) -> PciInfo {
     let (text, mut bus_id) = (format!("00000000:{bus:02X}:00.0"), [0; 32]);
     bus_id[..text.len()].copy_from_slice(text.as_bytes());
-    PciInfo { legacy_bus_id: [0; 16], domain_bus_device_ids: [0, bus.into(), 0, 0x2330_10de, 0], bus_id }
+    PciInfo {
+        legacy_bus_id: [0; 16],
+        domain_bus_device_ids: [0, bus.into(), 0, 0x2330_10de, 0],
+        bus_id,
+    }
 }
 
 fn fits(written: bool) -> Result<(), i32> {

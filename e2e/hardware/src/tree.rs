@@ -22,14 +22,25 @@ fn write(path: &Path, text: impl std::fmt::Display) -> std::io::Result<()> {
 
 fn link(path: &Path, target: &str) -> std::io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
-    if path.is_symlink() { Ok(()) } else { symlink(target, path) }
+    if path.is_symlink() {
+        Ok(())
+    } else {
+        symlink(target, path)
+    }
 }
 
 impl Hardware {
     /// Each as its path under `/dev`, major and minor.
     pub fn nvidia_nodes(&self) -> Vec<(String, u32, u32)> {
-        let control = [("nvidiactl".into(), 195, 255), ("nvidia-uvm".into(), 239, 0)];
-        self.gpus.iter().map(|gpu| (format!("nvidia{}", gpu.minor), 195, gpu.minor)).chain(control).collect()
+        let control = [
+            ("nvidiactl".into(), 195, 255),
+            ("nvidia-uvm".into(), 239, 0),
+        ];
+        self.gpus
+            .iter()
+            .map(|gpu| (format!("nvidia{}", gpu.minor), 195, gpu.minor))
+            .chain(control)
+            .collect()
     }
 
     pub fn gaudi_nodes(&self) -> Vec<(String, u32, u32)> {
@@ -40,7 +51,10 @@ impl Hardware {
                 (format!("infiniband/uverbs{n}"), 231, 192 + n),
             ]
         };
-        self.cards.iter().flat_map(|card| nodes(card.minor)).collect()
+        self.cards
+            .iter()
+            .flat_map(|card| nodes(card.minor))
+            .collect()
     }
 }
 
@@ -54,7 +68,8 @@ impl Sim {
     }
 
     pub fn card_attribute(&self, minor: u32, name: &str) -> PathBuf {
-        self.sysfs().join(format!("class/accel/accel{minor}/device/{name}"))
+        self.sysfs()
+            .join(format!("class/accel/accel{minor}/device/{name}"))
     }
 
     pub fn set_card_status(&self, minor: u32, status: &str) -> std::io::Result<()> {
@@ -72,7 +87,10 @@ impl Sim {
             "devices/pci0000:{:02x}/0000:00:{port:02x}.0/0000:f0:00.0/0000:f1:{position:02x}.0/{address}",
             numa.max(0) * 0x80
         );
-        link(&self.sysfs().join("bus/pci/devices").join(&address), &format!("../../../{place}"))?;
+        link(
+            &self.sysfs().join("bus/pci/devices").join(&address),
+            &format!("../../../{place}"),
+        )?;
         let folder = self.sysfs().join("bus/pci/devices").join(&address);
         fs::create_dir_all(self.sysfs().join(place))?;
         write(&folder.join("numa_node"), numa).map(|()| folder)
@@ -84,7 +102,11 @@ impl Sim {
             self.pci_device(position, gpu.bus, gpu.numa)?;
         }
         for card in &hardware.cards {
-            let folder = self.pci_device(16 + card.module as usize, card.bus, (card.module / 4).try_into()?)?;
+            let folder = self.pci_device(
+                16 + card.module as usize,
+                card.bus,
+                (card.module / 4).try_into()?,
+            )?;
             fs::create_dir_all(folder.join(format!("infiniband_verbs/uverbs{}", card.minor)))?;
             let (address, module) = (pci_address(card.bus), card.module.to_string());
             let attributes = [
@@ -95,9 +117,13 @@ impl Sim {
                 ("status", "Operational"),
                 ("vendor", "0x1da3"),
             ];
-            attributes.iter().try_for_each(|(name, value)| write(&folder.join(name), value))?;
+            attributes
+                .iter()
+                .try_for_each(|(name, value)| write(&folder.join(name), value))?;
             link(
-                &self.sysfs().join(format!("class/accel/accel{}/device", card.minor)),
+                &self
+                    .sysfs()
+                    .join(format!("class/accel/accel{}/device", card.minor)),
                 &format!("../../../bus/pci/devices/{address}"),
             )?;
         }
@@ -108,9 +134,14 @@ impl Sim {
         );
         write(&self.procfs().join("devices"), majors)?;
         write(
-            &self.procfs().join("driver/nvidia/capabilities/fabric-imex-mgmt"),
+            &self
+                .procfs()
+                .join("driver/nvidia/capabilities/fabric-imex-mgmt"),
             "DeviceFileMinor: 4323\nDeviceFileMode: 256\nDeviceFileModify: 1",
         )?;
-        Ok(write(&self.0.join("hardware.json"), serde_json::to_string(hardware)?)?)
+        Ok(write(
+            &self.0.join("hardware.json"),
+            serde_json::to_string(hardware)?,
+        )?)
     }
 }

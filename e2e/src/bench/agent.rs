@@ -19,7 +19,11 @@ const MEMORY_TARGET_MIB: f64 = 15.0;
 pub fn run(dir: &Path) -> Result<()> {
     let cluster = Simulated::start(dir)?;
     let _operator = cluster.operator()?;
-    let mut node = cluster.bare_node("bench", &json!({}), Hardware::new(cluster.address()?, GPUS, Some(1), 0))?;
+    let mut node = cluster.bare_node(
+        "bench",
+        &json!({}),
+        Hardware::new(cluster.address()?, GPUS, Some(1), 0),
+    )?;
     node.env.push(("OARLOCK_RECOVERY_SECONDS", "1".into()));
     node.boot()?;
     node.expect_ready()?;
@@ -39,7 +43,11 @@ pub fn run(dir: &Path) -> Result<()> {
     })?;
     let restart = rounds(|| time_to(&node, all, || node.kubelet.restart()))?;
     println!("\nTime to the new device list, over {ROUNDS} rounds (aim: 1 s)");
-    for (event, times) in [("an XID", xid), ("a GPU that stops answering", failing), ("a kubelet restart", restart)] {
+    for (event, times) in [
+        ("an XID", xid),
+        ("a GPU that stops answering", failing),
+        ("a kubelet restart", restart),
+    ] {
         println!(
             "  after {event}: median {} ms, slowest {} ms",
             times[ROUNDS / 2].as_millis(),
@@ -71,13 +79,21 @@ fn rounds(round: impl Fn() -> Result<Duration>) -> Result<Vec<Duration>> {
 }
 
 /// From the start of `cause` until the kubelet holds a list with this many healthy GPUs.
-fn time_to(node: &SimulatedNode, healthy: usize, cause: impl FnOnce() -> Result<()>) -> Result<Duration> {
+fn time_to(
+    node: &SimulatedNode,
+    healthy: usize,
+    cause: impl FnOnce() -> Result<()>,
+) -> Result<Duration> {
     let (start, mut plugins) = (Instant::now(), node.kubelet.plugins.subscribe());
     cause()?;
     RUNTIME.block_on(async {
-        let listed =
-            plugins.wait_for(|all| all.get("nvidia.com/gpu").is_some_and(|plugin| plugin.healthy().len() == healthy));
-        tokio::time::timeout(Duration::from_secs(30), listed).await.context("the list did not change")??;
+        let listed = plugins.wait_for(|all| {
+            all.get("nvidia.com/gpu")
+                .is_some_and(|plugin| plugin.healthy().len() == healthy)
+        });
+        tokio::time::timeout(Duration::from_secs(30), listed)
+            .await
+            .context("the list did not change")??;
         Ok(start.elapsed())
     })
 }

@@ -23,12 +23,17 @@ const CAP: Duration = Duration::from_mins(1);
 const OURS: [&str; 1] = ["group=\"oarlock.dev\""];
 
 pub fn run(dir: &Path) -> Result<()> {
-    println!("\nForming a domain in cliques of 18, from its creation until it is Ready and every container may start");
+    println!(
+        "\nForming a domain in cliques of 18, from its creation until it is Ready and every container may start"
+    );
     for nodes in [18, 72, 288] {
-        let (rows, ours) =
-            (rows(&dir.join(format!("rows-{nodes}")), nodes)?, oarlock(&dir.join(format!("d{nodes}")), nodes)?);
-        for (name, (time, traffic)) in
-            ["a row from each node", "Oarlock", "Oarlock with numNodes"].into_iter().zip([rows].iter().chain(&ours))
+        let (rows, ours) = (
+            rows(&dir.join(format!("rows-{nodes}")), nodes)?,
+            oarlock(&dir.join(format!("d{nodes}")), nodes)?,
+        );
+        for (name, (time, traffic)) in ["a row from each node", "Oarlock", "Oarlock with numNodes"]
+            .into_iter()
+            .zip([rows].iter().chain(&ours))
         {
             println!(
                 "  {nodes} nodes, {name}: {}{:.2} s ({:.1} times as fast), {} writes ({:.2} a node), {:.2} MB watched",
@@ -61,7 +66,10 @@ fn form(kube: &Kube, name: &str, nodes: u32, spec: &Value) -> Result<Instant> {
 fn check_indices(kube: &Kube, name: &str) -> Result<()> {
     let domain = kube.get(Kind::Domain, name)?;
     let rows = items(&domain["status"]["nodes"]);
-    let seats: BTreeSet<_> = rows.iter().map(|row| format!("{} {}", row["cliqueID"], row["index"])).collect();
+    let seats: BTreeSet<_> = rows
+        .iter()
+        .map(|row| format!("{} {}", row["cliqueID"], row["index"]))
+        .collect();
     ensure!(seats.len() == rows.len(), "two nodes have one index");
     Ok(())
 }
@@ -70,13 +78,20 @@ fn rows(dir: &Path, nodes: u32) -> Result<(Duration, Traffic)> {
     let cluster = Simulated::start(dir)?;
     let kube = &cluster.control.kube;
     let _nodes = Process::start(
-        Command::new(baselines()?).args(["rows", &nodes.to_string()]).env("KUBECONFIG", &kube.kubeconfig),
+        Command::new(baselines()?)
+            .args(["rows", &nodes.to_string()])
+            .env("KUBECONFIG", &kube.kubeconfig),
         &dir.join("rows.log"),
     )?;
     until("every node to watch", || {
-        let watches =
-            sum(&kube.raw("/metrics")?, "apiserver_longrunning_requests", &["computedomains", "scope=\"namespace\""]);
-        (watches >= nodes.into()).then_some(()).context("some do not")
+        let watches = sum(
+            &kube.raw("/metrics")?,
+            "apiserver_longrunning_requests",
+            &["computedomains", "scope=\"namespace\""],
+        );
+        (watches >= nodes.into())
+            .then_some(())
+            .context("some do not")
     })?;
     let before = Traffic::of(kube, &OURS)?;
     let time = form(kube, "d", nodes, &json!({}))?.elapsed();
@@ -86,9 +101,15 @@ fn rows(dir: &Path, nodes: u32) -> Result<(Duration, Traffic)> {
 
 fn oarlock(dir: &Path, count: u32) -> Result<[(Duration, Traffic); 2]> {
     let cluster = Simulated::start(dir)?;
-    let (kube, _operator, mut keepers) = (&cluster.control.kube, cluster.operator()?, JoinSet::new());
+    let (kube, _operator, mut keepers) =
+        (&cluster.control.kube, cluster.operator()?, JoinSet::new());
     let boot = |number: u32| {
-        let hardware = Hardware::new(cluster.address()?, 1, Some(u8::try_from(1 + number / 18)?), 0);
+        let hardware = Hardware::new(
+            cluster.address()?,
+            1,
+            Some(u8::try_from(1 + number / 18)?),
+            0,
+        );
         let mut node = cluster.bare_node(&format!("n{number}"), &json!({}), hardware)?;
         node.machine.sim.inject(NODE, Fault::NoEvents)?;
         node.install()?;
@@ -96,19 +117,22 @@ fn oarlock(dir: &Path, count: u32) -> Result<[(Duration, Traffic); 2]> {
         node.start_agent().map(|()| node)
     };
     let nodes = (0..count).map(boot).collect::<Result<Vec<_>>>()?;
-    nodes.iter().try_for_each(|node| node.expect_ready().map(drop))?;
+    nodes
+        .iter()
+        .try_for_each(|node| node.expect_ready().map(drop))?;
     let quiet = || {
         within(Duration::from_mins(2), "the writes to end", || {
             let before = Traffic::of(kube, &OURS)?;
             std::thread::sleep(Duration::from_secs(3));
-            Some(Traffic::of(kube, &OURS)?).filter(|now| now.since(before).writes < 1.0).context("they go on")
+            Some(Traffic::of(kube, &OURS)?)
+                .filter(|now| now.since(before).writes < 1.0)
+                .context("they go on")
         })
     };
     let measure = |name: &str, num_nodes: u32| {
         // The kubelets leave these pods alone, as the other side has no pods at all.
         in_parallel(&nodes, |node| {
-            let container =
-                json!({"name": "c", "image": "none", "resources": {"limits": {"oarlock.dev/imex-channel": 1}}});
+            let container = json!({"name": "c", "image": "none", "resources": {"limits": {"oarlock.dev/imex-channel": 1}}});
             let metadata = json!({"name": format!("{name}-{}", node.name()), "labels": {"oarlock.dev/compute-domain": name}, "annotations": {ADMIT_AFTER: "never"}});
             kube.create(
                 Kind::Pod,
@@ -118,7 +142,8 @@ fn oarlock(dir: &Path, count: u32) -> Result<[(Duration, Traffic); 2]> {
         let before = quiet()?;
         let start = form(kube, name, count, &json!({"numNodes": num_nodes}))?;
         for node in &nodes {
-            while !std::fs::read_to_string(node.machine.dir.join("state/agent/fabric.json"))?.contains("\"hold\":false")
+            while !std::fs::read_to_string(node.machine.dir.join("state/agent/fabric.json"))?
+                .contains("\"hold\":false")
             {
                 ensure!(start.elapsed() < CAP, "{} was not released", node.name());
                 std::thread::sleep(Duration::from_millis(5));
@@ -126,9 +151,12 @@ fn oarlock(dir: &Path, count: u32) -> Result<[(Duration, Traffic); 2]> {
         }
         let (time, traffic) = (start.elapsed(), quiet()?.since(before));
         check_indices(kube, name)?;
-        in_parallel(&nodes, |node| kube.force_delete(&format!("{name}-{}", node.name())))?;
+        in_parallel(&nodes, |node| {
+            kube.force_delete(&format!("{name}-{}", node.name()))
+        })?;
         kube.delete(Kind::Domain, name)?;
-        kube.expect_gone(Kind::Domain, name).map(|()| (time, traffic))
+        kube.expect_gone(Kind::Domain, name)
+            .map(|()| (time, traffic))
     };
     Ok([measure("follows", 0)?, measure("holds", count)?])
 }
@@ -140,12 +168,15 @@ fn instant_keeper(node: &SimulatedNode) -> Result<impl Future<Output = Result<()
     let (listener, mut daemons) = (UnixListener::bind(folder.join("keeper.sock"))?, json!({}));
     Ok(async move {
         loop {
-            let (mut stream, mut line) = (BufReader::new(listener.accept().await?.0), String::new());
+            let (mut stream, mut line) =
+                (BufReader::new(listener.accept().await?.0), String::new());
             stream.read_line(&mut line).await?;
             let request = serde_json::from_str::<Value>(&line)?["body"].take();
             let reply = match &request {
                 Value::String(_) => json!({"daemons": daemons}),
-                _ if request["run"].is_object() => json!({"output": {"success": true, "text": "READY\n"}}),
+                _ if request["run"].is_object() => {
+                    json!({"output": {"success": true, "text": "READY\n"}})
+                }
                 _ => json!("done"),
             };
             if request["ensure"].is_object() {
@@ -153,7 +184,9 @@ fn instant_keeper(node: &SimulatedNode) -> Result<impl Future<Output = Result<()
             } else if request["stop"].is_object() {
                 daemons = json!({});
             }
-            stream.write_all(format!("{}\n", json!({"version": 1, "body": reply})).as_bytes()).await?;
+            stream
+                .write_all(format!("{}\n", json!({"version": 1, "body": reply})).as_bytes())
+                .await?;
         }
     })
 }

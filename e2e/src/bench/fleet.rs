@@ -24,9 +24,13 @@ pub fn node(number: u32, gpus: u32) -> Value {
 
 /// What the node's agent would publish. With `on_demand`, each GPU also has 100 shares.
 pub fn devices(name: &str, gpus: u64, on_demand: bool) -> Value {
-    let shares = json!({"resource": SHARED, "units": 100, "maxPerContainer": 100, "maxContainers": 48});
-    let offers: Vec<_> =
-        on_demand.then_some(shares).into_iter().chain([json!({"resource": GPU, "units": 1})]).collect();
+    let shares =
+        json!({"resource": SHARED, "units": 100, "maxPerContainer": 100, "maxContainers": 48});
+    let offers: Vec<_> = on_demand
+        .then_some(shares)
+        .into_iter()
+        .chain([json!({"resource": GPU, "units": 1})])
+        .collect();
     let gpu = |index| {
         json!({
             "id": format!("GPU-{name:0>8}-0000-4000-8000-{index:012}"), "index": index, "vendor": "nvidia", "product": "NVIDIA H100 80GB HBM3",
@@ -35,7 +39,12 @@ pub fn devices(name: &str, gpus: u64, on_demand: bool) -> Value {
         })
     };
     let condition = |(kind, reason)| json!({"type": kind, "status": "True", "reason": reason, "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
-    let conditions = [("Ready", "Serving"), ("Configured", "Applied"), ("Consistent", "Agreed")].map(condition);
+    let conditions = [
+        ("Ready", "Serving"),
+        ("Configured", "Applied"),
+        ("Consistent", "Agreed"),
+    ]
+    .map(condition);
     let resources: Vec<_> = offers.iter().map(|offer| &offer["resource"]).collect();
     json!({
         "apiVersion": "oarlock.dev/v1alpha1", "kind": "NodeDevices",
@@ -47,15 +56,28 @@ pub fn devices(name: &str, gpus: u64, on_demand: bool) -> Value {
 /// A fleet that the operator has taken in already.
 pub fn create_nodes(kube: &Kube, nodes: u32, gpus: u32) -> Result<()> {
     in_parallel(&(0..nodes).collect::<Vec<_>>(), |&number| {
-        let (name, devices) = (format!("n{number}"), devices(&format!("n{number}"), gpus.into(), false));
+        let (name, devices) = (
+            format!("n{number}"),
+            devices(&format!("n{number}"), gpus.into(), false),
+        );
         kube.create(Kind::Node, &node(number, gpus))?;
         kube.create(Kind::Devices, &devices)?;
-        kube.patch(Kind::Devices, &format!("{name}/status"), &json!({"status": devices["status"]}))
+        kube.patch(
+            Kind::Devices,
+            &format!("{name}/status"),
+            &json!({"status": devices["status"]}),
+        )
     })
 }
 
 /// A member of a derived gang.
-pub fn member(name: &str, gang: &str, size: u32, required: Option<&str>, requests: &Value) -> Value {
+pub fn member(
+    name: &str,
+    gang: &str,
+    size: u32,
+    required: Option<&str>,
+    requests: &Value,
+) -> Value {
     let mut annotations = json!({"oarlock.dev/min-member": size.to_string()});
     if let Some(key) = required {
         annotations["oarlock.dev/topology-required"] = json!(key);

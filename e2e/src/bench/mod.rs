@@ -31,20 +31,26 @@ pub enum Part {
 
 pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
     let all = <Part as clap::ValueEnum>::value_variants();
-    all.iter().filter(|part| parts.is_empty() || parts.contains(part)).try_for_each(|part| match part {
-        Part::Agent => agent::run(&dir.join("agent")),
-        Part::Domains => domains::run(dir),
-        Part::Throughput => throughput::compare(dir, rounds),
-        Part::Scale => throughput::scale(dir, rounds),
-        Part::Queue => queue::run(&dir.join("queue")),
-        Part::Planner => planner::run(),
-        Part::Packing => packing::run(),
-    })
+    all.iter()
+        .filter(|part| parts.is_empty() || parts.contains(part))
+        .try_for_each(|part| match part {
+            Part::Agent => agent::run(&dir.join("agent")),
+            Part::Domains => domains::run(dir),
+            Part::Throughput => throughput::compare(dir, rounds),
+            Part::Scale => throughput::scale(dir, rounds),
+            Part::Queue => queue::run(&dir.join("queue")),
+            Part::Planner => planner::run(),
+            Part::Packing => packing::run(),
+        })
 }
 
 fn baselines() -> Result<PathBuf> {
     let path = built("oarlock")?.with_file_name("examples/baselines");
-    ensure!(path.exists(), "{} is not built: run `make bench`", path.display());
+    ensure!(
+        path.exists(),
+        "{} is not built: run `make bench`",
+        path.display()
+    );
     Ok(path)
 }
 
@@ -57,15 +63,25 @@ fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 /// A figure of `/proc/PID/status`, such as `VmRSS:`.
 fn mebibytes(process: &Process, field: &str) -> Result<f64> {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-    let kibibytes =
-        status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    let kibibytes = status.lines().find_map(|line| {
+        line.strip_prefix(field)?
+            .trim()
+            .strip_suffix(" kB")?
+            .parse::<f64>()
+            .ok()
+    });
     Ok(kibibytes.context("no memory figure")? / 1024.0)
 }
 
 fn cpu_seconds(process: &Process) -> Result<f64> {
     let threads = std::fs::read_dir(format!("/proc/{}/task", process.id()))?.flatten();
     let nanos = threads.filter_map(|thread| {
-        std::fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+        std::fs::read_to_string(thread.path().join("schedstat"))
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse::<f64>()
+            .ok()
     });
     Ok(nanos.sum::<f64>() / 1e9)
 }
@@ -81,25 +97,46 @@ struct Traffic {
 impl Traffic {
     fn of(kube: &Kube, parts: &[&str]) -> Result<Self> {
         let page = kube.raw("/metrics")?;
-        let verbs = ["POST", "PUT", "PATCH", "APPLY", "DELETE"].map(|verb| format!("verb=\"{verb}\""));
-        let requests =
-            |verb: &str, more: &[&str]| sum(&page, "apiserver_request_total", &[parts, more, &[verb]].concat());
-        let writes = verbs.iter().map(|verb| requests(verb, &[]) - requests(verb, &["resource=\"leases\""])).sum();
+        let verbs =
+            ["POST", "PUT", "PATCH", "APPLY", "DELETE"].map(|verb| format!("verb=\"{verb}\""));
+        let requests = |verb: &str, more: &[&str]| {
+            sum(
+                &page,
+                "apiserver_request_total",
+                &[parts, more, &[verb]].concat(),
+            )
+        };
+        let writes = verbs
+            .iter()
+            .map(|verb| requests(verb, &[]) - requests(verb, &["resource=\"leases\""]))
+            .sum();
         let watched = ["computedomains", "nodedevices"].map(|plural| {
-            ["total", "sizes_count", "sizes_sum"]
-                .map(|figure| sum(&page, &format!("apiserver_watch_events_{figure}"), &[plural]))
+            ["total", "sizes_count", "sizes_sum"].map(|figure| {
+                sum(
+                    &page,
+                    &format!("apiserver_watch_events_{figure}"),
+                    &[plural],
+                )
+            })
         });
         Ok(Self { writes, watched })
     }
 
     fn since(self, earlier: Self) -> Self {
-        let watched =
-            [0, 1].map(|kind| [0, 1, 2].map(|figure| self.watched[kind][figure] - earlier.watched[kind][figure]));
-        Self { writes: self.writes - earlier.writes, watched }
+        let watched = [0, 1].map(|kind| {
+            [0, 1, 2].map(|figure| self.watched[kind][figure] - earlier.watched[kind][figure])
+        });
+        Self {
+            writes: self.writes - earlier.writes,
+            watched,
+        }
     }
 
     /// The API server sizes an event once, however many watch it.
     fn watch_bytes(self) -> f64 {
-        self.watched.iter().map(|[sent, encoded, bytes]| sent * bytes / encoded.max(1.0)).sum()
+        self.watched
+            .iter()
+            .map(|[sent, encoded, bytes]| sent * bytes / encoded.max(1.0))
+            .sum()
     }
 }

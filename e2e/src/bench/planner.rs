@@ -23,9 +23,14 @@ const GANGS: [([u32; 3], u32); 8] = [
 ];
 
 pub fn run() -> Result<()> {
-    println!("\nThe mean time to take in and plan a gang, with no I/O, on a cluster that is half full and churns");
+    println!(
+        "\nThe mean time to take in and plan a gang, with no I/O, on a cluster that is half full and churns"
+    );
     let (small, large) = (measure(1000)?, measure(10_000)?);
-    for (at, what) in ["of a kind seen before", "of a kind never seen"].into_iter().enumerate() {
+    for (at, what) in ["of a kind seen before", "of a kind never seen"]
+        .into_iter()
+        .enumerate()
+    {
         println!(
             "  {what}: {:.0} µs on 1,000 nodes, {:.0} µs on 10,000 ({:.2} times)",
             small[at],
@@ -46,25 +51,44 @@ fn measure(nodes: u32) -> Result<[f64; 2]> {
     let (mut running, mut used, mut filling, mut gangs) = (Vec::new(), 0, None, 0);
     while filling.is_none_or(|filling| gangs < filling + TIMED + NOVEL) {
         let ([gpus, cpus, memory], size) = GANGS[random.random_range(0..GANGS.len())];
-        let novelty = if filling.is_some_and(|filling| gangs >= filling + TIMED) { gangs } else { 0 };
-        let requests = json!({GPU: gpus, "cpu": cpus, "memory": ((memory as usize) << 30) + novelty});
+        let novelty = if filling.is_some_and(|filling| gangs >= filling + TIMED) {
+            gangs
+        } else {
+            0
+        };
+        let requests =
+            json!({GPU: gpus, "cpu": cpus, "memory": ((memory as usize) << 30) + novelty});
         let (names, required): (Vec<_>, _) = (
             (0..size).map(|rank| format!("g{gangs}-{rank}")).collect(),
             (size > 1 && random.random_bool(0.5)).then_some(CLIQUE),
         );
         script.plan(
-            names.iter().map(|name| fleet::member(name, &format!("g{gangs}"), size, required, &requests)).collect(),
+            names
+                .iter()
+                .map(|name| fleet::member(name, &format!("g{gangs}"), size, required, &requests))
+                .collect(),
         )?;
         (used, gangs) = (used + gpus * size, gangs + 1);
         running.push((names, gpus * size));
         while used > nodes * 4 {
             let (names, gpus) = running.swap_remove(random.random_range(0..running.len()));
-            script.add("end", &names.iter().map(|name| json!({"namespace": "default", "name": name})).collect())?;
+            script.add(
+                "end",
+                &names
+                    .iter()
+                    .map(|name| json!({"namespace": "default", "name": name}))
+                    .collect(),
+            )?;
             (used, filling) = (used - gpus, filling.or(Some(gangs)));
         }
     }
     let answers = script.run()?;
-    ensure!(answers.iter().all(|answer| !answer.places.is_empty()), "a gang did not fit");
+    ensure!(
+        answers.iter().all(|answer| !answer.places.is_empty()),
+        "a gang did not fit"
+    );
     let (timed, novel) = answers[answers.len() - TIMED - NOVEL..].split_at(TIMED);
-    Ok([timed, novel].map(|part| part.iter().map(|answer| answer.nanos / 1000.0).sum::<f64>() / part.len() as f64))
+    Ok([timed, novel].map(|part| {
+        part.iter().map(|answer| answer.nanos / 1000.0).sum::<f64>() / part.len() as f64
+    }))
 }

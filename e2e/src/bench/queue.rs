@@ -26,20 +26,36 @@ pub fn run(dir: &Path) -> Result<()> {
 
     // Each is of its own shape. They ask for too many GPUs, for a label that no node has, or for too much of one node.
     in_parallel(&(0..2 * WAITING).collect::<Vec<_>>(), |number| {
-        let (gpus, required) =
-            [(9, CLIQUE), (1, "example.com/absent"), (5, "kubernetes.io/hostname")][(number / 2 % 3) as usize];
+        let (gpus, required) = [
+            (9, CLIQUE),
+            (1, "example.com/absent"),
+            (5, "kubernetes.io/hostname"),
+        ][(number / 2 % 3) as usize];
         let requests = json!({GPU: gpus, "cpu": format!("{}m", 100 + number / 2)});
         kube.create(
             Kind::Pod,
-            &fleet::member(&format!("w{number}"), &format!("w{}", number / 2), 2, Some(required), &requests),
+            &fleet::member(
+                &format!("w{number}"),
+                &format!("w{}", number / 2),
+                2,
+                Some(required),
+                &requests,
+            ),
         )
     })?;
     let quiet = || {
         within(Duration::from_mins(10), "the writes to end", || {
             let before = Traffic::of(kube, &[])?;
             std::thread::sleep(Duration::from_secs(2));
-            let waiting = sum(&scrape(operator.address, "metrics")?, "oarlock_waiting_gangs", &[]);
-            ensure!(Traffic::of(kube, &[])?.since(before).writes < 1.0 && waiting >= WAITING.into(), "they go on");
+            let waiting = sum(
+                &scrape(operator.address, "metrics")?,
+                "oarlock_waiting_gangs",
+                &[],
+            );
+            ensure!(
+                Traffic::of(kube, &[])?.since(before).writes < 1.0 && waiting >= WAITING.into(),
+                "they go on"
+            );
             Ok(())
         })
     };
@@ -48,12 +64,17 @@ pub fn run(dir: &Path) -> Result<()> {
     std::thread::sleep(IDLE);
     let idle = (cpu_seconds(&operator.process)? - before) / IDLE.as_secs_f64();
     let full = time_gangs(kube, "b")?;
-    println!("\nFrom a new gang's last pod until its 8 are bound, on 1,000 nodes; medians of {ROUNDS}");
+    println!(
+        "\nFrom a new gang's last pod until its 8 are bound, on 1,000 nodes; medians of {ROUNDS}"
+    );
     println!(
         "  with an empty queue: {empty:.1} ms\n  behind {WAITING} gangs that cannot start: {full:.1} ms ({:.2} times)",
         full / empty
     );
-    println!("  the idle operator, with those gangs waiting: {:.3}% of a core", idle * 100.0);
+    println!(
+        "  the idle operator, with those gangs waiting: {:.3}% of a core",
+        idle * 100.0
+    );
     Ok(())
 }
 
@@ -62,7 +83,12 @@ fn time_gangs(kube: &Kube, prefix: &str) -> Result<f64> {
     let round = |round: u32| {
         let gang = format!("{prefix}{round}");
         let names: Vec<_> = (0..8).map(|rank| format!("{gang}-{rank}")).collect();
-        let create = |name: &String| kube.create(Kind::Pod, &fleet::member(name, &gang, 8, None, &json!({GPU: 1})));
+        let create = |name: &String| {
+            kube.create(
+                Kind::Pod,
+                &fleet::member(name, &gang, 8, None, &json!({GPU: 1})),
+            )
+        };
         names[1..].iter().try_for_each(create)?;
         let start = Instant::now();
         create(&names[0])?;
@@ -73,7 +99,10 @@ fn time_gangs(kube: &Kube, prefix: &str) -> Result<f64> {
             }
         }
         let time = start.elapsed().as_secs_f64() * 1000.0;
-        names.iter().try_for_each(|name| kube.force_delete(name)).map(|()| time)
+        names
+            .iter()
+            .try_for_each(|name| kube.force_delete(name))
+            .map(|()| time)
     };
     Ok(median((0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?))
 }

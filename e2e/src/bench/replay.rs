@@ -22,7 +22,9 @@ pub struct Answer {
 
 impl Script {
     pub fn new() -> Result<Self> {
-        Ok(Self(std::io::BufWriter::new(tempfile::NamedTempFile::new()?)))
+        Ok(Self(std::io::BufWriter::new(
+            tempfile::NamedTempFile::new()?
+        )))
     }
 
     pub fn add(&mut self, command: &str, value: &Value) -> Result<()> {
@@ -39,7 +41,12 @@ impl Script {
     /// An answer for each plan.
     pub fn run(mut self) -> Result<Vec<Answer>> {
         self.0.flush()?;
-        let answers = run(Command::new(built("oarlock")?).arg("replay").arg(self.0.get_ref().path()))?;
-        Ok(answers.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
+        let answers = run(Command::new(built("oarlock")?)
+            .arg("replay")
+            .arg(self.0.get_ref().path()))?;
+        Ok(answers
+            .lines()
+            .map(serde_json::from_str)
+            .collect::<Result<_, _>>()?)
     }
 }

@@ -47,7 +47,12 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     let mut runs: [Vec<Run>; 4] = Default::default();
     for round in 0..rounds {
         for (at, (_, binder)) in BINDERS.iter().enumerate() {
-            runs[at].push(measure(&dir.join(format!("bind-{round}-{at}")), *binder, 1000, 5000)?);
+            runs[at].push(measure(
+                &dir.join(format!("bind-{round}-{at}")),
+                *binder,
+                1000,
+                5000,
+            )?);
         }
     }
     let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
@@ -67,7 +72,10 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
             of(|run| run.status_lag)[at],
         );
     }
-    plot::write(&BINDERS.map(|(name, _)| name), &[("pods a second", &rates), ("peak memory, MiB", &memory)])
+    plot::write(
+        &BINDERS.map(|(name, _)| name),
+        &[("pods a second", &rates), ("peak memory, MiB", &memory)],
+    )
 }
 
 pub fn scale(dir: &Path, rounds: usize) -> Result<()> {
@@ -75,7 +83,12 @@ pub fn scale(dir: &Path, rounds: usize) -> Result<()> {
     let (sizes, mut runs) = ([(1000, 5000), (5000, 50_000)], <[Vec<Run>; 2]>::default());
     for round in 0..rounds {
         for (own, (nodes, pods)) in runs.iter_mut().zip(sizes) {
-            own.push(measure(&dir.join(format!("scale-{round}-{nodes}")), Binder::Oarlock(8), nodes, pods)?);
+            own.push(measure(
+                &dir.join(format!("scale-{round}-{nodes}")),
+                Binder::Oarlock(8),
+                nodes,
+                pods,
+            )?);
         }
     }
     let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
@@ -95,14 +108,24 @@ pub fn scale(dir: &Path, rounds: usize) -> Result<()> {
 }
 
 fn each_rate(runs: &[Run]) -> String {
-    runs.iter().map(|run| format!("{:.0}", run.rate)).collect::<Vec<_>>().join(" ")
+    runs.iter()
+        .map(|run| format!("{:.0}", run.rate))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// On a fresh control plane.
 fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
     let mut cluster = Simulated::start(dir)?;
     cluster.control.scheduler = None;
-    let (kube, size) = (cluster.control.kube.clone(), if let Binder::Oarlock(size) = binder { size } else { 8 });
+    let (kube, size) = (
+        cluster.control.kube.clone(),
+        if let Binder::Oarlock(size) = binder {
+            size
+        } else {
+            8
+        },
+    );
     // A node has eight GPUs, or as many more as it takes to hold the pods.
     fleet::create_nodes(&kube, nodes, pods.div_ceil(nodes).max(8))?;
     in_parallel(&(0..pods).collect::<Vec<_>>(), |number| {
@@ -122,11 +145,15 @@ fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
     let before = Traffic::of(&kube, &[])?;
     let start = Instant::now();
     let process = match binder {
-        Binder::KubeScheduler => {
-            cluster.control.start_scheduler().map(|()| cluster.control.scheduler.take())?.context("no scheduler")?
-        }
+        Binder::KubeScheduler => cluster
+            .control
+            .start_scheduler()
+            .map(|()| cluster.control.scheduler.take())?
+            .context("no scheduler")?,
         Binder::BareLoop => Process::start(
-            Command::new(baselines()?).args(["bind", &nodes.to_string()]).env("KUBECONFIG", &kube.kubeconfig),
+            Command::new(baselines()?)
+                .args(["bind", &nodes.to_string()])
+                .env("KUBECONFIG", &kube.kubeconfig),
             &dir.join("loop.log"),
         )?,
         // With the same credentials as the other two, which spares all three the API server's flow control.
@@ -137,7 +164,10 @@ fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
     if matches!(binder, Binder::Oarlock(_)) {
         await_statuses(&kube, pods / size, size)?;
     }
-    let (status_lag, pods) = (start.elapsed().div_duration_f64(bound) - 1.0, f64::from(pods));
+    let (status_lag, pods) = (
+        start.elapsed().div_duration_f64(bound) - 1.0,
+        f64::from(pods),
+    );
     let run = Run {
         rate: pods / bound.as_secs_f64(),
         mebibytes: mebibytes(&process, "VmHWM:")?,
@@ -153,7 +183,10 @@ fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
 fn poll(mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !holds()? {
-        ensure!(start.elapsed() < PATIENCE, "it did not finish in {PATIENCE:?}");
+        ensure!(
+            start.elapsed() < PATIENCE,
+            "it did not finish in {PATIENCE:?}"
+        );
         std::thread::sleep(PAUSE);
     }
     Ok(())
@@ -165,9 +198,14 @@ fn await_bindings(kube: &Kube, pods: u32) -> Result<()> {
     while let Some(name) = late {
         poll(|| Ok(kube.get(Kind::Pod, &name)?["spec"]["nodeName"].is_string()))?;
         // From the API server's cache, which has an index for this, and can err only towards a longer time.
-        let waiting: Value =
-            serde_json::from_str(&kube.raw("/api/v1/pods?fieldSelector=spec.nodeName%3D&resourceVersion=0")?)?;
-        late = items(&waiting["items"]).iter().map(|pod| text(&pod["metadata"]["name"])).max().map(String::from);
+        let waiting: Value = serde_json::from_str(
+            &kube.raw("/api/v1/pods?fieldSelector=spec.nodeName%3D&resourceVersion=0")?,
+        )?;
+        late = items(&waiting["items"])
+            .iter()
+            .map(|pod| text(&pod["metadata"]["name"]))
+            .max()
+            .map(String::from);
     }
     Ok(())
 }
@@ -176,12 +214,24 @@ fn await_bindings(kube: &Kube, pods: u32) -> Result<()> {
 fn await_statuses(kube: &Kube, groups: u32, size: u32) -> Result<()> {
     let whole = json!({"status": {"scheduled": size, "conditions": [{"type": "Scheduled", "status": "True"}]}});
     poll(|| {
-        let page: Value = serde_json::from_str(&kube.raw("/apis/oarlock.dev/v1alpha1/podgroups?limit=1")?)?;
-        Ok(page["metadata"]["remainingItemCount"].as_u64().unwrap_or(0) + 1 >= groups.into()
-            && !items(&page["items"]).is_empty())
+        let page: Value =
+            serde_json::from_str(&kube.raw("/apis/oarlock.dev/v1alpha1/podgroups?limit=1")?)?;
+        Ok(
+            page["metadata"]["remainingItemCount"].as_u64().unwrap_or(0) + 1 >= groups.into()
+                && !items(&page["items"]).is_empty(),
+        )
     })?;
-    while let Some(late) = kube.list(Kind::Gang)?.iter().rfind(|group| !contains(group, &whole)) {
-        poll(|| Ok(contains(&kube.get(Kind::Gang, text(&late["metadata"]["name"]))?, &whole)))?;
+    while let Some(late) = kube
+        .list(Kind::Gang)?
+        .iter()
+        .rfind(|group| !contains(group, &whole))
+    {
+        poll(|| {
+            Ok(contains(
+                &kube.get(Kind::Gang, text(&late["metadata"]["name"]))?,
+                &whole,
+            ))
+        })?;
     }
     Ok(())
 }

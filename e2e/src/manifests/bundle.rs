@@ -22,12 +22,24 @@ pub struct Bundle {
 impl Bundle {
     /// The one on disk.
     pub fn read() -> Result<Self> {
-        let manifests =
-            objects::files_in(MANIFESTS)?.iter().map(|path| objects::read(path)).collect::<Result<Vec<_>>>()?;
-        let (mut csvs, objects): (Vec<_>, _) =
-            manifests.into_iter().flatten().partition(|object| kind(object) == "ClusterServiceVersion");
-        ensure!(csvs.len() == 1, "{MANIFESTS} has {} ClusterServiceVersions", csvs.len());
-        Ok(Self { csv: csvs.remove(0), objects, annotations: annotations()? })
+        let manifests = objects::files_in(MANIFESTS)?
+            .iter()
+            .map(|path| objects::read(path))
+            .collect::<Result<Vec<_>>>()?;
+        let (mut csvs, objects): (Vec<_>, _) = manifests
+            .into_iter()
+            .flatten()
+            .partition(|object| kind(object) == "ClusterServiceVersion");
+        ensure!(
+            csvs.len() == 1,
+            "{MANIFESTS} has {} ClusterServiceVersions",
+            csvs.len()
+        );
+        Ok(Self {
+            csv: csvs.remove(0),
+            objects,
+            annotations: annotations()?,
+        })
     }
 
     pub fn build(programs: &Programs) -> Result<Self> {
@@ -39,41 +51,60 @@ impl Bundle {
         };
         let mut operator = find(&all, "Deployment", "oarlock-operator")?.clone();
         let image = text(&operator, IMAGE)?.to_owned();
-        let environment = operator["spec"]["template"]["spec"]["containers"][0]["env"].as_array_mut();
+        let environment =
+            operator["spec"]["template"]["spec"]["containers"][0]["env"].as_array_mut();
         // Tools that mirror a bundle look for the operands' images here.
-        environment.context("the operator has no env")?.push(json!({"name": "OARLOCK_IMAGE", "value": image}));
+        environment
+            .context("the operator has no env")?
+            .push(json!({"name": "OARLOCK_IMAGE", "value": image}));
 
         // A ClusterRoleBinding must name its subject's namespace, which only OLM knows. So these go in the CSV.
-        let mut in_csv = vec![("Namespace", "oarlock-system"), ("Deployment", "oarlock-operator")];
+        let mut in_csv = vec![
+            ("Namespace", "oarlock-system"),
+            ("Deployment", "oarlock-operator"),
+        ];
         let mut permissions = Vec::new();
         for binding in of_kind(&all, "ClusterRoleBinding") {
-            let (role, account) = (text(binding, "/roleRef/name")?, text(binding, "/subjects/0/name")?);
+            let (role, account) = (
+                text(binding, "/roleRef/name")?,
+                text(binding, "/subjects/0/name")?,
+            );
             permissions
                 .push(json!({"serviceAccountName": account, "rules": find(&all, "ClusterRole", role)?["rules"]}));
-            in_csv.extend([("ClusterRoleBinding", name(binding)), ("ClusterRole", role), ("ServiceAccount", account)]);
+            in_csv.extend([
+                ("ClusterRoleBinding", name(binding)),
+                ("ClusterRole", role),
+                ("ServiceAccount", account),
+            ]);
         }
         // Roles stay manifests: in AllNamespaces mode, OLM grants a CSV's `permissions` in every namespace.
-        let others = all.iter().filter(|object| !in_csv.contains(&(kind(object), name(object))));
+        let others = all
+            .iter()
+            .filter(|object| !in_csv.contains(&(kind(object), name(object))));
         bundle.objects = others.cloned().map(without_namespace).collect();
 
         let examples = objects::read(&format!("{BASE}/examples.yaml"))?;
-        bundle.csv["metadata"]["name"] = json!(format!("{}.v{VERSION}", bundle.annotation("package")?));
-        bundle.csv["metadata"]["annotations"]["alm-examples"] = json!(serde_json::to_string_pretty(&examples)?);
+        bundle.csv["metadata"]["name"] =
+            json!(format!("{}.v{VERSION}", bundle.annotation("package")?));
+        bundle.csv["metadata"]["annotations"]["alm-examples"] =
+            json!(serde_json::to_string_pretty(&examples)?);
         bundle.csv["metadata"]["annotations"]["containerImage"] = json!(image);
-        let deployment =
-            json!({"name": name(&operator), "label": operator["metadata"]["labels"], "spec": operator["spec"]});
+        let deployment = json!({"name": name(&operator), "label": operator["metadata"]["labels"], "spec": operator["spec"]});
         let spec = &mut bundle.csv["spec"];
         spec["version"] = json!(VERSION);
         spec["relatedImages"] = json!([{"name": "oarlock", "image": image}]);
-        spec["customresourcedefinitions"]["owned"] = of_kind(&all, CRD).flat_map(describe).collect();
-        spec["install"] =
-            json!({"strategy": "deployment", "spec": {"clusterPermissions": permissions, "deployments": [deployment]}});
+        spec["customresourcedefinitions"]["owned"] =
+            of_kind(&all, CRD).flat_map(describe).collect();
+        spec["install"] = json!({"strategy": "deployment", "spec": {"clusterPermissions": permissions, "deployments": [deployment]}});
         Ok(bundle)
     }
 
     /// One of metadata/annotations.yaml, by the middle of its key.
     pub fn annotation(&self, key: &str) -> Result<&str> {
-        text(&self.annotations, &format!("/operators.operatorframework.io.bundle.{key}.v1"))
+        text(
+            &self.annotations,
+            &format!("/operators.operatorframework.io.bundle.{key}.v1"),
+        )
     }
 
     /// A list in the CSV's install strategy.
@@ -98,7 +129,12 @@ fn annotations() -> Result<Value> {
 /// A RoleBinding's subject with no namespace is in the binding's own.
 fn without_namespace(mut object: Value) -> Value {
     remove(&mut object["metadata"], "namespace");
-    for subject in object.get_mut("subjects").and_then(Value::as_array_mut).into_iter().flatten() {
+    for subject in object
+        .get_mut("subjects")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+    {
         remove(subject, "namespace");
     }
     object
@@ -129,13 +165,21 @@ pub fn examples() -> Result<Vec<Value>> {
 pub fn as_olm_would(namespace: &str) -> Result<Vec<Value>> {
     let bundle = Bundle::read()?;
     let mut all = bundle.objects.clone();
-    for (index, grant) in bundle.install("clusterPermissions").iter().chain(bundle.install("permissions")).enumerate() {
+    for (index, grant) in bundle
+        .install("clusterPermissions")
+        .iter()
+        .chain(bundle.install("permissions"))
+        .enumerate()
+    {
         let account = text(grant, "/serviceAccountName")?;
         if find(&all, "ServiceAccount", account).is_err() {
             all.push(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account}}));
         }
         // OLM makes up the names, so nothing may rely on them.
-        let (version, role) = (format!("{RBAC}/v1"), format!("{}-{index}", name(&bundle.csv)));
+        let (version, role) = (
+            format!("{RBAC}/v1"),
+            format!("{}-{index}", name(&bundle.csv)),
+        );
         all.push(
             json!({"apiVersion": version, "kind": "ClusterRole", "metadata": {"name": role}, "rules": grant["rules"]}),
         );
@@ -163,7 +207,12 @@ pub fn as_olm_would(namespace: &str) -> Result<Vec<Value>> {
 
 pub fn labels_agree(_: &Programs) -> Result<()> {
     let dockerfile = objects::read_text("config/olm/bundle.Dockerfile")?;
-    let labels = dockerfile.lines().filter_map(|line| line.strip_prefix("LABEL ")?.split_once('='));
-    let labels: Map<_, _> = labels.map(|(key, value)| (key.into(), value.into())).collect();
-    objects::same("labels", &labels.into(), &annotations()?).context("bundle.Dockerfile against annotations.yaml")
+    let labels = dockerfile
+        .lines()
+        .filter_map(|line| line.strip_prefix("LABEL ")?.split_once('='));
+    let labels: Map<_, _> = labels
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect();
+    objects::same("labels", &labels.into(), &annotations()?)
+        .context("bundle.Dockerfile against annotations.yaml")
 }

@@ -15,7 +15,13 @@ const CHART_CRDS: &str = "config/chart/crds";
 const CHART_FILES: &str = "config/chart/files";
 const CHART_TEMPLATES: &str = "config/chart/templates/generated";
 /// These hold nothing written by hand.
-const FOLDERS: [&str; 5] = [CHART_CRDS, CHART_FILES, CHART_TEMPLATES, bundle::MANIFESTS, catalog::FOLDER];
+const FOLDERS: [&str; 5] = [
+    CHART_CRDS,
+    CHART_FILES,
+    CHART_TEMPLATES,
+    bundle::MANIFESTS,
+    catalog::FOLDER,
+];
 
 /// Manifests that the chart takes as they are, but for the namespace, and whether only agents need them.
 const SHARED_WITH_THE_CHART: [(&str, bool); 6] = [
@@ -35,9 +41,9 @@ pub fn generate(programs: &Programs) -> Result<()> {
     for path in leftovers(&files)? {
         fs::remove_file(source(&path)).with_context(|| format!("cannot remove {path}"))?;
     }
-    files
-        .iter()
-        .try_for_each(|(path, text)| fs::write(source(path), text).with_context(|| format!("cannot write {path}")))
+    files.iter().try_for_each(|(path, text)| {
+        fs::write(source(path), text).with_context(|| format!("cannot write {path}"))
+    })
 }
 
 pub fn are_current(programs: &Programs) -> Result<()> {
@@ -45,28 +51,54 @@ pub fn are_current(programs: &Programs) -> Result<()> {
     let mut stale = leftovers(&files)?;
     let differs = |path: &&String| read_text(path).ok().as_ref() != files.get(*path);
     stale.extend(files.keys().filter(differs).cloned());
-    ensure!(stale.is_empty(), "run `make generate`; these are out of date: {}", stale.join(", "));
+    ensure!(
+        stale.is_empty(),
+        "run `make generate`; these are out of date: {}",
+        stale.join(", ")
+    );
     Ok(())
 }
 
 fn leftovers(files: &BTreeMap<String, String>) -> Result<Vec<String>> {
-    let present = FOLDERS.into_iter().map(files_in).collect::<Result<Vec<_>>>()?;
-    Ok(present.into_iter().flatten().filter(|path| !files.contains_key(path)).collect())
+    let present = FOLDERS
+        .into_iter()
+        .map(files_in)
+        .collect::<Result<Vec<_>>>()?;
+    Ok(present
+        .into_iter()
+        .flatten()
+        .filter(|path| !files.contains_key(path))
+        .collect())
 }
 
 /// The text of each generated file, by its path.
 fn contents(programs: &Programs) -> Result<BTreeMap<String, String>> {
     let mut files = BTreeMap::new();
     for path in files_in("crds")? {
-        if let Some(plural) = path.strip_prefix("crds/").and_then(|file| file.strip_suffix(".yaml")) {
-            files.insert(format!("{CHART_CRDS}/{plural}.yaml"), header(&path) + &read_text(&path)?);
+        if let Some(plural) = path
+            .strip_prefix("crds/")
+            .and_then(|file| file.strip_suffix(".yaml"))
+        {
+            files.insert(
+                format!("{CHART_CRDS}/{plural}.yaml"),
+                header(&path) + &read_text(&path)?,
+            );
         }
     }
     for (path, for_agents) in SHARED_WITH_THE_CHART {
-        files.insert(format!("{CHART_TEMPLATES}/{}", path.replace('/', "-")), template(path, for_agents)?);
+        files.insert(
+            format!("{CHART_TEMPLATES}/{}", path.replace('/', "-")),
+            template(path, for_agents)?,
+        );
     }
-    files.insert(format!("{CHART_FILES}/rules.yaml"), header(monitoring::RULES) + &read_text(monitoring::RULES)?);
-    files.insert(format!("{CHART_FILES}/dashboard.json"), read_text(monitoring::DASHBOARD)?);
+    files.insert(
+        format!("{CHART_FILES}/rules.yaml"),
+        header(monitoring::RULES) + &read_text(monitoring::RULES)?,
+    );
+    files.insert(
+        format!("{CHART_FILES}/dashboard.json"),
+        read_text(monitoring::DASHBOARD)?,
+    );
 
     let rule = json!({
         "apiVersion": "monitoring.coreos.com/v1",
@@ -74,17 +106,34 @@ fn contents(programs: &Programs) -> Result<BTreeMap<String, String>> {
         "metadata": {"name": "oarlock"},
         "spec": read_one(monitoring::RULES)?,
     });
-    files.insert("config/monitoring/prometheus-rule.yaml".into(), header(monitoring::RULES) + &yaml(&rule)?);
+    files.insert(
+        "config/monitoring/prometheus-rule.yaml".into(),
+        header(monitoring::RULES) + &yaml(&rule)?,
+    );
 
     let bundle = Bundle::build(programs)?;
     for object in bundle.objects.iter().chain([&bundle.csv]) {
         // The CSV's own name holds the version.
-        let stem = if *object == bundle.csv { bundle.annotation("package")? } else { name(object) };
-        let path = format!("{}/{stem}.{}.yaml", bundle::MANIFESTS, kind(object).to_lowercase());
+        let stem = if *object == bundle.csv {
+            bundle.annotation("package")?
+        } else {
+            name(object)
+        };
+        let path = format!(
+            "{}/{stem}.{}.yaml",
+            bundle::MANIFESTS,
+            kind(object).to_lowercase()
+        );
         files.insert(path, header(bundle::BASE) + &yaml(object)?);
     }
-    let entries = catalog::entries(&bundle)?.iter().map(yaml).collect::<Result<Vec<_>>>()?;
-    files.insert(catalog::FILE.into(), header(bundle::BASE) + &entries.join("---\n"));
+    let entries = catalog::entries(&bundle)?
+        .iter()
+        .map(yaml)
+        .collect::<Result<Vec<_>>>()?;
+    files.insert(
+        catalog::FILE.into(),
+        header(bundle::BASE) + &entries.join("---\n"),
+    );
     Ok(files)
 }
 
@@ -99,7 +148,12 @@ fn yaml(value: &Value) -> Result<String> {
 fn template(path: &str, for_agents: bool) -> Result<String> {
     let path = format!("config/{path}");
     // Quoted, since a namespace may be called 123 or no.
-    let quoted = read_text(&path)?.replace("namespace: oarlock-system", "namespace: \"oarlock-system\"");
+    let quoted =
+        read_text(&path)?.replace("namespace: oarlock-system", "namespace: \"oarlock-system\"");
     let body = header(&path) + &quoted.replace("oarlock-system", "{{ .Release.Namespace }}");
-    Ok(if for_agents { ["{{- if .Values.agents.enabled }}\n", &body, "{{- end }}\n"].concat() } else { body })
+    Ok(if for_agents {
+        ["{{- if .Values.agents.enabled }}\n", &body, "{{- end }}\n"].concat()
+    } else {
+        body
+    })
 }

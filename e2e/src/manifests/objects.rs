@@ -16,7 +16,10 @@ pub const IMAGE: &str = "/spec/template/spec/containers/0/image";
 
 pub fn parse(yaml: &str) -> Result<Vec<Value>> {
     let documents: Vec<Value> = serde_saphyr::from_multiple(yaml)?;
-    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+    Ok(documents
+        .into_iter()
+        .filter(|document| !document.is_null())
+        .collect())
 }
 
 pub fn read_text(path: &str) -> Result<String> {
@@ -28,7 +31,9 @@ pub fn read(path: &str) -> Result<Vec<Value>> {
 }
 
 pub fn read_one(path: &str) -> Result<Value> {
-    read(path)?.pop().with_context(|| format!("{path} is empty"))
+    read(path)?
+        .pop()
+        .with_context(|| format!("{path} is empty"))
 }
 
 /// The paths of a folder's files, in order.
@@ -41,7 +46,9 @@ pub fn files_in(folder: &str) -> Result<Vec<String>> {
 }
 
 pub fn kustomize(programs: &Programs, folder: &str) -> Result<Vec<Value>> {
-    parse(&run(Command::new(&programs.kubectl).arg("kustomize").arg(source(folder)))?)
+    parse(&run(Command::new(&programs.kubectl)
+        .arg("kustomize")
+        .arg(source(folder)))?)
 }
 
 pub fn kind(object: &Value) -> &str {
@@ -53,7 +60,10 @@ pub fn name(object: &Value) -> &str {
 }
 
 pub fn text<'a>(value: &'a Value, pointer: &str) -> Result<&'a str> {
-    let found = value.pointer(pointer).and_then(Value::as_str).filter(|text| !text.is_empty());
+    let found = value
+        .pointer(pointer)
+        .and_then(Value::as_str)
+        .filter(|text| !text.is_empty());
     found.with_context(|| format!("{pointer} is missing or empty"))
 }
 
@@ -67,7 +77,9 @@ pub fn of_kind<'a>(objects: &'a [Value], wanted: &'a str) -> impl Iterator<Item 
 }
 
 pub fn find<'a>(objects: &'a [Value], kind: &'a str, wanted: &str) -> Result<&'a Value> {
-    of_kind(objects, kind).find(|object| name(object) == wanted).with_context(|| format!("there is no {kind} {wanted}"))
+    of_kind(objects, kind)
+        .find(|object| name(object) == wanted)
+        .with_context(|| format!("there is no {kind} {wanted}"))
 }
 
 pub fn remove(map: &mut Value, key: &str) {
@@ -76,8 +88,13 @@ pub fn remove(map: &mut Value, key: &str) {
 
 /// An image's repository, and its tag or "".
 pub fn split_image(image: &str) -> (&str, &str) {
-    let named = image.split_once('@').map_or(image, |(named, _digest)| named);
-    named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((named, ""))
+    let named = image
+        .split_once('@')
+        .map_or(image, |(named, _digest)| named);
+    named
+        .rsplit_once(':')
+        .filter(|(_, tag)| !tag.contains('/'))
+        .unwrap_or((named, ""))
 }
 
 /// Fails with the path of the first difference.
@@ -85,11 +102,11 @@ pub fn same(path: &str, left: &Value, right: &Value) -> Result<()> {
     match (left, right) {
         (Value::Object(ours), Value::Object(theirs)) => {
             let keys: BTreeSet<_> = ours.keys().chain(theirs.keys()).collect();
-            keys.into_iter().try_for_each(|key| same(&format!("{path}/{key}"), &left[key], &right[key]))
+            keys.into_iter()
+                .try_for_each(|key| same(&format!("{path}/{key}"), &left[key], &right[key]))
         }
-        (Value::Array(ours), Value::Array(theirs)) if ours.len() == theirs.len() => {
-            (0..ours.len()).try_for_each(|index| same(&format!("{path}/{index}"), &ours[index], &theirs[index]))
-        }
+        (Value::Array(ours), Value::Array(theirs)) if ours.len() == theirs.len() => (0..ours.len())
+            .try_for_each(|index| same(&format!("{path}/{index}"), &ours[index], &theirs[index])),
         // kustomize writes 1.0 as 1.
         (Value::Number(ours), Value::Number(theirs)) if ours.as_f64() == theirs.as_f64() => Ok(()),
         _ if left == right => Ok(()),

@@ -15,8 +15,7 @@ use super::kube::{Kube, text};
 use super::process::{Process, tail};
 use super::{tools, until};
 
-const CLIENT_FLAGS: &str =
-    "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=5000 --kube-api-burst=5000";
+const CLIENT_FLAGS: &str = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=5000 --kube-api-burst=5000";
 /// Held from the choice of an address until it is in use.
 static STARTING: Mutex<()> = Mutex::new(());
 
@@ -33,7 +32,9 @@ pub struct ControlPlane {
 
 /// Fetches the programs, which must happen before the rig leaves the machine's network.
 pub fn fetch() -> Result<()> {
-    [tools::ETCD, tools::SERVER, tools::KUBECTL].iter().try_for_each(|package| package.main().map(drop))
+    [tools::ETCD, tools::SERVER, tools::KUBECTL]
+        .iter()
+        .try_for_each(|package| package.main().map(drop))
 }
 
 impl ControlPlane {
@@ -44,7 +45,10 @@ impl ControlPlane {
         let token = format!("{:032x}", rand::random::<u128>());
         write_credentials(dir, address, &token)?;
         let start = |package, program, args: &str| launch(dir, package, program, args);
-        let (clients, peers) = (format!("http://{host}:22379"), format!("http://{host}:22380"));
+        let (clients, peers) = (
+            format!("http://{host}:22379"),
+            format!("http://{host}:22380"),
+        );
         let etcd = format!(
             "--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients} --listen-peer-urls={peers} \
              --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"
@@ -62,50 +66,93 @@ impl ControlPlane {
              --kubelet-preferred-address-types=InternalIP --enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             address.port()
         );
-        let mut processes = vec![start(&tools::ETCD, "etcd", &etcd)?, start(&tools::SERVER, "kube-apiserver", &api)?];
+        let mut processes = vec![
+            start(&tools::ETCD, "etcd", &etcd)?,
+            start(&tools::SERVER, "kube-apiserver", &api)?,
+        ];
         let kube = Kube::connect(&write_kubeconfig(dir, address, "admin", &token)?)?;
-        until("the API server", || kube.raw("/readyz"))
-            .with_context(|| processes.iter().map(|p| tail(&p.log, 5) + "\n").collect::<String>())?;
+        until("the API server", || kube.raw("/readyz")).with_context(|| {
+            processes
+                .iter()
+                .map(|p| tail(&p.log, 5) + "\n")
+                .collect::<String>()
+        })?;
 
         // The garbage collector looks for new kinds only every 30 s, so the CRDs come before it.
         kube.apply_folder("crds")?;
         kube.kubectl(&["wait", "--for=condition=Established", "crd", "--all"])?;
 
-        let controllers = if simulated { "--controllers=*,-node-lifecycle-controller" } else { "" };
+        let controllers = if simulated {
+            "--controllers=*,-node-lifecycle-controller"
+        } else {
+            ""
+        };
         let manager = format!(
             "{CLIENT_FLAGS} {controllers} --root-ca-file=ca.crt --service-account-private-key-file=accounts.key"
         );
         let manager = start(&tools::SERVER, "kube-controller-manager", &manager)?;
-        until("the controller manager", || kube.raw("/api/v1/namespaces/default/serviceaccounts/default"))?;
+        until("the controller manager", || {
+            kube.raw("/api/v1/namespaces/default/serviceaccounts/default")
+        })?;
         let api_server = (Mutex::new(Some(processes.remove(1))), api);
-        let mut control =
-            Self { dir: dir.into(), address, kube, scheduler: None, manager, api_server, _processes: processes };
+        let mut control = Self {
+            dir: dir.into(),
+            address,
+            kube,
+            scheduler: None,
+            manager,
+            api_server,
+            _processes: processes,
+        };
         control.start_scheduler().map(|()| control)
     }
 
     /// The controller manager is kept off it until it is ready, as by a load balancer. It would finish deleting a
     /// namespace while the custom kinds are not yet listed, and strand their objects.
     pub fn restart_api_server(&self) -> Result<()> {
-        let mut process = self.api_server.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut process = self
+            .api_server
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         self.manager.signal(Signal::STOP)?;
         *process = None;
-        *process = Some(launch(&self.dir, &tools::SERVER, "kube-apiserver", &self.api_server.1)?);
+        *process = Some(launch(
+            &self.dir,
+            &tools::SERVER,
+            "kube-apiserver",
+            &self.api_server.1,
+        )?);
         until("the API server", || self.kube.raw("/readyz"))?;
-        until("the custom kinds", || self.kube.raw("/apis/oarlock.dev/v1alpha1"))?;
+        until("the custom kinds", || {
+            self.kube.raw("/apis/oarlock.dev/v1alpha1")
+        })?;
         self.manager.signal(Signal::CONT)
     }
 
     pub fn start_scheduler(&mut self) -> Result<()> {
-        self.scheduler = Some(launch(&self.dir, &tools::SERVER, "kube-scheduler", CLIENT_FLAGS)?);
+        self.scheduler = Some(launch(
+            &self.dir,
+            &tools::SERVER,
+            "kube-scheduler",
+            CLIENT_FLAGS,
+        )?);
         Ok(())
     }
 
     /// Starts one on a loopback network of its own, `127.x.0.0/16`.
     pub fn on_loopback(dir: &Path) -> Result<Self> {
         let free = |address: &SocketAddr| std::net::TcpListener::bind(address).is_ok();
-        let pick = |_| SocketAddr::from((Ipv4Addr::new(127, rand::random_range(16..250), 0, 1), 26443));
+        let pick =
+            |_| SocketAddr::from((Ipv4Addr::new(127, rand::random_range(16..250), 0, 1), 26443));
         let _one_at_a_time = STARTING.lock();
-        Self::start(dir, (0..100).map(pick).find(free).context("port 26443 is taken on every loopback address")?)
+        Self::start(
+            dir,
+            (0..100)
+                .map(pick)
+                .find(free)
+                .context("port 26443 is taken on every loopback address")?,
+        )
     }
 
     /// A kubeconfig with only the rights of one of Oarlock's service accounts, as a pod on `node` has them.
@@ -113,15 +160,23 @@ impl ControlPlane {
         let bound = node.map(|name| json!({"apiVersion": "v1", "kind": "Node", "name": name}));
         let request = json!({"spec": {"expirationSeconds": 86400, "boundObjectRef": bound}});
         let url = format!("/api/v1/namespaces/oarlock-system/serviceaccounts/{account}/token");
-        let reply: serde_json::Value = serde_json::from_str(&self.kube.send("POST", &url, Some(&request))?)?;
+        let reply: serde_json::Value =
+            serde_json::from_str(&self.kube.send("POST", &url, Some(&request))?)?;
         let user = format!("{account}-{}", node.unwrap_or("anywhere"));
-        write_kubeconfig(&self.dir, self.address, &user, text(&reply["status"]["token"]))
+        write_kubeconfig(
+            &self.dir,
+            self.address,
+            &user,
+            text(&reply["status"]["token"]),
+        )
     }
 }
 
 fn launch(dir: &Path, package: &tools::Package, program: &str, args: &str) -> Result<Process> {
     Process::start(
-        Command::new(package.program(program)?).args(args.split_whitespace()).current_dir(dir),
+        Command::new(package.program(program)?)
+            .args(args.split_whitespace())
+            .current_dir(dir),
         &dir.join(format!("{program}.log")),
     )
 }
@@ -132,7 +187,8 @@ fn write_credentials(dir: &Path, address: SocketAddr, token: &str) -> Result<()>
     let (ca_key, server_key, accounts) = (key()?, key()?, key()?);
     let mut ca = CertificateParams::default();
     ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    ca.distinguished_name.push(DnType::CommonName, "oarlock-e2e");
+    ca.distinguished_name
+        .push(DnType::CommonName, "oarlock-e2e");
     let server = CertificateParams::new([address.ip().to_string()])?
         .signed_by(&server_key, &Issuer::from_params(&ca, &ca_key))?;
     let files = [
@@ -141,9 +197,14 @@ fn write_credentials(dir: &Path, address: SocketAddr, token: &str) -> Result<()>
         ("server.key", server_key.serialize_pem()),
         ("accounts.key", accounts.serialize_pem()),
         ("accounts.pub", accounts.public_key_pem()),
-        ("tokens.csv", format!("{token},admin,admin,system:masters\n")),
+        (
+            "tokens.csv",
+            format!("{token},admin,admin,system:masters\n"),
+        ),
     ];
-    Ok(files.iter().try_for_each(|(name, text)| fs::write(dir.join(name), text))?)
+    Ok(files
+        .iter()
+        .try_for_each(|(name, text)| fs::write(dir.join(name), text))?)
 }
 
 fn write_kubeconfig(dir: &Path, address: SocketAddr, user: &str, token: &str) -> Result<PathBuf> {

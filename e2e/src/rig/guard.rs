@@ -19,7 +19,9 @@ const KEEP: &str = "OARLOCK_E2E_KEEP";
 
 /// In the child, its folder. The child also ends its group should the guard be killed outright.
 pub fn work_dir() -> Result<Option<PathBuf>> {
-    let Some(dir) = std::env::var_os(WORK_DIR) else { return Ok(None) };
+    let Some(dir) = std::env::var_os(WORK_DIR) else {
+        return Ok(None);
+    };
     let _runtime = RUNTIME.enter();
     let mut orphaned = signal(SignalKind::hangup())?;
     rustix::process::set_parent_process_death_signal(Some(Signal::HUP))?;
@@ -33,8 +35,15 @@ pub fn work_dir() -> Result<Option<PathBuf>> {
 /// Runs this program again with the same arguments. With `namespaces` it gets its own network, mounts and
 /// PIDs, so that nothing it makes touches the machine or outlives it.
 pub fn run_guarded(namespaces: bool) -> Result<bool> {
-    let mut dir = tempfile::Builder::new().prefix("oarlock-").rand_bytes(4).tempdir()?;
-    let mut command = Command::new(if namespaces { "setpriv".into() } else { std::env::current_exe()? });
+    let mut dir = tempfile::Builder::new()
+        .prefix("oarlock-")
+        .rand_bytes(4)
+        .tempdir()?;
+    let mut command = Command::new(if namespaces {
+        "setpriv".into()
+    } else {
+        std::env::current_exe()?
+    });
     if namespaces {
         command
             .args([
@@ -49,15 +58,24 @@ pub fn run_guarded(namespaces: bool) -> Result<bool> {
             ])
             .arg(std::env::current_exe()?);
     }
-    command.args(std::env::args_os().skip(1)).env(WORK_DIR, dir.path()).process_group(0);
+    command
+        .args(std::env::args_os().skip(1))
+        .env(WORK_DIR, dir.path())
+        .process_group(0);
     let cgroups_before = container_cgroups();
     // Orphans come to this process, so that it can tell when the last has gone.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (group, passed) = RUNTIME.block_on(async {
-        let [interrupt, terminate, hangup] =
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
+        let [interrupt, terminate, hangup] = [
+            SignalKind::interrupt(),
+            SignalKind::terminate(),
+            SignalKind::hangup(),
+        ]
+        .map(signal);
         let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
-        let mut child = tokio::process::Command::from(command).spawn().context("cannot start the rig")?;
+        let mut child = tokio::process::Command::from(command)
+            .spawn()
+            .context("cannot start the rig")?;
         let group = Pid::from_raw(child.id().context("no PID")?.try_into()?).context("no PID")?;
         let passed = tokio::select! {
             status = child.wait() => status?.success(),
@@ -68,14 +86,22 @@ pub fn run_guarded(namespaces: bool) -> Result<bool> {
         anyhow::Ok((group, passed))
     })?;
     _ = rustix::process::kill_process_group(group, Signal::KILL);
-    within(Duration::from_secs(30), "the rig's processes to end", || {
-        while let Ok(reaped) = rustix::process::wait(rustix::process::WaitOptions::NOHANG) {
-            ensure!(reaped.is_some(), "some are still running");
-        }
-        Ok(())
-    })?;
+    within(
+        Duration::from_secs(30),
+        "the rig's processes to end",
+        || {
+            while let Ok(reaped) = rustix::process::wait(rustix::process::WaitOptions::NOHANG) {
+                ensure!(reaped.is_some(), "some are still running");
+            }
+            Ok(())
+        },
+    )?;
     // Only an empty cgroup can be removed. The reverse order takes children first.
-    for cgroup in container_cgroups().iter().rev().filter(|cgroup| namespaces && !cgroups_before.contains(*cgroup)) {
+    for cgroup in container_cgroups()
+        .iter()
+        .rev()
+        .filter(|cgroup| namespaces && !cgroups_before.contains(*cgroup))
+    {
         _ = std::fs::remove_dir(cgroup);
     }
     if std::env::var_os(KEEP).is_some() {
@@ -87,10 +113,19 @@ pub fn run_guarded(namespaces: bool) -> Result<bool> {
 
 fn container_cgroups() -> BTreeSet<PathBuf> {
     let folders = |parent: &Path| {
-        std::fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir())
+        std::fs::read_dir(parent)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(|path| path.is_dir())
     };
     let root = Path::new("/sys/fs/cgroup");
-    let parents =
-        folders(root).chain([root.into()]).map(|hierarchy| hierarchy.join("k8s.io")).filter(|path| path.exists());
-    parents.flat_map(|parent| folders(&parent).chain([parent.clone()]).collect::<Vec<_>>()).collect()
+    let parents = folders(root)
+        .chain([root.into()])
+        .map(|hierarchy| hierarchy.join("k8s.io"))
+        .filter(|path| path.exists());
+    parents
+        .flat_map(|parent| folders(&parent).chain([parent.clone()]).collect::<Vec<_>>())
+        .collect()
 }

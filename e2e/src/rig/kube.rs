@@ -44,30 +44,46 @@ pub struct Kube {
 impl Kube {
     pub fn connect(kubeconfig: &Path) -> Result<Self> {
         let client = RUNTIME.block_on(async {
-            let mut config =
-                Config::from_custom_kubeconfig(Kubeconfig::read_from(kubeconfig)?, &KubeConfigOptions::default())
-                    .await?;
+            let mut config = Config::from_custom_kubeconfig(
+                Kubeconfig::read_from(kubeconfig)?,
+                &KubeConfigOptions::default(),
+            )
+            .await?;
             (config.default_retry, config.proxy_url) = (false, None);
             anyhow::Ok(Client::try_from(config)?)
         })?;
-        Ok(Self { client, namespace: "default".into(), kubeconfig: kubeconfig.into(), kubectl: tools::KUBECTL.main()? })
+        Ok(Self {
+            client,
+            namespace: "default".into(),
+            kubeconfig: kubeconfig.into(),
+            kubectl: tools::KUBECTL.main()?,
+        })
     }
 
     pub fn in_namespace(&self, namespace: &str) -> Self {
-        Self { namespace: namespace.into(), ..self.clone() }
+        Self {
+            namespace: namespace.into(),
+            ..self.clone()
+        }
     }
 
     /// Creates a namespace that is ready for pods.
     pub fn new_namespace(&self, name: &str) -> Result<Self> {
         self.create(Kind::Namespace, &json!({"metadata": {"name": name}}))?;
         until("the namespace's service account", || {
-            self.raw(&format!("/api/v1/namespaces/{name}/serviceaccounts/default"))
+            self.raw(&format!(
+                "/api/v1/namespaces/{name}/serviceaccounts/default"
+            ))
         })?;
         Ok(self.in_namespace(name))
     }
 
     fn url(&self, kind: Kind, name: &str) -> String {
-        let (core, ours, storage) = ("api/v1", "apis/oarlock.dev/v1alpha1", "apis/storage.k8s.io/v1");
+        let (core, ours, storage) = (
+            "api/v1",
+            "apis/oarlock.dev/v1alpha1",
+            "apis/storage.k8s.io/v1",
+        );
         let (group, plural, namespaced) = match kind {
             Kind::Pod => (core, "pods", true),
             Kind::Node => (core, "nodes", false),
@@ -87,19 +103,41 @@ impl Kube {
             Kind::Devices => (ours, "nodedevices", false),
             Kind::Policy => (ours, "sharingpolicies", false),
         };
-        let scope = if namespaced { format!("namespaces/{}/", self.namespace) } else { String::new() };
-        format!("/{group}/{scope}{plural}/{name}").trim_end_matches('/').into()
+        let scope = if namespaced {
+            format!("namespaces/{}/", self.namespace)
+        } else {
+            String::new()
+        };
+        format!("/{group}/{scope}{plural}/{name}")
+            .trim_end_matches('/')
+            .into()
     }
 
     pub fn send(&self, method: &str, url: &str, body: Option<&Value>) -> Result<String> {
-        let content = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-        let request = http::Request::builder().method(method).uri(url).header("content-type", content);
-        let request = request.body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default())?;
+        let content = if method == "PATCH" {
+            "application/merge-patch+json"
+        } else {
+            "application/json"
+        };
+        let request = http::Request::builder()
+            .method(method)
+            .uri(url)
+            .header("content-type", content);
+        let request = request.body(
+            body.map(|body| body.to_string().into_bytes())
+                .unwrap_or_default(),
+        )?;
         let reply = RUNTIME.block_on(async {
-            tokio::time::timeout(std::time::Duration::from_secs(30), self.client.request_text(request)).await
+            tokio::time::timeout(
+                std::time::Duration::from_secs(30),
+                self.client.request_text(request),
+            )
+            .await
         })?;
         reply.map_err(|error| match error {
-            kube::Error::Api(status) => anyhow::anyhow!("{method} {url}: {} {}", status.code, status.message),
+            kube::Error::Api(status) => {
+                anyhow::anyhow!("{method} {url}: {} {}", status.code, status.message)
+            }
             other => other.into(),
         })
     }
@@ -117,47 +155,79 @@ impl Kube {
     }
 
     pub fn create(&self, kind: Kind, object: &Value) -> Result<()> {
-        self.send("POST", &format!("{}?fieldValidation=Strict", self.url(kind, "")), Some(object)).map(drop)
+        self.send(
+            "POST",
+            &format!("{}?fieldValidation=Strict", self.url(kind, "")),
+            Some(object),
+        )
+        .map(drop)
     }
 
     /// A merge patch. The name may end in `/status`.
     pub fn patch(&self, kind: Kind, name: &str, patch: &Value) -> Result<()> {
-        self.send("PATCH", &self.url(kind, name), Some(patch)).map(drop)
+        self.send("PATCH", &self.url(kind, name), Some(patch))
+            .map(drop)
     }
 
     pub fn annotate_node(&self, node: &str, key: &str, value: Option<&str>) -> Result<()> {
-        self.patch(Kind::Node, node, &json!({"metadata": {"annotations": {key: value}}}))
+        self.patch(
+            Kind::Node,
+            node,
+            &json!({"metadata": {"annotations": {key: value}}}),
+        )
     }
 
     pub fn delete(&self, kind: Kind, name: &str) -> Result<()> {
-        self.send("DELETE", &self.url(kind, name), Some(&json!({"propagationPolicy": "Background"}))).map(drop)
+        self.send(
+            "DELETE",
+            &self.url(kind, name),
+            Some(&json!({"propagationPolicy": "Background"})),
+        )
+        .map(drop)
     }
 
     /// For a pod on a node that has no kubelet.
     pub fn force_delete(&self, pod: &str) -> Result<()> {
-        self.send("DELETE", &self.url(Kind::Pod, pod), Some(&json!({"gracePeriodSeconds": 0}))).map(drop)
+        self.send(
+            "DELETE",
+            &self.url(Kind::Pod, pod),
+            Some(&json!({"gracePeriodSeconds": 0})),
+        )
+        .map(drop)
     }
 
     pub fn logs(&self, pod: &str, container: &str) -> Result<String> {
-        self.raw(&format!("{}/log?container={container}", self.url(Kind::Pod, pod)))
+        self.raw(&format!(
+            "{}/log?container={container}",
+            self.url(Kind::Pod, pod)
+        ))
     }
 
     /// Waits until the object contains the pattern.
     pub fn expect(&self, kind: Kind, name: &str, pattern: &Value) -> Result<Value> {
-        until(&format!("{kind:?} {name} to match {pattern}"), || self.check(kind, name, pattern))
+        until(&format!("{kind:?} {name} to match {pattern}"), || {
+            self.check(kind, name, pattern)
+        })
     }
 
     pub fn check(&self, kind: Kind, name: &str, pattern: &Value) -> Result<Value> {
         let object = self.get(kind, name)?;
-        ensure!(contains(&object, pattern), "it has the spec {} and the status {}", object["spec"], object["status"]);
+        ensure!(
+            contains(&object, pattern),
+            "it has the spec {} and the status {}",
+            object["spec"],
+            object["status"]
+        );
         Ok(object)
     }
 
     pub fn expect_gone(&self, kind: Kind, name: &str) -> Result<()> {
-        until(&format!("{kind:?} {name} to go"), || match self.get(kind, name) {
-            Ok(object) => anyhow::bail!("it has the status {}", object["status"]),
-            Err(error) if error.to_string().contains(": 404 ") => Ok(()),
-            Err(error) => Err(error),
+        until(&format!("{kind:?} {name} to go"), || {
+            match self.get(kind, name) {
+                Ok(object) => anyhow::bail!("it has the status {}", object["status"]),
+                Err(error) if error.to_string().contains(": 404 ") => Ok(()),
+                Err(error) => Err(error),
+            }
         })
     }
 
@@ -165,15 +235,21 @@ impl Kube {
     pub fn expect_event(&self, object: &str, reason: &str, message: &str) -> Result<()> {
         let pattern = json!({"involvedObject": {"name": object}, "reason": reason, "message": format!("~{message}")});
         until(&format!("the Event {pattern}"), || {
-            self.list(Kind::Event)?.iter().any(|event| contains(event, &pattern)).then_some(()).context("there is none")
+            self.list(Kind::Event)?
+                .iter()
+                .any(|event| contains(event, &pattern))
+                .then_some(())
+                .context("there is none")
         })
     }
 
     /// The name of the namespace's one object of this kind.
     pub fn only(&self, kind: Kind) -> Result<String> {
-        until(&format!("exactly one {kind:?}"), || match &self.list(kind)?[..] {
-            [object] => Ok(text(&object["metadata"]["name"]).into()),
-            all => anyhow::bail!("there are {}", all.len()),
+        until(&format!("exactly one {kind:?}"), || {
+            match &self.list(kind)?[..] {
+                [object] => Ok(text(&object["metadata"]["name"]).into()),
+                all => anyhow::bail!("there are {}", all.len()),
+            }
         })
     }
 
@@ -183,7 +259,10 @@ impl Kube {
 
     pub fn kubectl_with(&self, args: &[&str], input: &str) -> Result<String> {
         let mut command = Command::new(&self.kubectl);
-        command.env("KUBECONFIG", &self.kubeconfig).arg("--cache-dir").arg(self.kubeconfig.with_extension("cache"));
+        command
+            .env("KUBECONFIG", &self.kubeconfig)
+            .arg("--cache-dir")
+            .arg(self.kubeconfig.with_extension("cache"));
         if self.namespace != "default" {
             command.args(["--namespace", &self.namespace]);
         }
@@ -193,11 +272,17 @@ impl Kube {
     /// Runs `oarlock` as a person would, with these words as its arguments.
     pub fn oarlock(&self, words: &str, input: &str) -> Result<Outcome> {
         let mut command = Command::new(super::built("oarlock")?);
-        outcome(command.args(words.split_whitespace()).env("KUBECONFIG", &self.kubeconfig), input)
+        outcome(
+            command
+                .args(words.split_whitespace())
+                .env("KUBECONFIG", &self.kubeconfig),
+            input,
+        )
     }
 
     pub fn apply(&self, manifest: &str) -> Result<()> {
-        self.kubectl_with(&["apply", "--server-side", "-f", "-"], manifest).map(drop)
+        self.kubectl_with(&["apply", "--server-side", "-f", "-"], manifest)
+            .map(drop)
     }
 
     /// Applies a kustomization of the source tree.
@@ -206,7 +291,9 @@ impl Kube {
             "apply",
             "--server-side",
             "-k",
-            super::source(folder).to_str().context("the source path is not UTF-8")?,
+            super::source(folder)
+                .to_str()
+                .context("the source path is not UTF-8")?,
         ])
     }
 }
@@ -214,10 +301,14 @@ impl Kube {
 /// The sum of a metric's series that have all these parts, in a page of metrics.
 pub fn sum(page: &str, name: &str, parts: &[&str]) -> f64 {
     let is_wanted = |line: &&str| {
-        line.strip_prefix(name).is_some_and(|rest| rest.starts_with(['{', ' ']))
+        line.strip_prefix(name)
+            .is_some_and(|rest| rest.starts_with(['{', ' ']))
             && parts.iter().all(|part| line.contains(part))
     };
-    page.lines().filter(is_wanted).filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+    page.lines()
+        .filter(is_wanted)
+        .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+        .sum()
 }
 
 /// Makes many calls, sixteen at a time.
@@ -227,7 +318,9 @@ pub fn in_parallel<T: Sync>(all: &[T], call: impl Fn(&T) -> Result<()> + Sync) -
             .chunks(all.len().div_ceil(16).max(1))
             .map(|part| scope.spawn(|| part.iter().try_for_each(&call)))
             .collect();
-        threads.into_iter().try_for_each(|thread| thread.join().ok().context("a call panicked")?)
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().ok().context("a call panicked")?)
     })
 }
 
@@ -244,12 +337,17 @@ pub fn items(value: &Value) -> &[Value] {
 pub fn contains(value: &Value, pattern: &Value) -> bool {
     match pattern {
         Value::Object(fields) => {
-            value.is_object() && fields.iter().all(|(key, pattern)| contains(&value[key], pattern))
+            value.is_object()
+                && fields
+                    .iter()
+                    .all(|(key, pattern)| contains(&value[key], pattern))
         }
-        Value::Array(patterns) => {
-            patterns.iter().all(|pattern| items(value).iter().any(|item| contains(item, pattern)))
-        }
-        Value::String(part) if part.starts_with('~') => value.as_str().is_some_and(|whole| whole.contains(&part[1..])),
+        Value::Array(patterns) => patterns
+            .iter()
+            .all(|pattern| items(value).iter().any(|item| contains(item, pattern))),
+        Value::String(part) if part.starts_with('~') => value
+            .as_str()
+            .is_some_and(|whole| whole.contains(&part[1..])),
         _ => value == pattern,
     }
 }
@@ -267,10 +365,16 @@ mod tests {
     #[test]
     fn a_pattern_fails_on_any_difference() {
         let value = json!({"a": [{"b": "some text", "c": 1}, {"c": 2}]});
-        assert!(contains(&value, &json!({"a": [{"c": 2, "b": null}, {"b": "~text"}], "d": null})));
-        for pattern in
-            [json!({"a": [{"b": "~text", "c": 2}]}), json!({"a": null}), json!({"d": {"e": null}}), json!({"d": "~"})]
-        {
+        assert!(contains(
+            &value,
+            &json!({"a": [{"c": 2, "b": null}, {"b": "~text"}], "d": null})
+        ));
+        for pattern in [
+            json!({"a": [{"b": "~text", "c": 2}]}),
+            json!({"a": null}),
+            json!({"d": {"e": null}}),
+            json!({"d": "~"}),
+        ] {
             assert!(!contains(&value, &pattern), "{pattern}");
         }
     }

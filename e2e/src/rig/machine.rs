@@ -32,7 +32,12 @@ impl Machine {
         sim.plug(&hardware)?;
         sim.set_boot_id("first")?;
         fs::write(dir.join("name"), name)?;
-        Ok(Self { name: name.into(), dir: dir.into(), hardware, sim })
+        Ok(Self {
+            name: name.into(),
+            dir: dir.into(),
+            hardware,
+            sim,
+        })
     }
 
     /// The files that stand for the host's `/`.
@@ -49,8 +54,14 @@ impl Machine {
             place("vendor-program", &root.join("usr/bin").join(program))?;
         }
         let libraries = root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
-        place("liboarlock_hardware.so", &libraries.join("libnvidia-ml.so.580.178.04"))?;
-        Ok(std::os::unix::fs::symlink("libnvidia-ml.so.580.178.04", libraries.join("libnvidia-ml.so.1"))?)
+        place(
+            "liboarlock_hardware.so",
+            &libraries.join("libnvidia-ml.so.580.178.04"),
+        )?;
+        Ok(std::os::unix::fs::symlink(
+            "libnvidia-ml.so.580.178.04",
+            libraries.join("libnvidia-ml.so.1"),
+        )?)
     }
 
     /// NVIDIA's container toolkit, and Gaudi's software where there are cards.
@@ -59,9 +70,18 @@ impl Machine {
         place("vendor-program", &root.join("usr/bin/nvidia-ctk"))?;
         fs::create_dir_all(root.join("etc/habanalabs"))?;
         if !self.hardware.cards.is_empty() {
-            place("vendor-program", &root.join("usr/bin/habana-container-hook"))?;
-            place("liboarlock_hardware.so", &root.join("usr/lib/habanalabs/libhlml.so"))?;
-            fs::write(root.join("etc/habanalabs/gaudinet.json"), "{\"NIC_NET_CONFIG\": []}\n")?;
+            place(
+                "vendor-program",
+                &root.join("usr/bin/habana-container-hook"),
+            )?;
+            place(
+                "liboarlock_hardware.so",
+                &root.join("usr/lib/habanalabs/libhlml.so"),
+            )?;
+            fs::write(
+                root.join("etc/habanalabs/gaudinet.json"),
+                "{\"NIC_NET_CONFIG\": []}\n",
+            )?;
         }
         Ok(())
     }
@@ -76,7 +96,8 @@ pub fn processes(parts: &[&str]) -> Vec<u32> {
         .filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
     all.filter(|pid| {
         let read = |file| {
-            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).replace('\0', " ")
+            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+                .replace('\0', " ")
         };
         let line = read("cmdline") + &read("environ");
         !line.contains("keeper-exec") && parts.iter().all(|part| line.contains(part))

@@ -31,9 +31,13 @@ pub fn source(path: &str) -> PathBuf {
 
 /// Something that cargo built beside this program. `OARLOCK_E2E_BINARY` names another build of the product.
 pub fn built(name: &str) -> Result<PathBuf> {
-    let chosen = std::env::var_os("OARLOCK_E2E_BINARY").filter(|_| name == "oarlock").map(PathBuf::from);
+    let chosen = std::env::var_os("OARLOCK_E2E_BINARY")
+        .filter(|_| name == "oarlock")
+        .map(PathBuf::from);
     let path = chosen.unwrap_or(std::env::current_exe()?.with_file_name(name));
-    path.exists().then_some(path).with_context(|| format!("{name} is not built: run `cargo build --workspace`"))
+    path.exists()
+        .then_some(path)
+        .with_context(|| format!("{name} is not built: run `cargo build --workspace`"))
 }
 
 /// Tries until the check passes. At the deadline, its last complaint is the error.
@@ -46,7 +50,10 @@ pub fn within<T>(limit: Duration, what: &str, mut check: impl FnMut() -> Result<
     loop {
         match check() {
             Err(_) if start.elapsed() < limit => {
-                std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250)));
+                std::thread::sleep(
+                    (start.elapsed() / 10)
+                        .clamp(Duration::from_millis(20), Duration::from_millis(250)),
+                );
             }
             result => return result.with_context(|| format!("waited {limit:?} for {what}")),
         }

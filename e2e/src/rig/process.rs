@@ -15,9 +15,14 @@ pub struct Process {
 impl Process {
     pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
         let file = File::options().create(true).append(true).open(log)?;
-        let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(file.try_clone()?)
+            .stderr(file)
+            .spawn();
         Ok(Self {
-            child: child.with_context(|| format!("cannot start {}", command.get_program().display()))?,
+            child: child
+                .with_context(|| format!("cannot start {}", command.get_program().display()))?,
             log: log.into(),
         })
     }
@@ -27,7 +32,10 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(rustix::process::kill_process(Pid::from_child(&self.child), signal)?)
+        Ok(rustix::process::kill_process(
+            Pid::from_child(&self.child),
+            signal,
+        )?)
     }
 
     pub fn has_ended(&mut self) -> bool {
@@ -35,14 +43,20 @@ impl Process {
     }
 
     pub fn exit(&mut self) -> Result<ExitStatus> {
-        super::until("the process to exit", || self.child.try_wait()?.context("it is still running"))
+        super::until("the process to exit", || {
+            self.child.try_wait()?.context("it is still running")
+        })
     }
 
     /// Stops it as the kubelet would.
     pub fn terminate(mut self) -> Result<()> {
         self.signal(Signal::TERM)?;
         let status = self.exit()?;
-        ensure!(status.success(), "it ended with {status}:\n{}", tail(&self.log, 10));
+        ensure!(
+            status.success(),
+            "it ended with {status}:\n{}",
+            tail(&self.log, 10)
+        );
         Ok(())
     }
 }
@@ -56,7 +70,10 @@ impl Drop for Process {
 
 pub fn tail(log: &Path, lines: usize) -> String {
     let text = String::from_utf8_lossy(&std::fs::read(log).unwrap_or_default()).into_owned();
-    let all: Vec<_> = text.lines().map(|line| &line[..line.floor_char_boundary(400)]).collect();
+    let all: Vec<_> = text
+        .lines()
+        .map(|line| &line[..line.floor_char_boundary(400)])
+        .collect();
     all[all.len().saturating_sub(lines)..].join("\n")
 }
 
@@ -66,8 +83,15 @@ pub fn run(command: &mut Command) -> Result<String> {
 }
 
 pub fn run_with(command: &mut Command, input: &str) -> Result<String> {
-    let Outcome { code, stdout, stderr } = outcome(command, input)?;
-    ensure!(code == Some(0), "{command:?} ended with {code:?}:\n{stdout}{stderr}");
+    let Outcome {
+        code,
+        stdout,
+        stderr,
+    } = outcome(command, input)?;
+    ensure!(
+        code == Some(0),
+        "{command:?} ended with {code:?}:\n{stdout}{stderr}"
+    );
     Ok(stdout)
 }
 
@@ -79,11 +103,25 @@ pub struct Outcome {
 }
 
 pub fn outcome(command: &mut Command, input: &str) -> Result<Outcome> {
-    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child = child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
-    _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
-    let (output, text) = (child.wait_with_output()?, |bytes: &[u8]| String::from_utf8_lossy(bytes).into());
-    Ok(Outcome { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) })
+    let child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
+    let mut child =
+        child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
+    _ = child
+        .stdin
+        .take()
+        .map(|mut stdin| stdin.write_all(input.as_bytes()));
+    let (output, text) = (child.wait_with_output()?, |bytes: &[u8]| {
+        String::from_utf8_lossy(bytes).into()
+    });
+    Ok(Outcome {
+        code: output.status.code(),
+        stdout: text(&output.stdout),
+        stderr: text(&output.stderr),
+    })
 }
 
 impl Outcome {

@@ -60,7 +60,10 @@ enum Fate {
 impl Proxy {
     /// Its callers act as the user of `kubeconfig`.
     pub fn start(address: SocketAddr, kubeconfig: &Path, seed: u64) -> Result<Self> {
-        let (upstream, listener) = (Kube::connect(kubeconfig)?.client, RUNTIME.block_on(TcpListener::bind(address))?);
+        let (upstream, listener) = (
+            Kube::connect(kubeconfig)?.client,
+            RUNTIME.block_on(TcpListener::bind(address))?,
+        );
         let (random, address) = (StdRng::seed_from_u64(seed), listener.local_addr()?);
         let calm = Faults {
             stalled: Vec::new(),
@@ -79,22 +82,32 @@ impl Proxy {
             while let Ok((stream, _)) = listener.accept().await {
                 _ = stream.set_nodelay(true);
                 let shared = Arc::clone(&shared);
-                let service = hyper::service::service_fn(move |request| forward(request, Arc::clone(&shared)));
-                connections
-                    .spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+                let service = hyper::service::service_fn(move |request| {
+                    forward(request, Arc::clone(&shared))
+                });
+                connections.spawn(
+                    hyper::server::conn::http1::Builder::new()
+                        .serve_connection(TokioIo::new(stream), service),
+                );
                 while connections.try_join_next().is_some() {}
             }
         };
         server.spawn_on(accept, RUNTIME.handle());
-        Ok(Self { address, faults, _server: server })
+        Ok(Self {
+            address,
+            faults,
+            _server: server,
+        })
     }
 
     pub fn write_kubeconfig(&self, path: &Path) -> Result<()> {
-        let cluster = json!({"name": "proxy", "cluster": {"server": format!("http://{}", self.address)}});
+        let cluster =
+            json!({"name": "proxy", "cluster": {"server": format!("http://{}", self.address)}});
         let context = json!({"name": "proxy", "context": {"cluster": "proxy"}});
         Ok(std::fs::write(
             path,
-            json!({"current-context": "proxy", "clusters": [cluster], "contexts": [context]}).to_string(),
+            json!({"current-context": "proxy", "clusters": [cluster], "contexts": [context]})
+                .to_string(),
         )?)
     }
 
@@ -110,15 +123,27 @@ impl Proxy {
 impl Faults {
     fn fate(&mut self, method: &Method, path: &str) -> Fate {
         let write = method != Method::GET && !path.contains("/leases");
-        let spent = |faults: &Self| faults.write_limit.is_some_and(|limit| faults.writes.len() >= limit);
+        let spent = |faults: &Self| {
+            faults
+                .write_limit
+                .is_some_and(|limit| faults.writes.len() >= limit)
+        };
         if write && spent(self) {
             return Fate::Hang { written: false };
         }
-        if let Some(at) = self.conflicts.iter().position(|ending| write && path.ends_with(ending)) {
+        if let Some(at) = self
+            .conflicts
+            .iter()
+            .position(|ending| write && path.ends_with(ending))
+        {
             self.conflicts.remove(at);
             return Fate::Refuse(409);
         }
-        let fate = match self.random.random_bool(self.flakiness).then(|| self.random.random_range(0..6)) {
+        let fate = match self
+            .random
+            .random_bool(self.flakiness)
+            .then(|| self.random.random_range(0..6))
+        {
             Some(0) if write => return Fate::Refuse(409),
             Some(1) => return Fate::Refuse(429),
             Some(2) => return Fate::Refuse(500),
@@ -126,8 +151,13 @@ impl Faults {
             Some(_) => Fate::LoseReply,
             None => Fate::Pass,
         };
-        self.writes.extend(write.then(|| format!("{method} {path}")));
-        if write && spent(self) { Fate::Hang { written: true } } else { fate }
+        self.writes
+            .extend(write.then(|| format!("{method} {path}")));
+        if write && spent(self) {
+            Fate::Hang { written: true }
+        } else {
+            fate
+        }
     }
 }
 
@@ -146,20 +176,31 @@ fn failure(code: u16, reason: &str) -> serde_json::Value {
 }
 
 async fn unstalled(faults: &watch::Sender<Faults>, path: &str) {
-    _ = faults.subscribe().wait_for(|faults| !faults.stalled.iter().any(|plural| path.ends_with(plural))).await;
+    _ = faults
+        .subscribe()
+        .wait_for(|faults| !faults.stalled.iter().any(|plural| path.ends_with(plural)))
+        .await;
 }
 
 /// An error hangs up on the caller.
-async fn forward(request: Request<Incoming>, shared: Arc<(Client, watch::Sender<Faults>)>) -> Result<Reply> {
+async fn forward(
+    request: Request<Incoming>,
+    shared: Arc<(Client, watch::Sender<Faults>)>,
+) -> Result<Reply> {
     let ((mut head, body), (upstream, faults)) = (request.into_parts(), &*shared);
-    let (path, is_watch) =
-        (head.uri.path().to_owned(), head.uri.query().is_some_and(|query| query.contains("watch=true")));
+    let (path, is_watch) = (
+        head.uri.path().to_owned(),
+        head.uri
+            .query()
+            .is_some_and(|query| query.contains("watch=true")),
+    );
     let (body, relists) = (body.collect().await?.to_bytes(), faults.borrow().relists);
     head.headers.remove("host");
     if head.method == Method::GET {
         unstalled(faults, &path).await;
     }
-    let fate = quietly(faults, |faults| Some(faults.fate(&head.method, &path))).unwrap_or(Fate::Pass);
+    let fate =
+        quietly(faults, |faults| Some(faults.fate(&head.method, &path))).unwrap_or(Fate::Pass);
     let send = upstream.send(Request::from_parts(head, body.into()));
     let (head, body) = match fate {
         Fate::Pass => send.await?.into_parts(),
@@ -174,12 +215,18 @@ async fn forward(request: Request<Incoming>, shared: Arc<(Client, watch::Sender<
                 send.await?;
             }
             // The caller is about to be killed. If it is spared, it is hung up on.
-            _ = faults.subscribe().wait_for(|faults| faults.write_limit.is_none()).await;
+            _ = faults
+                .subscribe()
+                .wait_for(|faults| faults.write_limit.is_none())
+                .await;
             anyhow::bail!("the limit was lifted");
         }
     };
     if !is_watch || !head.status.is_success() {
-        return Ok(Response::from_parts(head, Full::new(body.collect().await?.to_bytes()).boxed_unsync()));
+        return Ok(Response::from_parts(
+            head,
+            Full::new(body.collect().await?.to_bytes()).boxed_unsync(),
+        ));
     }
     let next = move |state: Option<(kube::client::Body, Vec<u8>)>| {
         let (faults, path) = (shared.1.clone(), path.clone());
@@ -192,16 +239,26 @@ async fn forward(request: Request<Incoming>, shared: Arc<(Client, watch::Sender<
                 }
             };
             tokio::time::sleep(quietly(&faults, |faults| {
-                faults.watch_delay.mul_f64(faults.random.random::<f64>().powi(3))
+                faults
+                    .watch_delay
+                    .mul_f64(faults.random.random::<f64>().powi(3))
             }))
             .await;
             unstalled(&faults, &path).await;
             // Only whole events go out, so that the last one can follow any of them.
             held.extend(frame.into_data().ok()?);
-            let rest = held.split_off(held.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1));
+            let rest = held.split_off(
+                held.iter()
+                    .rposition(|byte| *byte == b'\n')
+                    .map_or(0, |end| end + 1),
+            );
             Some((held, Some((body, rest))))
         }
     };
-    let events = stream::unfold(Some((body, Vec::new())), next).map(|bytes| Ok(Frame::data(Bytes::from(bytes))));
-    Ok(Response::from_parts(head, StreamBody::new(events).boxed_unsync()))
+    let events = stream::unfold(Some((body, Vec::new())), next)
+        .map(|bytes| Ok(Frame::data(Bytes::from(bytes))));
+    Ok(Response::from_parts(
+        head,
+        StreamBody::new(events).boxed_unsync(),
+    ))
 }

@@ -14,7 +14,8 @@ use super::kubelet::dial;
 use super::kubelet::proto::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use super::kubelet::proto::registration_client::RegistrationClient;
 use super::kubelet::proto::{
-    AllocateReply, Empty, IdList, IdLists, Injection, Options, PreferredRequest, RegisterRequest, Unit, UnitList,
+    AllocateReply, Empty, IdList, IdLists, Injection, Options, PreferredRequest, RegisterRequest,
+    Unit, UnitList,
 };
 
 /// A name that says nothing of the vendor.
@@ -28,7 +29,8 @@ pub fn serve(gpus: Vec<String>) -> Result<()> {
         _ = std::fs::remove_file(folder.join(SOCKET));
         let incoming = UnixListenerStream::new(UnixListener::bind(folder.join(SOCKET))?);
         let server = tokio::spawn(
-            tonic::transport::Server::builder().serve_with_incoming(DevicePluginServer::new(Rival(gpus)), incoming),
+            tonic::transport::Server::builder()
+                .serve_with_incoming(DevicePluginServer::new(Rival(gpus)), incoming),
         );
         let request = RegisterRequest {
             version: "v1beta1".into(),
@@ -36,7 +38,9 @@ pub fn serve(gpus: Vec<String>) -> Result<()> {
             resource: "nvidia.com/gpu".into(),
             options: None,
         };
-        RegistrationClient::new(dial(folder.join("kubelet.sock"))).register(request).await?;
+        RegistrationClient::new(dial(folder.join("kubelet.sock")))
+            .register(request)
+            .await?;
         Ok(server.await??)
     })
 }
@@ -45,13 +49,31 @@ pub fn serve(gpus: Vec<String>) -> Result<()> {
 impl DevicePlugin for Rival {
     type ListAndWatchStream = BoxStream<'static, Result<UnitList, Status>>;
 
-    async fn get_device_plugin_options(&self, _: Request<Empty>) -> Result<Response<Options>, Status> {
+    async fn get_device_plugin_options(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<Options>, Status> {
         Ok(Response::new(Options::default()))
     }
 
-    async fn list_and_watch(&self, _: Request<Empty>) -> Result<Response<Self::ListAndWatchStream>, Status> {
-        let units = self.0.iter().map(|id| Unit { id: id.clone(), health: "Healthy".into(), topology: None }).collect();
-        Ok(Response::new(stream::iter([Ok(UnitList { units })]).chain(stream::pending()).boxed()))
+    async fn list_and_watch(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<Self::ListAndWatchStream>, Status> {
+        let units = self
+            .0
+            .iter()
+            .map(|id| Unit {
+                id: id.clone(),
+                health: "Healthy".into(),
+                topology: None,
+            })
+            .collect();
+        Ok(Response::new(
+            stream::iter([Ok(UnitList { units })])
+                .chain(stream::pending())
+                .boxed(),
+        ))
     }
 
     async fn allocate(&self, request: Request<IdLists>) -> Result<Response<AllocateReply>, Status> {
@@ -60,11 +82,19 @@ impl DevicePlugin for Rival {
             ..Injection::default()
         };
         Ok(Response::new(AllocateReply {
-            containers: request.into_inner().containers.into_iter().map(reply).collect(),
+            containers: request
+                .into_inner()
+                .containers
+                .into_iter()
+                .map(reply)
+                .collect(),
         }))
     }
 
-    async fn get_preferred_allocation(&self, _: Request<PreferredRequest>) -> Result<Response<IdLists>, Status> {
+    async fn get_preferred_allocation(
+        &self,
+        _: Request<PreferredRequest>,
+    ) -> Result<Response<IdLists>, Status> {
         Err(Status::unimplemented("not among its options"))
     }
 

@@ -48,20 +48,31 @@ impl Simulated {
         control.kube.apply_folder("config/rbac")?;
         control.kube.apply_folder("config/admission")?;
         let operator_config = control.kubeconfig_of("oarlock-operator", None)?;
-        Ok(Self { control, operator_config, addresses: AtomicU32::new(1) })
+        Ok(Self {
+            control,
+            operator_config,
+            addresses: AtomicU32::new(1),
+        })
     }
 
     /// A proxy that acts as the user of `kubeconfig`, and the kubeconfig that leads to it.
     pub fn proxy(&self, kubeconfig: &Path, seed: u64) -> Result<(Proxy, PathBuf)> {
         let proxy = Proxy::start((self.control.address.ip(), 0).into(), kubeconfig, seed)?;
-        let path = self.control.dir.join(format!("proxy-{}.kubeconfig", proxy.address.port()));
+        let path = self
+            .control
+            .dir
+            .join(format!("proxy-{}.kubeconfig", proxy.address.port()));
         proxy.write_kubeconfig(&path).map(|()| (proxy, path))
     }
 
     /// A loopback address that nothing else has.
     pub fn address(&self) -> Result<Ipv4Addr> {
-        let std::net::IpAddr::V4(own) = self.control.address.ip() else { bail!("the control plane is not on IPv4") };
-        Ok(Ipv4Addr::from_bits(own.to_bits() + self.addresses.fetch_add(1, Ordering::Relaxed)))
+        let std::net::IpAddr::V4(own) = self.control.address.ip() else {
+            bail!("the control plane is not on IPv4")
+        };
+        Ok(Ipv4Addr::from_bits(
+            own.to_bits() + self.addresses.fetch_add(1, Ordering::Relaxed),
+        ))
     }
 
     pub fn operator(&self) -> Result<Operator> {
@@ -81,14 +92,24 @@ impl Simulated {
             "--manage-daemonsets=false",
             &format!("--metrics-addr={address}:28080"),
         ]);
-        let process =
-            Process::start(command.args(flags).env("KUBECONFIG", kubeconfig), &self.control.dir.join("operator.log"))?;
+        let process = Process::start(
+            command.args(flags).env("KUBECONFIG", kubeconfig),
+            &self.control.dir.join("operator.log"),
+        )?;
         Ok(Operator { process, address })
     }
 
     /// A node with its kubelet running, and nothing of the vendors or of Oarlock on it yet.
-    pub fn bare_node(&self, name: &str, labels: &Value, hardware: Hardware) -> Result<SimulatedNode> {
-        let dir = self.control.dir.join(format!("n{}", hardware.address.to_bits() & 0xffff));
+    pub fn bare_node(
+        &self,
+        name: &str,
+        labels: &Value,
+        hardware: Hardware,
+    ) -> Result<SimulatedNode> {
+        let dir = self
+            .control
+            .dir
+            .join(format!("n{}", hardware.address.to_bits() & 0xffff));
         let machine = Machine::new(name, &dir, hardware)?;
         // Plain files stand for the device nodes, so that the agent has none to make.
         let nodes = machine
@@ -98,29 +119,51 @@ impl Simulated {
             .chain(machine.hardware.gaudi_nodes())
             .map(|(name, ..)| format!("dev/{name}"));
         for path in nodes
-            .chain([IMEX_CAPABILITY.into(), "dev/nvidia-caps-imex-channels/channel0".into()])
+            .chain([
+                IMEX_CAPABILITY.into(),
+                "dev/nvidia-caps-imex-channels/channel0".into(),
+            ])
             .map(|path| machine.root().join(path))
         {
             fs::create_dir_all(path.parent().unwrap_or(&path))?;
             fs::write(path, "")?;
         }
         let kube = self.control.kube.clone();
-        let kubelet = Kubelet::start(&kube, name, labels, machine.hardware.address, &dir.join("kubelet"))?;
+        let kubelet = Kubelet::start(
+            &kube,
+            name,
+            labels,
+            machine.hardware.address,
+            &dir.join("kubelet"),
+        )?;
         let path = |path: PathBuf| path.display().to_string();
         let env = vec![
-            ("KUBECONFIG", path(self.control.kubeconfig_of("oarlock-agent", Some(name))?)),
+            (
+                "KUBECONFIG",
+                path(self.control.kubeconfig_of("oarlock-agent", Some(name))?),
+            ),
             ("OARLOCK_HOST_ROOT", path(machine.root())),
             ("OARLOCK_STATE_DIR", path(dir.join("state"))),
             ("OARLOCK_KUBELET_DIR", path(dir.join("kubelet"))),
             ("OARLOCK_CDI_DIR", path(dir.join("cdi"))),
             ("OARLOCK_SYSFS_ROOT", path(machine.sim.sysfs())),
             ("OARLOCK_PROC_ROOT", path(machine.sim.procfs())),
-            ("OARLOCK_METRICS_ADDR", format!("{}:28080", machine.hardware.address)),
+            (
+                "OARLOCK_METRICS_ADDR",
+                format!("{}:28080", machine.hardware.address),
+            ),
             ("OARLOCK_NODE_NAME", name.into()),
             ("OARLOCK_START_JITTER_MS", "0".into()),
             ("OARLOCK_ISOLATE", "false".into()),
         ];
-        Ok(SimulatedNode { machine, kubelet, agent: None, keeper: None, env, kube })
+        Ok(SimulatedNode {
+            machine,
+            kubelet,
+            agent: None,
+            keeper: None,
+            env,
+            kube,
+        })
     }
 }
 
@@ -145,17 +188,26 @@ impl SimulatedNode {
     /// Kills the agent first, if there is one.
     pub fn start_agent(&mut self) -> Result<()> {
         self.agent = None;
-        self.agent = Some(Process::start(&mut self.oarlock("agent")?, &self.machine.dir.join("agent.log"))?);
+        self.agent = Some(Process::start(
+            &mut self.oarlock("agent")?,
+            &self.machine.dir.join("agent.log"),
+        )?);
         Ok(())
     }
 
     pub fn stop_agent(&mut self) -> Result<()> {
-        self.agent.take().context("no agent is running")?.terminate()
+        self.agent
+            .take()
+            .context("no agent is running")?
+            .terminate()
     }
 
     pub fn start_keeper(&mut self) -> Result<()> {
         self.keeper = None;
-        self.keeper = Some(Process::start(&mut self.oarlock("keeper")?, &self.machine.dir.join("keeper.log"))?);
+        self.keeper = Some(Process::start(
+            &mut self.oarlock("keeper")?,
+            &self.machine.dir.join("keeper.log"),
+        )?);
         Ok(())
     }
 
@@ -171,13 +223,18 @@ impl SimulatedNode {
         (self.agent, self.keeper) = (None, None);
         change(&mut self.machine.hardware);
         self.machine.sim.plug(&self.machine.hardware)?;
-        self.machine.sim.set_boot_id(&format!("{:x}", rand::random::<u64>()))?;
+        self.machine
+            .sim
+            .set_boot_id(&format!("{:x}", rand::random::<u64>()))?;
         self.start_keeper()?;
         self.start_agent()
     }
 
     pub fn signal_agent(&self, signal: rustix::process::Signal) -> Result<()> {
-        self.agent.as_ref().context("no agent is running")?.signal(signal)
+        self.agent
+            .as_ref()
+            .context("no agent is running")?
+            .signal(signal)
     }
 
     pub fn expect(&self, pattern: &Value) -> Result<Value> {
@@ -190,13 +247,20 @@ impl SimulatedNode {
 
     pub fn expect_allocatable(&self, resource: &str, units: u32) -> Result<()> {
         self.kube
-            .expect(Kind::Node, self.name(), &json!({"status": {"allocatable": {resource: units.to_string()}}}))
+            .expect(
+                Kind::Node,
+                self.name(),
+                &json!({"status": {"allocatable": {resource: units.to_string()}}}),
+            )
             .map(drop)
     }
 
     /// This node's processes of one vendor program, as in `nvidia-imex -c`.
     pub fn daemons(&self, command: &str) -> Vec<u32> {
-        machine::processes(&[&format!("{}/usr/bin/{command}", self.machine.root().display())])
+        machine::processes(&[&format!(
+            "{}/usr/bin/{command}",
+            self.machine.root().display()
+        )])
     }
 }
 

@@ -35,14 +35,25 @@ const KUBERNETES: Package = Package {
     installed: Some(("--version", (1, 33))),
     conda: true,
     debian: None,
-    release: Some(("https://dl.k8s.io/release/v{v}/bin/linux/{arch}/{program}", "{program}.sha256")),
+    release: Some((
+        "https://dl.k8s.io/release/v{v}/bin/linux/{arch}/{program}",
+        "{program}.sha256",
+    )),
 };
 pub const SERVER: Package = Package {
     name: "kubernetes-server",
-    programs: &["kube-apiserver", "kube-controller-manager", "kube-scheduler"],
+    programs: &[
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+    ],
     ..KUBERNETES
 };
-pub const KUBELET: Package = Package { name: "kubernetes-node", programs: &["kubelet"], ..KUBERNETES };
+pub const KUBELET: Package = Package {
+    name: "kubernetes-node",
+    programs: &["kubelet"],
+    ..KUBERNETES
+};
 pub const KUBECTL: Package = Package {
     name: "kubernetes-client",
     programs: &["kubectl"],
@@ -81,7 +92,10 @@ pub const RUNC: Package = Package {
     installed: Some(("--version", (1, 1))),
     conda: true,
     debian: Some(("runc", "1.1.")),
-    release: Some(("https://github.com/opencontainers/runc/releases/download/v{v}/runc.{arch}", "runc.sha256sum")),
+    release: Some((
+        "https://github.com/opencontainers/runc/releases/download/v{v}/runc.{arch}",
+        "runc.sha256sum",
+    )),
 };
 pub const CNI: Package = Package {
     name: "cni-plugins",
@@ -121,7 +135,10 @@ pub const HELM: Package = Package {
     installed: Some(("version --short", (4, 0))),
     conda: true,
     debian: None,
-    release: Some(("https://get.helm.sh/helm-v{v}-linux-{arch}.tar.gz", "helm-v{v}-linux-{arch}.tar.gz.sha256sum")),
+    release: Some((
+        "https://get.helm.sh/helm-v{v}-linux-{arch}.tar.gz",
+        "helm-v{v}-linux-{arch}.tar.gz.sha256sum",
+    )),
 };
 pub const PROMETHEUS: Package = Package {
     name: "prometheus",
@@ -135,8 +152,12 @@ pub const PROMETHEUS: Package = Package {
         "sha256sums.txt",
     )),
 };
-pub const PROMTOOL: Package =
-    Package { name: "promtool", programs: &["promtool"], debian: Some(("promtool", "2.53.")), ..PROMETHEUS };
+pub const PROMTOOL: Package = Package {
+    name: "promtool",
+    programs: &["promtool"],
+    debian: Some(("promtool", "2.53.")),
+    ..PROMETHEUS
+};
 
 pub const CARGO_DENY: Package = Package {
     name: "cargo-deny",
@@ -152,8 +173,11 @@ pub const CARGO_DENY: Package = Package {
 };
 
 fn cache() -> Result<PathBuf> {
-    let user =
-        || var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(PathBuf::from(var_os("HOME")?).join(".cache")));
+    let user = || {
+        var_os("XDG_CACHE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(PathBuf::from(var_os("HOME")?).join(".cache")))
+    };
     var_os("OARLOCK_E2E_CACHE")
         .map(PathBuf::from)
         .or_else(|| Some(user()?.join("oarlock-e2e")))
@@ -170,10 +194,11 @@ fn search_path() -> Vec<PathBuf> {
 
 /// The first `major.minor` in the text.
 fn version_in(text: &str) -> Option<(u32, u32)> {
-    text.split(|c: char| !c.is_ascii_digit() && c != '.').find_map(|word| {
-        let mut parts = word.split('.').map(str::parse);
-        Some((parts.next()?.ok()?, parts.next()?.ok()?))
-    })
+    text.split(|c: char| !c.is_ascii_digit() && c != '.')
+        .find_map(|word| {
+            let mut parts = word.split('.').map(str::parse);
+            Some((parts.next()?.ok()?, parts.next()?.ok()?))
+        })
 }
 
 type Route = fn(&Package, &Path) -> Result<()>;
@@ -194,12 +219,21 @@ impl Package {
                         .is_some_and(|found| found >= oldest)
             })
         };
-        if let Some(path) = search_path().iter().map(|folder| folder.join(name)).find(suits) {
+        if let Some(path) = search_path()
+            .iter()
+            .map(|folder| folder.join(name))
+            .find(suits)
+        {
             return Ok(path);
         }
         let folder = cache()?.join(format!("{}-{}", self.name, self.version));
         self.fetch(&folder)?;
-        find(&folder, name).with_context(|| format!("{name} is missing from {}: delete that folder", folder.display()))
+        find(&folder, name).with_context(|| {
+            format!(
+                "{name} is missing from {}: delete that folder",
+                folder.display()
+            )
+        })
     }
 
     fn fetch(&self, folder: &Path) -> Result<()> {
@@ -208,15 +242,19 @@ impl Package {
         lock.lock()?;
         let done = folder.join("complete");
         let mut failures = String::new();
-        for (source, route) in
-            [("conda-forge", Self::conda as Route), ("Debian", Self::debian), ("its makers", Self::release)]
-        {
+        for (source, route) in [
+            ("conda-forge", Self::conda as Route),
+            ("Debian", Self::debian),
+            ("its makers", Self::release),
+        ] {
             if done.exists() {
                 break;
             }
             _ = fs::remove_dir_all(folder);
             match route(self, folder).and_then(|()| {
-                self.programs.iter().try_for_each(|name| find(folder, name).map(drop).context("a program is missing"))
+                self.programs.iter().try_for_each(|name| {
+                    find(folder, name).map(drop).context("a program is missing")
+                })
             }) {
                 Ok(()) => {
                     eprintln!("Fetched {} from {source}", self.name);
@@ -236,28 +274,53 @@ impl Package {
 
     fn conda(&self, folder: &Path) -> Result<()> {
         ensure!(self.conda, "it has no package");
-        let installed = |name: &&str| search_path().iter().any(|folder| folder.join(name).is_file());
-        let client =
-            ["micromamba", "mamba", "conda"].into_iter().find(installed).context("micromamba is not on PATH")?;
+        let installed = |name: &&str| {
+            search_path()
+                .iter()
+                .any(|folder| folder.join(name).is_file())
+        };
+        let client = ["micromamba", "mamba", "conda"]
+            .into_iter()
+            .find(installed)
+            .context("micromamba is not on PATH")?;
         let mut command = Command::new(client);
         command
-            .args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge", "--prefix"])
+            .args([
+                "create",
+                "--yes",
+                "--quiet",
+                "--override-channels",
+                "--channel=conda-forge",
+                "--prefix",
+            ])
             .arg(folder);
-        command.arg(format!("{}={}", self.name, self.version)).env("MAMBA_ROOT_PREFIX", cache()?.join("conda"));
+        command
+            .arg(format!("{}={}", self.name, self.version))
+            .env("MAMBA_ROOT_PREFIX", cache()?.join("conda"));
         run(command.env("CONDA_PKGS_DIRS", cache()?.join("conda/pkgs"))).map(drop)
     }
 
     /// Asks the machine's own Debian mirror, with lists of its own, so that apt checks the signatures and the system is not touched.
     fn debian(&self, folder: &Path) -> Result<()> {
         let (package, version) = self.debian.context("it has no package")?;
-        let mirrors =
-            run(Command::new("apt-get").args(["indextargets", "--no-release-info", "--format", "$(REPO_URI)"]))?;
-        let mirror = mirrors.lines().find(|uri| uri.ends_with("/debian/")).context("apt has no Debian mirror")?;
+        let mirrors = run(Command::new("apt-get").args([
+            "indextargets",
+            "--no-release-info",
+            "--format",
+            "$(REPO_URI)",
+        ]))?;
+        let mirror = mirrors
+            .lines()
+            .find(|uri| uri.ends_with("/debian/"))
+            .context("apt has no Debian mirror")?;
         let state = cache()?.join("apt");
         fs::create_dir_all(state.join("lists/partial"))?;
         fs::create_dir_all(folder)?;
         let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
-        fs::write(state.join("sources.list"), format!("deb [signed-by={keyring}] {mirror} {DEBIAN_SUITE} main\n"))?;
+        fs::write(
+            state.join("sources.list"),
+            format!("deb [signed-by={keyring}] {mirror} {DEBIAN_SUITE} main\n"),
+        )?;
         let apt = |args: &[&str]| {
             let places = [
                 ("Etc::SourceList", "sources.list"),
@@ -267,20 +330,35 @@ impl Package {
                 ("Cache", ""),
             ];
             let mut command = Command::new("apt-get");
-            command.args(places.map(|(key, path)| format!("-oDir::{key}={}", state.join(path).display())));
-            run(command.arg("-oAPT::Update::Error-Mode=any").args(args).current_dir(folder))
+            command.args(
+                places.map(|(key, path)| format!("-oDir::{key}={}", state.join(path).display())),
+            );
+            run(command
+                .arg("-oAPT::Update::Error-Mode=any")
+                .args(args)
+                .current_dir(folder))
         };
         fs::write(state.join("status"), "")?;
         apt(&["update"])?;
         apt(&["download", &format!("{package}={version}*")])?;
-        let archive = fs::read_dir(folder)?.next().context("nothing was downloaded")??.path();
-        run(Command::new("dpkg-deb").arg("--extract").arg(&archive).arg(folder))?;
+        let archive = fs::read_dir(folder)?
+            .next()
+            .context("nothing was downloaded")??
+            .path();
+        run(Command::new("dpkg-deb")
+            .arg("--extract")
+            .arg(&archive)
+            .arg(folder))?;
         Ok(fs::remove_file(archive)?)
     }
 
     fn release(&self, folder: &Path) -> Result<()> {
         let (url, checksums) = self.release.context("they publish no build")?;
-        let arch = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+        let arch = if cfg!(target_arch = "aarch64") {
+            "arm64"
+        } else {
+            "amd64"
+        };
         fs::create_dir_all(folder)?;
         for program in self.programs {
             if find(folder, program).is_none() {
@@ -298,8 +376,16 @@ impl Package {
 }
 
 fn find(folder: &Path, program: &str) -> Option<PathBuf> {
-    let nested = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
-    SUBFOLDERS.iter().map(|sub| folder.join(sub)).chain(nested).map(|sub| sub.join(program)).find(|path| path.is_file())
+    let nested = fs::read_dir(folder)
+        .ok()?
+        .flatten()
+        .map(|entry| entry.path());
+    SUBFOLDERS
+        .iter()
+        .map(|sub| folder.join(sub))
+        .chain(nested)
+        .map(|sub| sub.join(program))
+        .find(|path| path.is_file())
 }
 
 /// Fetches a program or an archive, and checks it against the checksum file beside it.
@@ -319,7 +405,10 @@ fn download(url: &str, checksums: &str, folder: &Path, program: &str) -> Result<
         ]);
         command
     };
-    let (sums, path) = (run(curl().arg(format!("{base}/{checksums}")))?, folder.join("download"));
+    let (sums, path) = (
+        run(curl().arg(format!("{base}/{checksums}")))?,
+        folder.join("download"),
+    );
     run(curl().arg(url).arg("--output").arg(&path))?;
     let actual = run(Command::new("sha256sum").arg(&path))?;
     let vouches = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -331,7 +420,11 @@ fn download(url: &str, checksums: &str, folder: &Path, program: &str) -> Result<
         bail!("{file} does not match {checksums}");
     }
     if file.ends_with("gz") {
-        run(Command::new("tar").arg("-xzf").arg(&path).arg("-C").arg(folder))?;
+        run(Command::new("tar")
+            .arg("-xzf")
+            .arg(&path)
+            .arg("-C")
+            .arg(folder))?;
         return Ok(fs::remove_file(path)?);
     }
     fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
@@ -348,16 +441,27 @@ mod tests {
         let script = "mkdir v1; echo a > v1/tool; tar -czf t.tar.gz v1; echo b > plain; sha256sum t.tar.gz plain > SUMS; echo c > plain";
         run(Command::new("sh").args(["-ec", script]).current_dir(&site)).unwrap();
         let get = |file: &str, program| {
-            download(&format!("file://{}/{file}", site.path().display()), "SUMS", folder.path(), program)
+            download(
+                &format!("file://{}/{file}", site.path().display()),
+                "SUMS",
+                folder.path(),
+                program,
+            )
         };
         get("t.tar.gz", "tool").unwrap();
-        assert_eq!(get("plain", "plain").unwrap_err().to_string(), "plain does not match SUMS");
+        assert_eq!(
+            get("plain", "plain").unwrap_err().to_string(),
+            "plain does not match SUMS"
+        );
         assert!(find(folder.path(), "tool").is_some() && find(folder.path(), "plain").is_none());
     }
 
     #[test]
     fn versions_are_read_from_each_programs_own_words() {
-        assert_eq!(version_in("containerd github.com/containerd/containerd 1.6.20~ds1"), Some((1, 6)));
+        assert_eq!(
+            version_in("containerd github.com/containerd/containerd 1.6.20~ds1"),
+            Some((1, 6))
+        );
         assert_eq!(version_in("Client Version: v1.34.3"), Some((1, 34)));
     }
 }

@@ -31,29 +31,47 @@ scenarios! { Simulated:
 }
 
 fn unhealthy(index: usize, reason: &str) -> Value {
-    device(index, json!({"health": "Unhealthy", "reason": reason, "offers": null}))
+    device(
+        index,
+        json!({"health": "Unhealthy", "reason": reason, "offers": null}),
+    )
 }
 
 fn healthy(index: usize) -> Value {
-    device(index, json!({"health": "Healthy", "offers": [{"units": 1}]}))
+    device(
+        index,
+        json!({"health": "Healthy", "offers": [{"units": 1}]}),
+    )
 }
 
 fn a_driver_that_comes_later_is_picked_up(test: &Test<Simulated>) -> Result<()> {
     let mut node = test.bare_node("n", |address| Hardware::new(address, 2, None, 0))?;
     node.start_agent()?;
-    node.expect(&condition("Ready", false, "NoDevices", "no NVIDIA or Gaudi device"))?;
-    until("the agent to be ready", || scrape(node.machine.hardware.address, "readyz"))?;
+    node.expect(&condition(
+        "Ready",
+        false,
+        "NoDevices",
+        "no NVIDIA or Gaudi device",
+    ))?;
+    until("the agent to be ready", || {
+        scrape(node.machine.hardware.address, "readyz")
+    })?;
     node.machine.sim.inject(NODE, Fault::DriverNotLoaded)?;
     node.install()?;
     node.expect(&condition("Ready", false, "NoDevices", "cannot start NVML"))?;
     node.machine.sim.clear(NODE, Fault::DriverNotLoaded)?;
     node.expect_allocatable(GPU, 2)?;
     let log = fs::read_to_string(node.machine.dir.join("agent.log"))?;
-    ensure!(!log.contains("WARN") && !log.contains("ERROR"), "it did not wait quietly:\n{log}");
+    ensure!(
+        !log.contains("WARN") && !log.contains("ERROR"),
+        "it did not wait quietly:\n{log}"
+    );
     Ok(())
 }
 
-fn a_gpu_in_mig_mode_is_listed_and_one_with_no_numa_node_is_offered(test: &Test<Simulated>) -> Result<()> {
+fn a_gpu_in_mig_mode_is_listed_and_one_with_no_numa_node_is_offered(
+    test: &Test<Simulated>,
+) -> Result<()> {
     let mut node = test.bare_node("n", |address| {
         let mut hardware = Hardware::new(address, 4, None, 0);
         (hardware.gpus[0].mig, hardware.gpus[1].numa) = (true, -1);
@@ -61,10 +79,18 @@ fn a_gpu_in_mig_mode_is_listed_and_one_with_no_numa_node_is_offered(test: &Test<
     })?;
     node.boot()?;
     node.expect(&device(0, json!({"reason": "MigMode", "offers": null})))?;
-    node.expect(&device(1, json!({"numaNode": null, "memoryMiB": 81559, "offers": [{"resource": GPU}]})))?;
+    node.expect(&device(
+        1,
+        json!({"numaNode": null, "memoryMiB": 81559, "offers": [{"resource": GPU}]}),
+    ))?;
     node.expect_allocatable(GPU, 3)?;
-    let numa: Vec<_> =
-        node.kubelet.plugin(GPU)?.units.iter().map(|unit| unit.topology.as_ref().map(|at| at.nodes[0].id)).collect();
+    let numa: Vec<_> = node
+        .kubelet
+        .plugin(GPU)?
+        .units
+        .iter()
+        .map(|unit| unit.topology.as_ref().map(|at| at.nodes[0].id))
+        .collect();
     same(numa, [None, Some(1), Some(1)])
 }
 
@@ -82,9 +108,14 @@ fn node_labels_are_set_without_fighting_another_writer(test: &Test<Simulated>) -
         node.name(),
         &labels(json!({"nvidia.com/gpu.product": "Theirs", "nvidia.com/gpu.count": null})),
     )?;
-    test.share_on(node.name(), &json!([{"strategy": "TimeSlicing", "shares": 2}]))?;
+    test.share_on(
+        node.name(),
+        &json!([{"strategy": "TimeSlicing", "shares": 2}]),
+    )?;
     let after = json!({"nvidia.com/gpu.product": "Theirs", "nvidia.com/gpu.count": "4", "nvidia.com/gpu.sharing-strategy": "time-slicing"});
-    test.kube.expect(Kind::Node, node.name(), &labels(after)).map(drop)
+    test.kube
+        .expect(Kind::Node, node.name(), &labels(after))
+        .map(drop)
 }
 
 fn pods_get_the_best_connected_devices(test: &Test<Simulated>) -> Result<()> {
@@ -93,7 +124,9 @@ fn pods_get_the_best_connected_devices(test: &Test<Simulated>) -> Result<()> {
         let buses: Vec<u8> = hardware.gpus.iter().map(|gpu| gpu.bus).collect();
         // Only GPUs 1 and 3 are bridged.
         for (gpu, peer) in hardware.gpus.iter_mut().zip([None, Some(3), None, Some(1)]) {
-            gpu.links = peer.map(|peer: usize| vec![buses[peer]; 4]).unwrap_or_default();
+            gpu.links = peer
+                .map(|peer: usize| vec![buses[peer]; 4])
+                .unwrap_or_default();
         }
         hardware
     })?;
@@ -105,40 +138,71 @@ fn pods_get_the_best_connected_devices(test: &Test<Simulated>) -> Result<()> {
     )?;
     for (name, cards, modules) in [("one", 1, "0"), ("pair", 2, "2,3"), ("quad", 4, "4,5,6,7")] {
         test.add(pod(name, &json!({GAUDI: cards})))?;
-        same(test.report(name, "main")?.get("HABANA_VISIBLE_MODULES"), modules)?;
+        same(
+            test.report(name, "main")?.get("HABANA_VISIBLE_MODULES"),
+            modules,
+        )?;
     }
     Ok(())
 }
 
-fn a_passing_fault_is_reported_and_ends_and_an_applications_does_not_count(test: &Test<Simulated>) -> Result<()> {
+fn a_passing_fault_is_reported_and_ends_and_an_applications_does_not_count(
+    test: &Test<Simulated>,
+) -> Result<()> {
     let node = test.node("n", None)?;
     let (sim, gpu) = (&node.machine.sim, node.machine.gpu(2));
     sim.emit(node.machine.gpu(0), Event::Xid(31))?;
     // The fault is kept up until it has been seen everywhere.
     until("the fault to show", || {
         sim.emit(gpu, Event::Xid(74))?;
-        test.kube.check(Kind::Devices, node.name(), &unhealthy(2, "Xid74"))?;
+        test.kube
+            .check(Kind::Devices, node.name(), &unhealthy(2, "Xid74"))?;
         same(node.kubelet.plugin(GPU)?.healthy().len(), 3)?;
-        let metric = format!("oarlock_device_healthy{{device=\"{gpu}\",vendor=\"nvidia\",reason=\"Xid74\"}} 0");
-        same(scrape(node.machine.hardware.address, "metrics")?.contains(&metric), true)
+        let metric = format!(
+            "oarlock_device_healthy{{device=\"{gpu}\",vendor=\"nvidia\",reason=\"Xid74\"}} 0"
+        );
+        same(
+            scrape(node.machine.hardware.address, "metrics")?.contains(&metric),
+            true,
+        )
     })?;
     node.expect(&healthy(2))?;
     node.expect_allocatable(GPU, 4)?;
     until("the Events", || {
         let events = Value::from(test.kube.in_namespace("default").list(Kind::Event)?);
         let about = |reason: &str, text: &str| json!({"reason": reason, "message": format!("~{text}"), "involvedObject": {"name": node.name()}});
-        same(contains(&events, &json!([about("DeviceUnhealthy", "XID 74"), about("DeviceHealthy", gpu)])), true)?;
-        same(contains(&events, &json!([about("DeviceUnhealthy", "XID 31")])), false)
+        same(
+            contains(
+                &events,
+                &json!([
+                    about("DeviceUnhealthy", "XID 74"),
+                    about("DeviceHealthy", gpu)
+                ]),
+            ),
+            true,
+        )?;
+        same(
+            contains(&events, &json!([about("DeviceUnhealthy", "XID 31")])),
+            false,
+        )
     })
 }
 
-fn a_fatal_fault_lasts_until_it_is_cleared_or_the_node_reboots(test: &Test<Simulated>) -> Result<()> {
+fn a_fatal_fault_lasts_until_it_is_cleared_or_the_node_reboots(
+    test: &Test<Simulated>,
+) -> Result<()> {
     let mut node = test.node("n", None)?;
-    let (sim, gpus) = (node.machine.sim.clone(), [0, 1, 2].map(|index| node.machine.gpu(index).to_owned()));
+    let (sim, gpus) = (
+        node.machine.sim.clone(),
+        [0, 1, 2].map(|index| node.machine.gpu(index).to_owned()),
+    );
     sim.emit(&gpus[0], Event::Xid(79))?;
     sim.emit(&gpus[1], Event::Ecc)?;
     sim.inject(&gpus[2], Fault::Lost)?;
-    for (index, reason) in ["Xid79", "UncorrectableEcc", "DeviceLost"].into_iter().enumerate() {
+    for (index, reason) in ["Xid79", "UncorrectableEcc", "DeviceLost"]
+        .into_iter()
+        .enumerate()
+    {
         node.expect(&unhealthy(index, reason))?;
     }
     sim.clear(&gpus[2], Fault::Lost)?;
@@ -150,7 +214,8 @@ fn a_fatal_fault_lasts_until_it_is_cleared_or_the_node_reboots(test: &Test<Simul
     throughout(Duration::from_secs(3), "clean checks not to help", || {
         same(node.kubelet.plugin(GPU)?.healthy().len(), 1)
     })?;
-    test.kube.annotate_node(node.name(), "oarlock.dev/clear-faults", Some(&gpus[1]))?;
+    test.kube
+        .annotate_node(node.name(), "oarlock.dev/clear-faults", Some(&gpus[1]))?;
     node.expect(&healthy(1))?;
     node.expect(&unhealthy(0, "Xid79"))?;
     sim.set_boot_id("second")?;
@@ -160,7 +225,10 @@ fn a_fatal_fault_lasts_until_it_is_cleared_or_the_node_reboots(test: &Test<Simul
 
 fn a_hung_gpu_blocks_nothing_else(test: &Test<Simulated>) -> Result<()> {
     let mut node = test.bare_node("n", |address| Hardware::new(address, 4, None, 0))?;
-    let (sim, gpus) = (node.machine.sim.clone(), [0, 1, 2].map(|index| node.machine.gpu(index).to_owned()));
+    let (sim, gpus) = (
+        node.machine.sim.clone(),
+        [0, 1, 2].map(|index| node.machine.gpu(index).to_owned()),
+    );
     sim.inject(&gpus[0], Fault::CallsHang)?;
     node.boot()?;
     node.expect(&unhealthy(0, "DriverHung"))?;
@@ -169,7 +237,10 @@ fn a_hung_gpu_blocks_nothing_else(test: &Test<Simulated>) -> Result<()> {
     node.expect(&unhealthy(2, "Xid79"))?;
     node.expect(&unhealthy(1, "DriverHung"))?;
     test.add(pod("p", &json!({GPU: 1})))?;
-    same(test.report("p", "main")?.get("NVIDIA_VISIBLE_DEVICES"), node.machine.gpu(3))?;
+    same(
+        test.report("p", "main")?.get("NVIDIA_VISIBLE_DEVICES"),
+        node.machine.gpu(3),
+    )?;
     sim.clear(&gpus[0], Fault::CallsHang)?;
     node.expect(&device(0, json!({"id": gpus[0], "health": "Healthy"})))?;
     node.stop_agent()
@@ -180,7 +251,10 @@ fn gaudi_node(test: &Test<Simulated>) -> Result<SimulatedNode> {
 }
 
 fn card(index: usize, reason: Option<&str>) -> Value {
-    device(index, json!({"vendor": "intel", "health": reason.map_or("Healthy", |_| "Unhealthy"), "reason": reason}))
+    device(
+        index,
+        json!({"vendor": "intel", "health": reason.map_or("Healthy", |_| "Unhealthy"), "reason": reason}),
+    )
 }
 
 fn gaudi_faults_count_and_the_reset_after_a_job_does_not(test: &Test<Simulated>) -> Result<()> {
@@ -195,21 +269,33 @@ fn gaudi_faults_count_and_the_reset_after_a_job_does_not(test: &Test<Simulated>)
     node.expect(&card(2, Some("UncorrectableEcc")))?;
     until("the critical error", || {
         sim.emit(&cards[3].serial, Event::Critical)?;
-        test.kube.check(Kind::Devices, node.name(), &card(3, Some("CriticalError")))
+        test.kube
+            .check(Kind::Devices, node.name(), &card(3, Some("CriticalError")))
     })?;
-    test.kube.check(Kind::Devices, node.name(), &card(0, None))?;
+    test.kube
+        .check(Kind::Devices, node.name(), &card(0, None))?;
     sim.set_card_status(1, "operational")?;
-    node.expect(&json!({"status": {"healthy": "3/4"}})).map(drop)
+    node.expect(&json!({"status": {"healthy": "3/4"}}))
+        .map(drop)
 }
 
 fn an_unreadable_sysfs_file_costs_only_its_own_card(test: &Test<Simulated>) -> Result<()> {
     let mut node = gaudi_node(test)?;
     fs::remove_file(node.machine.sim.card_attribute(1, "pci_addr"))?;
     fs::write(node.machine.sim.card_attribute(2, "module_id"), "N/A\n")?;
-    fs::write(node.machine.sim.card_attribute(3, "numa_node"), [0xff, 0xfe])?;
+    fs::write(
+        node.machine.sim.card_attribute(3, "numa_node"),
+        [0xff, 0xfe],
+    )?;
     node.boot()?;
-    node.expect(&device(1, json!({"vendor": "intel", "message": "~accel1/device/pci_addr"})))?;
-    node.expect(&device(2, json!({"vendor": "intel", "message": "~module_id \"N/A\""})))?;
+    node.expect(&device(
+        1,
+        json!({"vendor": "intel", "message": "~accel1/device/pci_addr"}),
+    ))?;
+    node.expect(&device(
+        2,
+        json!({"vendor": "intel", "message": "~module_id \"N/A\""}),
+    ))?;
     node.expect_allocatable(GAUDI, 2)
 }
 
@@ -218,16 +304,24 @@ fn a_gpu_is_offered_only_while_its_cdi_name_resolves(test: &Test<Simulated>) -> 
     node.env.push(("OARLOCK_INJECTION", "cdi".into()));
     node.machine.sim.inject(NODE, Fault::ToolkitFails)?;
     node.boot()?;
-    node.expect(&device(1, json!({"reason": "CdiUnresolved", "message": "~failed to initialize NVML"})))?;
+    node.expect(&device(
+        1,
+        json!({"reason": "CdiUnresolved", "message": "~failed to initialize NVML"}),
+    ))?;
     node.expect_allocatable(GPU, 0)?;
 
     // The host's own spec has one of the two GPUs.
-    let (theirs, ours) =
-        (node.machine.root().join("etc/cdi/nvidia.yaml"), node.machine.dir.join("cdi/oarlock-nvidia.json"));
+    let (theirs, ours) = (
+        node.machine.root().join("etc/cdi/nvidia.yaml"),
+        node.machine.dir.join("cdi/oarlock-nvidia.json"),
+    );
     let spec = |gpus: usize| {
         format!(
             "kind: nvidia.com/gpu\ndevices:\n{}",
-            (0..gpus).map(|n| format!("- name: {}\n", node.machine.gpu(n))).collect::<Vec<_>>().concat()
+            (0..gpus)
+                .map(|n| format!("- name: {}\n", node.machine.gpu(n)))
+                .collect::<Vec<_>>()
+                .concat()
         )
     };
     fs::create_dir_all(theirs.with_file_name(""))?;
@@ -236,7 +330,10 @@ fn a_gpu_is_offered_only_while_its_cdi_name_resolves(test: &Test<Simulated>) -> 
     node.machine.sim.clear(NODE, Fault::ToolkitFails)?;
     node.expect_allocatable(GPU, 2)?;
     let written = fs::read_to_string(&ours)?;
-    same([0, 1].map(|index| written.contains(node.machine.gpu(index))), [false, true])?;
+    same(
+        [0, 1].map(|index| written.contains(node.machine.gpu(index))),
+        [false, true],
+    )?;
     fs::write(&theirs, spec(2))?;
     until("Oarlock's spec to give way", || same(ours.exists(), false))
 }
@@ -244,13 +341,30 @@ fn a_gpu_is_offered_only_while_its_cdi_name_resolves(test: &Test<Simulated>) -> 
 fn the_doctor_says_what_to_fix_and_changes_nothing(test: &Test<Simulated>) -> Result<()> {
     let node = test.bare_node("n", |address| Hardware::new(address, 2, Some(0xab), 2))?;
     node.install()?;
-    let config = node.machine.root().join("etc/nvidia-container-runtime/config.toml");
+    let config = node
+        .machine
+        .root()
+        .join("etc/nvidia-container-runtime/config.toml");
     fs::create_dir_all(config.with_file_name(""))?;
     fs::write(&config, "[features]\nignore-imex-channel-requests = true\n")?;
     let doctor = || {
-        let files = || run(Command::new("find").arg(&node.machine.dir).args(["-printf", "%p %s %m %T@\n"]));
-        let (before, output) = (files()?, node.oarlock("doctor")?.env("KUBECONFIG", "/nonexistent").output()?);
-        same(files()?, before).map(|()| (output.status.code(), String::from_utf8_lossy(&output.stdout).into_owned()))
+        let files = || {
+            run(Command::new("find")
+                .arg(&node.machine.dir)
+                .args(["-printf", "%p %s %m %T@\n"]))
+        };
+        let (before, output) = (
+            files()?,
+            node.oarlock("doctor")?
+                .env("KUBECONFIG", "/nonexistent")
+                .output()?,
+        );
+        same(files()?, before).map(|()| {
+            (
+                output.status.code(),
+                String::from_utf8_lossy(&output.stdout).into_owned(),
+            )
+        })
     };
     let expect = |code, parts: &[&str]| {
         let (found, text) = doctor()?;
@@ -271,9 +385,14 @@ fn the_doctor_says_what_to_fix_and_changes_nothing(test: &Test<Simulated>) -> Re
         "Nothing to fix",
     ];
     expect(0, &found)?;
-    fs::write(&config, "[features]\n#ignore-imex-channel-requests = true\n")?;
+    fs::write(
+        &config,
+        "[features]\n#ignore-imex-channel-requests = true\n",
+    )?;
     fs::remove_file(node.machine.root().join("usr/bin/nvidia-cuda-mps-control"))?;
-    node.machine.sim.inject(node.machine.gpu(0), Fault::CallsFail)?;
+    node.machine
+        .sim
+        .inject(node.machine.gpu(0), Fault::CallsFail)?;
     let _rival = pose_as_plugin(&node.kubelet, "nvidia-gpu.sock", GPU, &[])?;
     expect(
         1,

@@ -28,21 +28,38 @@ scenarios! { Simulated:
 }
 
 fn a_broken_link_and_a_lost_node_are_named(test: &Test<Simulated>) -> Result<()> {
-    let [a, b, mut c] = [test.node("a", Some(1))?, test.node("b", Some(1))?, test.node("c", Some(1))?];
+    let [a, b, mut c] = [
+        test.node("a", Some(1))?,
+        test.node("b", Some(1))?,
+        test.node("c", Some(1))?,
+    ];
     test.form("d", &[&a, &b, &c])?;
-    let (cut, whole) = (b.machine.hardware.address.to_string(), condition("Degraded", false, "Whole", ""));
+    let (cut, whole) = (
+        b.machine.hardware.address.to_string(),
+        condition("Degraded", false, "Whole", ""),
+    );
     a.machine.sim.inject(&cut, Fault::LinkCut)?;
     test.kube.expect(
         Kind::Domain,
         "d",
-        &condition("Degraded", true, "LinkBroken", &format!("between {} and {}", a.name(), b.name())),
+        &condition(
+            "Degraded",
+            true,
+            "LinkBroken",
+            &format!("between {} and {}", a.name(), b.name()),
+        ),
     )?;
-    test.kube.check(Kind::Domain, "d", &json!({"status": {"status": "Ready"}}))?;
+    test.kube
+        .check(Kind::Domain, "d", &json!({"status": {"status": "Ready"}}))?;
     a.machine.sim.clear(&cut, Fault::LinkCut)?;
     test.kube.expect(Kind::Domain, "d", &whole)?;
 
     (c.agent, c.keeper) = (None, None);
-    test.kube.expect(Kind::Domain, "d", &condition("Degraded", true, "NodeLost", c.name()))?;
+    test.kube.expect(
+        Kind::Domain,
+        "d",
+        &condition("Degraded", true, "NodeLost", c.name()),
+    )?;
     test.kube.check(
         Kind::Domain,
         "d",
@@ -53,8 +70,15 @@ fn a_broken_link_and_a_lost_node_are_named(test: &Test<Simulated>) -> Result<()>
     test.expect_members("d", &[(&a, 0), (&b, 1), (&c, 2)])?;
 
     let unknown = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
-    test.kube.patch(Kind::Node, &format!("{}/status", a.name()), &unknown)?;
-    test.kube.expect(Kind::Domain, "d", &condition("Ready", false, "NodeLost", a.name())).map(drop)
+    test.kube
+        .patch(Kind::Node, &format!("{}/status", a.name()), &unknown)?;
+    test.kube
+        .expect(
+            Kind::Domain,
+            "d",
+            &condition("Ready", false, "NodeLost", a.name()),
+        )
+        .map(drop)
 }
 
 fn a_late_clean_up_leaves_the_nodes_next_domain_alone(test: &Test<Simulated>) -> Result<()> {
@@ -62,25 +86,43 @@ fn a_late_clean_up_leaves_the_nodes_next_domain_alone(test: &Test<Simulated>) ->
     test.form("a", &[&shared, &slow])?;
     slow.signal_agent(Signal::STOP)?;
     test.kube.delete(Kind::Domain, "a")?;
-    ["a0", "a1"].into_iter().try_for_each(|pod| test.remove(pod))?;
+    ["a0", "a1"]
+        .into_iter()
+        .try_for_each(|pod| test.remove(pod))?;
     test.form("b", &[&shared])?;
     let before = daemons(&[&shared]);
-    test.kube.check(Kind::Domain, "a", &condition("Ready", false, "Deleting", "waiting for the daemons"))?;
+    test.kube.check(
+        Kind::Domain,
+        "a",
+        &condition("Ready", false, "Deleting", "waiting for the daemons"),
+    )?;
     slow.signal_agent(Signal::CONT)?;
     test.kube.expect_gone(Kind::Domain, "a")?;
     test.expect_members("b", &[(&shared, 0)])?;
-    throughout(Duration::from_secs(1), "only the second domain's daemon", || same(&daemons(&[&shared, &slow]), &before))
+    throughout(
+        Duration::from_secs(1),
+        "only the second domain's daemon",
+        || same(&daemons(&[&shared, &slow]), &before),
+    )
 }
 
 fn a_force_deleted_pods_replacement_finds_the_same_daemon(test: &Test<Simulated>) -> Result<()> {
     let node = test.node("n", Some(1))?;
     // The domain is derived, and for a moment has no pod at all.
-    let member = |name| pod(name, &json!({CHANNEL: 1})).gang("g").annotation("oarlock.dev/min-member", "1");
+    let member = |name| {
+        pod(name, &json!({CHANNEL: 1}))
+            .gang("g")
+            .annotation("oarlock.dev/min-member", "1")
+    };
     test.add(member("first"))?;
     test.expect_phase("first", "Running")?;
     let (before, domain) = (daemons(&[&node]), test.kube.only(Kind::Domain)?);
     test.kube.force_delete("first")?;
-    test.kube.expect(Kind::Domain, &domain, &json!({"status": {"nodes": [{"idleSince": "~"}]}}))?;
+    test.kube.expect(
+        Kind::Domain,
+        &domain,
+        &json!({"status": {"nodes": [{"idleSince": "~"}]}}),
+    )?;
     test.add(member("second"))?;
     test.expect_phase("second", "Running")?;
     test.expect_members(&domain, &[(&node, 0)])?;
@@ -90,7 +132,9 @@ fn a_force_deleted_pods_replacement_finds_the_same_daemon(test: &Test<Simulated>
     same(daemons(&[&node]).len(), 0)
 }
 
-fn a_daemon_that_ignores_sigterm_is_killed_before_its_successor_starts(test: &Test<Simulated>) -> Result<()> {
+fn a_daemon_that_ignores_sigterm_is_killed_before_its_successor_starts(
+    test: &Test<Simulated>,
+) -> Result<()> {
     let node = test.node("n", Some(1))?;
     node.machine.sim.inject(NODE, Fault::ImexIgnoresTerm)?;
     test.form("a", &[&node])?;
@@ -98,14 +142,27 @@ fn a_daemon_that_ignores_sigterm_is_killed_before_its_successor_starts(test: &Te
     test.remove("a0")?;
     test.form("b", &[&node])?;
     let log = std::fs::read_to_string(node.machine.dir.join("keeper.log"))?;
-    same((daemons(&[&node]).len(), daemons(&[&node]) == old, log.contains("cannot bind")), (1, false, false))?;
-    same(log.contains("imex: [INFO] Identified this node as ID 0"), true)
+    same(
+        (
+            daemons(&[&node]).len(),
+            daemons(&[&node]) == old,
+            log.contains("cannot bind"),
+        ),
+        (1, false, false),
+    )?;
+    same(
+        log.contains("imex: [INFO] Identified this node as ID 0"),
+        true,
+    )
 }
 
 fn a_lagging_pod_watch_prunes_and_renumbers_no_one(test: &Test<Simulated>) -> Result<()> {
     test.alone(|test| {
         let (proxy, kubeconfig) = test.cluster.proxy(&test.cluster.operator_config, 0)?;
-        let start = || test.cluster.operator_through(&kubeconfig, &["--domain-leave-seconds=0"]);
+        let start = || {
+            test.cluster
+                .operator_through(&kubeconfig, &["--domain-leave-seconds=0"])
+        };
         let first = start()?;
         let (b, a) = (test.node("b", Some(1))?, test.node("a", Some(1))?);
         test.form("d", &[&b, &a])?;
@@ -115,16 +172,26 @@ fn a_lagging_pod_watch_prunes_and_renumbers_no_one(test: &Test<Simulated>) -> Re
             same(&daemons(&[&a, &b]), &before)
         };
         proxy.set(|faults| (faults.stalled, faults.relists) = (vec!["pods"], 1));
-        test.kube.patch(Kind::Domain, "d", &json!({"spec": {"numNodes": 2}}))?;
-        test.kube.expect(Kind::Domain, "d", &json!({"status": {"observedGeneration": 2}}))?;
+        test.kube
+            .patch(Kind::Domain, "d", &json!({"spec": {"numNodes": 2}}))?;
+        test.kube.expect(
+            Kind::Domain,
+            "d",
+            &json!({"status": {"observedGeneration": 2}}),
+        )?;
         unchanged()?;
         // A new leader has every other kind at once, and no pods for a while.
         first.process.terminate()?;
         let _second = start()?;
         throughout(Duration::from_secs(3), "the same members", unchanged)?;
         proxy.set(|faults| faults.stalled.clear());
-        test.kube.patch(Kind::Domain, "d", &json!({"spec": {"numNodes": 1}}))?;
-        test.kube.expect(Kind::Domain, "d", &json!({"status": {"observedGeneration": 3}}))?;
+        test.kube
+            .patch(Kind::Domain, "d", &json!({"spec": {"numNodes": 1}}))?;
+        test.kube.expect(
+            Kind::Domain,
+            "d",
+            &json!({"status": {"observedGeneration": 3}}),
+        )?;
         unchanged()
     })
 }
@@ -135,8 +202,13 @@ fn an_address_that_another_domain_reuses_does_not_connect(test: &Test<Simulated>
     stale.signal_agent(Signal::STOP)?;
     test.remove("a1")?;
     test.form("b", &[&moved])?;
-    until("the old peer to be refused", || same(slots(&stale, "MAP_MISMATCH")?, ["1"]))?;
-    same([slots(&stale, "READY")?, slots(&moved, "READY")?], [["0"], ["0"]])
+    until("the old peer to be refused", || {
+        same(slots(&stale, "MAP_MISMATCH")?, ["1"])
+    })?;
+    same(
+        [slots(&stale, "READY")?, slots(&moved, "READY")?],
+        [["0"], ["0"]],
+    )
 }
 
 fn a_port_that_the_host_holds_is_named_and_its_node_avoided(test: &Test<Simulated>) -> Result<()> {
@@ -144,30 +216,46 @@ fn a_port_that_the_host_holds_is_named_and_its_node_avoided(test: &Test<Simulate
     let service = std::net::TcpListener::bind((held.machine.hardware.address, 50000))?;
     test.add_domain("d", 0)?;
     test.add(worker("pinned", "d", &held))?;
-    test.kube.expect(Kind::Domain, "d", &condition("Degraded", true, "DaemonFailing", "nvidia-imex.service"))?;
+    test.kube.expect(
+        Kind::Domain,
+        "d",
+        &condition("Degraded", true, "DaemonFailing", "nvidia-imex.service"),
+    )?;
     test.add(pod("free", &json!({GPU: 1, CHANNEL: 1})).domain("d"))?;
     same(test.node_of("free")?, sound.name())?;
     drop(service);
     test.expect_members("d", &[(&held, 0), (&sound, 1)])?;
     same(
-        sum(&scrape(held.machine.hardware.address, "metrics")?, "oarlock_daemon_restarts_total", &["imex"]) >= 1.0,
+        sum(
+            &scrape(held.machine.hardware.address, "metrics")?,
+            "oarlock_daemon_restarts_total",
+            &["imex"],
+        ) >= 1.0,
         true,
     )
 }
 
-fn a_node_that_comes_back_with_another_address_or_clique_appears_once(test: &Test<Simulated>) -> Result<()> {
+fn a_node_that_comes_back_with_another_address_or_clique_appears_once(
+    test: &Test<Simulated>,
+) -> Result<()> {
     let (steady, mut mover) = (test.node("a", Some(1))?, test.node("b", Some(1))?);
     test.form("d", &[&steady, &mover])?;
     let (before, address) = (daemons(&[&steady]), test.cluster.address()?);
     mover.reboot_with(|hardware| hardware.address = address)?;
     let addresses = json!({"status": {"addresses": [{"type": "InternalIP", "address": address}]}});
-    test.kube.patch(Kind::Node, &format!("{}/status", mover.name()), &addresses)?;
+    test.kube
+        .patch(Kind::Node, &format!("{}/status", mover.name()), &addresses)?;
     expect_connected(&[&mover, &steady])?;
 
     mover.reboot_with(|hardware| hardware.gpus.iter_mut().for_each(|gpu| gpu.rack = Some(2)))?;
     test.expect_members("d", &[(&steady, 0), (&mover, 0)])?;
     let domain = test.kube.get(Kind::Domain, "d")?;
-    same(items(&domain["status"]["nodes"])[1]["cliqueID"].as_str().map(|id| &id[..4]), Some("0202"))?;
+    same(
+        items(&domain["status"]["nodes"])[1]["cliqueID"]
+            .as_str()
+            .map(|id| &id[..4]),
+        Some("0202"),
+    )?;
     expect_connected(&[&mover])?;
     same(daemons(&[&steady]), before)
 }
@@ -177,8 +265,13 @@ fn a_daemon_that_exits_at_start_leaves_its_last_words(test: &Test<Simulated>) ->
     node.machine.sim.inject(NODE, Fault::ImexExits)?;
     test.add_domain("d", 0)?;
     test.add(worker("p", "d", &node))?;
-    test.kube.expect(Kind::Domain, "d", &condition("Ready", false, "DaemonFailing", "version is not matching"))?;
-    test.kube.expect(Kind::Pod, "p", &held_back("version is not matching"))?;
+    test.kube.expect(
+        Kind::Domain,
+        "d",
+        &condition("Ready", false, "DaemonFailing", "version is not matching"),
+    )?;
+    test.kube
+        .expect(Kind::Pod, "p", &held_back("version is not matching"))?;
     node.machine.sim.clear(NODE, Fault::ImexExits)?;
     test.expect_phase("p", "Running").map(drop)
 }

@@ -20,7 +20,8 @@ pub const MPS_DAEMON: &str = "nvidia-cuda-mps-control -f";
 pub const IMEX_DAEMON: &str = "nvidia-imex -c";
 
 /// Prints what the container was given, as `NAME=value` lines.
-pub const REPORT: &str = "env; echo DEVICES=$(find /dev -type c | grep -E 'nvidia|accel|uverbs' | sort)";
+pub const REPORT: &str =
+    "env; echo DEVICES=$(find /dev -type c | grep -E 'nvidia|accel|uverbs' | sort)";
 pub const STAY: &str = "trap exit TERM; sleep 3600 & wait";
 
 pub fn container(name: &str, limits: &Value, script: &str) -> Value {
@@ -93,15 +94,25 @@ pub struct Report(pub String);
 
 impl Report {
     pub fn get(&self, name: &str) -> &str {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default()
+        self.0
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
+            .unwrap_or_default()
     }
 }
 
 /// Fails unless the two are equal, and shows both.
 #[track_caller]
 #[allow(clippy::needless_pass_by_value, reason = "tests pass literals")]
-pub fn same<A: PartialEq<B> + std::fmt::Debug, B: std::fmt::Debug>(actual: A, expected: B) -> Result<()> {
-    ensure!(actual == expected, "{}: expected {expected:?}, found {actual:?}", std::panic::Location::caller());
+pub fn same<A: PartialEq<B> + std::fmt::Debug, B: std::fmt::Debug>(
+    actual: A,
+    expected: B,
+) -> Result<()> {
+    ensure!(
+        actual == expected,
+        "{}: expected {expected:?}, found {actual:?}",
+        std::panic::Location::caller()
+    );
     Ok(())
 }
 
@@ -111,7 +122,10 @@ impl<C> Test<'_, C> {
     }
 
     pub fn add_domain(&self, name: &str, nodes: u32) -> Result<()> {
-        self.kube.create(Kind::Domain, &ours("ComputeDomain", name, &json!({"numNodes": nodes})))
+        self.kube.create(
+            Kind::Domain,
+            &ours("ComputeDomain", name, &json!({"numNodes": nodes})),
+        )
     }
 
     /// Creates or edits the test's policy, which has the namespace's name.
@@ -132,10 +146,13 @@ impl<C> Test<'_, C> {
 
     /// Waits until the test's policy, as last edited, is in force.
     pub fn expect_shared(&self) -> Result<()> {
-        let generation = self.kube.get(Kind::Policy, &self.kube.namespace)?["metadata"]["generation"].clone();
+        let generation =
+            self.kube.get(Kind::Policy, &self.kube.namespace)?["metadata"]["generation"].clone();
         let mut pattern = condition("Ready", true, "Applied", "");
         pattern["status"]["observedGeneration"] = generation;
-        self.kube.expect(Kind::Policy, &self.kube.namespace, &pattern).map(drop)
+        self.kube
+            .expect(Kind::Policy, &self.kube.namespace, &pattern)
+            .map(drop)
     }
 
     pub fn unshare(&self) -> Result<()> {
@@ -143,35 +160,50 @@ impl<C> Test<'_, C> {
     }
 
     pub fn expect_phase(&self, pod: &str, phase: &str) -> Result<Value> {
-        self.kube.expect(Kind::Pod, pod, &json!({"status": {"phase": phase}}))
+        self.kube
+            .expect(Kind::Pod, pod, &json!({"status": {"phase": phase}}))
     }
 
     /// Waits until the container has printed its report.
     pub fn report(&self, pod: &str, container: &str) -> Result<Report> {
         until(&format!("the report of {pod}"), || {
             let log = self.kube.logs(pod, container)?;
-            ensure!(log.contains("\nDEVICES=") || log.starts_with("(simulated"), "it has printed {log:?}");
+            ensure!(
+                log.contains("\nDEVICES=") || log.starts_with("(simulated"),
+                "it has printed {log:?}"
+            );
             Ok(Report(log))
         })
     }
 
     pub fn node_of(&self, pod: &str) -> Result<String> {
         until(&format!("{pod} to be bound"), || {
-            self.kube.get(Kind::Pod, pod)?["spec"]["nodeName"].as_str().map(String::from).context("it has no node")
+            self.kube.get(Kind::Pod, pod)?["spec"]["nodeName"]
+                .as_str()
+                .map(String::from)
+                .context("it has no node")
         })
     }
 
     /// The names of the namespace's pods that have a node and are not being deleted.
     pub fn bound(&self) -> Result<Vec<String>> {
         let pods = self.kube.list(Kind::Pod)?;
-        let bound = pods
-            .iter()
-            .filter(|pod| pod["spec"]["nodeName"].is_string() && pod["metadata"]["deletionTimestamp"].is_null());
-        Ok(bound.map(|pod| text(&pod["metadata"]["name"]).into()).collect())
+        let bound = pods.iter().filter(|pod| {
+            pod["spec"]["nodeName"].is_string() && pod["metadata"]["deletionTimestamp"].is_null()
+        });
+        Ok(bound
+            .map(|pod| text(&pod["metadata"]["name"]).into())
+            .collect())
     }
 
     pub fn expect_waiting(&self, pod: &str, reason: &str, message: &str) -> Result<()> {
-        self.kube.expect(Kind::Pod, pod, &condition("PodScheduled", false, reason, message)).map(drop)
+        self.kube
+            .expect(
+                Kind::Pod,
+                pod,
+                &condition("PodScheduled", false, reason, message),
+            )
+            .map(drop)
     }
 
     pub fn remove(&self, pod: &str) -> Result<()> {
@@ -210,7 +242,10 @@ impl Test<'_, Simulated> {
             &json!({"test": self.kube.namespace}),
             hardware(self.cluster.address()?),
         )?;
-        node.env.extend([("OARLOCK_RECOVERY_SECONDS", "2".into()), ("OARLOCK_DRIVER_TIMEOUT_SECONDS", "4".into())]);
+        node.env.extend([
+            ("OARLOCK_RECOVERY_SECONDS", "2".into()),
+            ("OARLOCK_DRIVER_TIMEOUT_SECONDS", "4".into()),
+        ]);
         Ok(node)
     }
 

@@ -72,14 +72,35 @@ pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
         access::ALL,
         monitoring::ALL,
     ];
-    Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 4, |_| Ok(())))
+    Ok(run(
+        cluster,
+        |cluster| &cluster.control,
+        &all.concat(),
+        filter,
+        4,
+        |_| Ok(()),
+    ))
 }
 
 pub fn run_real(dir: &Path, filter: Option<String>) -> Result<bool> {
     let cluster = Real::start(dir).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
-    let all = [real_path::ALL, real_node::ALL, real_sharing::ALL, real_faults::ALL, real_churn::ALL, real_install::ALL];
+    let all = [
+        real_path::ALL,
+        real_node::ALL,
+        real_sharing::ALL,
+        real_faults::ALL,
+        real_churn::ALL,
+        real_install::ALL,
+    ];
     // They share two nodes, so they take turns, and each leaves the nodes empty.
-    Ok(run(cluster, |cluster| &cluster.control, &all.concat(), filter, 1, real_path::clear))
+    Ok(run(
+        cluster,
+        |cluster| &cluster.control,
+        &all.concat(),
+        filter,
+        1,
+        real_path::clear,
+    ))
 }
 
 fn run<C: Send + Sync + 'static>(
@@ -93,28 +114,63 @@ fn run<C: Send + Sync + 'static>(
     let cluster = Arc::new(cluster);
     let trial = |(number, &(name, scenario)): (usize, &Scenario<C>)| {
         let cluster = Arc::clone(&cluster);
-        Trial::test(name.trim_start_matches("oarlock_e2e::scenarios::"), move || {
-            let control = control(&cluster);
-            let test = Test { cluster: &*cluster, kube: control.kube.new_namespace(&format!("t{number}"))? };
-            let result = scenario(&test).map_err(|error| format!("{error:#}\n\n{}", state(&test.kube, &control.dir)));
-            let tidied = tidy(&test).map_err(|error| format!("while tidying up: {error:#}"));
-            _ = (test.unshare(), test.kube.delete(Kind::Namespace, &test.kube.namespace));
-            Ok(result.and(tidied)?)
-        })
+        Trial::test(
+            name.trim_start_matches("oarlock_e2e::scenarios::"),
+            move || {
+                let control = control(&cluster);
+                let test = Test {
+                    cluster: &*cluster,
+                    kube: control.kube.new_namespace(&format!("t{number}"))?,
+                };
+                let result = scenario(&test)
+                    .map_err(|error| format!("{error:#}\n\n{}", state(&test.kube, &control.dir)));
+                let tidied = tidy(&test).map_err(|error| format!("while tidying up: {error:#}"));
+                _ = (
+                    test.unshare(),
+                    test.kube.delete(Kind::Namespace, &test.kube.namespace),
+                );
+                Ok(result.and(tidied)?)
+            },
+        )
     };
-    let arguments = Arguments { filter, test_threads: Some(threads), ..Arguments::default() };
-    !libtest_mimic::run(&arguments, scenarios.iter().enumerate().map(trial).collect()).has_failed()
+    let arguments = Arguments {
+        filter,
+        test_threads: Some(threads),
+        ..Arguments::default()
+    };
+    !libtest_mimic::run(
+        &arguments,
+        scenarios.iter().enumerate().map(trial).collect(),
+    )
+    .has_failed()
 }
 
 /// What a person would look at first.
 fn state(kube: &Kube, dir: &Path) -> String {
-    let ask = |kube: &Kube, args: &[&str]| kube.kubectl(args).unwrap_or_else(|error| error.to_string());
+    let ask =
+        |kube: &Kube, args: &[&str]| kube.kubectl(args).unwrap_or_else(|error| error.to_string());
     let (own, system) = (format!("{}-", kube.namespace), kube.in_namespace(SYSTEM));
     [
         ask(kube, &["get", "pods,oarlock", "-o", "wide"]),
-        ask(kube, &["get", "pods", "-o", "custom-columns=POD:.metadata.name,WHY:.status.conditions[0].message"]),
+        ask(
+            kube,
+            &[
+                "get",
+                "pods",
+                "-o",
+                "custom-columns=POD:.metadata.name,WHY:.status.conditions[0].message",
+            ],
+        ),
         ask(kube, &["get", "events", "--field-selector=type=Warning"]),
-        ask(&system, &["logs", "--selector=app.kubernetes.io/name=oarlock", "--prefix", "--tail=12"]),
+        ask(
+            &system,
+            &[
+                "logs",
+                "--selector=app.kubernetes.io/name=oarlock",
+                "--prefix",
+                "--tail=12",
+            ],
+        ),
         logs(dir, &own),
     ]
     .join("\n")
@@ -122,10 +178,22 @@ fn state(kube: &Kube, dir: &Path) -> String {
 
 /// The end of the operator's log, and of the logs of the nodes whose names start so.
 fn logs(dir: &Path, prefix: &str) -> String {
-    let folders = std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    let nodes = folders
-        .filter(|folder| std::fs::read_to_string(folder.join("name")).is_ok_and(|name| name.starts_with(prefix)));
-    let files = nodes.flat_map(|node| ["agent.log", "keeper.log", "node.log", "kubelet.log"].map(|log| node.join(log)));
-    let present = files.chain([dir.join("operator.log")]).filter(|log| log.exists());
-    present.map(|log| format!("--- {}\n{}\n", log.display(), tail(&log, 12))).collect::<Vec<_>>().concat()
+    let folders = std::fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let nodes = folders.filter(|folder| {
+        std::fs::read_to_string(folder.join("name")).is_ok_and(|name| name.starts_with(prefix))
+    });
+    let files = nodes.flat_map(|node| {
+        ["agent.log", "keeper.log", "node.log", "kubelet.log"].map(|log| node.join(log))
+    });
+    let present = files
+        .chain([dir.join("operator.log")])
+        .filter(|log| log.exists());
+    present
+        .map(|log| format!("--- {}\n{}\n", log.display(), tail(&log, 12)))
+        .collect::<Vec<_>>()
+        .concat()
 }

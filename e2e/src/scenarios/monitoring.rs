@@ -17,7 +17,9 @@ use crate::rig::{source, tools, until};
 
 scenarios! { Simulated: prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names }
 
-fn prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names(test: &Test<Simulated>) -> Result<()> {
+fn prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names(
+    test: &Test<Simulated>,
+) -> Result<()> {
     test.alone(|test| {
         let operator = test.cluster.operator_with(&["--log-format=json"])?;
         let mut node = test.bare_node("n", |address| Hardware::new(address, 2, Some(1), 2))?;

@@ -25,9 +25,16 @@ impl Test<'_, Simulated> {
     /// Runs the scenario on a control plane of its own, which has no operator yet.
     pub fn alone(&self, scenario: impl FnOnce(&Test<Simulated>) -> Result<()>) -> Result<()> {
         let cluster = Simulated::start(&self.cluster.control.dir.join(&self.kube.namespace))?;
-        let test = Test { kube: cluster.control.kube.new_namespace(&self.kube.namespace)?, cluster: &cluster };
-        scenario(&test)
-            .map_err(|error| anyhow::anyhow!("{error:#}\n\n{}", super::state(&test.kube, &cluster.control.dir)))
+        let test = Test {
+            kube: cluster.control.kube.new_namespace(&self.kube.namespace)?,
+            cluster: &cluster,
+        };
+        scenario(&test).map_err(|error| {
+            anyhow::anyhow!(
+                "{error:#}\n\n{}",
+                super::state(&test.kube, &cluster.control.dir)
+            )
+        })
     }
 }
 
@@ -49,29 +56,47 @@ fn a_standby_takes_over_and_the_old_leader_stops(test: &Test<Simulated>) -> Resu
         test.add(pod("p", &json!({GPU: 1})))?;
         test.node_of("p")?;
         until("the Binding to be counted", || {
-            same(scrape(second.address, "metrics")?.contains("oarlock_bindings_total{result=\"ok\"} 1"), true)
+            same(
+                scrape(second.address, "metrics")?
+                    .contains("oarlock_bindings_total{result=\"ok\"} 1"),
+                true,
+            )
         })?;
         first.process.signal(Signal::CONT)?;
-        ensure!(!first.process.exit()?.success(), "the old leader did not report the lost Lease");
+        ensure!(
+            !first.process.exit()?.success(),
+            "the old leader did not report the lost Lease"
+        );
 
         second.process.terminate()?;
         test.kube
             .in_namespace(SYSTEM)
-            .check(Kind::Lease, "oarlock", &json!({"spec": {"holderIdentity": null}}))
+            .check(
+                Kind::Lease,
+                "oarlock",
+                &json!({"spec": {"holderIdentity": null}}),
+            )
             .map(drop)
     })
 }
 
 /// The API server's own count of write requests on all that Oarlock can write, but the Lease.
 pub fn writes(test: &Test<Simulated>) -> Result<Vec<String>> {
-    let kinds = ["group=\"oarlock.dev\"", "resource=\"pods\"", "resource=\"nodes\"", "group=\"events.k8s.io\""];
+    let kinds = [
+        "group=\"oarlock.dev\"",
+        "resource=\"pods\"",
+        "resource=\"nodes\"",
+        "group=\"events.k8s.io\"",
+    ];
     let is_write = |line: &&str| {
-        ["POST", "PUT", "PATCH", "APPLY", "DELETE"].iter().any(|verb| line.contains(&format!("verb=\"{verb}\"")))
+        ["POST", "PUT", "PATCH", "APPLY", "DELETE"]
+            .iter()
+            .any(|verb| line.contains(&format!("verb=\"{verb}\"")))
     };
     let metrics = test.kube.raw("/metrics")?;
-    let counts = metrics
-        .lines()
-        .filter(|line| line.starts_with("apiserver_request_total{") && kinds.iter().any(|kind| line.contains(kind)));
+    let counts = metrics.lines().filter(|line| {
+        line.starts_with("apiserver_request_total{") && kinds.iter().any(|kind| line.contains(kind))
+    });
     Ok(counts.filter(is_write).map(String::from).collect())
 }
 
@@ -82,10 +107,16 @@ fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> R
         let _operator = test.cluster.operator_through(&kubeconfig, &[])?;
 
         let mut node = test.node("n", None)?;
-        let (proxy, kubeconfig) =
-            test.cluster.proxy(&test.cluster.control.kubeconfig_of("oarlock-agent", Some(node.name()))?, 0)?;
+        let (proxy, kubeconfig) = test.cluster.proxy(
+            &test
+                .cluster
+                .control
+                .kubeconfig_of("oarlock-agent", Some(node.name()))?,
+            0,
+        )?;
         node.stop_agent()?;
-        node.env.push(("KUBECONFIG", kubeconfig.display().to_string()));
+        node.env
+            .push(("KUBECONFIG", kubeconfig.display().to_string()));
         node.start_agent()?;
         node.expect_ready()?;
         proxy.set(|faults| faults.conflicts = vec!["/status"; 2]);
@@ -93,7 +124,11 @@ fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> R
         node.expect(&device(0, json!({"health": "Unhealthy"})))?;
 
         test.add(pod("lone", &json!({GPU: 99})))?;
-        test.add(pod("member", &json!({GPU: 99})).gang("g").annotation("oarlock.dev/min-member", "1"))?;
+        test.add(
+            pod("member", &json!({GPU: 99}))
+                .gang("g")
+                .annotation("oarlock.dev/min-member", "1"),
+        )?;
         test.kube.only(Kind::Gang)?;
         test.expect_waiting("lone", "Unschedulable", "")
     })
@@ -102,25 +137,50 @@ fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> R
 fn at_rest_nothing_is_written_but_the_lease(test: &Test<Simulated>) -> Result<()> {
     test.alone(|test| {
         let _operator = test.cluster.operator()?;
-        let mut node = test.bare_node("n", |address| oarlock_hardware::Hardware::new(address, 4, Some(1), 2))?;
+        let mut node = test.bare_node("n", |address| {
+            oarlock_hardware::Hardware::new(address, 4, Some(1), 2)
+        })?;
         node.env.push(("OARLOCK_AUDIT_SECONDS", "2".into()));
         node.boot()?;
-        test.share_on(node.name(), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 4}]))?;
+        test.share_on(
+            node.name(),
+            &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 4}]),
+        )?;
         test.expect_shared()?;
         node.expect_allocatable(GPU, 3)?;
-        test.add(pod("running", &json!({SHARED: 1, CHANNEL: 1})).gang("a").annotation("oarlock.dev/min-member", "1"))?;
-        test.add(pod("waiting", &json!({GPU: 4})).gang("b").annotation("oarlock.dev/min-member", "1"))?;
+        test.add(
+            pod("running", &json!({SHARED: 1, CHANNEL: 1}))
+                .gang("a")
+                .annotation("oarlock.dev/min-member", "1"),
+        )?;
+        test.add(
+            pod("waiting", &json!({GPU: 4}))
+                .gang("b")
+                .annotation("oarlock.dev/min-member", "1"),
+        )?;
         test.expect_phase("running", "Running")?;
         test.expect_waiting("waiting", "Unschedulable", "too little free")?;
         let quiet = until("the writes to end", || {
             let before = writes(test)?;
-            throughout(Duration::from_secs(2), "no write", || same(&writes(test)?, &before)).map(|()| before)
+            throughout(Duration::from_secs(2), "no write", || {
+                same(&writes(test)?, &before)
+            })
+            .map(|()| before)
         })?;
-        ensure!(quiet.iter().any(|line| line.contains("nodedevices")), "the count of writes sees nothing");
+        ensure!(
+            quiet.iter().any(|line| line.contains("nodedevices")),
+            "the count of writes sees nothing"
+        );
         // Longer than every probe, poll and audit of the agent.
-        throughout(Duration::from_secs(12), "no write", || same(&writes(test)?, &quiet))?;
+        throughout(Duration::from_secs(12), "no write", || {
+            same(&writes(test)?, &quiet)
+        })?;
         within(Duration::ZERO, "the audits to agree", || {
-            test.kube.check(Kind::Devices, node.name(), &condition("Consistent", true, "Agreed", ""))
+            test.kube.check(
+                Kind::Devices,
+                node.name(),
+                &condition("Consistent", true, "Agreed", ""),
+            )
         })
         .map(drop)
     })
@@ -129,37 +189,117 @@ fn at_rest_nothing_is_written_but_the_lease(test: &Test<Simulated>) -> Result<()
 fn the_api_server_refuses_what_a_schema_can_see(test: &Test<Simulated>) -> Result<()> {
     let rule = |mut rule: Value| {
         rule["strategy"] = rule.get("strategy").cloned().unwrap_or(json!("MPS"));
-        (Kind::Policy, ours("SharingPolicy", "bad", &json!({"sharing": [rule]})))
+        (
+            Kind::Policy,
+            ours("SharingPolicy", "bad", &json!({"sharing": [rule]})),
+        )
     };
     let cases = [
-        ((Kind::Gang, ours("PodGroup", "bad", &json!({"minMember": 0}))), "spec.minMember"),
-        ((Kind::Gang, ours("PodGroup", "bad", &json!({"minMember": 1, "placement": "Tight"}))), "spec.placement"),
-        ((Kind::Domain, ours("ComputeDomain", "bad", &json!({"numNodes": -1}))), "spec.numNodes"),
-        ((Kind::Domain, ours("ComputeDomain", "bad", &json!({"numNodes": 4097}))), "4096"),
-        ((Kind::Domain, ours("ComputeDomain", "bad", &json!({"peerMode": "Addresses"}))), "needs numNodes"),
         (
-            (Kind::Domain, ours("ComputeDomain", "bad", &json!({"disconnectGraceSeconds": -2}))),
+            (
+                Kind::Gang,
+                ours("PodGroup", "bad", &json!({"minMember": 0})),
+            ),
+            "spec.minMember",
+        ),
+        (
+            (
+                Kind::Gang,
+                ours(
+                    "PodGroup",
+                    "bad",
+                    &json!({"minMember": 1, "placement": "Tight"}),
+                ),
+            ),
+            "spec.placement",
+        ),
+        (
+            (
+                Kind::Domain,
+                ours("ComputeDomain", "bad", &json!({"numNodes": -1})),
+            ),
+            "spec.numNodes",
+        ),
+        (
+            (
+                Kind::Domain,
+                ours("ComputeDomain", "bad", &json!({"numNodes": 4097})),
+            ),
+            "4096",
+        ),
+        (
+            (
+                Kind::Domain,
+                ours("ComputeDomain", "bad", &json!({"peerMode": "Addresses"})),
+            ),
+            "needs numNodes",
+        ),
+        (
+            (
+                Kind::Domain,
+                ours(
+                    "ComputeDomain",
+                    "bad",
+                    &json!({"disconnectGraceSeconds": -2}),
+                ),
+            ),
             "disconnectGraceSeconds",
         ),
         (rule(json!({"shares": 0})), "shares"),
         (rule(json!({"shares": 101})), "shares"),
         (rule(json!({})), "set either shares or byMemory"),
-        (rule(json!({"shares": 2, "byMemory": true, "maxPerContainer": 1})), "set either shares or byMemory"),
-        (rule(json!({"byMemory": true})), "byMemory needs maxPerContainer"),
-        (rule(json!({"shares": 2, "threadPercentPerShare": 101})), "threadPercentPerShare"),
-        (rule(json!({"shares": 2, "maxPerContainer": 3})), "cannot exceed shares"),
-        (rule(json!({"shares": 2, "resourceName": "../gpu"})), "resourceName"),
-        (rule(json!({"shares": 2, "memoryPerShare": "18 GB"})), "memoryPerShare"),
-        (rule(json!({"strategy": "TimeSlicing", "shares": 2, "memoryPerShare": "1Gi"})), "only MPS enforces"),
-        (rule(json!({"strategy": "Exclusive", "shares": 2})), "takes only devices"),
+        (
+            rule(json!({"shares": 2, "byMemory": true, "maxPerContainer": 1})),
+            "set either shares or byMemory",
+        ),
+        (
+            rule(json!({"byMemory": true})),
+            "byMemory needs maxPerContainer",
+        ),
+        (
+            rule(json!({"shares": 2, "threadPercentPerShare": 101})),
+            "threadPercentPerShare",
+        ),
+        (
+            rule(json!({"shares": 2, "maxPerContainer": 3})),
+            "cannot exceed shares",
+        ),
+        (
+            rule(json!({"shares": 2, "resourceName": "../gpu"})),
+            "resourceName",
+        ),
+        (
+            rule(json!({"shares": 2, "memoryPerShare": "18 GB"})),
+            "memoryPerShare",
+        ),
+        (
+            rule(json!({"strategy": "TimeSlicing", "shares": 2, "memoryPerShare": "1Gi"})),
+            "only MPS enforces",
+        ),
+        (
+            rule(json!({"strategy": "Exclusive", "shares": 2})),
+            "takes only devices",
+        ),
     ];
     for ((kind, object), cause) in cases {
-        let refusal = test.kube.create(kind, &object).err().map(|error| error.to_string()).unwrap_or_default();
-        ensure!(refusal.contains(": 422 ") && refusal.contains(cause), "{} gave {refusal:?}", object["spec"]);
+        let refusal = test
+            .kube
+            .create(kind, &object)
+            .err()
+            .map(|error| error.to_string())
+            .unwrap_or_default();
+        ensure!(
+            refusal.contains(": 422 ") && refusal.contains(cause),
+            "{} gave {refusal:?}",
+            object["spec"]
+        );
     }
     // Kubernetes takes a plain number wherever it takes a quantity.
     test.add_plain_node("n", "r", 2)?;
-    test.add_gang("numbers", &json!({"minMember": 1, "minResources": {GPU: 3, "memory": "1Gi"}}))?;
+    test.add_gang(
+        "numbers",
+        &json!({"minMember": 1, "minResources": {GPU: 3, "memory": "1Gi"}}),
+    )?;
     test.add(pod("p", &json!({GPU: 1})).gang("numbers"))?;
     test.expect_waiting("p", "Unschedulable", "minResources")
 }

@@ -33,8 +33,12 @@ fn single(name: &str) -> Pod {
 
 impl Test<'_, Simulated> {
     fn add_running(&self, gang: &str, pods: &[&str]) -> Result<()> {
-        pods.iter().try_for_each(|name| self.add(member(name, gang)))?;
-        pods.iter().try_for_each(|name| self.node_of(name).and_then(|_| self.set_phase(name, "Running")))
+        pods.iter()
+            .try_for_each(|name| self.add(member(name, gang)))?;
+        pods.iter().try_for_each(|name| {
+            self.node_of(name)
+                .and_then(|_| self.set_phase(name, "Running"))
+        })
     }
 
     fn add_urgent(&self, pod: Pod) -> Result<()> {
@@ -44,9 +48,14 @@ impl Test<'_, Simulated> {
     }
 
     fn evicted(&self) -> Result<Vec<String>> {
-        let going =
-            self.kube.list(Kind::Pod)?.into_iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_string());
-        Ok(going.map(|pod| crate::rig::kube::text(&pod["metadata"]["name"]).into()).collect())
+        let going = self
+            .kube
+            .list(Kind::Pod)?
+            .into_iter()
+            .filter(|pod| pod["metadata"]["deletionTimestamp"].is_string());
+        Ok(going
+            .map(|pod| crate::rig::kube::text(&pod["metadata"]["name"]).into())
+            .collect())
     }
 }
 
@@ -93,42 +102,69 @@ fn a_gang_gets_past_an_endless_stream_and_one_that_can_never_fit_reserves_nothin
     })
 }
 
-fn a_leader_killed_among_its_bindings_leaves_a_gang_that_ends_whole(test: &Test<Simulated>) -> Result<()> {
+fn a_leader_killed_among_its_bindings_leaves_a_gang_that_ends_whole(
+    test: &Test<Simulated>,
+) -> Result<()> {
     test.alone(|test| {
         test.add_plain_node("n", "r", 40)?;
         // The refusals hold the leader at the half-way point, whenever the kill lands.
         test.refuse_bindings()?;
         test.add_gang("g", &json!({"minMember": 40}))?;
         (0..20).try_for_each(|number| {
-            ["accepted", "refused"].iter().try_for_each(|kind| test.add(member(&format!("{kind}{number}"), "g")))
+            ["accepted", "refused"]
+                .iter()
+                .try_for_each(|kind| test.add(member(&format!("{kind}{number}"), "g")))
         })?;
         let first = test.cluster.operator()?;
-        until("the first Binding", || same(test.bound()?.is_empty(), false))?;
+        until("the first Binding", || {
+            same(test.bound()?.is_empty(), false)
+        })?;
         first.process.signal(Signal::KILL)?;
-        test.kube.kubectl(&["delete", "validatingadmissionpolicybinding", &test.kube.namespace])?;
+        test.kube.kubectl(&[
+            "delete",
+            "validatingadmissionpolicybinding",
+            &test.kube.namespace,
+        ])?;
         test.add_urgent(pod("rival", &json!({GPU: 20})))?;
         let _second = test.cluster.operator_with(&["--preemption=false"])?;
-        test.kube.expect(Kind::Gang, "g", &json!({"status": {"scheduled": 40, "startedAttempt": "~"}}))?;
+        test.kube.expect(
+            Kind::Gang,
+            "g",
+            &json!({"status": {"scheduled": 40, "startedAttempt": "~"}}),
+        )?;
         same((test.bound()?.len(), test.evicted()?.len()), (40, 0))
     })
 }
 
-fn a_new_leader_evicts_nothing_from_a_short_gang_and_counts_a_shrunken_node(test: &Test<Simulated>) -> Result<()> {
+fn a_new_leader_evicts_nothing_from_a_short_gang_and_counts_a_shrunken_node(
+    test: &Test<Simulated>,
+) -> Result<()> {
     test.alone(|test| {
         let first = test.cluster.operator()?;
         let node = test.add_plain_node("n", "r", 4)?;
         test.add_gang("g", &json!({"minMember": 5, "scheduleTimeoutSeconds": 1}))?;
         test.add(pod("launcher", &json!({})).gang("g"))?;
         test.add_running("g", &["w1", "w2", "w3", "w4"])?;
-        test.kube.expect(Kind::Gang, "g", &json!({"status": {"startedAttempt": "~"}}))?;
+        test.kube
+            .expect(Kind::Gang, "g", &json!({"status": {"startedAttempt": "~"}}))?;
         test.kube.force_delete("launcher")?;
         first.process.signal(Signal::KILL)?;
-        test.kube.patch(Kind::Node, &format!("{node}/status"), &json!({"status": {"allocatable": {GPU: "3"}}}))?;
+        test.kube.patch(
+            Kind::Node,
+            &format!("{node}/status"),
+            &json!({"status": {"allocatable": {GPU: "3"}}}),
+        )?;
         test.add(single("p"))?;
         let _second = test.cluster.operator()?;
         test.expect_waiting("p", "Unschedulable", "too little free nvidia.com/gpu")?;
-        test.kube.expect(Kind::Gang, "g", &condition("Degraded", true, "MembersMissing", "1 of 5"))?;
-        throughout(Duration::from_secs(2), "the workers to stay", || same(test.bound()?, ["w1", "w2", "w3", "w4"]))
+        test.kube.expect(
+            Kind::Gang,
+            "g",
+            &condition("Degraded", true, "MembersMissing", "1 of 5"),
+        )?;
+        throughout(Duration::from_secs(2), "the workers to stay", || {
+            same(test.bound()?, ["w1", "w2", "w3", "w4"])
+        })
     })
 }
 
@@ -138,10 +174,20 @@ fn a_failed_member_is_replaced_after_another_succeeded(test: &Test<Simulated>) -
     test.add_running("g", &["a", "b"])?;
     test.set_phase("a", "Succeeded")?;
     test.set_phase("b", "Failed")?;
-    test.kube.expect(Kind::Gang, "g", &json!({"status": {"phase": "Failed", "succeeded": 1, "failed": 1}}))?;
+    test.kube.expect(
+        Kind::Gang,
+        "g",
+        &json!({"status": {"phase": "Failed", "succeeded": 1, "failed": 1}}),
+    )?;
     test.add_running("g", &["again"])?;
     test.set_phase("again", "Succeeded")?;
-    test.kube.expect(Kind::Gang, "g", &json!({"status": {"phase": "Finished", "succeeded": 2}})).map(drop)
+    test.kube
+        .expect(
+            Kind::Gang,
+            "g",
+            &json!({"status": {"phase": "Finished", "succeeded": 2}}),
+        )
+        .map(drop)
 }
 
 fn a_gang_stays_running_when_a_spare_member_fails(test: &Test<Simulated>) -> Result<()> {
@@ -159,18 +205,32 @@ fn a_gang_stays_running_when_a_spare_member_fails(test: &Test<Simulated>) -> Res
         .map(drop)
 }
 
-fn a_gang_that_asks_for_it_is_evicted_when_a_member_stays_lost(test: &Test<Simulated>) -> Result<()> {
+fn a_gang_that_asks_for_it_is_evicted_when_a_member_stays_lost(
+    test: &Test<Simulated>,
+) -> Result<()> {
     test.add_plain_node("n", "r", 2)?;
-    test.add_gang("g", &json!({"minMember": 2, "onMemberLoss": "Evict", "scheduleTimeoutSeconds": 3}))?;
+    test.add_gang(
+        "g",
+        &json!({"minMember": 2, "onMemberLoss": "Evict", "scheduleTimeoutSeconds": 3}),
+    )?;
     test.add_running("g", &["a", "b"])?;
     test.kube.force_delete("b")?;
-    test.kube.expect(Kind::Gang, "g", &condition("Degraded", true, "MembersMissing", ""))?;
-    until("the other member to be evicted", || same(test.evicted()?, ["a"]))
+    test.kube.expect(
+        Kind::Gang,
+        "g",
+        &condition("Degraded", true, "MembersMissing", ""),
+    )?;
+    until("the other member to be evicted", || {
+        same(test.evicted()?, ["a"])
+    })
 }
 
 fn a_gated_pod_or_a_suspended_job_holds_nothing(test: &Test<Simulated>) -> Result<()> {
     test.add_plain_node("n", "r", 2)?;
-    let mut template = single("").annotation("oarlock.dev/min-member", "all").on(&test.node_name("n")).0;
+    let mut template = single("")
+        .annotation("oarlock.dev/min-member", "all")
+        .on(&test.node_name("n"))
+        .0;
     template["metadata"]["name"] = Value::Null;
     test.kube.create(Kind::Job, &json!({"metadata": {"name": "j"}, "spec": {"parallelism": 9, "completions": 2, "suspend": true, "template": template}}))?;
     test.add_gang("g", &json!({"minMember": 2}))?;
@@ -180,23 +240,39 @@ fn a_gated_pod_or_a_suspended_job_holds_nothing(test: &Test<Simulated>) -> Resul
     test.add(pod("other", &json!({GPU: 2})))?;
     test.expect_bound(&["other"])?;
     test.kube.force_delete("other")?;
-    test.kube.patch(Kind::Pod, "gated", &json!({"spec": {"schedulingGates": null}}))?;
+    test.kube.patch(
+        Kind::Pod,
+        "gated",
+        &json!({"spec": {"schedulingGates": null}}),
+    )?;
     test.expect_bound(&["gated", "open"])?;
-    ["gated", "open"].iter().try_for_each(|pod| test.kube.force_delete(pod))?;
-    test.kube.patch(Kind::Job, "j", &json!({"spec": {"suspend": false}}))?;
+    ["gated", "open"]
+        .iter()
+        .try_for_each(|pod| test.kube.force_delete(pod))?;
+    test.kube
+        .patch(Kind::Job, "j", &json!({"spec": {"suspend": false}}))?;
     until("the Job's two pods", || same(test.bound()?.len(), 2))
 }
 
-fn members_that_disagree_and_an_unknown_topology_key_are_named(test: &Test<Simulated>) -> Result<()> {
+fn members_that_disagree_and_an_unknown_topology_key_are_named(
+    test: &Test<Simulated>,
+) -> Result<()> {
     test.add_plain_node("n", "r", 8)?;
     let sized = |name, gang, size| member(name, gang).annotation("oarlock.dev/min-member", size);
     test.add(sized("a", "odd", "2"))?;
     test.add(sized("b", "odd", "3"))?;
-    test.add(sized("lost", "lost", "1").annotation("oarlock.dev/topology-required", "example.com/nowhere"))?;
+    test.add(
+        sized("lost", "lost", "1")
+            .annotation("oarlock.dev/topology-required", "example.com/nowhere"),
+    )?;
     test.add(sized("vast", "vast", "20001"))?;
     test.add(single("fine"))?;
     test.expect_waiting("a", "InvalidGang", "pods a and b disagree")?;
-    test.expect_waiting("lost", "Unschedulable", "no node has the label example.com/nowhere")?;
+    test.expect_waiting(
+        "lost",
+        "Unschedulable",
+        "no node has the label example.com/nowhere",
+    )?;
     test.expect_waiting("vast", "InvalidGang", "at most 20000 pods")?;
     test.expect_bound(&["fine"])
 }
@@ -209,8 +285,13 @@ fn an_elastic_victim_loses_one_pod_and_the_room_is_kept(test: &Test<Simulated>) 
     test.add(member("waiting", "e"))?;
     test.add_urgent(single("urgent"))?;
     test.expect_waiting("urgent", "Preempting", "room on 1 node is reserved")?;
-    let victims = until("an eviction", || test.evicted().and_then(|victims| same(victims.len(), 1).map(|()| victims)))?;
-    throughout(Duration::from_secs(2), "one victim", || same(&test.evicted()?, &victims))?;
+    let victims = until("an eviction", || {
+        test.evicted()
+            .and_then(|victims| same(victims.len(), 1).map(|()| victims))
+    })?;
+    throughout(Duration::from_secs(2), "one victim", || {
+        same(&test.evicted()?, &victims)
+    })?;
     test.kube.force_delete(&victims[0])?;
     test.node_of("urgent")?;
     test.expect_waiting("waiting", "Unschedulable", "too little free")
@@ -219,7 +300,8 @@ fn an_elastic_victim_loses_one_pod_and_the_room_is_kept(test: &Test<Simulated>) 
 fn a_disruption_budget_protects_its_pods(test: &Test<Simulated>) -> Result<()> {
     test.add_plain_node("n", "r", 2)?;
     test.add_gang("g", &json!({"minMember": 2}))?;
-    let spec = json!({"minAvailable": 2, "selector": {"matchLabels": {"oarlock.dev/pod-group": "g"}}});
+    let spec =
+        json!({"minAvailable": 2, "selector": {"matchLabels": {"oarlock.dev/pod-group": "g"}}});
     test.kube.apply(
         &json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "keep"}, "spec": spec})
             .to_string(),
@@ -229,35 +311,49 @@ fn a_disruption_budget_protects_its_pods(test: &Test<Simulated>) -> Result<()> {
     test.expect_waiting("urgent", "Unschedulable", "too little free")?;
     same(test.evicted()?.len(), 0)?;
     test.kube.kubectl(&["delete", "pdb", "keep"])?;
-    until("the whole gang to be evicted", || same(test.evicted()?, ["a", "b"]))
+    until("the whole gang to be evicted", || {
+        same(test.evicted()?, ["a", "b"])
+    })
 }
 
 fn a_gang_is_bound_only_after_its_volumes_are(test: &Test<Simulated>) -> Result<()> {
-    let (near, far) = (test.add_plain_node("near", "a", 2)?, test.add_plain_node("far", "b", 1)?);
+    let (near, far) = (
+        test.add_plain_node("near", "a", 2)?,
+        test.add_plain_node("far", "b", 1)?,
+    );
     let (made, local) = (test.node_name("made"), test.node_name("local"));
-    for (name, provisioner) in [(&made, "example.com/disks"), (&local, "kubernetes.io/no-provisioner")] {
+    for (name, provisioner) in [
+        (&made, "example.com/disks"),
+        (&local, "kubernetes.io/no-provisioner"),
+    ] {
         test.kube.create(Kind::Class, &json!({"metadata": {"name": name}, "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer"}))?;
     }
     let volume = |class: &str, node: &str, claim: Value| {
         let on_node = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}]});
         let spec = json!({"storageClassName": class, "capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "local": {"path": "/disk"}, "nodeAffinity": {"required": on_node}, "claimRef": claim});
-        test.kube.create(Kind::Volume, &json!({"metadata": {"name": class}, "spec": spec}))
+        test.kube.create(
+            Kind::Volume,
+            &json!({"metadata": {"name": class}, "spec": spec}),
+        )
     };
     volume(&local, &far, Value::Null)?;
     let claim = |class: &str| json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     test.add_gang("g", &json!({"minMember": 2}))?;
-    test.add(
-        member("a", "g").spec(
-            "volumes",
-            json!([{"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": claim(&made)}}}]),
-        ),
-    )?;
-    test.add(
-        member("b", "g").spec("volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}])),
-    )?;
+    test.add(member("a", "g").spec(
+        "volumes",
+        json!([{"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": claim(&made)}}}]),
+    ))?;
+    test.add(member("b", "g").spec(
+        "volumes",
+        json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]),
+    ))?;
     test.expect_waiting("b", "WaitingForVolumes", "data does not exist")?;
-    test.kube.create(Kind::Claim, &json!({"metadata": {"name": "data"}, "spec": claim(&local)}))?;
-    test.kube.expect(Kind::Claim, "data", &json!({"status": {"phase": "Bound"}}))?;
+    test.kube.create(
+        Kind::Claim,
+        &json!({"metadata": {"name": "data"}, "spec": claim(&local)}),
+    )?;
+    test.kube
+        .expect(Kind::Claim, "data", &json!({"status": {"phase": "Bound"}}))?;
     let asked = test.kube.expect(
         Kind::Claim,
         "a-scratch",

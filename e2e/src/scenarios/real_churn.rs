@@ -24,7 +24,11 @@ const PODS: usize = 200;
 
 /// Reports, with the node's clock before and after. A sidecar stays until it is told to end.
 fn churn_pod(number: usize, random: &mut StdRng, other: (&str, u32), last: bool) -> Pod {
-    let (resource, most) = if random.random_bool(0.5) { (SHARED, 3) } else { other };
+    let (resource, most) = if random.random_bool(0.5) {
+        (SHARED, 3)
+    } else {
+        other
+    };
     let probe = if resource == GPU {
         "echo MODES=$(for gpu in $(echo $NVIDIA_VISIBLE_DEVICES | tr , ' '); do tail -n 1 /sim/mode.$gpu; done)"
     } else {
@@ -37,11 +41,19 @@ fn churn_pod(number: usize, random: &mut StdRng, other: (&str, u32), last: bool)
             clock("END"),
             clock("START")
         );
-        let mut container = container(name, &json!({resource: random.random_range(1..=most)}), &script);
+        let mut container = container(
+            name,
+            &json!({resource: random.random_range(1..=most)}),
+            &script,
+        );
         container["volumeMounts"] = json!([{"name": "sim", "mountPath": "/sim", "readOnly": true}]);
         container
     };
-    let work = if last { "sleep 3600 & wait" } else { "sleep 0.5" };
+    let work = if last {
+        "sleep 3600 & wait"
+    } else {
+        "sleep 0.5"
+    };
     let (mut early, mut main) = (Vec::new(), vec![holder("main", work)]);
     match number % 5 {
         0 => early.push(holder("init", "true")),
@@ -55,7 +67,10 @@ fn churn_pod(number: usize, random: &mut StdRng, other: (&str, u32), last: bool)
     pod(&format!("p{number}"), &json!({}))
         .spec("containers", main.into())
         .spec("initContainers", early.into())
-        .spec("volumes", json!([{"name": "sim", "hostPath": {"path": "/usr/sim"}}]))
+        .spec(
+            "volumes",
+            json!([{"name": "sim", "hostPath": {"path": "/usr/sim"}}]),
+        )
         .spec("terminationGracePeriodSeconds", json!(20))
 }
 
@@ -72,23 +87,26 @@ fn two_hundred_mixed_pods_churn_within_their_limits(test: &Test<Real>) -> Result
         test.add(&churn_pod(number, &mut random, (GIB, 30), true))?;
         test.expect_phase(&format!("p{number}"), "Running")?;
     }
-    let holdings = test
-        .cluster
-        .nodes
-        .iter()
-        .map(|node| until("the ledger to equal the kubelet's record", || compare_records(test, node)));
+    let holdings = test.cluster.nodes.iter().map(|node| {
+        until("the ledger to equal the kubelet's record", || {
+            compare_records(test, node)
+        })
+    });
     same(holdings.sum::<Result<usize>>()?, 8)
 }
 
 fn two_hundred_whole_and_sharing_pods_take_turns_on_demand(test: &Test<Real>) -> Result<()> {
-    test.share(&json!({}), &json!([{"strategy": "MPS", "shares": 6, "maxPerContainer": 3, "onDemand": true}]))?;
+    test.share(
+        &json!({}),
+        &json!([{"strategy": "MPS", "shares": 6, "maxPerContainer": 3, "onDemand": true}]),
+    )?;
     test.expect_shared()?;
     test.cluster.expect_serving()?;
     churn(test, &mut StdRng::seed_from_u64(8), (GPU, 2))?;
-    test.cluster
-        .nodes
-        .iter()
-        .try_for_each(|node| test.expect_allocatable(node, GPU, 4).and(test.expect_allocatable(node, SHARED, 24)))
+    test.cluster.nodes.iter().try_for_each(|node| {
+        test.expect_allocatable(node, GPU, 4)
+            .and(test.expect_allocatable(node, SHARED, 24))
+    })
 }
 
 /// Half the pods take shares and half the `other` resource. None may fail, or overlap with more than fits a GPU.
@@ -97,33 +115,59 @@ fn churn(test: &Test<Real>, random: &mut StdRng, other: (&str, u32)) -> Result<(
     let pods = within(Duration::from_mins(15), "every pod to end", || {
         std::thread::sleep(Duration::from_secs(2));
         let pods = test.kube.list(Kind::Pod)?;
-        same(pods.iter().filter(|pod| !["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"]))).count(), 0)
-            .map(|()| pods)
+        same(
+            pods.iter()
+                .filter(|pod| !["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"])))
+                .count(),
+            0,
+        )
+        .map(|()| pods)
     })?;
     // Each container's own words: when it ran, and under which limit on which GPU.
     let mut steps: BTreeMap<String, Vec<(u64, i64)>> = BTreeMap::new();
     for pod in &pods {
         let name = text(&pod["metadata"]["name"]);
-        ensure!(pod["status"]["phase"] == "Succeeded", "{name} failed: {}", pod["status"]);
-        for container in items(&pod["spec"]["containers"]).iter().chain(items(&pod["spec"]["initContainers"])) {
+        ensure!(
+            pod["status"]["phase"] == "Succeeded",
+            "{name} failed: {}",
+            pod["status"]
+        );
+        for container in items(&pod["spec"]["containers"])
+            .iter()
+            .chain(items(&pod["spec"]["initContainers"]))
+        {
             let report = test.report(name, text(&container["name"]))?;
             let (gpu, limit) = (
                 report.get("NVIDIA_VISIBLE_DEVICES"),
-                report.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT").trim_start_matches("0="),
+                report
+                    .get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
+                    .trim_start_matches("0="),
             );
-            let units = |resource| text(&container["resources"]["limits"][resource]).parse::<u64>().unwrap_or(0);
+            let units = |resource| {
+                text(&container["resources"]["limits"][resource])
+                    .parse::<u64>()
+                    .unwrap_or(0)
+            };
             let mut memory = units(SHARED) * (GPU_MEMORY_MIB / 6) + units(GIB) * 1024;
             if units(GPU) > 0 {
                 // The compute mode goes back only once the daemon has gone.
                 same(
-                    (name, gpu.split(',').count() as u64, limit, report.get("MODES").contains('3')),
+                    (
+                        name,
+                        gpu.split(',').count() as u64,
+                        limit,
+                        report.get("MODES").contains('3'),
+                    ),
                     (name, units(GPU), "", false),
                 )?;
                 memory = GPU_MEMORY_MIB;
             } else {
                 same(limit, format!("{memory}M"))?;
                 ensure!(
-                    !gpu.contains(',') && report.get("APP").starts_with(&format!("attached to {gpu} with {limit}")),
+                    !gpu.contains(',')
+                        && report
+                            .get("APP")
+                            .starts_with(&format!("attached to {gpu} with {limit}")),
                     "{name}: {}",
                     report.0
                 );
@@ -136,10 +180,10 @@ fn churn(test: &Test<Real>, random: &mut StdRng, other: (&str, u32)) -> Result<(
                     .with_context(|| format!("{name} has no {label}: {}", report.0))
             };
             for gpu in gpu.split(',') {
-                steps
-                    .entry(gpu.into())
-                    .or_default()
-                    .extend([(time("START")?, i64::try_from(memory)?), (time("END")?, -i64::try_from(memory)?)]);
+                steps.entry(gpu.into()).or_default().extend([
+                    (time("START")?, i64::try_from(memory)?),
+                    (time("END")?, -i64::try_from(memory)?),
+                ]);
             }
         }
     }
@@ -148,10 +192,15 @@ fn churn(test: &Test<Real>, random: &mut StdRng, other: (&str, u32)) -> Result<(
         steps.sort_unstable();
         let peak = steps
             .iter()
-            .scan(0, |held, (_, change)| Some(*held + change).inspect(|now| *held = *now))
+            .scan(0, |held, (_, change)| {
+                Some(*held + change).inspect(|now| *held = *now)
+            })
             .max()
             .unwrap_or(0);
-        ensure!(peak.unsigned_abs() <= GPU_MEMORY_MIB, "{gpu} had {peak} MiB of limits at once");
+        ensure!(
+            peak.unsigned_abs() <= GPU_MEMORY_MIB,
+            "{gpu} had {peak} MiB of limits at once"
+        );
     }
     Ok(())
 }
@@ -165,23 +214,42 @@ fn compare_records(test: &Test<Real>, node: &RealNode) -> Result<usize> {
         .filter(|pod| pod["status"]["phase"] == "Running")
         .map(|pod| pod["metadata"]["uid"].clone())
         .collect();
-    let checkpoint: Value =
-        serde_json::from_str(&node.shell("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")?)?;
+    let checkpoint: Value = serde_json::from_str(
+        &node.shell("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")?,
+    )?;
     // The checkpoint keeps pods that have ended until the next allocation.
-    let entries =
-        items(&checkpoint["Data"]["PodDeviceEntries"]).iter().filter(|entry| running.contains(&entry["PodUID"]));
+    let entries = items(&checkpoint["Data"]["PodDeviceEntries"])
+        .iter()
+        .filter(|entry| running.contains(&entry["PodUID"]));
     let of_kubelet = entries.map(|entry| {
-        let ids: Vec<_> =
-            entry["DeviceIDs"].as_object().into_iter().flatten().flat_map(|(_, ids)| items(ids)).collect();
-        let gpus: BTreeSet<_> = ids.iter().filter_map(|id| text(id).split("::").next()).collect();
-        format!("{} {} {} {} {gpus:?}", entry["PodUID"], entry["ContainerName"], entry["ResourceName"], ids.len())
+        let ids: Vec<_> = entry["DeviceIDs"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .flat_map(|(_, ids)| items(ids))
+            .collect();
+        let gpus: BTreeSet<_> = ids
+            .iter()
+            .filter_map(|id| text(id).split("::").next())
+            .collect();
+        format!(
+            "{} {} {} {} {gpus:?}",
+            entry["PodUID"],
+            entry["ContainerName"],
+            entry["ResourceName"],
+            ids.len()
+        )
     });
     let status = test.kube.get(Kind::Devices, node.name())?["status"].take();
     let of_ledger = items(&status["devices"]).iter().flat_map(|gpu| {
         items(&gpu["allocations"]).iter().map(|held| {
-            format!("{} {} {} {} {{{}}}", held["podUID"], held["container"], held["resource"], held["units"], gpu["id"])
+            format!(
+                "{} {} {} {} {{{}}}",
+                held["podUID"], held["container"], held["resource"], held["units"], gpu["id"]
+            )
         })
     });
-    let (of_kubelet, of_ledger): (BTreeSet<_>, BTreeSet<_>) = (of_kubelet.collect(), of_ledger.collect());
+    let (of_kubelet, of_ledger): (BTreeSet<_>, BTreeSet<_>) =
+        (of_kubelet.collect(), of_ledger.collect());
     same(&of_ledger, &of_kubelet).map(|()| of_ledger.len())
 }

@@ -22,25 +22,50 @@ scenarios! { Real:
 
 fn a_keeper_is_upgraded_only_once_its_daemons_are_idle(test: &Test<Real>) -> Result<()> {
     let ([busy, idle], system) = (&test.cluster.nodes, test.kube.in_namespace(SYSTEM));
-    test.share(&json!({}), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 2}]))?;
+    test.share(
+        &json!({}),
+        &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 2}]),
+    )?;
     test.add(&pod("user", &json!({SHARED: 1, CHANNEL: 1})).on(busy.name()))?;
     test.add(&pod("whole", &json!({GPU: 1})).on(idle.name()))?;
-    ["user", "whole"].into_iter().try_for_each(|pod| test.expect_phase(pod, "Running").map(drop))?;
+    ["user", "whole"]
+        .into_iter()
+        .try_for_each(|pod| test.expect_phase(pod, "Running").map(drop))?;
     let name = |node, component| until("a ready pod", || test.cluster.system_pod(node, component));
     let daemons = || anyhow::Ok([busy.pids(MPS_DAEMON)?, busy.pids(IMEX_DAEMON)?]);
-    let (old, old_idle, old_agent, before) =
-        (name(busy, "keeper")?, name(idle, "keeper")?, name(busy, "agent")?, daemons()?);
+    let (old, old_idle, old_agent, before) = (
+        name(busy, "keeper")?,
+        name(idle, "keeper")?,
+        name(busy, "agent")?,
+        daemons()?,
+    );
 
-    test.cluster.set_settings(&json!({"OARLOCK_LOG_FORMAT": "json"}))?;
+    test.cluster
+        .set_settings(&json!({"OARLOCK_LOG_FORMAT": "json"}))?;
     system.kubectl(&["rollout", "restart", "deployment/oarlock-operator"])?;
     system.expect_gone(Kind::Pod, &old_idle)?;
     system.expect_gone(Kind::Pod, &old_agent)?;
-    system.expect(Kind::Pod, &old, &json!({"metadata": {"annotations": {"oarlock.dev/upgrade": "pending"}}}))?;
-    test.kube.oarlock("status", "")?.expect(0, &["keeper upgrade pending"])?;
+    system.expect(
+        Kind::Pod,
+        &old,
+        &json!({"metadata": {"annotations": {"oarlock.dev/upgrade": "pending"}}}),
+    )?;
+    test.kube
+        .oarlock("status", "")?
+        .expect(0, &["keeper upgrade pending"])?;
     test.cluster.expect_serving()?;
-    ensure!(system.logs(&name(idle, "keeper")?, "keeper")?.starts_with('{'), "the new keeper does not log JSON");
-    throughout(Duration::from_secs(3), "the daemons in use to stay", || same(&daemons()?, &before))?;
-    ["user", "whole"].into_iter().try_for_each(|pod| test.expect_undisturbed(pod))?;
+    ensure!(
+        system
+            .logs(&name(idle, "keeper")?, "keeper")?
+            .starts_with('{'),
+        "the new keeper does not log JSON"
+    );
+    throughout(Duration::from_secs(3), "the daemons in use to stay", || {
+        same(&daemons()?, &before)
+    })?;
+    ["user", "whole"]
+        .into_iter()
+        .try_for_each(|pod| test.expect_undisturbed(pod))?;
 
     test.remove("user")?;
     system.expect_gone(Kind::Pod, &old)?;
@@ -51,8 +76,15 @@ fn a_keeper_is_upgraded_only_once_its_daemons_are_idle(test: &Test<Real>) -> Res
 /// Runs a gang to its end, and leaves another running with a daemon of each kind on each node.
 fn put_to_work(test: &Test<Real>) -> Result<()> {
     test.kube.apply(&train_job()?.to_string())?;
-    test.kube.expect(Kind::Job, "train", &json!({"status": {"succeeded": 2, "failed": null}}))?;
-    test.share(&json!({}), &json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 2}]))?;
+    test.kube.expect(
+        Kind::Job,
+        "train",
+        &json!({"status": {"succeeded": 2, "failed": null}}),
+    )?;
+    test.share(
+        &json!({}),
+        &json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 2}]),
+    )?;
     for node in &test.cluster.nodes {
         test.add(
             &pod(node.name(), &json!({SHARED: 1, CHANNEL: 1}))
@@ -63,7 +95,12 @@ fn put_to_work(test: &Test<Real>) -> Result<()> {
     }
     for node in &test.cluster.nodes {
         test.expect_phase(node.name(), "Running")?;
-        until("the daemons", || same((node.pids(MPS_DAEMON)?.len(), node.pids(IMEX_DAEMON)?.len()), (2, 1)))?;
+        until("the daemons", || {
+            same(
+                (node.pids(MPS_DAEMON)?.len(), node.pids(IMEX_DAEMON)?.len()),
+                (2, 1),
+            )
+        })?;
         ensure!(
             !node.shell("cat /etc/hosts")?.contains("oarlock-"),
             "the domain's names are in the host's own /etc/hosts"
@@ -74,7 +111,8 @@ fn put_to_work(test: &Test<Real>) -> Result<()> {
 
 fn expect_nothing_left(test: &Test<Real>) -> Result<()> {
     let kube = test.cluster.kube();
-    test.kube.kubectl(&["delete", "jobs,pods", "--all", "--timeout=60s"])?;
+    test.kube
+        .kubectl(&["delete", "jobs,pods", "--all", "--timeout=60s"])?;
     until("Oarlock's objects to go", || {
         let left = kube.kubectl(&[
             "get",
@@ -87,14 +125,20 @@ fn expect_nothing_left(test: &Test<Real>) -> Result<()> {
     for node in &test.cluster.nodes {
         expect_untouched(node)?;
         same(node.pids("oarlock")?.len(), 0)?;
-        same(node.shell("grep -c /var/lib/oarlock/ /proc/mounts || true")?.trim(), "0")?;
+        same(
+            node.shell("grep -c /var/lib/oarlock/ /proc/mounts || true")?
+                .trim(),
+            "0",
+        )?;
         let metadata = kube.get(Kind::Node, node.name())?["metadata"].take();
         let marks = [&metadata["labels"], &metadata["annotations"]]
             .map(Value::to_string)
             .concat()
             .replace("oarlock.dev/agent", "");
         ensure!(
-            !["nvidia", "habana", "oarlock"].iter().any(|name| marks.contains(name)),
+            !["nvidia", "habana", "oarlock"]
+                .iter()
+                .any(|name| marks.contains(name)),
             "{} is still marked: {marks}",
             node.name()
         );
@@ -111,10 +155,14 @@ fn privileged_namespace(kube: &Kube, name: &str) -> Result<()> {
 
 /// One after the other, since each needs the cluster without the last.
 fn each_way_of_installing_runs_a_gang_and_leaves_nothing_behind(test: &Test<Real>) -> Result<()> {
-    let (kube, path) = (test.cluster.kube(), |folder| source(folder).display().to_string());
+    let (kube, path) = (test.cluster.kube(), |folder| {
+        source(folder).display().to_string()
+    });
     put_to_work(test)?;
-    kube.oarlock("uninstall -n elsewhere", "")?.expect(2, &["pass -n oarlock-system"])?;
-    kube.oarlock("uninstall", "")?.expect(0, &["2 nodes put back", "/node-1"])?;
+    kube.oarlock("uninstall -n elsewhere", "")?
+        .expect(2, &["pass -n oarlock-system"])?;
+    kube.oarlock("uninstall", "")?
+        .expect(0, &["2 nodes put back", "/node-1"])?;
     kube.kubectl(&["delete", "-k", &path("config/default"), "--timeout=120s"])?;
     expect_nothing_left(test)?;
 
@@ -142,10 +190,22 @@ fn through_helm(test: &Test<Real>) -> Result<()> {
     let values = "--set=settings.OARLOCK_SYSFS_ROOT=/host/usr/sim/sys,settings.OARLOCK_PROC_ROOT=/host/usr/sim/proc,\
                   agents.tolerations[0].key=gpu,agents.tolerations[0].operator=Exists,agents.runtimeClass=plain";
     kube.apply(&json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "plain"}, "handler": "runc"}).to_string())?;
-    helm(&["install", "oarlock", &source("config/chart").display().to_string(), values])?;
+    helm(&[
+        "install",
+        "oarlock",
+        &source("config/chart").display().to_string(),
+        values,
+    ])?;
     put_to_work(test)?;
     let agent = json!({"spec": {"runtimeClassName": "plain", "tolerations": [{"key": "gpu"}]}});
-    same(kube.in_namespace("gpus").list(Kind::Pod)?.iter().filter(|pod| contains(pod, &agent)).count(), 4)?;
+    same(
+        kube.in_namespace("gpus")
+            .list(Kind::Pod)?
+            .iter()
+            .filter(|pod| contains(pod, &agent))
+            .count(),
+        4,
+    )?;
     helm(&["uninstall", "oarlock", "--timeout=150s"]).map(drop)
 }
 
@@ -157,7 +217,9 @@ fn through_olm(test: &Test<Real>) -> Result<()> {
     };
     privileged_namespace(kube, SYSTEM)?;
     test.cluster.set_settings(&json!({}))?;
-    [true, false].into_iter().try_for_each(|crds| kube.apply(&list(crds)))?;
+    [true, false]
+        .into_iter()
+        .try_for_each(|crds| kube.apply(&list(crds)))?;
     put_to_work(test)?;
     kube.kubectl(&[
         "get",
@@ -169,7 +231,11 @@ fn through_olm(test: &Test<Real>) -> Result<()> {
     kube.kubectl(&["delete", "namespace", SYSTEM, "--timeout=120s"])?;
     let node = &test.cluster.nodes[0].machine;
     same(node.sim.compute_mode(node.gpu(0)), 3)?;
-    kube.oarlock(&format!("uninstall --image oarlock:{}", env!("CARGO_PKG_VERSION")), "")?
-        .expect(0, &["2 nodes put back"])?;
-    kube.kubectl_with(&["delete", "--timeout=60s", "-f", "-"], &list(true)).map(drop)
+    kube.oarlock(
+        &format!("uninstall --image oarlock:{}", env!("CARGO_PKG_VERSION")),
+        "",
+    )?
+    .expect(0, &["2 nodes put back"])?;
+    kube.kubectl_with(&["delete", "--timeout=60s", "-f", "-"], &list(true))
+        .map(drop)
 }

@@ -6,7 +6,9 @@ use anyhow::{Context, Result, ensure};
 use oarlock_hardware::{CHANNEL_MAJOR, Fault, NODE};
 use serde_json::{Value, json};
 
-use super::fixtures::{CHANNEL, GPU, IMEX_DAEMON, MPS_DAEMON, Pod, REPORT, SHARED, STAY, pod, same};
+use super::fixtures::{
+    CHANNEL, GPU, IMEX_DAEMON, MPS_DAEMON, Pod, REPORT, SHARED, STAY, pod, same,
+};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition, text};
 use crate::rig::real::{Real, RealNode};
@@ -31,24 +33,50 @@ impl Test<'_, Real> {
 
     pub fn expect_allocatable(&self, node: &RealNode, resource: &str, units: u32) -> Result<()> {
         self.kube
-            .expect(Kind::Node, node.name(), &json!({"status": {"allocatable": {resource: units.to_string()}}}))
+            .expect(
+                Kind::Node,
+                node.name(),
+                &json!({"status": {"allocatable": {resource: units.to_string()}}}),
+            )
             .map(drop)
     }
 }
 
 pub fn expect_untouched(node: &RealNode) -> Result<()> {
     until(&format!("{} to be as it was", node.name()), || {
-        same([node.pids(MPS_DAEMON)?, node.pids(IMEX_DAEMON)?].concat().len(), 0)?;
-        same(node.machine.hardware.gpus.iter().map(|gpu| node.machine.sim.compute_mode(&gpu.uuid)).max(), Some(0))?;
-        same(node.shell("ls /var/lib/oarlock/mps /var/lib/oarlock/imex/* 2> /dev/null | grep -v : || true")?.trim(), "")
+        same(
+            [node.pids(MPS_DAEMON)?, node.pids(IMEX_DAEMON)?]
+                .concat()
+                .len(),
+            0,
+        )?;
+        same(
+            node.machine
+                .hardware
+                .gpus
+                .iter()
+                .map(|gpu| node.machine.sim.compute_mode(&gpu.uuid))
+                .max(),
+            Some(0),
+        )?;
+        same(
+            node.shell(
+                "ls /var/lib/oarlock/mps /var/lib/oarlock/imex/* 2> /dev/null | grep -v : || true",
+            )?
+            .trim(),
+            "",
+        )
     })
 }
 
 /// Deletes what a scenario made, and checks that the nodes return to how they were.
 pub fn clear(test: &Test<Real>) -> Result<()> {
     _ = test.unshare();
-    test.kube.kubectl(&["delete", "jobs,pods,cdom", "--all", "--wait=false"])?;
-    until("the pods to go", || same(test.kube.list(Kind::Pod)?.len(), 0))?;
+    test.kube
+        .kubectl(&["delete", "jobs,pods,cdom", "--all", "--wait=false"])?;
+    until("the pods to go", || {
+        same(test.kube.list(Kind::Pod)?.len(), 0)
+    })?;
     for node in &test.cluster.nodes {
         expect_untouched(node)?;
         test.expect_allocatable(node, GPU, 4)?;
@@ -57,14 +85,24 @@ pub fn clear(test: &Test<Real>) -> Result<()> {
 }
 
 pub fn train_job() -> Result<Value> {
-    Ok(serde_saphyr::from_str(&std::fs::read_to_string(source("e2e/assets/train.yaml"))?)?)
+    Ok(serde_saphyr::from_str(&std::fs::read_to_string(source(
+        "e2e/assets/train.yaml",
+    ))?)?)
 }
 
 /// Runs the job with the second node's daemon held back, and checks what each worker saw.
-fn run_train_job(test: &Test<Real>, job: &Value, while_held: impl FnOnce() -> Result<()>) -> Result<()> {
+fn run_train_job(
+    test: &Test<Real>,
+    job: &Value,
+    while_held: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let slow = &test.cluster.nodes[1].machine.sim;
     slow.inject(NODE, Fault::ImexStaysUnready)?;
-    let earlier = test.cluster.nodes.each_ref().map(|node| node.machine.sim.noted("imex ready").len());
+    let earlier = test
+        .cluster
+        .nodes
+        .each_ref()
+        .map(|node| node.machine.sim.noted("imex ready").len());
     test.kube.apply(&job.to_string())?;
     let held = (|| {
         test.kube.expect(
@@ -76,19 +114,41 @@ fn run_train_job(test: &Test<Real>, job: &Value, while_held: impl FnOnce() -> Re
     })();
     slow.clear(NODE, Fault::ImexStaysUnready)?;
     held?;
-    test.kube.expect(Kind::Job, "train", &json!({"status": {"succeeded": 2, "failed": null}}))?;
+    test.kube.expect(
+        Kind::Job,
+        "train",
+        &json!({"status": {"succeeded": 2, "failed": null}}),
+    )?;
     let pods = test.kube.list(Kind::Pod)?;
     same(pods.len(), 2)?;
     for (node, earlier) in test.cluster.nodes.iter().zip(earlier) {
-        let pod = pods.iter().find(|pod| pod["spec"]["nodeName"] == node.name()).context("a node got no worker")?;
+        let pod = pods
+            .iter()
+            .find(|pod| pod["spec"]["nodeName"] == node.name())
+            .context("a node got no worker")?;
         let report = test.report(text(&pod["metadata"]["name"]), "worker")?;
         same(
             report.get("NVIDIA_VISIBLE_DEVICES"),
-            (0..4).map(|index| node.machine.gpu(index)).collect::<Vec<_>>().join(","),
+            (0..4)
+                .map(|index| node.machine.gpu(index))
+                .collect::<Vec<_>>()
+                .join(","),
         )?;
-        same(report.get("DEVICES"), "/dev/nvidia0 /dev/nvidia1 /dev/nvidia2 /dev/nvidia3")?;
-        same(report.get("CHANNEL"), format!("character special file {CHANNEL_MAJOR:x}:0 666"))?;
-        let ready = *node.machine.sim.noted("imex ready").get(earlier).context("no daemon came up")? / 1000;
+        same(
+            report.get("DEVICES"),
+            "/dev/nvidia0 /dev/nvidia1 /dev/nvidia2 /dev/nvidia3",
+        )?;
+        same(
+            report.get("CHANNEL"),
+            format!("character special file {CHANNEL_MAJOR:x}:0 666"),
+        )?;
+        let ready = *node
+            .machine
+            .sim
+            .noted("imex ready")
+            .get(earlier)
+            .context("no daemon came up")?
+            / 1000;
         ensure!(
             report.get("STARTED").parse::<u64>()? >= ready,
             "the worker on {} started before its daemon",
@@ -96,7 +156,11 @@ fn run_train_job(test: &Test<Real>, job: &Value, while_held: impl FnOnce() -> Re
         );
     }
     test.kube
-        .expect(Kind::Gang, &test.kube.only(Kind::Gang)?, &json!({"status": {"phase": "Finished", "succeeded": 2}}))
+        .expect(
+            Kind::Gang,
+            &test.kube.only(Kind::Gang)?,
+            &json!({"status": {"phase": "Finished", "succeeded": 2}}),
+        )
         .map(drop)
 }
 
@@ -111,29 +175,49 @@ fn started_on(test: &Test<Real>) -> Result<Vec<String>> {
 
 fn a_job_runs_as_a_gang_in_a_derived_domain(test: &Test<Real>) -> Result<()> {
     run_train_job(test, &train_job()?, || {
-        until("the first node's worker", || same(started_on(test)?, ["node-1"]))?;
-        throughout(Duration::from_secs(2), "the second to wait for its daemon", || same(started_on(test)?, ["node-1"]))
+        until("the first node's worker", || {
+            same(started_on(test)?, ["node-1"])
+        })?;
+        throughout(
+            Duration::from_secs(2),
+            "the second to wait for its daemon",
+            || same(started_on(test)?, ["node-1"]),
+        )
     })?;
     test.kube.delete(Kind::Job, "train")?;
     until("the derived objects to go", || {
-        same([test.kube.list(Kind::Gang)?, test.kube.list(Kind::Domain)?].concat().len(), 0)
+        same(
+            [test.kube.list(Kind::Gang)?, test.kube.list(Kind::Domain)?]
+                .concat()
+                .len(),
+            0,
+        )
     })
 }
 
 fn a_job_runs_in_a_hand_written_group_and_domain(test: &Test<Real>) -> Result<()> {
-    test.add_gang("train", &json!({"minMember": 2, "topology": {"required": "nvidia.com/gpu.clique"}}))?;
+    test.add_gang(
+        "train",
+        &json!({"minMember": 2, "topology": {"required": "nvidia.com/gpu.clique"}}),
+    )?;
     test.add_domain("train", 2)?;
     let mut job = train_job()?;
-    job["spec"]["template"]["metadata"] =
-        json!({"labels": {"oarlock.dev/pod-group": "train", "oarlock.dev/compute-domain": "train"}});
+    job["spec"]["template"]["metadata"] = json!({"labels": {"oarlock.dev/pod-group": "train", "oarlock.dev/compute-domain": "train"}});
     run_train_job(test, &job, || {
-        test.kube.expect(Kind::Domain, "train", &json!({"status": {"readyNodes": 1}}))?;
-        throughout(Duration::from_secs(4), "numNodes to hold both back", || same(started_on(test)?.len(), 0))
+        test.kube
+            .expect(Kind::Domain, "train", &json!({"status": {"readyNodes": 1}}))?;
+        throughout(Duration::from_secs(4), "numNodes to hold both back", || {
+            same(started_on(test)?.len(), 0)
+        })
     })?;
-    test.kube.kubectl(&["delete", "gang/train", "cdom/train", "--timeout=60s"]).map(drop)
+    test.kube
+        .kubectl(&["delete", "gang/train", "cdom/train", "--timeout=60s"])
+        .map(drop)
 }
 
-fn a_gang_that_does_not_fit_holds_nothing_and_starts_when_room_appears(test: &Test<Real>) -> Result<()> {
+fn a_gang_that_does_not_fit_holds_nothing_and_starts_when_room_appears(
+    test: &Test<Real>,
+) -> Result<()> {
     test.add(&pod("blocker", &json!({GPU: 1})).by_default_scheduler())?;
     test.expect_phase("blocker", "Running")?;
     test.kube.apply(&train_job()?.to_string())?;
@@ -144,7 +228,13 @@ fn a_gang_that_does_not_fit_holds_nothing_and_starts_when_room_appears(test: &Te
     )?;
     same(test.bound()?, ["blocker"])?;
     test.remove("blocker")?;
-    test.kube.expect(Kind::Job, "train", &json!({"status": {"succeeded": 2, "failed": null}})).map(drop)
+    test.kube
+        .expect(
+            Kind::Job,
+            "train",
+            &json!({"status": {"succeeded": 2, "failed": null}}),
+        )
+        .map(drop)
 }
 
 fn two_pods_share_a_gpu_under_the_limits_of_its_daemon(test: &Test<Real>) -> Result<()> {
@@ -164,35 +254,71 @@ fn two_pods_share_a_gpu_under_the_limits_of_its_daemon(test: &Test<Real>) -> Res
         let gpu = node.machine.gpu(1);
         for user in [0, 1000] {
             let report = test.report(&name(user), "main")?;
-            let given =
-                ["NVIDIA_VISIBLE_DEVICES", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"]
-                    .map(|name| report.get(name));
+            let given = [
+                "NVIDIA_VISIBLE_DEVICES",
+                "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+                "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+            ]
+            .map(|name| report.get(name));
             same(given, [gpu, "0=18432M", "25"])?;
-            same((report.get("MEMORY"), report.get("THREADS")), ("18G", "25.0"))?;
-            same(report.get("APP"), format!("attached to {gpu} with 18432M and 25%"))?;
+            same(
+                (report.get("MEMORY"), report.get("THREADS")),
+                ("18G", "25.0"),
+            )?;
+            same(
+                report.get("APP"),
+                format!("attached to {gpu} with 18432M and 25%"),
+            )?;
         }
-        same([0, 1].map(|index| node.machine.sim.compute_mode(node.machine.gpu(index))), [0, 3])?;
+        same(
+            [0, 1].map(|index| node.machine.sim.compute_mode(node.machine.gpu(index))),
+            [0, 3],
+        )?;
         test.expect_allocatable(node, GPU, 3)?;
     }
     Ok(())
 }
 
 fn a_pod_from_another_namespace_never_gets_a_channel(test: &Test<Real>) -> Result<()> {
-    let member = pod("p", &json!({CHANNEL: 1})).domain("d").on("node-1").by_default_scheduler();
+    let member = pod("p", &json!({CHANNEL: 1}))
+        .domain("d")
+        .on("node-1")
+        .by_default_scheduler();
     test.add_domain("d", 0)?;
     test.add(&member)?;
-    ensure!(test.report("p", "main")?.get("DEVICES").contains("channel0"), "the member has no channel");
+    ensure!(
+        test.report("p", "main")?
+            .get("DEVICES")
+            .contains("channel0"),
+        "the member has no channel"
+    );
 
     // The same names, first with no domain behind them and then with one of its own.
-    let other =
-        Test { cluster: test.cluster, kube: test.kube.new_namespace(&format!("{}-other", test.kube.namespace))? };
+    let other = Test {
+        cluster: test.cluster,
+        kube: test
+            .kube
+            .new_namespace(&format!("{}-other", test.kube.namespace))?,
+    };
     let refused = (|| {
         other.add(&member)?;
-        other.kube.expect_event("p", "ComputeDomainMissing", "does not exist")?;
+        other
+            .kube
+            .expect_event("p", "ComputeDomainMissing", "does not exist")?;
         other.add_domain("d", 0)?;
-        other.kube.expect(Kind::Domain, "d", &condition("Ready", false, "NodeContested", &test.kube.namespace))?;
-        other.kube.expect(Kind::Pod, "p", &super::domains::held_back("belongs to another ComputeDomain"))?;
-        other.kube.check(Kind::Pod, "p", &json!({"status": {"phase": "Pending"}}))
+        other.kube.expect(
+            Kind::Domain,
+            "d",
+            &condition("Ready", false, "NodeContested", &test.kube.namespace),
+        )?;
+        other.kube.expect(
+            Kind::Pod,
+            "p",
+            &super::domains::held_back("belongs to another ComputeDomain"),
+        )?;
+        other
+            .kube
+            .check(Kind::Pod, "p", &json!({"status": {"phase": "Pending"}}))
     })();
     other.kube.kubectl(&["delete", "pods,cdom", "--all"])?;
     refused.map(drop)

@@ -60,13 +60,28 @@ pub fn check(facts: &[(u64, Fact)]) -> BTreeSet<Violation> {
     // A start is judged by what the whole history says of its domain, as the watch may bring that later.
     let homes: BTreeMap<_, _> = facts
         .iter()
-        .filter_map(|(_, fact)| if let Fact::Domain(d) = fact { Some((&d.uid, &d.namespace)) } else { None })
+        .filter_map(|(_, fact)| {
+            if let Fact::Domain(d) = fact {
+                Some((&d.uid, &d.namespace))
+            } else {
+                None
+            }
+        })
         .collect();
     for (_, fact) in facts {
-        if let Fact::Started(start @ Start { domain: Some(domain), .. }) = fact {
+        if let Fact::Started(
+            start @ Start {
+                domain: Some(domain),
+                ..
+            },
+        ) = fact
+        {
             let home = homes.get(domain);
             checker.require(5, home == Some(&&start.namespace), || {
-                format!("a pod of {} got a channel of {home:?} on {}", start.namespace, start.node)
+                format!(
+                    "a pod of {} got a channel of {home:?} on {}",
+                    start.namespace, start.node
+                )
             });
         }
     }
@@ -96,12 +111,20 @@ impl<'a> Checker<'a> {
             Fact::Pod(pod) => self.pod(pod),
             Fact::Domain(domain) => self.domain(domain),
             Fact::Group(group) => _ = self.groups.insert(&group.uid, &group.name),
-            Fact::Gone(uid) => _ = (self.pods.remove(&**uid), self.domains.remove(&**uid), self.groups.remove(&**uid)),
+            Fact::Gone(uid) => {
+                _ = (
+                    self.pods.remove(&**uid),
+                    self.domains.remove(&**uid),
+                    self.groups.remove(&**uid),
+                )
+            }
             Fact::Started(start) => self.start(start),
             Fact::Stopped(pod) => _ = self.running.remove(&**pod),
             Fact::Daemons(daemons) => self.daemons(daemons),
             Fact::Ledger { node, pods } => _ = self.ledgers.insert(node, pods),
-            Fact::Write(what) => self.require(8, !self.settled, || format!("at rest there was the write {what}")),
+            Fact::Write(what) => self.require(8, !self.settled, || {
+                format!("at rest there was the write {what}")
+            }),
             Fact::Fault(_) => {}
             Fact::KeeperKilled(node) => _ = self.keeper_killed.insert(node, self.now),
             Fact::Mark(Mark::Calm) => self.calm_since = Some(self.now),
@@ -111,7 +134,10 @@ impl<'a> Checker<'a> {
     }
 
     fn members(&self, gang: &'a str) -> impl Iterator<Item = &'a Pod> {
-        self.pods.values().copied().filter(move |pod| pod.gang == gang && holds_room(pod) && !pod.terminating)
+        self.pods
+            .values()
+            .copied()
+            .filter(move |pod| pod.gang == gang && holds_room(pod) && !pod.terminating)
     }
 
     fn pod(&mut self, pod: &'a Pod) {
@@ -119,15 +145,30 @@ impl<'a> Checker<'a> {
         let before = self.pods.insert(&pod.uid, pod);
         let started = self.gangs.get(&*pod.gang).is_some_and(|gang| gang.started);
         // Nothing outranks an urgent gang, so no eviction of a member can be a preemption.
-        let undone = pod.ours && pod.urgent && started && pod.evicted && before.is_some_and(|before| !before.evicted);
-        self.require(3, !undone, || format!("{} was evicted from a gang that had started", pod.name));
-        let Some(node) = pod.node.as_deref().filter(|_| !self.bound_at.contains_key(&*pod.uid)) else { return };
+        let undone = pod.ours
+            && pod.urgent
+            && started
+            && pod.evicted
+            && before.is_some_and(|before| !before.evicted);
+        self.require(3, !undone, || {
+            format!("{} was evicted from a gang that had started", pod.name)
+        });
+        let Some(node) = pod
+            .node
+            .as_deref()
+            .filter(|_| !self.bound_at.contains_key(&*pod.uid))
+        else {
+            return;
+        };
         self.bound_at.insert(&pod.uid, self.now);
         if pod.ours {
             self.check_binding(pod, node);
             let gang = self.gangs.entry(&pod.gang).or_default();
             if first_on_a_node {
-                *gang = Gang { began: self.now, ..Gang::default() };
+                *gang = Gang {
+                    began: self.now,
+                    ..Gang::default()
+                };
             }
             gang.bound += 1;
             let standing = self
@@ -141,11 +182,17 @@ impl<'a> Checker<'a> {
 
     fn check_binding(&mut self, pod: &'a Pod, name: &str) {
         let Some(node) = self.nodes.get(name).copied().filter(|node| !node.tainted) else {
-            return self.require(2, false, || format!("{} was bound to {name}, which it may not use", pod.name));
+            return self.require(2, false, || {
+                format!("{} was bound to {name}, which it may not use", pod.name)
+            });
         };
         for (resource, most) in &node.most {
             let known = |other: &&&Pod| {
-                other.ours || self.bound_at.get(&*other.uid).is_some_and(|at| at + WATCH_LAG_MILLIS < self.now)
+                other.ours
+                    || self
+                        .bound_at
+                        .get(&*other.uid)
+                        .is_some_and(|at| at + WATCH_LAG_MILLIS < self.now)
             };
             let there = self
                 .pods
@@ -154,70 +201,125 @@ impl<'a> Checker<'a> {
                 .filter(known);
             let held: u64 = there.map(|other| asks(other, resource)).sum();
             self.require(2, asks(pod, resource) == 0 || held <= *most, || {
-                format!("with {}, {name} has {held} of its {most} {resource} taken", pod.name)
+                format!(
+                    "with {}, {name} has {held} of its {most} {resource} taken",
+                    pod.name
+                )
             });
         }
-        let racks: BTreeSet<_> =
-            self.members(&pod.gang).filter_map(|member| Some(&self.nodes.get(member.node.as_deref()?)?.rack)).collect();
-        self.require(2, !pod.one_rack || racks.len() <= 1, || format!("gang {} spans {racks:?}", pod.gang));
+        let racks: BTreeSet<_> = self
+            .members(&pod.gang)
+            .filter_map(|member| Some(&self.nodes.get(member.node.as_deref()?)?.rack))
+            .collect();
+        self.require(2, !pod.one_rack || racks.len() <= 1, || {
+            format!("gang {} spans {racks:?}", pod.gang)
+        });
     }
 
     fn half_started(&self) -> Vec<(&'a str, u64)> {
-        let unfinished = self.gangs.iter().filter(|(name, gang)| !gang.started && self.members(name).next().is_some());
+        let unfinished = self
+            .gangs
+            .iter()
+            .filter(|(name, gang)| !gang.started && self.members(name).next().is_some());
         unfinished.map(|(name, gang)| (*name, gang.began)).collect()
     }
 
     fn check_half_starts(&mut self) {
         let Some(calm) = self.calm_since else { return };
         for (gang, began) in self.half_started() {
-            let in_time = self.now <= began.max(calm) + GANG_TIMEOUT_SECONDS * 1000 + ROLLBACK_MILLIS;
+            let in_time =
+                self.now <= began.max(calm) + GANG_TIMEOUT_SECONDS * 1000 + ROLLBACK_MILLIS;
             self.require(3, in_time, || format!("gang {gang} stayed half started"));
         }
     }
 
     fn domain(&mut self, domain: &'a Domain) {
-        let seats: BTreeSet<_> = domain.members.iter().map(|(_, clique, index)| (clique, index)).collect();
+        let seats: BTreeSet<_> = domain
+            .members
+            .iter()
+            .map(|(_, clique, index)| (clique, index))
+            .collect();
         self.require(4, seats.len() == domain.members.len(), || {
             format!("two members have one index: {:?}", domain.members)
         });
         let before = self.domains.insert(&domain.uid, domain);
         for (node, clique, index) in &domain.members {
-            let moved =
-                before.iter().flat_map(|old| &old.members).any(|(n, c, i)| (n, c) == (node, clique) && i != index);
+            let moved = before
+                .iter()
+                .flat_map(|old| &old.members)
+                .any(|(n, c, i)| (n, c) == (node, clique) && i != index);
             self.require(4, !moved, || format!("the index of {node} changed"));
-            let listing =
-                self.domains.values().filter(|other| other.members.iter().any(|(own, ..)| own == node)).count();
-            self.require(4, listing == 1, || format!("{node} is in {listing} domains"));
+            let listing = self
+                .domains
+                .values()
+                .filter(|other| other.members.iter().any(|(own, ..)| own == node))
+                .count();
+            self.require(4, listing == 1, || {
+                format!("{node} is in {listing} domains")
+            });
         }
     }
 
     fn start(&mut self, start: &'a Start) {
-        let collide = |one: &str, other: &str| one == other || gpu_of(one) == other || one == gpu_of(other);
-        let others: Vec<_> = self.running.values().flat_map(|other| &other.start.ids).collect();
+        let collide =
+            |one: &str, other: &str| one == other || gpu_of(one) == other || one == gpu_of(other);
+        let others: Vec<_> = self
+            .running
+            .values()
+            .flat_map(|other| &other.start.ids)
+            .collect();
         for id in &start.ids {
-            self.require(1, !others.iter().any(|other| collide(id, other)), || format!("{id} was given out twice"));
+            self.require(1, !others.iter().any(|other| collide(id, other)), || {
+                format!("{id} was given out twice")
+            });
         }
         if let Some(limit) = &start.mps_limit {
             let gpus: BTreeSet<_> = start.ids.iter().map(|id| gpu_of(id)).collect();
-            self.require(1, gpus.len() == 1, || format!("one container's shares are on {gpus:?}"));
-            let excused = self.keeper_killed.get(&*start.node).is_some_and(|at| at + KILL_MILLIS > self.now);
+            self.require(1, gpus.len() == 1, || {
+                format!("one container's shares are on {gpus:?}")
+            });
+            let excused = self
+                .keeper_killed
+                .get(&*start.node)
+                .is_some_and(|at| at + KILL_MILLIS > self.now);
             self.require(6, !limit.is_empty() || excused, || {
                 format!("a sharer of {gpus:?} started with no daemon or no limit")
             });
         }
-        self.running.insert(&start.pod, Running { start, since: self.now, pids: BTreeMap::new() });
+        self.running.insert(
+            &start.pod,
+            Running {
+                start,
+                since: self.now,
+                pids: BTreeMap::new(),
+            },
+        );
     }
 
     fn daemons(&mut self, daemons: &'a Daemons) {
         let node = daemons.node.as_str();
         self.daemons.insert(node, daemons);
-        let twins = self.daemons.values().filter(|other| other.slot.is_some() && other.slot == daemons.slot).count();
-        self.require(4, twins <= 1, || format!("two daemons have the slot {:?}", daemons.slot));
+        let twins = self
+            .daemons
+            .values()
+            .filter(|other| other.slot.is_some() && other.slot == daemons.slot)
+            .count();
+        self.require(4, twins <= 1, || {
+            format!("two daemons have the slot {:?}", daemons.slot)
+        });
         let killed = self.keeper_killed.get(node).map(|at| at + KILL_MILLIS);
-        for running in
-            self.running.values_mut().filter(|running| running.start.node == node && killed < Some(running.since))
+        for running in self
+            .running
+            .values_mut()
+            .filter(|running| running.start.node == node && killed < Some(running.since))
         {
-            let Start { ids, mps_limit, domain, pod, .. } = running.start;
+            let Start {
+                ids,
+                mps_limit,
+                domain,
+                pod,
+                ..
+            } = running.start;
             let needed = mps_limit
                 .as_ref()
                 .and(ids.first())
@@ -225,15 +327,19 @@ impl<'a> Checker<'a> {
                 .into_iter()
                 .chain(domain.as_ref().map(|_| "imex"));
             // The kubelet is told of a deletion no sooner than the agent is.
-            for daemon in
-                needed.filter(|_| self.pods.get(&**pod).is_some_and(|pod| !pod.terminating && holds_room(pod)))
-            {
+            for daemon in needed.filter(|_| {
+                self.pods
+                    .get(&**pod)
+                    .is_some_and(|pod| !pod.terminating && holds_room(pod))
+            }) {
                 let (now, before) = (daemons.pids.get(daemon), running.pids.get(daemon));
-                self.found.extend(
-                    before
-                        .filter(|before| now != Some(before))
-                        .map(|_| (7, format!("the daemon {daemon} on {node} ended under a container"))),
-                );
+                self.found
+                    .extend(before.filter(|before| now != Some(before)).map(|_| {
+                        (
+                            7,
+                            format!("the daemon {daemon} on {node} ended under a container"),
+                        )
+                    }));
                 running.pids.extend(now.map(|pid| (daemon, *pid)));
             }
         }
@@ -246,13 +352,19 @@ impl<'a> Checker<'a> {
         }
         let pods: Vec<&Pod> = self.pods.values().copied().collect();
         for pod in &pods {
-            self.require(0, !pod.terminating, || format!("{} is terminating", pod.name));
+            self.require(0, !pod.terminating, || {
+                format!("{} is terminating", pod.name)
+            });
             // One whose node belongs to another domain waits, as it should.
             let contested = !pod.ours && asks(pod, "oarlock.dev/imex-channel") > 0;
-            self.require(0, !holds_room(pod) || pod.phase == "Running" || contested || self.may_wait(pod), || {
-                format!("{} has not started", pod.name)
+            self.require(
+                0,
+                !holds_room(pod) || pod.phase == "Running" || contested || self.may_wait(pod),
+                || format!("{} has not started", pod.name),
+            );
+            self.require(0, !self.plainly_fits(pod), || {
+                format!("gang {} waits, and fits", pod.gang)
             });
-            self.require(0, !self.plainly_fits(pod), || format!("gang {} waits, and fits", pod.gang));
         }
         for (node, listed) in self.ledgers.clone() {
             let holders = pods.iter().filter(|pod| {
@@ -260,15 +372,25 @@ impl<'a> Checker<'a> {
                     && holds_room(pod)
                     && pod.requests.keys().any(|name| name.starts_with(GPU))
             });
-            let (holders, listed): (BTreeSet<_>, BTreeSet<_>) =
-                (holders.map(|pod| &pod.uid).collect(), listed.iter().collect());
+            let (holders, listed): (BTreeSet<_>, BTreeSet<_>) = (
+                holders.map(|pod| &pod.uid).collect(),
+                listed.iter().collect(),
+            );
             self.require(0, holders == listed, || {
                 format!("the ledger of {node} has {listed:?}, and its pods are {holders:?}")
             });
         }
-        for (node, _, _) in self.domains.values().copied().flat_map(|domain| &domain.members).collect::<Vec<_>>() {
+        for (node, _, _) in self
+            .domains
+            .values()
+            .copied()
+            .flat_map(|domain| &domain.members)
+            .collect::<Vec<_>>()
+        {
             let used = pods.iter().any(|pod| {
-                pod.node.as_ref() == Some(node) && holds_room(pod) && asks(pod, "oarlock.dev/imex-channel") > 0
+                pod.node.as_ref() == Some(node)
+                    && holds_room(pod)
+                    && asks(pod, "oarlock.dev/imex-channel") > 0
             });
             self.require(0, used, || format!("{node} is in a domain with no pod"));
         }
@@ -277,35 +399,60 @@ impl<'a> Checker<'a> {
     /// Another scheduler's pod has taken its node for another domain, or its own domain has been deleted.
     fn may_wait(&self, pod: &Pod) -> bool {
         let rival = |other: &&Pod| {
-            !other.ours && other.node == pod.node && holds_room(other) && asks(other, "oarlock.dev/imex-channel") > 0
+            !other.ours
+                && other.node == pod.node
+                && holds_room(other)
+                && asks(other, "oarlock.dev/imex-channel") > 0
         };
         asks(pod, "oarlock.dev/imex-channel") > 0 && self.pods.values().any(rival)
     }
 
     /// Whether it waits in a gang of whole GPUs that has all its pods, and that one rack's fixed GPUs have room for.
     fn plainly_fits(&self, pod: &'a Pod) -> bool {
-        let waiting = self.pods.values().filter(|other| other.gang == pod.gang && other.node.is_none()).count();
+        let waiting = self
+            .pods
+            .values()
+            .filter(|other| other.gang == pod.gang && other.node.is_none())
+            .count();
         let plain = pod.ours && pod.requests.len() == 1 && asks(pod, GPU) > 0 && pod.node.is_none();
-        if !plain || waiting < pod.min || self.pods.values().any(|other| other.gang == pod.gang && other.node.is_some())
+        if !plain
+            || waiting < pod.min
+            || self
+                .pods
+                .values()
+                .any(|other| other.gang == pod.gang && other.node.is_some())
         {
             return false;
         }
         let mut seats: BTreeMap<&str, u64> = BTreeMap::new();
         for node in self.nodes.values().filter(|node| !node.tainted) {
-            let there = self.pods.values().filter(|other| other.node.as_ref() == Some(&node.name) && holds_room(other));
-            *seats.entry(&node.rack).or_default() +=
-                node.fixed_gpus.saturating_sub(there.map(|other| asks(other, GPU)).sum()) / asks(pod, GPU);
+            let there = self
+                .pods
+                .values()
+                .filter(|other| other.node.as_ref() == Some(&node.name) && holds_room(other));
+            *seats.entry(&node.rack).or_default() += node
+                .fixed_gpus
+                .saturating_sub(there.map(|other| asks(other, GPU)).sum())
+                / asks(pod, GPU);
         }
         seats.values().any(|seats| *seats >= pod.min as u64)
     }
 
     fn empty(&mut self) {
-        let left = (self.pods.len(), self.groups.values().copied().collect::<Vec<_>>(), self.domains.len());
-        self.require(9, left == (0, Vec::new(), 0), || format!("these pods, groups and domains are left: {left:?}"));
+        let left = (
+            self.pods.len(),
+            self.groups.values().copied().collect::<Vec<_>>(),
+            self.domains.len(),
+        );
+        self.require(9, left == (0, Vec::new(), 0), || {
+            format!("these pods, groups and domains are left: {left:?}")
+        });
         for daemons in self.daemons.clone().into_values() {
-            self.require(9, daemons.pids.is_empty() && daemons.exclusive_gpus == 0, || {
-                format!("this is left: {daemons:?}")
-            });
+            self.require(
+                9,
+                daemons.pids.is_empty() && daemons.exclusive_gpus == 0,
+                || format!("this is left: {daemons:?}"),
+            );
         }
     }
 }
@@ -318,9 +465,14 @@ mod tests {
     #[test]
     fn the_bug_in_each_recorded_history_is_caught_and_by_no_fewer_facts() {
         for invariant in 1..=9 {
-            let text =
-                std::fs::read_to_string(crate::rig::source(&format!("e2e/histories/{invariant}.jsonl"))).unwrap();
-            let facts: Vec<(u64, Fact)> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+            let text = std::fs::read_to_string(crate::rig::source(&format!(
+                "e2e/histories/{invariant}.jsonl"
+            )))
+            .unwrap();
+            let facts: Vec<(u64, Fact)> = text
+                .lines()
+                .map(|line| serde_json::from_str(line).unwrap())
+                .collect();
             let caught = |facts: &[_]| check(facts).iter().any(|(broken, _)| *broken == invariant);
             assert!(caught(&facts), "{invariant}");
             assert!(!caught(&facts[..facts.len() - 1]), "{invariant}");

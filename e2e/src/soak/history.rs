@@ -124,20 +124,35 @@ pub struct History {
 
 impl History {
     pub fn new() -> Self {
-        Self { began: Instant::now(), facts: Arc::default() }
+        Self {
+            began: Instant::now(),
+            facts: Arc::default(),
+        }
     }
 
     pub fn add(&self, fact: Fact) {
         let mut facts = self.facts.lock().unwrap_or_else(PoisonError::into_inner);
-        facts.push((self.began.elapsed().as_millis().try_into().unwrap_or(u64::MAX), fact));
+        facts.push((
+            self.began
+                .elapsed()
+                .as_millis()
+                .try_into()
+                .unwrap_or(u64::MAX),
+            fact,
+        ));
     }
 
     pub fn facts(&self) -> Facts {
-        self.facts.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.facts
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 }
 
 pub fn save(facts: &Facts, path: &Path) -> Result<()> {
-    let lines = facts.iter().map(|fact| serde_json::to_string(fact).map(|line| line + "\n"));
+    let lines = facts
+        .iter()
+        .map(|fact| serde_json::to_string(fact).map(|line| line + "\n"));
     Ok(std::fs::write(path, lines.collect::<Result<String, _>>()?)?)
 }

@@ -63,13 +63,19 @@ enum Plan {
 }
 
 pub fn run(dir: &Path, options: &Options) -> Result<bool> {
-    let mut plans: Vec<Plan> =
-        (options.minutes > 0).then(|| Plan::Last(Duration::from_mins(options.minutes.into()))).into_iter().collect();
+    let mut plans: Vec<Plan> = (options.minutes > 0)
+        .then(|| Plan::Last(Duration::from_mins(options.minutes.into())))
+        .into_iter()
+        .collect();
     plans.extend((options.first_seed..options.first_seed + options.seeds).map(Plan::Seed));
     if let Some(stride) = options.sweep {
         for (victim, writes) in count_writes(&Simulated::start(&dir.join("count"))?)? {
             println!("In the short scenario the {victim:?} makes {writes} writes");
-            plans.extend((1..=writes).step_by(stride.max(1)).map(|nth| Plan::Kill(victim, nth)));
+            plans.extend(
+                (1..=writes)
+                    .step_by(stride.max(1))
+                    .map(|nth| Plan::Kill(victim, nth)),
+            );
         }
     }
     let (total, queue) = (plans.len(), Mutex::new(plans.into_iter()));
@@ -80,7 +86,11 @@ pub fn run(dir: &Path, options: &Options) -> Result<bool> {
                 planes += 1;
                 cluster = Some(Simulated::start(&dir.join(format!("l{lane}-{planes}")))?);
             }
-            if let Err(error) = judge(cluster.as_ref().context("no cluster")?, plan, &options.histories) {
+            if let Err(error) = judge(
+                cluster.as_ref().context("no cluster")?,
+                plan,
+                &options.histories,
+            ) {
                 println!("{plan:?} ... FAILED on lane {lane}-{planes}: {error:#}");
                 (cluster, failed) = (None, failed + 1);
             }
@@ -88,8 +98,13 @@ pub fn run(dir: &Path, options: &Options) -> Result<bool> {
         anyhow::Ok(failed)
     };
     let failed = std::thread::scope(|scope| {
-        let lanes: Vec<_> = (0..options.lanes).map(|number| scope.spawn(move || lane(number))).collect();
-        lanes.into_iter().map(|lane| lane.join().ok().context("a lane panicked")?).sum::<Result<usize>>()
+        let lanes: Vec<_> = (0..options.lanes)
+            .map(|number| scope.spawn(move || lane(number)))
+            .collect();
+        lanes
+            .into_iter()
+            .map(|lane| lane.join().ok().context("a lane panicked")?)
+            .sum::<Result<usize>>()
     })?;
     println!("{} of {total} runs kept every invariant", total - failed);
     Ok(failed == 0)
@@ -100,30 +115,59 @@ fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
         Instant::now(),
         match plan {
             Plan::Seed(seed) => (format!("s{seed}"), format!("--first-seed {seed} --seeds 1")),
-            Plan::Kill(victim, nth) => (format!("{victim:?}{nth}").to_lowercase(), "--sweep 1".into()),
+            Plan::Kill(victim, nth) => (
+                format!("{victim:?}{nth}").to_lowercase(),
+                "--sweep 1".into(),
+            ),
             Plan::Last(time) => ("long".into(), format!("--minutes {}", time.as_secs() / 60)),
         },
     );
-    let lease = if matches!(plan, Plan::Last(_)) { LONG_LEASE_SECONDS } else { LEASE_SECONDS };
-    let mut world = World::start(cluster, &name, if let Plan::Seed(seed) = plan { seed } else { 0 }, lease)?;
+    let lease = if matches!(plan, Plan::Last(_)) {
+        LONG_LEASE_SECONDS
+    } else {
+        LEASE_SECONDS
+    };
+    let mut world = World::start(
+        cluster,
+        &name,
+        if let Plan::Seed(seed) = plan { seed } else { 0 },
+        lease,
+    )?;
     let played = play(&mut world, &name, plan);
     let facts = world.history.facts();
     let violations = check(&facts);
     if violations.is_empty() && played.is_ok() {
         let count = |such: fn(&Fact) -> bool| facts.iter().filter(|(_, fact)| such(fact)).count();
-        let (starts, faults) =
-            (count(|fact| matches!(fact, Fact::Started(_))), count(|fact| matches!(fact, Fact::Fault(_))));
-        println!("{plan:?} ... ok: {starts} containers, {faults} faults, {:.0?}", began.elapsed());
+        let (starts, faults) = (
+            count(|fact| matches!(fact, Fact::Started(_))),
+            count(|fact| matches!(fact, Fact::Fault(_))),
+        );
+        println!(
+            "{plan:?} ... ok: {starts} containers, {faults} faults, {:.0?}",
+            began.elapsed()
+        );
         return Ok(());
     }
     std::fs::create_dir_all(folder)?;
     history::save(&facts, &folder.join(format!("{name}.jsonl")))?;
-    for invariant in violations.iter().map(|(invariant, _)| *invariant).collect::<BTreeSet<_>>() {
-        history::save(&shortest(&facts, invariant), &folder.join(format!("{name}-{invariant}.jsonl")))?;
+    for invariant in violations
+        .iter()
+        .map(|(invariant, _)| *invariant)
+        .collect::<BTreeSet<_>>()
+    {
+        history::save(
+            &shortest(&facts, invariant),
+            &folder.join(format!("{name}-{invariant}.jsonl")),
+        )?;
     }
-    let lines: Vec<_> =
-        violations.iter().map(|(invariant, evidence)| format!("\n  invariant {invariant}: {evidence}")).collect();
-    let trouble = played.err().map(|error| format!("\n  {error:#}")).unwrap_or_default();
+    let lines: Vec<_> = violations
+        .iter()
+        .map(|(invariant, evidence)| format!("\n  invariant {invariant}: {evidence}"))
+        .collect();
+    let trouble = played
+        .err()
+        .map(|error| format!("\n  {error:#}"))
+        .unwrap_or_default();
     anyhow::bail!(
         "{}{trouble}\n  the history is in {}; replay with `oarlock-e2e soak {again}`",
         lines.concat(),
@@ -133,16 +177,33 @@ fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
 
 /// The beginning of the history up to the fact that first breaks the invariant.
 fn shortest(facts: &Facts, invariant: u8) -> Facts {
-    let breaks = |end: usize| check(&facts[..end]).iter().any(|(broken, _)| *broken == invariant);
-    facts[..(1..facts.len()).find(|end| breaks(*end)).unwrap_or(facts.len())].into()
+    let breaks = |end: usize| {
+        check(&facts[..end])
+            .iter()
+            .any(|(broken, _)| *broken == invariant)
+    };
+    facts[..(1..facts.len())
+        .find(|end| breaks(*end))
+        .unwrap_or(facts.len())]
+        .into()
 }
 
 fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
     if let Plan::Kill(victim, nth) = plan {
-        world.arm(victim, if victim == Victim::Operator { world.leader() } else { 1 }, nth);
+        world.arm(
+            victim,
+            if victim == Victim::Operator {
+                world.leader()
+            } else {
+                1
+            },
+            nth,
+        );
     }
-    let (nodes, on_demand) =
-        (world.nodes.iter().map(|node| node.name().into()), matches!(plan, Plan::Seed(seed) if seed % 2 == 0));
+    let (nodes, on_demand) = (
+        world.nodes.iter().map(|node| node.name().into()),
+        matches!(plan, Plan::Seed(seed) if seed % 2 == 0),
+    );
     let mut workload = Workload::start(world.kube(), name, nodes.collect(), on_demand)?;
     match plan {
         Plan::Kill(..) => {
@@ -150,14 +211,17 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
             await_rest(world)?;
         }
         Plan::Seed(seed) => {
-            let (mut users, mut faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
+            let (mut users, mut faults) =
+                (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
             for step in 0..STEPS {
                 if step % 5 == 1 {
                     world.disturb(&mut faults, true)?;
                 }
                 workload.act(&mut users, false)?;
                 if step == STEPS / 2 && seed % RESTART_EVERY == 1 {
-                    world.history.add(Fact::Fault("an API server restart".into()));
+                    world
+                        .history
+                        .add(Fact::Fault("an API server restart".into()));
                     world.cluster.control.restart_api_server()?;
                 }
                 pass(world, STEP)?;
@@ -201,7 +265,8 @@ fn await_rest(world: &mut World) -> Result<Vec<String>> {
             .zip(before)
             .flat_map(|(now, before)| now.into_iter().skip(before.len()))
             .collect();
-        if (led && new.is_empty() && would_pass(world, Mark::Settled)) || start.elapsed() > CONVERGE {
+        if (led && new.is_empty() && would_pass(world, Mark::Settled)) || start.elapsed() > CONVERGE
+        {
             return Ok(new);
         }
     }
@@ -210,7 +275,10 @@ fn await_rest(world: &mut World) -> Result<Vec<String>> {
 fn finish(world: &mut World, workload: &Workload) -> Result<()> {
     let writes = await_rest(world)?;
     world.history.add(Fact::Mark(Mark::Settled));
-    writes.into_iter().take(3).for_each(|write| world.history.add(Fact::Write(write)));
+    writes
+        .into_iter()
+        .take(3)
+        .for_each(|write| world.history.add(Fact::Write(write)));
     workload.delete_all()?;
     let start = Instant::now();
     while !would_pass(world, Mark::Emptied) && start.elapsed() < CONVERGE {
@@ -223,7 +291,11 @@ fn finish(world: &mut World, workload: &Workload) -> Result<()> {
 /// How many writes each kind of process makes in the short scenario.
 fn count_writes(cluster: &Simulated) -> Result<[(Victim, usize); 3]> {
     let mut world = World::start(cluster, "count", 0, LEASE_SECONDS)?;
-    let processes = [(Victim::Operator, world.leader()), (Victim::Agent, 1), (Victim::Keeper, 1)];
+    let processes = [
+        (Victim::Operator, world.leader()),
+        (Victim::Agent, 1),
+        (Victim::Keeper, 1),
+    ];
     let before = processes.map(|(victim, at)| (victim, at, world.progress(victim, at)));
     Workload::start(world.kube(), "count", Vec::new(), false)?.start_short()?;
     await_rest(&mut world)?;
@@ -257,14 +329,25 @@ fn last(world: &mut World, workload: &mut Workload, time: Duration) -> Result<()
     let mut growing = Vec::new();
     for (at, name) in ["operator", "agent", "keeper"].into_iter().enumerate() {
         let median = |quarter: usize, figure: usize| {
-            let mut values: Vec<u64> =
-                quarters.get(quarter).into_iter().copied().flatten().map(|sample| sample[at][figure]).collect();
+            let mut values: Vec<u64> = quarters
+                .get(quarter)
+                .into_iter()
+                .copied()
+                .flatten()
+                .map(|sample| sample[at][figure])
+                .collect();
             values.sort_unstable();
             values.get(values.len() / 2).copied().unwrap_or(0)
         };
-        let [memory, descriptors] = [0, 1].map(|figure| [0, 1, 2, 3].map(|quarter| median(quarter, figure)));
-        println!("The {name}, by quarter: {memory:?} KiB of private memory, {descriptors:?} descriptors");
-        growing.extend((memory[3] > memory[1] + memory[1] / 10 || descriptors[3] > descriptors[1] + 5).then_some(name));
+        let [memory, descriptors] =
+            [0, 1].map(|figure| [0, 1, 2, 3].map(|quarter| median(quarter, figure)));
+        println!(
+            "The {name}, by quarter: {memory:?} KiB of private memory, {descriptors:?} descriptors"
+        );
+        growing.extend(
+            (memory[3] > memory[1] + memory[1] / 10 || descriptors[3] > descriptors[1] + 5)
+                .then_some(name),
+        );
     }
     ensure!(growing.is_empty(), "these grow: {growing:?}");
     Ok(())
@@ -273,7 +356,15 @@ fn last(world: &mut World, workload: &mut Workload, time: Duration) -> Result<()
 /// A process's private memory in KiB, and its open descriptors.
 fn footprint(pid: u32) -> [u64; 2] {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    let memory =
-        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse().ok());
-    [memory.unwrap_or(0), std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, |open| open.count() as u64)]
+    let memory = status.lines().find_map(|line| {
+        line.strip_prefix("RssAnon:")?
+            .trim()
+            .strip_suffix(" kB")?
+            .parse()
+            .ok()
+    });
+    [
+        memory.unwrap_or(0),
+        std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, |open| open.count() as u64),
+    ]
 }

@@ -35,13 +35,23 @@ pub fn start(kube: &Kube, nodes: &[SimulatedNode], history: &History) -> JoinSet
         ("", "Pod", "pods", pod as fn(&Value) -> Fact),
         ("oarlock.dev", "ComputeDomain", "computedomains", domain),
         ("oarlock.dev", "PodGroup", "podgroups", |group| {
-            Fact::Group(Group { uid: field(group, "uid"), name: field(group, "name") })
+            Fact::Group(Group {
+                uid: field(group, "uid"),
+                name: field(group, "name"),
+            })
         }),
         ("oarlock.dev", "NodeDevices", "nodedevices", ledger),
     ];
     for (group, kind, plural, read) in kinds {
-        let kind = GroupVersionKind::gvk(group, if group.is_empty() { "v1" } else { "v1alpha1" }, kind);
-        let api = Api::all_with(kube.client.clone(), &ApiResource::from_gvk_with_plural(&kind, plural));
+        let kind = GroupVersionKind::gvk(
+            group,
+            if group.is_empty() { "v1" } else { "v1alpha1" },
+            kind,
+        );
+        let api = Api::all_with(
+            kube.client.clone(),
+            &ApiResource::from_gvk_with_plural(&kind, plural),
+        );
         tasks.spawn_on(follow(api, read, history.clone()), RUNTIME.handle());
     }
     for node in nodes {
@@ -49,7 +59,9 @@ pub fn start(kube: &Kube, nodes: &[SimulatedNode], history: &History) -> JoinSet
         let own = Arc::clone(&site);
         node.kubelet.observe(move |pod, held| match held {
             Some(held) => own.sample(Some(own.start(pod, held))),
-            None => own.history.add(Fact::Stopped(pod.uid.clone().unwrap_or_default())),
+            None => own
+                .history
+                .add(Fact::Stopped(pod.uid.clone().unwrap_or_default())),
         });
         let sample = async move {
             loop {
@@ -64,12 +76,18 @@ pub fn start(kube: &Kube, nodes: &[SimulatedNode], history: &History) -> JoinSet
 }
 
 async fn follow(api: Api<DynamicObject>, read: fn(&Value) -> Fact, history: History) {
-    let (mut events, mut known, mut listed) =
-        (watcher::watcher(api, watcher::Config::default()).boxed(), HashMap::new(), Vec::new());
+    let (mut events, mut known, mut listed) = (
+        watcher::watcher(api, watcher::Config::default()).boxed(),
+        HashMap::new(),
+        Vec::new(),
+    );
     while let Some(event) = events.next().await {
         let gone = match event {
             Ok(Event::Apply(object) | Event::InitApply(object)) => {
-                let (uid, fact) = (object.metadata.uid.clone().unwrap_or_default(), read(&json!(object)));
+                let (uid, fact) = (
+                    object.metadata.uid.clone().unwrap_or_default(),
+                    read(&json!(object)),
+                );
                 listed.push(uid.clone());
                 if known.insert(uid, fact.clone()).as_ref() != Some(&fact) {
                     history.add(fact);
@@ -80,7 +98,11 @@ async fn follow(api: Api<DynamicObject>, read: fn(&Value) -> Fact, history: Hist
                 listed.clear();
                 continue;
             }
-            Ok(Event::InitDone) => known.keys().filter(|uid| !listed.contains(uid)).cloned().collect(),
+            Ok(Event::InitDone) => known
+                .keys()
+                .filter(|uid| !listed.contains(uid))
+                .cloned()
+                .collect(),
             Ok(Event::Delete(object)) => Vec::from_iter(object.metadata.uid),
             Err(_) => {
                 tokio::time::sleep(Duration::from_millis(200)).await;
@@ -100,7 +122,10 @@ fn field(object: &Value, name: &str) -> String {
 
 fn pod(object: &Value) -> Fact {
     let (spec, notes) = (&object["spec"], &object["metadata"]["annotations"]);
-    let requests = spec["containers"][0]["resources"]["requests"].as_object().into_iter().flatten();
+    let requests = spec["containers"][0]["resources"]["requests"]
+        .as_object()
+        .into_iter()
+        .flatten();
     Fact::Pod(Pod {
         uid: field(object, "uid"),
         namespace: field(object, "namespace"),
@@ -110,27 +135,45 @@ fn pod(object: &Value) -> Fact {
         min: text(&notes[MIN]).parse().unwrap_or(1),
         one_rack: notes[ONE_RACK] == "true",
         urgent: spec["priority"].as_i64() > Some(0),
-        requests: requests.filter_map(|(name, amount)| Some((name.clone(), text(amount).parse().ok()?))).collect(),
+        requests: requests
+            .filter_map(|(name, amount)| Some((name.clone(), text(amount).parse().ok()?)))
+            .collect(),
         node: spec["nodeName"].as_str().map(String::from),
         phase: text(&object["status"]["phase"]).into(),
         terminating: object["metadata"]["deletionTimestamp"].is_string(),
-        evicted: contains(&object["status"], &json!({"conditions": [{"reason": "EvictionByEvictionAPI"}]})),
+        evicted: contains(
+            &object["status"],
+            &json!({"conditions": [{"reason": "EvictionByEvictionAPI"}]}),
+        ),
     })
 }
 
 fn domain(object: &Value) -> Fact {
-    let member =
-        |row: &Value| (text(&row["name"]).into(), text(&row["cliqueID"]).into(), row["index"].as_u64().unwrap_or(0));
+    let member = |row: &Value| {
+        (
+            text(&row["name"]).into(),
+            text(&row["cliqueID"]).into(),
+            row["index"].as_u64().unwrap_or(0),
+        )
+    };
     Fact::Domain(Domain {
         uid: field(object, "uid"),
         namespace: field(object, "namespace"),
-        members: items(&object["status"]["nodes"]).iter().map(member).collect(),
+        members: items(&object["status"]["nodes"])
+            .iter()
+            .map(member)
+            .collect(),
     })
 }
 
 fn ledger(object: &Value) -> Fact {
-    let held = items(&object["status"]["devices"]).iter().flat_map(|device| items(&device["allocations"]));
-    Fact::Ledger { node: field(object, "name"), pods: held.map(|held| text(&held["podUID"]).into()).collect() }
+    let held = items(&object["status"]["devices"])
+        .iter()
+        .flat_map(|device| items(&device["allocations"]));
+    Fact::Ledger {
+        node: field(object, "name"),
+        pods: held.map(|held| text(&held["podUID"]).into()).collect(),
+    }
 }
 
 /// Where one node's programs and files are.
@@ -154,7 +197,12 @@ impl Site {
             root: machine.root(),
             state: machine.dir.join("state"),
             sim: machine.sim.clone(),
-            gpus: machine.hardware.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+            gpus: machine
+                .hardware
+                .gpus
+                .iter()
+                .map(|gpu| gpu.uuid.clone())
+                .collect(),
             history: history.clone(),
             sampled: Mutex::default(),
         }
@@ -174,18 +222,28 @@ impl Site {
     }
 
     fn start(&self, pod: &kube::api::ObjectMeta, held: &[Allocation]) -> Fact {
-        let (channels, gpus): (Vec<_>, Vec<_>) = held.iter().partition(|held| held.resource.ends_with("channel"));
-        let pipes = gpus.iter().flat_map(|held| &held.reply.mounts).find(|mount| mount.container_path == "/mps/pipe");
+        let (channels, gpus): (Vec<_>, Vec<_>) = held
+            .iter()
+            .partition(|held| held.resource.ends_with("channel"));
+        let pipes = gpus
+            .iter()
+            .flat_map(|held| &held.reply.mounts)
+            .find(|mount| mount.container_path == "/mps/pipe");
         let ask = |pipes: &str| {
             let mut control = Command::new(self.root.join("usr/bin/nvidia-cuda-mps-control"));
-            run_with(control.env("CUDA_MPS_PIPE_DIRECTORY", pipes), "get_default_device_pinned_mem_limit 0\n")
-                .unwrap_or_default()
-                .trim()
-                .to_owned()
+            run_with(
+                control.env("CUDA_MPS_PIPE_DIRECTORY", pipes),
+                "get_default_device_pinned_mem_limit 0\n",
+            )
+            .unwrap_or_default()
+            .trim()
+            .to_owned()
         };
         let fabric = || {
-            serde_json::from_slice::<Value>(&std::fs::read(self.state.join("agent/fabric.json")).unwrap_or_default())
-                .unwrap_or_default()
+            serde_json::from_slice::<Value>(
+                &std::fs::read(self.state.join("agent/fabric.json")).unwrap_or_default(),
+            )
+            .unwrap_or_default()
         };
         Fact::Started(Start {
             pod: pod.uid.clone().unwrap_or_default(),
@@ -193,7 +251,9 @@ impl Site {
             node: self.name.clone(),
             ids: gpus.iter().flat_map(|held| held.ids.clone()).collect(),
             mps_limit: pipes.map(|mount| ask(&mount.host_path)),
-            domain: channels.first().map(|_| text(&fabric()["data"]["domainUID"]).into()),
+            domain: channels
+                .first()
+                .map(|_| text(&fabric()["data"]["domainUID"]).into()),
         })
     }
 
@@ -201,15 +261,29 @@ impl Site {
         let listed = ask_keeper(&self.state.join("keeper/keeper.sock")).unwrap_or_default();
         let running = listed["body"]["daemons"].as_object().into_iter().flatten();
         let pids: BTreeMap<_, _> = running
-            .filter_map(|(name, daemon)| Some((name.trim_start_matches("mps-").to_owned(), daemon["pid"].as_u64()?)))
+            .filter_map(|(name, daemon)| {
+                Some((
+                    name.trim_start_matches("mps-").to_owned(),
+                    daemon["pid"].as_u64()?,
+                ))
+            })
             .collect();
         let hosts = std::fs::read_to_string(self.state.join("imex/hosts")).unwrap_or_default();
-        let slot = hosts.lines().filter_map(|line| line.split_once(' ')).find(|(address, _)| *address == self.address);
+        let slot = hosts
+            .lines()
+            .filter_map(|line| line.split_once(' '))
+            .find(|(address, _)| *address == self.address);
         Daemons {
             node: self.name.clone(),
-            slot: slot.filter(|_| pids.contains_key("imex")).map(|(_, name)| name.into()),
+            slot: slot
+                .filter(|_| pids.contains_key("imex"))
+                .map(|(_, name)| name.into()),
             pids,
-            exclusive_gpus: self.gpus.iter().filter(|gpu| self.sim.compute_mode(gpu) != 0).count(),
+            exclusive_gpus: self
+                .gpus
+                .iter()
+                .filter(|gpu| self.sim.compute_mode(gpu) != 0)
+                .count(),
         }
     }
 }

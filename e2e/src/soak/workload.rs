@@ -39,15 +39,28 @@ struct Gang {
 impl Workload {
     pub fn start(kube: &Kube, name: &str, nodes: Vec<String>, on_demand: bool) -> Result<Self> {
         let class = json!({"metadata": {"name": "urgent"}, "value": 100});
-        _ = kube.send("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", Some(&class));
-        let spaces = [kube.new_namespace(&format!("{name}-a"))?, kube.new_namespace(&format!("{name}-b"))?];
+        _ = kube.send(
+            "POST",
+            "/apis/scheduling.k8s.io/v1/priorityclasses",
+            Some(&class),
+        );
+        let spaces = [
+            kube.new_namespace(&format!("{name}-a"))?,
+            kube.new_namespace(&format!("{name}-b"))?,
+        ];
         let policy = ours(
             "SharingPolicy",
             &spaces[0].namespace,
             &json!({"nodeSelector": {"matchLabels": {"shared": "true"}}, "sharing": rules(4, on_demand)}),
         );
         kube.create(Kind::Policy, &policy)?;
-        Ok(Self { spaces, has_both: true, nodes, gangs: Vec::new(), lives: 0 })
+        Ok(Self {
+            spaces,
+            has_both: true,
+            nodes,
+            gangs: Vec::new(),
+            lives: 0,
+        })
     }
 
     /// The scenario of the sweep: one gang with a share and a channel on each of two nodes.
@@ -76,7 +89,11 @@ impl Workload {
             (5..=6, Some(at)) => self.replace_member(at),
             (7..=8, _) => {
                 let sharing = rules(random.random_range(2..=4), random.random_bool(0.5));
-                self.spaces[0].patch(Kind::Policy, &self.spaces[0].namespace, &json!({"spec": {"sharing": sharing}}))
+                self.spaces[0].patch(
+                    Kind::Policy,
+                    &self.spaces[0].namespace,
+                    &json!({"spec": {"sharing": sharing}}),
+                )
             }
             (9..=10, _) => self.steal(space, random),
             (11, _) if !lasting && self.has_both => {
@@ -84,9 +101,9 @@ impl Workload {
                 self.gangs.retain(|gang| gang.space == 0);
                 self.spaces[1].delete(Kind::Namespace, &self.spaces[1].namespace)
             }
-            (12, _) => {
-                self.nodes.choose(random).map_or(Ok(()), |node| self.spaces[0].delete(Kind::Devices, node).or(Ok(())))
-            }
+            (12, _) => self.nodes.choose(random).map_or(Ok(()), |node| {
+                self.spaces[0].delete(Kind::Devices, node).or(Ok(()))
+            }),
             (_, Some(at)) if self.gangs.len() >= MOST_GANGS => self.end(at).map(drop),
             _ => {
                 let shapes = [
@@ -103,7 +120,9 @@ impl Workload {
                 self.launch(Gang {
                     space,
                     name: format!("g{}", self.lives),
-                    size: random.random_range(1..=4).min(if limits[GPU] == 3 { 2 } else { 4 }),
+                    size: random
+                        .random_range(1..=4)
+                        .min(if limits[GPU] == 3 { 2 } else { 4 }),
                     limits,
                     by_hand: random.random_bool(0.5),
                     one_rack: random.random_bool(0.3),
@@ -117,22 +136,42 @@ impl Workload {
 
     fn launch(&mut self, mut gang: Gang) -> Result<()> {
         let kube = &self.spaces[gang.space];
-        (gang.life, gang.pods) = (self.lives, (0..gang.size).map(|rank| format!("{}-{rank}", gang.name)).collect());
+        (gang.life, gang.pods) = (
+            self.lives,
+            (0..gang.size)
+                .map(|rank| format!("{}-{rank}", gang.name))
+                .collect(),
+        );
         self.lives += 1;
         let topology = gang.one_rack.then(|| json!({"required": "rack"}));
-        let group = (Kind::Gang, ours("PodGroup", &gang.name, &json!({"minMember": gang.size, "topology": topology})));
+        let group = (
+            Kind::Gang,
+            ours(
+                "PodGroup",
+                &gang.name,
+                &json!({"minMember": gang.size, "topology": topology}),
+            ),
+        );
         let domain = (Kind::Domain, ours("ComputeDomain", &gang.name, &json!({})));
-        for (kind, object) in
-            [group, domain].iter().take(if gang.by_hand { 1 + usize::from(gang.limits[CHANNEL] == 1) } else { 0 })
-        {
+        for (kind, object) in [group, domain].iter().take(if gang.by_hand {
+            1 + usize::from(gang.limits[CHANNEL] == 1)
+        } else {
+            0
+        }) {
             // One of this name may still wait for its finalizer, and the operator be down.
             if kube.create(*kind, object).is_err() {
-                _ = kube.patch(*kind, &gang.name, &json!({"metadata": {"finalizers": null}}));
+                _ = kube.patch(
+                    *kind,
+                    &gang.name,
+                    &json!({"metadata": {"finalizers": null}}),
+                );
                 until("the name to be free", || kube.create(*kind, object))?;
             }
         }
         for name in &gang.pods {
-            until("the pod's name to be free", || kube.create(Kind::Pod, &gang.member(name).0))?;
+            until("the pod's name to be free", || {
+                kube.create(Kind::Pod, &gang.member(name).0)
+            })?;
         }
         self.gangs.push(gang);
         Ok(())
@@ -143,10 +182,16 @@ impl Workload {
         let kube = &self.spaces[gang.space];
         kube.send(
             "DELETE",
-            &format!("/api/v1/namespaces/{}/pods?labelSelector=life%3D{}", kube.namespace, gang.life),
+            &format!(
+                "/api/v1/namespaces/{}/pods?labelSelector=life%3D{}",
+                kube.namespace, gang.life
+            ),
             None,
         )?;
-        for kind in [Kind::Gang, Kind::Domain].into_iter().filter(|_| gang.by_hand) {
+        for kind in [Kind::Gang, Kind::Domain]
+            .into_iter()
+            .filter(|_| gang.by_hand)
+        {
             _ = kube.delete(kind, &gang.name);
         }
         Ok(gang)
@@ -154,10 +199,18 @@ impl Workload {
 
     /// As a Job would, once the gang has started.
     fn replace_member(&mut self, at: usize) -> Result<()> {
-        let (gang, started) = (&mut self.gangs[at], condition("Scheduled", true, "Bound", ""));
+        let (gang, started) = (
+            &mut self.gangs[at],
+            condition("Scheduled", true, "Bound", ""),
+        );
         let kube = &self.spaces[gang.space];
-        let is_its = |group: &Value| text(&group["metadata"]["name"]).split('-').next() == Some(&gang.name);
-        if !kube.list(Kind::Gang)?.iter().any(|group| is_its(group) && contains(group, &started)) {
+        let is_its =
+            |group: &Value| text(&group["metadata"]["name"]).split('-').next() == Some(&gang.name);
+        if !kube
+            .list(Kind::Gang)?
+            .iter()
+            .any(|group| is_its(group) && contains(group, &started))
+        {
             return Ok(());
         }
         _ = kube.delete(Kind::Pod, &gang.pods[0]);
@@ -168,20 +221,36 @@ impl Workload {
     /// A pod of another scheduler takes a GPU or a node's domain with no regard for any plan, and soon ends.
     fn steal(&mut self, space: usize, random: &mut StdRng) -> Result<()> {
         self.lives += 1;
-        let limits = if random.random_bool(0.5) { json!({GPU: 1}) } else { json!({CHANNEL: 1}) };
+        let limits = if random.random_bool(0.5) {
+            json!({GPU: 1})
+        } else {
+            json!({CHANNEL: 1})
+        };
         let thief = pod(&format!("thief{}", self.lives), &limits)
             .by_default_scheduler()
             .spec("nodeName", json!(self.nodes.choose(random)));
-        self.spaces[space]
-            .create(Kind::Pod, &thief.annotation("sim.oarlock.dev/run-seconds", "2").label("thief", "yes").0)
+        self.spaces[space].create(
+            Kind::Pod,
+            &thief
+                .annotation("sim.oarlock.dev/run-seconds", "2")
+                .label("thief", "yes")
+                .0,
+        )
     }
 
     /// Removes the other scheduler's pods, as their owners would in the end.
     pub fn dismiss_thieves(&self) -> Result<()> {
         self.spaces.iter().try_for_each(|kube| {
-            kube.send("DELETE", &format!("/api/v1/namespaces/{}/pods?labelSelector=thief", kube.namespace), None)
-                .map(drop)
-                .or(Ok(()))
+            kube.send(
+                "DELETE",
+                &format!(
+                    "/api/v1/namespaces/{}/pods?labelSelector=thief",
+                    kube.namespace
+                ),
+                None,
+            )
+            .map(drop)
+            .or(Ok(()))
         })
     }
 
@@ -212,9 +281,9 @@ impl Gang {
         match (self.by_hand, self.one_rack) {
             (true, _) if self.limits[CHANNEL] == 1 => pod.domain(&self.name),
             (true, _) => pod,
-            (false, true) => {
-                pod.annotation("oarlock.dev/min-member", &size).annotation("oarlock.dev/topology-required", "rack")
-            }
+            (false, true) => pod
+                .annotation("oarlock.dev/min-member", &size)
+                .annotation("oarlock.dev/topology-required", "rack"),
             (false, false) => pod.annotation("oarlock.dev/min-member", &size),
         }
     }

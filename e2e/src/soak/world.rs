@@ -46,20 +46,40 @@ pub struct World<'a> {
 }
 
 impl<'a> World<'a> {
-    pub fn start(cluster: &'a Simulated, name: &str, seed: u64, lease_seconds: u64) -> Result<Self> {
+    pub fn start(
+        cluster: &'a Simulated,
+        name: &str,
+        seed: u64,
+        lease_seconds: u64,
+    ) -> Result<Self> {
         let (kube, history) = (&cluster.control.kube, History::new());
-        let mut proxies =
-            (0..2).map(|at| cluster.proxy(&cluster.operator_config, seed * 8 + at)).collect::<Result<Vec<_>>>()?;
+        let mut proxies = (0..2)
+            .map(|at| cluster.proxy(&cluster.operator_config, seed * 8 + at))
+            .collect::<Result<Vec<_>>>()?;
         let mut nodes = Vec::new();
         for (at, (rack, shared)) in (0..).zip(NODES) {
-            let (name, labels) =
-                (format!("{name}-n{at}"), json!({"rack": format!("r{rack}"), "shared": shared.to_string()}));
-            let mut node = cluster.bare_node(&name, &labels, Hardware::new(cluster.address()?, 4, Some(rack), 0))?;
-            let (proxy, kubeconfig) =
-                cluster.proxy(&cluster.control.kubeconfig_of("oarlock-agent", Some(&name))?, seed * 8 + 2 + at)?;
-            node.env.push(("KUBECONFIG", kubeconfig.display().to_string()));
-            let most =
-                [("nvidia.com/gpu".into(), 4), ("nvidia.com/gpu.shared".into(), if shared { 8 } else { 0 })].into();
+            let (name, labels) = (
+                format!("{name}-n{at}"),
+                json!({"rack": format!("r{rack}"), "shared": shared.to_string()}),
+            );
+            let mut node = cluster.bare_node(
+                &name,
+                &labels,
+                Hardware::new(cluster.address()?, 4, Some(rack), 0),
+            )?;
+            let (proxy, kubeconfig) = cluster.proxy(
+                &cluster
+                    .control
+                    .kubeconfig_of("oarlock-agent", Some(&name))?,
+                seed * 8 + 2 + at,
+            )?;
+            node.env
+                .push(("KUBECONFIG", kubeconfig.display().to_string()));
+            let most = [
+                ("nvidia.com/gpu".into(), 4),
+                ("nvidia.com/gpu.shared".into(), if shared { 8 } else { 0 }),
+            ]
+            .into();
             history.add(Fact::Node(Node {
                 name,
                 rack: format!("r{rack}"),
@@ -73,8 +93,13 @@ impl<'a> World<'a> {
         // It is the tightest fit for a small gang, so only its taint keeps them off.
         let tainted = format!("{name}-tainted");
         let mut lure = node_object(&tainted, &json!({"rack": "r1"}));
-        (lure["status"]["allocatable"]["nvidia.com/gpu"], lure["spec"]) =
-            (json!("2"), json!({"taints": [{"key": "closed", "effect": "NoSchedule"}]}));
+        (
+            lure["status"]["allocatable"]["nvidia.com/gpu"],
+            lure["spec"],
+        ) = (
+            json!("2"),
+            json!({"taints": [{"key": "closed", "effect": "NoSchedule"}]}),
+        );
         kube.create(Kind::Node, &lure)?;
         history.add(Fact::Node(Node {
             name: tainted.clone(),
@@ -99,10 +124,10 @@ impl<'a> World<'a> {
         };
         world.tend()?;
         world.nodes.iter_mut().try_for_each(SimulatedNode::boot)?;
-        world
-            .nodes
-            .iter()
-            .try_for_each(|node| node.expect_ready().and_then(|_| node.expect_allocatable("nvidia.com/gpu", 4)))?;
+        world.nodes.iter().try_for_each(|node| {
+            node.expect_ready()
+                .and_then(|_| node.expect_allocatable("nvidia.com/gpu", 4))
+        })?;
         Ok(world)
     }
 
@@ -119,7 +144,10 @@ impl<'a> World<'a> {
                 self.armed.push((victim, at, limit));
             }
         }
-        if self.operators_return.is_some_and(|time| Instant::now() < time) {
+        if self
+            .operators_return
+            .is_some_and(|time| Instant::now() < time)
+        {
             return Ok(());
         }
         let resumed = self.operators_return.take().is_some();
@@ -128,10 +156,18 @@ impl<'a> World<'a> {
             format!("--max-schedule-timeout-seconds={GANG_TIMEOUT_SECONDS}"),
         );
         for (slot, (_, kubeconfig)) in self.operators.iter_mut().zip(&self.proxies) {
-            if slot.as_mut().is_none_or(|operator| operator.process.has_ended()) {
+            if slot
+                .as_mut()
+                .is_none_or(|operator| operator.process.has_ended())
+            {
                 *slot = Some(self.cluster.operator_through(
                     kubeconfig,
-                    &[&lease, &timeout, "--domain-leave-seconds=1", "--reserve-after-seconds=3600"],
+                    &[
+                        &lease,
+                        &timeout,
+                        "--domain-leave-seconds=1",
+                        "--reserve-after-seconds=3600",
+                    ],
                 )?);
             } else if let Some(operator) = slot.as_ref().filter(|_| resumed) {
                 operator.process.signal(Signal::CONT)?;
@@ -141,23 +177,31 @@ impl<'a> World<'a> {
     }
 
     fn proxy(&self, victim: Victim, at: usize) -> &Proxy {
-        &self.proxies[if victim == Victim::Operator { at } else { 2 + at }].0
+        &self.proxies[if victim == Victim::Operator {
+            at
+        } else {
+            2 + at
+        }]
+        .0
     }
 
     /// The writes that a process has made. A keeper's are the lines of its log, one for each step with a daemon.
     pub fn progress(&self, victim: Victim, at: usize) -> usize {
         match victim {
-            Victim::Keeper => std::fs::read_to_string(self.nodes[at].machine.dir.join("keeper.log"))
-                .unwrap_or_default()
-                .lines()
-                .count(),
+            Victim::Keeper => {
+                std::fs::read_to_string(self.nodes[at].machine.dir.join("keeper.log"))
+                    .unwrap_or_default()
+                    .lines()
+                    .count()
+            }
             _ => self.proxy(victim, at).writes().len(),
         }
     }
 
     fn leads(&self, at: usize) -> bool {
         let says_so = |operator: &Operator| {
-            scrape(operator.address, "metrics").is_ok_and(|page| page.contains("\noarlock_leader 1"))
+            scrape(operator.address, "metrics")
+                .is_ok_and(|page| page.contains("\noarlock_leader 1"))
         };
         self.operators_return.is_none() && self.operators[at].as_ref().is_some_and(says_so)
     }
@@ -173,51 +217,80 @@ impl<'a> World<'a> {
     /// It is killed once it has made this many more writes, with the last one unanswered.
     pub fn arm(&mut self, victim: Victim, at: usize, writes: usize) {
         let limit = self.progress(victim, at) + writes;
-        self.armed.retain(|armed| (armed.0, armed.1) != (victim, at));
+        self.armed
+            .retain(|armed| (armed.0, armed.1) != (victim, at));
         self.armed.push((victim, at, limit));
         if victim != Victim::Keeper {
-            self.proxy(victim, at).set(|faults| faults.write_limit = Some(limit));
+            self.proxy(victim, at)
+                .set(|faults| faults.write_limit = Some(limit));
         }
     }
 
     fn kill(&mut self, victim: Victim, at: usize) -> Result<()> {
-        self.history.add(Fact::Fault(format!("killed {victim:?} {at}")));
+        self.history
+            .add(Fact::Fault(format!("killed {victim:?} {at}")));
         match victim {
             Victim::Operator => self.operators[at] = None,
             Victim::Agent => self.nodes[at].agent = None,
             Victim::Keeper => {
-                self.history.add(Fact::KeeperKilled(self.nodes[at].name().into()));
+                self.history
+                    .add(Fact::KeeperKilled(self.nodes[at].name().into()));
                 return self.nodes[at].start_keeper();
             }
         }
-        self.proxy(victim, at).set(|faults| faults.write_limit = None);
-        if victim == Victim::Agent { self.nodes[at].start_agent() } else { Ok(()) }
+        self.proxy(victim, at)
+            .set(|faults| faults.write_limit = None);
+        if victim == Victim::Agent {
+            self.nodes[at].start_agent()
+        } else {
+            Ok(())
+        }
     }
 
     /// With `kills` false, every process keeps running.
     pub fn disturb(&mut self, random: &mut StdRng, kills: bool) -> Result<()> {
-        let (node, writes, leader) = (random.random_range(0..NODES.len()), random.random_range(1..6), self.leader());
-        let target = if random.random_bool(0.6) { leader } else { 2 + node };
+        let (node, writes, leader) = (
+            random.random_range(0..NODES.len()),
+            random.random_range(1..6),
+            self.leader(),
+        );
+        let target = if random.random_bool(0.6) {
+            leader
+        } else {
+            2 + node
+        };
         let set = |what: &str, change: &dyn Fn(&mut crate::rig::proxy::Faults)| {
-            self.history.add(Fact::Fault(format!("{what} for process {target}")));
+            self.history
+                .add(Fact::Fault(format!("{what} for process {target}")));
             self.proxies[target].0.set(change);
         };
         match random.random_range(0..if kills { 20 } else { 10 }) {
-            0..=3 => set("refusals and lost replies", &|faults| faults.flakiness = if kills { 0.25 } else { 0.03 }),
-            4..=5 => set("delayed watches", &|faults| faults.watch_delay = Duration::from_millis(400)),
+            0..=3 => set("refusals and lost replies", &|faults| {
+                faults.flakiness = if kills { 0.25 } else { 0.03 }
+            }),
+            4..=5 => set("delayed watches", &|faults| {
+                faults.watch_delay = Duration::from_millis(400)
+            }),
             6..=7 => set("a relist", &|faults| faults.relists += 1),
-            8..=9 => set("calm", &|faults| (faults.flakiness, faults.watch_delay) = (0.0, Duration::ZERO)),
+            8..=9 => set("calm", &|faults| {
+                (faults.flakiness, faults.watch_delay) = (0.0, Duration::ZERO)
+            }),
             10..=12 => self.arm(Victim::Operator, leader, writes),
             13..=15 => self.arm(Victim::Agent, node, writes),
             16 => self.arm(Victim::Keeper, node, writes),
             17 if self.operators_return.is_none() => {
                 self.history.add(Fact::Fault("paused the leader".into()));
-                self.operators[leader].iter().try_for_each(|operator| operator.process.signal(Signal::STOP))?;
-                self.operators_return = Some(Instant::now() + Duration::from_secs(self.lease_seconds + 2));
+                self.operators[leader]
+                    .iter()
+                    .try_for_each(|operator| operator.process.signal(Signal::STOP))?;
+                self.operators_return =
+                    Some(Instant::now() + Duration::from_secs(self.lease_seconds + 2));
             }
             18 => {
-                self.history.add(Fact::Fault("both operators are down".into()));
-                (self.operators, self.operators_return) = ([None, None], Some(Instant::now() + Duration::from_secs(1)));
+                self.history
+                    .add(Fact::Fault("both operators are down".into()));
+                (self.operators, self.operators_return) =
+                    ([None, None], Some(Instant::now() + Duration::from_secs(1)));
             }
             _ => {
                 self.history.add(Fact::Fault("a kubelet restart".into()));
@@ -236,14 +309,19 @@ impl<'a> World<'a> {
         self.tend()?;
         self.armed.clear();
         for (proxy, _) in &self.proxies {
-            proxy
-                .set(|faults| (faults.flakiness, faults.watch_delay, faults.write_limit) = (0.0, Duration::ZERO, None));
+            proxy.set(|faults| {
+                (faults.flakiness, faults.watch_delay, faults.write_limit) =
+                    (0.0, Duration::ZERO, None)
+            });
         }
         Ok(())
     }
 
     pub fn writes(&self) -> Vec<Vec<String>> {
-        self.proxies.iter().map(|(proxy, _)| proxy.writes()).collect()
+        self.proxies
+            .iter()
+            .map(|(proxy, _)| proxy.writes())
+            .collect()
     }
 }
 
@@ -255,13 +333,18 @@ impl Drop for World<'_> {
             let name = node.name().to_owned();
             drop(node);
             _ = (
-                kube.patch(Kind::Devices, &name, &json!({"metadata": {"finalizers": null}})),
+                kube.patch(
+                    Kind::Devices,
+                    &name,
+                    &json!({"metadata": {"finalizers": null}}),
+                ),
                 kube.delete(Kind::Devices, &name),
             );
         }
         _ = (
             kube.delete(Kind::Node, &self.tainted),
-            kube.in_namespace("oarlock-system").delete(Kind::Lease, "oarlock"),
+            kube.in_namespace("oarlock-system")
+                .delete(Kind::Lease, "oarlock"),
         );
     }
 }

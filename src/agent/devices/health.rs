@@ -28,8 +28,16 @@ pub fn classify(symptom: &Symptom, options: &HealthOptions) -> Option<Fault> {
         Symptom::Hung => ("DriverHung".into(), false),
         Symptom::Failed(_) => ("DriverError".into(), false),
     };
-    let remedy = if fatal { "; reset it and set oarlock.dev/clear-faults on the node, or reboot" } else { "" };
-    Some(Fault { reason, message: format!("{symptom}{remedy}"), fatal })
+    let remedy = if fatal {
+        "; reset it and set oarlock.dev/clear-faults on the node, or reboot"
+    } else {
+        ""
+    };
+    Some(Fault {
+        reason,
+        message: format!("{symptom}{remedy}"),
+        fatal,
+    })
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,8 +90,10 @@ impl HealthRecord {
         }
         let Some(request) = request else { return };
         // A mistyped UUID must not clear every other GPU.
-        let named: Vec<_> =
-            comma_list(request).into_iter().filter(|id| self.known.contains(id) || id.starts_with("GPU-")).collect();
+        let named: Vec<_> = comma_list(request)
+            .into_iter()
+            .filter(|id| self.known.contains(id) || id.starts_with("GPU-"))
+            .collect();
         let spared = |id: &String| !named.is_empty() && !named.contains(id);
         self.faults.retain(|id, _| spared(id));
         self.known.retain(|id| spared(id) || present.contains(id));
@@ -122,7 +132,10 @@ mod tests {
         record.recover("passing");
         record.recover("fatal");
         record.booted(String::new());
-        assert_eq!((faulty(&record), &*record.fault("fatal").unwrap().reason), (vec!["fatal"], "Xid79"));
+        assert_eq!(
+            (faulty(&record), &*record.fault("fatal").unwrap().reason),
+            (vec!["fatal"], "Xid79")
+        );
         record.booted("next".into());
         assert!(faulty(&record).is_empty());
     }

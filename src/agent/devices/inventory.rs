@@ -13,7 +13,7 @@ use crate::agent::Agent;
 use crate::agent::options::HealthOptions;
 use crate::api::node_devices::Vendor;
 
-struct Slot {
+struct SharedDevice {
     /// Absent until the device's first report.
     device: Option<Device>,
     heard: Instant,
@@ -23,7 +23,7 @@ struct Slot {
 pub struct Inventory {
     options: HealthOptions,
     began: Instant,
-    slots: BTreeMap<(Vendor, u32), Slot>,
+    slots: BTreeMap<(Vendor, u32), SharedDevice>,
     scanned: BTreeSet<Vendor>,
     pub problems: BTreeMap<Vendor, String>,
     pub versions: BTreeMap<Vendor, String>,
@@ -46,7 +46,10 @@ impl Inventory {
     }
 
     pub fn devices(&self) -> Vec<Device> {
-        self.slots.values().filter_map(|slot| slot.device.clone()).collect()
+        self.slots
+            .values()
+            .filter_map(|slot| slot.device.clone())
+            .collect()
     }
 
     /// Every vendor and device has reported, or has been given up on.
@@ -61,47 +64,82 @@ impl Inventory {
             Some(Report::Absent(vendor, problem)) => {
                 self.scanned.insert(vendor);
                 self.problems.remove(&vendor);
-                self.problems.extend(problem.map(|problem| (vendor, problem)));
+                self.problems
+                    .extend(problem.map(|problem| (vendor, problem)));
             }
-            Some(Report::Loaded(vendor, _, version)) => self.versions.extend(version.map(|version| (vendor, version))),
+            Some(Report::Loaded(vendor, _, version)) => self
+                .versions
+                .extend(version.map(|version| (vendor, version))),
             Some(Report::Indices(vendor, indices)) => {
                 self.scanned.insert(vendor);
                 self.problems.remove(&vendor);
-                self.slots.retain(|(own, index), _| *own != vendor || indices.contains(index));
+                self.slots
+                    .retain(|(own, index), _| *own != vendor || indices.contains(index));
                 for index in indices {
-                    self.slots.entry((vendor, index)).or_insert(Slot { device: None, heard: now, troubled: now });
+                    self.slots.entry((vendor, index)).or_insert(SharedDevice {
+                        device: None,
+                        heard: now,
+                        troubled: now,
+                    });
                 }
             }
-            Some(Report::Device(vendor, index, seen)) => self.observe((vendor, index), seen, health, now),
+            Some(Report::Device(vendor, index, seen)) => {
+                self.observe((vendor, index), seen, health, now)
+            }
             None => {}
         }
-        let silent = self.slots.iter().filter(|(_, slot)| now - slot.heard > self.patience()).map(|(at, _)| *at);
+        let silent = self
+            .slots
+            .iter()
+            .filter(|(_, slot)| now - slot.heard > self.patience())
+            .map(|(at, _)| *at);
         for at in silent.collect::<Vec<_>>() {
             self.observe(at, Observation::Trouble(Symptom::Hung), health, now);
         }
         if now - self.began > self.patience() {
-            for vendor in VENDORS.into_iter().filter(|vendor| self.scanned.insert(*vendor)) {
-                self.problems.insert(vendor, format!("loading the {vendor:?} driver has not returned"));
+            for vendor in VENDORS
+                .into_iter()
+                .filter(|vendor| self.scanned.insert(*vendor))
+            {
+                self.problems.insert(
+                    vendor,
+                    format!("loading the {vendor:?} driver has not returned"),
+                );
             }
         }
     }
 
-    fn observe(&mut self, (vendor, index): (Vendor, u32), seen: Observation, health: &mut HealthRecord, now: Instant) {
+    fn observe(
+        &mut self,
+        (vendor, index): (Vendor, u32),
+        seen: Observation,
+        health: &mut HealthRecord,
+        now: Instant,
+    ) {
         let twin = |id: &str| {
-            self.slots
-                .iter()
-                .any(|(at, slot)| *at != (vendor, index) && slot.device.as_ref().is_some_and(|d| d.id == id))
+            self.slots.iter().any(|(at, slot)| {
+                *at != (vendor, index) && slot.device.as_ref().is_some_and(|d| d.id == id)
+            })
         };
         let seen = match seen {
             Observation::Described(device) if twin(&device.id) => {
-                self.slots.entry((vendor, index)).and_modify(|slot| slot.device = None);
-                Observation::Trouble(Symptom::Failed(format!("another device has the same ID, {}", device.id)))
+                self.slots
+                    .entry((vendor, index))
+                    .and_modify(|slot| slot.device = None);
+                Observation::Trouble(Symptom::Failed(format!(
+                    "another device has the same ID, {}",
+                    device.id
+                )))
             }
             seen => seen,
         };
-        let Some(slot) = self.slots.get_mut(&(vendor, index)) else { return };
+        let Some(slot) = self.slots.get_mut(&(vendor, index)) else {
+            return;
+        };
         slot.heard = now;
-        let device = slot.device.get_or_insert_with(|| Device::unidentified(vendor, index));
+        let device = slot
+            .device
+            .get_or_insert_with(|| Device::unidentified(vendor, index));
         match seen {
             Observation::Described(described) => {
                 if !device.is_identified() {
@@ -131,8 +169,9 @@ pub async fn run(agent: Arc<Agent>) {
     let mut reports = monitor::start(&agent.options.node);
     let mut inventory = Inventory::new(agent.options.health.clone());
     loop {
-        let Some(report) =
-            timeout(Duration::from_millis(500), reports.recv()).await.map_or(Some(None), |report| report.map(Some))
+        let Some(report) = timeout(Duration::from_millis(500), reports.recv())
+            .await
+            .map_or(Some(None), |report| report.map(Some))
         else {
             return;
         };
@@ -151,9 +190,10 @@ pub async fn run(agent: Arc<Agent>) {
                 return false;
             }
             if let Some(spec) = &state.spec {
-                state
-                    .health
-                    .clear(spec.clear_faults.as_ref(), &devices.iter().map(|device| device.id.clone()).collect());
+                state.health.clear(
+                    spec.clear_faults.as_ref(),
+                    &devices.iter().map(|device| device.id.clone()).collect(),
+                );
             }
             for device in &devices {
                 match (before.fault(&device.id), state.health.fault(&device.id)) {
@@ -169,7 +209,8 @@ pub async fn run(agent: Arc<Agent>) {
                 && state.devices == devices
                 && state.driver_problems == inventory.problems;
             if !same {
-                (state.discovered, state.devices, state.driver_problems) = (true, devices, inventory.problems.clone());
+                (state.discovered, state.devices, state.driver_problems) =
+                    (true, devices, inventory.problems.clone());
                 state.nvidia_version = inventory.versions.get(&Vendor::Nvidia).cloned();
             }
             !same

@@ -35,7 +35,12 @@ pub struct Device {
 
 impl Device {
     pub fn unidentified(vendor: Vendor, index: u32) -> Self {
-        Self { id: format!("{vendor:?}-{index}").to_lowercase(), index, vendor, ..Self::default() }
+        Self {
+            id: format!("{vendor:?}-{index}").to_lowercase(),
+            index,
+            vendor,
+            ..Self::default()
+        }
     }
 
     pub fn is_identified(&self) -> bool {
@@ -59,12 +64,18 @@ pub enum Clique {
 
 /// The node's clique, which its GPUs must agree on.
 pub fn node_clique(devices: &[Device]) -> Clique {
-    let mut gpus = devices.iter().filter(|device| device.vendor == Vendor::Nvidia && device.is_identified());
-    let Some(first) = gpus.next() else { return Clique::Pending };
-    gpus.fold(first.clique.clone(), |agreed, gpu| match (agreed, &gpu.clique) {
-        (Clique::Pending, _) | (_, Clique::Pending) => Clique::Pending,
-        (agreed, own) if agreed == *own => agreed,
-        _ => Clique::None,
+    let mut gpus = devices
+        .iter()
+        .filter(|device| device.vendor == Vendor::Nvidia && device.is_identified());
+    let Some(first) = gpus.next() else {
+        return Clique::Pending;
+    };
+    gpus.fold(first.clique.clone(), |agreed, gpu| {
+        match (agreed, &gpu.clique) {
+            (Clique::Pending, _) | (_, Clique::Pending) => Clique::Pending,
+            (agreed, own) if agreed == *own => agreed,
+            _ => Clique::None,
+        }
     })
 }
 
@@ -132,8 +143,17 @@ pub fn load(vendor: Vendor, options: &NodeOptions) -> Result<Option<Arc<dyn Driv
 
 /// An ID goes into device lists, variables and CDI names, so it must be plain, and leave room for a unit number.
 fn checked_id(id: String) -> Result<String, Symptom> {
-    let plain = (1..=56).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    if plain { Ok(id) } else { Err(Symptom::Failed(format!("the driver gave the unusable ID {id:?}"))) }
+    let plain = (1..=56).contains(&id.len())
+        && id
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if plain {
+        Ok(id)
+    } else {
+        Err(Symptom::Failed(format!(
+            "the driver gave the unusable ID {id:?}"
+        )))
+    }
 }
 
 #[cfg(test)]
@@ -143,13 +163,26 @@ mod tests {
     #[test]
     fn a_node_has_a_clique_only_when_its_gpus_agree() {
         let of = |cliques: &[&Clique]| {
-            let gpu =
-                |clique: &&Clique| Device { product: "H100".into(), clique: (*clique).clone(), ..Device::default() };
-            node_clique(&cliques.iter().map(gpu).chain([Device::unidentified(Vendor::Nvidia, 9)]).collect::<Vec<_>>())
+            let gpu = |clique: &&Clique| Device {
+                product: "H100".into(),
+                clique: (*clique).clone(),
+                ..Device::default()
+            };
+            node_clique(
+                &cliques
+                    .iter()
+                    .map(gpu)
+                    .chain([Device::unidentified(Vendor::Nvidia, 9)])
+                    .collect::<Vec<_>>(),
+            )
         };
         let (a, b) = (Clique::Member("a.1".into()), Clique::Member("b.1".into()));
         assert_eq!(
-            [of(&[&a, &a]), of(&[&a, &b, &a]), of(&[&a, &Clique::Pending])],
+            [
+                of(&[&a, &a]),
+                of(&[&a, &b, &a]),
+                of(&[&a, &Clique::Pending])
+            ],
             [a.clone(), Clique::None, Clique::Pending]
         );
     }

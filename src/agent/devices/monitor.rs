@@ -44,7 +44,11 @@ pub fn start(options: &NodeOptions) -> mpsc::Receiver<Report> {
     receiver
 }
 
-fn watch_vendor(vendor: Vendor, options: &NodeOptions, reports: &mpsc::Sender<Report>) -> Option<()> {
+fn watch_vendor(
+    vendor: Vendor,
+    options: &NodeOptions,
+    reports: &mpsc::Sender<Report>,
+) -> Option<()> {
     let send = |report| reports.blocking_send(report).ok();
     let driver = loop {
         match super::load(vendor, options).transpose() {
@@ -53,7 +57,11 @@ fn watch_vendor(vendor: Vendor, options: &NodeOptions, reports: &mpsc::Sender<Re
         }
         sleep(SCAN);
     };
-    send(Report::Loaded(vendor, Arc::clone(&driver), driver.version()))?;
+    send(Report::Loaded(
+        vendor,
+        Arc::clone(&driver),
+        driver.version(),
+    ))?;
     let mut watched: BTreeMap<u32, Arc<AtomicBool>> = BTreeMap::new();
     loop {
         match driver.indices() {
@@ -65,8 +73,13 @@ fn watch_vendor(vendor: Vendor, options: &NodeOptions, reports: &mpsc::Sender<Re
                 for index in indices {
                     watched.entry(index).or_insert_with(|| {
                         let gone = Arc::new(AtomicBool::new(false));
-                        let (driver, reports, stop) = (Arc::clone(&driver), reports.clone(), Arc::clone(&gone));
-                        let send = move |seen| reports.blocking_send(Report::Device(vendor, index, seen)).ok();
+                        let (driver, reports, stop) =
+                            (Arc::clone(&driver), reports.clone(), Arc::clone(&gone));
+                        let send = move |seen| {
+                            reports
+                                .blocking_send(Report::Device(vendor, index, seen))
+                                .ok()
+                        };
                         std::thread::spawn(move || watch_device(&*driver, index, &stop, &send));
                         gone
                     });
@@ -90,13 +103,24 @@ fn watch_device(
     while !gone.load(Ordering::Relaxed) {
         let mut round = || {
             // Subscribing comes first, so that no event falls between the description and the watch.
-            let subscribed = if events.is_some() { Ok(()) } else { driver.events(index).map(|new| events = Some(new)) };
+            let subscribed = if events.is_some() {
+                Ok(())
+            } else {
+                driver.events(index).map(|new| events = Some(new))
+            };
             if Instant::now() >= describe_at {
                 let checked = driver.check(index);
                 let device = driver.describe(index)?;
-                describe_at = Instant::now() + if device.clique == Clique::Pending { SCAN } else { DESCRIBE };
+                describe_at = Instant::now()
+                    + if device.clique == Clique::Pending {
+                        SCAN
+                    } else {
+                        DESCRIBE
+                    };
                 // The fault goes first, so that the device is never on offer without it.
-                checked.err().map(|symptom| send(Observation::Trouble(symptom)));
+                checked
+                    .err()
+                    .map(|symptom| send(Observation::Trouble(symptom)));
                 send(Observation::Described(Box::new(device)));
             }
             subscribed?;

@@ -6,7 +6,9 @@ use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as NvmlMode;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::{NvmlError, nvml_try};
-use nvml_wrapper_sys::bindings::{NVML_NVLINK_MAX_LINKS, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t};
+use nvml_wrapper_sys::bindings::{
+    NVML_NVLINK_MAX_LINKS, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t,
+};
 
 use super::{Clique, ComputeMode, Device, Driver, Events, Symptom, Usage, checked_id, sysfs};
 use crate::agent::options::NodeOptions;
@@ -31,45 +33,75 @@ impl From<NvmlError> for Symptom {
 fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, Symptom> {
     match result {
         Ok(value) => Ok(Some(value)),
-        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => Ok(None),
+        Err(
+            NvmlError::NotSupported
+            | NvmlError::FailedToLoadSymbol(_)
+            | NvmlError::FunctionNotFound,
+        ) => Ok(None),
         Err(error) => Err(error.into()),
     }
 }
 
 impl Nvidia {
     pub fn load(options: &NodeOptions) -> Result<Option<Self>, String> {
-        let Some(path) = options.nvml_library.clone().or_else(|| options.host.driver().library(NVML)) else {
+        let Some(path) = options
+            .nvml_library
+            .clone()
+            .or_else(|| options.host.driver().library(NVML))
+        else {
             return Ok(None);
         };
         let nvml = Nvml::builder().lib_path(path.as_os_str()).init();
-        let nvml = nvml.map_err(|error| format!("cannot start NVML from {}: {error}", path.display()))?;
-        Ok(Some(Self { nvml, sysfs: options.sysfs_root.clone() }))
+        let nvml =
+            nvml.map_err(|error| format!("cannot start NVML from {}: {error}", path.display()))?;
+        Ok(Some(Self {
+            nvml,
+            sysfs: options.sysfs_root.clone(),
+        }))
     }
 
     #[allow(unsafe_code)]
     fn clique(&self, gpu: &nvml_wrapper::Device) -> Result<Clique, Symptom> {
         const VERSION_2: u32 = 0x24 | 2 << 24;
         const _: () = assert!(size_of::<nvmlGpuFabricInfo_v2_t>() == 0x24);
-        let (status, uuid, outcome, number, state) = if let Ok(call) = &self.nvml.lib().nvmlDeviceGetGpuFabricInfoV {
-            let mut info = nvmlGpuFabricInfo_v2_t {
-                version: VERSION_2,
-                clusterUuid: [0; 16],
-                status: 0,
-                cliqueId: 0,
-                state: 0,
-                healthMask: 0,
+        let (status, uuid, outcome, number, state) =
+            if let Ok(call) = &self.nvml.lib().nvmlDeviceGetGpuFabricInfoV {
+                let mut info = nvmlGpuFabricInfo_v2_t {
+                    version: VERSION_2,
+                    clusterUuid: [0; 16],
+                    status: 0,
+                    cliqueId: 0,
+                    state: 0,
+                    healthMask: 0,
+                };
+                // SAFETY: the wrapper has no such call. The handle is live, and `version` tells NVML the struct's size.
+                let status = unsafe { call(gpu.handle(), (&raw mut info).cast()) };
+                (
+                    status,
+                    info.clusterUuid,
+                    info.status,
+                    info.cliqueId,
+                    info.state,
+                )
+            } else if let Ok(call) = &self.nvml.lib().nvmlDeviceGetGpuFabricInfo {
+                let mut info = nvmlGpuFabricInfo_t {
+                    clusterUuid: [0; 16],
+                    status: 0,
+                    cliqueId: 0,
+                    state: 0,
+                };
+                // SAFETY: as above, with the struct that this older call takes.
+                let status = unsafe { call(gpu.handle(), &raw mut info) };
+                (
+                    status,
+                    info.clusterUuid,
+                    info.status,
+                    info.cliqueId,
+                    info.state,
+                )
+            } else {
+                return Ok(Clique::None);
             };
-            // SAFETY: the wrapper has no such call. The handle is live, and `version` tells NVML the struct's size.
-            let status = unsafe { call(gpu.handle(), (&raw mut info).cast()) };
-            (status, info.clusterUuid, info.status, info.cliqueId, info.state)
-        } else if let Ok(call) = &self.nvml.lib().nvmlDeviceGetGpuFabricInfo {
-            let mut info = nvmlGpuFabricInfo_t { clusterUuid: [0; 16], status: 0, cliqueId: 0, state: 0 };
-            // SAFETY: as above, with the struct that this older call takes.
-            let status = unsafe { call(gpu.handle(), &raw mut info) };
-            (status, info.clusterUuid, info.status, info.cliqueId, info.state)
-        } else {
-            return Ok(Clique::None);
-        };
         Ok(match optional(nvml_try(status))?.map(|()| state) {
             Some(1 | 2) => Clique::Pending,
             Some(3) if outcome == 0 && uuid != [0; 16] => Clique::Member(clique_name(uuid, number)),
@@ -81,7 +113,11 @@ impl Nvidia {
 fn clique_name(uuid: [u8; 16], number: u32) -> String {
     let mut name = String::new();
     for (at, byte) in uuid.iter().enumerate() {
-        _ = write!(name, "{}{byte:02x}", if [4, 6, 8, 10].contains(&at) { "-" } else { "" });
+        _ = write!(
+            name,
+            "{}{byte:02x}",
+            if [4, 6, 8, 10].contains(&at) { "-" } else { "" }
+        );
     }
     format!("{name}.{number}")
 }
@@ -97,24 +133,35 @@ impl Driver for Nvidia {
 
     fn describe(&self, index: u32) -> Result<Device, Symptom> {
         let gpu = self.nvml.device_by_index(index)?;
-        let mut position = sysfs::position(&self.sysfs, sysfs::pci_address(&gpu.pci_info()?.bus_id));
-        position.board = gpu.board_id().ok().filter(|_| gpu.is_multi_gpu_board().unwrap_or(false));
+        let mut position =
+            sysfs::position(&self.sysfs, sysfs::pci_address(&gpu.pci_info()?.bus_id));
+        position.board = gpu
+            .board_id()
+            .ok()
+            .filter(|_| gpu.is_multi_gpu_board().unwrap_or(false));
         let links = (0..NVML_NVLINK_MAX_LINKS)
             .map(|link| gpu.link_wrapper_for(link))
             .filter(|link| link.is_active().unwrap_or(false));
         // A switch outside the node has no PCI address, and counts as a switch all the same.
         position.nvlinks = links
-            .map(|link| link.remote_pci_info().map(|end| sysfs::pci_address(&end.bus_id)).unwrap_or_default())
+            .map(|link| {
+                link.remote_pci_info()
+                    .map(|end| sysfs::pci_address(&end.bus_id))
+                    .unwrap_or_default()
+            })
             .collect();
         let capability = optional(gpu.cuda_compute_capability())?;
         Ok(Device {
             id: checked_id(gpu.uuid()?)?,
             index,
             vendor: Vendor::Nvidia,
-            product: Some(gpu.name()?).filter(|name| !name.is_empty()).unwrap_or_else(|| "NVIDIA GPU".into()),
+            product: Some(gpu.name()?)
+                .filter(|name| !name.is_empty())
+                .unwrap_or_else(|| "NVIDIA GPU".into()),
             memory_mib: optional(gpu.memory_info())?.map_or(0, |memory| memory.total >> 20),
             minor: gpu.minor_number()?,
-            compute_capability: capability.map(|c| (c.major.unsigned_abs(), c.minor.unsigned_abs())),
+            compute_capability: capability
+                .map(|c| (c.major.unsigned_abs(), c.minor.unsigned_abs())),
             position,
             mig: optional(gpu.mig_mode())?.is_some_and(|mode| mode.current != 0),
             clique: self.clique(&gpu)?,
@@ -127,7 +174,9 @@ impl Driver for Nvidia {
     }
 
     fn usage(&self, index: u32) -> Usage {
-        let Ok(gpu) = self.nvml.device_by_index(index) else { return Usage::default() };
+        let Ok(gpu) = self.nvml.device_by_index(index) else {
+            return Usage::default();
+        };
         Usage {
             busy_percent: gpu.utilization_rates().ok().map(|rates| rates.gpu),
             memory_bytes: gpu.memory_info().ok().map(|memory| memory.used),
@@ -137,24 +186,32 @@ impl Driver for Nvidia {
     fn events(&self, index: u32) -> Result<Option<Events<'_>>, Symptom> {
         let gpu = self.nvml.device_by_index(index)?;
         let supported = optional(gpu.supported_event_types())?.unwrap_or(EventTypes::empty());
-        let wanted = supported & (EventTypes::CRITICAL_XID_ERROR | EventTypes::DOUBLE_BIT_ECC_ERROR);
+        let wanted =
+            supported & (EventTypes::CRITICAL_XID_ERROR | EventTypes::DOUBLE_BIT_ECC_ERROR);
         if wanted.is_empty() {
             return Ok(None);
         }
         // One set for each GPU: the wrapper frees the whole set when a registration fails.
-        let Some(set) =
-            optional(gpu.register_events(wanted, self.nvml.create_event_set()?).map_err(|failure| failure.error))?
+        let Some(set) = optional(
+            gpu.register_events(wanted, self.nvml.create_event_set()?)
+                .map_err(|failure| failure.error),
+        )?
         else {
             return Ok(None);
         };
-        Ok(Some(Box::new(move |wait| match set.wait(wait.as_millis().try_into().unwrap_or(u32::MAX)) {
-            Ok(event) => Ok(match event.event_data {
-                Some(XidError::Value(xid)) => Some(Symptom::Xid(xid)),
-                Some(XidError::Unknown) => Some(Symptom::Critical),
-                None => event.event_type.contains(EventTypes::DOUBLE_BIT_ECC_ERROR).then_some(Symptom::Ecc),
-            }),
-            Err(NvmlError::Timeout) => Ok(None),
-            Err(error) => Err(error.into()),
+        Ok(Some(Box::new(move |wait| {
+            match set.wait(wait.as_millis().try_into().unwrap_or(u32::MAX)) {
+                Ok(event) => Ok(match event.event_data {
+                    Some(XidError::Value(xid)) => Some(Symptom::Xid(xid)),
+                    Some(XidError::Unknown) => Some(Symptom::Critical),
+                    None => event
+                        .event_type
+                        .contains(EventTypes::DOUBLE_BIT_ECC_ERROR)
+                        .then_some(Symptom::Ecc),
+                }),
+                Err(NvmlError::Timeout) => Ok(None),
+                Err(error) => Err(error.into()),
+            }
         })))
     }
 
@@ -167,7 +224,9 @@ impl Driver for Nvidia {
         };
         match mode.filter(|mode| *mode != before) {
             Some(ComputeMode::Default) => gpu.set_compute_mode(NvmlMode::Default)?,
-            Some(ComputeMode::ExclusiveProcess) => gpu.set_compute_mode(NvmlMode::ExclusiveProcess)?,
+            Some(ComputeMode::ExclusiveProcess) => {
+                gpu.set_compute_mode(NvmlMode::ExclusiveProcess)?
+            }
             Some(ComputeMode::Prohibited) => gpu.set_compute_mode(NvmlMode::Prohibited)?,
             None => {}
         }

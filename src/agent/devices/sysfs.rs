@@ -21,10 +21,16 @@ pub fn pci_address(bus_id: &str) -> String {
 pub fn position(sysfs: &Path, pci: String) -> Position {
     let device = sysfs.join("bus/pci/devices").join(&pci);
     let target = std::fs::read_link(&device).unwrap_or_default();
-    let above = target.parent().into_iter().flat_map(Path::iter).map(|part| part.to_string_lossy().into_owned());
+    let above = target
+        .parent()
+        .into_iter()
+        .flat_map(Path::iter)
+        .map(|part| part.to_string_lossy().into_owned());
     Position {
         bridges: above.skip_while(|part| !part.starts_with("pci")).collect(),
-        numa: read(&device.join("numa_node")).ok().and_then(|text| text.parse().ok()),
+        numa: read(&device.join("numa_node"))
+            .ok()
+            .and_then(|text| text.parse().ok()),
         pci,
         ..Position::default()
     }

@@ -49,56 +49,93 @@ impl DaemonWatch {
         }
     }
 
-    pub async fn tend(&mut self, agent: &Agent, files: &Files, fabric: &FabricSpec) -> anyhow::Result<Readiness> {
+    pub async fn tend(
+        &mut self,
+        agent: &Agent,
+        files: &Files,
+        fabric: &FabricSpec,
+    ) -> anyhow::Result<Readiness> {
         let mut status = agent.keeper.status(DAEMON).await?;
         agent.count_restarts(None, &mut self.restarts, status.as_ref());
         // While a list of addresses lacks a member, a daemon that runs keeps the list that it has.
         if !fabric.incomplete {
             status = self.configure(agent, files, fabric, status).await?;
         }
-        let Some(status) = status else { return Ok(Readiness::Starting) };
-        let Some(pid) = status.pid else { return Ok(Readiness::Failing(why_ended(fabric, &status).await)) };
-        if self.answered.is_none_or(|(answered, at)| answered != pid || at.elapsed() >= PROBE) {
+        let Some(status) = status else {
+            return Ok(Readiness::Starting);
+        };
+        let Some(pid) = status.pid else {
+            return Ok(Readiness::Failing(why_ended(fabric, &status).await));
+        };
+        if self
+            .answered
+            .is_none_or(|(answered, at)| answered != pid || at.elapsed() >= PROBE)
+        {
             let reply = agent
                 .keeper
                 .run(files.query(&["-q"]))
                 .await
-                .unwrap_or_else(|error| Output { success: false, text: format!("{error:#}") });
+                .unwrap_or_else(|error| Output {
+                    success: false,
+                    text: format!("{error:#}"),
+                });
             if !reply.success || !reply.text.lines().any(|line| line.trim() == "READY") {
                 self.answered = None;
                 self.restart_if_hung(agent).await?;
                 return Ok(match agent.state.borrow().imex.clone() {
                     // Between two exits the cause is still the last one's.
                     failing @ Readiness::Failing(_) if status.last_words.is_some() => failing,
-                    _ if self.silent_since.elapsed() > START_TIME => {
-                        Readiness::Failing(format!("the daemon is not ready: {}", reply.text.trim()))
-                    }
+                    _ if self.silent_since.elapsed() > START_TIME => Readiness::Failing(format!(
+                        "the daemon is not ready: {}",
+                        reply.text.trim()
+                    )),
                     _ => Readiness::Starting,
                 });
             }
-            (self.answered, self.silent_since, self.hangs) = (Some((pid, Instant::now())), Instant::now(), 0);
+            (self.answered, self.silent_since, self.hangs) =
+                (Some((pid, Instant::now())), Instant::now(), 0);
         }
         // Only now: the signal would kill a daemon that has not set up its handler.
         if self.reloads_owed > 0 && Instant::now() >= self.reload_at {
-            agent.keeper.ask(Request::Reload { name: DAEMON.into() }).await?;
-            (self.reloads_owed, self.reload_at) = (self.reloads_owed - 1, Instant::now() + RELOAD_SPACING);
+            agent
+                .keeper
+                .ask(Request::Reload {
+                    name: DAEMON.into(),
+                })
+                .await?;
+            (self.reloads_owed, self.reload_at) =
+                (self.reloads_owed - 1, Instant::now() + RELOAD_SPACING);
         }
         if self.links.is_due(fabric, Instant::now()) {
             // A question that hangs or fails says nothing about the links.
-            let reply = agent.keeper.run(files.query(&["-N", "-j"])).await.map(|reply| reply.text).unwrap_or_default();
-            agent.set(|state| &mut state.unreachable, self.links.observe(fabric, &reply, Instant::now()));
+            let reply = agent
+                .keeper
+                .run(files.query(&["-N", "-j"]))
+                .await
+                .map(|reply| reply.text)
+                .unwrap_or_default();
+            agent.set(
+                |state| &mut state.unreachable,
+                self.links.observe(fabric, &reply, Instant::now()),
+            );
         }
         Ok(Readiness::Ready)
     }
 
     /// Never under a container. The patience doubles with each try.
     async fn restart_if_hung(&mut self, agent: &Agent) -> anyhow::Result<()> {
-        if self.silent_since.elapsed() > START_TIME * (2 << self.hangs.min(16)) && !agent.state.borrow().fabric_in_use()
+        if self.silent_since.elapsed() > START_TIME * (2 << self.hangs.min(16))
+            && !agent.state.borrow().fabric_in_use()
         {
             tracing::warn!("restarting the IMEX daemon, which does not become ready");
             self.hangs += 1;
             agent.add_restarts(None, 1);
-            agent.keeper.ask(Request::Restart { name: DAEMON.into() }).await?;
+            agent
+                .keeper
+                .ask(Request::Restart {
+                    name: DAEMON.into(),
+                })
+                .await?;
         }
         Ok(())
     }
@@ -124,23 +161,47 @@ impl DaemonWatch {
         }
         imex::make_device_nodes(&agent.options.node)?;
         files.write(fabric)?;
-        let peers_changed = self.written.replace(fabric.clone()).is_none_or(|written| written.peers != fabric.peers);
+        let peers_changed = self
+            .written
+            .replace(fabric.clone())
+            .is_none_or(|written| written.peers != fabric.peers);
         if current.is_some() {
             // Twice, in case an earlier agent's signal was less than 5 s ago.
-            self.reloads_owed = if by_name && peers_changed { 2 } else { self.reloads_owed };
+            self.reloads_owed = if by_name && peers_changed {
+                2
+            } else {
+                self.reloads_owed
+            };
             return Ok(current);
         }
-        *self = Self { written: self.written.take(), ..Self::new() };
-        agent.keeper.ensure(DAEMON, daemon).await.context("cannot start the daemon")?;
+        *self = Self {
+            written: self.written.take(),
+            ..Self::new()
+        };
+        agent
+            .keeper
+            .ensure(DAEMON, daemon)
+            .await
+            .context("cannot start the daemon")?;
         agent.keeper.status(DAEMON).await
     }
 }
 
 async fn why_ended(fabric: &FabricSpec, status: &DaemonStatus) -> String {
-    let ended = format!("the daemon ended, {}", status.last_words.as_deref().unwrap_or_default());
-    let Some(own) = fabric.peers.iter().find(|peer| peer.index == fabric.index) else { return ended };
+    let ended = format!(
+        "the daemon ended, {}",
+        status.last_words.as_deref().unwrap_or_default()
+    );
+    let Some(own) = fabric.peers.iter().find(|peer| peer.index == fabric.index) else {
+        return ended;
+    };
     // The agent has a network of its own, so it can tell that the host's port is taken only by calling it.
-    match timeout(Duration::from_secs(1), TcpStream::connect(SocketAddr::new(own.ip_address, imex::PORT))).await {
+    match timeout(
+        Duration::from_secs(1),
+        TcpStream::connect(SocketAddr::new(own.ip_address, imex::PORT)),
+    )
+    .await
+    {
         Ok(Ok(_)) => format!(
             "another process holds port {}: stop and disable the host's nvidia-imex.service; {ended}",
             imex::PORT

@@ -29,14 +29,23 @@ pub struct Files {
 
 /// Unique to the domain and clique, so that daemons of two domains refuse each other.
 fn slot_name(fabric: &FabricSpec, index: u32) -> String {
-    format!("oarlock-{}-{index}", digest(&format!("{}/{}", fabric.domain_uid, fabric.clique_id)))
+    format!(
+        "oarlock-{}-{index}",
+        digest(&format!("{}/{}", fabric.domain_uid, fabric.clique_id))
+    )
 }
 
 /// The daemon reads this once, so with names it lists every slot, and the hosts file says who is in each.
 fn nodes(fabric: &FabricSpec) -> String {
     match fabric.peer_mode {
-        PeerMode::HostNames => (0..fabric.slots).map(|index| slot_name(fabric, index) + "\n").collect(),
-        PeerMode::Addresses => fabric.peers.iter().map(|peer| peer.ip_address.to_string() + "\n").collect(),
+        PeerMode::HostNames => (0..fabric.slots)
+            .map(|index| slot_name(fabric, index) + "\n")
+            .collect(),
+        PeerMode::Addresses => fabric
+            .peers
+            .iter()
+            .map(|peer| peer.ip_address.to_string() + "\n")
+            .collect(),
     }
 }
 
@@ -46,7 +55,8 @@ pub fn needs_restart(current: &FabricSpec, due: &FabricSpec) -> bool {
 
 /// A version that cannot be read gets the benefit of the doubt.
 pub fn check_driver(version: Option<&str>) -> anyhow::Result<()> {
-    let parts: Option<Vec<u32>> = version.and_then(|text| text.split('.').map(|part| part.parse().ok()).collect());
+    let parts: Option<Vec<u32>> =
+        version.and_then(|text| text.split('.').map(|part| part.parse().ok()).collect());
     anyhow::ensure!(
         parts.is_none_or(|parts| parts[..] >= NAMES_SINCE[..]),
         "driver {} is too old for host names, which need 570.158.01: upgrade it, or name a ComputeDomain with numNodes and peerMode: Addresses",
@@ -70,7 +80,9 @@ fn hosts(fabric: &FabricSpec) -> String {
 
 impl Files {
     pub fn new(state_dir: &Path) -> Self {
-        Self { folder: state_dir.join("imex") }
+        Self {
+            folder: state_dir.join("imex"),
+        }
     }
 
     fn config(&self) -> String {
@@ -90,9 +102,16 @@ impl Files {
         write_atomically(&nodes_file, nodes(fabric).as_bytes())?;
         // In place, since the daemon has this very file mounted, and never empty in between.
         let (path, hosts) = (self.folder.join("hosts"), hosts(fabric));
-        let file = File::options().create(true).write(true).truncate(false).open(&path);
-        file.and_then(|mut file| file.write_all(hosts.as_bytes()).and_then(|()| file.set_len(hosts.len() as u64)))
-            .with_context(|| format!("cannot write {}", path.display()))
+        let file = File::options()
+            .create(true)
+            .write(true)
+            .truncate(false)
+            .open(&path);
+        file.and_then(|mut file| {
+            file.write_all(hosts.as_bytes())
+                .and_then(|()| file.set_len(hosts.len() as u64))
+        })
+        .with_context(|| format!("cannot write {}", path.display()))
     }
 
     pub fn remove(&self) {
@@ -102,16 +121,30 @@ impl Files {
 
     pub fn daemon(&self, fabric: &FabricSpec) -> Daemon {
         // A daemon gets no input, but the keeper replaces one whose call differs: so a new list means a new process.
-        let stdin = if fabric.peer_mode == PeerMode::Addresses { nodes(fabric) } else { String::new() };
-        let call =
-            Call { stdin, hosts: Some(self.folder.join("hosts")), ..Call::new(Program::Imex, &["-c", &self.config()]) };
-        Daemon { call, after_start: None, before_stop: None }
+        let stdin = if fabric.peer_mode == PeerMode::Addresses {
+            nodes(fabric)
+        } else {
+            String::new()
+        };
+        let call = Call {
+            stdin,
+            hosts: Some(self.folder.join("hosts")),
+            ..Call::new(Program::Imex, &["-c", &self.config()])
+        };
+        Daemon {
+            call,
+            after_start: None,
+            before_stop: None,
+        }
     }
 
     pub fn query(&self, question: &[&str]) -> Call {
         Call {
             hosts: Some(self.folder.join("hosts")),
-            ..Call::new(Program::ImexCtl, &[&["-c", &self.config()], question].concat())
+            ..Call::new(
+                Program::ImexCtl,
+                &[&["-c", &self.config()], question].concat(),
+            )
         }
     }
 }
@@ -122,15 +155,32 @@ pub fn make_device_nodes(options: &NodeOptions) -> anyhow::Result<()> {
         let path = options.proc_root.join(name);
         fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
     };
-    let (majors, capability) = (read("devices")?, read("driver/nvidia/capabilities/fabric-imex-mgmt")?);
-    let minor = field(&capability, "DeviceFileMinor:").context("fabric-imex-mgmt has no DeviceFileMinor")?;
+    let (majors, capability) = (
+        read("devices")?,
+        read("driver/nvidia/capabilities/fabric-imex-mgmt")?,
+    );
+    let minor = field(&capability, "DeviceFileMinor:")
+        .context("fabric-imex-mgmt has no DeviceFileMinor")?;
     let wanted = [
-        (options.host.nvidia_devices().resolve(CHANNEL_DEVICE), "nvidia-caps-imex-channels", 0, 0o666),
-        (options.host.driver().resolve(format!("/dev/nvidia-caps/nvidia-cap{minor}")), "nvidia-caps", minor, 0o400),
+        (
+            options.host.nvidia_devices().resolve(CHANNEL_DEVICE),
+            "nvidia-caps-imex-channels",
+            0,
+            0o666,
+        ),
+        (
+            options
+                .host
+                .driver()
+                .resolve(format!("/dev/nvidia-caps/nvidia-cap{minor}")),
+            "nvidia-caps",
+            minor,
+            0o400,
+        ),
     ];
     for (path, driver, minor, mode) in wanted.into_iter().filter(|(path, ..)| !path.exists()) {
-        let major =
-            major(&majors, driver).with_context(|| format!("the NVIDIA driver has registered no {driver} devices"))?;
+        let major = major(&majors, driver)
+            .with_context(|| format!("the NVIDIA driver has registered no {driver} devices"))?;
         let make = || {
             fs::create_dir_all(path.parent().unwrap_or(&path))?;
             rustix::fs::mknodat(
@@ -148,12 +198,20 @@ pub fn make_device_nodes(options: &NodeOptions) -> anyhow::Result<()> {
 }
 
 fn field(text: &str, name: &str) -> Option<u32> {
-    text.lines().find_map(|line| line.trim().strip_prefix(name)?.trim().parse().ok())
+    text.lines()
+        .find_map(|line| line.trim().strip_prefix(name)?.trim().parse().ok())
 }
 
 fn major(devices: &str, driver: &str) -> Option<u32> {
-    let characters = devices.lines().take_while(|line| !line.starts_with("Block"));
-    characters.filter_map(|line| line.trim().split_once(' ')).find(|(_, name)| name.trim() == driver)?.0.parse().ok()
+    let characters = devices
+        .lines()
+        .take_while(|line| !line.starts_with("Block"));
+    characters
+        .filter_map(|line| line.trim().split_once(' '))
+        .find(|(_, name)| name.trim() == driver)?
+        .0
+        .parse()
+        .ok()
 }
 
 #[cfg(test)]
@@ -164,27 +222,53 @@ mod tests {
     #[test]
     fn a_major_is_found_by_its_whole_name() {
         let devices = "Character devices:\n243 nvidia-caps-imex-channels\n242 nvidia-caps\n\nBlock devices:\n  8 sd\n";
-        assert_eq!((major(devices, "nvidia-caps"), major(devices, "sd")), (Some(242), None));
+        assert_eq!(
+            (major(devices, "nvidia-caps"), major(devices, "sd")),
+            (Some(242), None)
+        );
     }
 
     #[test]
     fn host_names_need_a_new_enough_driver() {
-        let passes = ["570.158.01", "570.172.08", "580.9", "unknown", "570.133.20", "565.300.01"]
-            .map(|v| check_driver(Some(v)).is_ok());
+        let passes = [
+            "570.158.01",
+            "570.172.08",
+            "580.9",
+            "unknown",
+            "570.133.20",
+            "565.300.01",
+        ]
+        .map(|v| check_driver(Some(v)).is_ok());
         assert_eq!(passes, [true, true, true, true, false, false]);
     }
 
     #[test]
     fn membership_changes_only_the_hosts_file() {
-        let alone = FabricSpec { domain_uid: "u".into(), slots: 2, ..FabricSpec::default() };
-        let joined = FabricSpec { peers: vec![Peer { index: 1, ip_address: [10, 0, 0, 7].into() }], ..alone.clone() };
+        let alone = FabricSpec {
+            domain_uid: "u".into(),
+            slots: 2,
+            ..FabricSpec::default()
+        };
+        let joined = FabricSpec {
+            peers: vec![Peer {
+                index: 1,
+                ip_address: [10, 0, 0, 7].into(),
+            }],
+            ..alone.clone()
+        };
         assert_eq!(nodes(&alone), nodes(&joined));
         assert!(hosts(&joined).ends_with(&format!(
             "127.0.0.2 {}\n10.0.0.7 {}\n",
             slot_name(&alone, 0),
             slot_name(&alone, 1)
         )));
-        assert_ne!(nodes(&alone), nodes(&FabricSpec { domain_uid: "v".into(), ..alone.clone() }));
+        assert_ne!(
+            nodes(&alone),
+            nodes(&FabricSpec {
+                domain_uid: "v".into(),
+                ..alone.clone()
+            })
+        );
     }
 
     crate::fuzz::fuzz! {

@@ -27,24 +27,47 @@ pub struct Links {
 impl Links {
     pub fn is_due(&mut self, fabric: &FabricSpec, now: Instant) -> bool {
         let asked = *self.asked.get_or_insert(now);
-        (fabric.peers.len() > 1 || !self.unreachable.is_empty()) && !fabric.incomplete && now - asked >= PERIOD
+        (fabric.peers.len() > 1 || !self.unreachable.is_empty())
+            && !fabric.incomplete
+            && now - asked >= PERIOD
     }
 
     /// The indices of the unreachable peers. An unreadable reply changes nothing.
     pub fn observe(&mut self, fabric: &FabricSpec, reply: &str, now: Instant) -> Vec<u32> {
         self.asked = Some(now);
-        let line =
-            |at: usize| if fabric.peer_mode == PeerMode::Addresses { at } else { fabric.peers[at].index as usize };
-        let own = fabric.peers.iter().position(|peer| peer.index == fabric.index);
+        let line = |at: usize| {
+            if fabric.peer_mode == PeerMode::Addresses {
+                at
+            } else {
+                fabric.peers[at].index as usize
+            }
+        };
+        let own = fabric
+            .peers
+            .iter()
+            .position(|peer| peer.index == fabric.index);
         if let Some(connected) = own.and_then(|own| connections(reply, line(own))) {
-            let others = fabric.peers.iter().enumerate().filter(|(at, _)| Some(*at) != own);
+            let others = fabric
+                .peers
+                .iter()
+                .enumerate()
+                .filter(|(at, _)| Some(*at) != own);
             let standing = others.map(|(at, peer)| {
                 let key = (peer.index, peer.ip_address);
-                let due = self.peers.get(&key).map_or(now + FIRST_CONTACT, |due| due.unwrap_or(now + BLIP));
-                (key, (connected.get(&line(at)) == Some(&false)).then_some(due))
+                let due = self
+                    .peers
+                    .get(&key)
+                    .map_or(now + FIRST_CONTACT, |due| due.unwrap_or(now + BLIP));
+                (
+                    key,
+                    (connected.get(&line(at)) == Some(&false)).then_some(due),
+                )
             });
             self.peers = standing.collect();
-            let overdue = self.peers.iter().filter(|(_, due)| due.is_some_and(|due| due <= now));
+            let overdue = self
+                .peers
+                .iter()
+                .filter(|(_, due)| due.is_some_and(|due| due <= now));
             self.unreachable = overdue.map(|((index, _), _)| *index).collect();
         }
         self.unreachable.clone()
@@ -53,19 +76,31 @@ impl Links {
 
 /// By line of the nodes file. The daemon's own connections say most; without them, each node's status serves.
 fn connections(reply: &str, own: usize) -> Option<BTreeMap<usize, bool>> {
-    let report = serde_json::Deserializer::from_str(&reply[reply.find('{')?..]).into_iter::<Value>().next()?.ok()?;
+    let report = serde_json::Deserializer::from_str(&reply[reply.find('{')?..])
+        .into_iter::<Value>()
+        .next()?
+        .ok()?;
     let nodes = by_line(&report["nodes"])?;
     let direct = nodes.get(&own).and_then(|own| by_line(&own["connections"]));
     let is_up = |node: &Value| Some(["READY", "CONNECTED"].contains(&node["status"].as_str()?));
-    Some(direct.unwrap_or(nodes).into_iter().filter_map(|(line, node)| Some((line, is_up(node)?))).collect())
+    Some(
+        direct
+            .unwrap_or(nodes)
+            .into_iter()
+            .filter_map(|(line, node)| Some((line, is_up(node)?)))
+            .collect(),
+    )
 }
 
 fn by_line(nodes: &Value) -> Option<BTreeMap<usize, &Value>> {
     match nodes {
         Value::Array(nodes) => Some(nodes.iter().enumerate().collect()),
-        Value::Object(nodes) => {
-            Some(nodes.iter().filter_map(|(line, node)| Some((line.parse().ok()?, node))).collect())
-        }
+        Value::Object(nodes) => Some(
+            nodes
+                .iter()
+                .filter_map(|(line, node)| Some((line.parse().ok()?, node)))
+                .collect(),
+        ),
         _ => None,
     }
 }
@@ -80,19 +115,49 @@ mod tests {
     #[test]
     fn every_plausible_form_of_the_reply_is_read() {
         let (up, down) = (json!({"status": "READY"}), json!({"status": "UNAVAILABLE"}));
-        let direct = json!({"connections": {"0": {"status": "CONNECTED"}, "1": {"status": "RECOVERING"}}});
-        for nodes in [json!([up, down]), json!({"0": up, "1": down}), json!({"0": direct, "1": up})] {
-            let reply = format!("Connectivity:\n{}\nwarning", json!({"status": "DEGRADED", "nodes": nodes}));
-            assert_eq!(connections(&reply, 0), Some([(0, true), (1, false)].into()), "{reply}");
+        let direct =
+            json!({"connections": {"0": {"status": "CONNECTED"}, "1": {"status": "RECOVERING"}}});
+        for nodes in [
+            json!([up, down]),
+            json!({"0": up, "1": down}),
+            json!({"0": direct, "1": up}),
+        ] {
+            let reply = format!(
+                "Connectivity:\n{}\nwarning",
+                json!({"status": "DEGRADED", "nodes": nodes})
+            );
+            assert_eq!(
+                connections(&reply, 0),
+                Some([(0, true), (1, false)].into()),
+                "{reply}"
+            );
         }
-        assert_eq!([connections("", 0), connections("{\"nodes\": 3}", 0), connections("{", 0)], [None, None, None]);
+        assert_eq!(
+            [
+                connections("", 0),
+                connections("{\"nodes\": 3}", 0),
+                connections("{", 0)
+            ],
+            [None, None, None]
+        );
     }
 
     #[test]
     fn a_new_peer_has_longer_to_connect_than_a_known_one_to_come_back() {
-        let peers = [0, 2].map(|index| Peer { index, ip_address: [10, 0, 0, 1].into() }).into();
-        let (fabric, start, mut links) =
-            (FabricSpec { peers, ..FabricSpec::default() }, Instant::now(), Links::default());
+        let peers = [0, 2]
+            .map(|index| Peer {
+                index,
+                ip_address: [10, 0, 0, 1].into(),
+            })
+            .into();
+        let (fabric, start, mut links) = (
+            FabricSpec {
+                peers,
+                ..FabricSpec::default()
+            },
+            Instant::now(),
+            Links::default(),
+        );
         let steps = [
             (0, "UNAVAILABLE", 0),
             (16, "UNAVAILABLE", 0),
@@ -102,7 +167,8 @@ mod tests {
             (32, "UNAVAILABLE", 1),
         ];
         for (second, status, reported) in steps {
-            let reply = json!({"nodes": {"1": {"status": "UNAVAILABLE"}, "2": {"status": status}}}).to_string();
+            let reply = json!({"nodes": {"1": {"status": "UNAVAILABLE"}, "2": {"status": status}}})
+                .to_string();
             assert_eq!(
                 links.observe(&fabric, &reply, start + Duration::from_secs(second)),
                 vec![2; reported],

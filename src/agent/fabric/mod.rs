@@ -36,7 +36,11 @@ fn same_seat(a: &FabricSpec, b: &FabricSpec) -> bool {
 impl State {
     /// One GPU that drops out of the fabric must not take the daemon from the containers on the others.
     pub fn lost_clique(&self) -> Option<&String> {
-        let current = self.fabric.as_ref().map(|fabric| &fabric.clique_id).filter(|clique| !clique.is_empty());
+        let current = self
+            .fabric
+            .as_ref()
+            .map(|fabric| &fabric.clique_id)
+            .filter(|clique| !clique.is_empty());
         current.filter(|_| node_clique(&self.devices) == Clique::None && self.fabric_in_use())
     }
 
@@ -50,48 +54,69 @@ impl State {
 
     /// Whether a container has been started in the domain that the node is set up for.
     pub fn fabric_in_use(&self) -> bool {
-        let Some(fabric) = &self.fabric else { return false };
+        let Some(fabric) = &self.fabric else {
+            return false;
+        };
         let key = Key::new(&fabric.namespace, &fabric.name);
-        self.ledger.holdings().iter().filter(|holding| holding.resource == CHANNEL).any(|holding| {
-            match &holding.domain {
+        self.ledger
+            .holdings()
+            .iter()
+            .filter(|holding| holding.resource == CHANNEL)
+            .any(|holding| match &holding.domain {
                 Some(domain) => *domain == fabric.domain_uid,
-                None => holding
-                    .live_pod(&self.pods)
-                    .is_some_and(|pod| pod.stage == Stage::Running && pod.domain.as_ref() == Some(&key)),
-            }
-        })
+                None => holding.live_pod(&self.pods).is_some_and(|pod| {
+                    pod.stage == Stage::Running && pod.domain.as_ref() == Some(&key)
+                }),
+            })
     }
 
     /// Whether a container keeps the node in a domain that it is asked to leave, or that another pod here is not in.
     pub fn fabric_is_held(&self) -> bool {
-        let Some(current) = &self.fabric else { return false };
+        let Some(current) = &self.fabric else {
+            return false;
+        };
         let own = Key::new(&current.namespace, &current.name);
-        let mut domains =
-            self.pods.values().filter(|pod| pod.stage != Stage::Finished).filter_map(|pod| pod.domain.as_ref());
-        let stays = self.assigned_fabric().is_some_and(|assigned| same_seat(current, assigned));
+        let mut domains = self
+            .pods
+            .values()
+            .filter(|pod| pod.stage != Stage::Finished)
+            .filter_map(|pod| pod.domain.as_ref());
+        let stays = self
+            .assigned_fabric()
+            .is_some_and(|assigned| same_seat(current, assigned));
         (!stays || domains.any(|domain| *domain != own)) && self.fabric_in_use()
     }
 
     /// The node is about to have news of its domain, which its status should wait for.
     pub fn is_joining(&self) -> bool {
         let due = self.due_fabric();
-        due != self.fabric || due.is_some_and(|due| !due.incomplete && self.imex == Readiness::Starting)
+        due != self.fabric
+            || due.is_some_and(|due| !due.incomplete && self.imex == Readiness::Starting)
     }
 
     fn assigned_fabric(&self) -> Option<&FabricSpec> {
-        let assigned = self.spec.as_ref()?.fabric.as_ref().filter(|_| self.mode == Mode::Serving)?;
-        self.own_clique().is_none_or(|own| own == assigned.clique_id).then_some(assigned)
+        let assigned = self
+            .spec
+            .as_ref()?
+            .fabric
+            .as_ref()
+            .filter(|_| self.mode == Mode::Serving)?;
+        self.own_clique()
+            .is_none_or(|own| own == assigned.clique_id)
+            .then_some(assigned)
     }
 
     /// What the node should be set up for now. A daemon is never stopped under a container.
     fn due_fabric(&self) -> Option<FabricSpec> {
         match (&self.fabric, self.assigned_fabric()) {
-            (Some(current), Some(assigned)) if same_seat(current, assigned) => {
-                Some(FabricSpec { slots: current.slots, ..assigned.clone() })
-            }
+            (Some(current), Some(assigned)) if same_seat(current, assigned) => Some(FabricSpec {
+                slots: current.slots,
+                ..assigned.clone()
+            }),
             // After a move to another clique the old daemon serves no one.
             (Some(current), _)
-                if self.fabric_in_use() && self.own_clique().is_none_or(|own| own == current.clique_id) =>
+                if self.fabric_in_use()
+                    && self.own_clique().is_none_or(|own| own == current.clique_id) =>
             {
                 Some(current.clone())
             }
@@ -101,36 +126,56 @@ impl State {
 
     /// The domain's UID when the holder of these channel IDs may start, or else what it waits for.
     fn admission(&self, ids: &BTreeSet<String>) -> Result<String, String> {
-        let holders =
-            self.ledger.holdings().iter().filter(|holding| holding.resource == CHANNEL && holding.ids == *ids);
-        let domains: Vec<_> =
-            holders.map(|holding| holding.live_pod(&self.pods).and_then(|pod| pod.domain.as_ref())).collect();
-        let unanimous =
-            domains.first().copied().flatten().filter(|first| domains.iter().all(|other| *other == Some(first)));
+        let holders = self
+            .ledger
+            .holdings()
+            .iter()
+            .filter(|holding| holding.resource == CHANNEL && holding.ids == *ids);
+        let domains: Vec<_> = holders
+            .map(|holding| {
+                holding
+                    .live_pod(&self.pods)
+                    .and_then(|pod| pod.domain.as_ref())
+            })
+            .collect();
+        let unanimous = domains
+            .first()
+            .copied()
+            .flatten()
+            .filter(|first| domains.iter().all(|other| *other == Some(first)));
         let domain = unanimous.ok_or("the pod that holds this channel is not known yet")?;
         let is_its = |fabric: &&FabricSpec| Key::new(&fabric.namespace, &fabric.name) == *domain;
         let due = self.due_fabric();
-        let Some(fabric) =
-            self.fabric.as_ref().filter(is_its).filter(|fabric| due.as_ref().is_some_and(|due| same_seat(due, fabric)))
+        let Some(fabric) = self
+            .fabric
+            .as_ref()
+            .filter(is_its)
+            .filter(|fabric| due.as_ref().is_some_and(|due| same_seat(due, fabric)))
         else {
-            return Err(match self.fabric.as_ref().filter(|fabric| !is_its(fabric)) {
-                Some(_) => format!("this node belongs to another ComputeDomain, so it cannot join {domain} yet"),
-                None => format!(
-                    "this node has not joined ComputeDomain {domain}: check that it exists, and see its conditions"
-                ),
-            });
+            return Err(
+                match self.fabric.as_ref().filter(|fabric| !is_its(fabric)) {
+                    Some(_) => format!(
+                        "this node belongs to another ComputeDomain, so it cannot join {domain} yet"
+                    ),
+                    None => format!(
+                        "this node has not joined ComputeDomain {domain}: check that it exists, and see its conditions"
+                    ),
+                },
+            );
         };
         match &self.imex {
-            Readiness::Failing(why) => {
-                Err(format!("this node's IMEX daemon for ComputeDomain {domain} is failing: {why}"))
-            }
-            Readiness::Starting if fabric.incomplete => {
-                Err(format!("ComputeDomain {domain} is waiting for numNodes nodes to join"))
-            }
-            Readiness::Starting => Err(format!("this node's IMEX daemon for ComputeDomain {domain} is starting")),
-            Readiness::Ready if fabric.hold => {
-                Err(format!("ComputeDomain {domain} is waiting for numNodes nodes to be ready"))
-            }
+            Readiness::Failing(why) => Err(format!(
+                "this node's IMEX daemon for ComputeDomain {domain} is failing: {why}"
+            )),
+            Readiness::Starting if fabric.incomplete => Err(format!(
+                "ComputeDomain {domain} is waiting for numNodes nodes to join"
+            )),
+            Readiness::Starting => Err(format!(
+                "this node's IMEX daemon for ComputeDomain {domain} is starting"
+            )),
+            Readiness::Ready if fabric.hold => Err(format!(
+                "ComputeDomain {domain} is waiting for numNodes nodes to be ready"
+            )),
             Readiness::Ready => Ok(fabric.domain_uid.clone()),
         }
     }
@@ -140,16 +185,25 @@ impl State {
 pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> {
     // The kubelet's own record of the holder counts, not the guess made during Allocate.
     pod_resources::sync(agent).await?;
-    _ = timeout(ADMIT_DEADLINE, agent.until(|state| state.admission(ids).is_ok())).await;
-    let admitted =
-        agent.update(|state| state.admission(ids).map(|domain| state.ledger.join_domain(CHANNEL, ids, &domain)));
+    _ = timeout(
+        ADMIT_DEADLINE,
+        agent.until(|state| state.admission(ids).is_ok()),
+    )
+    .await;
+    let admitted = agent.update(|state| {
+        state
+            .admission(ids)
+            .map(|domain| state.ledger.join_domain(CHANNEL, ids, &domain))
+    });
     agent.save_or_warn();
     admitted.map_err(|why| anyhow!(why))
 }
 
 pub async fn run(agent: Arc<Agent>) {
     let record_lost = !agent.state.borrow().losses.is_empty();
-    agent.until(|state| state.discovered && state.spec.is_some() && state.ledger_synced).await;
+    agent
+        .until(|state| state.discovered && state.spec.is_some() && state.ledger_synced)
+        .await;
     // With no record of a daemon, only the pods can show that one is in use.
     if record_lost {
         agent.until(|state| state.pods_synced).await;
@@ -158,17 +212,25 @@ pub async fn run(agent: Arc<Agent>) {
     let mut daemon = DaemonWatch::new();
     // A daemon that is running with no record is kept for the assigned domain, and otherwise stopped.
     agent.update(|state| {
-        state.fabric = state.fabric.take().or_else(|| state.assigned_fabric().filter(|_| record_lost).cloned());
+        state.fabric = state
+            .fabric
+            .take()
+            .or_else(|| state.assigned_fabric().filter(|_| record_lost).cloned());
     });
     let mut stray = agent.state.borrow().fabric.is_none();
     loop {
         // In one step with the decision, so that no container is admitted to a daemon that is about to stop.
         let (leaving, due) = agent.update(|state| {
             let due = state.due_fabric();
-            let leaving =
-                state.fabric.as_ref().is_some_and(|current| due.as_ref().is_none_or(|due| !same_seat(current, due)));
-            let relisted =
-                state.fabric.as_ref().zip(due.as_ref()).is_some_and(|(current, due)| imex::needs_restart(current, due));
+            let leaving = state
+                .fabric
+                .as_ref()
+                .is_some_and(|current| due.as_ref().is_none_or(|due| !same_seat(current, due)));
+            let relisted = state
+                .fabric
+                .as_ref()
+                .zip(due.as_ref())
+                .is_some_and(|(current, due)| imex::needs_restart(current, due));
             if leaving || relisted {
                 (state.imex, state.unreachable) = (Readiness::Starting, Vec::new());
             }
@@ -176,7 +238,10 @@ pub async fn run(agent: Arc<Agent>) {
         });
         if leaving || stray {
             if let Err(error) = agent.keeper.stop(DAEMON).await {
-                agent.set(|state| &mut state.imex, Readiness::Failing(format!("cannot stop it: {error:#}")));
+                agent.set(
+                    |state| &mut state.imex,
+                    Readiness::Failing(format!("cannot stop it: {error:#}")),
+                );
                 tokio::time::sleep(WATCH).await;
                 continue;
             }
@@ -199,17 +264,21 @@ pub async fn run(agent: Arc<Agent>) {
                     .await
                     .unwrap_or_else(|error| Readiness::Failing(format!("{error:#}")))
             };
-            let split = agent
-                .state
-                .borrow()
-                .lost_clique()
-                .map(|_| Readiness::Failing("the node's GPUs are no longer all in its clique".into()));
+            let split = agent.state.borrow().lost_clique().map(|_| {
+                Readiness::Failing("the node's GPUs are no longer all in its clique".into())
+            });
             let health = split.unwrap_or(health);
-            let pause = if health == Readiness::Starting && !fabric.incomplete { STARTING_POLL } else { WATCH };
+            let pause = if health == Readiness::Starting && !fabric.incomplete {
+                STARTING_POLL
+            } else {
+                WATCH
+            };
             match &health {
                 Readiness::Starting => {}
                 Readiness::Ready => agent.set(|state| &mut state.imex_failure, None),
-                Readiness::Failing(why) => agent.set(|state| &mut state.imex_failure, Some(why.clone())),
+                Readiness::Failing(why) => {
+                    agent.set(|state| &mut state.imex_failure, Some(why.clone()))
+                }
             }
             agent.set(|state| &mut state.imex, health);
             if timeout(pause, changed()).await.is_ok() {
@@ -227,17 +296,48 @@ mod tests {
     use crate::api::node_devices::NodeDevicesSpec;
 
     fn domain(namespace: &str, uid: &str) -> FabricSpec {
-        FabricSpec { namespace: namespace.into(), name: "d".into(), domain_uid: uid.into(), ..FabricSpec::default() }
+        FabricSpec {
+            namespace: namespace.into(),
+            name: "d".into(),
+            domain_uid: uid.into(),
+            ..FabricSpec::default()
+        }
     }
 
     /// A node that is ready for `ours/d`, with one channel held by a pod of `namespace` that names `d`.
     fn node(namespace: &str) -> (State, BTreeSet<String>) {
-        let spec = Some(NodeDevicesSpec { fabric: Some(domain("ours", "1")), ..NodeDevicesSpec::default() });
-        let mut state = State { spec, fabric: Some(domain("ours", "1")), imex: Readiness::Ready, ..State::default() };
-        let (pod, ids) = (Key::new(namespace, "p"), BTreeSet::from(["channel-0".to_owned()]));
-        state.pods.insert(pod.clone(), LocalPod { domain: Some(Key::new(namespace, "d")), ..LocalPod::default() });
-        let holder = Some(Holder { pod, uid: None, container: "c".into() });
-        state.ledger.record(Holding { resource: CHANNEL.into(), ids: ids.clone(), holder, ..Holding::default() });
+        let spec = Some(NodeDevicesSpec {
+            fabric: Some(domain("ours", "1")),
+            ..NodeDevicesSpec::default()
+        });
+        let mut state = State {
+            spec,
+            fabric: Some(domain("ours", "1")),
+            imex: Readiness::Ready,
+            ..State::default()
+        };
+        let (pod, ids) = (
+            Key::new(namespace, "p"),
+            BTreeSet::from(["channel-0".to_owned()]),
+        );
+        state.pods.insert(
+            pod.clone(),
+            LocalPod {
+                domain: Some(Key::new(namespace, "d")),
+                ..LocalPod::default()
+            },
+        );
+        let holder = Some(Holder {
+            pod,
+            uid: None,
+            container: "c".into(),
+        });
+        state.ledger.record(Holding {
+            resource: CHANNEL.into(),
+            ids: ids.clone(),
+            holder,
+            ..Holding::default()
+        });
         (state, ids)
     }
 
@@ -247,7 +347,13 @@ mod tests {
         assert_eq!(state.admission(&ids), Ok("1".into()));
         state.pods.clear();
         assert!(state.admission(&ids).unwrap_err().contains("not known"));
-        assert!(node("theirs").0.admission(&ids).unwrap_err().contains("another ComputeDomain"));
+        assert!(
+            node("theirs")
+                .0
+                .admission(&ids)
+                .unwrap_err()
+                .contains("another ComputeDomain")
+        );
     }
 
     #[test]

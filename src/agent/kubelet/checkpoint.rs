@@ -34,14 +34,22 @@ struct Entry {
 
 /// What these containers hold. Nothing, if the file cannot be read.
 pub fn holdings(kubelet_dir: &Path, of: &[Holder]) -> Vec<Holding> {
-    let file = std::fs::read(super::plugin_dir(kubelet_dir).join("kubelet_internal_checkpoint")).unwrap_or_default();
-    let entries =
-        serde_json::from_slice::<Checkpoint>(&file).map(|file| file.data.pod_device_entries).unwrap_or_default();
+    let file = std::fs::read(super::plugin_dir(kubelet_dir).join("kubelet_internal_checkpoint"))
+        .unwrap_or_default();
+    let entries = serde_json::from_slice::<Checkpoint>(&file)
+        .map(|file| file.data.pod_device_entries)
+        .unwrap_or_default();
     let holding = |entry: Entry| {
-        let holder =
-            of.iter().find(|h| h.uid.as_ref() == Some(&entry.pod_uid) && h.container == entry.container_name)?;
+        let holder = of.iter().find(|h| {
+            h.uid.as_ref() == Some(&entry.pod_uid) && h.container == entry.container_name
+        })?;
         let ids = entry.device_ids.into_values().flatten().collect();
-        Some(Holding { resource: entry.resource_name, ids, holder: Some(holder.clone()), ..Holding::default() })
+        Some(Holding {
+            resource: entry.resource_name,
+            ids,
+            holder: Some(holder.clone()),
+            ..Holding::default()
+        })
     };
     entries.into_iter().filter_map(holding).collect()
 }

@@ -38,7 +38,9 @@ async fn connect(socket: PathBuf, deadline: Duration) -> anyhow::Result<Channel>
         let socket = socket.clone();
         async move { UnixStream::connect(socket).await.map(TokioIo::new) }
     });
-    let endpoint = Endpoint::from_static("http://localhost").timeout(deadline).connect_timeout(deadline);
+    let endpoint = Endpoint::from_static("http://localhost")
+        .timeout(deadline)
+        .connect_timeout(deadline);
     endpoint
         .connect_with_connector(dial)
         .await

@@ -14,7 +14,8 @@ use tonic::{Request, Response, Status};
 use super::pod_resources;
 use super::proto::plugin::device_plugin_server::DevicePlugin;
 use super::proto::plugin::{
-    AllocateReply, Empty, IdList, IdLists, NumaNode, Options, PreferredRequest, Topology, Unit, UnitList,
+    AllocateReply, Empty, IdList, IdLists, NumaNode, Options, PreferredRequest, Topology, Unit,
+    UnitList,
 };
 use crate::agent::allocate::Wish;
 use crate::agent::ledger::{Holder, Holding};
@@ -59,14 +60,25 @@ impl Plugin {
             let mut deadline = IDENTIFY_DEADLINE;
             if let Ok(listing) = &pod_resources::sync(&self.agent).await {
                 let state = self.agent.state.borrow();
-                if let Some(holder) = state.ledger.admitting(listing, &state.pods, &self.resource, size) {
+                if let Some(holder) =
+                    state
+                        .ledger
+                        .admitting(listing, &state.pods, &self.resource, size)
+                {
                     return Some(holder);
                 }
                 let has_devices = |key: &Key| {
-                    listing.holdings.iter().any(|held| held.holder.as_ref().is_some_and(|holder| holder.pod == *key))
+                    listing.holdings.iter().any(|held| {
+                        held.holder
+                            .as_ref()
+                            .is_some_and(|holder| holder.pod == *key)
+                    })
                 };
                 if state.pods_synced
-                    && listing.pods.iter().any(|key| !state.pods.contains_key(key) && !has_devices(key))
+                    && listing
+                        .pods
+                        .iter()
+                        .any(|key| !state.pods.contains_key(key) && !has_devices(key))
                 {
                     deadline = WATCH_PATIENCE;
                 }
@@ -89,9 +101,13 @@ fn encode(units: &[offers::Unit]) -> UnitList {
     let unit = |unit: &offers::Unit| Unit {
         id: unit.id.clone(),
         health: if unit.healthy { "Healthy" } else { "Unhealthy" }.into(),
-        topology: unit.numa.map(|id| Topology { nodes: vec![NumaNode { id: id.into() }] }),
+        topology: unit.numa.map(|id| Topology {
+            nodes: vec![NumaNode { id: id.into() }],
+        }),
     };
-    UnitList { units: units.iter().map(unit).collect() }
+    UnitList {
+        units: units.iter().map(unit).collect(),
+    }
 }
 
 #[tonic::async_trait]
@@ -104,7 +120,12 @@ impl DevicePlugin for Plugin {
 
     async fn list_and_watch(&self, _: Request<Empty>) -> Reply<Self::ListAndWatchStream> {
         self.session.send_modify(|session| session.streams += 1);
-        let start = (Arc::clone(&self.agent), self.resource.clone(), None, OpenStream(self.session.clone()));
+        let start = (
+            Arc::clone(&self.agent),
+            self.resource.clone(),
+            None,
+            OpenStream(self.session.clone()),
+        );
         let lists = futures::stream::unfold(start, async |(agent, resource, sent, open)| {
             let news = agent.next(|state| {
                 Some(state.units(&resource))
@@ -114,20 +135,45 @@ impl DevicePlugin for Plugin {
             Some((Ok(encode(&units)), (agent, resource, Some(units), open)))
         });
         let mut session = self.session.subscribe();
-        Ok(Response::new(lists.take_until(async move { _ = session.wait_for(|session| session.ended).await }).boxed()))
+        Ok(Response::new(
+            lists
+                .take_until(async move { _ = session.wait_for(|session| session.ended).await })
+                .boxed(),
+        ))
     }
 
     async fn get_preferred_allocation(&self, request: Request<PreferredRequest>) -> Reply<IdLists> {
         let mut containers = Vec::new();
         for wish in request.into_inner().containers {
             let size = usize::try_from(wish.size).ok().filter(|size| *size > 0);
-            let size =
-                size.ok_or_else(|| self.refuse(format!("a request needs a size of at least 1, not {}", wish.size)))?;
-            let shared = wish.available.first().is_some_and(|id| crate::agent::ledger::device_of(id) != id);
-            let on_demand = wish.available.iter().any(|id| self.agent.state.borrow().is_on_demand(id));
-            let holder = if shared || on_demand { self.identify(size).await } else { None };
-            let wish = Wish { resource: &self.resource, available: &wish.available, must: &wish.must_include, size };
-            containers.push(IdList { ids: self.agent.state.borrow().prefer(&wish, holder.as_ref()) });
+            let size = size.ok_or_else(|| {
+                self.refuse(format!(
+                    "a request needs a size of at least 1, not {}",
+                    wish.size
+                ))
+            })?;
+            let shared = wish
+                .available
+                .first()
+                .is_some_and(|id| crate::agent::ledger::device_of(id) != id);
+            let on_demand = wish
+                .available
+                .iter()
+                .any(|id| self.agent.state.borrow().is_on_demand(id));
+            let holder = if shared || on_demand {
+                self.identify(size).await
+            } else {
+                None
+            };
+            let wish = Wish {
+                resource: &self.resource,
+                available: &wish.available,
+                must: &wish.must_include,
+                size,
+            };
+            containers.push(IdList {
+                ids: self.agent.state.borrow().prefer(&wish, holder.as_ref()),
+            });
         }
         Ok(Response::new(IdLists { containers }))
     }
@@ -135,14 +181,24 @@ impl DevicePlugin for Plugin {
     async fn allocate(&self, request: Request<IdLists>) -> Reply<AllocateReply> {
         let mut containers = Vec::new();
         for IdList { ids } in request.into_inner().containers {
-            self.agent.state.borrow().grant(&self.resource, &ids).map_err(|why| self.refuse(why))?;
+            self.agent
+                .state
+                .borrow()
+                .grant(&self.resource, &ids)
+                .map_err(|why| self.refuse(why))?;
             let holder = self.identify(ids.len()).await;
             // Checked again and recorded in one step, so that no change to the GPU can begin in between.
             let reply = self.agent.update(|state| {
-                if let Some(mistake) = holder.as_ref().and_then(|holder| state.pods.get(&holder.pod)?.mistake.clone()) {
+                if let Some(mistake) = holder
+                    .as_ref()
+                    .and_then(|holder| state.pods.get(&holder.pod)?.mistake.clone())
+                {
                     return Err(mistake);
                 }
-                let reply = inject::reply(&state.grant(&self.resource, &ids)?, &self.agent.options.node);
+                let reply = inject::reply(
+                    &state.grant(&self.resource, &ids)?,
+                    &self.agent.options.node,
+                );
                 let (resource, cdi) = (self.resource.clone(), !reply.cdi_devices.is_empty());
                 state.ledger.record(Holding {
                     resource,
@@ -167,6 +223,8 @@ impl DevicePlugin for Plugin {
             resource::CHANNEL => fabric::admit(&self.agent, &ids).await,
             _ => sharing::admit(&self.agent, &ids).await,
         };
-        ready.map(|()| Response::new(Empty {})).map_err(|error| self.refuse(format!("{error:#}")))
+        ready
+            .map(|()| Response::new(Empty {}))
+            .map_err(|error| self.refuse(format!("{error:#}")))
     }
 }

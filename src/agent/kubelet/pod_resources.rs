@@ -22,7 +22,9 @@ const UNSETTLED: Duration = Duration::from_millis(500);
 const SPACING: Duration = Duration::from_millis(50);
 
 async fn lister(kubelet_dir: &Path) -> anyhow::Result<PodResourcesListerClient<Channel>> {
-    super::connect(kubelet_dir.join("pod-resources/kubelet.sock"), DEADLINE).await.map(PodResourcesListerClient::new)
+    super::connect(kubelet_dir.join("pod-resources/kubelet.sock"), DEADLINE)
+        .await
+        .map(PodResourcesListerClient::new)
 }
 
 /// The kubelet may give an entry for each ID.
@@ -36,7 +38,14 @@ fn merged(entries: Vec<Devices>) -> BTreeMap<String, BTreeSet<String>> {
 
 /// The healthy IDs that the kubelet knows, by resource.
 pub async fn allocatable(kubelet_dir: &Path) -> anyhow::Result<BTreeMap<String, BTreeSet<String>>> {
-    Ok(merged(lister(kubelet_dir).await?.get_allocatable_resources(Query {}).await?.into_inner().devices))
+    Ok(merged(
+        lister(kubelet_dir)
+            .await?
+            .get_allocatable_resources(Query {})
+            .await?
+            .into_inner()
+            .devices,
+    ))
 }
 
 fn is_ours(holding: &Holding) -> bool {
@@ -46,13 +55,30 @@ fn is_ours(holding: &Holding) -> bool {
 
 pub async fn list(kubelet_dir: &Path) -> anyhow::Result<Listing> {
     let mut listing = Listing::default();
-    for pod in lister(kubelet_dir).await?.list(Query {}).await?.into_inner().pods {
+    for pod in lister(kubelet_dir)
+        .await?
+        .list(Query {})
+        .await?
+        .into_inner()
+        .pods
+    {
         let key = Key::new(&pod.namespace, &pod.name);
         for container in pod.containers {
-            let holdings = merged(container.devices).into_iter().map(|(resource, ids)| {
-                let holder = Some(Holder { pod: key.clone(), uid: None, container: container.name.clone() });
-                Holding { resource, ids, holder, ..Holding::default() }
-            });
+            let holdings = merged(container.devices)
+                .into_iter()
+                .map(|(resource, ids)| {
+                    let holder = Some(Holder {
+                        pod: key.clone(),
+                        uid: None,
+                        container: container.name.clone(),
+                    });
+                    Holding {
+                        resource,
+                        ids,
+                        holder,
+                        ..Holding::default()
+                    }
+                });
             listing.holdings.extend(holdings.filter(is_ours));
         }
         listing.pods.insert(key);
@@ -68,22 +94,38 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
     let mut listing = list(kubelet_dir).await?;
     let unrecorded = {
         let state = agent.state.borrow();
-        state.ledger.unrecorded_init_containers(&state.pods, |_| true)
+        state
+            .ledger
+            .unrecorded_init_containers(&state.pods, |_| true)
     };
     if !unrecorded.is_empty() {
-        listing.holdings.extend(super::checkpoint::holdings(kubelet_dir, &unrecorded).into_iter().filter(is_ours));
+        listing.holdings.extend(
+            super::checkpoint::holdings(kubelet_dir, &unrecorded)
+                .into_iter()
+                .filter(is_ours),
+        );
     }
     let now = Timestamp::now().as_second();
     let changed = agent.state.send_if_modified(|state| {
-        let before = (state.ledger.clone(), std::mem::take(&mut state.unknown_holders), state.ledger_synced);
-        state.ledger.reconcile(&listing, state.pods_synced.then_some(&state.pods), now);
+        let before = (
+            state.ledger.clone(),
+            std::mem::take(&mut state.unknown_holders),
+            state.ledger_synced,
+        );
+        state
+            .ledger
+            .reconcile(&listing, state.pods_synced.then_some(&state.pods), now);
         state.ledger_synced = true;
-        let overdue = state.ledger.holdings().iter().filter(|holding| holding.is_overdue(now));
+        let overdue = state
+            .ledger
+            .holdings()
+            .iter()
+            .filter(|holding| holding.is_overdue(now));
         state.unknown_holders.extend(overdue.map(|holding| {
-            let who = holding
-                .holder
-                .as_ref()
-                .map_or_else(|| "an unknown container".into(), |holder| format!("pod {}", holder.pod));
+            let who = holding.holder.as_ref().map_or_else(
+                || "an unknown container".into(),
+                |holder| format!("pod {}", holder.pod),
+            );
             format!("{who} holds {}", crate::model::list_of(&holding.ids))
         }));
         (&before.0, &before.1, before.2) != (&state.ledger, &state.unknown_holders, true)
@@ -110,7 +152,14 @@ pub async fn run(agent: Arc<Agent>) {
             .iter()
             .any(|held| held.unexplained_since.is_some() && !held.is_overdue(now));
         tokio::time::sleep(SPACING).await;
-        _ = tokio::time::timeout(if unsettled || !answered { UNSETTLED } else { AT_REST }, agent.ledger_due.notified())
-            .await;
+        _ = tokio::time::timeout(
+            if unsettled || !answered {
+                UNSETTLED
+            } else {
+                AT_REST
+            },
+            agent.ledger_due.notified(),
+        )
+        .await;
     }
 }

@@ -33,16 +33,28 @@ pub fn endpoint(resource: &str) -> String {
 
 pub async fn run(agent: Arc<Agent>) {
     // A node that has never joined offers nothing.
-    agent.until(|state| state.discovered && state.spec.is_some() && state.rivals.is_some()).await;
+    agent
+        .until(|state| state.discovered && state.spec.is_some() && state.rivals.is_some())
+        .await;
     let injection = agent.options.node.injection;
     agent
-        .until(|state| cdi::needing_names(state, injection).iter().all(|device| state.cdi.contains_key(&device.id)))
+        .until(|state| {
+            cdi::needing_names(state, injection)
+                .iter()
+                .all(|device| state.cdi.contains_key(&device.id))
+        })
         .await;
     _ = timeout(WARM_UP, agent.until(is_warm)).await;
     let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
     loop {
         let name = agent
-            .next(|state| state.resources().into_iter().find(|name| !started.contains(*name)).map(String::from))
+            .next(|state| {
+                state
+                    .resources()
+                    .into_iter()
+                    .find(|name| !started.contains(*name))
+                    .map(String::from)
+            })
             .await;
         started.insert(name.clone());
         tasks.spawn(keep_registered(Arc::clone(&agent), name));
@@ -50,15 +62,25 @@ pub async fn run(agent: Arc<Agent>) {
 }
 
 fn is_warm(state: &State) -> bool {
-    let probed = |gpu: &str| state.activity.get(gpu).is_some_and(|activity| activity.daemon != Readiness::Starting);
-    let mut daemons = state.devices.iter().filter(|gpu| state.due_daemon(&gpu.id).is_some());
+    let probed = |gpu: &str| {
+        state
+            .activity
+            .get(gpu)
+            .is_some_and(|activity| activity.daemon != Readiness::Starting)
+    };
+    let mut daemons = state
+        .devices
+        .iter()
+        .filter(|gpu| state.due_daemon(&gpu.id).is_some());
     state.ledger_synced && state.pods_synced && daemons.all(|gpu| probed(&gpu.id))
 }
 
 async fn keep_registered(agent: Arc<Agent>, resource: String) {
     let mut last_error = String::new();
     loop {
-        agent.until(|state| state.rival_for(&resource).is_none() && state.mode != Mode::Leaving).await;
+        agent
+            .until(|state| state.rival_for(&resource).is_none() && state.mode != Mode::Leaving)
+            .await;
         let session = watch::Sender::new(Session::default());
         let why = match serve(&agent, &resource, &session).await {
             Ok(why) => why.to_owned(),
@@ -75,11 +97,17 @@ async fn keep_registered(agent: Arc<Agent>, resource: String) {
 }
 
 fn set_link(agent: &Agent, resource: &str, link: Link) {
-    agent.state.send_if_modified(|state| state.links.insert(resource.into(), link.clone()) != Some(link));
+    agent
+        .state
+        .send_if_modified(|state| state.links.insert(resource.into(), link.clone()) != Some(link));
 }
 
 /// Registers, and returns why it must be done again.
-async fn serve(agent: &Arc<Agent>, resource: &str, session: &watch::Sender<Session>) -> anyhow::Result<&'static str> {
+async fn serve(
+    agent: &Arc<Agent>,
+    resource: &str,
+    session: &watch::Sender<Session>,
+) -> anyhow::Result<&'static str> {
     let kubelet_dir = &agent.options.node.kubelet_dir;
     // A starting kubelet wipes the folder before it listens, so the plugin's socket is made after this.
     let kubelet = super::connect(super::registration_socket(kubelet_dir), DEADLINE).await?;
@@ -92,21 +120,37 @@ async fn serve(agent: &Arc<Agent>, resource: &str, session: &watch::Sender<Sessi
     let endpoint = endpoint(resource);
     let socket = super::plugin_dir(kubelet_dir).join(&endpoint);
     _ = std::fs::remove_file(&socket);
-    let listener = UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
+    let listener = UnixListener::bind(&socket)
+        .with_context(|| format!("cannot listen on {}", socket.display()))?;
     let options = Options {
         pre_start_required: agent.state.borrow().needs_pre_start(resource),
         preferred_allocation_available: true,
     };
-    let plugin = Plugin { agent: Arc::clone(agent), resource: resource.into(), options, session: session.clone() };
-    let server = tonic::transport::Server::builder()
-        .serve_with_incoming(DevicePluginServer::new(plugin), UnixListenerStream::new(listener));
+    let plugin = Plugin {
+        agent: Arc::clone(agent),
+        resource: resource.into(),
+        options,
+        session: session.clone(),
+    };
+    let server = tonic::transport::Server::builder().serve_with_incoming(
+        DevicePluginServer::new(plugin),
+        UnixListenerStream::new(listener),
+    );
 
     let register = async {
-        let request =
-            RegisterRequest { version: "v1beta1".into(), endpoint, resource: resource.into(), options: Some(options) };
-        let refused =
-            |status: tonic::Status| anyhow::anyhow!("the kubelet refused to register it: {}", status.message());
-        RegistrationClient::new(kubelet).register(request).await.map_err(refused)?;
+        let request = RegisterRequest {
+            version: "v1beta1".into(),
+            endpoint,
+            resource: resource.into(),
+            options: Some(options),
+        };
+        let refused = |status: tonic::Status| {
+            anyhow::anyhow!("the kubelet refused to register it: {}", status.message())
+        };
+        RegistrationClient::new(kubelet)
+            .register(request)
+            .await
+            .map_err(refused)?;
         let mut streams = session.subscribe();
         _ = timeout(DEADLINE, streams.wait_for(|session| session.streams > 0))
             .await

@@ -27,11 +27,21 @@ const LINGER: Duration = Duration::from_secs(5);
 pub type Sightings = BTreeMap<Vendor, (String, Instant)>;
 
 /// The rivals' sockets, by the vendor whose devices they serve. `ours` are the resources that this agent has registered.
-pub async fn find(kubelet_dir: &Path, devices: &[Device], ours: &[String]) -> BTreeMap<Vendor, String> {
+pub async fn find(
+    kubelet_dir: &Path,
+    devices: &[Device],
+    ours: &[String],
+) -> BTreeMap<Vendor, String> {
     let (mut rivals, mut nvidia, mut strangers) = (BTreeMap::new(), Vec::new(), Vec::new());
-    for entry in std::fs::read_dir(super::plugin_dir(kubelet_dir)).into_iter().flatten().flatten() {
+    for entry in std::fs::read_dir(super::plugin_dir(kubelet_dir))
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
         let name = entry.file_name().to_string_lossy().into_owned();
-        if name == "kubelet.sock" || name.starts_with(SOCKET_PREFIX) || UnixStream::connect(entry.path()).await.is_err()
+        if name == "kubelet.sock"
+            || name.starts_with(SOCKET_PREFIX)
+            || UnixStream::connect(entry.path()).await.is_err()
         {
             continue;
         }
@@ -44,15 +54,26 @@ pub async fn find(kubelet_dir: &Path, devices: &[Device], ours: &[String]) -> BT
     nvidia.sort();
     rivals.extend((!nvidia.is_empty()).then(|| (Vendor::Nvidia, nvidia.join(" and "))));
     // A plugin under any other name shows by its devices, which the kubelet lists only while it is connected.
-    let is_ours = |device: &Device| ours.iter().any(|name| name == device.vendor.whole_resource());
+    let is_ours = |device: &Device| {
+        ours.iter()
+            .any(|name| name == device.vendor.whole_resource())
+    };
     if !strangers.is_empty() && !devices.iter().all(is_ours) {
-        let served = pod_resources::allocatable(kubelet_dir).await.unwrap_or_default();
-        for (resource, ids) in served.iter().filter(|(resource, _)| !ours.contains(resource)) {
+        let served = pod_resources::allocatable(kubelet_dir)
+            .await
+            .unwrap_or_default();
+        for (resource, ids) in served
+            .iter()
+            .filter(|(resource, _)| !ours.contains(resource))
+        {
             let contested = |device: &&Device| {
-                device.vendor.whole_resource() == resource || ids.iter().any(|id| device_of(id) == device.id)
+                device.vendor.whole_resource() == resource
+                    || ids.iter().any(|id| device_of(id) == device.id)
             };
             if let Some(device) = devices.iter().find(contested) {
-                rivals.entry(device.vendor).or_insert_with(|| strangers.join(" or "));
+                rivals
+                    .entry(device.vendor)
+                    .or_insert_with(|| strangers.join(" or "));
             }
         }
     }
@@ -65,21 +86,37 @@ pub async fn look(agent: &Agent) -> MutexGuard<'_, Sightings> {
     let mut seen = agent.rivals_seen.lock().await;
     let (devices, ours) = {
         let state = agent.state.borrow();
-        let registered = state.links.iter().filter(|(_, link)| !matches!(link, Link::Down(_)));
-        (state.devices.clone(), registered.map(|(name, _)| name.clone()).collect::<Vec<_>>())
+        let registered = state
+            .links
+            .iter()
+            .filter(|(_, link)| !matches!(link, Link::Down(_)));
+        (
+            state.devices.clone(),
+            registered.map(|(name, _)| name.clone()).collect::<Vec<_>>(),
+        )
     };
     let found = find(&agent.options.node.kubelet_dir, &devices, &ours).await;
-    seen.extend(found.into_iter().map(|(vendor, socket)| (vendor, (socket, Instant::now()))));
+    seen.extend(
+        found
+            .into_iter()
+            .map(|(vendor, socket)| (vendor, (socket, Instant::now()))),
+    );
     // With the kubelet down, every plugin's socket is about to be wiped and made again.
     if !seen.is_empty()
-        && UnixStream::connect(super::registration_socket(&agent.options.node.kubelet_dir)).await.is_err()
+        && UnixStream::connect(super::registration_socket(&agent.options.node.kubelet_dir))
+            .await
+            .is_err()
     {
         seen.values_mut().for_each(|(_, at)| *at = Instant::now());
     }
     seen.retain(|_, (_, at)| at.elapsed() < LINGER);
     agent.set(
         |state| &mut state.rivals,
-        Some(seen.iter().map(|(vendor, (socket, _))| (*vendor, socket.clone())).collect()),
+        Some(
+            seen.iter()
+                .map(|(vendor, (socket, _))| (*vendor, socket.clone()))
+                .collect(),
+        ),
     );
     seen
 }

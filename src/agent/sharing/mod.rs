@@ -21,7 +21,7 @@ use super::pods::Stage;
 use super::state::{GpuActivity, GpuRecord, Mode, Readiness, State};
 use crate::api::node_devices::Vendor;
 use crate::keeper::protocol::Request;
-use crate::model::sharing::{Limits, Split};
+use crate::model::sharing::{Limits, SharingConfig};
 
 /// How often the keeper is asked whether the daemon is the same process.
 const WATCH: Duration = Duration::from_millis(500);
@@ -36,7 +36,7 @@ const ADMIT_DEADLINE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, PartialEq)]
 enum Work {
-    Change(Option<Split>),
+    Change(Option<SharingConfig>),
     /// The node is leaving with this GPU in use, and no one will be here to do it later.
     RestoreMode,
     /// An on-demand GPU has lost its last share.
@@ -45,7 +45,10 @@ enum Work {
 
 fn needs_rest(state: &State, gpu: &str) -> bool {
     let touched = state.gpus.get(gpu).is_some_and(|record| record.touched);
-    let stirred = state.activity.get(gpu).is_some_and(|activity| activity.daemon != Readiness::Starting);
+    let stirred = state
+        .activity
+        .get(gpu)
+        .is_some_and(|activity| activity.daemon != Readiness::Starting);
     state.is_on_demand(gpu)
         && state.due_daemon(gpu).is_none()
         && (touched || stirred)
@@ -57,23 +60,41 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     let device = state.device(gpu)?;
     let in_use = state.ledger.is_held(gpu);
     if state.mode == Mode::Leaving && in_use {
-        return state.gpus.get(gpu)?.original_mode.filter(|_| may_retry).map(|_| Work::RestoreMode);
+        return state
+            .gpus
+            .get(gpu)?
+            .original_mode
+            .filter(|_| may_retry)
+            .map(|_| Work::RestoreMode);
     }
     let leftovers = state.has_leftovers(gpu);
-    let failed = state.activity.get(gpu).and_then(|activity| activity.failure.as_ref());
+    let failed = state
+        .activity
+        .get(gpu)
+        .and_then(|activity| activity.failure.as_ref());
     if needs_rest(state, gpu) && may_retry {
         return Some(Work::Rest);
     }
-    let wanted = state.pending_split(gpu).or_else(|| leftovers.then(|| state.split(gpu).cloned()))?;
+    let wanted = state
+        .pending_split(gpu)
+        .or_else(|| leftovers.then(|| state.split(gpu).cloned()))?;
     // Each try takes the GPU off offer, so none is repeated under a pod that is about to be admitted.
-    let admitting = || state.pods.values().any(|pod| pod.stage == Stage::Bound && !pod.claims.is_empty());
+    let admitting = || {
+        state
+            .pods
+            .values()
+            .any(|pod| pod.stage == Stage::Bound && !pod.claims.is_empty())
+    };
     if failed.is_some_and(|(split, _)| *split == wanted) && (!may_retry || admitting()) {
         return None;
     }
     // Holders that fit the new split can stay: pods from an earlier plugin's time slicing, or from a daemon whose record was lost.
     let adoptable = state.split(gpu).is_none()
         && wanted.as_ref().is_some_and(|split| {
-            let shares_held = state.ledger.on(gpu).any(|holding| holding.resource == split.resource);
+            let shares_held = state
+                .ledger
+                .on(gpu)
+                .any(|holding| holding.resource == split.resource);
             let has_daemon = split.mps.is_some() && (!split.on_demand || shares_held);
             has_daemon == leftovers && state.holders_fit(device, Some(split))
         });
@@ -89,9 +110,12 @@ pub async fn run(agent: Arc<Agent>) {
     let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
     loop {
         let new = |state: &State| {
-            let mut gpus =
-                state.devices.iter().filter(|device| device.vendor == Vendor::Nvidia && device.is_identified());
-            gpus.find(|gpu| !started.contains(&gpu.id)).map(|gpu| gpu.id.clone())
+            let mut gpus = state
+                .devices
+                .iter()
+                .filter(|device| device.vendor == Vendor::Nvidia && device.is_identified());
+            gpus.find(|gpu| !started.contains(&gpu.id))
+                .map(|gpu| gpu.id.clone())
         };
         let id = agent.next(new).await;
         started.insert(id.clone());
@@ -102,12 +126,22 @@ pub async fn run(agent: Arc<Agent>) {
 async fn tend(gpu: Gpu) {
     let (agent, id) = (&gpu.agent, &gpu.id);
     // A daemon with no record means that the record was lost, or could not be written.
-    let recorded = agent.state.borrow().gpus.get(id).is_some_and(|record| record.touched);
+    let recorded = agent
+        .state
+        .borrow()
+        .gpus
+        .get(id)
+        .is_some_and(|record| record.touched);
     if !recorded && matches!(agent.keeper.status(&gpu.daemon_name).await, Ok(Some(_))) {
         agent.update(|state| {
             let record = state.gpus.entry(id.clone()).or_default();
-            (record.touched, record.original_mode) =
-                (true, agent.options.set_compute_mode.then_some(ComputeMode::Default));
+            (record.touched, record.original_mode) = (
+                true,
+                agent
+                    .options
+                    .set_compute_mode
+                    .then_some(ComputeMode::Default),
+            );
         });
     }
     let (mut retry_at, mut backoff, mut probe) = (Instant::now(), FIRST_RETRY, Probe::default());
@@ -118,21 +152,35 @@ async fn tend(gpu: Gpu) {
             set_activity(&gpu, |activity| activity.daemon = health);
         }
         let may_retry = Instant::now() >= retry_at;
-        let pause = if limits.is_some() || !may_retry { WATCH } else { LONGEST_RETRY };
+        let pause = if limits.is_some() || !may_retry {
+            WATCH
+        } else {
+            LONGEST_RETRY
+        };
         let news = agent.next(|state| {
-            next_work(state, id, may_retry).map(Some).or((state.due_daemon(id) != limits).then_some(None))
+            next_work(state, id, may_retry)
+                .map(Some)
+                .or((state.due_daemon(id) != limits).then_some(None))
         });
-        let Ok(Some(work)) = timeout(pause, news).await else { continue };
+        let Ok(Some(work)) = timeout(pause, news).await else {
+            continue;
+        };
         let succeeded = match work {
-            Work::RestoreMode => {
-                gpu.restore_mode().await.inspect_err(|error| tracing::error!("{id}: {error:#}")).is_ok()
-            }
+            Work::RestoreMode => gpu
+                .restore_mode()
+                .await
+                .inspect_err(|error| tracing::error!("{id}: {error:#}"))
+                .is_ok(),
             Work::Change(wanted) => change(&gpu, wanted).await,
             Work::Rest => rest(&gpu).await,
         };
         probe = Probe::default();
         retry_at = Instant::now() + if succeeded { Duration::ZERO } else { backoff };
-        backoff = if succeeded { FIRST_RETRY } else { (backoff * 2).min(LONGEST_RETRY) };
+        backoff = if succeeded {
+            FIRST_RETRY
+        } else {
+            (backoff * 2).min(LONGEST_RETRY)
+        };
     }
 }
 
@@ -150,33 +198,43 @@ async fn rest(gpu: &Gpu) -> bool {
     // In one step with the decision, so that no container is admitted to a daemon that is about to stop.
     let due = gpu.agent.update(|state| {
         let due = needs_rest(state, &gpu.id);
-        if let Some(activity) =
-            state.activity.get_mut(&gpu.id).filter(|activity| due && activity.daemon == Readiness::Ready)
+        if let Some(activity) = state
+            .activity
+            .get_mut(&gpu.id)
+            .filter(|activity| due && activity.daemon == Readiness::Ready)
         {
             activity.daemon = Readiness::Starting;
         }
         due
     });
-    let stopped = if due { gpu.stop_mps().await } else { return true };
-    let daemon =
-        stopped.as_ref().map_or_else(|error| Readiness::Failing(format!("{error:#}")), |()| Readiness::Starting);
+    let stopped = if due {
+        gpu.stop_mps().await
+    } else {
+        return true;
+    };
+    let daemon = stopped.as_ref().map_or_else(
+        |error| Readiness::Failing(format!("{error:#}")),
+        |()| Readiness::Starting,
+    );
     set_activity(gpu, |activity| activity.daemon = daemon);
     stopped.is_ok()
 }
 
 /// Ends in the new split or in the old one. False when it ends in the old one.
-async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
+async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     let (agent, id) = (&gpu.agent, &gpu.id);
     // A missing keeper or program, or a state folder that cannot be written, is found with the GPU still on offer.
     let check = async {
-        if let Some(limits) = wanted.as_ref().and_then(Split::daemon_limits) {
+        if let Some(limits) = wanted.as_ref().and_then(SharingConfig::daemon_limits) {
             gpu.folders.daemon(&agent.keeper, id, limits).await?;
         }
         agent.save()
     };
     if let Err(error) = check.await {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
-        set_activity(gpu, |activity| activity.failure = Some((wanted, format!("{error:#}"))));
+        set_activity(gpu, |activity| {
+            activity.failure = Some((wanted, format!("{error:#}")))
+        });
         return false;
     }
     // The ledger can be seconds old, and another plugin may have given the GPU out since.
@@ -189,17 +247,29 @@ async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
         })
     });
     let Some(old) = old else { return true };
-    let commit = |split: &Option<Split>| {
+    let commit = |split: &Option<SharingConfig>| {
         agent.update(|state| {
-            state.gpus.entry(id.clone()).or_default().split.clone_from(split);
-            state.gpus.retain(|_, record| *record != GpuRecord::default());
+            state
+                .gpus
+                .entry(id.clone())
+                .or_default()
+                .split
+                .clone_from(split);
+            state
+                .gpus
+                .retain(|_, record| *record != GpuRecord::default());
         });
         agent.save()
     };
     let (mut failure, mut daemon) = (None, Readiness::Ready);
     // A daemon that is adopted for an on-demand GPU has clients, and stays.
-    let adopted = wanted.as_ref().is_some_and(|split| split.on_demand) && agent.state.borrow().ledger.is_held(id);
-    let converged = if adopted { Ok(()) } else { gpu.converge(wanted.as_ref()).await };
+    let adopted = wanted.as_ref().is_some_and(|split| split.on_demand)
+        && agent.state.borrow().ledger.is_held(id);
+    let converged = if adopted {
+        Ok(())
+    } else {
+        gpu.converge(wanted.as_ref()).await
+    };
     if let Err(error) = converged.and_then(|()| commit(&wanted)) {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
         failure = Some((wanted, format!("{error:#}")));
@@ -213,11 +283,20 @@ async fn change(gpu: &Gpu, wanted: Option<Split>) -> bool {
     } else {
         tracing::info!(
             "{id}: now {}",
-            wanted.map_or_else(|| "whole".into(), |split| format!("{} of {}", split.units, split.resource))
+            wanted.map_or_else(
+                || "whole".into(),
+                |split| format!("{} of {}", split.units, split.resource)
+            )
         );
     }
     let succeeded = failure.is_none();
-    set_activity(gpu, |activity| *activity = GpuActivity { changing: false, daemon, failure });
+    set_activity(gpu, |activity| {
+        *activity = GpuActivity {
+            changing: false,
+            daemon,
+            failure,
+        }
+    });
     succeeded
 }
 
@@ -237,28 +316,51 @@ impl Probe {
     async fn check(&mut self, gpu: &Gpu, limits: Limits) -> Readiness {
         let keeper = &gpu.agent.keeper;
         let status = keeper.status(&gpu.daemon_name).await.ok().flatten();
-        gpu.agent.count_restarts(Some(&gpu.id), &mut self.exits, status.as_ref());
+        gpu.agent
+            .count_restarts(Some(&gpu.id), &mut self.exits, status.as_ref());
         let pid = status.as_ref().and_then(|status| status.pid);
-        if self.verified.is_some_and(|(verified, at)| Some(verified) == pid && at.elapsed() < PROBE) {
+        if self
+            .verified
+            .is_some_and(|(verified, at)| Some(verified) == pid && at.elapsed() < PROBE)
+        {
             return Readiness::Ready;
         }
-        if self.verified.take().is_some_and(|(verified, _)| Some(verified) != pid) {
+        if self
+            .verified
+            .take()
+            .is_some_and(|(verified, _)| Some(verified) != pid)
+        {
             set_activity(gpu, |activity| activity.daemon = Readiness::Starting);
         }
         let result = match status {
-            Some(status) if status.pid.is_none() => {
-                Err(anyhow::anyhow!("the MPS daemon ended, {}", status.last_words.unwrap_or_default()))
-            }
+            Some(status) if status.pid.is_none() => Err(anyhow::anyhow!(
+                "the MPS daemon ended, {}",
+                status.last_words.unwrap_or_default()
+            )),
             Some(_) => gpu.folders.enforce(keeper, limits).await,
             None => gpu.start_mps(limits).await,
         };
-        let since = |pid| self.failing.filter(|(failing, _)| *failing == pid).unwrap_or((pid, Instant::now()));
+        let since = |pid| {
+            self.failing
+                .filter(|(failing, _)| *failing == pid)
+                .unwrap_or((pid, Instant::now()))
+        };
         self.failing = pid.filter(|_| result.is_err()).map(since);
-        if self.failing.is_some_and(|(_, since)| since.elapsed() > PATIENCE * (1 << self.restarts.min(4))) {
-            tracing::warn!("{}: restarting its MPS daemon, which fails its probes", gpu.id);
+        if self
+            .failing
+            .is_some_and(|(_, since)| since.elapsed() > PATIENCE * (1 << self.restarts.min(4)))
+        {
+            tracing::warn!(
+                "{}: restarting its MPS daemon, which fails its probes",
+                gpu.id
+            );
             self.restarts += 1;
             gpu.agent.add_restarts(Some(&gpu.id), 1);
-            _ = keeper.ask(Request::Restart { name: gpu.daemon_name.clone() }).await;
+            _ = keeper
+                .ask(Request::Restart {
+                    name: gpu.daemon_name.clone(),
+                })
+                .await;
         }
         // A reset of the GPU puts its compute mode back to the default.
         let result = match result {
@@ -268,29 +370,59 @@ impl Probe {
             }
             failed => failed,
         };
-        self.verified = pid.filter(|_| result.is_ok()).map(|pid| (pid, Instant::now()));
-        result.map_or_else(|error| Readiness::Failing(format!("{error:#}")), |()| Readiness::Ready)
+        self.verified = pid
+            .filter(|_| result.is_ok())
+            .map(|pid| (pid, Instant::now()));
+        result.map_or_else(
+            |error| Readiness::Failing(format!("{error:#}")),
+            |()| Readiness::Ready,
+        )
     }
 }
 
 /// Lets a container on these IDs start. A sharer that could not reach its daemon would run with no limits, and the
 /// holder of a whole GPU could not use it past one.
 pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> {
-    let gpu = ids.first().map(|id| device_of(id)).context("the request names no unit")?;
+    let gpu = ids
+        .first()
+        .map(|id| device_of(id))
+        .context("the request names no unit")?;
     if ids.contains(gpu) {
-        let lingering =
-            |state: &State| ids.iter().find(|id| state.gpus.get(*id).is_some_and(|record| record.touched)).cloned();
-        _ = timeout(ADMIT_DEADLINE, agent.until(|state| lingering(state).is_none())).await;
-        return lingering(&agent.state.borrow())
-            .map_or(Ok(()), |gpu| Err(anyhow::anyhow!("waiting for the MPS daemon of {gpu} to stop")));
+        let lingering = |state: &State| {
+            ids.iter()
+                .find(|id| state.gpus.get(*id).is_some_and(|record| record.touched))
+                .cloned()
+        };
+        _ = timeout(
+            ADMIT_DEADLINE,
+            agent.until(|state| lingering(state).is_none()),
+        )
+        .await;
+        return lingering(&agent.state.borrow()).map_or(Ok(()), |gpu| {
+            Err(anyhow::anyhow!(
+                "waiting for the MPS daemon of {gpu} to stop"
+            ))
+        });
     }
-    let limits = agent.state.borrow().split(gpu).map(Split::daemon_limits);
+    let limits = agent
+        .state
+        .borrow()
+        .split(gpu)
+        .map(SharingConfig::daemon_limits);
     let limits = limits.with_context(|| format!("{gpu} is not shared by Oarlock on this node"))?;
     let Some(limits) = limits else { return Ok(()) };
-    let health = |state: &State| state.activity.get(gpu).map(|activity| activity.daemon.clone()).unwrap_or_default();
+    let health = |state: &State| {
+        state
+            .activity
+            .get(gpu)
+            .map(|activity| activity.daemon.clone())
+            .unwrap_or_default()
+    };
     let up = async {
         agent.until(|state| health(state) == Readiness::Ready).await;
-        mps::Folders::of(&agent.options.node.host.state_dir, gpu).enforce(&agent.keeper, limits).await
+        mps::Folders::of(&agent.options.node.host.state_dir, gpu)
+            .enforce(&agent.keeper, limits)
+            .await
     };
     timeout(ADMIT_DEADLINE, up)
         .await

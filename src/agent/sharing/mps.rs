@@ -32,7 +32,12 @@ impl Folders {
     pub fn of(state_dir: &Path, gpu: &str) -> Self {
         // A whole UUID would use up much of the length that a socket's path may have.
         let own = state_dir.join("mps").join(digest(gpu));
-        Self { pipes: own.join("pipe"), shm: own.join("shm"), logs: own.join("log"), own }
+        Self {
+            pipes: own.join("pipe"),
+            shm: own.join("shm"),
+            logs: own.join("log"),
+            own,
+        }
     }
 
     /// Leaves what is there alone, since running containers have it mounted.
@@ -44,7 +49,8 @@ impl Folders {
             socket.display()
         );
         for folder in [&self.pipes, &self.shm, &self.logs] {
-            fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+            fs::create_dir_all(folder)
+                .with_context(|| format!("cannot make {}", folder.display()))?;
         }
         if mount_shm && !self.is_shm_mounted() {
             let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
@@ -63,15 +69,22 @@ impl Folders {
                 .with_context(|| format!("cannot open up {}", folder.display()))?;
         }
         for folder in [&self.pipes, &self.shm].into_iter().filter(|_| selinux) {
-            rustix::fs::lsetxattr(folder, "security.selinux", SELINUX_LABEL, rustix::fs::XattrFlags::empty())
-                .with_context(|| format!("cannot give {} its SELinux label", folder.display()))?;
+            rustix::fs::lsetxattr(
+                folder,
+                "security.selinux",
+                SELINUX_LABEL,
+                rustix::fs::XattrFlags::empty(),
+            )
+            .with_context(|| format!("cannot give {} its SELinux label", folder.display()))?;
         }
         Ok(())
     }
 
     fn is_shm_mounted(&self) -> bool {
         let device = |path: &Path| fs::symlink_metadata(path).map(|meta| meta.dev()).ok();
-        device(&self.shm).zip(device(&self.own)).is_some_and(|(shm, parent)| shm != parent)
+        device(&self.shm)
+            .zip(device(&self.own))
+            .is_some_and(|(shm, parent)| shm != parent)
     }
 
     /// Follows no link that a pod may have left.
@@ -81,7 +94,9 @@ impl Folders {
                 .context("cannot unmount the daemon's shm")?;
         }
         match fs::remove_dir_all(&self.own) {
-            Err(error) if ![ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) => {
+            Err(error)
+                if ![ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) =>
+            {
                 Err(error).with_context(|| format!("cannot remove {}", self.own.display()))
             }
             _ => Ok(()),
@@ -89,27 +104,54 @@ impl Folders {
     }
 
     fn client(&self, commands: String) -> Call {
-        let env = [(PIPE_VARIABLE, &self.pipes), ("CUDA_MPS_LOG_DIRECTORY", &self.logs)];
-        let env = env.into_iter().map(|(name, path)| (name.into(), path.display().to_string())).collect();
-        Call { env, stdin: commands, pipes: Some(self.pipes.clone()), ..Call::new(Program::MpsControl, &[]) }
+        let env = [
+            (PIPE_VARIABLE, &self.pipes),
+            ("CUDA_MPS_LOG_DIRECTORY", &self.logs),
+        ];
+        let env = env
+            .into_iter()
+            .map(|(name, path)| (name.into(), path.display().to_string()))
+            .collect();
+        Call {
+            env,
+            stdin: commands,
+            pipes: Some(self.pipes.clone()),
+            ..Call::new(Program::MpsControl, &[])
+        }
     }
 
     /// The daemon sees only its own GPU, which is therefore ordinal 0. It takes the thread limit from its
     /// environment, but the memory limit only as a command.
     pub fn set_limits(&self, limits: Limits) -> Call {
-        let Limits { memory_mib, thread_percent } = limits;
+        let Limits {
+            memory_mib,
+            thread_percent,
+        } = limits;
         self.client(format!("set_default_device_pinned_mem_limit 0 {memory_mib}M\nset_default_active_thread_percentage {thread_percent}\n"))
     }
 
-    pub async fn daemon(&self, keeper: &Keeper, gpu: &str, limits: Limits) -> anyhow::Result<Daemon> {
-        let mut call = Call { shm: Some(self.shm.clone()), ..self.client(String::new()) };
+    pub async fn daemon(
+        &self,
+        keeper: &Keeper,
+        gpu: &str,
+        limits: Limits,
+    ) -> anyhow::Result<Daemon> {
+        let mut call = Call {
+            shm: Some(self.shm.clone()),
+            ..self.client(String::new())
+        };
         call.env.extend([
             ("CUDA_VISIBLE_DEVICES".into(), gpu.into()),
             (THREAD_VARIABLE.into(), limits.thread_percent.to_string()),
         ]);
         call.args.push("-f".into());
         // An older driver answers an option that it lacks by printing its help and exiting with 0.
-        if keeper.run(Call::new(Program::MpsControl, &["-h"])).await?.text.contains("multiuser-server") {
+        if keeper
+            .run(Call::new(Program::MpsControl, &["-h"]))
+            .await?
+            .text
+            .contains("multiuser-server")
+        {
             call.args.push("-multiuser-server".into());
         }
         Ok(Daemon {
@@ -124,9 +166,21 @@ impl Folders {
         let mut call = self.set_limits(limits);
         call.stdin += "get_default_device_pinned_mem_limit 0\nget_server_list\n";
         let output = keeper.run(call).await?;
-        ensure!(output.success, "the MPS daemon does not answer: {}", output.text.trim());
-        let limit_server = |pid: &u32| format!("set_device_pinned_mem_limit {pid} 0 {}M\n", limits.memory_mib);
-        let servers: String = check_reply(&output.text, limits)?.iter().map(limit_server).collect();
+        ensure!(
+            output.success,
+            "the MPS daemon does not answer: {}",
+            output.text.trim()
+        );
+        let limit_server = |pid: &u32| {
+            format!(
+                "set_device_pinned_mem_limit {pid} 0 {}M\n",
+                limits.memory_mib
+            )
+        };
+        let servers: String = check_reply(&output.text, limits)?
+            .iter()
+            .map(limit_server)
+            .collect();
         if !servers.is_empty() {
             keeper.run(self.client(servers)).await?;
         }
@@ -148,7 +202,8 @@ fn check_reply(reply: &str, limits: Limits) -> anyhow::Result<Vec<u32>> {
         // The daemon rounds down to its largest unit: 2000M reads back as 1G.
         Some(digits.parse::<u64>().ok()? == limits.memory_mib / unit && limits.memory_mib >= unit)
     });
-    if memory != Some(true) || !threads.is_some_and(|threads| (threads - f64::from(limits.thread_percent)).abs() < 0.5)
+    if memory != Some(true)
+        || !threads.is_some_and(|threads| (threads - f64::from(limits.thread_percent)).abs() < 0.5)
     {
         bail!(
             "the MPS daemon did not take the limits of {} MiB and {}%: it replied {:?}",
@@ -166,7 +221,16 @@ mod tests {
 
     #[test]
     fn only_a_reply_that_shows_both_limits_passes() {
-        let check = |reply| check_reply(reply, Limits { memory_mib: 20389, thread_percent: 25 }).ok();
+        let check = |reply| {
+            check_reply(
+                reply,
+                Limits {
+                    memory_mib: 20389,
+                    thread_percent: 25,
+                },
+            )
+            .ok()
+        };
         assert_eq!(check("25.0\n19G\n691\n"), Some(vec![691]));
         assert_eq!(check("25\r\n20389M\r\n"), Some(vec![]));
         for reply in [
@@ -190,7 +254,8 @@ mod tests {
         folders.make(false, false).unwrap();
         assert_eq!(fs::metadata(dir.path()).unwrap().mode() & 0o777, 0o755);
         fs::create_dir_all(dir.path().join("precious/inside")).unwrap();
-        std::os::unix::fs::symlink(dir.path().join("precious"), folders.pipes.join("link")).unwrap();
+        std::os::unix::fs::symlink(dir.path().join("precious"), folders.pipes.join("link"))
+            .unwrap();
         folders.remove().unwrap();
         assert!(!folders.own.exists() && dir.path().join("precious/inside").exists());
     }

@@ -12,7 +12,7 @@ use super::mps::{self, Folders};
 use crate::agent::Agent;
 use crate::agent::devices::ComputeMode;
 use crate::agent::state::GpuRecord;
-use crate::model::sharing::{Limits, Split};
+use crate::model::sharing::{Limits, SharingConfig};
 
 const START_DEADLINE: Duration = Duration::from_secs(5);
 const START_POLL: Duration = Duration::from_millis(50);
@@ -29,24 +29,46 @@ pub struct Gpu {
 impl Gpu {
     pub fn new(agent: Arc<Agent>, id: String) -> Self {
         let folders = Folders::of(&agent.options.node.host.state_dir, &id);
-        Self { daemon_name: mps::daemon_name(&id), folders, agent, id, in_driver: Arc::default() }
+        Self {
+            daemon_name: mps::daemon_name(&id),
+            folders,
+            agent,
+            id,
+            in_driver: Arc::default(),
+        }
     }
 
-    pub async fn converge(&self, split: Option<&Split>) -> anyhow::Result<()> {
-        match split.filter(|split| !split.on_demand).and_then(Split::daemon_limits) {
+    pub async fn converge(&self, split: Option<&SharingConfig>) -> anyhow::Result<()> {
+        match split
+            .filter(|split| !split.on_demand)
+            .and_then(SharingConfig::daemon_limits)
+        {
             Some(limits) => self.start_mps(limits).await,
             None => self.stop_mps().await,
         }
     }
 
     fn record(&self) -> GpuRecord {
-        self.agent.state.borrow().gpus.get(&self.id).cloned().unwrap_or_default()
+        self.agent
+            .state
+            .borrow()
+            .gpus
+            .get(&self.id)
+            .cloned()
+            .unwrap_or_default()
     }
 
     fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
-        self.agent.update(|state| edit(state.gpus.entry(self.id.clone()).or_default()));
+        self.agent
+            .update(|state| edit(state.gpus.entry(self.id.clone()).or_default()));
         // A GPU whose split has MPS has its record on disk already, and must get its daemon back even if the disk has failed since.
-        self.agent.save().or_else(|error| self.record().split.and_then(|split| split.mps).map(drop).ok_or(error))
+        self.agent.save().or_else(|error| {
+            self.record()
+                .split
+                .and_then(|split| split.mps)
+                .map(drop)
+                .ok_or(error)
+        })
     }
 
     pub async fn start_mps(&self, limits: Limits) -> anyhow::Result<()> {
@@ -55,14 +77,19 @@ impl Gpu {
         self.store(|record| record.touched = true)?;
         self.make_exclusive().await?;
         // A container's own /sys does not have this mount.
-        self.folders.make(options.mount_shm, options.node.host.root().has("/sys/fs/selinux/enforce"))?;
+        self.folders.make(
+            options.mount_shm,
+            options.node.host.root().has("/sys/fs/selinux/enforce"),
+        )?;
         let in_use = self.agent.state.borrow().ledger.is_held(&self.id);
         if !in_use || keeper.status(&self.daemon_name).await?.is_none() {
             keeper.ensure(&self.daemon_name, daemon).await?;
         }
         let deadline = Instant::now() + START_DEADLINE;
         loop {
-            let Err(error) = self.folders.enforce(keeper, limits).await else { return Ok(()) };
+            let Err(error) = self.folders.enforce(keeper, limits).await else {
+                return Ok(());
+            };
             if let Some(words) = keeper
                 .status(&self.daemon_name)
                 .await?
@@ -82,10 +109,16 @@ impl Gpu {
             return Ok(());
         }
         if self.record().original_mode.is_none() {
-            let original = self.compute_mode(None).await.context("cannot read the compute mode")?;
+            let original = self
+                .compute_mode(None)
+                .await
+                .context("cannot read the compute mode")?;
             self.store(|record| record.original_mode = Some(original))?;
         }
-        self.compute_mode(Some(ComputeMode::ExclusiveProcess)).await.map(drop).context("cannot set the compute mode")
+        self.compute_mode(Some(ComputeMode::ExclusiveProcess))
+            .await
+            .map(drop)
+            .context("cannot set the compute mode")
     }
 
     /// Tries every step, whichever fails.
@@ -94,7 +127,9 @@ impl Gpu {
             return Ok(());
         }
         let stopped = self.agent.keeper.stop(&self.daemon_name).await;
-        stopped.and(self.restore_mode().await).and(self.folders.remove())?;
+        stopped
+            .and(self.restore_mode().await)
+            .and(self.folders.remove())?;
         // A record that is stored late only makes the next start repeat these steps.
         _ = self.store(|record| record.touched = false);
         Ok(())
@@ -102,7 +137,9 @@ impl Gpu {
 
     pub async fn restore_mode(&self) -> anyhow::Result<()> {
         if let Some(mode) = self.record().original_mode {
-            self.compute_mode(Some(mode)).await.context("cannot restore the compute mode")?;
+            self.compute_mode(Some(mode))
+                .await
+                .context("cannot restore the compute mode")?;
             _ = self.store(|record| record.original_mode = None);
         }
         Ok(())
@@ -110,7 +147,10 @@ impl Gpu {
 
     async fn compute_mode(&self, mode: Option<ComputeMode>) -> anyhow::Result<ComputeMode> {
         let driver = Arc::clone(self.agent.nvidia.get().context("NVML is not loaded")?);
-        ensure!(!self.in_driver.swap(true, Ordering::SeqCst), "an earlier driver call has not returned");
+        ensure!(
+            !self.in_driver.swap(true, Ordering::SeqCst),
+            "an earlier driver call has not returned"
+        );
         let (id, in_driver) = (self.id.clone(), Arc::clone(&self.in_driver));
         let call = tokio::task::spawn_blocking(move || {
             let result = driver.compute_mode(&id, mode);
@@ -118,6 +158,9 @@ impl Gpu {
             result
         });
         let patience = Duration::from_secs(self.agent.options.health.driver_timeout_seconds.into());
-        Ok(timeout(patience, call).await.ok().context("the driver call has not returned")???)
+        Ok(timeout(patience, call)
+            .await
+            .ok()
+            .context("the driver call has not returned")???)
     }
 }

@@ -17,7 +17,7 @@ use crate::api::key::Key;
 use crate::api::pod_group::PodGroup;
 use crate::cluster::domain::DomainEntry;
 use crate::cluster::gang::GroupEntry;
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::{self, Extent};
 
 /// Nodes beyond this many are listed only by `-o wide`.
@@ -26,7 +26,13 @@ const ROWS: usize = 50;
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// A manifest, or - for standard input. Each of its workloads is counted by itself.
-    #[arg(short, long, env = "OARLOCK_FILENAME", required = true, value_name = "FILE")]
+    #[arg(
+        short,
+        long,
+        env = "OARLOCK_FILENAME",
+        required = true,
+        value_name = "FILE"
+    )]
     filename: Vec<PathBuf>,
     /// Exit with 1 when no copy of some workload fits.
     #[arg(long, env = "OARLOCK_EXIT_CODE")]
@@ -65,7 +71,11 @@ struct NodeCount {
 }
 
 pub async fn run(options: Options, connection: &connection::Options) -> anyhow::Result<bool> {
-    let documents = options.filename.iter().map(|file| manifest::read(file)).collect::<anyhow::Result<Vec<_>>>()?;
+    let documents = options
+        .filename
+        .iter()
+        .map(|file| manifest::read(file))
+        .collect::<anyhow::Result<Vec<_>>>()?;
     let documents: Vec<_> = documents.into_iter().flatten().collect();
     let workloads = documents
         .iter()
@@ -73,28 +83,46 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
         .collect::<anyhow::Result<Vec<_>>>()?;
     let files = crate::model::list_of(options.filename.iter().map(|file| file.display()));
     let others = crate::model::list_of(documents.iter().map(|document| &document.value["kind"]));
-    ensure!(!workloads.is_empty(), "{files} has no {KINDS}{}{others}", if others.is_empty() { "" } else { ", only " });
+    ensure!(
+        !workloads.is_empty(),
+        "{files} has no {KINDS}{}{others}",
+        if others.is_empty() { "" } else { ", only " }
+    );
 
     let connection = connection.open().await?;
     let namespace = |document: &manifest::Document| {
-        let own = document.value["metadata"]["namespace"].as_str().filter(|_| connection.namespace.is_none());
+        let own = document.value["metadata"]["namespace"]
+            .as_str()
+            .filter(|_| connection.namespace.is_none());
         own.unwrap_or(connection.workload_namespace()).to_owned()
     };
-    let (mut index, stores) = cluster::snapshot(&connection.client, Vec::new(), Extent::Everything).await?;
+    let (mut index, stores) =
+        cluster::snapshot(&connection.client, Vec::new(), Extent::Everything).await?;
     for document in &documents {
-        add_companion(&mut index, &Key::new(&namespace(document), document.name()), document)?;
+        add_companion(
+            &mut index,
+            &Key::new(&namespace(document), document.name()),
+            document,
+        )?;
     }
-    let reserved = stores
-        .groups
-        .state()
-        .iter()
-        .any(|group| group.status.as_ref().is_some_and(|status| status.reservation.is_some()));
-    let mut report = Report { workloads: Vec::new() };
+    let reserved = stores.groups.state().iter().any(|group| {
+        group
+            .status
+            .as_ref()
+            .is_some_and(|status| status.reservation.is_some())
+    });
+    let mut report = Report {
+        workloads: Vec::new(),
+    };
     for workload in workloads {
-        let (pod, note) = workload.admitted(&connection.client, &namespace(workload.document)).await?;
+        let (pod, note) = workload
+            .admitted(&connection.client, &namespace(workload.document))
+            .await?;
         let mut count = fill::count(&mut index, &workload, pod);
         count.notes.extend(
-            note.into_iter().chain(reserved.then(|| "some of this room is reserved for a gang that waits".into())),
+            note.into_iter().chain(
+                reserved.then(|| "some of this room is reserved for a gang that waits".into()),
+            ),
         );
         report.workloads.push(count);
     }
@@ -103,15 +131,30 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
 }
 
 /// A group or a domain that is in the file counts as if it had been applied.
-fn add_companion(index: &mut Index, key: &Key, document: &manifest::Document) -> anyhow::Result<()> {
-    let (group, spec) =
-        (document.value["apiVersion"].as_str().and_then(|text| text.split('/').next()), ["spec".into()]);
+fn add_companion(
+    index: &mut Cache,
+    key: &Key,
+    document: &manifest::Document,
+) -> anyhow::Result<()> {
+    let (group, spec) = (
+        document.value["apiVersion"]
+            .as_str()
+            .and_then(|text| text.split('/').next()),
+        ["spec".into()],
+    );
     match (group, document.kind()) {
         (Some("oarlock.dev"), "PodGroup") => {
-            index.set_group(key, Some(GroupEntry::of(&PodGroup::new("", document.typed(&spec)?))));
+            index.set_group(
+                key,
+                Some(GroupEntry::of(&PodGroup::new("", document.typed(&spec)?))),
+            );
         }
         (Some("oarlock.dev"), "ComputeDomain") if !index.domains.contains_key(key) => {
-            let spec = document.has(&spec).then(|| document.typed(&spec)).transpose()?.unwrap_or_default();
+            let spec = document
+                .has(&spec)
+                .then(|| document.typed(&spec))
+                .transpose()?
+                .unwrap_or_default();
             index.set_domain(key, Some(DomainEntry::of(&ComputeDomain::new("", spec))));
         }
         (Some("scheduling.x-k8s.io"), "PodGroup") => {
@@ -125,17 +168,45 @@ fn add_companion(index: &mut Index, key: &Key, document: &manifest::Document) ->
 fn describe(report: &Report, page: &mut Page) {
     for count in &report.workloads {
         let fit = counted(count.copies, "more copy fits", "more copies fit");
-        let pods = format!(", of {} pods each; {} in all", count.pods_per_copy, counted(count.pods, "pod", "pods"));
+        let pods = format!(
+            ", of {} pods each; {} in all",
+            count.pods_per_copy,
+            counted(count.pods, "pod", "pods")
+        );
         page.gap();
-        page.say(format!("{} {}: {fit}{}", count.kind, count.name, if count.pods_per_copy == 1 { "" } else { &pods }));
-        count.notes.iter().for_each(|note| page.say(format!("Note: {note}")));
-        let shown = &count.nodes[..count.nodes.len().min(if page.wide { usize::MAX } else { ROWS })];
-        let rows = shown
+        page.say(format!(
+            "{} {}: {fit}{}",
+            count.kind,
+            count.name,
+            if count.pods_per_copy == 1 { "" } else { &pods }
+        ));
+        count
+            .notes
             .iter()
-            .map(|n| [n.name.clone(), n.pods.to_string(), n.limited_by.clone(), percent(n.usage), percent(n.share)]);
-        page.table(["NODE", "PODS", "LIMITED BY", "USAGE", "ONE POD TAKES"], rows);
+            .for_each(|note| page.say(format!("Note: {note}")));
+        let shown =
+            &count.nodes[..count
+                .nodes
+                .len()
+                .min(if page.wide { usize::MAX } else { ROWS })];
+        let rows = shown.iter().map(|n| {
+            [
+                n.name.clone(),
+                n.pods.to_string(),
+                n.limited_by.clone(),
+                percent(n.usage),
+                percent(n.share),
+            ]
+        });
+        page.table(
+            ["NODE", "PODS", "LIMITED BY", "USAGE", "ONE POD TAKES"],
+            rows,
+        );
         if shown.len() < count.nodes.len() {
-            page.say(format!("and {} more nodes, which -o wide lists", count.nodes.len() - shown.len()));
+            page.say(format!(
+                "and {} more nodes, which -o wide lists",
+                count.nodes.len() - shown.len()
+            ));
         }
     }
 }

@@ -5,7 +5,9 @@ mod nodes;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use k8s_openapi::api::admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding};
+use k8s_openapi::api::admissionregistration::v1::{
+    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
+};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -25,7 +27,7 @@ use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::client::watch::{self, Watchable};
 use crate::client::{Error, call};
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::node::NodeObject;
 use crate::cluster::pod::PodEntry;
 use crate::controllers::{node_labels, write};
@@ -75,29 +77,60 @@ struct Failure {
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
     let deadline = Instant::now() + Duration::from_secs(options.timeout_seconds.into());
-    let this = Uninstall { options, namespace: connection.own_namespace().into(), client: connection.client, deadline };
-    let (index, dry_run) = (this.survey().await?, this.options.dry_run);
-    let nodes = index.nodes.iter().filter(|(_, node)| node.devices.is_some() && node.object.is_some());
+    let this = Uninstall {
+        options,
+        namespace: connection.own_namespace().into(),
+        client: connection.client,
+        deadline,
+    };
+    let (index, dry_run) = (this.observe().await?, this.options.dry_run);
+    let nodes = index
+        .nodes
+        .iter()
+        .filter(|(_, node)| node.devices.is_some() && node.object.is_some());
     let nodes: BTreeSet<String> = nodes.map(|(name, _)| name.to_string()).collect();
-    let disturbed_pods = nodes.iter().flat_map(|node| index.daemon_users(node)).map(Key::to_string).collect();
+    let disturbed_pods = nodes
+        .iter()
+        .flat_map(|node| index.daemon_users(node))
+        .map(Key::to_string)
+        .collect();
     let mut failures = Vec::new();
     if !dry_run {
         this.stop_operator().await?;
-        failures.extend(this.release_nodes(&nodes).await?.into_iter().map(|(node, message)| Failure { node, message }));
+        failures.extend(
+            this.release_nodes(&nodes)
+                .await?
+                .into_iter()
+                .map(|(node, message)| Failure { node, message }),
+        );
         this.remove_objects(&failures).await?;
     }
-    let outcome = Outcome { dry_run, nodes, disturbed_pods, failures };
+    let outcome = Outcome {
+        dry_run,
+        nodes,
+        disturbed_pods,
+        failures,
+    };
     this.options.output.print(&outcome, describe)?;
     Ok(outcome.failures.is_empty())
 }
 
 /// What is gone needs nothing done to it.
 fn done<K: Watchable, T>(verb: &str, result: Result<T, Error>) -> anyhow::Result<Option<T>> {
-    result.map(Some).or_else(|error| if error.is_not_found() { Ok(None) } else { Err(error.about::<K>(verb)) })
+    result.map(Some).or_else(|error| {
+        if error.is_not_found() {
+            Ok(None)
+        } else {
+            Err(error.about::<K>(verb))
+        }
+    })
 }
 
 /// Returns at the deadline too.
-async fn wait(deadline: Instant, mut holds: impl AsyncFnMut() -> anyhow::Result<bool>) -> anyhow::Result<()> {
+async fn wait(
+    deadline: Instant,
+    mut holds: impl AsyncFnMut() -> anyhow::Result<bool>,
+) -> anyhow::Result<()> {
     while !holds().await? && Instant::now() < deadline {
         sleep(Duration::from_millis(300)).await;
     }
@@ -119,17 +152,23 @@ impl Uninstall {
         let mut all = Vec::new();
         if done::<K, _>(
             "list",
-            call(Api::<K>::all(self.client.clone()).list_metadata(&ListParams::default().limit(1))).await,
+            call(Api::<K>::all(self.client.clone()).list_metadata(&ListParams::default().limit(1)))
+                .await,
         )?
         .is_some()
         {
-            watch::list(Api::all(self.client.clone()), ListParams::default(), |object| all.push(object)).await?;
+            watch::list(
+                Api::all(self.client.clone()),
+                ListParams::default(),
+                |object| all.push(object),
+            )
+            .await?;
         }
         Ok(all)
     }
 
-    async fn survey(&self) -> anyhow::Result<Index> {
-        let mut index = Index::default();
+    async fn observe(&self) -> anyhow::Result<Cache> {
+        let mut index = Cache::default();
         for node in self.all::<Node>().await? {
             index.set_node(&node.name_any(), Some(NodeObject::of(&node)));
         }
@@ -142,15 +181,25 @@ impl Uninstall {
     }
 
     async fn stop_operator(&self) -> anyhow::Result<()> {
-        let (patch, params) = (Patch::Merge(json!({"spec": {"replicas": 0}})), PatchParams::default());
+        let (patch, params) = (
+            Patch::Merge(json!({"spec": {"replicas": 0}})),
+            PatchParams::default(),
+        );
         if done::<Deployment, _>(
             "patch",
-            call(self.own::<Deployment>().patch(object::OPERATOR, &params, &patch)).await,
+            call(
+                self.own::<Deployment>()
+                    .patch(object::OPERATOR, &params, &patch),
+            )
+            .await,
         )?
         .is_none()
         {
             // Going on in the wrong namespace would leave the real operator fighting every step.
-            let (params, mut elsewhere) = (ListParams::default().labels("app.kubernetes.io/name=oarlock"), None);
+            let (params, mut elsewhere) = (
+                ListParams::default().labels("app.kubernetes.io/name=oarlock"),
+                None,
+            );
             watch::list(Api::all(self.client.clone()), params, |pod: Pod| {
                 elsewhere = pod
                     .namespace()
@@ -159,12 +208,18 @@ impl Uninstall {
             })
             .await?;
             if let Some(namespace) = elsewhere {
-                anyhow::bail!("Oarlock runs in namespace {namespace}, not {}: pass -n {namespace}", self.namespace);
+                anyhow::bail!(
+                    "Oarlock runs in namespace {namespace}, not {}: pass -n {namespace}",
+                    self.namespace
+                );
             }
         }
-        let left = self.await_pods(&self.namespace, "operator", self.halfway(), |_| false).await?;
+        let left = self
+            .await_pods(&self.namespace, "operator", self.halfway(), |_| false)
+            .await?;
         anyhow::ensure!(
-            left.iter().all(|pod| pod.metadata.deletion_timestamp.is_some()),
+            left.iter()
+                .all(|pod| pod.metadata.deletion_timestamp.is_some()),
             "something keeps the operator running: delete its Subscription, or pause what applies its manifests"
         );
         Ok(())
@@ -173,21 +228,28 @@ impl Uninstall {
     /// A node that failed keeps its NodeDevices, by which the next run finds it.
     async fn remove_objects(&self, failures: &[Failure]) -> anyhow::Result<()> {
         let client = || self.client.clone();
-        self.release::<PodGroup>(finalizer::GANG, write::is_derived, |namespace| Api::namespaced(client(), namespace))
-            .await?;
+        self.release::<PodGroup>(finalizer::GANG, write::is_derived, |namespace| {
+            Api::namespaced(client(), namespace)
+        })
+        .await?;
         self.release::<ComputeDomain>(finalizer::DOMAIN, write::is_derived, |namespace| {
             Api::namespaced(client(), namespace)
         })
         .await?;
         self.release::<NodeDevices>(
             finalizer::DEVICES,
-            |devices| failures.iter().all(|failure| failure.node != devices.name_any()),
+            |devices| {
+                failures
+                    .iter()
+                    .all(|failure| failure.node != devices.name_any())
+            },
             |_| Api::all(client()),
         )
         .await?;
         for node in self.all::<Node>().await? {
             let own = NodeObject::of(&node);
-            let mut patch = node_labels::patch(&own.node.labels, &own.owned_labels, &Labels::new()).unwrap_or_default();
+            let mut patch = node_labels::patch(&own.node.labels, &own.owned_labels, &Labels::new())
+                .unwrap_or_default();
             // Cordons stay, as the admin's own word about the hardware.
             for request in [annotation::AUDIT, annotation::CLEAR_FAULTS]
                 .into_iter()
@@ -207,8 +269,16 @@ impl Uninstall {
                 )?;
             }
         }
-        done::<Lease, _>("delete", call(self.own::<Lease>().delete(object::LEASE, &DeleteParams::default())).await)?;
-        self.delete_if_made::<ValidatingAdmissionPolicyBinding>().await?;
+        done::<Lease, _>(
+            "delete",
+            call(
+                self.own::<Lease>()
+                    .delete(object::LEASE, &DeleteParams::default()),
+            )
+            .await,
+        )?;
+        self.delete_if_made::<ValidatingAdmissionPolicyBinding>()
+            .await?;
         self.delete_if_made::<ValidatingAdmissionPolicy>().await
     }
 
@@ -236,13 +306,19 @@ impl Uninstall {
             Ok(left == 0)
         };
         wait(Instant::now() + Duration::from_secs(10), pass).await?;
-        anyhow::ensure!(left == 0, "{left} {} keep changing: is an operator still running?", K::plural(&()));
+        anyhow::ensure!(
+            left == 0,
+            "{left} {} keep changing: is an operator still running?",
+            K::plural(&())
+        );
         Ok(())
     }
 
     async fn delete_if_made<K: Watchable>(&self) -> anyhow::Result<()> {
         let api = Api::<K>::all(self.client.clone());
-        if let Some(object) = done::<K, _>("get", call(api.get(object::AGENT)).await)?.filter(write::is_derived) {
+        if let Some(object) =
+            done::<K, _>("get", call(api.get(object::AGENT)).await)?.filter(write::is_derived)
+        {
             done::<K, _>("delete", write::delete(&api, &object).await)?;
         }
         Ok(())
@@ -250,8 +326,10 @@ impl Uninstall {
 }
 
 fn describe(outcome: &Outcome, page: &mut Page) {
-    let (would, restored) =
-        (if outcome.dry_run { "would be " } else { "" }, outcome.nodes.len().saturating_sub(outcome.failures.len()));
+    let (would, restored) = (
+        if outcome.dry_run { "would be " } else { "" },
+        outcome.nodes.len().saturating_sub(outcome.failures.len()),
+    );
     page.say(format!(
         "Oarlock {would}stopped; {} {would}put back as it found them.",
         counted(count(restored), "node", "nodes")
@@ -263,6 +341,8 @@ fn describe(outcome: &Outcome, page: &mut Page) {
         ));
     }
     for Failure { node, message } in &outcome.failures {
-        page.say(format!("Run this again, or `oarlock release` on {node}: {message}"));
+        page.say(format!(
+            "Run this again, or `oarlock release` on {node}: {message}"
+        ));
     }
 }

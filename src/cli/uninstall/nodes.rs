@@ -25,18 +25,28 @@ pub const SPARE_NAMESPACE: &str = "oarlock-uninstall";
 
 impl Uninstall {
     /// Returns the nodes that could not be put back, each with the cause.
-    pub(super) async fn release_nodes(&self, nodes: &BTreeSet<String>) -> anyhow::Result<Vec<(String, String)>> {
-        let (api, sets) = (Api::<NodeDevices>::all(self.client.clone()), self.own::<DaemonSet>());
+    pub(super) async fn release_nodes(
+        &self,
+        nodes: &BTreeSet<String>,
+    ) -> anyhow::Result<Vec<(String, String)>> {
+        let (api, sets) = (
+            Api::<NodeDevices>::all(self.client.clone()),
+            self.own::<DaemonSet>(),
+        );
         let leave = Patch::Merge(json!({"metadata": {"annotations": {annotation::LEAVE: "true"}}}));
         for name in nodes {
-            done::<NodeDevices, _>("patch", call(api.patch_metadata(name, &PatchParams::default(), &leave)).await)?;
+            done::<NodeDevices, _>(
+                "patch",
+                call(api.patch_metadata(name, &PatchParams::default(), &leave)).await,
+            )?;
         }
         let mut unfinished = nodes.clone();
         let have_answered = async || {
             let mut silent = 0;
             for devices in self.all::<NodeDevices>().await? {
                 let status = devices.status.as_ref().filter(|status| {
-                    condition::find(&status.conditions, READY).is_some_and(|ready| ready.reason == Reason::Left.name())
+                    condition::find(&status.conditions, READY)
+                        .is_some_and(|ready| ready.reason == Reason::Left.name())
                 });
                 silent += usize::from(status.is_none() && nodes.contains(&devices.name_any()));
                 if status.is_some_and(|status| !keeps_daemons(status)) {
@@ -45,18 +55,34 @@ impl Uninstall {
             }
             Ok(silent == 0)
         };
-        super::wait(self.deadline.min(Instant::now() + AGENT_PATIENCE), have_answered).await?;
+        super::wait(
+            self.deadline.min(Instant::now() + AGENT_PATIENCE),
+            have_answered,
+        )
+        .await?;
 
         // The keepers take their daemons with them.
-        let agent =
-            done::<DaemonSet, _>("get", call(sets.get(object::AGENT)).await)?.and_then(|set| set.spec.template.spec);
+        let agent = done::<DaemonSet, _>("get", call(sets.get(object::AGENT)).await)?
+            .and_then(|set| set.spec.template.spec);
         for name in [object::AGENT, object::KEEPER] {
-            done::<DaemonSet, _>("delete", call(sets.delete(name, &DeleteParams::background())).await)?;
+            done::<DaemonSet, _>(
+                "delete",
+                call(sets.delete(name, &DeleteParams::background())).await,
+            )?;
         }
-        let lingering = self.await_pods(&self.namespace, "agent,keeper", self.halfway(), |_| false).await?;
-        let stuck: BTreeSet<String> = lingering.into_iter().filter_map(|pod| pod.spec?.node_name).collect();
+        let lingering = self
+            .await_pods(&self.namespace, "agent,keeper", self.halfway(), |_| false)
+            .await?;
+        let stuck: BTreeSet<String> = lingering
+            .into_iter()
+            .filter_map(|pod| pod.spec?.node_name)
+            .collect();
         let mut failures = self.release_by_pod(&(&unfinished - &stuck), agent).await?;
-        failures.extend(stuck.into_iter().map(|node| (node, "its agent or its keeper has not stopped".into())));
+        failures.extend(
+            stuck
+                .into_iter()
+                .map(|node| (node, "its agent or its keeper has not stopped".into())),
+        );
         Ok(failures)
     }
 
@@ -68,11 +94,18 @@ impl Uninstall {
         deadline: Instant,
         settled: fn(&Pod) -> bool,
     ) -> anyhow::Result<Vec<Pod>> {
-        let params =
-            ListParams::default().labels(&format!("app.kubernetes.io/name=oarlock,{COMPONENT} in ({components})"));
-        let (api, mut pods) = (Api::<Pod>::namespaced(self.client.clone(), namespace), Vec::new());
+        let params = ListParams::default().labels(&format!(
+            "app.kubernetes.io/name=oarlock,{COMPONENT} in ({components})"
+        ));
+        let (api, mut pods) = (
+            Api::<Pod>::namespaced(self.client.clone(), namespace),
+            Vec::new(),
+        );
         let look = async || {
-            pods = call(api.list(&params)).await.map_err(|error| error.about::<Pod>("list"))?.items;
+            pods = call(api.list(&params))
+                .await
+                .map_err(|error| error.about::<Pod>("list"))?
+                .items;
             Ok(pods.iter().all(settled))
         };
         super::wait(deadline, look).await?;
@@ -84,20 +117,38 @@ impl Uninstall {
         nodes: &BTreeSet<String>,
         agent: Option<PodSpec>,
     ) -> anyhow::Result<Vec<(String, String)>> {
-        let all_fail = |why: &str| Ok(nodes.iter().map(|node| (node.clone(), why.into())).collect());
-        let container = agent.as_ref().and_then(|agent| agent.containers.first());
-        let Some(image) =
-            self.options.image.as_ref().or(container.and_then(|own| own.image.as_ref())).filter(|_| !nodes.is_empty())
-        else {
-            return all_fail("its agent could not put it back, and there is no --image to run in its place");
+        let all_fail = |why: &str| {
+            Ok(nodes
+                .iter()
+                .map(|node| (node.clone(), why.into()))
+                .collect())
         };
-        let given =
-            container.and_then(|own| own.args.iter().flatten().find_map(|arg| arg.strip_prefix("--state-dir=")));
+        let container = agent.as_ref().and_then(|agent| agent.containers.first());
+        let Some(image) = self
+            .options
+            .image
+            .as_ref()
+            .or(container.and_then(|own| own.image.as_ref()))
+            .filter(|_| !nodes.is_empty())
+        else {
+            return all_fail(
+                "its agent could not put it back, and there is no --image to run in its place",
+            );
+        };
+        let given = container.and_then(|own| {
+            own.args
+                .iter()
+                .flatten()
+                .find_map(|arg| arg.strip_prefix("--state-dir="))
+        });
         let state_dir = given.unwrap_or(&self.options.state_dir);
         let namespace = self.namespace_for_pods().await?;
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
         for node in nodes {
-            let mounts = [("host", "/", "/host", "HostToContainer"), ("state", state_dir, state_dir, "Bidirectional")];
+            let mounts = [
+                ("host", "/", "/host", "HostToContainer"),
+                ("state", state_dir, state_dir, "Bidirectional"),
+            ];
             let pod = json!({
                 "metadata": {"generateName": "oarlock-release-", "labels": {"app.kubernetes.io/name": "oarlock", COMPONENT: "release"}},
                 "spec": {
@@ -123,7 +174,9 @@ impl Uninstall {
             // A new namespace takes no pod until it has its service account.
             let mut outcome = Ok(());
             let create = async || {
-                outcome = call(pods.create(&PostParams::default(), &pod)).await.map(drop);
+                outcome = call(pods.create(&PostParams::default(), &pod))
+                    .await
+                    .map(drop);
                 Ok(outcome.is_ok() || namespace != SPARE_NAMESPACE)
             };
             super::wait(self.deadline, create).await?;
@@ -131,16 +184,23 @@ impl Uninstall {
         }
         let mut failures = Vec::new();
         for pod in self
-            .await_pods(namespace, "release", self.deadline, |pod| ["Succeeded", "Failed"].contains(&phase(pod)))
+            .await_pods(namespace, "release", self.deadline, |pod| {
+                ["Succeeded", "Failed"].contains(&phase(pod))
+            })
             .await?
         {
             done::<Pod, _>(
                 "delete",
                 call(pods.delete(&pod.name_any(), &DeleteParams::default().grace_period(0))).await,
             )?;
-            let mut statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-            let words = statuses.find_map(|status| status.state.as_ref()?.terminated.as_ref()?.message.clone());
-            let why = words.unwrap_or_else(|| "the pod that should put it back did not finish in time".into());
+            let mut statuses = pod
+                .status
+                .iter()
+                .flat_map(|status| status.container_statuses.iter().flatten());
+            let words = statuses
+                .find_map(|status| status.state.as_ref()?.terminated.as_ref()?.message.clone());
+            let why = words
+                .unwrap_or_else(|| "the pod that should put it back did not finish in time".into());
             failures.extend(
                 pod.spec
                     .as_ref()
@@ -152,7 +212,11 @@ impl Uninstall {
         if namespace == SPARE_NAMESPACE {
             done::<Namespace, _>(
                 "delete",
-                call(Api::<Namespace>::all(self.client.clone()).delete(namespace, &DeleteParams::default())).await,
+                call(
+                    Api::<Namespace>::all(self.client.clone())
+                        .delete(namespace, &DeleteParams::default()),
+                )
+                .await,
             )?;
         }
         Ok(failures)
@@ -169,7 +233,12 @@ impl Uninstall {
         let spare = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
         done::<Namespace, _>(
             "create",
-            call(api.patch(SPARE_NAMESPACE, &PatchParams::apply("oarlock"), &Patch::Apply(spare))).await,
+            call(api.patch(
+                SPARE_NAMESPACE,
+                &PatchParams::apply("oarlock"),
+                &Patch::Apply(spare),
+            ))
+            .await,
         )?;
         Ok(SPARE_NAMESPACE)
     }
@@ -177,10 +246,19 @@ impl Uninstall {
 
 /// An agent leaves the daemons that are in use, so their folders and mounts can go only after the keeper has.
 fn keeps_daemons(status: &NodeDevicesStatus) -> bool {
-    status.fabric.as_ref().is_some_and(|fabric| fabric.domain_uid.is_some())
-        || status.devices.iter().any(|device| device.strategy == Strategy::Mps)
+    status
+        .fabric
+        .as_ref()
+        .is_some_and(|fabric| fabric.domain_uid.is_some())
+        || status
+            .devices
+            .iter()
+            .any(|device| device.strategy == Strategy::Mps)
 }
 
 fn phase(pod: &Pod) -> &str {
-    pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default()
+    pod.status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref())
+        .unwrap_or_default()
 }

@@ -10,10 +10,10 @@ use super::Settings;
 use crate::api::compute_domain::{ComputeDomain, Member};
 use crate::api::key::Key;
 use crate::api::node_devices::FabricStatus;
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::cluster::node::NodeEntry;
 use crate::cluster::pod::PodPhase;
-use crate::model::domain::roster;
+use crate::model::domain::assign_indices;
 
 /// How long a leaving member keeps its index when its agent does not answer.
 const STOP_PATIENCE: Duration = Duration::from_mins(1);
@@ -21,7 +21,7 @@ const STOP_PATIENCE: Duration = Duration::from_mins(1);
 const HELD_PATIENCE: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
-pub struct Survey<'a> {
+pub struct ObservedMembers<'a> {
     /// Sorted by name.
     pub members: Vec<Member>,
     /// Each node, with the domain that has it.
@@ -36,36 +36,69 @@ pub struct Survey<'a> {
     pub next: Option<Timestamp>,
 }
 
-struct Surveyor<'a> {
+struct Observer<'a> {
     domain: &'a ComputeDomain,
     key: Key,
-    index: &'a Index,
+    index: &'a Cache,
     settings: Settings,
     now: Timestamp,
-    found: Survey<'a>,
+    found: ObservedMembers<'a>,
 }
 
-pub fn survey<'a>(domain: &'a ComputeDomain, index: &'a Index, settings: Settings, now: Timestamp) -> Survey<'a> {
-    let (key, previous) = (Key::of(&domain.metadata), domain.status.as_ref().map_or(&[][..], |status| &status.nodes));
+pub fn observe<'a>(
+    domain: &'a ComputeDomain,
+    index: &'a Cache,
+    settings: Settings,
+    now: Timestamp,
+) -> ObservedMembers<'a> {
+    let (key, previous) = (
+        Key::of(&domain.metadata),
+        domain
+            .status
+            .as_ref()
+            .map_or(&[][..], |status| &status.nodes),
+    );
     // For each node, whether it has a pod of the domain, and whether one of those runs.
-    let mut nodes: BTreeMap<&str, Option<bool>> = previous.iter().map(|member| (&*member.name, None)).collect();
-    for (node, phase) in index.pods_of(&key).filter_map(|(_, pod)| Some((&*pod.bound()?.node, pod.phase))) {
+    let mut nodes: BTreeMap<&str, Option<bool>> = previous
+        .iter()
+        .map(|member| (&*member.name, None))
+        .collect();
+    for (node, phase) in index
+        .pods_of(&key)
+        .filter_map(|(_, pod)| Some((&*pod.bound()?.node, pod.phase)))
+    {
         *nodes.entry(node).or_default().get_or_insert(false) |= phase == PodPhase::Running;
     }
-    let mut surveyor = Surveyor { domain, key, index, settings, now, found: Survey::default() };
+    let mut observer = Observer {
+        domain,
+        key,
+        index,
+        settings,
+        now,
+        found: ObservedMembers::default(),
+    };
     let applicants = nodes.into_iter().filter_map(|(name, running)| {
-        let member = previous.binary_search_by_key(&name, |member| &member.name).ok().map(|at| &previous[at]);
-        surveyor.consider(name, member, running)
+        let member = previous
+            .binary_search_by_key(&name, |member| &member.name)
+            .ok()
+            .map(|at| &previous[at]);
+        observer.consider(name, member, running)
     });
-    let mut roster = roster(previous, applicants.collect(), settings.clique_size);
-    for newcomer in roster.turned_away {
-        let mut clique = roster.members.iter_mut().filter(|member| member.clique_id == newcomer.clique_id);
+    let mut assigned = assign_indices(previous, applicants.collect(), settings.clique_size);
+    for newcomer in assigned.turned_away {
+        let mut clique = assigned
+            .members
+            .iter_mut()
+            .filter(|member| member.clique_id == newcomer.clique_id);
         if let Some(idle) = clique.find(|member| !member.is_active()) {
             idle.leaving_since.get_or_insert(whole_seconds(now));
         }
-        surveyor.found.turned_away.push(newcomer.name);
+        observer.found.turned_away.push(newcomer.name);
     }
-    Survey { members: roster.members, ..surveyor.found }
+    ObservedMembers {
+        members: assigned.members,
+        ..observer.found
+    }
 }
 
 /// As the API server keeps it.
@@ -73,15 +106,26 @@ fn whole_seconds(time: Timestamp) -> Time {
     Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
 }
 
-impl<'a> Surveyor<'a> {
+impl<'a> Observer<'a> {
     /// `running` is absent for a node with no pod of the domain.
-    fn consider(&mut self, name: &'a str, member: Option<&Member>, running: Option<bool>) -> Option<Member> {
+    fn consider(
+        &mut self,
+        name: &'a str,
+        member: Option<&Member>,
+        running: Option<bool>,
+    ) -> Option<Member> {
         let node = self.index.nodes.get(name)?;
         let object = node.object.as_ref()?;
         let deleting = self.domain.metadata.deletion_timestamp.is_some();
-        let report = node.fabric().filter(|fabric| fabric.domain_uid == self.domain.metadata.uid);
+        let report = node
+            .fabric()
+            .filter(|fabric| fabric.domain_uid == self.domain.metadata.uid);
         let held = report.is_some_and(|report| report.held);
-        let holder = self.index.domain_of(name).map(|(key, _)| key).filter(|other| **other != self.key);
+        let holder = self
+            .index
+            .domain_of(name)
+            .map(|(key, _)| key)
+            .filter(|other| **other != self.key);
         let started = member.is_some() && (held || running == Some(true));
         let rival = self.rival(node, running.is_some()).filter(|_| !started);
         if let Some(other) = holder.or(rival).filter(|_| running.is_some() && !deleting) {
@@ -95,46 +139,64 @@ impl<'a> Surveyor<'a> {
             return None;
         }
         // A member whose NodeDevices is gone for the moment still runs its daemon, with its index.
-        let Some(clique) = node.fabric().map(|fabric| &fabric.clique_id).or(member.map(|member| &member.clique_id))
+        let Some(clique) = node
+            .fabric()
+            .map(|fabric| &fabric.clique_id)
+            .or(member.map(|member| &member.clique_id))
         else {
             self.found.pending.push(name);
             return None;
         };
 
-        let since = |known: Option<&Time>| known.cloned().unwrap_or_else(|| whole_seconds(self.now));
-        let idle_since = running.is_none().then(|| since(member.and_then(|member| member.idle_since.as_ref())));
+        let since =
+            |known: Option<&Time>| known.cloned().unwrap_or_else(|| whole_seconds(self.now));
+        let idle_since = running
+            .is_none()
+            .then(|| since(member.and_then(|member| member.idle_since.as_ref())));
         let leaving_since = since(member.and_then(|member| member.leaving_since.as_ref()));
         let told = running.is_none() && member.is_some_and(|member| member.leaving_since.is_some());
         let grace = Duration::from_secs(self.settings.domain_leave_seconds.into());
-        let leaves =
-            told || rival.is_some() || idle_since.as_ref().is_some_and(|idle| deleting || self.is_past(idle, grace));
+        let leaves = told
+            || rival.is_some()
+            || idle_since
+                .as_ref()
+                .is_some_and(|idle| deleting || self.is_past(idle, grace));
         if leaves {
             // Its report counts only once it has seen the order to leave.
             let stopped = report.is_none()
                 && member.is_some_and(|member| member.leaving_since.is_some())
                 && node.devices.as_ref().is_some_and(|devices| {
-                    let ordered = devices
-                        .spec
-                        .fabric
-                        .as_ref()
-                        .is_none_or(|fabric| Some(&fabric.domain_uid) != self.domain.metadata.uid.as_ref());
+                    let ordered = devices.spec.fabric.as_ref().is_none_or(|fabric| {
+                        Some(&fabric.domain_uid) != self.domain.metadata.uid.as_ref()
+                    });
                     ordered
-                        && node.agent().is_some_and(|agent| agent.observed_generation == devices.metadata.generation)
+                        && node.agent().is_some_and(|agent| {
+                            agent.observed_generation == devices.metadata.generation
+                        })
                 });
-            if stopped || object.lost || self.is_past(&leaving_since, if held { HELD_PATIENCE } else { STOP_PATIENCE })
+            if stopped
+                || object.lost
+                || self.is_past(
+                    &leaving_since,
+                    if held { HELD_PATIENCE } else { STOP_PATIENCE },
+                )
             {
                 return None;
             }
         }
         // What it said of its place in another clique is out of date.
         let report = report.filter(|_| member.is_some_and(|member| member.clique_id == *clique));
-        self.found.reports.extend(report.map(|report| (name, report)));
+        self.found
+            .reports
+            .extend(report.map(|report| (name, report)));
         self.found.lost.extend(object.lost.then_some(name));
         Some(Member {
             name: name.into(),
             clique_id: clique.clone(),
             index: 0,
-            ip_address: object.address.or(node.fabric().and_then(|fabric| fabric.ip_address)),
+            ip_address: object
+                .address
+                .or(node.fabric().and_then(|fabric| fabric.ip_address)),
             status: (report.is_some_and(|report| report.ready) && !object.lost).into(),
             idle_since,
             leaving_since: leaves.then_some(leaving_since),
@@ -143,10 +205,21 @@ impl<'a> Surveyor<'a> {
 
     /// A domain with a pod on the node and a better claim to it: an older one, or any where this has no pod.
     fn rival(&self, node: &'a NodeEntry, has_pod: bool) -> Option<&'a Key> {
-        let pods = node.pods.iter().filter_map(|pod| self.index.pods.get(pod)).filter(|pod| pod.bound().is_some());
-        let domains = pods.filter_map(|pod| self.index.domains.get_key_value(&pod.domain.as_ref()?.key));
+        let pods = node
+            .pods
+            .iter()
+            .filter_map(|pod| self.index.pods.get(pod))
+            .filter(|pod| pod.bound().is_some());
+        let domains =
+            pods.filter_map(|pod| self.index.domains.get_key_value(&pod.domain.as_ref()?.key));
         let others = domains.filter(|(key, other)| **key != self.key && !other.deleting);
-        let own = self.domain.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+        let own = self
+            .domain
+            .metadata
+            .creation_timestamp
+            .as_ref()
+            .map(|time| time.0)
+            .unwrap_or_default();
         let (created, oldest) = others.map(|(key, other)| (other.created, key)).min()?;
         (!has_pod || (created, oldest) < (own, &self.key)).then_some(oldest)
     }
@@ -154,7 +227,12 @@ impl<'a> Surveyor<'a> {
     /// If not, notes when it will be.
     fn is_past(&mut self, start: &Time, span: Duration) -> bool {
         let end = start.0.checked_add(span).unwrap_or(Timestamp::MAX);
-        self.found.next = self.found.next.into_iter().chain((end > self.now).then_some(end)).min();
+        self.found.next = self
+            .found
+            .next
+            .into_iter()
+            .chain((end > self.now).then_some(end))
+            .min();
         end <= self.now
     }
 }

@@ -21,7 +21,7 @@ use crate::api::key::Key;
 use crate::api::names::finalizer;
 use crate::client::events::Subject;
 use crate::cluster::domain::{DomainEntry, version};
-use crate::cluster::index::Index;
+use crate::cluster::index::Cache;
 use crate::model::count;
 
 /// Each join rewrites its clique's NodeDevices, so nodes wait this long for pods that have no node yet.
@@ -55,12 +55,14 @@ struct Clock {
 
 impl Clocks {
     fn with<T>(&self, domain: &ComputeDomain, read: impl FnOnce(&mut Clock) -> T) -> T {
-        let (mut all, uid) =
-            (self.0.lock().unwrap_or_else(PoisonError::into_inner), domain.metadata.uid.clone().unwrap_or_default());
+        let (mut all, uid) = (
+            self.0.lock().unwrap_or_else(PoisonError::into_inner),
+            domain.metadata.uid.clone().unwrap_or_default(),
+        );
         let mut clock = all.remove(&uid).unwrap_or_default();
         let result = read(&mut clock);
-        let running =
-            clock.unwritten_since.or(clock.forming_since).is_some() && domain.metadata.deletion_timestamp.is_none();
+        let running = clock.unwritten_since.or(clock.forming_since).is_some()
+            && domain.metadata.deletion_timestamp.is_none();
         all.extend(running.then_some((uid, clock)));
         result
     }
@@ -83,25 +85,54 @@ enum Step {
 pub async fn reconcile(domain: Arc<ComputeDomain>, context: Arc<Context>) -> Outcome {
     let (key, now) = (Key::of(&domain.metadata), Timestamp::now());
     let api = Api::namespaced(context.client.clone(), &key.namespace);
-    match context.cluster.read(|index| decide(&domain, index, context.domains, now)) {
+    match context
+        .cluster
+        .read(|index| decide(&domain, index, context.domains, now))
+    {
         Step::AwaitWatch => {}
-        Step::SetFinalizer(wanted) => write::set_finalizer(&api, &*domain, finalizer::DOMAIN, wanted).await?,
+        Step::SetFinalizer(wanted) => {
+            write::set_finalizer(&api, &*domain, finalizer::DOMAIN, wanted).await?
+        }
         Step::Delete => write::delete(&api, &*domain).await?,
-        Step::Status { status, window, next } => {
-            let (old, changed) = (domain.status.clone().unwrap_or_default(), domain.status.as_ref() != Some(&status));
+        Step::Status {
+            status,
+            window,
+            next,
+        } => {
+            let (old, changed) = (
+                domain.status.clone().unwrap_or_default(),
+                domain.status.as_ref() != Some(&status),
+            );
             let left = context.clocks.with(&domain, |clock| {
                 let has_pods = status.nodes.iter().any(Member::is_active);
-                clock.forming_since = clock.forming_since.or((!old.started).then(Instant::now)).filter(|_| has_pods);
-                clock.unwritten_since = clock.unwritten_since.or(Some(Instant::now())).filter(|_| changed);
+                clock.forming_since = clock
+                    .forming_since
+                    .or((!old.started).then(Instant::now))
+                    .filter(|_| has_pods);
+                clock.unwritten_since = clock
+                    .unwritten_since
+                    .or(Some(Instant::now()))
+                    .filter(|_| changed);
                 let left = window.saturating_sub(clock.unwritten_since?.elapsed());
-                clock.unwritten_since.take_if(|_| left.is_zero()).is_none().then_some(left)
+                clock
+                    .unwritten_since
+                    .take_if(|_| left.is_zero())
+                    .is_none()
+                    .then_some(left)
             });
             if let Some(left) = left.filter(|_| domain.metadata.deletion_timestamp.is_none()) {
                 return Ok(Action::requeue(left));
             }
             if changed {
-                let updated = ComputeDomain { status: Some(status), ..ComputeDomain::clone(&domain) };
-                note_written(&write::replace_status(&api, &updated).await?, &old, &context);
+                let updated = ComputeDomain {
+                    status: Some(status),
+                    ..ComputeDomain::clone(&domain)
+                };
+                note_written(
+                    &write::replace_status(&api, &updated).await?,
+                    &old,
+                    &context,
+                );
             } else if let Some(next) = next {
                 return Ok(Action::requeue(next.duration_since(now).unsigned_abs()));
             }
@@ -114,62 +145,113 @@ fn note_written(domain: &ComputeDomain, old: &ComputeDomainStatus, context: &Con
     let (key, cluster) = (Key::of(&domain.metadata), &context.cluster);
     // The next domain must see these nodes as taken, even if the watch is slow.
     cluster.update(|index| {
-        if index.domains.get(&key).is_some_and(|known| Some(&known.uid) == domain.metadata.uid.as_ref()) {
+        if index
+            .domains
+            .get(&key)
+            .is_some_and(|known| Some(&known.uid) == domain.metadata.uid.as_ref())
+        {
             index.set_domain(&key, Some(DomainEntry::of(domain)));
         }
     });
     let Some(new) = &domain.status else { return };
-    if let Some(since) =
-        context.clocks.with(domain, |clock| clock.forming_since.take_if(|_| new.status == Readiness::Ready))
-    {
-        cluster.metrics.domain_formation.observe(since.elapsed().as_secs_f64());
+    if let Some(since) = context.clocks.with(domain, |clock| {
+        clock
+            .forming_since
+            .take_if(|_| new.status == Readiness::Ready)
+    }) {
+        cluster
+            .metrics
+            .domain_formation
+            .observe(since.elapsed().as_secs_f64());
     }
-    let [before, after] =
-        [old, new].map(|status| condition::find(&status.conditions, DEGRADED).filter(|c| c.status == "True"));
+    let [before, after] = [old, new]
+        .map(|status| condition::find(&status.conditions, DEGRADED).filter(|c| c.status == "True"));
     match after {
         Some(fault) if before.is_none_or(|old| old.reason != fault.reason) => {
             cluster.announce(Subject::of(domain).warning(&fault.reason, &fault.message));
         }
-        None if before.is_some() => cluster.announce(Subject::of(domain).normal("Healed", "no node has a fault")),
+        None if before.is_some() => {
+            cluster.announce(Subject::of(domain).normal("Healed", "no node has a fault"))
+        }
         _ => {}
     }
 }
 
-fn decide(domain: &ComputeDomain, index: &Index, settings: Settings, now: Timestamp) -> Step {
-    let (key, deleting) = (Key::of(&domain.metadata), domain.metadata.deletion_timestamp.is_some());
-    if index.domains.get(&key).is_some_and(|known| known.version > version(domain)) {
+fn decide(domain: &ComputeDomain, index: &Cache, settings: Settings, now: Timestamp) -> Step {
+    let (key, deleting) = (
+        Key::of(&domain.metadata),
+        domain.metadata.deletion_timestamp.is_some(),
+    );
+    if index
+        .domains
+        .get(&key)
+        .is_some_and(|known| known.version > version(domain))
+    {
         return Step::AwaitWatch;
     }
     if !deleting && !write::has_finalizer(domain, finalizer::DOMAIN) {
         return Step::SetFinalizer(true);
     }
-    let survey = members::survey(domain, index, settings, now);
-    if survey.members.is_empty() && deleting {
+    let observed = members::observe(domain, index, settings, now);
+    if observed.members.is_empty() && deleting {
         return Step::SetFinalizer(false);
     }
-    if survey.members.is_empty() && write::is_derived(domain) && !index.domain_pods.contains_key(&key) {
+    if observed.members.is_empty()
+        && write::is_derived(domain)
+        && !index.domain_pods.contains_key(&key)
+    {
         return Step::Delete;
     }
-    let next = survey.next;
-    let status = status::status(domain, survey, index.channelless.get(&key), settings.clique_size, now);
+    let next = observed.next;
+    let status = status::status(
+        domain,
+        observed,
+        index.channelless.get(&key),
+        settings.clique_size,
+        now,
+    );
     let old = domain.status.clone().unwrap_or_default();
-    let unbound = || index.pods_of(&key).filter(|(_, pod)| pod.bound().is_none() && !pod.terminating);
+    let unbound = || {
+        index
+            .pods_of(&key)
+            .filter(|(_, pod)| pod.bound().is_none() && !pod.terminating)
+    };
     let window = match () {
-        () if status.nodes.len() > old.nodes.len() && unbound().any(|(_, pod)| pod.placed.is_some()) => BIND_WINDOW,
+        () if status.nodes.len() > old.nodes.len()
+            && unbound().any(|(_, pod)| pod.placed.is_some()) =>
+        {
+            BIND_WINDOW
+        }
         () if status.nodes.len() > old.nodes.len() && unbound().next().is_some() => JOIN_WINDOW,
         () if is_mere_progress(&old, &status) => PROGRESS_WINDOW * count(old.nodes.len()),
         () => Duration::ZERO,
     };
-    Step::Status { status, window, next }
+    Step::Status {
+        status,
+        window,
+        next,
+    }
 }
 
 /// More nodes are ready, or more are idle, and that changes nothing for any agent or in any condition's reason.
 fn is_mere_progress(old: &ComputeDomainStatus, new: &ComputeDomainStatus) -> bool {
     let gist = |status: &ComputeDomainStatus| {
-        let seats =
-            status.nodes.iter().map(|member| Member { status: Readiness::Ready, idle_since: None, ..member.clone() });
-        let reasons: Vec<_> = status.conditions.iter().map(|condition| condition.reason.clone()).collect();
-        (status.observed_generation, status.started, reasons, seats.collect::<Vec<_>>())
+        let seats = status.nodes.iter().map(|member| Member {
+            status: Readiness::Ready,
+            idle_since: None,
+            ..member.clone()
+        });
+        let reasons: Vec<_> = status
+            .conditions
+            .iter()
+            .map(|condition| condition.reason.clone())
+            .collect();
+        (
+            status.observed_generation,
+            status.started,
+            reasons,
+            seats.collect::<Vec<_>>(),
+        )
     };
     gist(old) == gist(new)
 }

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use super::search::Search;
 use super::{Candidate, Gang, Member, fit};
 use crate::model::constraints::Constraints;
-use crate::model::demand::Demand;
 use crate::model::node::Imex;
+use crate::model::requests::PodRequests;
 
 use crate::api::pod_group::Placement;
 
@@ -27,19 +27,27 @@ pub struct Dislike {
 
 impl Dislike {
     /// All but what depends on other pods.
-    pub fn of(demand: &Demand, constraints: &Constraints, Candidate { node, room, toll }: Candidate) -> Self {
+    pub fn of(
+        requests: &PodRequests,
+        constraints: &Constraints,
+        Candidate { node, room, toll }: Candidate,
+    ) -> Self {
         Self {
             toll,
             warnings: constraints.soft_taints(node) as u64
-                + u64::from(room.imex == Imex::Failed && demand.wants_channel()),
+                + u64::from(room.imex == Imex::Failed && requests.wants_channel()),
             weight: -constraints.liking(node),
-            wasted: (demand.accelerators() == 0 && node.allocatable.accelerators() > 0).into(),
+            wasted: (requests.accelerators() == 0 && node.allocatable.accelerators() > 0).into(),
         }
     }
 
     fn plus(self, other: Self, times: u64) -> Self {
         let add = |sum: u64, each: u64| sum.saturating_add(each.saturating_mul(times));
-        let weight = self.weight.saturating_add(other.weight.saturating_mul(times.try_into().unwrap_or(i64::MAX)));
+        let weight = self.weight.saturating_add(
+            other
+                .weight
+                .saturating_mul(times.try_into().unwrap_or(i64::MAX)),
+        );
         Self {
             toll: add(self.toll, other.toll),
             warnings: add(self.warnings, other.warnings),
@@ -77,14 +85,18 @@ struct Spot {
 pub struct Arranger<'a> {
     gang: &'a Gang<'a>,
     nodes: &'a [Candidate<'a>],
-    lead: &'a Demand,
+    lead: &'a PodRequests,
     spots: Vec<Spot>,
     levels: Vec<&'a str>,
     want: u64,
 }
 
 pub fn size(member: &Member) -> (u64, u64, u64) {
-    (member.demand.accelerators(), member.demand.requests.get("cpu"), member.demand.requests.get("memory"))
+    (
+        member.requests.accelerators(),
+        member.requests.total.get("cpu"),
+        member.requests.total.get("memory"),
+    )
 }
 
 impl<'a> Arranger<'a> {
@@ -93,15 +105,29 @@ impl<'a> Arranger<'a> {
             .rev()
             .max_by_key(|&member| (!gang.members[member].exempt, size(&gang.members[member])))
             .unwrap_or(0);
-        let demand = gang.members[lead].demand;
+        let requests = gang.members[lead].requests;
         let spot = |node: usize| {
-            let capacity = search.check(lead, node).ok().map_or(0, |_| fit::capacity(demand, nodes[node].room));
-            Spot { capacity, dislike: if capacity > 0 { search.dislike(lead, node) } else { Dislike::default() } }
+            let capacity = search
+                .check(lead, node)
+                .ok()
+                .map_or(0, |_| fit::capacity(requests, nodes[node].room));
+            Spot {
+                capacity,
+                dislike: if capacity > 0 {
+                    search.dislike(lead, node)
+                } else {
+                    Dislike::default()
+                },
+            }
         };
         let bound = gang.members.iter().filter(|member| !member.exempt);
-        let want = match demand.accelerators() {
+        let want = match requests.accelerators() {
             0 => bound.count() as u64,
-            each => bound.fold(0_u64, |sum, member| sum.saturating_add(member.demand.accelerators())).div_ceil(each),
+            each => bound
+                .fold(0_u64, |sum, member| {
+                    sum.saturating_add(member.requests.accelerators())
+                })
+                .div_ceil(each),
         };
         let mut levels: Vec<&str> = gang.topology.preferred.iter().map(String::as_str).collect();
         levels.extend(
@@ -111,7 +137,8 @@ impl<'a> Arranger<'a> {
                 .map(|segment| &*segment.key)
                 .filter(|key| !gang.topology.preferred.iter().any(|level| level == key)),
         );
-        let (mut spots, mut want): (Vec<Spot>, _) = ((0..nodes.len()).map(spot).collect(), want.max(1));
+        let (mut spots, mut want): (Vec<Spot>, _) =
+            ((0..nodes.len()).map(spot).collect(), want.max(1));
         // No node counts for more than its even part, so whatever holds the gang has enough nodes too.
         if gang.cover > 1 && gang.topology.segment.is_none() {
             for spot in &mut spots {
@@ -119,7 +146,14 @@ impl<'a> Arranger<'a> {
             }
             want = want.saturating_mul(gang.cover as u64);
         }
-        Self { gang, nodes, lead: demand, spots, levels, want }
+        Self {
+            gang,
+            nodes,
+            lead: requests,
+            spots,
+            levels,
+            want,
+        }
     }
 
     pub fn arrange(&self, inside: &[usize]) -> Arrangement {
@@ -133,22 +167,32 @@ impl<'a> Arranger<'a> {
         };
         let capacity = self.capacity(inside, levels);
         arrangement.merit.toll = arrangement.merit.dislike.toll;
-        arrangement.merit.slack = if self.gang.placement == Placement::Pack { capacity } else { u64::MAX - capacity };
+        arrangement.merit.slack = if self.gang.placement == Placement::Pack {
+            capacity
+        } else {
+            u64::MAX - capacity
+        };
         arrangement
     }
 
     fn groups(&self, inside: &[usize], key: &str) -> BTreeMap<Option<&'a String>, Vec<usize>> {
         let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
         for &node in inside {
-            groups.entry(self.nodes[node].node.labels.get(key)).or_default().push(node);
+            groups
+                .entry(self.nodes[node].node.labels.get(key))
+                .or_default()
+                .push(node);
         }
         groups
     }
 
     /// Where segments are still to be cut, only whole ones count.
     fn capacity(&self, inside: &[usize], levels: &[&str]) -> u64 {
-        let sum =
-            |nodes: &[usize]| nodes.iter().fold(0_u64, |sum, &node| sum.saturating_add(self.spots[node].capacity));
+        let sum = |nodes: &[usize]| {
+            nodes.iter().fold(0_u64, |sum, &node| {
+                sum.saturating_add(self.spots[node].capacity)
+            })
+        };
         match self
             .gang
             .topology
@@ -157,10 +201,13 @@ impl<'a> Arranger<'a> {
             .filter(|segment| levels.contains(&&*segment.key) && self.want >= segment.size.into())
         {
             Some(segment) => {
-                let labelled = self.groups(inside, &segment.key).into_iter().filter(|(value, _)| value.is_some());
-                labelled
-                    .map(|(_, nodes)| sum(&nodes))
-                    .fold(0, |all, one| all.saturating_add(one - one % u64::from(segment.size.max(1))))
+                let labelled = self
+                    .groups(inside, &segment.key)
+                    .into_iter()
+                    .filter(|(value, _)| value.is_some());
+                labelled.map(|(_, nodes)| sum(&nodes)).fold(0, |all, one| {
+                    all.saturating_add(one - one % u64::from(segment.size.max(1)))
+                })
             }
             None => sum(inside),
         }
@@ -171,16 +218,36 @@ impl<'a> Arranger<'a> {
         let from_here = [&[key], below].concat();
         let group = |(value, nodes): (Option<&String>, Vec<usize>)| {
             let home = value.is_some()
-                && self.gang.home.iter().chain(&self.gang.domain_nodes).any(|node| node.labels.get(key) == value);
+                && self
+                    .gang
+                    .home
+                    .iter()
+                    .chain(&self.gang.domain_nodes)
+                    .any(|node| node.labels.get(key) == value);
             // Nodes without the label are the last resort.
-            ((!home, value.is_none()), self.capacity(&nodes, &from_here), nodes)
+            (
+                (!home, value.is_none()),
+                self.capacity(&nodes, &from_here),
+                nodes,
+            )
         };
         let mut groups: Vec<_> = self.groups(inside, key).into_iter().map(group).collect();
         groups.sort_by_key(|(tier, capacity, _)| (*capacity == 0, *tier, Reverse(*capacity)));
-        let merit = Merit { unseated: want, spans: vec![0; below.len() + 1], ..Merit::default() };
-        let (mut all, mut rest) = (Arrangement { merit, ..Arrangement::default() }, Vec::new());
-        while let Some(&(tier, capacity, _)) =
-            groups.first().filter(|(_, capacity, _)| *capacity > 0 && all.merit.unseated > 0)
+        let merit = Merit {
+            unseated: want,
+            spans: vec![0; below.len() + 1],
+            ..Merit::default()
+        };
+        let (mut all, mut rest) = (
+            Arrangement {
+                merit,
+                ..Arrangement::default()
+            },
+            Vec::new(),
+        );
+        while let Some(&(tier, capacity, _)) = groups
+            .first()
+            .filter(|(_, capacity, _)| *capacity > 0 && all.merit.unseated > 0)
         {
             let share = capacity.min(all.merit.unseated);
             let rivals = groups
@@ -189,7 +256,9 @@ impl<'a> Arranger<'a> {
                 .count()
                 .max(1);
             let tries = (0..rivals).map(|at| (at, self.level(&groups[at].2, below, share)));
-            let Some((at, best)) = tries.min_by(|a, b| a.1.merit.cmp(&b.1.merit)) else { break };
+            let Some((at, best)) = tries.min_by(|a, b| a.1.merit.cmp(&b.1.merit)) else {
+                break;
+            };
             groups.remove(at);
             all.order.extend(&best.order[..best.chosen]);
             rest.extend(&best.order[best.chosen..]);
@@ -202,7 +271,10 @@ impl<'a> Arranger<'a> {
                 .for_each(|(sum, more)| *sum += more);
         }
         all.chosen = all.order.len();
-        all.order.extend(rest.into_iter().chain(groups.into_iter().flat_map(|(.., nodes)| nodes)));
+        all.order.extend(
+            rest.into_iter()
+                .chain(groups.into_iter().flat_map(|(.., nodes)| nodes)),
+        );
         all
     }
 
@@ -212,14 +284,27 @@ impl<'a> Arranger<'a> {
         let mut order = inside.to_vec();
         let waste = |index: usize, seats: u64| {
             let Candidate { node, room, .. } = self.nodes[index];
-            self.gang.mix.fit(self.lead, seats.div_ceil(self.gang.cover.max(1) as u64), node, room)
+            self.gang.mix.fit(
+                self.lead,
+                seats.div_ceil(self.gang.cover.max(1) as u64),
+                node,
+                room,
+            )
         };
         order.sort_by_cached_key(|&node| {
             let Spot { capacity, dislike } = self.spots[node];
             let filled = self.gang.placement == Placement::Pack && (1..want).contains(&capacity);
-            (capacity == 0, dislike, Reverse(capacity), filled.then(|| waste(node, capacity)))
+            (
+                capacity == 0,
+                dislike,
+                Reverse(capacity),
+                filled.then(|| waste(node, capacity)),
+            )
         });
-        let mut merit = Merit { unseated: want, ..Merit::default() };
+        let mut merit = Merit {
+            unseated: want,
+            ..Merit::default()
+        };
         for at in 0..order.len() {
             let first = &self.spots[order[at]];
             if first.capacity == 0 || merit.unseated == 0 {
@@ -230,14 +315,25 @@ impl<'a> Arranger<'a> {
                     self.spots[order[other]].dislike == first.dislike
                         && self.spots[order[other]].capacity >= merit.unseated
                 };
-                let tightness = |&other: &usize| (waste(order[other], merit.unseated), order[other]);
-                let tightest = (at..order.len()).take_while(holds_rest).min_by_key(tightness).unwrap_or(at);
+                let tightness =
+                    |&other: &usize| (waste(order[other], merit.unseated), order[other]);
+                let tightest = (at..order.len())
+                    .take_while(holds_rest)
+                    .min_by_key(tightness)
+                    .unwrap_or(at);
                 order[at..=tightest].rotate_right(1);
             }
             let share = first.capacity.min(merit.unseated);
-            merit =
-                Merit { unseated: merit.unseated - share, dislike: merit.dislike.plus(first.dislike, share), ..merit };
+            merit = Merit {
+                unseated: merit.unseated - share,
+                dislike: merit.dislike.plus(first.dislike, share),
+                ..merit
+            };
         }
-        Arrangement { chosen: order.len(), order, merit }
+        Arrangement {
+            chosen: order.len(),
+            order,
+            merit,
+        }
     }
 }

@@ -17,27 +17,27 @@ use self::arrange::Arrangement;
 pub use self::explain::{Refused, describe};
 use self::search::Search;
 use super::constraints::Constraints;
-use super::demand::Demand;
-use super::neighbours::{Tallies, Ties};
-use super::node::{Node, Room};
-use super::packing::Mix;
+use super::inter_pod_affinity::{Tallies, Ties};
+use super::node::{Node, NodeInfo};
+use super::packing::WorkloadHistogram;
+use super::requests::PodRequests;
 use super::resources::Resources;
 use super::volumes::{Choice, Need};
 use crate::api::key::Key;
 use crate::api::pod_group::{Placement, Topology};
-use crate::api::workload::GpuNote;
+use crate::api::workload::DeviceAssignment;
 
 #[derive(Clone, Copy)]
 pub struct Candidate<'a> {
     pub node: &'a Node,
-    pub room: &'a Room,
+    pub room: &'a NodeInfo,
     /// What it costs to use the node, such as the pods that must go first. It outweighs every preference of a member's.
     pub toll: u64,
 }
 
 #[derive(PartialEq)]
 pub struct Member<'a> {
-    pub demand: &'a Demand,
+    pub requests: &'a PodRequests,
     pub constraints: &'a Constraints,
     pub domain: Option<&'a Key>,
     pub ties: Ties,
@@ -50,7 +50,7 @@ pub struct Member<'a> {
 
 impl Member<'_> {
     /// Whether its domain has the node with this room already.
-    fn doubles(&self, room: &Room) -> bool {
+    fn doubles(&self, room: &NodeInfo) -> bool {
         self.domain.is_some_and(|own| room.domains.contains(own))
     }
 }
@@ -72,7 +72,7 @@ pub struct Gang<'a> {
     pub placement: Placement,
     pub min_resources: Resources,
     pub tallies: Tallies<'a>,
-    pub mix: &'a Mix,
+    pub mix: &'a WorkloadHistogram,
     /// Whether a shortfall should list the nodes that refuse.
     pub itemize: bool,
 }
@@ -82,7 +82,7 @@ pub struct Seat {
     /// An index into the gang's members.
     pub member: usize,
     pub node: String,
-    pub gpus: GpuNote,
+    pub gpus: DeviceAssignment,
     pub volumes: Vec<Choice>,
 }
 
@@ -108,17 +108,26 @@ pub fn plan<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>]) -> Plan {
     if gang.members.is_empty() {
         return Plan::default();
     }
-    let waiting = |why| Plan { shortfall: Some(why), ..Plan::default() };
+    let waiting = |why| Plan {
+        shortfall: Some(why),
+        ..Plan::default()
+    };
     let mut search = Search::new(gang, nodes);
     let mut scopes = scopes(gang, nodes, &search);
     if scopes.is_empty() {
-        return waiting(format!("no node has the label {}", gang.topology.required.as_deref().unwrap_or_default()));
+        return waiting(format!(
+            "no node has the label {}",
+            gang.topology.required.as_deref().unwrap_or_default()
+        ));
     }
     let mut short_of = None;
     scopes.retain(|scope| {
-        lacks_minimum(gang, scope.arrangement.order.iter().map(|&node| nodes[node]))
-            .inspect(|name| short_of = Some(*name))
-            .is_none()
+        lacks_minimum(
+            gang,
+            scope.arrangement.order.iter().map(|&node| nodes[node]),
+        )
+        .inspect(|name| short_of = Some(*name))
+        .is_none()
     });
 
     let mut best: Option<(&Scope, Vec<(usize, usize)>)> = None;
@@ -128,7 +137,10 @@ pub fn plan<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>]) -> Plan {
             seating = search.backtrack(&scope.arrangement).unwrap_or(seating);
         }
         let whole = seating.len() == gang.members.len();
-        if best.as_ref().is_none_or(|(_, best)| seating.len() > best.len()) {
+        if best
+            .as_ref()
+            .is_none_or(|(_, best)| seating.len() > best.len())
+        {
             best = Some((scope, seating));
         }
         if whole {
@@ -136,32 +148,49 @@ pub fn plan<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>]) -> Plan {
         }
     }
     let Some((scope, seating)) = best else {
-        return waiting(format!("less {} is free than minResources asks for", short_of.unwrap_or_default()));
+        return waiting(format!(
+            "less {} is free than minResources asks for",
+            short_of.unwrap_or_default()
+        ));
     };
     let seats = search.replay(&seating);
-    let unseated =
-        search.first_unseated().map(|member| (member, explain::refusals(gang, nodes, &search, scope.value, member)));
+    let unseated = search.first_unseated().map(|member| {
+        (
+            member,
+            explain::refusals(gang, nodes, &search, scope.value, member),
+        )
+    });
     Plan {
-        shortfall: unseated
-            .as_ref()
-            .map(|(member, refusals)| explain::shortfall(gang, nodes, seats.len(), scope.value, *member, refusals)),
+        shortfall: unseated.as_ref().map(|(member, refusals)| {
+            explain::shortfall(gang, nodes, seats.len(), scope.value, *member, refusals)
+        }),
         refusals: unseated
             .filter(|_| gang.itemize)
             .map(|(member, refusals)| explain::itemize(&gang.members[member], nodes, &refusals))
             .unwrap_or_default(),
         fitted: seats.len(),
-        seats: if seats.len() >= gang.need { seats } else { Vec::new() },
+        seats: if seats.len() >= gang.need {
+            seats
+        } else {
+            Vec::new()
+        },
     }
 }
 
 /// In the order in which they are tried.
 fn scopes<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>], search: &Search) -> Vec<Scope<'a>> {
-    let required = gang.topology.required.as_deref().filter(|_| gang.members.iter().any(|member| !member.exempt));
+    let required = gang
+        .topology
+        .required
+        .as_deref()
+        .filter(|_| gang.members.iter().any(|member| !member.exempt));
     let mut by_value: BTreeMap<Option<&str>, Vec<usize>> = BTreeMap::new();
     if let Some(key) = required {
         let pinned = gang.home.iter().find_map(|node| node.labels.get(key));
-        for (index, value) in
-            nodes.iter().enumerate().filter_map(|(index, candidate)| Some((index, candidate.node.labels.get(key)?)))
+        for (index, value) in nodes
+            .iter()
+            .enumerate()
+            .filter_map(|(index, candidate)| Some((index, candidate.node.labels.get(key)?)))
         {
             if pinned.is_none_or(|pinned| pinned == value) {
                 by_value.entry(Some(value)).or_default().push(index);
@@ -171,18 +200,28 @@ fn scopes<'a>(gang: &Gang<'a>, nodes: &[Candidate<'a>], search: &Search) -> Vec<
         by_value.insert(None, (0..nodes.len()).collect());
     }
     let arranger = arrange::Arranger::new(gang, nodes, search);
-    let mut scopes: Vec<_> =
-        by_value.into_iter().map(|(value, inside)| Scope { value, arrangement: arranger.arrange(&inside) }).collect();
+    let mut scopes: Vec<_> = by_value
+        .into_iter()
+        .map(|(value, inside)| Scope {
+            value,
+            arrangement: arranger.arrange(&inside),
+        })
+        .collect();
     scopes.sort_by(|a, b| a.arrangement.merit.cmp(&b.arrangement.merit));
     scopes
 }
 
-fn lacks_minimum<'a, 'n>(gang: &'a Gang, nodes: impl Iterator<Item = Candidate<'n>>) -> Option<&'a str> {
+fn lacks_minimum<'a, 'n>(
+    gang: &'a Gang,
+    nodes: impl Iterator<Item = Candidate<'n>>,
+) -> Option<&'a str> {
     gang.min_resources.iter().next()?;
     let mut free = Resources::default();
-    for candidate in nodes
-        .filter(|candidate| gang.members.iter().any(|member| fit::allows(member.constraints, candidate.node).is_ok()))
-    {
+    for candidate in nodes.filter(|candidate| {
+        gang.members
+            .iter()
+            .any(|member| fit::allows(member.constraints, candidate.node).is_ok())
+    }) {
         free.add(&candidate.room.free);
     }
     gang.min_resources.exceeds(&free)

@@ -8,9 +8,9 @@ use super::fit::{self, Refusal};
 use super::{Candidate, Gang, Seat};
 use crate::api::key::Key;
 use crate::api::pod_group::Placement;
-use crate::api::workload::GpuNote;
-use crate::model::neighbours::Tallies;
-use crate::model::node::Room;
+use crate::api::workload::DeviceAssignment;
+use crate::model::inter_pod_affinity::Tallies;
+use crate::model::node::NodeInfo;
 use crate::model::resources::Resources;
 use crate::model::volumes::{self, Choice, Taken};
 
@@ -27,7 +27,7 @@ type Seating = Vec<(usize, usize)>;
 struct Step {
     node: usize,
     seat: Seat,
-    before: Option<(Room, usize)>,
+    before: Option<(NodeInfo, usize)>,
     pinned_segment: bool,
     doubled: bool,
     claims: Vec<Key>,
@@ -40,7 +40,7 @@ pub struct Search<'g, 'a> {
     order: Vec<usize>,
     everywhere: Vec<usize>,
     /// The room left on the nodes that got members, and how many each got.
-    rooms: HashMap<usize, (Room, usize)>,
+    rooms: HashMap<usize, (NodeInfo, usize)>,
     tallies: Tallies<'a>,
     segments: Vec<Option<&'a str>>,
     claims: Taken,
@@ -55,7 +55,10 @@ impl<'g, 'a> Search<'g, 'a> {
     pub fn new(gang: &'g Gang<'a>, nodes: &'g [Candidate<'a>]) -> Self {
         let mut order: Vec<usize> = (0..gang.members.len()).collect();
         order.sort_by_cached_key(|&member| {
-            (gang.members[member].segment.unwrap_or(usize::MAX), Reverse(size(&gang.members[member])))
+            (
+                gang.members[member].segment.unwrap_or(usize::MAX),
+                Reverse(size(&gang.members[member])),
+            )
         });
         Self {
             gang,
@@ -73,7 +76,12 @@ impl<'g, 'a> Search<'g, 'a> {
             trail: Vec::new(),
             node_of: vec![None; gang.members.len()],
             budget: BUDGET,
-            spare: gang.members.iter().filter(|member| member.domain.is_some()).count().saturating_sub(gang.cover),
+            spare: gang
+                .members
+                .iter()
+                .filter(|member| member.domain.is_some())
+                .count()
+                .saturating_sub(gang.cover),
         }
     }
 
@@ -82,29 +90,53 @@ impl<'g, 'a> Search<'g, 'a> {
     }
 
     pub fn first_unseated(&self) -> Option<usize> {
-        self.order.iter().copied().find(|&member| self.node_of[member].is_none())
+        self.order
+            .iter()
+            .copied()
+            .find(|&member| self.node_of[member].is_none())
     }
 
-    fn room(&self, node: usize) -> (&Room, usize) {
-        self.rooms.get(&node).map_or((self.nodes[node].room, 0), |(room, members)| (room, *members))
+    fn room(&self, node: usize) -> (&NodeInfo, usize) {
+        self.rooms
+            .get(&node)
+            .map_or((self.nodes[node].room, 0), |(room, members)| {
+                (room, *members)
+            })
     }
 
     fn segment_value(&self, node: usize) -> Option<&'a str> {
-        self.nodes[node].node.labels.get(&self.gang.topology.segment.as_ref()?.key).map(String::as_str)
+        self.nodes[node]
+            .node
+            .labels
+            .get(&self.gang.topology.segment.as_ref()?.key)
+            .map(String::as_str)
     }
 
     /// Whether the member can be seated there next.
-    pub fn check(&self, member: usize, index: usize) -> Result<(GpuNote, Vec<Choice>), Refusal<'a>> {
-        let (member, node, (room, _)) = (&self.gang.members[member], self.nodes[index].node, self.room(index));
+    pub fn check(
+        &self,
+        member: usize,
+        index: usize,
+    ) -> Result<(DeviceAssignment, Vec<Choice>), Refusal<'a>> {
+        let (member, node, (room, _)) = (
+            &self.gang.members[member],
+            self.nodes[index].node,
+            self.room(index),
+        );
         fit::allows(member.constraints, node)?;
-        let gpus = fit::room_for(member.demand, member.domain, node, room)?;
+        let gpus = fit::room_for(member.requests, member.domain, node, room)?;
         if self.spare == 0 && member.doubles(room) {
             return Err(Refusal::Covered);
         }
-        self.tallies.allow(&member.ties, node).map_err(Refusal::Neighbours)?;
-        let volumes = volumes::choose(&member.volumes, node, &room.attached, &self.claims).map_err(Refusal::Volume)?;
+        self.tallies
+            .allow(&member.ties, node)
+            .map_err(Refusal::Neighbours)?;
+        let volumes = volumes::choose(&member.volumes, node, &room.attached, &self.claims)
+            .map_err(Refusal::Volume)?;
         if let Some((segment, rule)) = member.segment.zip(self.gang.topology.segment.as_ref()) {
-            let value = self.segment_value(index).ok_or(Refusal::Unlabelled(&rule.key))?;
+            let value = self
+                .segment_value(index)
+                .ok_or(Refusal::Unlabelled(&rule.key))?;
             if self.segments[segment].is_some_and(|pinned| pinned != value) {
                 return Err(Refusal::Elsewhere(&rule.key));
             }
@@ -114,24 +146,31 @@ impl<'g, 'a> Search<'g, 'a> {
 
     pub fn dislike(&self, member: usize, index: usize) -> Dislike {
         let (member, candidate) = (&self.gang.members[member], self.nodes[index]);
-        let mut dislike = Dislike::of(member.demand, member.constraints, candidate);
+        let mut dislike = Dislike::of(member.requests, member.constraints, candidate);
         dislike.weight -= self.tallies.liking(&member.ties, candidate.node);
         // No arrangement orders the nodes for it, so this steers it to where it is least in the way.
-        dislike.wasted += if member.exempt { candidate.room.free.accelerators() } else { 0 };
+        dislike.wasted += if member.exempt {
+            candidate.room.free.accelerators()
+        } else {
+            0
+        };
         dislike
     }
 
     fn push(&mut self, index: usize, node: usize) -> bool {
-        let Ok((gpus, volumes)) = self.check(index, node) else { return false };
+        let Ok((gpus, volumes)) = self.check(index, node) else {
+            return false;
+        };
         let (member, (room, members)) = (&self.gang.members[index], self.room(node));
         let (doubled, mut room) = (member.doubles(room), room.clone());
         self.spare -= usize::from(doubled);
-        fit::take(member.demand, member.domain, &gpus, &mut room);
+        fit::take(member.requests, member.domain, &gpus, &mut room);
         volumes::attach(&member.volumes, &mut room.attached);
         self.tallies.seat(&member.ties, self.nodes[node].node, 1);
         let value = self.segment_value(node);
-        let pinned_segment =
-            member.segment.is_some_and(|segment| std::mem::replace(&mut self.segments[segment], value).is_none());
+        let pinned_segment = member
+            .segment
+            .is_some_and(|segment| std::mem::replace(&mut self.segments[segment], value).is_none());
         let claims: Vec<Key> = member
             .volumes
             .iter()
@@ -139,11 +178,21 @@ impl<'g, 'a> Search<'g, 'a> {
             .filter(|claim| !self.claims.contains_key(claim))
             .cloned()
             .collect();
-        let volume_of =
-            |claim: &Key| volumes.iter().find(|choice| choice.claim == *claim).and_then(|choice| choice.volume.clone());
-        self.claims.extend(claims.iter().map(|claim| (claim.clone(), volume_of(claim))));
+        let volume_of = |claim: &Key| {
+            volumes
+                .iter()
+                .find(|choice| choice.claim == *claim)
+                .and_then(|choice| choice.volume.clone())
+        };
+        self.claims
+            .extend(claims.iter().map(|claim| (claim.clone(), volume_of(claim))));
         self.node_of[index] = Some(node);
-        let seat = Seat { member: index, node: self.nodes[node].node.name.clone(), gpus, volumes };
+        let seat = Seat {
+            member: index,
+            node: self.nodes[node].node.name.clone(),
+            gpus,
+            volumes,
+        };
         self.trail.push(Step {
             node,
             seat,
@@ -160,8 +209,10 @@ impl<'g, 'a> Search<'g, 'a> {
             let member = &self.gang.members[step.seat.member];
             self.rooms.remove(&step.node);
             self.spare += usize::from(step.doubled);
-            self.rooms.extend(step.before.map(|before| (step.node, before)));
-            self.tallies.seat(&member.ties, self.nodes[step.node].node, -1);
+            self.rooms
+                .extend(step.before.map(|before| (step.node, before)));
+            self.tallies
+                .seat(&member.ties, self.nodes[step.node].node, -1);
             if let Some(segment) = member.segment.filter(|_| step.pinned_segment) {
                 self.segments[segment] = None;
             }
@@ -173,7 +224,11 @@ impl<'g, 'a> Search<'g, 'a> {
     }
 
     fn take_seating(&mut self) -> Seating {
-        let seating = self.trail.iter().map(|step| (step.seat.member, step.node)).collect();
+        let seating = self
+            .trail
+            .iter()
+            .map(|step| (step.seat.member, step.node))
+            .collect();
         self.pop_to(0);
         seating
     }
@@ -189,12 +244,17 @@ impl<'g, 'a> Search<'g, 'a> {
     /// Gives each member that has no seat the best node that is left, and never goes back.
     pub fn fill(&mut self, arrangement: &Arrangement) -> Seating {
         let (gang, order) = (self.gang, self.order.clone());
-        let again = gang.members.iter().any(|member| member.ties.depends_on_order());
+        let again = gang
+            .members
+            .iter()
+            .any(|member| member.ties.depends_on_order());
         loop {
             let before = self.seated();
             for run in order.chunk_by(|&a, &b| gang.members[a].segment == gang.members[b].segment) {
                 match gang.members[run[0]].segment {
-                    Some(segment) if self.segments[segment].is_none() => self.fill_segment(run, arrangement),
+                    Some(segment) if self.segments[segment].is_none() => {
+                        self.fill_segment(run, arrangement)
+                    }
                     _ => self.fill_run(run, &arrangement.order, arrangement.chosen),
                 }
             }
@@ -207,7 +267,11 @@ impl<'g, 'a> Search<'g, 'a> {
     /// In the first value of the segment's label that holds all of it, or else the one that holds most.
     fn fill_segment(&mut self, run: &[usize], arrangement: &Arrangement) {
         let mut values: Vec<(&str, Vec<usize>)> = Vec::new();
-        for (value, node) in arrangement.order.iter().filter_map(|&node| Some((self.segment_value(node)?, node))) {
+        for (value, node) in arrangement
+            .order
+            .iter()
+            .filter_map(|&node| Some((self.segment_value(node)?, node)))
+        {
             match values.iter_mut().rev().find(|(known, _)| *known == value) {
                 Some((_, nodes)) => nodes.push(node),
                 None => values.push((value, vec![node])),
@@ -220,7 +284,11 @@ impl<'g, 'a> Search<'g, 'a> {
             if seated == run.len() {
                 return;
             }
-            best = if seated > best.0 { (seated, nodes) } else { best };
+            best = if seated > best.0 {
+                (seated, nodes)
+            } else {
+                best
+            };
             self.pop_to(start);
         }
         self.fill_run(run, best.1, best.1.len());
@@ -241,7 +309,11 @@ impl<'g, 'a> Search<'g, 'a> {
                 && !member.ties.has_preferences()
                 && size(member) == size(&self.gang.members[self.order[0]]);
             let standing = |search: &Self, at: usize, node: usize| {
-                let dislike = if weighed { Dislike::default() } else { search.dislike(index, node) };
+                let dislike = if weighed {
+                    Dislike::default()
+                } else {
+                    search.dislike(index, node)
+                };
                 let crowding = match (search.gang.placement, search.room(node).1) {
                     (Placement::Spread, members) => members,
                     (Placement::Pack, members) if search.gang.cover > 1 => {
@@ -253,8 +325,16 @@ impl<'g, 'a> Search<'g, 'a> {
             };
             // Preferences about other pods change with every seat.
             if previous.replace(member) != Some(member) || member.ties.has_preferences() {
-                let nodes = if member.exempt { &self.everywhere[..] } else { order };
-                open = nodes.iter().enumerate().map(|(at, &node)| standing(self, at, node)).collect();
+                let nodes = if member.exempt {
+                    &self.everywhere[..]
+                } else {
+                    order
+                };
+                open = nodes
+                    .iter()
+                    .enumerate()
+                    .map(|(at, &node)| standing(self, at, node))
+                    .collect();
             }
             let mut for_now = Vec::new();
             while let Some(best @ (.., at, node)) = open.pop_first() {
@@ -263,7 +343,9 @@ impl<'g, 'a> Search<'g, 'a> {
                     break;
                 }
                 // Room only shrinks, so any other refusal holds for the next member of this shape too.
-                if member.ties.depends_on_order() && matches!(self.check(index, node), Err(Refusal::Neighbours(_))) {
+                if member.ties.depends_on_order()
+                    && matches!(self.check(index, node), Err(Refusal::Neighbours(_)))
+                {
                     for_now.push(best);
                 }
             }
@@ -275,22 +357,42 @@ impl<'g, 'a> Search<'g, 'a> {
     pub fn backtrack(&mut self, arrangement: &Arrangement) -> Option<Seating> {
         let members = &self.gang.members;
         let simple = members.iter().all(|member| {
-            *member == members[0] && member.ties.is_free() && member.segment.is_none() && member.volumes.is_empty()
+            *member == members[0]
+                && member.ties.is_free()
+                && member.segment.is_none()
+                && member.volumes.is_empty()
         });
-        if simple || members.len() == 1 || members.len() > DEPTH_LIMIT || self.is_hopeless(arrangement) {
+        if simple
+            || members.len() == 1
+            || members.len() > DEPTH_LIMIT
+            || self.is_hopeless(arrangement)
+        {
             return None;
         }
-        let reach = |member: usize| if members[member].exempt { &self.everywhere } else { &arrangement.order };
+        let reach = |member: usize| {
+            if members[member].exempt {
+                &self.everywhere
+            } else {
+                &arrangement.order
+            }
+        };
         let allowed = |member: usize| {
             reach(member)
                 .iter()
                 .copied()
-                .filter(|&node| fit::allows(members[member].constraints, self.nodes[node].node).is_ok())
+                .filter(|&node| {
+                    fit::allows(members[member].constraints, self.nodes[node].node).is_ok()
+                })
                 .collect()
         };
         let options: Vec<Vec<usize>> = (0..members.len()).map(allowed).collect();
-        let seatings = options.iter().try_fold(1_u64, |ways, nodes| ways.checked_mul(nodes.len() as u64 + 1));
-        let (exact, shared_budget) = (seatings.is_some_and(|ways| ways <= EXACT_LIMIT), self.budget);
+        let seatings = options.iter().try_fold(1_u64, |ways, nodes| {
+            ways.checked_mul(nodes.len() as u64 + 1)
+        });
+        let (exact, shared_budget) = (
+            seatings.is_some_and(|ways| ways <= EXACT_LIMIT),
+            self.budget,
+        );
         if exact {
             self.budget = u64::MAX;
         }
@@ -309,13 +411,23 @@ impl<'g, 'a> Search<'g, 'a> {
     /// Whether the members that must be seated ask for more than all the nodes have.
     fn is_hopeless(&self, arrangement: &Arrangement) -> bool {
         let (mut free, mut asked) = (Resources::default(), Resources::default());
-        arrangement.order.iter().for_each(|&node| free.add(&self.nodes[node].room.free));
-        self.gang.members.iter().filter(|member| !member.exempt).for_each(|member| asked.add(&member.demand.requests));
+        arrangement
+            .order
+            .iter()
+            .for_each(|&node| free.add(&self.nodes[node].room.free));
+        self.gang
+            .members
+            .iter()
+            .filter(|member| !member.exempt)
+            .for_each(|member| asked.add(&member.requests.total));
         self.gang.need == self.gang.members.len() && asked.exceeds(&free).is_some()
     }
 
     fn spend(&mut self) -> bool {
-        self.budget.checked_sub(1).inspect(|left| self.budget = *left).is_some()
+        self.budget
+            .checked_sub(1)
+            .inspect(|left| self.budget = *left)
+            .is_some()
     }
 
     /// `from` is where the member's options begin: of two equal members, the second never sits before the first.
@@ -325,12 +437,17 @@ impl<'g, 'a> Search<'g, 'a> {
             return length >= target;
         }
         let member = self.order[at];
-        let twin = self.order.get(at + 1).is_some_and(|&next| self.gang.members[next] == self.gang.members[member]);
+        let twin = self
+            .order
+            .get(at + 1)
+            .is_some_and(|&next| self.gang.members[next] == self.gang.members[member]);
         for (option, &node) in options[member].iter().enumerate().skip(from) {
             if !self.spend() {
                 return false;
             }
-            if self.push(member, node) && self.in_order(at + 1, if twin { option } else { 0 }, options) {
+            if self.push(member, node)
+                && self.in_order(at + 1, if twin { option } else { 0 }, options)
+            {
                 return true;
             }
             self.pop_to(length);
@@ -338,7 +455,11 @@ impl<'g, 'a> Search<'g, 'a> {
         self.in_order(at + 1, if twin { usize::MAX } else { 0 }, options)
     }
 
-    fn in_any_order(&mut self, options: &[Vec<usize>], seen: &mut HashSet<Vec<Option<usize>>>) -> bool {
+    fn in_any_order(
+        &mut self,
+        options: &[Vec<usize>],
+        seen: &mut HashSet<Vec<Option<usize>>>,
+    ) -> bool {
         let length = self.seated();
         if length >= self.gang.need.max(1) {
             return true;
@@ -348,7 +469,10 @@ impl<'g, 'a> Search<'g, 'a> {
                 if self.node_of[member].is_some() || !self.spend() {
                     break;
                 }
-                if self.push(member, node) && seen.insert(self.node_of.clone()) && self.in_any_order(options, seen) {
+                if self.push(member, node)
+                    && seen.insert(self.node_of.clone())
+                    && self.in_any_order(options, seen)
+                {
                     return true;
                 }
                 self.pop_to(length);

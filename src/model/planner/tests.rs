@@ -7,17 +7,30 @@ use serde_json::{Value, from_value, json};
 use super::*;
 use crate::api::names::resource::{CHANNEL, GPU};
 use crate::api::workload::parse_pairs;
-use crate::model::neighbours::{Identity, Newcomer, Term};
+use crate::model::inter_pod_affinity::{Identity, Newcomer, Term};
 use crate::model::node::Imex;
 
-struct Fleet(Vec<(Node, Room)>);
+struct Fleet(Vec<(Node, NodeInfo)>);
 
 /// Nodes of 8 GPUs and 8 CPUs, each given as its labels and its free GPUs.
 fn fleet(nodes: &[(&str, u64)]) -> Fleet {
     let node = |(index, (labels, free)): (usize, &(&str, u64))| {
-        let (name, room) = (format!("n{index}"), |gpus| [(GPU, gpus), ("cpu", 8000), ("pods", 99)].into());
+        let (name, room) = (format!("n{index}"), |gpus| {
+            [(GPU, gpus), ("cpu", 8000), ("pods", 99)].into()
+        });
         let labels = parse_pairs(&format!("{labels},host={name}"));
-        (Node { name, labels, allocatable: room(8), ..Node::default() }, Room { free: room(*free), ..Room::default() })
+        (
+            Node {
+                name,
+                labels,
+                allocatable: room(8),
+                ..Node::default()
+            },
+            NodeInfo {
+                free: room(*free),
+                ..NodeInfo::default()
+            },
+        )
     };
     Fleet(nodes.iter().enumerate().map(node).collect())
 }
@@ -47,29 +60,58 @@ impl Fleet {
         topology: &Value,
         adjust: impl for<'a> FnOnce(&mut Gang<'a>, &[&'a Node]),
     ) -> (Vec<usize>, String) {
-        let (topology, domain): (Topology, _) = (from_value(topology.clone()).unwrap(), Key::new("ns", "own"));
+        let (topology, domain): (Topology, _) =
+            (from_value(topology.clone()).unwrap(), Key::new("ns", "own"));
         let read = |pod: &Value| {
             let pod: Pod = from_value(pod.clone()).unwrap();
-            let (spec, labels) = (pod.spec.as_ref().unwrap(), pod.metadata.labels.clone().unwrap());
-            (Demand::of(&pod), Constraints::of(spec, "ns", &labels).unwrap(), Term::repelling(spec, "ns"), labels)
+            let (spec, labels) = (
+                pod.spec.as_ref().unwrap(),
+                pod.metadata.labels.clone().unwrap(),
+            );
+            (
+                PodRequests::of(&pod),
+                Constraints::of(spec, "ns", &labels).unwrap(),
+                Term::repelling(spec, "ns"),
+                labels,
+            )
         };
         let pods: Vec<_> = pods.iter().map(read).collect();
         let newcomers: Vec<_> = pods
             .iter()
             .map(|(_, constraints, repelling, labels)| Newcomer {
-                identity: Identity { namespace: "ns", namespace_labels: labels, labels },
+                identity: Identity {
+                    namespace: "ns",
+                    namespace_labels: labels,
+                    labels,
+                },
                 repelling,
                 constraints,
             })
             .collect();
         let nodes: Vec<_> = self.0.iter().map(|(node, _)| node).collect();
         let (tallies, ties) = Tallies::count(&newcomers, &nodes, &[], std::iter::empty);
-        let members = pods.iter().zip(ties).enumerate().map(|(rank, ((demand, constraints, ..), ties))| {
-            let segment = topology.segment.as_ref().map(|segment| rank / segment.size as usize);
-            Member { demand, constraints, domain: Some(&domain), ties, volumes: Vec::new(), exempt: false, segment }
-        });
-        let (need, segments, min_resources) = (pods.len(), vec![None; pods.len()], Resources::default());
-        let mix = Mix::default();
+        let members =
+            pods.iter()
+                .zip(ties)
+                .enumerate()
+                .map(|(rank, ((requests, constraints, ..), ties))| {
+                    let segment = topology
+                        .segment
+                        .as_ref()
+                        .map(|segment| rank / segment.size as usize);
+                    Member {
+                        requests,
+                        constraints,
+                        domain: Some(&domain),
+                        ties,
+                        volumes: Vec::new(),
+                        exempt: false,
+                        segment,
+                    }
+                });
+        let (need, segments, min_resources) =
+            (pods.len(), vec![None; pods.len()], Resources::default());
+        let mix = WorkloadHistogram::default();
         let mut gang = Gang {
             members: members.collect(),
             need,
@@ -85,10 +127,26 @@ impl Fleet {
             itemize: false,
         };
         adjust(&mut gang, &nodes);
-        let mut plan =
-            plan(&gang, &self.0.iter().map(|(node, room)| Candidate { node, room, toll: 0 }).collect::<Vec<_>>());
+        let mut plan = plan(
+            &gang,
+            &self
+                .0
+                .iter()
+                .map(|(node, room)| Candidate {
+                    node,
+                    room,
+                    toll: 0,
+                })
+                .collect::<Vec<_>>(),
+        );
         plan.seats.sort_by_key(|seat| seat.member);
-        (plan.seats.iter().map(|seat| seat.node[1..].parse().unwrap()).collect(), plan.shortfall.unwrap_or_default())
+        (
+            plan.seats
+                .iter()
+                .map(|seat| seat.node[1..].parse().unwrap())
+                .collect(),
+            plan.shortfall.unwrap_or_default(),
+        )
     }
 
     fn place(&self, pods: &[Value], topology: &Value) -> Vec<usize> {
@@ -106,7 +164,11 @@ fn one_rack() -> Value {
 
 #[test]
 fn a_gang_whose_total_fits_but_whose_members_do_not_gets_nothing() {
-    let (seats, why) = fleet(&[("", 6), ("", 2), ("", 2), ("", 2)]).plan(&pods(&[4, 4, 4]), &anywhere(), |_, _| {});
+    let (seats, why) = fleet(&[("", 6), ("", 2), ("", 2), ("", 2)]).plan(
+        &pods(&[4, 4, 4]),
+        &anywhere(),
+        |_, _| {},
+    );
     assert!(seats.is_empty());
     assert_eq!(
         why,
@@ -117,15 +179,34 @@ fn a_gang_whose_total_fits_but_whose_members_do_not_gets_nothing() {
 
 #[test]
 fn pack_takes_the_tightest_rack_and_the_fewest_nodes() {
-    let racks = fleet(&[("rack=big", 8), ("rack=big", 8), ("rack=small", 4), ("rack=fits", 4), ("rack=fits", 4)]);
+    let racks = fleet(&[
+        ("rack=big", 8),
+        ("rack=big", 8),
+        ("rack=small", 4),
+        ("rack=fits", 4),
+        ("rack=fits", 4),
+    ]);
     assert_eq!(racks.place(&pods(&[4, 4]), &one_rack()), [3, 4]);
-    assert_eq!(fleet(&[("", 1), ("", 8), ("", 3), ("", 2)]).place(&pods(&[1; 3]), &anywhere()), [2, 2, 2]);
+    assert_eq!(
+        fleet(&[("", 1), ("", 8), ("", 3), ("", 2)]).place(&pods(&[1; 3]), &anywhere()),
+        [2, 2, 2]
+    );
 }
 
 #[test]
 fn the_explanation_counts_every_node_once() {
-    let mut fleet = fleet(&[("rack=a", 8), ("rack=a", 8), ("rack=b", 8), ("", 8), ("rack=a", 8)]);
-    fleet.0[4].0.taints.push(Taint { key: "maintenance".into(), effect: "NoSchedule".into(), ..Taint::default() });
+    let mut fleet = fleet(&[
+        ("rack=a", 8),
+        ("rack=a", 8),
+        ("rack=b", 8),
+        ("", 8),
+        ("rack=a", 8),
+    ]);
+    fleet.0[4].0.taints.push(Taint {
+        key: "maintenance".into(),
+        effect: "NoSchedule".into(),
+        ..Taint::default()
+    });
     let (seats, why) = fleet.plan(&pods(&[8, 8, 8]), &one_rack(), |_, _| {});
     let expected = "2 of 3 members fit in the best rack (a); of 5 nodes, 2 have too little free nvidia.com/gpu, \
                     1 has the taint maintenance, 1 lacks the label rack and 1 is in another rack";
@@ -137,10 +218,15 @@ fn a_late_member_keeps_to_the_topology_of_the_others_unless_it_is_exempt() {
     let late = |free, topology: Value, exempt| {
         let fleet = fleet(&[("rack=a", 0), ("rack=b", 1), ("rack=a", free)]);
         fleet
-            .plan(&pods(&[1]), &topology, |gang, nodes| (gang.home, gang.members[0].exempt) = (vec![nodes[0]], exempt))
+            .plan(&pods(&[1]), &topology, |gang, nodes| {
+                (gang.home, gang.members[0].exempt) = (vec![nodes[0]], exempt)
+            })
             .0
     };
-    assert_eq!((late(0, one_rack(), false), late(0, one_rack(), true)), (vec![], vec![1]));
+    assert_eq!(
+        (late(0, one_rack(), false), late(0, one_rack(), true)),
+        (vec![], vec![1])
+    );
     assert_eq!(late(8, json!({"preferred": ["rack"]}), false), [2]);
 }
 
@@ -153,7 +239,10 @@ fn members_beyond_the_minimum_are_placed_as_room_allows() {
 #[test]
 fn spread_uses_as_many_nodes_as_it_can() {
     assert_eq!(
-        fleet(&[("", 8), ("", 4)]).plan(&pods(&[1, 1]), &anywhere(), |gang, _| gang.placement = Placement::Spread).0,
+        fleet(&[("", 8), ("", 4)])
+            .plan(&pods(&[1, 1]), &anywhere(), |gang, _| gang.placement =
+                Placement::Spread)
+            .0,
         [0, 1]
     );
 }
@@ -171,37 +260,77 @@ fn preferred_levels_are_spanned_as_little_as_possible_with_ranks_in_order() {
     ];
     let place = |members| fleet(&nodes).place(&pods(&vec![8; members]), &levels);
     // Spine x is tighter for two, but only y has them under one leaf.
-    assert_eq!((place(2), place(3), place(4)), (vec![1, 4], vec![1, 4, 3], vec![1, 4, 3, 0]));
+    assert_eq!(
+        (place(2), place(3), place(4)),
+        (vec![1, 4], vec![1, 4, 3], vec![1, 4, 3, 0])
+    );
     assert_eq!(place(6).len(), 6);
 }
 
 #[test]
 fn each_segment_stays_in_one_rack() {
-    let fleet = fleet(&[("rack=a", 8), ("rack=b", 8), ("rack=a", 8), ("rack=b", 8), ("rack=a", 8), ("rack=c", 8)]);
+    let fleet = fleet(&[
+        ("rack=a", 8),
+        ("rack=b", 8),
+        ("rack=a", 8),
+        ("rack=b", 8),
+        ("rack=a", 8),
+        ("rack=c", 8),
+    ]);
     let pairs = json!({"segment": {"key": "rack", "size": 2}});
-    let racks: Vec<_> =
-        fleet.place(&pods(&[8; 4]), &pairs).into_iter().map(|node| fleet.0[node].0.labels["rack"].clone()).collect();
+    let racks: Vec<_> = fleet
+        .place(&pods(&[8; 4]), &pairs)
+        .into_iter()
+        .map(|node| fleet.0[node].0.labels["rack"].clone())
+        .collect();
     assert!(racks[0] == racks[1] && racks[2] == racks[3], "{racks:?}");
     assert!(fleet.place(&pods(&[8; 6]), &pairs).is_empty());
-    assert_eq!(fleet.plan(&pods(&[8]), &pairs, |gang, _| gang.segments[0] = Some("c")).0, [5]);
+    assert_eq!(
+        fleet
+            .plan(&pods(&[8]), &pairs, |gang, _| gang.segments[0] = Some("c"))
+            .0,
+        [5]
+    );
 }
 
 #[test]
 fn preferences_steer_without_forbidding() {
     let mut fleet = fleet(&[("", 1), ("", 2), ("tier=fast", 3)]);
     let fast = json!([{"weight": 1, "preference": {"matchExpressions": [{"key": "tier", "operator": "Exists"}]}}]);
-    let keen =
-        with(pod(1), "affinity", json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": fast}}));
-    assert_eq!((fleet.place(&pods(&[1]), &anywhere()), fleet.place(&[keen], &anywhere())), (vec![0], vec![2]));
+    let keen = with(
+        pod(1),
+        "affinity",
+        json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": fast}}),
+    );
+    assert_eq!(
+        (
+            fleet.place(&pods(&[1]), &anywhere()),
+            fleet.place(&[keen], &anywhere())
+        ),
+        (vec![0], vec![2])
+    );
     let apart = json!([{"weight": 1, "podAffinityTerm": {"topologyKey": "host", "labelSelector": {"matchLabels": {"app": "a"}}}}]);
     let shy = with(
         pod(1),
         "affinity",
         json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}}),
     );
-    assert_eq!(BTreeSet::from_iter(fleet.place(&vec![shy; 3], &anywhere())).len(), 3);
-    fleet.0[0].0.taints.push(Taint { key: "old".into(), effect: "PreferNoSchedule".into(), ..Taint::default() });
-    assert_eq!((fleet.place(&pods(&[1]), &anywhere()), fleet.place(&pods(&[1; 6]), &anywhere()).len()), (vec![1], 6));
+    assert_eq!(
+        BTreeSet::from_iter(fleet.place(&vec![shy; 3], &anywhere())).len(),
+        3
+    );
+    fleet.0[0].0.taints.push(Taint {
+        key: "old".into(),
+        effect: "PreferNoSchedule".into(),
+        ..Taint::default()
+    });
+    assert_eq!(
+        (
+            fleet.place(&pods(&[1]), &anywhere()),
+            fleet.place(&pods(&[1; 6]), &anywhere()).len()
+        ),
+        (vec![1], 6)
+    );
 }
 
 #[test]
@@ -209,21 +338,42 @@ fn members_see_each_other_whatever_their_order() {
     let fleet = fleet(&[("zone=a", 8), ("zone=a", 8), ("zone=b", 8)]);
     let alone = with(pod(1), "affinity", affinity("podAntiAffinity", "a", "zone"));
     assert_eq!(
-        (fleet.place(&vec![alone.clone(); 2], &anywhere()).len(), fleet.place(&vec![alone; 3], &anywhere()).len()),
+        (
+            fleet.place(&vec![alone.clone(); 2], &anywhere()).len(),
+            fleet.place(&vec![alone; 3], &anywhere()).len()
+        ),
         (2, 0)
     );
     let mut leader = with(pod(1), "nodeSelector", json!({"zone": "b"}));
     leader["metadata"]["labels"]["app"] = json!("leader");
     assert_eq!(
-        fleet.place(&[with(pod(4), "affinity", affinity("podAffinity", "leader", "zone")), leader], &anywhere()),
+        fleet.place(
+            &[
+                with(
+                    pod(4),
+                    "affinity",
+                    affinity("podAffinity", "leader", "zone")
+                ),
+                leader
+            ],
+            &anywhere()
+        ),
         [2, 2]
     );
     let rule = json!([{"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "a"}}}]);
-    let spread = fleet.place(&vec![with(pod(1), "topologySpreadConstraints", rule); 6], &anywhere());
+    let spread = fleet.place(
+        &vec![with(pod(1), "topologySpreadConstraints", rule); 6],
+        &anywhere(),
+    );
     assert_eq!(spread.iter().filter(|node| **node == 2).count(), 3);
     let mut server = pod(1);
     server["spec"]["containers"][0]["ports"] = json!([{"containerPort": 1, "hostPort": 80}]);
-    assert!(fleet.plan(&vec![server; 4], &anywhere(), |_, _| {}).1.contains("3 have host port 80 in use"));
+    assert!(
+        fleet
+            .plan(&vec![server; 4], &anywhere(), |_, _| {})
+            .1
+            .contains("3 have host port 80 in use")
+    );
 }
 
 #[test]
@@ -241,16 +391,26 @@ fn a_node_of_another_domain_or_with_a_stopped_agent_is_passed_over() {
 #[test]
 fn min_resources_and_an_unknown_label_hold_a_gang_back() {
     let fleet = fleet(&[("", 8)]);
-    let (seats, why) = fleet.plan(&pods(&[1]), &anywhere(), |gang, _| gang.min_resources = [(GPU, 9)].into());
+    let (seats, why) = fleet.plan(&pods(&[1]), &anywhere(), |gang, _| {
+        gang.min_resources = [(GPU, 9)].into()
+    });
     assert!(seats.is_empty() && why.contains("minResources"));
-    assert_eq!(fleet.plan(&pods(&[1]), &one_rack(), |_, _| {}).1, "no node has the label rack");
+    assert_eq!(
+        fleet.plan(&pods(&[1]), &one_rack(), |_, _| {}).1,
+        "no node has the label rack"
+    );
 }
 
 #[test]
 fn a_large_case_that_cannot_be_solved_is_given_up() {
     // The total fits, and no node holds two, so only the budget ends the search.
     let sizes: Vec<u64> = (0..41).map(|member| 5 + member % 3).collect();
-    assert!(fleet(&[("", 8); 40]).plan(&pods(&sizes), &anywhere(), |_, _| {}).1.starts_with("40 of 41 members fit"));
+    assert!(
+        fleet(&[("", 8); 40])
+            .plan(&pods(&sizes), &anywhere(), |_, _| {})
+            .1
+            .starts_with("40 of 41 members fit")
+    );
 }
 
 proptest! {
@@ -294,13 +454,30 @@ proptest! {
 
 #[test]
 fn a_gang_covers_num_nodes_evenly_within_one_clique_that_has_as_many() {
-    let cliques = fleet(&[("c=a", 8), ("c=a", 8), ("c=b", 8), ("c=b", 8), ("c=b", 8), ("c=b", 8)]);
+    let cliques = fleet(&[
+        ("c=a", 8),
+        ("c=a", 8),
+        ("c=b", 8),
+        ("c=b", 8),
+        ("c=b", 8),
+        ("c=b", 8),
+    ]);
     let cover = |members, nodes| {
-        cliques.plan(&pods(&vec![1; members]), &json!({"preferred": ["c"]}), |gang, _| gang.cover = nodes)
+        cliques.plan(
+            &pods(&vec![1; members]),
+            &json!({"preferred": ["c"]}),
+            |gang, _| gang.cover = nodes,
+        )
     };
-    assert_eq!((cover(6, 3).0, cover(5, 4).0), (vec![2, 2, 3, 3, 4, 4], vec![2, 2, 3, 4, 5]));
+    assert_eq!(
+        (cover(6, 3).0, cover(5, 4).0),
+        (vec![2, 2, 3, 3, 4, 4], vec![2, 2, 3, 4, 5])
+    );
     let (seats, why) = cover(7, 7);
-    assert!(seats.is_empty() && why.contains("6 are in the ComputeDomain already"), "{why}");
+    assert!(
+        seats.is_empty() && why.contains("6 are in the ComputeDomain already"),
+        "{why}"
+    );
 }
 
 #[test]
@@ -314,10 +491,21 @@ fn a_failing_daemon_rules_its_node_out_and_a_failed_one_puts_it_last() {
         }
         pods
     };
-    fleet.0.iter_mut().for_each(|(_, room)| room.free.set(CHANNEL, 9));
+    fleet
+        .0
+        .iter_mut()
+        .for_each(|(_, room)| room.free.set(CHANNEL, 9));
     assert_eq!(
-        (fleet.place(&pods(&[1]), &anywhere()), fleet.place(&pods(&[8, 1]), &anywhere())),
+        (
+            fleet.place(&pods(&[1]), &anywhere()),
+            fleet.place(&pods(&[8, 1]), &anywhere())
+        ),
         (vec![2], vec![2, 1])
     );
-    assert!(fleet.plan(&pods(&[8, 1, 1]), &anywhere(), |_, _| {}).1.contains("1 has a failing IMEX daemon"));
+    assert!(
+        fleet
+            .plan(&pods(&[8, 1, 1]), &anywhere(), |_, _| {})
+            .1
+            .contains("1 has a failing IMEX daemon")
+    );
 }

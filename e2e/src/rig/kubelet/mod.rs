@@ -40,7 +40,11 @@ pub struct Plugin {
 
 impl Plugin {
     pub fn healthy(&self) -> Vec<String> {
-        self.units.iter().filter(|unit| unit.health == "Healthy").map(|unit| unit.id.clone()).collect()
+        self.units
+            .iter()
+            .filter(|unit| unit.health == "Healthy")
+            .map(|unit| unit.id.clone())
+            .collect()
     }
 }
 
@@ -86,7 +90,13 @@ pub fn node_object(name: &str, labels: &Value) -> Value {
 }
 
 impl Kubelet {
-    pub fn start(kube: &Kube, name: &str, labels: &Value, address: Ipv4Addr, dir: &Path) -> Result<Arc<Self>> {
+    pub fn start(
+        kube: &Kube,
+        name: &str,
+        labels: &Value,
+        address: Ipv4Addr,
+        dir: &Path,
+    ) -> Result<Arc<Self>> {
         let mut node = node_object(name, labels);
         node["status"]["addresses"] = json!([{"type": "InternalIP", "address": address}]);
         node["status"]["daemonEndpoints"] = json!({"kubeletEndpoint": {"Port": logs::PORT}});
@@ -116,13 +126,17 @@ impl Kubelet {
     pub fn restart(self: &Arc<Self>) -> Result<()> {
         let mut old = std::mem::take(&mut *lock(&self.session));
         RUNTIME.block_on(old.shutdown());
-        self.plugins.send_modify(|plugins| plugins.values_mut().for_each(|plugin| plugin.units.clear()));
+        self.plugins
+            .send_modify(|plugins| plugins.values_mut().for_each(|plugin| plugin.units.clear()));
         _ = std::fs::remove_dir_all(&self.dir);
         let _runtime = RUNTIME.enter();
         services::serve(self)
     }
 
-    pub fn observe(&self, observer: impl Fn(&ObjectMeta, Option<&[Allocation]>) + Send + Sync + 'static) {
+    pub fn observe(
+        &self,
+        observer: impl Fn(&ObjectMeta, Option<&[Allocation]>) + Send + Sync + 'static,
+    ) {
         _ = self.observer.set(Box::new(observer));
     }
 
@@ -132,7 +146,11 @@ impl Kubelet {
     }
 
     pub fn plugin(&self, resource: &str) -> Result<Plugin> {
-        self.plugins.borrow().get(resource).cloned().with_context(|| format!("no plugin has registered {resource}"))
+        self.plugins
+            .borrow()
+            .get(resource)
+            .cloned()
+            .with_context(|| format!("no plugin has registered {resource}"))
     }
 
     /// Makes the kubelet list a pod that the API server does not have, as it does a static pod.
@@ -144,11 +162,17 @@ impl Kubelet {
             ids: vec![id.into()],
             reply: proto::Injection::default(),
         };
-        lock(&self.pods).insert(("static".into(), pod.into()), id.map(held).into_iter().collect());
+        lock(&self.pods).insert(
+            ("static".into(), pod.into()),
+            id.map(held).into_iter().collect(),
+        );
     }
 
     async fn report_allocatable(self: Arc<Self>) {
-        let (nodes, mut plugins) = (Api::<Node>::all(self.client.clone()), self.plugins.subscribe());
+        let (nodes, mut plugins) = (
+            Api::<Node>::all(self.client.clone()),
+            self.plugins.subscribe(),
+        );
         while plugins.changed().await.is_ok() {
             let count = |of: fn(&Plugin) -> usize| -> BTreeMap<String, String> {
                 self.plugins
@@ -158,7 +182,11 @@ impl Kubelet {
                     .collect()
             };
             let status = json!({"status": {"capacity": count(|plugin| plugin.units.len()), "allocatable": count(|plugin| plugin.healthy().len())}});
-            if nodes.patch_status(&self.name, &PatchParams::default(), &Patch::Merge(status)).await.is_err() {
+            if nodes
+                .patch_status(&self.name, &PatchParams::default(), &Patch::Merge(status))
+                .await
+                .is_err()
+            {
                 tokio::time::sleep(std::time::Duration::from_secs(1)).await;
                 plugins.mark_changed();
             }

@@ -42,7 +42,9 @@ async fn insist<T, F: Future<Output = kube::Result<T>>>(call: impl Fn() -> F) {
 
 pub async fn run(kubelet: Arc<Kubelet>) {
     let own = watcher::Config::default().fields(&format!("spec.nodeName={}", kubelet.name));
-    let mut events = watcher::watcher(Api::<Pod>::all(kubelet.client.clone()), own).default_backoff().boxed();
+    let mut events = watcher::watcher(Api::<Pod>::all(kubelet.client.clone()), own)
+        .default_backoff()
+        .boxed();
     // Dropping a pod's set of tasks ends its life.
     let mut lives: HashMap<Option<String>, JoinSet<()>> = HashMap::new();
     let mut deferred: HashMap<String, Pod> = HashMap::new();
@@ -59,7 +61,10 @@ pub async fn run(kubelet: Arc<Kubelet>) {
             }
             let now = DeleteParams::default()
                 .grace_period(0)
-                .preconditions(Preconditions { uid: pod.uid(), resource_version: None });
+                .preconditions(Preconditions {
+                    uid: pod.uid(),
+                    resource_version: None,
+                });
             if !gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
                 let (api, name) = (kubelet.api(&pod), pod.name_any());
                 insist(|| api.delete(&name, &now)).await;
@@ -116,25 +121,43 @@ impl Kubelet {
     async fn admit(&self, pod: &Pod) -> Result<()> {
         lock(&self.pods).insert(key(pod), Vec::new());
         let spec = pod.spec.as_ref().context("no spec")?;
-        let early =
-            spec.init_containers.iter().flatten().map(|container| (container, container.restart_policy.is_none()));
-        for (container, init) in early.chain(spec.containers.iter().map(|container| (container, false))) {
-            let limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
+        let early = spec
+            .init_containers
+            .iter()
+            .flatten()
+            .map(|container| (container, container.restart_policy.is_none()));
+        for (container, init) in
+            early.chain(spec.containers.iter().map(|container| (container, false)))
+        {
+            let limits = container
+                .resources
+                .iter()
+                .flat_map(|resources| resources.limits.iter().flatten());
             for (resource, amount) in limits.filter(|(name, _)| name.contains('/')) {
                 let (mut plugin, size) = (self.plugin(resource)?, amount.0.parse::<u16>()?);
                 let (held, mut reusable) = self.held(pod, resource);
                 reusable.truncate(size.into());
-                let available: Vec<_> =
-                    plugin.healthy().into_iter().filter(|id| !held.contains(id)).chain(reusable.clone()).collect();
+                let available: Vec<_> = plugin
+                    .healthy()
+                    .into_iter()
+                    .filter(|id| !held.contains(id))
+                    .chain(reusable.clone())
+                    .collect();
                 ensure!(
                     available.len() >= size.into(),
                     "{size} of {resource} requested, {} available",
                     available.len()
                 );
-                let wish = Wish { available: available.clone(), must_include: reusable, size: size.into() };
+                let wish = Wish {
+                    available: available.clone(),
+                    must_include: reusable,
+                    size: size.into(),
+                };
                 let mut preferred = plugin
                     .client
-                    .get_preferred_allocation(PreferredRequest { containers: vec![wish] })
+                    .get_preferred_allocation(PreferredRequest {
+                        containers: vec![wish],
+                    })
                     .await?
                     .into_inner();
                 let ids = preferred.containers.pop().context("no preference")?.ids;
@@ -144,13 +167,23 @@ impl Kubelet {
                 );
                 let mut replies = plugin
                     .client
-                    .allocate(IdLists { containers: vec![IdList { ids: ids.clone() }] })
+                    .allocate(IdLists {
+                        containers: vec![IdList { ids: ids.clone() }],
+                    })
                     .await?
                     .into_inner();
                 let reply = replies.containers.pop().context("no reply")?;
-                let allocation =
-                    Allocation { container: container.name.clone(), init, resource: resource.clone(), ids, reply };
-                lock(&self.pods).entry(key(pod)).or_default().push(allocation);
+                let allocation = Allocation {
+                    container: container.name.clone(),
+                    init,
+                    resource: resource.clone(),
+                    ids,
+                    reply,
+                };
+                lock(&self.pods)
+                    .entry(key(pod))
+                    .or_default()
+                    .push(allocation);
             }
         }
         Ok(())
@@ -166,28 +199,52 @@ impl Kubelet {
                 .collect()
         };
         let own = pods.get(&key(pod)).map(Vec::as_slice).unwrap_or_default();
-        let reusable: std::collections::BTreeSet<_> =
-            ids(own, true).into_iter().filter(|id| !ids(own, false).contains(id)).collect();
+        let reusable: std::collections::BTreeSet<_> = ids(own, true)
+            .into_iter()
+            .filter(|id| !ids(own, false).contains(id))
+            .collect();
         (
-            pods.values().flat_map(|all| [ids(all, true), ids(all, false)].concat()).collect(),
+            pods.values()
+                .flat_map(|all| [ids(all, true), ids(all, false)].concat())
+                .collect(),
             reusable.into_iter().collect(),
         )
     }
 
     async fn live(self: Arc<Self>, pod: Pod) {
-        let (start, containers) =
-            (Time(Timestamp::now()), pod.spec.as_ref().map(|spec| spec.containers.clone()).unwrap_or_default());
+        let (start, containers) = (
+            Time(Timestamp::now()),
+            pod.spec
+                .as_ref()
+                .map(|spec| spec.containers.clone())
+                .unwrap_or_default(),
+        );
         let status = |phase: &str, state: Value| {
             let ready = phase == "Running";
             let each = containers.iter().map(|c| json!({"name": c.name, "image": c.image, "imageID": "", "restartCount": 0, "ready": ready, "state": state}));
             json!({"phase": phase, "startTime": start, "containerStatuses": each.collect::<Vec<_>>()})
         };
-        self.report(&pod, status("Pending", json!({"waiting": {"reason": "ContainerCreating"}}))).await;
-        let allocations = lock(&self.pods).get(&key(&pod)).cloned().unwrap_or_default();
+        self.report(
+            &pod,
+            status(
+                "Pending",
+                json!({"waiting": {"reason": "ContainerCreating"}}),
+            ),
+        )
+        .await;
+        let allocations = lock(&self.pods)
+            .get(&key(&pod))
+            .cloned()
+            .unwrap_or_default();
         for held in &allocations {
             while let Ok(mut plugin) = self.plugin(&held.resource)
                 && plugin.options.pre_start_required
-                && let Err(error) = plugin.client.pre_start_container(IdList { ids: held.ids.clone() }).await
+                && let Err(error) = plugin
+                    .client
+                    .pre_start_container(IdList {
+                        ids: held.ids.clone(),
+                    })
+                    .await
             {
                 self.report(
                     &pod,
@@ -202,22 +259,52 @@ impl Kubelet {
         }
         self.tell(&pod, Some(&allocations));
         for container in &containers {
-            let log = describe(allocations.iter().filter(|held| held.container == container.name));
-            lock(&self.logs).insert(format!("{}/{}/{}", key(&pod).0, pod.name_any(), container.name), log);
+            let log = describe(
+                allocations
+                    .iter()
+                    .filter(|held| held.container == container.name),
+            );
+            lock(&self.logs).insert(
+                format!("{}/{}/{}", key(&pod).0, pod.name_any(), container.name),
+                log,
+            );
         }
-        self.report(&pod, status("Running", json!({"running": {"startedAt": Time(Timestamp::now())}}))).await;
-        if let Some(seconds) = pod.annotations().get(RUN_SECONDS).and_then(|seconds| seconds.parse().ok()) {
+        self.report(
+            &pod,
+            status(
+                "Running",
+                json!({"running": {"startedAt": Time(Timestamp::now())}}),
+            ),
+        )
+        .await;
+        if let Some(seconds) = pod
+            .annotations()
+            .get(RUN_SECONDS)
+            .and_then(|seconds| seconds.parse().ok())
+        {
             sleep(Duration::from_secs(seconds)).await;
             self.release(&pod);
-            self.report(&pod, status("Succeeded", json!({"terminated": {"exitCode": 0, "reason": "Completed"}}))).await;
+            self.report(
+                &pod,
+                status(
+                    "Succeeded",
+                    json!({"terminated": {"exitCode": 0, "reason": "Completed"}}),
+                ),
+            )
+            .await;
         }
     }
 }
 
 fn describe<'a>(allocations: impl Iterator<Item = &'a Allocation>) -> String {
-    let mut log = String::from("(simulated: the container was not run, and would have been given this)\n");
+    let mut log =
+        String::from("(simulated: the container was not run, and would have been given this)\n");
     for reply in allocations.map(|held| &held.reply) {
-        let mut lines: Vec<_> = reply.envs.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let mut lines: Vec<_> = reply
+            .envs
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect();
         lines.sort();
         let mut list = |label: &str, paths: Vec<&str>| {
             lines.extend((!paths.is_empty()).then(|| format!("{label}: {}", paths.join(" "))));
@@ -231,7 +318,14 @@ fn describe<'a>(allocations: impl Iterator<Item = &'a Allocation>) -> String {
                 .chain(reply.cdi_devices.iter().map(|cdi| &*cdi.name))
                 .collect(),
         );
-        list("mounts", reply.mounts.iter().map(|mount| &*mount.container_path).collect());
+        list(
+            "mounts",
+            reply
+                .mounts
+                .iter()
+                .map(|mount| &*mount.container_path)
+                .collect(),
+        );
         for line in lines {
             _ = writeln!(log, "{line}");
         }

@@ -13,7 +13,9 @@ use tonic::{Request, Response, Status};
 use super::proto::device_plugin_client::DevicePluginClient;
 use super::proto::pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer};
 use super::proto::registration_server::{Registration, RegistrationServer};
-use super::proto::{Allocatable, Devices, Empty, ListedContainer, ListedPod, PodList, Query, RegisterRequest, Unit};
+use super::proto::{
+    Allocatable, Devices, Empty, ListedContainer, ListedPod, PodList, Query, RegisterRequest, Unit,
+};
 use super::{Kubelet, Plugin, lock};
 use crate::rig::RUNTIME;
 
@@ -22,22 +24,29 @@ struct Service(Arc<Kubelet>);
 pub fn serve(kubelet: &Arc<Kubelet>) -> Result<()> {
     let listen = |folder: &str| {
         std::fs::create_dir_all(kubelet.dir.join(folder))?;
-        UnixListener::bind(kubelet.dir.join(folder).join("kubelet.sock")).map(UnixListenerStream::new)
+        UnixListener::bind(kubelet.dir.join(folder).join("kubelet.sock"))
+            .map(UnixListenerStream::new)
     };
     let service = || Service(Arc::clone(kubelet));
-    let lister =
-        Server::builder().serve_with_incoming(PodResourcesListerServer::new(service()), listen("pod-resources")?);
-    let registration =
-        Server::builder().serve_with_incoming(RegistrationServer::new(service()), listen("device-plugins")?);
+    let lister = Server::builder().serve_with_incoming(
+        PodResourcesListerServer::new(service()),
+        listen("pod-resources")?,
+    );
+    let registration = Server::builder().serve_with_incoming(
+        RegistrationServer::new(service()),
+        listen("device-plugins")?,
+    );
     lock(&kubelet.session).spawn(async { _ = tokio::join!(lister, registration) });
     Ok(())
 }
 
 pub fn dial(socket: PathBuf) -> Channel {
-    Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-    }))
+    Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(
+        move |_| {
+            let socket = socket.clone();
+            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+        },
+    ))
 }
 
 /// Makes it look as if another plugin serves these IDs: a socket that answers, and the kubelet's list.
@@ -48,33 +57,66 @@ pub fn pose_as_plugin(
     ids: &[&str],
 ) -> Result<std::os::unix::net::UnixListener> {
     let _runtime = RUNTIME.enter();
-    let listener = std::os::unix::net::UnixListener::bind(kubelet.dir.join("device-plugins").join(Path::new(socket)))?;
-    let units = ids.iter().map(|&id| Unit { id: id.into(), health: "Healthy".into(), topology: None }).collect();
+    let listener = std::os::unix::net::UnixListener::bind(
+        kubelet.dir.join("device-plugins").join(Path::new(socket)),
+    )?;
+    let units = ids
+        .iter()
+        .map(|&id| Unit {
+            id: id.into(),
+            health: "Healthy".into(),
+            topology: None,
+        })
+        .collect();
     let plugin = Plugin {
         client: DevicePluginClient::new(dial(PathBuf::new())),
         options: super::proto::Options::default(),
         units,
     };
-    kubelet.plugins.send_modify(|plugins| _ = plugins.insert(resource.into(), plugin));
+    kubelet
+        .plugins
+        .send_modify(|plugins| _ = plugins.insert(resource.into(), plugin));
     Ok(listener)
 }
 
 #[tonic::async_trait]
 impl Registration for Service {
     async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<Empty>, Status> {
-        let RegisterRequest { version, endpoint, resource, .. } = request.into_inner();
+        let RegisterRequest {
+            version,
+            endpoint,
+            resource,
+            ..
+        } = request.into_inner();
         if version != "v1beta1" {
             return Err(Status::invalid_argument("unsupported version"));
         }
         // As the real one does, it dials back before it answers.
-        let mut client = DevicePluginClient::new(dial(self.0.dir.join("device-plugins").join(endpoint)));
-        let options = client.get_device_plugin_options(Empty {}).await?.into_inner();
+        let mut client =
+            DevicePluginClient::new(dial(self.0.dir.join("device-plugins").join(endpoint)));
+        let options = client
+            .get_device_plugin_options(Empty {})
+            .await?
+            .into_inner();
         let kubelet = Arc::clone(&self.0);
         lock(&self.0.session).spawn(async move {
-            let Ok(mut lists) = client.list_and_watch(Empty {}).await.map(Response::into_inner) else { return };
+            let Ok(mut lists) = client
+                .list_and_watch(Empty {})
+                .await
+                .map(Response::into_inner)
+            else {
+                return;
+            };
             let set = |units| {
                 kubelet.plugins.send_modify(|all| {
-                    _ = all.insert(resource.clone(), Plugin { client: client.clone(), options, units });
+                    _ = all.insert(
+                        resource.clone(),
+                        Plugin {
+                            client: client.clone(),
+                            options,
+                            units,
+                        },
+                    );
                 });
             };
             while let Ok(Some(list)) = lists.message().await {
@@ -94,25 +136,40 @@ impl PodResourcesLister for Service {
             devices: held
                 .ids
                 .iter()
-                .map(|id| Devices { resource: held.resource.clone(), ids: vec![id.clone()] })
+                .map(|id| Devices {
+                    resource: held.resource.clone(),
+                    ids: vec![id.clone()],
+                })
                 .collect(),
         };
         let pods = lock(&self.0.pods);
         let listed = pods.iter().map(|((namespace, name), held)| ListedPod {
             namespace: namespace.clone(),
             name: name.clone(),
-            containers: held.iter().filter(|held| !held.init).map(container).collect(),
+            containers: held
+                .iter()
+                .filter(|held| !held.init)
+                .map(container)
+                .collect(),
         });
-        Ok(Response::new(PodList { pods: listed.collect() }))
+        Ok(Response::new(PodList {
+            pods: listed.collect(),
+        }))
     }
 
-    async fn get_allocatable_resources(&self, _: Request<Query>) -> Result<Response<Allocatable>, Status> {
+    async fn get_allocatable_resources(
+        &self,
+        _: Request<Query>,
+    ) -> Result<Response<Allocatable>, Status> {
         let devices = self
             .0
             .plugins
             .borrow()
             .iter()
-            .map(|(resource, plugin)| Devices { resource: resource.clone(), ids: plugin.healthy() })
+            .map(|(resource, plugin)| Devices {
+                resource: resource.clone(),
+                ids: plugin.healthy(),
+            })
             .collect();
         Ok(Response::new(Allocatable { devices }))
     }

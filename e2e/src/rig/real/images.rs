@@ -16,16 +16,27 @@ pub const WORKLOAD: &str = "workload:local";
 pub fn build(out: &Path) -> Result<()> {
     let (work, buildah) = (out.join("work"), tools::BUILDAH.main()?);
     fs::create_dir_all(&work)?;
-    fs::write(work.join("policy.json"), r#"{"default": [{"type": "insecureAcceptAnything"}]}"#)?;
+    fs::write(
+        work.join("policy.json"),
+        r#"{"default": [{"type": "insecureAcceptAnything"}]}"#,
+    )?;
     // buildah looks for its network helper even when, as here, no build has a network.
     std::os::unix::fs::symlink("/bin/false", work.join("netavark"))?;
-    let config =
-        format!("[engine]\nhelper_binaries_dir = [\"{0}\"]\n[network]\nnetwork_config_dir = \"{0}\"\n", work.display());
+    let config = format!(
+        "[engine]\nhelper_binaries_dir = [\"{0}\"]\n[network]\nnetwork_config_dir = \"{0}\"\n",
+        work.display()
+    );
     fs::write(work.join("containers.conf"), config)?;
     let buildah = |verb: &str| {
         let mut command = Command::new(&buildah);
         command
-            .args(["--storage-driver=vfs", "--root=storage", "--runroot=run", verb, "--signature-policy=policy.json"])
+            .args([
+                "--storage-driver=vfs",
+                "--root=storage",
+                "--runroot=run",
+                verb,
+                "--signature-policy=policy.json",
+            ])
             .current_dir(&work)
             .env("CONTAINERS_CONF", work.join("containers.conf"))
             .env("TMPDIR", &work);
@@ -34,11 +45,22 @@ pub fn build(out: &Path) -> Result<()> {
     let image = |tag: &str, context: &str, dockerfile: &str| {
         fs::create_dir_all(work.join(context))?;
         fs::write(work.join("Dockerfile"), dockerfile)?;
-        run(buildah("build").args(["--pull=never", "--isolation=chroot", "--file=Dockerfile", "--tag", tag, context]))
+        run(buildah("build").args([
+            "--pull=never",
+            "--isolation=chroot",
+            "--file=Dockerfile",
+            "--tag",
+            tag,
+            context,
+        ]))
     };
 
     fill_base(&work.join("base"))?;
-    image("localhost/base", "base", "FROM scratch\nCOPY . /\nENV PATH=/usr/local/bin:/usr/bin:/bin\n")?;
+    image(
+        "localhost/base",
+        "base",
+        "FROM scratch\nCOPY . /\nENV PATH=/usr/local/bin:/usr/bin:/bin\n",
+    )?;
     image(
         "pause:local",
         "empty",
@@ -47,21 +69,39 @@ pub fn build(out: &Path) -> Result<()> {
     // On real hardware NVIDIA's runtime puts the MPS client in the container.
     place("vendor-program", &work.join("workload/cuda-app"))?;
     std::os::unix::fs::symlink("cuda-app", work.join("workload/nvidia-cuda-mps-control"))?;
-    image(WORKLOAD, "workload", "FROM localhost/base\nCOPY . /usr/local/bin/\n")?;
+    image(
+        WORKLOAD,
+        "workload",
+        "FROM localhost/base\nCOPY . /usr/local/bin/\n",
+    )?;
     place("oarlock", &work.join("binary/oarlock"))?;
-    image("localhost/binary", "binary", "FROM scratch\nCOPY oarlock /oarlock\n")?;
+    image(
+        "localhost/binary",
+        "binary",
+        "FROM scratch\nCOPY oarlock /oarlock\n",
+    )?;
 
     let oarlock = format!("oarlock:{}", env!("CARGO_PKG_VERSION"));
-    let bases = ["BUILD_IMAGE=localhost/base", "BASE_IMAGE=localhost/base", "BINARY_IMAGE=localhost/binary"]
-        .map(|base| format!("--build-arg={base}"));
+    let bases = [
+        "BUILD_IMAGE=localhost/base",
+        "BASE_IMAGE=localhost/base",
+        "BINARY_IMAGE=localhost/binary",
+    ]
+    .map(|base| format!("--build-arg={base}"));
     run(buildah("build")
         .args(["--pull=never", "--isolation=chroot", "--tag", &oarlock])
         .args(bases)
         .arg("--file")
         .arg(source("Dockerfile"))
         .arg("empty"))?;
-    for (name, tag) in [("pause", "pause:local"), ("workload", WORKLOAD), ("oarlock", &oarlock)] {
-        run(buildah("push").arg(tag).arg(format!("docker-archive:{}/{name}.tar:{tag}", out.display())))?;
+    for (name, tag) in [
+        ("pause", "pause:local"),
+        ("workload", WORKLOAD),
+        ("oarlock", &oarlock),
+    ] {
+        run(buildah("push")
+            .arg(tag)
+            .arg(format!("docker-archive:{}/{name}.tar:{tag}", out.display())))?;
     }
     Ok(fs::remove_dir_all(work)?)
 }
@@ -73,13 +113,20 @@ fn fill_base(root: &Path) -> Result<()> {
         fs::create_dir_all(root.join(folder))?;
     }
     fs::copy(&busybox, root.join("bin/busybox"))?;
-    for applet in run(Command::new(&busybox).arg("--list"))?.lines().filter(|applet| *applet != "busybox") {
+    for applet in run(Command::new(&busybox).arg("--list"))?
+        .lines()
+        .filter(|applet| *applet != "busybox")
+    {
         std::os::unix::fs::symlink("busybox", root.join("bin").join(applet))?;
     }
     // ldd fails on a static busybox, which needs nothing.
     let needs = [built("oarlock")?, built("vendor-program")?, busybox]
         .map(|program| run(Command::new("ldd").arg(program)).unwrap_or_default());
-    for library in needs.concat().split_whitespace().filter_map(|word| word.strip_prefix('/')) {
+    for library in needs
+        .concat()
+        .split_whitespace()
+        .filter_map(|word| word.strip_prefix('/'))
+    {
         let copy = root.join(library);
         fs::create_dir_all(copy.parent().unwrap_or(root))?;
         fs::copy(Path::new("/").join(library), copy)?;

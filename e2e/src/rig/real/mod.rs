@@ -37,10 +37,19 @@ pub struct RealNode {
 }
 
 pub fn fetch() -> Result<()> {
-    let packages =
-        [tools::KUBELET, tools::CONTAINERD, tools::RUNC, tools::CNI, tools::BUILDAH, tools::BUSYBOX, tools::HELM];
+    let packages = [
+        tools::KUBELET,
+        tools::CONTAINERD,
+        tools::RUNC,
+        tools::CNI,
+        tools::BUILDAH,
+        tools::BUSYBOX,
+        tools::HELM,
+    ];
     ip("-V").context("real nodes need iproute2")?;
-    packages.iter().try_for_each(|package| package.main().map(drop))
+    packages
+        .iter()
+        .try_for_each(|package| package.main().map(drop))
 }
 
 fn ip(args: &str) -> Result<()> {
@@ -53,17 +62,31 @@ impl Real {
         for folder in ["/var/lib", "/run"] {
             run(Command::new("mount").args(["-t", "tmpfs", "rig", folder]))?;
         }
-        let addresses =
-            [format!("address add {GATEWAY}/24 dev nodes"), format!("address add {SERVICE_ADDRESS}/32 dev nodes")];
-        ["link set lo up", "link add nodes type bridge", &addresses[0], &addresses[1], "link set nodes up"]
-            .into_iter()
-            .try_for_each(ip)?;
+        let addresses = [
+            format!("address add {GATEWAY}/24 dev nodes"),
+            format!("address add {SERVICE_ADDRESS}/32 dev nodes"),
+        ];
+        [
+            "link set lo up",
+            "link add nodes type bridge",
+            &addresses[0],
+            &addresses[1],
+            "link set nodes up",
+        ]
+        .into_iter()
+        .try_for_each(ip)?;
         let (control, images) = std::thread::scope(|scope| {
             let images = scope.spawn(|| images::build(&dir.join("images")));
-            (ControlPlane::start(dir, (SERVICE_ADDRESS, 443).into()), images.join())
+            (
+                ControlPlane::start(dir, (SERVICE_ADDRESS, 443).into()),
+                images.join(),
+            )
         });
         images.ok().context("building the images")??;
-        let cluster = Self { nodes: [RealNode::new(dir, 1, false)?, RealNode::new(dir, 2, true)?], control: control? };
+        let cluster = Self {
+            nodes: [RealNode::new(dir, 1, false)?, RealNode::new(dir, 2, true)?],
+            control: control?,
+        };
         cluster.nodes.iter().try_for_each(RealNode::power_on)?;
         cluster.install()?;
         Ok(cluster)
@@ -79,7 +102,8 @@ impl Real {
         self.set_settings(&json!({}))?;
         for node in &self.nodes {
             until("the node to register", || {
-                self.kube().kubectl(&["label", "node", node.name(), "oarlock.dev/agent=true"])
+                self.kube()
+                    .kubectl(&["label", "node", node.name(), "oarlock.dev/agent=true"])
             })?;
         }
         self.expect_serving()
@@ -98,9 +122,15 @@ impl Real {
     pub fn expect_serving(&self) -> Result<()> {
         for node in &self.nodes {
             for component in ["agent", "keeper"] {
-                until(&format!("the {component} on {}", node.name()), || self.system_pod(node, component))?;
+                until(&format!("the {component} on {}", node.name()), || {
+                    self.system_pod(node, component)
+                })?;
             }
-            self.kube().expect(Kind::Devices, node.name(), &condition("Ready", true, "Serving", ""))?;
+            self.kube().expect(
+                Kind::Devices,
+                node.name(),
+                &condition("Ready", true, "Serving", ""),
+            )?;
             self.kube().expect(
                 Kind::Node,
                 node.name(),
@@ -126,7 +156,10 @@ impl Real {
 
     /// Replaces the node's agent pod, as an upgrade does.
     pub fn replace_agent(&self, node: &RealNode) -> Result<()> {
-        let (system, old) = (self.kube().in_namespace(SYSTEM), until("an agent", || self.system_pod(node, "agent"))?);
+        let (system, old) = (
+            self.kube().in_namespace(SYSTEM),
+            until("an agent", || self.system_pod(node, "agent"))?,
+        );
         system.delete(Kind::Pod, &old)?;
         system.expect_gone(Kind::Pod, &old)?;
         self.expect_serving()
@@ -136,15 +169,24 @@ impl Real {
 impl RealNode {
     fn new(cluster_dir: &Path, number: u8, driver_container: bool) -> Result<Self> {
         let name = format!("node-{number}");
-        let hardware =
-            Hardware::new(Ipv4Addr::new(10, 88, 0, 10 + number), 4, Some(0xaa), if driver_container { 8 } else { 0 });
+        let hardware = Hardware::new(
+            Ipv4Addr::new(10, 88, 0, 10 + number),
+            4,
+            Some(0xaa),
+            if driver_container { 8 } else { 0 },
+        );
         let machine = Machine::new(&name, &cluster_dir.join(&name), hardware)?;
         let dir = &machine.dir;
-        Machine::install_nvidia_driver(&if driver_container { dir.join("driver") } else { machine.root() })?;
+        Machine::install_nvidia_driver(&if driver_container {
+            dir.join("driver")
+        } else {
+            machine.root()
+        })?;
         machine.install_host_software()?;
-        for (file, nodes) in
-            [("nvidia.nodes", machine.hardware.nvidia_nodes()), ("gaudi.nodes", machine.hardware.gaudi_nodes())]
-        {
+        for (file, nodes) in [
+            ("nvidia.nodes", machine.hardware.nvidia_nodes()),
+            ("gaudi.nodes", machine.hardware.gaudi_nodes()),
+        ] {
             fs::write(
                 dir.join(file),
                 nodes
@@ -159,11 +201,18 @@ impl RealNode {
         fs::create_dir_all(dir.join("cni"))?;
         fs::write(dir.join("cni/pods.conflist"), network.to_string())?;
         let containerd = fs::read_to_string(source("e2e/assets/containerd.toml"))?
-            .replace("{cni_programs}", &tools::CNI.main()?.with_file_name("").display().to_string())
+            .replace(
+                "{cni_programs}",
+                &tools::CNI.main()?.with_file_name("").display().to_string(),
+            )
             .replace("{cni_config}", &dir.join("cni").display().to_string());
         fs::write(dir.join("containerd.toml"), containerd)?;
         fs::write(dir.join("kubelet.json"), kubelet_config().to_string())?;
-        Ok(Self { machine, number, process: Mutex::default() })
+        Ok(Self {
+            machine,
+            number,
+            process: Mutex::default(),
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -177,17 +226,28 @@ impl RealNode {
         if process.take().is_some() {
             _ = ip(&format!("link delete {link}"));
         }
-        self.machine.sim.set_boot_id(&format!("{:x}", rand::random::<u64>()))?;
+        self.machine
+            .sim
+            .set_boot_id(&format!("{:x}", rand::random::<u64>()))?;
         let folders = [tools::KUBELET, tools::CONTAINERD, tools::RUNC]
             .iter()
             .map(|package| Ok(package.main()?.with_file_name("")))
             .collect::<Result<Vec<_>>>()?;
-        let path = std::env::join_paths(
-            folders.into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())),
-        )?;
+        let path = std::env::join_paths(folders.into_iter().chain(std::env::split_paths(
+            &std::env::var_os("PATH").unwrap_or_default(),
+        )))?;
         let mut command = Command::new("unshare");
         command
-            .args(["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc", "sh"])
+            .args([
+                "--net",
+                "--mount",
+                "--uts",
+                "--pid",
+                "--fork",
+                "--kill-child",
+                "--mount-proc",
+                "sh",
+            ])
             .arg(source("e2e/assets/node.sh"));
         command
             .env_clear()
@@ -196,24 +256,37 @@ impl RealNode {
             .env("ADDRESS", address.to_string())
             .env("GATEWAY", GATEWAY);
         let pid = process
-            .insert(Process::start(command.current_dir(&self.machine.dir), &self.machine.dir.join("node.log"))?)
+            .insert(Process::start(
+                command.current_dir(&self.machine.dir),
+                &self.machine.dir.join("node.log"),
+            )?)
             .id();
         until("the node's own network", || {
             ensure!(
-                fs::read_link(format!("/proc/{pid}/ns/net"))? != fs::read_link("/proc/self/ns/net")?,
+                fs::read_link(format!("/proc/{pid}/ns/net"))?
+                    != fs::read_link("/proc/self/ns/net")?,
                 "it is still in the rig's"
             );
             Ok(())
         })?;
-        ip(&format!("link add {link} type veth peer name eth0 netns {pid}"))?;
+        ip(&format!(
+            "link add {link} type veth peer name eth0 netns {pid}"
+        ))?;
         ip(&format!("link set {link} master nodes up"))?;
-        ip(&format!("route replace 10.244.{}.0/24 via {address}", self.number))?;
+        ip(&format!(
+            "route replace 10.244.{}.0/24 via {address}",
+            self.number
+        ))?;
         ip("neighbour flush dev nodes")
     }
 
     /// Down, it is cut off from the control plane and from the other node.
     pub fn set_link(&self, up: bool) -> Result<()> {
-        ip(&format!("link set {} {}", self.name(), if up { "master nodes" } else { "nomaster" }))
+        ip(&format!(
+            "link set {} {}",
+            self.name(),
+            if up { "master nodes" } else { "nomaster" }
+        ))
     }
 
     /// Runs a script on the node, where it sees only that node's files and processes.
@@ -225,8 +298,12 @@ impl RealNode {
             .as_ref()
             .map(Process::id)
             .context("the node is off")?;
-        let namespaces = [("mount", "mnt"), ("net", "net"), ("pid", "pid_for_children")]
-            .map(|(flag, file)| format!("--{flag}=/proc/{pid}/ns/{file}"));
+        let namespaces = [
+            ("mount", "mnt"),
+            ("net", "net"),
+            ("pid", "pid_for_children"),
+        ]
+        .map(|(flag, file)| format!("--{flag}=/proc/{pid}/ns/{file}"));
         run(Command::new("nsenter")
             .args(namespaces)
             .args(["sh", "-ec", script])

@@ -27,7 +27,9 @@ const FEATURES: [Feature; 20] = [
     ("node affinity", Case::node_affinity),
     ("host ports", Case::ports),
     ("pod affinity", |case| case.pod_affinity("podAffinity")),
-    ("pod anti-affinity", |case| case.pod_affinity("podAntiAffinity")),
+    ("pod anti-affinity", |case| {
+        case.pod_affinity("podAntiAffinity")
+    }),
     ("others' anti-affinity", Case::repelled),
     ("topology spread", Case::spread),
     ("topology spread", Case::spread),
@@ -57,7 +59,13 @@ fn container(name: &str, requests: &Value) -> Value {
 }
 
 fn push(list: &mut Value, item: Value) {
-    *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect();
+    *list = list
+        .as_array()
+        .into_iter()
+        .flatten()
+        .cloned()
+        .chain([item])
+        .collect();
 }
 
 impl Case {
@@ -76,8 +84,7 @@ impl Case {
         };
         case.probe["metadata"]["labels"] = case.pod_labels();
         for number in 0..case.pick(&[1, 2, 2, 3]) {
-            let mut labels =
-                json!({"case": case.name, case.key("host"): number.to_string(), "size": case.pick(&["1", "2", "3"])});
+            let mut labels = json!({"case": case.name, case.key("host"): number.to_string(), "size": case.pick(&["1", "2", "3"])});
             if let Some(zone) = case.pick(&[Some("a"), Some("a"), Some("b"), Some("b"), None]) {
                 (labels[case.key("zone")], labels[ZONE]) = (json!(zone), json!(zone));
             }
@@ -90,8 +97,11 @@ impl Case {
         }
         for _ in 0..case.pick(&[1, 1, 2]) {
             let (name, apply) = case.pick(&FEATURES);
-            let is_storage = |name: &str| FEATURES[14..].iter().any(|(storage, _)| *storage == name);
-            if !(is_storage(name) && case.features.iter().any(|name| is_storage(name))) && case.features.insert(name) {
+            let is_storage =
+                |name: &str| FEATURES[14..].iter().any(|(storage, _)| *storage == name);
+            if !(is_storage(name) && case.features.iter().any(|name| is_storage(name)))
+                && case.features.insert(name)
+            {
                 apply(&mut case);
             }
         }
@@ -99,13 +109,24 @@ impl Case {
     }
 
     pub fn build(&self, kube: &Kube) -> Result<()> {
-        self.nodes.iter().try_for_each(|node| kube.create(Kind::Node, node))?;
-        self.storage.iter().try_for_each(|(kind, object)| kube.create(*kind, object))?;
+        self.nodes
+            .iter()
+            .try_for_each(|node| kube.create(Kind::Node, node))?;
+        self.storage
+            .iter()
+            .try_for_each(|(kind, object)| kube.create(*kind, object))?;
         for pod in &self.pods {
-            let (kube, name) = (kube.in_namespace(text(&pod["metadata"]["namespace"])), text(&pod["metadata"]["name"]));
+            let (kube, name) = (
+                kube.in_namespace(text(&pod["metadata"]["namespace"])),
+                text(&pod["metadata"]["name"]),
+            );
             kube.create(Kind::Pod, pod)?;
             if pod["status"].is_object() {
-                kube.patch(Kind::Pod, &format!("{name}/status"), &json!({"status": pod["status"]}))?;
+                kube.patch(
+                    Kind::Pod,
+                    &format!("{name}/status"),
+                    &json!({"status": pod["status"]}),
+                )?;
             }
             if pod["metadata"]["deletionGracePeriodSeconds"].is_number() {
                 kube.delete(Kind::Pod, name)?;
@@ -115,7 +136,10 @@ impl Case {
     }
 
     fn pick<T: Clone>(&mut self, options: &[T]) -> T {
-        options.choose(&mut self.random).unwrap_or(&options[0]).clone()
+        options
+            .choose(&mut self.random)
+            .unwrap_or(&options[0])
+            .clone()
     }
 
     fn chance(&mut self, of: f64) -> bool {
@@ -142,9 +166,11 @@ impl Case {
 
     fn add_pod(&mut self) -> &mut Value {
         let metadata = json!({"name": format!("{}-p{}", self.name, self.pods.len()), "namespace": self.pick(&["home", "home", "away"]), "labels": self.pod_labels()});
-        let containers = [container("c", &json!({"cpu": self.pick(&["250m", "1"]), "memory": "1Gi"}))];
-        let spec =
-            json!({"nodeName": self.node_name(), "containers": containers, "tolerations": [{"operator": "Exists"}]});
+        let containers = [container(
+            "c",
+            &json!({"cpu": self.pick(&["250m", "1"]), "memory": "1Gi"}),
+        )];
+        let spec = json!({"nodeName": self.node_name(), "containers": containers, "tolerations": [{"operator": "Exists"}]});
         self.pods.push(json!({"metadata": metadata, "spec": spec}));
         let last = self.pods.len() - 1;
         &mut self.pods[last]
@@ -167,14 +193,19 @@ impl Case {
         for name in ["first", "second"] {
             let mut early = container(name, &json!({"cpu": self.pick(&["250m", "1", "2"])}));
             early["restartPolicy"] = json!(self.pick(&[None, Some("Always")]));
-            let owner = if self.chance(0.75) { &mut self.probe } else { &mut self.pods[0] };
+            let owner = if self.chance(0.75) {
+                &mut self.probe
+            } else {
+                &mut self.pods[0]
+            };
             push(&mut owner["spec"]["initContainers"], early);
         }
     }
 
     fn overhead(&mut self) {
         if self.chance(0.5) && self.features.len() == 1 {
-            self.pods[0]["spec"]["resources"] = json!({"requests": {"cpu": self.pick(&["1", "2"])}});
+            self.pods[0]["spec"]["resources"] =
+                json!({"requests": {"cpu": self.pick(&["1", "2"])}});
             self.add_pod()["spec"]["resources"] = json!({"requests": {"cpu": "2"}});
         }
         self.ask_cpu();
@@ -183,21 +214,28 @@ impl Case {
 
     fn resize(&mut self) {
         self.ask_cpu();
-        let (held, refused) = (json!({"cpu": self.pick(&["100m", "2"]), "memory": "1Gi"}), self.chance(0.4));
-        let status = json!({"name": "c", "image": "none", "imageID": "", "ready": true, "restartCount": 0, "allocatedResources": held, "resources": {"requests": held}});
-        let conditions = Vec::from_iter(
-            refused.then(|| json!({"type": "PodResizePending", "status": "True", "reason": "Infeasible"})),
+        let (held, refused) = (
+            json!({"cpu": self.pick(&["100m", "2"]), "memory": "1Gi"}),
+            self.chance(0.4),
         );
-        self.add_pod()["status"] = json!({"phase": "Running", "containerStatuses": [status], "conditions": conditions});
+        let status = json!({"name": "c", "image": "none", "imageID": "", "ready": true, "restartCount": 0, "allocatedResources": held, "resources": {"requests": held}});
+        let conditions = Vec::from_iter(refused.then(
+            || json!({"type": "PodResizePending", "status": "True", "reason": "Infeasible"}),
+        ));
+        self.add_pod()["status"] =
+            json!({"phase": "Running", "containerStatuses": [status], "conditions": conditions});
     }
 
     fn lifecycle(&mut self) {
         for node in 0..self.nodes.len() {
-            self.nodes[node]["status"]["allocatable"]["pods"] = json!(self.pick(&["0", "1", "1", "2"]));
+            self.nodes[node]["status"]["allocatable"]["pods"] =
+                json!(self.pick(&["0", "1", "1", "2"]));
         }
         for pod in 0..self.pods.len() {
             match self.pick(&["Succeeded", "Failed", "terminating", "Running"]) {
-                "terminating" => self.pods[pod]["metadata"]["deletionGracePeriodSeconds"] = json!(30),
+                "terminating" => {
+                    self.pods[pod]["metadata"]["deletionGracePeriodSeconds"] = json!(30)
+                }
                 phase => self.pods[pod]["status"]["phase"] = json!(phase),
             }
         }
@@ -206,9 +244,9 @@ impl Case {
     fn taints(&mut self) {
         let effects = ["NoSchedule", "NoExecute", "PreferNoSchedule"];
         for node in 0..self.nodes.len() {
-            let taint =
-                json!({"key": self.pick(&["j", "k"]), "value": self.pick(&["", "v"]), "effect": self.pick(&effects)});
-            self.nodes[node]["spec"] = json!({"taints": [taint], "unschedulable": self.chance(0.25)});
+            let taint = json!({"key": self.pick(&["j", "k"]), "value": self.pick(&["", "v"]), "effect": self.pick(&effects)});
+            self.nodes[node]["spec"] =
+                json!({"taints": [taint], "unschedulable": self.chance(0.25)});
         }
         let tolerations = [
             json!({"key": "k", "operator": "Exists"}),
@@ -220,23 +258,38 @@ impl Case {
     }
 
     fn node_terms(&mut self) -> Value {
-        let rule = |case: &mut Self| match case.pick(&["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]) {
-            operator @ ("Gt" | "Lt") => json!({"key": "size", "operator": operator, "values": ["2"]}),
+        let rule = |case: &mut Self| match case.pick(&[
+            "In",
+            "NotIn",
+            "Exists",
+            "DoesNotExist",
+            "Gt",
+            "Lt",
+        ]) {
+            operator @ ("Gt" | "Lt") => {
+                json!({"key": "size", "operator": operator, "values": ["2"]})
+            }
             operator @ ("In" | "NotIn") => {
                 json!({"key": case.key("zone"), "operator": operator, "values": [case.pick(&["a", "b"])]})
             }
             operator => json!({"key": case.key("zone"), "operator": operator}),
         };
         let by_name = json!({"matchFields": [{"key": "metadata.name", "operator": self.pick(&["In", "NotIn"]), "values": [self.node_name()]}]});
-        let (one, two) =
-            (json!({"matchExpressions": [rule(self)]}), json!({"matchExpressions": [rule(self), rule(self)]}));
-        let terms = [json!([one]), json!([two]), json!([two, by_name]), json!([one, two])];
+        let (one, two) = (
+            json!({"matchExpressions": [rule(self)]}),
+            json!({"matchExpressions": [rule(self), rule(self)]}),
+        );
+        let terms = [
+            json!([one]),
+            json!([two]),
+            json!([two, by_name]),
+            json!([one, two]),
+        ];
         self.pick(&terms)
     }
 
     fn node_affinity(&mut self) {
-        self.probe["spec"]["affinity"]["nodeAffinity"] =
-            json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": self.node_terms()}});
+        self.probe["spec"]["affinity"]["nodeAffinity"] = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": self.node_terms()}});
     }
 
     fn ports(&mut self) {
@@ -248,10 +301,18 @@ impl Case {
                 self.pick(&["main", "main", "sidecar", "init"]),
                 self.nodes[node]["metadata"]["name"].clone(),
             );
-            (server["ports"], server["restartPolicy"]) = (port(self), json!((place == "sidecar").then_some("Always")));
+            (server["ports"], server["restartPolicy"]) =
+                (port(self), json!((place == "sidecar").then_some("Always")));
             let spec = &mut self.add_pod()["spec"];
             spec["nodeName"] = node;
-            push(&mut spec[if place == "main" { "containers" } else { "initContainers" }], server);
+            push(
+                &mut spec[if place == "main" {
+                    "containers"
+                } else {
+                    "initContainers"
+                }],
+                server,
+            );
         }
     }
 
@@ -265,10 +326,13 @@ impl Case {
     }
 
     fn pod_term(&mut self) -> Value {
-        let mut term = json!({"topologyKey": self.topology_key(), "labelSelector": self.selector()});
+        let mut term =
+            json!({"topologyKey": self.topology_key(), "labelSelector": self.selector()});
         match self.pick(&[0, 0, 1, 2, 3, 4]) {
             1 => term["namespaces"] = json!([self.pick(&NAMESPACES)]),
-            2 => term["namespaceSelector"] = json!({"matchLabels": {"team": self.pick(&NAMESPACES)}}),
+            2 => {
+                term["namespaceSelector"] = json!({"matchLabels": {"team": self.pick(&NAMESPACES)}})
+            }
             3 => term["namespaceSelector"] = json!({}),
             4 => term[self.pick(&["matchLabelKeys", "mismatchLabelKeys"])] = json!(["version"]),
             _ => {}
@@ -277,14 +341,16 @@ impl Case {
     }
 
     fn pod_affinity(&mut self, kind: &str) {
-        let terms: Vec<_> = (0..self.pick(&[1, 1, 2])).map(|_| self.pod_term()).collect();
-        self.probe["spec"]["affinity"][kind] = json!({"requiredDuringSchedulingIgnoredDuringExecution": terms});
+        let terms: Vec<_> = (0..self.pick(&[1, 1, 2]))
+            .map(|_| self.pod_term())
+            .collect();
+        self.probe["spec"]["affinity"][kind] =
+            json!({"requiredDuringSchedulingIgnoredDuringExecution": terms});
     }
 
     fn repelled(&mut self) {
         for pod in 0..self.pods.len() {
-            self.pods[pod]["spec"]["affinity"] =
-                json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [self.pod_term()]}});
+            self.pods[pod]["spec"]["affinity"] = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [self.pod_term()]}});
         }
     }
 
@@ -300,14 +366,18 @@ impl Case {
         }
         // Skew only refuses a pod that cannot go to the emptiest domain, so one node is put out of its reach.
         match self.pick(&["taint", "selector", "full"]) {
-            "taint" => self.nodes[0]["spec"]["taints"] = json!([{"key": "far", "effect": "NoSchedule"}]),
+            "taint" => {
+                self.nodes[0]["spec"]["taints"] = json!([{"key": "far", "effect": "NoSchedule"}])
+            }
             "selector" => {
-                self.probe["spec"]["nodeSelector"]["size"] = self.nodes[0]["metadata"]["labels"]["size"].clone();
+                self.probe["spec"]["nodeSelector"]["size"] =
+                    self.nodes[0]["metadata"]["labels"]["size"].clone();
             }
             _ => self.nodes[0]["status"]["allocatable"]["pods"] = json!("0"),
         }
         self.add_pod();
-        self.add_pod()["metadata"]["deletionGracePeriodSeconds"] = json!(self.pick(&[None, Some(30)]));
+        self.add_pod()["metadata"]["deletionGracePeriodSeconds"] =
+            json!(self.pick(&[None, Some(30)]));
     }
 
     fn nominated(&mut self) {
@@ -323,7 +393,10 @@ impl Case {
         match self.pick(&["gate", "missing", "immediate"]) {
             "gate" => self.probe["spec"]["schedulingGates"] = json!([{"name": "example.com/wait"}]),
             "missing" => self.probe["spec"]["volumes"] = Self::mount("missing"),
-            _ => self.probe["spec"]["volumes"] = self.claim("claim", &json!({"storageClassName": "none"})),
+            _ => {
+                self.probe["spec"]["volumes"] =
+                    self.claim("claim", &json!({"storageClassName": "none"}))
+            }
         }
     }
 
@@ -333,21 +406,31 @@ impl Case {
 
     fn claim_spec(extra: &Value) -> Value {
         let mut spec = json!({"storageClassName": "", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "2Gi"}}});
-        extra.as_object().into_iter().flatten().for_each(|(field, value)| spec[field] = value.clone());
+        extra
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(field, value)| spec[field] = value.clone());
         spec
     }
 
     /// Returns the `volumes` of a pod that uses it.
     fn claim(&mut self, name: &str, extra: &Value) -> Value {
         let name = format!("{}-{name}", self.name);
-        self.storage.push((Kind::Claim, json!({"metadata": {"name": name}, "spec": Self::claim_spec(extra)})));
+        self.storage.push((
+            Kind::Claim,
+            json!({"metadata": {"name": name}, "spec": Self::claim_spec(extra)}),
+        ));
         Self::mount(&name)
     }
 
     fn volume(&mut self, name: &str, mode: &str) -> &mut Value {
         let name = format!("{}-{name}", self.name);
         let spec = json!({"capacity": {"storage": "2Gi"}, "accessModes": [mode], "csi": {"driver": format!("{}.example.com", self.name), "volumeHandle": name}});
-        self.storage.push((Kind::Volume, json!({"metadata": {"name": name}, "spec": spec})));
+        self.storage.push((
+            Kind::Volume,
+            json!({"metadata": {"name": name}, "spec": spec}),
+        ));
         let last = self.storage.len() - 1;
         &mut self.storage[last].1
     }
@@ -365,11 +448,15 @@ impl Case {
     }
 
     fn bound_volume(&mut self) {
-        let (affinity, zones) = (self.zone_affinity(), self.pick(&[None, None, Some("a"), Some("b__c")]));
-        self.probe["spec"]["volumes"] = self.bound_claim("data", "ReadWriteOnce", |volume| match zones {
-            Some(zones) => volume["metadata"]["labels"] = json!({ZONE: zones}),
-            None => volume["spec"]["nodeAffinity"] = affinity,
-        });
+        let (affinity, zones) = (
+            self.zone_affinity(),
+            self.pick(&[None, None, Some("a"), Some("b__c")]),
+        );
+        self.probe["spec"]["volumes"] =
+            self.bound_claim("data", "ReadWriteOnce", |volume| match zones {
+                Some(zones) => volume["metadata"]["labels"] = json!({ZONE: zones}),
+                None => volume["spec"]["nodeAffinity"] = affinity,
+            });
     }
 
     fn add_user(&mut self, volumes: Value) -> &mut Value {
@@ -383,12 +470,18 @@ impl Case {
         for number in 0..self.nodes.len() {
             let node = self.nodes[number]["metadata"]["name"].clone();
             let drivers = json!([{"name": driver, "nodeID": node, "allocatable": {"count": self.pick(&[1, 1, 1, 2])}}]);
-            self.storage.push((Kind::CsiNode, json!({"metadata": {"name": node}, "spec": {"drivers": drivers}})));
+            self.storage.push((
+                Kind::CsiNode,
+                json!({"metadata": {"name": node}, "spec": {"drivers": drivers}}),
+            ));
             last = self.bound_claim(&format!("used{number}"), "ReadWriteMany", |_| {});
             self.add_user(last.clone())["spec"]["nodeName"] = node;
         }
-        self.probe["spec"]["volumes"] =
-            if self.chance(0.25) { last } else { self.bound_claim("data", "ReadWriteOnce", |_| {}) };
+        self.probe["spec"]["volumes"] = if self.chance(0.25) {
+            last
+        } else {
+            self.bound_claim("data", "ReadWriteOnce", |_| {})
+        };
     }
 
     fn exclusive_claim(&mut self) {
@@ -408,9 +501,15 @@ impl Case {
     fn static_volumes(&mut self) {
         self.class("kubernetes.io/no-provisioner", &Value::Null);
         for name in ["one", "two"] {
-            let (affinity, size, class) = (self.zone_affinity(), self.pick(&["1Gi", "2Gi", "3Gi"]), json!(self.name));
-            let (mode, tier) =
-                (self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadOnlyMany"]), self.pick(&["fast", "slow"]));
+            let (affinity, size, class) = (
+                self.zone_affinity(),
+                self.pick(&["1Gi", "2Gi", "3Gi"]),
+                json!(self.name),
+            );
+            let (mode, tier) = (
+                self.pick(&["ReadWriteOnce", "ReadWriteOnce", "ReadOnlyMany"]),
+                self.pick(&["fast", "slow"]),
+            );
             let volume = self.volume(name, mode);
             (
                 volume["spec"]["nodeAffinity"],
@@ -420,8 +519,10 @@ impl Case {
             volume["metadata"]["labels"] = json!({"tier": tier});
         }
         let selector = self.pick(&[None, None, Some(json!({"matchLabels": {"tier": "fast"}}))]);
-        self.probe["spec"]["volumes"] =
-            self.claim("data", &json!({"storageClassName": self.name, "selector": selector}));
+        self.probe["spec"]["volumes"] = self.claim(
+            "data",
+            &json!({"storageClassName": self.name, "selector": selector}),
+        );
     }
 
     fn new_volume(&mut self) {
@@ -430,15 +531,22 @@ impl Case {
         let topologies = self.pick(&[Value::Null, zone]);
         self.class(&driver, &topologies);
         if self.chance(0.5) {
-            self.storage
-                .push((Kind::CsiDriver, json!({"metadata": {"name": driver}, "spec": {"storageCapacity": true}})));
-            let (place, size) =
-                (json!({"matchLabels": {self.key("zone"): self.pick(&["a", "b"])}}), self.pick(&["1Gi", "9Gi", "9Gi"]));
+            self.storage.push((
+                Kind::CsiDriver,
+                json!({"metadata": {"name": driver}, "spec": {"storageCapacity": true}}),
+            ));
+            let (place, size) = (
+                json!({"matchLabels": {self.key("zone"): self.pick(&["a", "b"])}}),
+                self.pick(&["1Gi", "9Gi", "9Gi"]),
+            );
             self.storage.push((Kind::Capacity, json!({"metadata": {"name": self.name}, "storageClassName": self.name, "nodeTopology": place, "capacity": size})));
         }
         let extra = json!({"storageClassName": self.name});
-        let ephemeral =
-            json!([{"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": Self::claim_spec(&extra)}}}]);
-        self.probe["spec"]["volumes"] = if self.chance(0.5) { ephemeral } else { self.claim("data", &extra) };
+        let ephemeral = json!([{"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": Self::claim_spec(&extra)}}}]);
+        self.probe["spec"]["volumes"] = if self.chance(0.5) {
+            ephemeral
+        } else {
+            self.claim("data", &extra)
+        };
     }
 }

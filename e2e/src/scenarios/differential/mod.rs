@@ -25,14 +25,22 @@ const BATCH: usize = 250;
 type Coverage = BTreeMap<&'static str, [u32; 2]>;
 
 fn oarlock_and_kube_scheduler_agree_on_a_sample(test: &Test<Simulated>) -> Result<()> {
-    compare(&test.cluster.control.dir.join(&test.kube.namespace), &(0..200).collect::<Vec<_>>(), &mut Coverage::new())
+    compare(
+        &test.cluster.control.dir.join(&test.kube.namespace),
+        &(0..200).collect::<Vec<_>>(),
+        &mut Coverage::new(),
+    )
 }
 
 pub fn run(dir: &Path, first: u64, cases: u64) -> Result<()> {
     let (seeds, mut coverage): (Vec<_>, _) = ((first..first + cases).collect(), Coverage::new());
     for batch in seeds.chunks(BATCH) {
         compare(&dir.join(batch[0].to_string()), batch, &mut coverage)?;
-        println!("They agree on seeds {} to {}", batch[0], batch[batch.len() - 1]);
+        println!(
+            "They agree on seeds {} to {}",
+            batch[0],
+            batch[batch.len() - 1]
+        );
     }
     println!("\n{:<24}{:>6}{:>12}", "constraint", "fit", "did not fit");
     for (constraint, [refused, fitted]) in coverage {
@@ -45,18 +53,33 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
     let cluster = Simulated::start(dir)?;
     let (_operator, kube) = (cluster.operator()?, &cluster.control.kube);
     for name in NAMESPACES {
-        kube.new_namespace(name)?.patch(Kind::Namespace, name, &json!({"metadata": {"labels": {"team": name}}}))?;
+        kube.new_namespace(name)?.patch(
+            Kind::Namespace,
+            name,
+            &json!({"metadata": {"labels": {"team": name}}}),
+        )?;
     }
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": RUNTIME_CLASS}, "handler": "vm", "overhead": {"podFixed": {"cpu": "500m"}}});
     kube.apply(&class.to_string())?;
     let kube = kube.in_namespace(NAMESPACES[0]);
-    let cases: Vec<Case> =
-        seeds.iter().flat_map(|&seed| SCHEDULERS.map(|scheduler| Case::new(seed, scheduler))).collect();
+    let cases: Vec<Case> = seeds
+        .iter()
+        .flat_map(|&seed| SCHEDULERS.map(|scheduler| Case::new(seed, scheduler)))
+        .collect();
     in_parallel(&cases, |case| case.build(&kube))?;
     until("the volume controller", || {
-        let pending = |claim: &&Value| claim["spec"]["volumeName"].is_string() && claim["status"]["phase"] != "Bound";
-        let unseen = kube.list(Kind::Volume)?.iter().filter(|volume| volume["status"]["phase"] == "Pending").count();
-        ensure!(unseen + kube.list(Kind::Claim)?.iter().filter(pending).count() == 0, "some volumes are not settled");
+        let pending = |claim: &&Value| {
+            claim["spec"]["volumeName"].is_string() && claim["status"]["phase"] != "Bound"
+        };
+        let unseen = kube
+            .list(Kind::Volume)?
+            .iter()
+            .filter(|volume| volume["status"]["phase"] == "Pending")
+            .count();
+        ensure!(
+            unseen + kube.list(Kind::Claim)?.iter().filter(pending).count() == 0,
+            "some volumes are not settled"
+        );
         Ok(())
     })?;
     in_parallel(&cases, |case| kube.create(Kind::Pod, &case.probe))?;
@@ -67,7 +90,11 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
         let of = |case: &Case| verdicts.get(&case.name).cloned();
         let differing: Vec<_> = cases
             .chunks(2)
-            .filter(|pair| of(&pair[0]).zip(of(&pair[1])).is_none_or(|(ours, theirs)| ours.is_ok() != theirs.is_ok()))
+            .filter(|pair| {
+                of(&pair[0])
+                    .zip(of(&pair[1]))
+                    .is_none_or(|(ours, theirs)| ours.is_ok() != theirs.is_ok())
+            })
             .collect();
         let show = |pair: &&[Case]| {
             format!(
@@ -87,7 +114,9 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
         Ok(verdicts)
     };
     let verdicts = until("both schedulers to agree", agreed)?;
-    throughout(Duration::from_secs(2), "them to go on agreeing", || agreed().map(drop))?;
+    throughout(Duration::from_secs(2), "them to go on agreeing", || {
+        agreed().map(drop)
+    })?;
     let mut all = [0, 0];
     for case in cases.iter().step_by(2) {
         let fitted = usize::from(verdicts[&case.name].is_ok());
@@ -107,12 +136,20 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
 fn verdicts(kube: &Kube) -> Result<HashMap<String, Result<(), String>>> {
     // No provisioner runs, so for a new volume the choice of a node is as far as a scheduler gets.
     let chosen = json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": "~"}}});
-    let provisioning: Vec<_> = kube.list(Kind::Claim)?.into_iter().filter(|claim| contains(claim, &chosen)).collect();
+    let provisioning: Vec<_> = kube
+        .list(Kind::Claim)?
+        .into_iter()
+        .filter(|claim| contains(claim, &chosen))
+        .collect();
     let verdict = |pod: &Value| {
         let name = text(&pod["metadata"]["name"]);
         let found = pod["spec"]["nodeName"].is_string()
-            || provisioning.iter().any(|claim| text(&claim["metadata"]["name"]).starts_with(&format!("{name}-")));
-        let refusal = pod["status"]["conditions"][0]["message"].as_str().map(String::from);
+            || provisioning
+                .iter()
+                .any(|claim| text(&claim["metadata"]["name"]).starts_with(&format!("{name}-")));
+        let refusal = pod["status"]["conditions"][0]["message"]
+            .as_str()
+            .map(String::from);
         Some((name.to_owned(), if found { Ok(()) } else { Err(refusal?) }))
     };
     Ok(kube.list(Kind::Pod)?.iter().filter_map(verdict).collect())

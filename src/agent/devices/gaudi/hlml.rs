@@ -49,13 +49,16 @@ fn succeeded((name, code): (&str, c_int)) -> Result<(), Symptom> {
 impl Hlml {
     pub fn load(path: &Path) -> Result<Self, Symptom> {
         // SAFETY: this runs the initialisers of the host's own driver library.
-        let hlml = Self(unsafe { Library::new(path) }.map_err(|error| Symptom::Failed(error.to_string()))?);
+        let hlml = Self(
+            unsafe { Library::new(path) }.map_err(|error| Symptom::Failed(error.to_string()))?,
+        );
         succeeded(hlml!(hlml, hlml_init())?)?;
         Ok(hlml)
     }
 
     pub fn handle(&self, pci: &str) -> Result<Handle, Symptom> {
-        let pci = CString::new(pci).map_err(|_| Symptom::Failed(format!("{pci:?} is not a PCI address")))?;
+        let pci = CString::new(pci)
+            .map_err(|_| Symptom::Failed(format!("{pci:?} is not a PCI address")))?;
         let mut handle = null_mut();
         succeeded(
             hlml!(self, hlml_device_get_handle_by_pci_bus_id(pci.as_ptr() => *const c_char, &raw mut handle => *mut *mut c_void))?,
@@ -68,7 +71,11 @@ impl Hlml {
         succeeded(
             hlml!(self, hlml_device_get_serial(card.0 => *mut c_void, text.as_mut_ptr() => *mut u8, 255 => u32))?,
         )?;
-        Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().trim().into())
+        Ok(CStr::from_bytes_until_nul(&text)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .trim()
+            .into())
     }
 
     pub fn busy_percent(&self, card: Handle) -> Result<u32, Symptom> {
@@ -85,7 +92,10 @@ impl Hlml {
         succeeded(
             hlml!(self, hlml_device_get_memory_info(card.0 => *mut c_void, free_total_used.as_mut_ptr() => *mut u64))?,
         )?;
-        Ok(Memory { total: free_total_used[1], used: free_total_used[2] })
+        Ok(Memory {
+            total: free_total_used[1],
+            used: free_total_used[2],
+        })
     }
 
     pub fn events(&self, card: Handle) -> Result<EventSet<'_>, Symptom> {
@@ -107,8 +117,14 @@ impl EventSet<'_> {
             (_, TIMEOUT) => return Ok(None),
             outcome => succeeded(outcome)?,
         }
-        let kinds = [(ECC_EVENT, Symptom::Ecc), (CRITICAL_EVENT, Symptom::Critical)];
-        Ok(kinds.into_iter().find(|(bit, _)| handle_and_kind[1] & bit != 0).map(|(_, symptom)| symptom))
+        let kinds = [
+            (ECC_EVENT, Symptom::Ecc),
+            (CRITICAL_EVENT, Symptom::Critical),
+        ];
+        Ok(kinds
+            .into_iter()
+            .find(|(bit, _)| handle_and_kind[1] & bit != 0)
+            .map(|(_, symptom)| symptom))
     }
 }
 

@@ -23,11 +23,22 @@ fn attribute(sysfs: &Path, minor: u32, name: &str) -> Result<String, Symptom> {
 
 /// Other vendors' cards are under `accel` too.
 fn minors(sysfs: &Path) -> Vec<u32> {
-    let entries = std::fs::read_dir(sysfs.join("class/accel")).into_iter().flatten().flatten();
-    let all = entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("accel")?.parse().ok());
+    let entries = std::fs::read_dir(sysfs.join("class/accel"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let all = entries.filter_map(|entry| {
+        entry
+            .file_name()
+            .to_str()?
+            .strip_prefix("accel")?
+            .parse()
+            .ok()
+    });
     let is_gaudi = |minor: &u32| match attribute(sysfs, *minor, "vendor") {
         Ok(vendor) => vendor.eq_ignore_ascii_case(PCI_VENDOR),
-        Err(_) => attribute(sysfs, *minor, "device_type").is_ok_and(|kind| kind.to_uppercase().starts_with("GAUDI")),
+        Err(_) => attribute(sysfs, *minor, "device_type")
+            .is_ok_and(|kind| kind.to_uppercase().starts_with("GAUDI")),
     };
     all.filter(is_gaudi).collect()
 }
@@ -37,11 +48,19 @@ impl Gaudi {
         if minors(&options.sysfs_root).is_empty() {
             return Ok(None);
         }
-        let path = options.hlml_library.clone().or_else(|| options.host.root().library(LIBRARY));
-        let path =
-            path.ok_or_else(|| format!("the node has Gaudi cards, but {LIBRARY} is not in /usr/lib/habanalabs"))?;
-        let hlml = Hlml::load(&path).map_err(|error| format!("cannot start HLML from {}: {error}", path.display()))?;
-        Ok(Some(Self { hlml, sysfs: options.sysfs_root.clone() }))
+        let path = options
+            .hlml_library
+            .clone()
+            .or_else(|| options.host.root().library(LIBRARY));
+        let path = path.ok_or_else(|| {
+            format!("the node has Gaudi cards, but {LIBRARY} is not in /usr/lib/habanalabs")
+        })?;
+        let hlml = Hlml::load(&path)
+            .map_err(|error| format!("cannot start HLML from {}: {error}", path.display()))?;
+        Ok(Some(Self {
+            hlml,
+            sysfs: options.sysfs_root.clone(),
+        }))
     }
 
     fn card(&self, minor: u32) -> Result<(String, Handle), Symptom> {
@@ -50,10 +69,22 @@ impl Gaudi {
     }
 
     /// The driver resets a card after every job. Calls fail meanwhile, and that is no fault.
-    fn excused<T>(&self, minor: u32, call: impl FnOnce() -> Result<T, Symptom>) -> Result<T, Symptom> {
-        let resetting = || attribute(&self.sysfs, minor, "status").is_ok_and(|status| is_routine_reset(&status));
+    fn excused<T>(
+        &self,
+        minor: u32,
+        call: impl FnOnce() -> Result<T, Symptom>,
+    ) -> Result<T, Symptom> {
+        let resetting = || {
+            attribute(&self.sysfs, minor, "status").is_ok_and(|status| is_routine_reset(&status))
+        };
         let before = resetting();
-        call().map_err(|symptom| if before || resetting() { Symptom::Resetting } else { symptom })
+        call().map_err(|symptom| {
+            if before || resetting() {
+                Symptom::Resetting
+            } else {
+                symptom
+            }
+        })
     }
 }
 
@@ -63,7 +94,9 @@ fn is_routine_reset(status: &str) -> bool {
 
 impl Driver for Gaudi {
     fn version(&self) -> Option<String> {
-        minors(&self.sysfs).into_iter().find_map(|minor| attribute(&self.sysfs, minor, "driver_ver").ok())
+        minors(&self.sysfs)
+            .into_iter()
+            .find_map(|minor| attribute(&self.sysfs, minor, "driver_ver").ok())
     }
 
     fn indices(&self) -> Result<Vec<u32>, Symptom> {
@@ -73,12 +106,17 @@ impl Driver for Gaudi {
     fn describe(&self, minor: u32) -> Result<Device, Symptom> {
         self.excused(minor, || {
             let (pci, card) = self.card(minor)?;
-            let verbs = std::fs::read_dir(self.sysfs.join("bus/pci/devices").join(&pci).join("infiniband_verbs"));
+            let verbs = std::fs::read_dir(
+                self.sysfs
+                    .join("bus/pci/devices")
+                    .join(&pci)
+                    .join("infiniband_verbs"),
+            );
             let mut position = sysfs::position(&self.sysfs, pci);
             let module = attribute(&self.sysfs, minor, "module_id")?;
-            position.module = Some(
-                module.parse().map_err(|_| Symptom::Failed(format!("accel{minor} has the module_id {module:?}")))?,
-            );
+            position.module = Some(module.parse().map_err(|_| {
+                Symptom::Failed(format!("accel{minor} has the module_id {module:?}"))
+            })?);
             Ok(Device {
                 id: checked_id(self.hlml.serial(card)?)?,
                 index: minor,
@@ -110,7 +148,9 @@ impl Driver for Gaudi {
     }
 
     fn usage(&self, minor: u32) -> Usage {
-        let Ok((_, card)) = self.card(minor) else { return Usage::default() };
+        let Ok((_, card)) = self.card(minor) else {
+            return Usage::default();
+        };
         Usage {
             busy_percent: self.hlml.busy_percent(card).ok(),
             memory_bytes: self.hlml.memory(card).ok().map(|memory| memory.used),
@@ -120,7 +160,9 @@ impl Driver for Gaudi {
     fn events(&self, minor: u32) -> Result<Option<Events<'_>>, Symptom> {
         let set = self.excused(minor, || self.hlml.events(self.card(minor)?.1))?;
         Ok(Some(Box::new(move |wait| {
-            self.excused(minor, || set.wait(wait.as_millis().try_into().unwrap_or(u32::MAX)))
+            self.excused(minor, || {
+                set.wait(wait.as_millis().try_into().unwrap_or(u32::MAX))
+            })
         })))
     }
 }

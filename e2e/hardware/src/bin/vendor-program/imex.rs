@@ -35,32 +35,72 @@ impl Config {
             .collect();
         let root: PathBuf = sim.0.ancestors().nth(2).context("no root")?.into();
         // Without root nothing can be mounted over /etc/hosts, so the file is read where the agent wrote it.
-        let hosts = if root == Path::new("/") { "/etc/hosts".into() } else { Path::new(path).with_file_name("hosts") };
-        Ok(Self { settings, address: sim.hardware()?.address, root, hosts })
+        let hosts = if root == Path::new("/") {
+            "/etc/hosts".into()
+        } else {
+            Path::new(path).with_file_name("hosts")
+        };
+        Ok(Self {
+            settings,
+            address: sim.hardware()?.address,
+            root,
+            hosts,
+        })
     }
 
     fn get(&self, key: &str) -> anyhow::Result<&str> {
-        self.settings.get(key).map(String::as_str).with_context(|| format!("{key} is not set"))
+        self.settings
+            .get(key)
+            .map(String::as_str)
+            .with_context(|| format!("{key} is not set"))
     }
 
     /// Simulated nodes share one network, so each uses its own address where a real one has 127.0.0.1.
     fn command_address(&self) -> anyhow::Result<SocketAddr> {
-        ensure!(self.get("IMEX_CMD_ENABLED")? == "1", "the command service is off");
-        let given = self.get("IMEX_CMD_BIND_INTERFACE_IP")?.parse().unwrap_or(Ipv4Addr::UNSPECIFIED);
-        Ok((if self.address.is_loopback() { self.address } else { given }, self.get("IMEX_CMD_PORT")?.parse()?).into())
+        ensure!(
+            self.get("IMEX_CMD_ENABLED")? == "1",
+            "the command service is off"
+        );
+        let given = self
+            .get("IMEX_CMD_BIND_INTERFACE_IP")?
+            .parse()
+            .unwrap_or(Ipv4Addr::UNSPECIFIED);
+        Ok((
+            if self.address.is_loopback() {
+                self.address
+            } else {
+                given
+            },
+            self.get("IMEX_CMD_PORT")?.parse()?,
+        )
+            .into())
     }
 
     fn resolve(&self, names: &[&str]) -> Vec<Option<Ipv4Addr>> {
         let hosts = std::fs::read_to_string(&self.hosts).unwrap_or_default();
         let lookup = |name: &str| {
-            hosts.lines().filter_map(|line| line.split_once(' ')).find(|(_, known)| *known == name)?.0.parse().ok()
+            hosts
+                .lines()
+                .filter_map(|line| line.split_once(' '))
+                .find(|(_, known)| *known == name)?
+                .0
+                .parse()
+                .ok()
         };
-        names.iter().map(|name| name.parse().ok().or_else(|| lookup(name))).collect()
+        names
+            .iter()
+            .map(|name| name.parse().ok().or_else(|| lookup(name)))
+            .collect()
     }
 }
 
 fn serve(listener: TcpListener, reply: impl Fn() -> String + Send + 'static) {
-    spawn(move || listener.incoming().flatten().for_each(|mut stream| _ = stream.write_all(reply().as_bytes())));
+    spawn(move || {
+        listener
+            .incoming()
+            .flatten()
+            .for_each(|mut stream| _ = stream.write_all(reply().as_bytes()))
+    });
 }
 
 fn fetch(address: SocketAddr) -> std::io::Result<String> {
@@ -70,18 +110,27 @@ fn fetch(address: SocketAddr) -> std::io::Result<String> {
 }
 
 pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
-    let ["-c", path] = args else { bail!("usage: nvidia-imex -c <config>") };
+    let ["-c", path] = args else {
+        bail!("usage: nvidia-imex -c <config>")
+    };
     let config = Config::read(sim, path)?;
-    ensure!(config.get("DAEMONIZE")? == "0", "the simulated daemon only runs in the foreground");
+    ensure!(
+        config.get("DAEMONIZE")? == "0",
+        "the simulated daemon only runs in the foreground"
+    );
     ensure!(
         !sim.has(NODE, Fault::ImexExits),
         "[ERROR] NvGpu Library version is not matching with current GPU driver version"
     );
-    ensure!(config.root.join(IMEX_CAPABILITY).exists(), "[ERROR] cannot open /{IMEX_CAPABILITY}");
+    ensure!(
+        config.root.join(IMEX_CAPABILITY).exists(),
+        "[ERROR] cannot open /{IMEX_CAPABILITY}"
+    );
     let map = std::fs::read_to_string(config.get("IMEX_NODE_CONFIG_FILE")?)?;
     let names: Vec<&str> = map.lines().collect();
     ensure!(
-        !sim.has(NODE, Fault::OldDriver) || names.iter().all(|name| name.parse::<Ipv4Addr>().is_ok()),
+        !sim.has(NODE, Fault::OldDriver)
+            || names.iter().all(|name| name.parse::<Ipv4Addr>().is_ok()),
         "[ERROR] invalid IP address in the nodes file"
     );
     let mut addresses = config.resolve(&names);
@@ -90,8 +139,8 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         .position(|address| *address == Some(config.address))
         .context("[ERROR] no line of the nodes file is this node")?;
     let port: u16 = config.get("SERVER_PORT")?.parse()?;
-    let peers =
-        TcpListener::bind((config.address, port)).with_context(|| format!("[ERROR] cannot bind port {port}"))?;
+    let peers = TcpListener::bind((config.address, port))
+        .with_context(|| format!("[ERROR] cannot bind port {port}"))?;
     println!("[INFO] Identified this node as ID {own}");
 
     // Until the handler is in place, SIGUSR1 kills the process.
@@ -102,17 +151,25 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     if sim.has(NODE, Fault::ImexIgnoresTerm) {
         signal_hook::flag::register(SIGTERM, Arc::default())?;
     }
-    let (greeting, report) = (map.clone(), Arc::new(Mutex::new(json!({"status": "DEGRADED", "nodes": {}}))));
+    let (greeting, report) = (
+        map.clone(),
+        Arc::new(Mutex::new(json!({"status": "DEGRADED", "nodes": {}}))),
+    );
     let latest = Arc::clone(&report);
     serve(peers, move || greeting.clone());
     sim.note("imex ready");
     serve(TcpListener::bind(config.command_address()?)?, move || {
-        latest.lock().unwrap_or_else(PoisonError::into_inner).to_string()
+        latest
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .to_string()
     });
 
     let mut reloaded: Option<Instant> = None;
     loop {
-        if reload.swap(false, Ordering::Relaxed) && reloaded.is_none_or(|at| at.elapsed() >= RELOAD_WINDOW) {
+        if reload.swap(false, Ordering::Relaxed)
+            && reloaded.is_none_or(|at| at.elapsed() >= RELOAD_WINDOW)
+        {
             (addresses, reloaded) = (config.resolve(&names), Some(Instant::now()));
         }
         let reachable = |address: &Ipv4Addr| !sim.has(&address.to_string(), Fault::LinkCut);
@@ -127,7 +184,12 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         let nodes: serde_json::Map<_, _> = addresses
             .iter()
             .enumerate()
-            .map(|(id, at)| (id.to_string(), json!({"host": names[id], "status": status(at)})))
+            .map(|(id, at)| {
+                (
+                    id.to_string(),
+                    json!({"host": names[id], "status": status(at)}),
+                )
+            })
             .collect();
         let up = nodes.values().all(|node| node["status"] == "READY");
         *report.lock().unwrap_or_else(PoisonError::into_inner) =
@@ -137,10 +199,13 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
 }
 
 pub fn control(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
-    let ["-c", path, question @ ..] = args else { bail!("usage: nvidia-imex-ctl -c <config> -q | -N -j") };
+    let ["-c", path, question @ ..] = args else {
+        bail!("usage: nvidia-imex-ctl -c <config> -q | -N -j")
+    };
     sim.stall(NODE, Fault::ImexCtlHangs);
     let report: Value = serde_json::from_str(
-        &fetch(Config::read(sim, path)?.command_address()?).context("cannot reach the IMEX daemon")?,
+        &fetch(Config::read(sim, path)?.command_address()?)
+            .context("cannot reach the IMEX daemon")?,
     )?;
     match question {
         ["-q"] => println!("READY"),

@@ -15,7 +15,11 @@ fn main() -> ExitCode {
     let args: Vec<String> = args.collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     let sim = || Sim::near(&path).or_else(|_| Sim::near("/usr/bin".as_ref()));
-    let result = match path.file_name().and_then(|name| name.to_str()).unwrap_or_default() {
+    let result = match path
+        .file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default()
+    {
         "nvidia-cuda-mps-control" if args.is_empty() => mps::control(),
         "nvidia-cuda-mps-control" => sim().and_then(|sim| mps::daemon(&sim, &args)),
         "cuda-app" => mps::application(),

@@ -15,11 +15,14 @@ use oarlock_hardware::{Fault, GPU_MEMORY_MIB, NODE, Sim};
 const SERVER_PID: &str = "4242";
 
 fn socket() -> PathBuf {
-    PathBuf::from(var("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|_| "/tmp/nvidia-mps".into())).join("control")
+    PathBuf::from(var("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|_| "/tmp/nvidia-mps".into()))
+        .join("control")
 }
 
 fn ask(command: &str) -> anyhow::Result<String> {
-    let mut stream = UnixStream::connect(socket()).ok().context("Cannot find MPS control daemon process")?;
+    let mut stream = UnixStream::connect(socket())
+        .ok()
+        .context("Cannot find MPS control daemon process")?;
     stream.write_all(command.as_bytes())?;
     stream.shutdown(Shutdown::Write)?;
     Ok(std::io::read_to_string(stream)?)
@@ -27,20 +30,36 @@ fn ask(command: &str) -> anyhow::Result<String> {
 
 /// A rejected command still exits with 0.
 pub fn control() -> anyhow::Result<()> {
-    std::io::stdin().lines().try_for_each(|line| ask(&line?).map(|reply| print!("{reply}")))
+    std::io::stdin()
+        .lines()
+        .try_for_each(|line| ask(&line?).map(|reply| print!("{reply}")))
 }
 
 /// Prints the limits that a CUDA process would run under. Its variables can only lower the server's.
 pub fn application() -> anyhow::Result<()> {
     let Ok(reply) = ask("attach") else {
-        return writeln!(std::io::stdout(), "no daemon: running with no limits").map_err(Into::into);
+        return writeln!(std::io::stdout(), "no daemon: running with no limits")
+            .map_err(Into::into);
     };
-    let [gpu, memory, threads] = reply.split_whitespace().collect::<Vec<_>>()[..] else { bail!("{reply}") };
-    let own_memory =
-        var("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT").ok().and_then(|limit| mebibytes(limit.strip_prefix("0=")?));
-    let own_threads = var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok().and_then(|percent| percent.parse().ok());
-    let lower = |server: &str, own: Option<u64>| server.parse::<u64>().map(|server| server.min(own.unwrap_or(server)));
-    println!("attached to {gpu} with {}M and {}%", lower(memory, own_memory)?, lower(threads, own_threads)?);
+    let [gpu, memory, threads] = reply.split_whitespace().collect::<Vec<_>>()[..] else {
+        bail!("{reply}")
+    };
+    let own_memory = var("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
+        .ok()
+        .and_then(|limit| mebibytes(limit.strip_prefix("0=")?));
+    let own_threads = var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+        .ok()
+        .and_then(|percent| percent.parse().ok());
+    let lower = |server: &str, own: Option<u64>| {
+        server
+            .parse::<u64>()
+            .map(|server| server.min(own.unwrap_or(server)))
+    };
+    println!(
+        "attached to {gpu} with {}M and {}%",
+        lower(memory, own_memory)?,
+        lower(threads, own_threads)?
+    );
     Ok(())
 }
 
@@ -66,29 +85,61 @@ struct Daemon<'a> {
 
 pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     let modern = !sim.has(NODE, Fault::MpsSingleUser);
-    if args.iter().any(|arg| *arg != "-f" && !(modern && *arg == "-multiuser-server")) {
-        println!("OPTIONS:\n  -h,--help\n  -f,--forground{}", if modern { "\n  -M,--multiuser-server" } else { "" });
+    if args
+        .iter()
+        .any(|arg| *arg != "-f" && !(modern && *arg == "-multiuser-server"))
+    {
+        println!(
+            "OPTIONS:\n  -h,--help\n  -f,--forground{}",
+            if modern {
+                "\n  -M,--multiuser-server"
+            } else {
+                ""
+            }
+        );
         return Ok(());
     }
-    let gpu = var("CUDA_VISIBLE_DEVICES").context("the simulated daemon serves one GPU: set CUDA_VISIBLE_DEVICES")?;
-    ensure!(sim.hardware()?.gpus.iter().any(|known| known.uuid == gpu), "no CUDA-capable device is detected");
-    ensure!(!sim.has(&gpu, Fault::MpsExits), "Failed to start: unknown error");
-    ensure!(UnixStream::connect(socket()).is_err(), "An instance of this daemon is already running");
+    let gpu = var("CUDA_VISIBLE_DEVICES")
+        .context("the simulated daemon serves one GPU: set CUDA_VISIBLE_DEVICES")?;
+    ensure!(
+        sim.hardware()?.gpus.iter().any(|known| known.uuid == gpu),
+        "no CUDA-capable device is detected"
+    );
+    ensure!(
+        !sim.has(&gpu, Fault::MpsExits),
+        "Failed to start: unknown error"
+    );
+    ensure!(
+        UnixStream::connect(socket()).is_err(),
+        "An instance of this daemon is already running"
+    );
     if sim.has(&gpu, Fault::MpsIgnoresQuit) {
         signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::default())?;
     }
     _ = fs::remove_file(socket());
     let listener = UnixListener::bind(socket())?;
     fs::set_permissions(socket(), Permissions::from_mode(0o666))?;
-    fs::write(socket().with_file_name("nvidia-cuda-mps-control.pid"), std::process::id().to_string())?;
-    println!("[Control] Starting control daemon using socket {}", socket().display());
+    fs::write(
+        socket().with_file_name("nvidia-cuda-mps-control.pid"),
+        std::process::id().to_string(),
+    )?;
+    println!(
+        "[Control] Starting control daemon using socket {}",
+        socket().display()
+    );
     // Only the thread limit is taken from the environment.
-    let threads = var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok().and_then(|percent| percent.parse().ok()).unwrap_or(100);
+    let threads = var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+        .ok()
+        .and_then(|percent| percent.parse().ok())
+        .unwrap_or(100);
     let mut daemon = Daemon {
         sim,
         gpu,
         multi_user: args.contains(&"-multiuser-server"),
-        defaults: Limits { memory: None, threads },
+        defaults: Limits {
+            memory: None,
+            threads,
+        },
         server: None,
     };
     for mut stream in listener.incoming().flatten() {
@@ -96,7 +147,9 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         let mut command = String::new();
         _ = stream.read_to_string(&mut command);
         let uid = rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw();
-        let Some(reply) = daemon.answer(&command, uid) else { break };
+        let Some(reply) = daemon.answer(&command, uid) else {
+            break;
+        };
         _ = stream.write_all(reply.as_bytes());
     }
     println!("[Control] Exit with status 0");
@@ -112,24 +165,39 @@ impl Daemon<'_> {
             [verb, ..] if !privileged && (verb.starts_with("set_") || verb == "quit") => {
                 format!("Insufficient privileges for UID {uid}.")
             }
-            [verb, ..] if verb.contains("_mem_limit") && self.sim.has(&self.gpu, Fault::MpsRejectsLimits) => {
+            [verb, ..]
+                if verb.contains("_mem_limit")
+                    && self.sim.has(&self.gpu, Fault::MpsRejectsLimits) =>
+            {
                 format!("Unknown command \"{verb}\"")
             }
             // Without a time limit it waits for its clients.
             ["quit"] if self.server.is_some() => String::new(),
-            ["quit", ..] => return self.sim.has(&self.gpu, Fault::MpsIgnoresQuit).then(String::new),
+            ["quit", ..] => {
+                return self
+                    .sim
+                    .has(&self.gpu, Fault::MpsIgnoresQuit)
+                    .then(String::new);
+            }
             ["set_default_active_thread_percentage", percent] => {
-                self.defaults.threads =
-                    percent.parse().ok().filter(|percent| (1..=100).contains(percent)).unwrap_or(self.defaults.threads);
+                self.defaults.threads = percent
+                    .parse()
+                    .ok()
+                    .filter(|percent| (1..=100).contains(percent))
+                    .unwrap_or(self.defaults.threads);
                 format!("{}.0", self.defaults.threads)
             }
             ["get_default_active_thread_percentage"] => format!("{}.0", self.defaults.threads),
             ["set_default_device_pinned_mem_limit", device, size] => {
-                self.defaults.memory = mebibytes(size).filter(|_| device == "0").or(self.defaults.memory);
+                self.defaults.memory = mebibytes(size)
+                    .filter(|_| device == "0")
+                    .or(self.defaults.memory);
                 String::new()
             }
             ["set_device_pinned_mem_limit", SERVER_PID, "0", size] => {
-                self.server.iter_mut().for_each(|(limits, _)| limits.memory = mebibytes(size));
+                self.server
+                    .iter_mut()
+                    .for_each(|(limits, _)| limits.memory = mebibytes(size));
                 String::new()
             }
             ["get_default_device_pinned_mem_limit", "0"] => match self.defaults.memory {
@@ -138,11 +206,22 @@ impl Daemon<'_> {
             },
             ["get_server_list"] => self.server.map(|_| SERVER_PID.into()).unwrap_or_default(),
             ["attach"] => match *self.server.get_or_insert((self.defaults, uid)) {
-                (_, owner) if owner != uid && !self.multi_user => "waiting for another user's server to end".into(),
-                (limits, _) => format!("{} {} {}", self.gpu, limits.memory.unwrap_or(GPU_MEMORY_MIB), limits.threads),
+                (_, owner) if owner != uid && !self.multi_user => {
+                    "waiting for another user's server to end".into()
+                }
+                (limits, _) => format!(
+                    "{} {} {}",
+                    self.gpu,
+                    limits.memory.unwrap_or(GPU_MEMORY_MIB),
+                    limits.threads
+                ),
             },
             _ => format!("Unknown command \"{}\"", words.first().unwrap_or(&"")),
         };
-        Some(if reply.is_empty() { reply } else { reply + "\n" })
+        Some(if reply.is_empty() {
+            reply
+        } else {
+            reply + "\n"
+        })
     }
 }

@@ -5,7 +5,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use k8s_openapi::api::core::v1::{PodAffinityTerm, PodSpec, TopologySpreadConstraint, WeightedPodAffinityTerm};
+use k8s_openapi::api::core::v1::{
+    PodAffinityTerm, PodSpec, TopologySpreadConstraint, WeightedPodAffinityTerm,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::constraints::{Constraints, Labels, selector_matches};
@@ -34,24 +36,43 @@ impl Term {
             namespaces.push(namespace.into());
         }
         let (key, selector) = (term.topology_key.clone(), term.label_selector.clone());
-        Self { key, selector, namespaces, namespace_selector: term.namespace_selector.clone() }
+        Self {
+            key,
+            selector,
+            namespaces,
+            namespace_selector: term.namespace_selector.clone(),
+        }
     }
 
     /// A pod's required anti-affinity, which binds other pods too once it is placed.
     pub fn repelling(spec: &PodSpec, namespace: &str) -> Vec<Self> {
-        let rules = spec.affinity.as_ref().and_then(|affinity| affinity.pod_anti_affinity.as_ref());
-        let terms =
-            rules.iter().flat_map(|rules| rules.required_during_scheduling_ignored_during_execution.iter().flatten());
+        let rules = spec
+            .affinity
+            .as_ref()
+            .and_then(|affinity| affinity.pod_anti_affinity.as_ref());
+        let terms = rules.iter().flat_map(|rules| {
+            rules
+                .required_during_scheduling_ignored_during_execution
+                .iter()
+                .flatten()
+        });
         terms.map(|term| Self::of(term, namespace)).collect()
     }
 
     fn matches(&self, pod: Identity) -> bool {
-        let in_scope = self.namespaces.iter().any(|namespace| namespace == pod.namespace)
+        let in_scope = self
+            .namespaces
+            .iter()
+            .any(|namespace| namespace == pod.namespace)
             || self
                 .namespace_selector
                 .as_ref()
                 .is_some_and(|selector| selector_matches(selector, pod.namespace_labels));
-        in_scope && self.selector.as_ref().is_some_and(|selector| selector_matches(selector, pod.labels))
+        in_scope
+            && self
+                .selector
+                .as_ref()
+                .is_some_and(|selector| selector_matches(selector, pod.labels))
     }
 }
 
@@ -67,12 +88,17 @@ pub struct Rules {
 impl Rules {
     pub fn of(spec: &PodSpec, namespace: &str, labels: &Labels) -> Self {
         let affinity = spec.affinity.clone().unwrap_or_default();
-        let (near, apart) = (affinity.pod_affinity.unwrap_or_default(), affinity.pod_anti_affinity.unwrap_or_default());
+        let (near, apart) = (
+            affinity.pod_affinity.unwrap_or_default(),
+            affinity.pod_anti_affinity.unwrap_or_default(),
+        );
         let weigh = |terms: Option<Vec<WeightedPodAffinityTerm>>, sign: i64| {
-            terms
-                .into_iter()
-                .flatten()
-                .map(move |term| (sign * i64::from(term.weight), Term::of(&term.pod_affinity_term, namespace)))
+            terms.into_iter().flatten().map(move |term| {
+                (
+                    sign * i64::from(term.weight),
+                    Term::of(&term.pod_affinity_term, namespace),
+                )
+            })
         };
         let mut spread = spec.topology_spread_constraints.clone().unwrap_or_default();
         for rule in &mut spread {
@@ -84,7 +110,10 @@ impl Rules {
                 .filter_map(|key| Some((key.clone(), labels.get(&key)?.clone())));
             for (key, value) in own {
                 rule.label_selector.iter_mut().for_each(|selector| {
-                    _ = selector.match_labels.get_or_insert_default().insert(key.clone(), value.clone());
+                    _ = selector
+                        .match_labels
+                        .get_or_insert_default()
+                        .insert(key.clone(), value.clone());
                 });
             }
         }
@@ -96,7 +125,10 @@ impl Rules {
                 .map(|term| Term::of(term, namespace))
                 .collect(),
             weighted: weigh(near.preferred_during_scheduling_ignored_during_execution, 1)
-                .chain(weigh(apart.preferred_during_scheduling_ignored_during_execution, -1))
+                .chain(weigh(
+                    apart.preferred_during_scheduling_ignored_during_execution,
+                    -1,
+                ))
                 .collect(),
             spread,
         }
@@ -149,10 +181,15 @@ impl Counted<'_> {
             Self::Owning(term) => repelling.contains(term),
             Self::Spread(rule, namespace, _) => {
                 let selective = |s: &&LabelSelector| {
-                    s.match_labels.iter().any(|l| !l.is_empty()) || s.match_expressions.iter().any(|e| !e.is_empty())
+                    s.match_labels.iter().any(|l| !l.is_empty())
+                        || s.match_expressions.iter().any(|e| !e.is_empty())
                 };
                 namespace == pod.namespace
-                    && rule.label_selector.as_ref().filter(selective).is_some_and(|s| selector_matches(s, pod.labels))
+                    && rule
+                        .label_selector
+                        .as_ref()
+                        .filter(selective)
+                        .is_some_and(|s| selector_matches(s, pod.labels))
             }
         }
     }
@@ -172,14 +209,21 @@ struct Tally<'a> {
 
 impl<'a> Tally<'a> {
     fn value(&self, node: &'a Node) -> Option<&'a String> {
-        node.labels.get(self.key).filter(|_| self.eligible.as_ref().is_none_or(|nodes| nodes.contains(&*node.name)))
+        node.labels.get(self.key).filter(|_| {
+            self.eligible
+                .as_ref()
+                .is_none_or(|nodes| nodes.contains(&*node.name))
+        })
     }
 
     fn add(&mut self, node: &'a Node, pods: i64) {
-        let Some(value) = self.value(node) else { return };
+        let Some(value) = self.value(node) else {
+            return;
+        };
         let before = self.counts.get(value.as_str()).copied();
         if let Some((level, values)) = before.and_then(|level| self.levels.remove_entry(&level)) {
-            self.levels.extend((values > 1).then_some((level, values - 1)));
+            self.levels
+                .extend((values > 1).then_some((level, values - 1)));
         }
         let after = before.unwrap_or(0) + pods;
         self.counts.insert(value, after);
@@ -188,7 +232,9 @@ impl<'a> Tally<'a> {
 
     /// `None` for a node without the label.
     fn at(&self, node: &Node) -> Option<i64> {
-        node.labels.get(self.key).map(|value| self.counts.get(value.as_str()).copied().unwrap_or(0))
+        node.labels
+            .get(self.key)
+            .map(|value| self.counts.get(value.as_str()).copied().unwrap_or(0))
     }
 
     fn expected_at(&self, node: &Node) -> i64 {
@@ -198,9 +244,19 @@ impl<'a> Tally<'a> {
     /// How far the node's value is above the lowest, with the pods that are expected on the node.
     fn skew(&self, node: &Node, min_domains: usize) -> Option<i64> {
         let (own, expected) = (self.at(node)?, self.expected_at(node));
-        let others = self.levels.iter().find(|(level, values)| expected == 0 || **level != own || **values > 1);
+        let others = self
+            .levels
+            .iter()
+            .find(|(level, values)| expected == 0 || **level != own || **values > 1);
         let least = others.map_or(own + expected, |(level, _)| (own + expected).min(*level));
-        Some(own + expected - if self.counts.len() < min_domains { 0 } else { least })
+        Some(
+            own + expected
+                - if self.counts.len() < min_domains {
+                    0
+                } else {
+                    least
+                },
+        )
     }
 }
 
@@ -236,16 +292,22 @@ pub struct Ties {
 
 impl Ties {
     pub fn is_free(&self) -> bool {
-        self.checks.iter().all(|check| matches!(check, Check::Prefer(..)))
+        self.checks
+            .iter()
+            .all(|check| matches!(check, Check::Prefer(..)))
     }
 
     /// Whether a node that refuses it can accept it after another member is seated.
     pub fn depends_on_order(&self) -> bool {
-        self.checks.iter().any(|check| matches!(check, Check::Attract { .. } | Check::Spread { .. }))
+        self.checks
+            .iter()
+            .any(|check| matches!(check, Check::Attract { .. } | Check::Spread { .. }))
     }
 
     pub fn has_preferences(&self) -> bool {
-        self.checks.iter().any(|check| matches!(check, Check::Prefer(..)))
+        self.checks
+            .iter()
+            .any(|check| matches!(check, Check::Prefer(..)))
     }
 }
 
@@ -261,29 +323,46 @@ impl<'a> Tallies<'a> {
         everyone: impl Fn() -> All,
     ) -> (Self, Vec<Ties>) {
         let mut repelling: Vec<&Term> = Vec::new();
-        for term in
-            repellers.iter().flat_map(|pod| pod.repelling).chain(members.iter().flat_map(|member| member.repelling))
+        for term in repellers
+            .iter()
+            .flat_map(|pod| pod.repelling)
+            .chain(members.iter().flat_map(|member| member.repelling))
         {
             if !repelling.contains(&term) {
                 repelling.push(term);
             }
         }
         let mut wanted: Vec<(Counted, &str)> = Vec::new();
-        let checks: Vec<_> = members.iter().map(|member| checks(member, &repelling, &mut wanted)).collect();
+        let checks: Vec<_> = members
+            .iter()
+            .map(|member| checks(member, &repelling, &mut wanted))
+            .collect();
         let counted_in = |member: &Newcomer| {
-            (0..wanted.len()).filter(|&at| wanted[at].0.includes(member.identity, member.repelling)).collect()
+            (0..wanted.len())
+                .filter(|&at| wanted[at].0.includes(member.identity, member.repelling))
+                .collect()
         };
         let ties = members
             .iter()
             .zip(checks)
-            .map(|(member, checks)| Ties { checks, counted_in: counted_in(member) })
+            .map(|(member, checks)| Ties {
+                checks,
+                counted_in: counted_in(member),
+            })
             .collect();
 
         let tally = |&(counted, key): &(Counted<'a>, &'a str)| {
-            let mut tally = Tally { key, ..Tally::default() };
+            let mut tally = Tally {
+                key,
+                ..Tally::default()
+            };
             if let Counted::Spread(rule, _, constraints) = counted {
                 tally.eligible = Some(
-                    nodes.iter().filter(|node| spreads_over(rule, constraints, node)).map(|node| &*node.name).collect(),
+                    nodes
+                        .iter()
+                        .filter(|node| spreads_over(rule, constraints, node))
+                        .map(|node| &*node.name)
+                        .collect(),
                 );
                 for node in nodes {
                     tally.add(node, 0);
@@ -320,18 +399,36 @@ impl<'a> Tallies<'a> {
 
     pub fn allow(&self, ties: &Ties, node: &Node) -> Result<(), Clash> {
         ties.checks.iter().try_for_each(|check| match check {
-            Check::Avoid(tally) if self.0[*tally].at(node) > Some(0) || self.0[*tally].expected_at(node) > 0 => {
+            Check::Avoid(tally)
+                if self.0[*tally].at(node) > Some(0) || self.0[*tally].expected_at(node) > 0 =>
+            {
                 Err(Clash::AntiAffinity)
             }
-            Check::Attract { tallies, may_be_first } => {
-                let first =
-                    *may_be_first && tallies.iter().all(|&tally| self.0[tally].levels.keys().all(|pods| *pods == 0));
-                let near = |&tally: &usize| self.0[tally].at(node).is_some_and(|pods| first || pods > 0);
-                tallies.iter().all(near).then_some(()).ok_or(Clash::Affinity)
+            Check::Attract {
+                tallies,
+                may_be_first,
+            } => {
+                let first = *may_be_first
+                    && tallies
+                        .iter()
+                        .all(|&tally| self.0[tally].levels.keys().all(|pods| *pods == 0));
+                let near =
+                    |&tally: &usize| self.0[tally].at(node).is_some_and(|pods| first || pods > 0);
+                tallies
+                    .iter()
+                    .all(near)
+                    .then_some(())
+                    .ok_or(Clash::Affinity)
             }
-            Check::Spread { tally, allowance, min_domains } => {
-                self.0[*tally].skew(node, *min_domains).filter(|skew| skew <= allowance).map(drop).ok_or(Clash::Spread)
-            }
+            Check::Spread {
+                tally,
+                allowance,
+                min_domains,
+            } => self.0[*tally]
+                .skew(node, *min_domains)
+                .filter(|skew| skew <= allowance)
+                .map(drop)
+                .ok_or(Clash::Spread),
             Check::Avoid(_) | Check::Prefer(..) => Ok(()),
         })
     }
@@ -339,22 +436,36 @@ impl<'a> Tallies<'a> {
     /// Greater is better.
     pub fn liking(&self, ties: &Ties, node: &Node) -> i64 {
         let each = ties.checks.iter().map(|check| {
-            if let Check::Prefer(tally, weight) = check { weight * self.0[*tally].at(node).unwrap_or(0) } else { 0 }
+            if let Check::Prefer(tally, weight) = check {
+                weight * self.0[*tally].at(node).unwrap_or(0)
+            } else {
+                0
+            }
         });
         each.sum()
     }
 }
 
-fn checks<'a>(member: &Newcomer<'a>, repelling: &[&'a Term], wanted: &mut Vec<(Counted<'a>, &'a str)>) -> Vec<Check> {
+fn checks<'a>(
+    member: &Newcomer<'a>,
+    repelling: &[&'a Term],
+    wanted: &mut Vec<(Counted<'a>, &'a str)>,
+) -> Vec<Check> {
     let mut tally = |counted: Counted<'a>, key: &'a str| {
-        wanted.iter().position(|known| *known == (counted, key)).unwrap_or_else(|| {
-            wanted.push((counted, key));
-            wanted.len() - 1
-        })
+        wanted
+            .iter()
+            .position(|known| *known == (counted, key))
+            .unwrap_or_else(|| {
+                wanted.push((counted, key));
+                wanted.len() - 1
+            })
     };
     let (rules, identity) = (&member.constraints.rules, member.identity);
-    let mut checks: Vec<_> =
-        member.repelling.iter().map(|term| Check::Avoid(tally(Counted::Matching(term), &term.key))).collect();
+    let mut checks: Vec<_> = member
+        .repelling
+        .iter()
+        .map(|term| Check::Avoid(tally(Counted::Matching(term), &term.key)))
+        .collect();
     checks.extend(
         repelling
             .iter()
@@ -363,19 +474,40 @@ fn checks<'a>(member: &Newcomer<'a>, repelling: &[&'a Term], wanted: &mut Vec<(C
     );
     if !rules.attracting.is_empty() {
         let all = Counted::MatchingAll(&rules.attracting);
-        let tallies = rules.attracting.iter().map(|term| tally(all, &term.key)).collect();
-        checks.push(Check::Attract { tallies, may_be_first: all.includes(identity, &[]) });
+        let tallies = rules
+            .attracting
+            .iter()
+            .map(|term| tally(all, &term.key))
+            .collect();
+        checks.push(Check::Attract {
+            tallies,
+            may_be_first: all.includes(identity, &[]),
+        });
     }
     checks.extend(
-        rules.weighted.iter().map(|(weight, term)| Check::Prefer(tally(Counted::Matching(term), &term.key), *weight)),
+        rules.weighted.iter().map(|(weight, term)| {
+            Check::Prefer(tally(Counted::Matching(term), &term.key), *weight)
+        }),
     );
     for rule in &rules.spread {
-        let tally = tally(Counted::Spread(rule, identity.namespace, member.constraints), &rule.topology_key);
-        let itself = rule.label_selector.as_ref().is_some_and(|selector| selector_matches(selector, identity.labels));
-        let (allowance, min_domains) =
-            (i64::from(rule.max_skew) - i64::from(itself), rule.min_domains.unwrap_or(1).try_into().unwrap_or(1));
+        let tally = tally(
+            Counted::Spread(rule, identity.namespace, member.constraints),
+            &rule.topology_key,
+        );
+        let itself = rule
+            .label_selector
+            .as_ref()
+            .is_some_and(|selector| selector_matches(selector, identity.labels));
+        let (allowance, min_domains) = (
+            i64::from(rule.max_skew) - i64::from(itself),
+            rule.min_domains.unwrap_or(1).try_into().unwrap_or(1),
+        );
         checks.push(if is_hard(rule) {
-            Check::Spread { tally, allowance, min_domains }
+            Check::Spread {
+                tally,
+                allowance,
+                min_domains,
+            }
         } else {
             Check::Prefer(tally, -1)
         });
@@ -384,8 +516,13 @@ fn checks<'a>(member: &Newcomer<'a>, repelling: &[&'a Term], wanted: &mut Vec<(C
 }
 
 fn spreads_over(rule: &TopologySpreadConstraint, constraints: &Constraints, node: &Node) -> bool {
-    let mut alike = constraints.rules.spread.iter().filter(|other| is_hard(other) == is_hard(rule));
+    let mut alike = constraints
+        .rules
+        .spread
+        .iter()
+        .filter(|other| is_hard(other) == is_hard(rule));
     alike.all(|other| node.labels.contains_key(&other.topology_key))
         && (rule.node_affinity_policy.as_deref() == Some("Ignore") || constraints.selects(node))
-        && (rule.node_taints_policy.as_deref() != Some("Honor") || constraints.untolerated(node).is_none())
+        && (rule.node_taints_policy.as_deref() != Some("Honor")
+            || constraints.untolerated(node).is_none())
 }

@@ -1,0 +1,286 @@
+//! What a pod takes from its node.
+
+use k8s_openapi::api::core::v1::{Container, Pod};
+
+use super::resources::Resources;
+use crate::api::names::{annotation, resource};
+use crate::api::workload::{self, DeviceAssignment};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PodRequests {
+    /// The pod's effective request, with one of `pods`.
+    pub total: Resources,
+    /// Each container's extended resources, in the order in which the kubelet allocates them.
+    pub devices: Vec<DeviceRequest>,
+    pub ports: Vec<HostPort>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub number: i32,
+    protocol: String,
+    /// Absent for every address.
+    address: Option<String>,
+}
+
+impl HostPort {
+    pub fn collides(&self, other: &Self) -> bool {
+        (self.number, &self.protocol) == (other.number, &other.protocol)
+            && self
+                .address
+                .as_ref()
+                .zip(other.address.as_ref())
+                .is_none_or(|(a, b)| a == b)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceRequest {
+    pub container: String,
+    pub resource: String,
+    pub units: u64,
+    /// An ordinary init container: it ends before the next container starts, which may reuse its units.
+    pub init: bool,
+}
+
+impl PodRequests {
+    pub fn of(pod: &Pod) -> Self {
+        let Some(spec) = &pod.spec else {
+            return Self::default();
+        };
+        let early = spec
+            .init_containers
+            .iter()
+            .flatten()
+            .map(|c| (c, c.restart_policy.as_deref() != Some("Always")));
+        let mut requests = Self::default();
+        let mut running = Resources::default();
+        for (container, init) in early.chain(spec.containers.iter().map(|c| (c, false))) {
+            let mut own = container_requests(pod, container);
+            requests
+                .devices
+                .extend(
+                    own.iter()
+                        .filter(|(name, _)| name.contains('/'))
+                        .map(|(name, units)| DeviceRequest {
+                            container: container.name.clone(),
+                            resource: name.into(),
+                            units,
+                            init,
+                        }),
+                );
+            own.add(&running);
+            requests.total.raise_to(&own);
+            if !init {
+                running = own;
+                requests
+                    .ports
+                    .extend(container.ports.iter().flatten().filter_map(|port| {
+                        Some(HostPort {
+                            number: port.host_port.filter(|number| *number > 0)?,
+                            protocol: port.protocol.clone().unwrap_or_else(|| "TCP".into()),
+                            address: port
+                                .host_ip
+                                .clone()
+                                .filter(|address| !["", "0.0.0.0"].contains(&address.as_str())),
+                        })
+                    }));
+            }
+        }
+        requests.total.raise_to(&Resources::of(
+            spec.resources
+                .as_ref()
+                .and_then(|pod| pod.requests.as_ref()),
+        ));
+        requests.total.add(&Resources::of(spec.overhead.as_ref()));
+        requests.total.set("pods", 1);
+        requests
+    }
+
+    pub fn wants_channel(&self) -> bool {
+        self.total.get(resource::CHANNEL) > 0
+    }
+
+    pub fn accelerators(&self) -> u64 {
+        self.total.accelerators()
+    }
+
+    /// The pod's note of its GPUs. Its owner can write that too, so it names no more than the pod asks for.
+    pub fn device_assignment(&self, meta: &ObjectMeta) -> DeviceAssignment {
+        let mut note = workload::annotation(meta, annotation::GPUS)
+            .map(workload::parse_pairs)
+            .unwrap_or_default();
+        let takes_shares = |claim: &&DeviceRequest| {
+            ![resource::GPU, resource::GAUDI, resource::CHANNEL].contains(&claim.resource.as_str())
+        };
+        note.retain(|key, gpus| {
+            let most = match key.as_str() {
+                resource::GPU => self.total.get(resource::GPU),
+                container => self
+                    .devices
+                    .iter()
+                    .filter(takes_shares)
+                    .any(|claim| claim.container == container)
+                    .into(),
+            };
+            gpus.split('+').count() as u64 <= most
+        });
+        note
+    }
+
+    /// Why no node could ever serve this pod.
+    pub fn mistake(&self) -> Option<String> {
+        let is_gpu = |claim: &&DeviceRequest| claim.resource.starts_with(resource::GPU);
+        self.devices.iter().filter(is_gpu).find_map(|claim| {
+            let DeviceRequest { container, resource, units, .. } = claim;
+            if resource == resource::GPU_GIB && *units >= 1 << 20 {
+                return Some(format!(
+                    "container {container} asks for {units} of {resource}, which is counted in GiB: write 20, not 20Gi"
+                ));
+            }
+            let other =
+                self.devices.iter().filter(is_gpu).find(|c| c.container == *container && c.resource != *resource)?;
+            Some(format!(
+                "container {container} asks for both {resource} and {}; it can use one kind of GPU",
+                other.resource
+            ))
+        })
+    }
+}
+
+/// During an in-place resize a container holds the larger of its old and new sizes.
+fn container_requests(pod: &Pod, container: &Container) -> Resources {
+    let mut requests = Resources::of(
+        container
+            .resources
+            .as_ref()
+            .and_then(|r| r.requests.as_ref()),
+    );
+    let statuses = pod
+        .status
+        .iter()
+        .flat_map(|s| {
+            s.container_statuses
+                .iter()
+                .chain(&s.init_container_statuses)
+        })
+        .flatten();
+    // A size that the kubelet has refused as infeasible will never be held.
+    let mut conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    let refused = conditions.any(|condition| {
+        condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible")
+    });
+    for status in statuses.filter(|status| status.name == container.name) {
+        if refused && status.resources.is_some() {
+            requests.set("cpu", 0);
+            requests.set("memory", 0);
+        }
+        requests.raise_to(&Resources::of(status.allocated_resources.as_ref()));
+        requests.raise_to(&Resources::of(
+            status.resources.as_ref().and_then(|r| r.requests.as_ref()),
+        ));
+    }
+    requests
+}
+
+/// The most that these claims hold at one moment, by `measure`.
+pub fn peak<'a>(
+    claims: impl IntoIterator<Item = &'a DeviceRequest>,
+    measure: impl Fn(&DeviceRequest) -> u64,
+) -> u64 {
+    let (mut running, mut peak) = (0_u64, 0);
+    for claim in claims {
+        let now = running.saturating_add(measure(claim));
+        peak = peak.max(now);
+        if !claim.init {
+            running = now;
+        }
+    }
+    peak
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn container(requests: &Value) -> Value {
+        json!({"name": "c", "resources": {"requests": requests}})
+    }
+
+    fn requests_of(pod: Value) -> PodRequests {
+        PodRequests::of(&serde_json::from_value(pod).unwrap())
+    }
+
+    #[test]
+    fn sidecars_count_beside_the_containers_and_beside_later_init_containers() {
+        let mut sidecar = container(&json!({"cpu": "250m", "memory": "1"}));
+        sidecar["restartPolicy"] = json!("Always");
+        let spec = json!({
+            "initContainers": [sidecar, container(&json!({"cpu": "1", "memory": "10"}))],
+            "containers": [container(&json!({"cpu": "4", "memory": "2"}))],
+            "overhead": {"cpu": "5m"},
+        });
+        assert_eq!(
+            requests_of(json!({"spec": spec})).total,
+            [("cpu", 4255), ("memory", 11), ("pods", 1)].into()
+        );
+    }
+
+    #[test]
+    fn a_shrinking_container_holds_its_old_size() {
+        let status =
+            json!({"containerStatuses": [{"name": "c", "allocatedResources": {"cpu": "2"}}]});
+        let pod =
+            json!({"spec": {"containers": [container(&json!({"cpu": "1"}))]}, "status": status});
+        assert_eq!(requests_of(pod).total.get("cpu"), 2000);
+    }
+
+    #[test]
+    fn requests_that_no_node_could_serve_are_explained() {
+        let mistake = |requests| {
+            requests_of(json!({"spec": {"containers": [container(&requests)]}})).mistake()
+        };
+        assert!(
+            mistake(json!({resource::GPU_GIB: "20Gi"}))
+                .unwrap()
+                .contains("write 20, not 20Gi")
+        );
+        assert!(
+            mistake(json!({resource::GPU: "1", resource::GPU_SHARED: "1"}))
+                .unwrap()
+                .contains("one kind")
+        );
+        assert_eq!(
+            mistake(json!({resource::GPU_GIB: "20", resource::CHANNEL: "1"})),
+            None
+        );
+    }
+
+    #[test]
+    fn a_note_claims_no_gpu_that_the_pod_does_not_ask_for() {
+        let meta = serde_json::from_value(
+            json!({"annotations": {annotation::GPUS: "c=a,other=b,nvidia.com/gpu=c+d"}}),
+        )
+        .unwrap();
+        let note = |requests| {
+            workload::format_pairs(
+                &requests_of(json!({"spec": {"containers": [container(&requests)]}}))
+                    .device_assignment(&meta),
+            )
+        };
+        let notes = [
+            json!({"cpu": "1"}),
+            json!({resource::GPU: "1"}),
+            json!({resource::GPU: "2"}),
+            json!({resource::GPU_SHARED: "1"}),
+        ]
+        .map(note);
+        assert_eq!(notes, ["", "", "nvidia.com/gpu=c+d", "c=a"]);
+    }
+}
