@@ -14,6 +14,7 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 
 use self::rig::{control_plane, guard, real};
+use self::scenarios::Selection;
 
 #[derive(Parser)]
 enum Verb {
@@ -23,10 +24,10 @@ enum Verb {
         #[arg(long)]
         stay: bool,
     },
-    /// Run the scenarios that use simulated nodes. Only those whose names contain the filter.
-    Simulated { filter: Option<String> },
+    /// Run the scenarios that use simulated nodes.
+    Simulated(Selection),
     /// Run the scenarios that use real kubelets, which need root.
-    Real { filter: Option<String> },
+    Real(Selection),
     /// Compare Oarlock with kube-scheduler on generated cases.
     Differential {
         #[arg(long, default_value_t = 0)]
@@ -72,6 +73,14 @@ fn run(verb: Verb) -> Result<bool> {
         Verb::Rival { gpus } => return rig::rival::serve(gpus).map(|()| true),
         Verb::Manifests { write } => return manifests::run(write),
         Verb::Packaging => return packaging::run().map(|()| true),
+        Verb::Simulated(selection) if selection.list => {
+            println!("{}", scenarios::simulated_names(&selection)?.join("\n"));
+            return Ok(true);
+        }
+        Verb::Real(selection) if selection.list => {
+            println!("{}", scenarios::real_names(&selection)?.join("\n"));
+            return Ok(true);
+        }
         _ => {}
     }
     let Some(dir) = guard::work_dir()? else {
@@ -95,8 +104,8 @@ fn run(verb: Verb) -> Result<bool> {
     };
     match verb {
         Verb::Demo { stay } => demo::run(&dir, stay).map(|()| true),
-        Verb::Simulated { filter } => scenarios::run_simulated(&dir, filter),
-        Verb::Real { filter } => scenarios::run_real(&dir, filter),
+        Verb::Simulated(selection) => scenarios::run_simulated(&dir, &selection),
+        Verb::Real(selection) => scenarios::run_real(&dir, &selection),
         Verb::Differential { first_seed, cases } => {
             scenarios::differential::run(&dir, first_seed, cases).map(|()| true)
         }

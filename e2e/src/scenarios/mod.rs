@@ -21,14 +21,17 @@ mod real_install;
 mod real_node;
 mod real_path;
 mod real_sharing;
+mod selection;
 mod sharing;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 
+pub use self::selection::Selection;
 use crate::rig::control_plane::ControlPlane;
 use crate::rig::kube::{Kind, Kube};
 use crate::rig::process::tail;
@@ -52,97 +55,100 @@ macro_rules! scenarios {
 }
 use scenarios;
 
-pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
-    let cluster = Simulated::start(dir)?;
-    let _operator = cluster.operator_with(&["--domain-leave-seconds=6"])?;
-    let all = [
-        operator::ALL,
-        gangs::ALL,
-        queue::ALL,
-        frameworks::ALL,
-        differential::ALL,
-        domains::ALL,
-        domain_faults::ALL,
-        devices::ALL,
-        ledger::ALL,
-        sharing::ALL,
-        packing::ALL,
-        cli::ALL,
-        input::ALL,
-        access::ALL,
-        monitoring::ALL,
-    ];
-    Ok(run(
-        cluster,
-        |cluster| &cluster.control,
-        &all.concat(),
-        filter,
-        4,
-        |_| Ok(()),
-    ))
+const SIMULATED: &[&[Scenario<Simulated>]] = &[
+    operator::ALL,
+    gangs::ALL,
+    queue::ALL,
+    frameworks::ALL,
+    differential::ALL,
+    domains::ALL,
+    domain_faults::ALL,
+    devices::ALL,
+    ledger::ALL,
+    sharing::ALL,
+    packing::ALL,
+    cli::ALL,
+    input::ALL,
+    access::ALL,
+    monitoring::ALL,
+];
+
+const REAL: &[&[Scenario<Real>]] = &[
+    real_path::ALL,
+    real_node::ALL,
+    real_sharing::ALL,
+    real_faults::ALL,
+    real_churn::ALL,
+    real_install::ALL,
+];
+
+pub fn simulated_names(selection: &Selection) -> Result<Vec<&'static str>> {
+    let chosen = selection.choose(SIMULATED)?;
+    Ok(chosen.iter().map(|(name, _)| *name).collect())
 }
 
-pub fn run_real(dir: &Path, filter: Option<String>) -> Result<bool> {
+pub fn real_names(selection: &Selection) -> Result<Vec<&'static str>> {
+    let chosen = selection.choose(REAL)?;
+    Ok(chosen.iter().map(|(name, _)| *name).collect())
+}
+
+pub fn run_simulated(dir: &Path, selection: &Selection) -> Result<bool> {
+    let chosen = selection.choose(SIMULATED)?;
+    let cluster = Simulated::start(dir)?;
+    let _operator = cluster.operator_with(&["--domain-leave-seconds=6"])?;
+    Ok(run(cluster, |cluster| &cluster.control, &chosen, 4, |_| Ok(())))
+}
+
+pub fn run_real(dir: &Path, selection: &Selection) -> Result<bool> {
+    let chosen = selection.choose(REAL)?;
     let cluster = Real::start(dir).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
-    let all = [
-        real_path::ALL,
-        real_node::ALL,
-        real_sharing::ALL,
-        real_faults::ALL,
-        real_churn::ALL,
-        real_install::ALL,
-    ];
     // They share two nodes, so they take turns, and each leaves the nodes empty.
-    Ok(run(
-        cluster,
-        |cluster| &cluster.control,
-        &all.concat(),
-        filter,
-        1,
-        real_path::clear,
-    ))
+    Ok(run(cluster, |cluster| &cluster.control, &chosen, 1, real_path::clear))
 }
 
 fn run<C: Send + Sync + 'static>(
     cluster: C,
     control: fn(&C) -> &ControlPlane,
     scenarios: &[Scenario<C>],
-    filter: Option<String>,
     threads: usize,
     tidy: fn(&Test<C>) -> Result<()>,
 ) -> bool {
     let cluster = Arc::new(cluster);
+    let (timed, times) = mpsc::channel();
     let trial = |(number, &(name, scenario)): (usize, &Scenario<C>)| {
-        let cluster = Arc::clone(&cluster);
-        Trial::test(
-            name.trim_start_matches("oarlock_e2e::scenarios::"),
-            move || {
-                let control = control(&cluster);
-                let test = Test {
-                    cluster: &*cluster,
-                    kube: control.kube.new_namespace(&format!("t{number}"))?,
-                };
-                let result = scenario(&test)
-                    .map_err(|error| format!("{error:#}\n\n{}", state(&test.kube, &control.dir)));
-                let tidied = tidy(&test).map_err(|error| format!("while tidying up: {error:#}"));
-                _ = (
-                    test.unshare(),
-                    test.kube.delete(Kind::Namespace, &test.kube.namespace),
-                );
-                Ok(result.and(tidied)?)
-            },
-        )
+        let (cluster, timed) = (Arc::clone(&cluster), timed.clone());
+        Trial::test(name, move || {
+            let began = Instant::now();
+            let control = control(&cluster);
+            let test = Test {
+                cluster: &*cluster,
+                kube: control.kube.new_namespace(&format!("t{number}"))?,
+            };
+            let result = scenario(&test)
+                .map_err(|error| format!("{error:#}\n\n{}", state(&test.kube, &control.dir)));
+            let tidied = tidy(&test).map_err(|error| format!("while tidying up: {error:#}"));
+            _ = test.unshare();
+            _ = test.kube.delete(Kind::Namespace, &test.kube.namespace);
+            _ = timed.send((began.elapsed(), name));
+            Ok(result.and(tidied)?)
+        })
     };
     let arguments = Arguments {
-        filter,
         test_threads: Some(threads),
         ..Arguments::default()
     };
-    !libtest_mimic::run(
-        &arguments,
-        scenarios.iter().enumerate().map(trial).collect(),
-    )
-    .has_failed()
+    let trials = scenarios.iter().enumerate().map(trial).collect();
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    print_slowest(times.try_iter().collect());
+    !conclusion.has_failed()
+}
+
+fn print_slowest(mut times: Vec<(Duration, &str)>) {
+    times.sort_unstable();
+    println!("The slowest:");
+    for (time, name) in times.iter().rev().take(100) {
+        println!("{:>5} s  {name}", time.as_secs());
+    }
 }
 
 /// What a person would look at first.
