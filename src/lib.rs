@@ -13,5 +13,6 @@ mod keeper;
 mod model;
 mod scheduler;
 mod telemetry;
+mod timers;
 
 pub use cli::main;

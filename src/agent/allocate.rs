@@ -17,10 +17,10 @@ use crate::model::{choice, count, list_of};
 
 const ADVICE: &str = "set schedulerName: oarlock, which counts the room on each GPU";
 
-pub struct Wish<'a> {
+pub struct AllocationRequest<'a> {
     pub resource: &'a str,
     pub available: &'a [String],
-    pub must: &'a [String],
+    pub must_include: &'a [String],
     pub size: usize,
 }
 
@@ -30,7 +30,7 @@ pub enum Grant {
     Whole { devices: Vec<Device>, all: bool },
     Shares {
         gpu: Box<Device>,
-        split: SharingConfig,
+        sharing: SharingConfig,
         units: u32,
     },
     /// A node with no clique has no channel to give.
@@ -39,21 +39,21 @@ pub enum Grant {
 
 impl State {
     /// Advice only. It falls back on any IDs, because an error here fails the pod without a good message.
-    pub fn prefer(&self, wish: &Wish, holder: Option<&Holder>) -> Vec<String> {
+    pub fn prefer(&self, wanted: &AllocationRequest, holder: Option<&Holder>) -> Vec<String> {
         let shared = self.gpus.values().any(|gpu| {
-            gpu.split
+            gpu.sharing
                 .as_ref()
-                .is_some_and(|split| split.resource == wish.resource)
+                .is_some_and(|sharing| sharing.resource == wanted.resource)
         });
         let devices = if shared {
-            self.prefer_gpu(wish, holder).map(|gpu| vec![gpu])
+            self.prefer_gpu(wanted, holder).map(|gpu| vec![gpu])
         } else {
-            self.prefer_whole(wish, holder)
+            self.prefer_whole(wanted, holder)
         };
-        let mut rest: Vec<&String> = wish
+        let mut rest: Vec<&String> = wanted
             .available
             .iter()
-            .filter(|id| !wish.must.contains(id))
+            .filter(|id| !wanted.must_include.contains(id))
             .collect();
         let chosen = |id: &str| {
             devices
@@ -63,16 +63,17 @@ impl State {
         };
         rest.sort_by_key(|id| (!chosen(id), device_of(id), id.len(), *id));
         rest.dedup();
-        wish.must
+        wanted
+            .must_include
             .iter()
             .chain(rest)
-            .take(wish.size)
+            .take(wanted.size)
             .cloned()
             .collect()
     }
 
     /// The pods that are on their way here, but for the holder's.
-    fn expected<'a>(
+    fn nominated<'a>(
         &'a self,
         holder: Option<&'a Holder>,
     ) -> impl Iterator<Item = (&'a Key, &'a LocalPod)> {
@@ -81,43 +82,47 @@ impl State {
         })
     }
 
-    fn prefer_whole(&self, wish: &Wish, holder: Option<&Holder>) -> Option<Vec<String>> {
+    fn prefer_whole(
+        &self,
+        wanted: &AllocationRequest,
+        holder: Option<&Holder>,
+    ) -> Option<Vec<String>> {
         let devices: Vec<&Device> = self
             .devices
             .iter()
-            .filter(|device| device.vendor.whole_resource() == wish.resource)
+            .filter(|device| device.vendor.whole_resource() == wanted.resource)
             .collect();
         let among = |such: &dyn Fn(&Device) -> bool| {
             (0..devices.len())
                 .filter(|&at| such(devices[at]))
                 .collect::<Vec<_>>()
         };
-        let (positions, must): (Vec<_>, _) = (
+        let (positions, must_include): (Vec<_>, _) = (
             devices.iter().map(|device| &device.position).collect(),
-            among(&|device| wish.must.contains(&device.id)),
+            among(&|device| wanted.must_include.contains(&device.id)),
         );
         // The kubelet's list can trail a cordon, a fault or a first share.
         let open = |device: &Device| {
-            wish.available.contains(&device.id)
+            wanted.available.contains(&device.id)
                 && self.off_offer(device).is_none()
-                && !self.is_spoken_for(&device.id, wish.resource)
+                && !self.is_spoken_for(&device.id, wanted.resource)
         };
         let own = holder.and_then(|holder| self.pods.get(&holder.pod));
-        let noted = |device: &Device| {
-            own.is_some_and(|pod| whole_gpus(&pod.note).any(|gpu| gpu == device.id))
+        let assigned = |device: &Device| {
+            own.is_some_and(|pod| whole_gpus(&pod.assignment).any(|gpu| gpu == device.id))
         };
         let unpromised = |device: &Device| {
-            self.expected(holder)
-                .all(|(_, pod)| noted_gpus(&pod.note).all(|gpu| gpu != device.id))
+            self.nominated(holder)
+                .all(|(_, pod)| noted_gpus(&pod.assignment).all(|gpu| gpu != device.id))
         };
         let fixed = |device: &Device| unpromised(device) && !self.is_on_demand(&device.id);
-        let tiers: [&dyn Fn(&Device) -> bool; 4] = [&noted, &fixed, &unpromised, &|_| true];
+        let tiers: [&dyn Fn(&Device) -> bool; 4] = [&assigned, &fixed, &unpromised, &|_| true];
         let chosen = tiers.into_iter().find_map(|tier| {
             choice::choose(
                 &positions,
                 &among(&|device| open(device) && tier(device)),
-                &must,
-                wish.size,
+                &must_include,
+                wanted.size,
             )
         })?;
         Some(
@@ -128,20 +133,20 @@ impl State {
         )
     }
 
-    fn prefer_gpu(&self, wish: &Wish, holder: Option<&Holder>) -> Option<String> {
-        if let Some(id) = wish.must.first() {
+    fn prefer_gpu(&self, wanted: &AllocationRequest, holder: Option<&Holder>) -> Option<String> {
+        if let Some(id) = wanted.must_include.first() {
             return Some(device_of(id).into());
         }
-        let slot = |gpu: &Device| {
-            let split = self
-                .split(&gpu.id)
-                .filter(|split| split.resource == wish.resource && self.off_offer(gpu).is_none())?;
-            (!self.is_spoken_for(&gpu.id, wish.resource)).then(|| SharedDevice {
-                units: split.units.into(),
-                idle: split.on_demand && !self.ledger.is_held(&gpu.id),
+        let shared = |gpu: &Device| {
+            let sharing = self.sharing(&gpu.id).filter(|sharing| {
+                sharing.resource == wanted.resource && self.off_offer(gpu).is_none()
+            })?;
+            (!self.is_spoken_for(&gpu.id, wanted.resource)).then(|| SharedDevice {
+                units: sharing.units.into(),
+                idle: sharing.on_demand && !self.ledger.is_held(&gpu.id),
                 gpu: gpu.id.clone(),
-                resource: split.resource.clone(),
-                free_units: wish
+                resource: sharing.resource.clone(),
+                free_units: wanted
                     .available
                     .iter()
                     .filter(|id| device_of(id) == gpu.id)
@@ -149,64 +154,68 @@ impl State {
                 free_containers: self
                     .free_clients(&gpu.id)
                     .map_or(u64::MAX, |free| free as u64),
-                max_per_container: split.max_per_container.into(),
+                max_per_container: sharing.max_per_container.into(),
             })
         };
-        let slots: Vec<SharedDevice> = self.devices.iter().filter_map(slot).collect();
+        let shared_devices: Vec<SharedDevice> = self.devices.iter().filter_map(shared).collect();
         let has_room = |gpu: &&str| {
-            slots
+            shared_devices
                 .iter()
-                .any(|slot| slot.gpu == *gpu && slot.free_units >= wish.size as u64)
+                .any(|shared| shared.gpu == *gpu && shared.free_units >= wanted.size as u64)
         };
         let container = holder.map_or("", |holder| &holder.container);
-        let mut claims = vec![DeviceRequest {
+        let mut requests = vec![DeviceRequest {
             container: container.into(),
-            resource: wish.resource.into(),
-            units: wish.size as u64,
+            resource: wanted.resource.into(),
+            units: wanted.size as u64,
             init: false,
         }];
         if let Some((holder, pod)) =
             holder.and_then(|holder| Some((holder, self.pods.get(&holder.pod)?)))
         {
             let own = self.ledger.holdings().iter().filter(|held| {
-                held.resource == wish.resource
+                held.resource == wanted.resource
                     && held.holder.as_ref().is_some_and(|h| h.uid == holder.uid)
             });
             let together = pod
-                .claims
+                .requests
                 .iter()
-                .any(|claim| claim.init && claim.resource == wish.resource);
+                .any(|request| request.init && request.resource == wanted.resource);
             let siblings = own
                 .filter(|_| together)
                 .filter_map(|held| held.ids.first())
                 .map(|id| device_of(id));
             if let Some(gpu) = siblings
-                .chain(pod.note.get(container).map(String::as_str))
+                .chain(pod.assignment.get(container).map(String::as_str))
                 .find(has_room)
             {
                 return Some(gpu.into());
             }
-            claims = self
+            requests = self
                 .ledger
-                .open_claims(&holder.pod, pod, wish.resource)
+                .open_requests(&holder.pod, pod, wanted.resource)
                 .into_iter()
                 .cloned()
                 .collect();
         }
         // Room that the scheduler has promised to pods on their way is the last to be used.
-        let mut unpromised = slots.clone();
-        for (key, pod) in self.expected(holder) {
+        let mut unpromised = shared_devices.clone();
+        for (key, pod) in self.nominated(holder) {
             let open: Vec<DeviceRequest> = self
                 .ledger
-                .open_claims(key, pod, wish.resource)
+                .open_requests(key, pod, wanted.resource)
                 .into_iter()
                 .cloned()
                 .collect();
-            shares::take(&open, &pod.note, &mut unpromised);
+            shares::take(&open, &pod.assignment, &mut unpromised);
         }
-        [unpromised, slots]
+        [unpromised, shared_devices]
             .into_iter()
-            .find_map(|mut slots| shares::place(&claims, &mut slots).ok()?.remove(container))
+            .find_map(|mut shared_devices| {
+                shares::place(&requests, &mut shared_devices)
+                    .ok()?
+                    .remove(container)
+            })
     }
 
     /// The kubelet may pass over the advice, so every rule is checked here.
@@ -261,10 +270,10 @@ impl State {
             }
         }
         devices.sort_by_key(|device| device.index);
-        let Some(split) = devices
+        let Some(sharing) = devices
             .iter()
-            .find_map(|device| self.split(&device.id))
-            .filter(|split| split.resource == name)
+            .find_map(|device| self.sharing(&device.id))
+            .filter(|sharing| sharing.resource == name)
         else {
             let all = devices.len()
                 == self
@@ -277,7 +286,7 @@ impl State {
         let units = count(ids.len());
         let limit = devices
             .iter()
-            .filter_map(|gpu| Some(self.split(&gpu.id)?.max_per_container))
+            .filter_map(|gpu| Some(self.sharing(&gpu.id)?.max_per_container))
             .max()
             .unwrap_or(0);
         if units > limit {
@@ -301,7 +310,7 @@ impl State {
         }
         Ok(Grant::Shares {
             gpu: Box::new(gpu),
-            split: split.clone(),
+            sharing: sharing.clone(),
             units,
         })
     }
@@ -335,11 +344,11 @@ mod tests {
             ..State::default()
         };
         for id in ["a", "b"] {
-            let split = state.pending_split(id).unwrap();
+            let sharing = state.pending_sharing(id).unwrap();
             state.gpus.insert(
                 id.into(),
                 GpuRecord {
-                    split,
+                    sharing,
                     touched: true,
                     original_mode: None,
                 },
@@ -376,8 +385,13 @@ mod tests {
             .join(" ")
     }
 
-    fn add_pod(state: &mut State, name: &str, claims: &[(&str, u64)], note: &str) -> Holder {
-        let claim = |&(container, units): &(&str, u64)| DeviceRequest {
+    fn add_pod(
+        state: &mut State,
+        name: &str,
+        requests: &[(&str, u64)],
+        assignment: &str,
+    ) -> Holder {
+        let request = |&(container, units): &(&str, u64)| DeviceRequest {
             container: container.into(),
             resource: GPU_SHARED.into(),
             units,
@@ -385,24 +399,24 @@ mod tests {
         };
         let pod = LocalPod {
             uid: name.into(),
-            claims: claims.iter().map(claim).collect(),
-            note: crate::api::workload::parse_pairs(note),
+            requests: requests.iter().map(request).collect(),
+            assignment: crate::api::workload::parse_pairs(assignment),
             ..LocalPod::default()
         };
         state.pods.insert(Key::new("ns", name), pod);
         Holder {
             pod: Key::new("ns", name),
             uid: Some(name.into()),
-            container: claims[0].0.into(),
+            container: requests[0].0.into(),
         }
     }
 
     fn prefer_one(state: &State, holder: &Holder) -> Vec<String> {
         state.prefer(
-            &Wish {
+            &AllocationRequest {
                 resource: GPU_SHARED,
                 available: &ids("b::2 a::3 b::1 b::0"),
-                must: &[],
+                must_include: &[],
                 size: 1,
             },
             Some(holder),
@@ -420,10 +434,10 @@ mod tests {
         );
         assert_eq!(
             state.prefer(
-                &Wish {
+                &AllocationRequest {
                     resource: GPU,
                     available: &ids("c d"),
-                    must: &[],
+                    must_include: &[],
                     size: 1
                 },
                 None
@@ -493,13 +507,13 @@ mod tests {
         state
             .gpus
             .values_mut()
-            .for_each(|gpu| gpu.split.as_mut().unwrap().on_demand = true);
+            .for_each(|gpu| gpu.sharing.as_mut().unwrap().on_demand = true);
         let whole = |state: &State, holder: &Holder| {
             state.prefer(
-                &Wish {
+                &AllocationRequest {
                     resource: GPU,
                     available: &ids("a b c d"),
-                    must: &[],
+                    must_include: &[],
                     size: 1,
                 },
                 Some(holder),
@@ -558,7 +572,7 @@ mod tests {
     fn the_cap_on_mps_clients_withdraws_the_remaining_units() {
         let mut state = node();
         state.spec.as_mut().unwrap().sharing[0].shares = Some(20);
-        state.gpus.get_mut("a").unwrap().split = state.pending_split("a").unwrap();
+        state.gpus.get_mut("a").unwrap().sharing = state.pending_sharing("a").unwrap();
         (0..16).for_each(|unit| hold(&mut state, GPU_SHARED, &format!("a::{unit}")));
         assert_eq!(state.units(GPU_SHARED).len(), 16);
         assert!(

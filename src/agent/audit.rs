@@ -15,10 +15,7 @@ use super::state::{Link, State};
 use crate::api::condition::{Cause, Reason};
 use crate::model::list_of;
 use crate::model::resources::Resources;
-
-/// The kubelet takes about 10 s to put a change on the Node.
-const LAG: Duration = Duration::from_secs(15);
-const RECHECK: Duration = Duration::from_secs(3);
+use crate::timers;
 
 type Offered = BTreeMap<String, BTreeSet<String>>;
 
@@ -54,7 +51,7 @@ pub async fn run(agent: Arc<Agent>, client: Client) {
     let mut done = None;
     loop {
         let pause = if agent.state.borrow().audit_finding.is_some() {
-            RECHECK
+            timers::AUDIT_RECHECK.get()
         } else {
             period.mul_f64(rand::random_range(0.9..1.1))
         };
@@ -83,15 +80,15 @@ async fn audit(agent: &Agent, client: &Client) -> Option<Cause> {
         let now_offered = offered(&agent.state.borrow());
         if now_offered != offer {
             (offer, since) = (now_offered, Instant::now());
-        } else if since.elapsed() >= LAG {
+        } else if since.elapsed() >= timers::AUDIT_LAG.get() {
             agent.update(|state| {
                 state
                     .links
-                    .extend(stale.into_iter().map(|name| (name, Link::Stale)))
+                    .extend(stale.into_iter().map(|name| (name, Link::Stale)));
             });
             return Some(finding);
         }
-        sleep(RECHECK).await;
+        sleep(timers::AUDIT_RECHECK.get()).await;
     }
 }
 

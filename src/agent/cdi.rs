@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use serde::Deserialize;
@@ -11,18 +10,18 @@ use serde_json::{Value, json};
 
 use super::Agent;
 use super::devices::Device;
-use super::inject::{GAUDI_NETWORK, gaudi_nodes};
 use super::options::{Injection, NodeOptions};
 use super::state::State;
 use super::store::write_atomically;
 use crate::api::node_devices::Vendor;
+use crate::host::Root;
 use crate::keeper::protocol::{Call, Program};
+use crate::timers;
 
 pub const GAUDI_KIND: &str = "intel.com/gaudi";
+pub const GAUDI_NETWORK: &str = "/etc/habanalabs/gaudinet.json";
 const NVIDIA_FILE: &str = "oarlock-nvidia.json";
 const GAUDI_FILE: &str = "oarlock-gaudi.json";
-const RECHECK: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(2);
 
 /// A spec's kind and names. The rest of it is the runtime's business.
 #[derive(Deserialize)]
@@ -118,9 +117,9 @@ pub async fn run(agent: Arc<Agent>) {
         };
         let checked: BTreeMap<_, _> = results.iter().flat_map(outcome).collect();
         let pause = if checked.values().any(Option::is_some) {
-            RETRY
+            timers::CDI_RETRY.get()
         } else {
-            RECHECK
+            timers::CDI_RECHECK.get()
         };
         agent.set(|state| &mut state.cdi, checked);
         _ = tokio::time::timeout(
@@ -256,4 +255,19 @@ fn gaudi(options: &NodeOptions, cards: &[&Device]) -> anyhow::Result<()> {
     } else {
         write_atomically(&file, &spec)
     }
+}
+
+pub fn gaudi_nodes(card: &Device, root: &Root) -> Vec<String> {
+    let verbs = card
+        .uverbs
+        .as_ref()
+        .map(|entry| format!("/dev/infiniband/{entry}"))
+        .filter(|path| root.has(path));
+    [
+        format!("/dev/accel/accel{}", card.minor),
+        format!("/dev/accel/accel_controlD{}", card.minor),
+    ]
+    .into_iter()
+    .chain(verbs)
+    .collect()
 }

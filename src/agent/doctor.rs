@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::time::Duration;
 
 use tokio::time::timeout;
 
@@ -11,10 +10,12 @@ use super::devices::inventory::Inventory;
 use super::devices::{Clique, Device, monitor, node_clique};
 use super::kubelet::{self, pod_resources, rival};
 use super::options::{HealthOptions, Injection, NodeOptions};
+use super::plugin::registration;
 use super::{cdi, store};
 use crate::api::node_devices::Vendor;
 use crate::keeper::protocol::Program;
 use crate::model::topology::{self, Path};
+use crate::timers;
 
 const TOOLKIT_CONFIGS: [&str; 2] = [
     "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml",
@@ -108,7 +109,7 @@ async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
     health.booted(super::state::boot_id(&options.node));
     while !inventory.is_settled() {
         inventory.take(
-            timeout(Duration::from_millis(200), reports.recv())
+            timeout(timers::DOCTOR_POLL.get(), reports.recv())
                 .await
                 .ok()
                 .flatten(),
@@ -123,7 +124,7 @@ async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
         };
         findings.found(
             "Driver",
-            format!("{vendor:?} {version}, under {}", root.on_host.display()),
+            format!("{vendor} {version}, under {}", root.on_host.display()),
         );
     }
     for problem in inventory.problems.values() {
@@ -329,7 +330,7 @@ async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findi
         .into_keys()
     {
         if tokio::net::UnixStream::connect(
-            kubelet::plugin_dir(&options.kubelet_dir).join(kubelet::registration::endpoint(&name)),
+            kubelet::plugin_dir(&options.kubelet_dir).join(registration::endpoint(&name)),
         )
         .await
         .is_ok()

@@ -4,16 +4,15 @@
 use std::path::Path;
 
 use super::allocate::Grant;
-use super::cdi::GAUDI_KIND;
+use super::cdi::{GAUDI_KIND, GAUDI_NETWORK, gaudi_nodes};
 use super::devices::Device;
 use super::fabric::CHANNEL_DEVICE;
-use super::kubelet::proto::plugin::{CdiDevice, DeviceNode, Injection as Reply, Mount};
+use super::kubelet::proto::plugin::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
 use super::options::{Injection, NodeOptions};
 use super::sharing::mps::{self, Folders};
 use crate::api::node_devices::Vendor;
 use crate::host::Root;
 
-pub const GAUDI_NETWORK: &str = "/etc/habanalabs/gaudinet.json";
 const NVIDIA_CONTROL_NODES: [&str; 4] = [
     "/dev/nvidiactl",
     "/dev/nvidia-uvm",
@@ -22,7 +21,7 @@ const NVIDIA_CONTROL_NODES: [&str; 4] = [
 ];
 const PIPES_IN_CONTAINER: &str = "/mps/pipe";
 
-pub fn reply(grant: &Grant, options: &NodeOptions) -> Reply {
+pub fn reply(grant: &Grant, options: &NodeOptions) -> ContainerAllocateResponse {
     match grant {
         Grant::Whole { devices, all }
             if devices.iter().any(|device| device.vendor == Vendor::Intel) =>
@@ -30,9 +29,13 @@ pub fn reply(grant: &Grant, options: &NodeOptions) -> Reply {
             gaudi(devices, *all, options)
         }
         Grant::Whole { devices, .. } => nvidia(devices, options),
-        Grant::Shares { gpu, split, units } => {
+        Grant::Shares {
+            gpu,
+            sharing,
+            units,
+        } => {
             let mut reply = nvidia(std::slice::from_ref(gpu), options);
-            if let Some(limits) = split.limits(*units) {
+            if let Some(limits) = sharing.limits(*units) {
                 let folders = Folders::of(&options.host.state_dir, &gpu.id);
                 reply
                     .envs
@@ -52,11 +55,11 @@ pub fn reply(grant: &Grant, options: &NodeOptions) -> Reply {
             }
             reply
         }
-        Grant::Channel { in_clique: true } => Reply {
+        Grant::Channel { in_clique: true } => ContainerAllocateResponse {
             devices: vec![node(&options.host.nvidia_devices(), CHANNEL_DEVICE)],
-            ..Reply::default()
+            ..ContainerAllocateResponse::default()
         },
-        Grant::Channel { in_clique: false } => Reply::default(),
+        Grant::Channel { in_clique: false } => ContainerAllocateResponse::default(),
     }
 }
 
@@ -68,8 +71,8 @@ fn mount(host: &Path, container: &str, read_only: bool) -> Mount {
     }
 }
 
-fn node(root: &Root, path: &str) -> DeviceNode {
-    DeviceNode {
+fn node(root: &Root, path: &str) -> DeviceSpec {
+    DeviceSpec {
         container_path: path.into(),
         host_path: root.host_path(path).display().to_string(),
         permissions: "rw".into(),
@@ -89,8 +92,8 @@ fn cdi_names(kind: &str, devices: &[Device]) -> Vec<CdiDevice> {
         .collect()
 }
 
-fn nvidia(gpus: &[Device], options: &NodeOptions) -> Reply {
-    let mut reply = Reply::default();
+fn nvidia(gpus: &[Device], options: &NodeOptions) -> ContainerAllocateResponse {
+    let mut reply = ContainerAllocateResponse::default();
     let visible = match options.injection {
         Injection::Env => {
             let root = options.host.nvidia_devices();
@@ -112,23 +115,8 @@ fn nvidia(gpus: &[Device], options: &NodeOptions) -> Reply {
     reply
 }
 
-pub fn gaudi_nodes(card: &Device, root: &Root) -> Vec<String> {
-    let verbs = card
-        .uverbs
-        .as_ref()
-        .map(|entry| format!("/dev/infiniband/{entry}"))
-        .filter(|path| root.has(path));
-    [
-        format!("/dev/accel/accel{}", card.minor),
-        format!("/dev/accel/accel_controlD{}", card.minor),
-    ]
-    .into_iter()
-    .chain(verbs)
-    .collect()
-}
-
-fn gaudi(cards: &[Device], all: bool, options: &NodeOptions) -> Reply {
-    let (mut reply, root) = (Reply::default(), options.host.root());
+fn gaudi(cards: &[Device], all: bool, options: &NodeOptions) -> ContainerAllocateResponse {
+    let (mut reply, root) = (ContainerAllocateResponse::default(), options.host.root());
     let modules = (!all).then(|| {
         (
             "HABANA_VISIBLE_MODULES",

@@ -119,14 +119,14 @@ impl Ledger {
         holdings.for_each(|holding| holding.domain = Some(domain.into()));
     }
 
-    /// A pod's claims on a resource that hold nothing yet, in the kubelet's order.
-    pub fn open_claims<'a>(
+    /// A pod's requests on a resource that hold nothing yet, in the kubelet's order.
+    pub fn open_requests<'a>(
         &self,
         key: &Key,
         pod: &'a LocalPod,
         resource: &str,
     ) -> Vec<&'a DeviceRequest> {
-        let is_held = |claim: &DeviceRequest| {
+        let is_held = |request: &DeviceRequest| {
             let mut holders = self
                 .0
                 .iter()
@@ -134,13 +134,13 @@ impl Ledger {
                 .filter_map(|holding| holding.holder.as_ref());
             holders.any(|h| {
                 h.pod == *key
-                    && h.container == claim.container
+                    && h.container == request.container
                     && h.uid.as_ref().is_none_or(|uid| *uid == pod.uid)
             })
         };
-        pod.claims
+        pod.requests
             .iter()
-            .filter(|claim| claim.resource == resource && !is_held(claim))
+            .filter(|request| request.resource == resource && !is_held(request))
             .collect()
     }
 
@@ -158,10 +158,10 @@ impl Ledger {
                 .filter(|(key, pod)| pod.stage == Stage::Bound && listing.pods.contains(key))
                 .filter_map(|(key, pod)| {
                     let next = self
-                        .open_claims(key, pod, resource)
+                        .open_requests(key, pod, resource)
                         .into_iter()
                         .next()
-                        .filter(|claim| claim.units == size as u64)?;
+                        .filter(|request| request.units == size as u64)?;
                     Some(Holder {
                         pod: key.clone(),
                         uid: Some(pod.uid.clone()),
@@ -192,8 +192,8 @@ impl Ledger {
                 .last();
             // A pod that was made again under its name does not inherit what it never asked for.
             let asks = |pod: &&LocalPod| {
-                pod.claims.iter().any(|claim| {
-                    claim.resource == listed.resource && claim.units == listed.ids.len() as u64
+                pod.requests.iter().any(|request| {
+                    request.resource == listed.resource && request.units == listed.ids.len() as u64
                 })
             };
             let uid = pod_of(listed)
@@ -220,8 +220,8 @@ impl Ledger {
         }
         for mut old in unnamed {
             let suspects = pods.map(|pods| {
-                self.unrecorded_init_containers(pods, |claim| {
-                    claim.resource == old.resource && claim.units == old.ids.len() as u64
+                self.unrecorded_init_containers(pods, |request| {
+                    request.resource == old.resource && request.units == old.ids.len() as u64
                 })
             });
             old.holder = suspects
@@ -247,7 +247,7 @@ impl Ledger {
         });
     }
 
-    /// Init containers of admitted pods that have such a claim, and hold nothing for it here.
+    /// Init containers of admitted pods that have such a request, and hold nothing for it here.
     pub fn unrecorded_init_containers(
         &self,
         pods: &Pods,
@@ -256,17 +256,24 @@ impl Ledger {
         let admitted = pods
             .iter()
             .filter(|(_, pod)| matches!(pod.stage, Stage::Admitted | Stage::Running));
-        let claims =
-            admitted.flat_map(|(key, pod)| pod.claims.iter().map(move |claim| (key, pod, claim)));
-        let open = claims.filter(|(key, pod, claim)| {
-            claim.init && such(claim) && self.open_claims(key, pod, &claim.resource).contains(claim)
-        });
-        open.map(|(key, pod, claim)| Holder {
-            pod: key.clone(),
-            uid: Some(pod.uid.clone()),
-            container: claim.container.clone(),
-        })
-        .collect()
+        let mut holders = Vec::new();
+        for (key, pod) in admitted {
+            for request in &pod.requests {
+                if request.init
+                    && such(request)
+                    && self
+                        .open_requests(key, pod, &request.resource)
+                        .contains(&request)
+                {
+                    holders.push(Holder {
+                        pod: key.clone(),
+                        uid: Some(pod.uid.clone()),
+                        container: request.container.clone(),
+                    });
+                }
+            }
+        }
+        holders
     }
 }
 
@@ -298,7 +305,7 @@ mod tests {
 
     /// Pods whose containers `init` and `main` each ask for one unit.
     fn pods(stages: &[(&str, Stage)]) -> Pods {
-        let claim = |container: &str| DeviceRequest {
+        let request = |container: &str| DeviceRequest {
             container: container.into(),
             resource: "r".into(),
             units: 1,
@@ -307,7 +314,7 @@ mod tests {
         let pod = |name: &str, stage| LocalPod {
             uid: name.into(),
             stage,
-            claims: vec![claim("init"), claim("main")],
+            requests: vec![request("init"), request("main")],
             ..LocalPod::default()
         };
         stages

@@ -48,7 +48,7 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
     ] = <[Rows; 7]>::default();
     for device in &state.devices {
         let (id, fault) = (device.id.as_str(), state.health.fault(&device.id));
-        let vendor = format!("{:?}", device.vendor).to_lowercase();
+        let vendor = device.vendor.to_string().to_lowercase();
         healthy.push(row(
             &[id, &vendor, fault.map_or("", |fault| &fault.reason)],
             fault.is_none().into(),

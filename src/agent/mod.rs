@@ -13,6 +13,7 @@ mod ledger;
 mod metrics;
 mod offers;
 pub mod options;
+mod plugin;
 mod pods;
 mod publish;
 pub mod release;
@@ -39,10 +40,7 @@ use self::state::{Mode, State};
 use self::store::Store;
 use crate::keeper::protocol::{DaemonStatus, Keeper};
 use crate::telemetry;
-
-/// Together these stay within a pod's 30 s of grace.
-const STOP_STEP: Duration = Duration::from_secs(3);
-const LEAVE_DEADLINE: Duration = Duration::from_secs(20);
+use crate::timers;
 
 struct Agent {
     options: Options,
@@ -171,7 +169,7 @@ fn start(agent: &Arc<Agent>, client: &Client, publisher: &Arc<Publisher>) -> Joi
     tasks.spawn(devices::inventory::run(Arc::clone(agent)));
     tasks.spawn(kubelet::pod_resources::run(Arc::clone(agent)));
     tasks.spawn(kubelet::rival::run(Arc::clone(agent)));
-    tasks.spawn(kubelet::registration::run(Arc::clone(agent)));
+    tasks.spawn(plugin::registration::run(Arc::clone(agent)));
     tasks.spawn(cdi::run(Arc::clone(agent)));
     tasks.spawn(sharing::run(Arc::clone(agent)));
     tasks.spawn(fabric::run(Arc::clone(agent)));
@@ -194,19 +192,26 @@ fn start(agent: &Arc<Agent>, client: &Client, publisher: &Arc<Publisher>) -> Joi
 async fn stop(agent: &Agent, client: &Client, publisher: &Publisher) {
     agent.update(|state| state.stopping = true);
     if !agent.options.leave_unless_labelled.is_empty()
-        && let Ok(Ok(node)) = timeout(STOP_STEP, publish::read_node(agent, client)).await
+        && let Ok(Ok(node)) = timeout(
+            timers::AGENT_STOP_STEP.get(),
+            publish::read_node(agent, client),
+        )
+        .await
         && !publish::belongs(agent, &node)
     {
         tracing::info!("this node is leaving Oarlock");
         agent.leave();
-        if timeout(LEAVE_DEADLINE, agent.until(State::is_released))
-            .await
-            .is_err()
+        if timeout(
+            timers::LEAVE_DEADLINE.get(),
+            agent.until(State::is_released),
+        )
+        .await
+        .is_err()
         {
             tracing::error!(
                 "some GPUs could not be put back as they were; the state folder keeps their compute modes"
             );
         }
     }
-    _ = timeout(STOP_STEP, publisher.flushed()).await;
+    _ = timeout(timers::AGENT_STOP_STEP.get(), publisher.flushed()).await;
 }

@@ -39,18 +39,30 @@ pub enum Extent {
     Withdrawn,
 }
 
-/// Each resource that a device can be had as, with its IDs, when it is whole or split like this.
+#[allow(
+    clippy::unnecessary_wraps,
+    reason = "each use is an early return of an option"
+)]
+fn off(extent: Extent, reason: &str, message: &str) -> Option<OffOffer> {
+    Some(OffOffer {
+        extent,
+        reason: reason.into(),
+        message: message.into(),
+    })
+}
+
+/// Each resource that a device can be had as, with its IDs, when it is whole or shared like this.
 pub fn forms_of<'a>(
     device: &Device,
-    split: Option<&'a SharingConfig>,
+    sharing: Option<&'a SharingConfig>,
 ) -> Vec<(&'a str, Vec<String>)> {
-    let whole = split
-        .is_none_or(|split| split.on_demand)
+    let whole = sharing
+        .is_none_or(|sharing| sharing.on_demand)
         .then(|| (device.vendor.whole_resource(), vec![device.id.clone()]));
-    let shares = split.map(|split| {
+    let shares = sharing.map(|sharing| {
         (
-            &*split.resource,
-            (0..split.units)
+            &*sharing.resource,
+            (0..sharing.units)
                 .map(|unit| unit_id(&device.id, unit))
                 .collect(),
         )
@@ -60,11 +72,11 @@ pub fn forms_of<'a>(
 
 impl State {
     pub fn forms(&self, device: &Device) -> Vec<(&str, Vec<String>)> {
-        forms_of(device, self.split(&device.id))
+        forms_of(device, self.sharing(&device.id))
     }
 
     pub fn is_on_demand(&self, gpu: &str) -> bool {
-        self.split(gpu).is_some_and(|split| split.on_demand)
+        self.sharing(gpu).is_some_and(|sharing| sharing.on_demand)
     }
 
     /// Whether an on-demand GPU is held in its other form.
@@ -78,19 +90,18 @@ impl State {
 
     /// The limits of the MPS daemon that the GPU should have now.
     pub fn due_daemon(&self, gpu: &str) -> Option<Limits> {
-        self.split(gpu)
-            .filter(|split| !split.on_demand || self.is_spoken_for(gpu, resource::GPU))?
+        self.sharing(gpu)
+            .filter(|sharing| !sharing.on_demand || self.is_spoken_for(gpu, resource::GPU))?
             .daemon_limits()
     }
 
     pub fn off_offer(&self, device: &Device) -> Option<OffOffer> {
-        let off = |extent, reason: &str, message: &str| {
-            Some(OffOffer {
-                extent,
-                reason: reason.into(),
-                message: message.into(),
-            })
-        };
+        self.why_unusable(device)
+            .or_else(|| self.why_withheld(device))
+    }
+
+    /// The causes that lie in the device itself, or in another plugin.
+    fn why_unusable(&self, device: &Device) -> Option<OffOffer> {
         let id = &device.id;
         let listed = device.is_identified() && !device.mig && self.rival(device.vendor).is_none();
         if let Some(fault) = self.health.fault(id) {
@@ -121,6 +132,12 @@ impl State {
                 "the device has not told its ID yet",
             );
         }
+        None
+    }
+
+    /// The causes that keep a sound device off offer.
+    fn why_withheld(&self, device: &Device) -> Option<OffOffer> {
+        let id = &device.id;
         let activity = self.activity.get(id).cloned().unwrap_or_default();
         if activity.changing || self.has_leftovers(id) {
             return off(
@@ -141,7 +158,7 @@ impl State {
             _ => {}
         }
         match activity.daemon {
-            _ if self.split(id).is_none_or(|split| split.mps.is_none()) => {}
+            _ if self.sharing(id).is_none_or(|sharing| sharing.mps.is_none()) => {}
             Readiness::Ready => {}
             // Pods on their way count on these IDs, and their containers wait for the daemon.
             Readiness::Starting if self.is_on_demand(id) => {}
@@ -170,7 +187,7 @@ impl State {
         }
         // After a failed change the GPU goes on serving as it was.
         if self
-            .pending_split(id)
+            .pending_sharing(id)
             .is_some_and(|wanted| activity.failure.is_none_or(|(failed, _)| failed != wanted))
         {
             return off(
@@ -179,7 +196,7 @@ impl State {
                 "its sharing changes once its pods have ended",
             );
         }
-        if !self.holders_fit(device, self.split(id)) {
+        if !self.holders_fit(device, self.sharing(id)) {
             return off(
                 Extent::Withdrawn,
                 "Draining",
@@ -189,19 +206,21 @@ impl State {
         None
     }
 
-    /// Whether all who hold the device hold IDs that it has when split like this.
-    pub fn holders_fit(&self, device: &Device, split: Option<&SharingConfig>) -> bool {
-        forms_of(device, split).into_iter().any(|(resource, ids)| {
-            let known = |id: &String| device_of(id) != device.id || ids.contains(id);
-            self.ledger
-                .on(&device.id)
-                .all(|holding| holding.resource == resource && holding.ids.iter().all(known))
-        })
+    /// Whether all who hold the device hold IDs that it has when shared like this.
+    pub fn holders_fit(&self, device: &Device, sharing: Option<&SharingConfig>) -> bool {
+        forms_of(device, sharing)
+            .into_iter()
+            .any(|(resource, ids)| {
+                let known = |id: &String| device_of(id) != device.id || ids.contains(id);
+                self.ledger
+                    .on(&device.id)
+                    .all(|holding| holding.resource == resource && holding.ids.iter().all(known))
+            })
     }
 
     /// How many more containers the GPU's MPS daemon can take. Init containers have ended by the time others run.
     pub fn free_clients(&self, gpu: &str) -> Option<usize> {
-        let limit = self.split(gpu)?.mps.as_ref()?.max_clients as usize;
+        let limit = self.sharing(gpu)?.mps.as_ref()?.max_clients as usize;
         let mut clients: Vec<_> = self.ledger.on(gpu).collect();
         // A container that took over an init container's units took its place too.
         clients.sort_by_key(|holding| holding.ids.first());
@@ -217,7 +236,7 @@ impl State {
         let names = usable.flat_map(|device| {
             [
                 Some(device.vendor.whole_resource()),
-                self.split(&device.id).map(|split| &*split.resource),
+                self.sharing(&device.id).map(|sharing| &*sharing.resource),
             ]
         });
         names
@@ -252,10 +271,11 @@ impl State {
             || self
                 .gpus
                 .values()
-                .filter_map(|gpu| gpu.split.as_ref())
-                .any(|split| {
-                    split.mps.is_some()
-                        && (split.resource == name || (split.on_demand && name == resource::GPU))
+                .filter_map(|gpu| gpu.sharing.as_ref())
+                .any(|sharing| {
+                    sharing.mps.is_some()
+                        && (sharing.resource == name
+                            || (sharing.on_demand && name == resource::GPU))
                 })
     }
 
@@ -294,7 +314,8 @@ impl State {
             // Pods that were planned on the GPU would be refused for good, and can wait for its daemon instead.
             let awaited = || {
                 self.pods.values().any(|pod| {
-                    pod.stage == Stage::Bound && noted_gpus(&pod.note).any(|gpu| gpu == device.id)
+                    pod.stage == Stage::Bound
+                        && noted_gpus(&pod.assignment).any(|gpu| gpu == device.id)
                 })
             };
             let off = self.off_offer(device).filter(|off| {

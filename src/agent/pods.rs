@@ -20,8 +20,8 @@ pub type Pods = BTreeMap<Key, LocalPod>;
 pub struct LocalPod {
     pub uid: String,
     pub stage: Stage,
-    pub claims: Vec<DeviceRequest>,
-    pub note: DeviceAssignment,
+    pub requests: Vec<DeviceRequest>,
+    pub assignment: DeviceAssignment,
     /// Why its requests cannot be served.
     pub mistake: Option<String>,
     pub domain: Option<Key>,
@@ -48,12 +48,12 @@ impl LocalPod {
                 _ if status.is_some_and(|status| status.start_time.is_some()) => Stage::Admitted,
                 _ => Stage::Bound,
             },
-            note: requests.device_assignment(&pod.metadata),
+            assignment: requests.device_assignment(&pod.metadata),
             domain: requests
                 .wants_channel()
                 .then(|| workload::domain(&pod.metadata).key),
             mistake: requests.mistake(),
-            claims: requests.devices,
+            requests: requests.devices,
         }
     }
 }

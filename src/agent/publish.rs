@@ -1,14 +1,13 @@
 //! The agent's NodeDevices: creating it, following its spec, and writing its status.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::PostParams;
 
+use kube::core::FinalizerExt;
 use kube::{Api, Client, Resource, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -21,18 +20,11 @@ use crate::api::node_devices::{
     DeviceStatus, Health, NodeDevices, NodeDevicesSpec, NodeDevicesStatus,
 };
 use crate::api::workload;
-use crate::client::events::{Notice, Subject};
+use crate::client::events::{Event, Subject};
 use crate::client::watch::{Change, changes};
-use crate::client::{self, call};
+use crate::client::{self, request};
 use crate::model::constraints::has_all;
-
-/// Changes that come this close together share one write.
-const COALESCE: Duration = Duration::from_millis(100);
-/// A node that joins a domain says so once, when its daemon is up, if that takes no longer than this.
-const JOIN_PATIENCE: Duration = Duration::from_secs(2);
-const RETRY: Duration = Duration::from_secs(2);
-/// How long a new node waits for its rules before it offers every GPU whole.
-const OPERATOR_PATIENCE: Duration = Duration::from_secs(5);
+use crate::timers;
 
 #[derive(Clone, Default)]
 enum Own {
@@ -51,7 +43,7 @@ pub struct Publisher {
 /// Reads this agent's Node, and takes its address from it.
 pub async fn read_node(agent: &Agent, client: &Client) -> anyhow::Result<Node> {
     let name = &agent.options.node_name;
-    let node = call(Api::<Node>::all(client.clone()).get(name))
+    let node = request::get(&Api::<Node>::all(client.clone()), name)
         .await
         .with_context(|| format!("cannot read the Node {name} (--node-name)"))?;
     agent.set(
@@ -101,11 +93,8 @@ impl Publisher {
 
     fn take_spec(&self, object: &NodeDevices) {
         // A new object's spec is empty until the operator fills it, and says nothing about the node's rules.
-        let filled = object
-            .finalizers()
-            .iter()
-            .any(|name| name == finalizer::DEVICES)
-            || object.spec != NodeDevicesSpec::default();
+        let filled =
+            object.has_finalizer(finalizer::DEVICES) || object.spec != NodeDevicesSpec::default();
         let mut spec = object.spec.clone();
         if let Some(fabric) = &mut spec.fabric {
             fabric.hold &=
@@ -144,7 +133,7 @@ impl Publisher {
             .wait_for(|own| matches!(own, Own::Present(_)))
             .await;
         if timeout(
-            OPERATOR_PATIENCE,
+            timers::OPERATOR_PATIENCE.get(),
             self.agent.until(|state| state.spec.is_some()),
         )
         .await
@@ -173,7 +162,13 @@ impl Publisher {
                     tracing::warn!("{error}");
                 }
                 last_error = error;
-                _ = timeout(RETRY.mul_f64(rand::random_range(0.5..1.5)), own.changed()).await;
+                _ = timeout(
+                    timers::STATUS_RETRY
+                        .get()
+                        .mul_f64(rand::random_range(0.5..1.5)),
+                    own.changed(),
+                )
+                .await;
                 continue;
             }
             last_error.clear();
@@ -181,9 +176,9 @@ impl Publisher {
                 _ = state.changed() => {}
                 _ = own.changed() => {}
             }
-            sleep(COALESCE).await;
+            sleep(timers::STATUS_COALESCE.get()).await;
             _ = timeout(
-                JOIN_PATIENCE,
+                timers::JOIN_PATIENCE.get(),
                 self.agent
                     .until(|state| !state.is_joining() || state.stopping),
             )
@@ -209,13 +204,13 @@ impl Publisher {
     /// Returns once the API server has the current status.
     pub async fn flushed(&self) {
         while self.outdated().is_some() {
-            sleep(COALESCE).await;
+            sleep(timers::STATUS_COALESCE.get()).await;
         }
     }
 
     async fn write_once(&self, node: &mut Option<Subject>) -> anyhow::Result<()> {
         let api: Api<NodeDevices> = Api::all(self.client.clone());
-        let (name, params) = (&self.agent.options.node_name, PostParams::default());
+        let name = &self.agent.options.node_name;
         let missing = matches!(*self.own.borrow(), Own::Missing);
         if missing || node.is_none() {
             let own_node = read_node(&self.agent, &self.client).await?;
@@ -233,14 +228,13 @@ impl Publisher {
                 object
                     .owner_references_mut()
                     .extend(own_node.owner_ref(&()));
-                return call(api.create(&params, &object))
+                return request::create(&api, &object)
                     .await
-                    .map(drop)
                     .context("cannot create the NodeDevices");
             }
         }
         if let Some((object, previous)) = self.outdated() {
-            let written = call(api.replace_status(name, &params, &object))
+            let written = request::replace_status(&api, &object)
                 .await
                 .context("cannot write the NodeDevices status")?;
             self.own.send_if_modified(|own| {
@@ -252,7 +246,7 @@ impl Publisher {
                 unchanged
             });
             if let Some((after, node)) = object.status.as_ref().zip(node.as_ref()) {
-                self.announce(notices(&previous.unwrap_or_default(), after, node));
+                self.announce(events(&previous.unwrap_or_default(), after, node));
             }
         }
         let present = matches!(*self.own.borrow(), Own::Present(_));
@@ -260,18 +254,18 @@ impl Publisher {
         Ok(())
     }
 
-    fn announce(&self, notices: Vec<Notice>) {
+    fn announce(&self, events: Vec<Event>) {
         let (client, node) = (self.client.clone(), self.agent.options.node_name.clone());
         tokio::spawn(async move {
-            for notice in notices {
-                notice.send(&client, "agent", &node).await;
+            for event in events {
+                event.send(&client, "agent", &node).await;
             }
         });
     }
 }
 
 /// An Event on the Node for each device whose health changed, and for each new trouble with its rules or its ledger.
-fn notices(before: &NodeDevicesStatus, after: &NodeDevicesStatus, node: &Subject) -> Vec<Notice> {
+fn events(before: &NodeDevicesStatus, after: &NodeDevicesStatus, node: &Subject) -> Vec<Event> {
     let fault = |device: &DeviceStatus| {
         device
             .reason

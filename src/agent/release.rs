@@ -31,7 +31,7 @@ pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
                 .as_ref()
                 .map_err(|why| anyhow!("{why}"))?
                 .compute_mode(gpu, Some(mode))?;
-            tracing::info!("{gpu}: its compute mode is {mode:?} again");
+            tracing::info!("{gpu}: its compute mode is {mode} again");
         }
         Folders::of(state_dir, gpu).remove()
     };

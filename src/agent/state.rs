@@ -93,7 +93,8 @@ pub enum Link {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct GpuRecord {
-    pub split: Option<SharingConfig>,
+    #[serde(rename = "split")]
+    pub sharing: Option<SharingConfig>,
     /// Set before the first step towards MPS, and cleared after the last step away from it.
     pub touched: bool,
     pub original_mode: Option<ComputeMode>,
@@ -158,8 +159,8 @@ impl State {
         self.devices.iter().find(|device| device.id == id)
     }
 
-    pub fn split(&self, gpu: &str) -> Option<&SharingConfig> {
-        self.gpus.get(gpu)?.split.as_ref()
+    pub fn sharing(&self, gpu: &str) -> Option<&SharingConfig> {
+        self.gpus.get(gpu)?.sharing.as_ref()
     }
 
     pub fn rival(&self, vendor: Vendor) -> Option<&String> {
@@ -201,14 +202,14 @@ impl State {
         Ok(gpus.iter().map(|gpu| gpu.id).zip(outcomes).collect())
     }
 
-    /// The split that a GPU should change to. A bad rule leaves it as it is.
-    #[allow(clippy::option_option, reason = "no change, or a change to no split")]
-    pub fn pending_split(&self, gpu: &str) -> Option<Option<SharingConfig>> {
+    /// The sharing config that a GPU should change to. A bad rule leaves it as it is.
+    #[allow(clippy::option_option, reason = "no change, or a change to no sharing")]
+    pub fn pending_sharing(&self, gpu: &str) -> Option<Option<SharingConfig>> {
         let wanted = match self.device(gpu)? {
             device if device.mig => None,
             _ => self.wanted_splits().ok()?.remove(gpu)?.ok()?,
         };
-        (wanted.as_ref() != self.split(gpu)).then_some(wanted)
+        (wanted.as_ref() != self.sharing(gpu)).then_some(wanted)
     }
 
     /// A GPU that a crash or a failed step left with part of MPS.
@@ -216,9 +217,9 @@ impl State {
         self.gpus.get(gpu).is_some_and(|record| {
             record.touched
                 && record
-                    .split
+                    .sharing
                     .as_ref()
-                    .is_none_or(|split| split.mps.is_none())
+                    .is_none_or(|sharing| sharing.mps.is_none())
         })
     }
 

@@ -81,19 +81,19 @@ impl State {
     }
 
     fn device_status(&self, device: &Device) -> DeviceStatus {
-        let (split, off) = (self.split(&device.id), self.off_offer(device));
+        let (sharing, off) = (self.sharing(&device.id), self.off_offer(device));
         let offers = self
             .forms(device)
             .into_iter()
             .filter(|_| off.is_none())
             .map(|(resource, ids)| {
-                let split = split.filter(|split| split.resource == resource);
+                let sharing = sharing.filter(|sharing| sharing.resource == resource);
                 Offer {
                     resource: resource.into(),
                     units: count(ids.len()),
-                    max_per_container: split.map(|split| split.max_per_container),
-                    max_containers: split
-                        .and_then(|split| Some(split.mps.as_ref()?.max_clients))
+                    max_per_container: sharing.map(|sharing| sharing.max_per_container),
+                    max_containers: sharing
+                        .and_then(|sharing| Some(sharing.mps.as_ref()?.max_clients))
                         .filter(|cap| (*cap as usize) < ids.len()),
                 }
             });
@@ -134,7 +134,7 @@ impl State {
             } else {
                 Health::Healthy
             },
-            strategy: split.map(SharingConfig::strategy).unwrap_or_default(),
+            strategy: sharing.map(SharingConfig::strategy).unwrap_or_default(),
             on_demand: self.is_on_demand(&device.id),
             offers,
             dormant_offer: dormant.pop(),
@@ -243,19 +243,21 @@ impl State {
             return Some(Reason::InvalidRule.because(why));
         }
         let unsettled =
-            |gpu: &&Device| self.pending_split(&gpu.id).is_some() || self.has_leftovers(&gpu.id);
+            |gpu: &&Device| self.pending_sharing(&gpu.id).is_some() || self.has_leftovers(&gpu.id);
         let pending: Vec<&Device> = self.devices.iter().filter(unsettled).collect();
         let failure = pending.iter().find_map(|gpu| {
             let (failed, why) = self.activity.get(&gpu.id)?.failure.as_ref()?;
             let current = self
-                .pending_split(&gpu.id)
+                .pending_sharing(&gpu.id)
                 .is_none_or(|wanted| wanted == *failed);
             current.then(|| Reason::ApplyFailed.because(format!("GPU {}: {why}", gpu.index)))
         });
-        let obstacle = match () {
-            () if self.rival(Vendor::Nvidia).is_some() => "the other device plugin has gone",
-            () if !self.ledger_synced => "the kubelet has said who holds them",
-            () => "no pod holds them",
+        let obstacle = if self.rival(Vendor::Nvidia).is_some() {
+            "the other device plugin has gone"
+        } else if self.ledger_synced {
+            "no pod holds them"
+        } else {
+            "the kubelet has said who holds them"
         };
         let indices = list_of(pending.iter().map(|gpu| gpu.index));
         failure.or_else(|| {

@@ -13,7 +13,7 @@ pub const CONSISTENT: &str = "Consistent";
 const MESSAGE_LIMIT: usize = 2048;
 
 /// Each is written as its variant's name, and users match on those.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Reason {
     // Gangs
     Bound,
@@ -100,7 +100,7 @@ impl Reason {
     }
 
     pub fn name(self) -> String {
-        format!("{self:?}")
+        self.to_string()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Every metric, without its prefix. The reference page is generated from these.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Kind {
     Counter,
     Gauge,

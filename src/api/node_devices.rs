@@ -208,6 +208,7 @@ pub struct DeviceStatus {
     Serialize,
     Deserialize,
     JsonSchema,
+    strum::Display,
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Vendor {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::{StreamExt as _, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::{ListParams, Patch};
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
@@ -18,15 +18,13 @@ use super::output::{Output, counted};
 use crate::api::condition::{self, CONSISTENT, READY, Reason};
 use crate::api::names::{annotation, resource};
 use crate::api::node_devices::{NodeDevices, NodeDevicesStatus};
-use crate::client::{call, watch};
+use crate::client::{request, watch};
 use crate::cluster::index::Cache;
 use crate::cluster::node::NodeEntry;
 use crate::cluster::pod::PodPhase;
 use crate::cluster::{self, Extent};
 use crate::model::count;
-
-/// A pod that starts or ends is a difference for a moment.
-const SECOND_LOOK: Duration = Duration::from_secs(2);
+use crate::timers;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -106,7 +104,7 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     };
     let mut differences = compare(&index);
     if !differences.is_empty() {
-        sleep(SECOND_LOOK).await;
+        sleep(timers::AUDIT_SECOND_LOOK.get()).await;
         let again = compare(&look().await?);
         differences.retain(|difference| again.contains(difference));
     }
@@ -154,11 +152,7 @@ async fn rebuild(
         Timestamp::now().to_string(),
     );
     let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation::AUDIT: value}}}));
-    let ask = async |name: &String| {
-        call(api.patch_metadata(name, &PatchParams::default(), &patch))
-            .await
-            .map(drop)
-    };
+    let ask = async |name: &String| request::patch_metadata(&api, name, &patch).await;
     stream::iter(&nodes)
         .map(Ok)
         .try_for_each_concurrent(16, ask)
@@ -166,7 +160,7 @@ async fn rebuild(
         .map_err(|error| error.about::<Node>("patch"))?;
     let deadline = Instant::now() + Duration::from_secs(seconds.into());
     while !nodes.is_empty() && Instant::now() < deadline {
-        sleep(Duration::from_millis(500)).await;
+        sleep(timers::AUDIT_FIX_POLL.get()).await;
         let note = |devices: NodeDevices| {
             if devices
                 .status

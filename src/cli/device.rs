@@ -3,7 +3,7 @@
 use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
+use kube::api::{ListParams, Patch};
 use kube::{Api, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
@@ -14,7 +14,7 @@ use crate::api::condition::{self, CONSISTENT};
 use crate::api::names::annotation::{CLEAR_FAULTS, CORDONED_DEVICES};
 use crate::api::node_devices::{Health, NodeDevices, NodeDevicesStatus};
 use crate::api::workload;
-use crate::client::call;
+use crate::client::{request, watch};
 use crate::model::list_of;
 
 const TRIES: usize = 5;
@@ -46,21 +46,15 @@ struct Done<'a> {
 
 pub async fn run(options: Options, action: Action, connection: Connection) -> anyhow::Result<bool> {
     let (name, nodes) = (&options.node, Api::<Node>::all(connection.client.clone()));
-    let all = Api::<NodeDevices>::all(connection.client);
     for _ in 0..TRIES {
-        let node = call(nodes.get_opt(name))
+        let node = request::get_opt(&nodes, name)
             .await
             .map_err(|error| error.about::<Node>("get"))?;
         let node = node.with_context(|| format!("there is no node {name}"))?;
-        let own = call(
-            all.list(&kube::api::ListParams::default().fields(&format!("metadata.name={name}"))),
-        )
-        .await;
-        let status = own
-            .map_err(|error| error.about::<NodeDevices>("list"))?
-            .items
-            .pop()
-            .and_then(|devices| devices.status);
+        let own = ListParams::default().fields(&format!("metadata.name={name}"));
+        let mut status = None;
+        let take = |devices: NodeDevices| status = devices.status;
+        watch::list(Api::all(connection.client.clone()), own, take).await?;
         let status = status.with_context(|| format!("node {name} has no Oarlock agent"))?;
         let read = |key| {
             workload::annotation(&node.metadata, key)
@@ -99,14 +93,12 @@ pub async fn run(options: Options, action: Action, connection: Connection) -> an
         let patch = Patch::Merge(
             json!({"metadata": {"resourceVersion": node.resource_version(), "annotations": {key: value}}}),
         );
-        match if changed {
-            call(nodes.patch(name, &PatchParams::default(), &patch)).await
-        } else {
-            Ok(node)
-        } {
-            Err(error) if error.is_conflict() => continue,
-            written => written.map_err(|error| error.about::<Node>("patch"))?,
-        };
+        if changed {
+            match request::patch(&nodes, name, &patch).await {
+                Err(error) if error.is_conflict() => continue,
+                written => written.map_err(|error| error.about::<Node>("patch"))?,
+            }
+        }
         let what = match (action, changed) {
             (Action::ClearFault, _) => "has its faults cleared",
             (Action::Cordon, true) => "cordoned",

@@ -16,6 +16,7 @@ mod status;
 mod uninstall;
 mod usage;
 
+use std::num::NonZeroU32;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -24,7 +25,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::{agent, keeper};
+use crate::{agent, keeper, timers};
 
 const EXIT_CODES: &str = "\
 Exit codes: 0 for success; 1 when a check finds something wrong, or a daemon fails; 2 for bad arguments, a bad file, \
@@ -57,6 +58,9 @@ struct Cli {
         help_heading = "Logs"
     )]
     log_format: LogFormat,
+    /// For tests: divides the times of polling and patience.
+    #[arg(long, env = "OARLOCK_TIMER_DIVISOR", default_value = "1", hide = true)]
+    timer_divisor: NonZeroU32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -133,6 +137,7 @@ enum Verb {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
+    timers::shrink_by(cli.timer_divisor);
     // The libraries' own messages repeat what Oarlock reports, unless more detail is asked for.
     let libraries = if cli.log_level > LevelFilter::INFO {
         cli.log_level

@@ -101,7 +101,7 @@ fn all_metrics(page: &mut String) {
             let suffix = if *kind == Kind::Counter { "_total" } else { "" };
             _ = writeln!(
                 page,
-                "| `oarlock_{name}{suffix}{labels}` | {kind:?} | {from} | {help} |"
+                "| `oarlock_{name}{suffix}{labels}` | {kind} | {from} | {help} |"
             );
         }
     }

@@ -1,13 +1,16 @@
 //! Kubernetes Events. They repeat what a status says, so one that is lost is not sent again.
+//!
+//! kube's `Recorder` does not fit. It folds Events that differ only in their notes into one series, which keeps the
+//! first note, and it names each Event by the time, so a new process would repeat what is to be said once.
 
 use k8s_openapi::api::core::v1::ObjectReference;
-use k8s_openapi::api::events::v1::Event;
+use k8s_openapi::api::events::v1 as events;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ObjectMeta, PostParams};
+use kube::api::ObjectMeta;
 use kube::{Api, Client, Resource};
 
-use super::call;
+use super::request;
 use crate::api::key::{Key, digest};
 
 /// The API server refuses a longer note.
@@ -23,7 +26,7 @@ pub struct Subject {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Notice {
+pub struct Event {
     subject: Subject,
     warning: bool,
     reason: String,
@@ -48,9 +51,13 @@ impl Subject {
         )
     }
 
-    pub fn normal(self, reason: &str, note: &str) -> Notice {
+    fn namespace(&self) -> Option<&str> {
+        Some(self.key.namespace.as_str()).filter(|namespace| !namespace.is_empty())
+    }
+
+    pub fn normal(self, reason: &str, note: &str) -> Event {
         let note = note[..note.floor_char_boundary(NOTE_LIMIT)].into();
-        Notice {
+        Event {
             subject: self,
             warning: false,
             reason: reason.into(),
@@ -59,69 +66,66 @@ impl Subject {
         }
     }
 
-    pub fn warning(self, reason: &str, note: &str) -> Notice {
-        Notice {
+    pub fn warning(self, reason: &str, note: &str) -> Event {
+        Event {
             warning: true,
             ..self.normal(reason, note)
         }
     }
 }
 
-impl Notice {
+impl Event {
     /// For a standing fact, which each new process finds again.
     pub fn once(self) -> Self {
         Self { once: true, ..self }
     }
 
     pub async fn send(self, client: &Client, component: &str, instance: &str) {
-        let Self {
-            subject:
-                Subject {
-                    api_version,
-                    kind,
-                    key,
-                    uid,
-                },
-            warning,
-            reason,
-            note,
-            once,
-        } = self;
-        let suffix = digest(&format!(
-            "{uid}/{reason}/{note}/{}",
-            if once { 0 } else { rand::random::<u64>() }
-        ));
+        let key = &self.subject.key;
+        let api = Api::namespaced(
+            client.clone(),
+            self.subject.namespace().unwrap_or("default"),
+        );
+        if let Err(error) = request::create(&api, &self.to_object(component, instance)).await
+            && !error.is_conflict()
+            && !error.is_namespace_terminating()
+        {
+            tracing::warn!("cannot record an Event about {key}: {error}");
+        }
+    }
+
+    /// One that is said once has the same name each time, so the API server refuses the repeats.
+    fn name(&self) -> String {
+        let Subject { key, uid, .. } = &self.subject;
+        let salt: u64 = if self.once { 0 } else { rand::random() };
+        let suffix = digest(&format!("{uid}/{}/{}/{salt}", self.reason, self.note));
         let stem = key.name[..key.name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
-        let namespace = Some(key.namespace.clone()).filter(|namespace| !namespace.is_empty());
-        let api =
-            Api::<Event>::namespaced(client.clone(), namespace.as_deref().unwrap_or("default"));
-        let event = Event {
+        format!("{stem}.{suffix}")
+    }
+
+    fn to_object(&self, component: &str, instance: &str) -> events::Event {
+        let subject = &self.subject;
+        events::Event {
             metadata: ObjectMeta {
-                name: Some(format!("{stem}.{suffix}")),
+                name: Some(self.name()),
                 ..ObjectMeta::default()
             },
             event_time: Some(MicroTime(Timestamp::now())),
-            type_: Some(if warning { "Warning" } else { "Normal" }.into()),
-            action: Some(reason.clone()),
-            reason: Some(reason),
-            note: Some(note),
+            type_: Some(if self.warning { "Warning" } else { "Normal" }.into()),
+            action: Some(self.reason.clone()),
+            reason: Some(self.reason.clone()),
+            note: Some(self.note.clone()),
             reporting_controller: Some(format!("oarlock.dev/{component}")),
             reporting_instance: Some(instance[..instance.floor_char_boundary(128)].into()),
             regarding: Some(ObjectReference {
-                api_version: Some(api_version),
-                kind: Some(kind),
-                name: Some(key.name.clone()),
-                namespace,
-                uid: Some(uid),
+                api_version: Some(subject.api_version.clone()),
+                kind: Some(subject.kind.clone()),
+                name: Some(subject.key.name.clone()),
+                namespace: subject.namespace().map(String::from),
+                uid: Some(subject.uid.clone()),
                 ..ObjectReference::default()
             }),
-            ..Event::default()
-        };
-        if let Err(error) = call(api.create(&PostParams::default(), &event)).await
-            && !error.is_conflict()
-            && !error.to_string().contains("being terminated")
-        {
-            tracing::warn!("cannot record an Event about {key}: {error}");
+            ..events::Event::default()
         }
     }
 }

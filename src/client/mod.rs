@@ -2,25 +2,34 @@
 
 pub mod events;
 mod lenient;
+mod repair;
+pub mod request;
+mod skip;
 pub mod watch;
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
 
+use crate::timers;
 use anyhow::{Context, anyhow};
 use kube::client::ClientBuilder;
 use kube::{Client, Config, Resource};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::filter::FilterLayer;
-
-const CALL_DEADLINE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{message}")]
-    Refused { code: u16, message: String },
+    Refused {
+        code: u16,
+        message: String,
+        /// The types of the Status's causes, such as `DisruptionBudget`.
+        causes: Vec<String>,
+    },
     #[error("cannot reach the API server: {0}")]
     Unreachable(String),
+    #[error("cannot read the API server's reply: {0}")]
+    Unreadable(String),
 }
 
 impl Error {
@@ -36,9 +45,11 @@ impl Error {
             Self::Refused { code: 401, .. } => {
                 anyhow!("the cluster does not accept your credentials")
             }
-            Self::Refused { code: 403, message } => anyhow!("a permission is missing: {message}"),
+            Self::Refused {
+                code: 403, message, ..
+            } => anyhow!("a permission is missing: {message}"),
             Self::Refused { message, .. } => anyhow!("cannot {verb} {}: {message}", K::plural(&())),
-            unreachable @ Self::Unreachable(_) => unreachable.into(),
+            Self::Unreachable(_) | Self::Unreadable(_) => self.into(),
         }
     }
 
@@ -61,6 +72,20 @@ impl Error {
     pub fn is_conflict(&self) -> bool {
         matches!(self, Self::Refused { code: 409, .. })
     }
+
+    /// A PodDisruptionBudget refused the eviction. That has the code of a busy server, so it is transient too.
+    pub fn is_disruption_budget(&self) -> bool {
+        self.has_cause("DisruptionBudget")
+    }
+
+    /// Nothing can be created in the namespace, because it is being deleted.
+    pub fn is_namespace_terminating(&self) -> bool {
+        self.has_cause("NamespaceTerminating")
+    }
+
+    fn has_cause(&self, wanted: &str) -> bool {
+        matches!(self, Self::Refused { causes, .. } if causes.iter().any(|cause| cause == wanted))
+    }
 }
 
 /// The time until which a leader may rely on its Lease.
@@ -69,14 +94,11 @@ pub struct Fence(Arc<Mutex<Option<Instant>>>);
 
 impl Fence {
     pub fn set(&self, until: Option<Instant>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = until;
+        *self.0.lock() = until;
     }
 
     fn is_open(&self) -> bool {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .is_some_and(|until| Instant::now() < until)
+        self.0.lock().is_some_and(|until| Instant::now() < until)
     }
 }
 
@@ -98,15 +120,23 @@ pub fn open(mut config: Config, fence: Option<Fence>) -> anyhow::Result<Client> 
 
 /// Every call but a watch goes through here, since the client has no deadline of its own.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
-    match tokio::time::timeout(CALL_DEADLINE, Box::pin(request)).await {
+    let deadline = timers::CALL_DEADLINE.get();
+    match tokio::time::timeout(deadline, Box::pin(request)).await {
         Ok(Ok(reply)) => Ok(reply),
-        Ok(Err(kube::Error::Api(status))) => Err(Error::Refused {
-            code: status.code,
-            message: status.message,
-        }),
+        Ok(Err(kube::Error::Api(status))) => {
+            let causes = status
+                .details
+                .into_iter()
+                .flat_map(|details| details.causes);
+            Err(Error::Refused {
+                code: status.code,
+                message: status.message,
+                causes: causes.map(|cause| cause.reason).collect(),
+            })
+        }
         Ok(Err(error)) => Err(Error::Unreachable(
             anyhow::Error::from(error).root_cause().to_string(),
         )),
-        Err(_) => Err(Error::Unreachable(format!("no reply in {CALL_DEADLINE:?}"))),
+        Err(_) => Err(Error::Unreachable(format!("no reply in {deadline:?}"))),
     }
 }

@@ -90,23 +90,20 @@ impl Known {
                 Vec::new()
             }
             Event::InitApply(object) | Event::Apply(object) => {
-                let (key, uid) = (Key::of(object.meta()), object.meta().uid.clone());
-                let replaced = self
-                    .objects
-                    .insert(key.clone(), (uid.clone(), self.list))
-                    .is_some_and(|(old, _)| old != uid);
-                let readable = object.0.inspect_err(|error| {
-                    tracing::warn!("cannot read {} {key}: {}", K::kind(&()), error.cause)
-                });
-                let applied = readable.ok().map(|mut object| {
-                    object.meta_mut().managed_fields = None;
-                    Change::Apply(object)
-                });
-                replaced
-                    .then_some(Change::Delete(key))
-                    .into_iter()
-                    .chain(applied)
-                    .collect()
+                let key = Key::of(object.meta());
+                let uid = object.meta().uid.clone();
+                let mut changes = Vec::new();
+                let before = self.objects.insert(key.clone(), (uid.clone(), self.list));
+                if before.is_some_and(|(old, _)| old != uid) {
+                    changes.push(Change::Delete(key.clone()));
+                }
+                match object.0 {
+                    Ok(object) => changes.push(Change::Apply(object)),
+                    Err(error) => {
+                        tracing::warn!("cannot read {} {key}: {}", K::kind(&()), error.cause);
+                    }
+                }
+                changes
             }
             Event::Delete(object) => {
                 let key = Key::of(object.meta());

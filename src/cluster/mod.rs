@@ -24,7 +24,7 @@ use self::metrics::Metrics;
 use self::node::DEPARTURE_LAG;
 use self::queue::Queue;
 use crate::api::key::Key;
-use crate::client::events::Notice;
+use crate::client::events::Event;
 
 const NOTICE_BACKLOG: usize = 1000;
 /// The longest that one write yields to Bindings.
@@ -59,7 +59,7 @@ pub struct Cluster {
     pub domain_names: Arc<Queue<Key>>,
     pub nodes: Arc<Queue<Key>>,
     pub policies: Arc<Queue<Key>>,
-    pub notices: Arc<Queue<Notice>>,
+    pub notices: Arc<Queue<Event>>,
     pub metrics: Metrics,
     /// True while more Bindings wait than can be on their way.
     pub binding: watch::Sender<bool>,
@@ -83,7 +83,7 @@ impl Cluster {
     }
 
     /// Drops the notice when the API server cannot keep up with them.
-    pub fn announce(&self, notice: Notice) {
+    pub fn announce(&self, notice: Event) {
         if self.notices.len() < NOTICE_BACKLOG {
             self.notices.push(notice);
         }

@@ -3,13 +3,12 @@
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
-use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::RETRY;
-use crate::api::names::{MANAGER, label, object};
-use crate::client::call;
+use crate::api::names::{label, object};
+use crate::client::request;
+use crate::timers;
 
 const POLICY: &str = include_str!("../../config/admission/policy.yaml");
 
@@ -19,30 +18,27 @@ pub async fn apply(client: &Client, namespace: &str) {
             "cannot apply the admission policy {}: {error:#}",
             object::AGENT
         );
-        tokio::time::sleep(RETRY).await;
+        tokio::time::sleep(timers::RECONCILE_RETRY.get()).await;
     }
 }
 
 async fn try_apply(client: &Client, namespace: &str) -> anyhow::Result<()> {
-    let params = PatchParams::apply(MANAGER).force();
     for mut part in
         serde_saphyr::from_multiple::<Value>(&POLICY.replace("oarlock-system", namespace))?
     {
         part["metadata"]["labels"] = json!({label::DERIVED: "true"});
         if part["kind"] == "ValidatingAdmissionPolicy" {
-            call(Api::<ValidatingAdmissionPolicy>::all(client.clone()).patch(
+            request::apply(
+                &Api::<ValidatingAdmissionPolicy>::all(client.clone()),
                 object::AGENT,
-                &params,
-                &Patch::Apply(part),
-            ))
+                &part,
+            )
             .await?;
         } else {
-            call(
-                Api::<ValidatingAdmissionPolicyBinding>::all(client.clone()).patch(
-                    object::AGENT,
-                    &params,
-                    &Patch::Apply(part),
-                ),
+            request::apply(
+                &Api::<ValidatingAdmissionPolicyBinding>::all(client.clone()),
+                object::AGENT,
+                &part,
             )
             .await?;
         }

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use kube::Api;
 use kube::api::{ObjectMeta, PostParams};
 
-use super::{Context, RETRY};
+use super::Context;
 use crate::api::compute_domain::{ComputeDomain, ComputeDomainSpec};
 use crate::api::key::Key;
 use crate::api::names::{finalizer, label};
@@ -28,7 +28,7 @@ pub async fn run(context: Arc<Context>, queue: Arc<Queue<Derivable>>) {
             if !error.is_conflict() {
                 tracing::warn!("cannot create the derived {object:?}: {error}");
             }
-            queue.push_after(RETRY, object);
+            queue.push_after(crate::timers::RECONCILE_RETRY.get(), object);
         }
     };
     queue.stream().for_each_concurrent(16, derive).await;

@@ -1,12 +1,11 @@
 //! Replaces each outdated keeper once no container uses its daemons.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
-use kube::api::{ObjectMeta, Patch, PatchParams};
+use kube::api::{ObjectMeta, Patch};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
@@ -15,11 +14,9 @@ use crate::api::key::Key;
 use crate::api::names::{annotation, object};
 use crate::api::workload;
 use crate::client::watch::{self, Change};
-use crate::client::{Error, call};
+use crate::client::{Error, request};
 use crate::cluster::metrics;
-
-/// How often the nodes of pending keepers are looked at again. That reads only the index.
-const RECHECK: Duration = Duration::from_secs(2);
+use crate::timers;
 
 fn revision(meta: &ObjectMeta) -> Option<&str> {
     workload::annotation(meta, annotation::REVISION)
@@ -42,7 +39,7 @@ pub async fn upgrade(context: &Context, namespace: &str) {
     let api = Api::<Pod>::namespaced(context.client.clone(), namespace);
     // The revision that the DaemonSet's controller would give a new pod, and each keeper with its node.
     let (mut wanted, mut keepers) = (None, BTreeMap::<Key, (Pod, String)>::new());
-    let mut recheck = tokio::time::interval(RECHECK);
+    let mut recheck = tokio::time::interval(timers::KEEPER_UPGRADE_POLL.get());
     loop {
         tokio::select! {
             Some(change) = sets.next() => if let Change::Apply(set) = change && set.name_any() == object::KEEPER {
@@ -89,11 +86,5 @@ async fn mark(api: &Api<Pod>, pod: &Pod, pending: bool) -> Result<(), Error> {
     }
     let patch =
         json!({"metadata": {"annotations": {annotation::UPGRADE: pending.then_some("pending")}}});
-    call(api.patch_metadata(
-        &pod.name_any(),
-        &PatchParams::default(),
-        &Patch::Merge(patch),
-    ))
-    .await
-    .map(drop)
+    request::patch_metadata(api, &pod.name_any(), &Patch::Merge(patch)).await
 }

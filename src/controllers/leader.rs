@@ -5,11 +5,12 @@ use std::time::Duration;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ObjectMeta, PostParams};
+use kube::api::ObjectMeta;
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::client::{Error, Fence, call};
+use crate::client::{Error, Fence, request};
+use crate::timers;
 
 const NAME: &str = crate::api::names::object::LEASE;
 
@@ -58,7 +59,7 @@ impl Election {
                 Ok(false) => standing_by(),
                 Err(error) if error.is_conflict() => {}
                 Err(error) => {
-                    tracing::warn!("cannot take the Lease {NAME} (check --namespace): {error}")
+                    tracing::warn!("cannot take the Lease {NAME} (check --namespace): {error}");
                 }
             }
             sleep(self.period()).await;
@@ -89,25 +90,25 @@ impl Election {
     pub async fn resign(&self) {
         self.fence.set(None);
         let resign = async {
-            let mut lease = call(self.leases.get(NAME)).await?;
+            let mut lease = request::get(&self.leases, NAME).await?;
             let spec = lease.spec.get_or_insert_default();
             if spec
                 .holder_identity
                 .take_if(|holder| *holder == self.identity)
                 .is_some()
             {
-                call(self.leases.replace(NAME, &PostParams::default(), &lease)).await?;
+                request::replace(&self.leases, &lease).await?;
             }
             Ok::<_, Error>(())
         };
-        if let Ok(Err(error)) = timeout(Duration::from_secs(2), resign).await {
+        if let Ok(Err(error)) = timeout(timers::RESIGN_DEADLINE.get(), resign).await {
             tracing::warn!("cannot give up the Lease {NAME}: {error}");
         }
     }
 
     async fn claim(&mut self) -> Result<bool, Error> {
         let began = Instant::now();
-        let existing = call(self.leases.get_opt(NAME)).await?;
+        let existing = request::get_opt(&self.leases, NAME).await?;
         let old = existing
             .as_ref()
             .and_then(|lease| lease.spec.clone())
@@ -155,15 +156,14 @@ impl Election {
             ),
             ..LeaseSpec::default()
         });
-        let params = PostParams::default();
         if let Some(lease) = existing {
-            call(self.leases.replace(NAME, &params, &Lease { spec, ..lease })).await?;
+            request::replace(&self.leases, &Lease { spec, ..lease }).await?;
         } else {
             let metadata = ObjectMeta {
                 name: Some(NAME.into()),
                 ..ObjectMeta::default()
             };
-            call(self.leases.create(&params, &Lease { metadata, spec })).await?;
+            request::create(&self.leases, &Lease { metadata, spec }).await?;
         }
         self.renewed = began;
         self.fence.set(Some(self.deadline()));

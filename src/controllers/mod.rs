@@ -14,7 +14,6 @@ mod sharing_policy;
 pub mod write;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::StreamExt;
 use kube::Client;
@@ -28,8 +27,7 @@ use crate::client::watch::Watchable;
 use crate::cluster::queue::Queue;
 use crate::cluster::{Cluster, Stores, reference};
 use crate::model::constraints::Labels;
-
-const RETRY: Duration = Duration::from_secs(3);
+use crate::timers;
 
 pub struct Context {
     pub client: Client,
@@ -109,7 +107,7 @@ fn control<K: Watchable, F: Future<Output = Outcome> + Send + 'static>(
                 Key::of(object.meta())
             );
         }
-        Action::requeue(RETRY)
+        Action::requeue(timers::RECONCILE_RETRY.get())
     };
     // The index hears of every change first, and says through the queue which objects it concerns.
     Controller::for_stream(futures::stream::pending(), store)

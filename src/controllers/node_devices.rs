@@ -3,7 +3,8 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
+use kube::api::Patch;
+use kube::core::FinalizerExt;
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 
@@ -11,14 +12,12 @@ use super::{Context, Outcome, node_labels, write};
 use crate::api::condition::{self, READY, Reason};
 use crate::api::names::{annotation, finalizer};
 use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
-use crate::client::call;
+use crate::client::request;
 use crate::cluster::index::Cache;
 use crate::cluster::node::NodeObject;
 use crate::model::constraints::{Labels, has_all};
 use crate::model::policy::rules_for;
-
-/// How long a deleted NodeDevices waits for its agent.
-const RELEASE_PATIENCE: Duration = Duration::from_mins(1);
+use crate::timers;
 
 enum Step {
     Spec(Box<NodeDevicesSpec>),
@@ -31,7 +30,7 @@ enum Step {
 
 pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outcome {
     // Taking in a fleet of new nodes is two writes for each.
-    if !write::has_finalizer(&*devices, finalizer::DEVICES) {
+    if !devices.has_finalizer(finalizer::DEVICES) {
         context.cluster.yield_to_bindings().await;
     }
     let (api, name) = (Api::all(context.client.clone()), devices.name_any());
@@ -66,11 +65,11 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
         )
     });
     if let Some(patch) = labels {
-        call(Api::<Node>::all(context.client.clone()).patch_metadata(
+        request::patch_metadata(
+            &Api::<Node>::all(context.client.clone()),
             &name,
-            &PatchParams::default(),
             &Patch::Merge(patch),
-        ))
+        )
         .await?;
     }
     match step {
@@ -105,7 +104,8 @@ fn decide(
                 .map(Reason::name)
                 .contains(&ready.reason)
         });
-        let left = RELEASE_PATIENCE
+        let left = timers::RELEASE_PATIENCE
+            .get()
             .saturating_sub(Timestamp::now().duration_since(deleted.0).unsigned_abs());
         return if released || node.is_none() || left.is_zero() {
             Step::Release
@@ -132,9 +132,7 @@ fn with_spec(devices: &NodeDevices, spec: NodeDevicesSpec) -> NodeDevices {
         ..devices.clone()
     };
     // One write for both: the agent takes the finalizer as the sign that the spec is real.
-    if !write::has_finalizer(devices, finalizer::DEVICES) {
-        updated.finalizers_mut().push(finalizer::DEVICES.into());
-    }
+    updated.add_finalizer(finalizer::DEVICES);
     // An operator that runs again calls off an uninstall that was cut short.
     updated
         .metadata

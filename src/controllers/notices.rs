@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::Context;
 use crate::api::key::Key;
 use crate::api::names::{label, resource};
-use crate::client::events::{Notice, Subject};
+use crate::client::events::{Event, Subject};
 use crate::cluster::index::Cache;
 use crate::cluster::metrics;
 
@@ -29,7 +29,7 @@ pub async fn send(context: Arc<Context>) {
 
 /// Tells pods of any scheduler what keeps them out of the domain that they name.
 pub async fn about_domains(context: Arc<Context>) {
-    let (cluster, mut told) = (&context.cluster, HashMap::<Key, HashSet<Notice>>::new());
+    let (cluster, mut told) = (&context.cluster, HashMap::<Key, HashSet<Event>>::new());
     loop {
         let first = cluster.domain_names.pop().await;
         tokio::time::sleep(SETTLE).await;
@@ -53,7 +53,7 @@ pub async fn about_domains(context: Arc<Context>) {
     }
 }
 
-fn mistakes(index: &Cache, domain: &Key) -> HashSet<Notice> {
+fn mistakes(index: &Cache, domain: &Key) -> HashSet<Event> {
     let channelless = index
         .channelless
         .get(domain)

@@ -4,6 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
+use kube::core::FinalizerExt;
 use kube::runtime::controller::Action;
 
 use super::{Context, Outcome, write};
@@ -33,7 +34,7 @@ pub async fn reconcile(group: Arc<PodGroup>, context: Arc<Context>) -> Outcome {
         .read(|index| decide(&group, index, Timestamp::now()))
     {
         Step::SetFinalizer(wanted) => {
-            write::set_finalizer(&api, &*group, finalizer::GANG, wanted).await?
+            write::set_finalizer(&api, &*group, finalizer::GANG, wanted).await?;
         }
         Step::Delete => write::delete(&api, &*group).await?,
         Step::Spec(spec) => {
@@ -44,7 +45,7 @@ pub async fn reconcile(group: Arc<PodGroup>, context: Arc<Context>) -> Outcome {
                     ..PodGroup::clone(&group)
                 },
             )
-            .await?
+            .await?;
         }
         Step::Status(status) if group.status.as_ref() == Some(&status) => {
             tell_foreign_group(&group, &status, &context).await?;
@@ -115,7 +116,7 @@ fn decide(group: &PodGroup, index: &Cache, now: Timestamp) -> Step {
         if !binding && (census.half_started.is_none() || census.missing(&group.spec) == 0) {
             return Step::SetFinalizer(false);
         }
-    } else if !write::has_finalizer(group, finalizer::GANG)
+    } else if !group.has_finalizer(finalizer::GANG)
         && (census.started.is_none() || group.status.is_some())
     {
         // A gang that has started gives its finalizer nothing to undo, so its first status is the more urgent.

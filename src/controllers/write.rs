@@ -1,17 +1,14 @@
 //! The writes that the reconcilers share. Each is conditional on the version that was read.
 
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, Patch, Preconditions};
+use kube::core::FinalizerExt;
 use kube::{Api, ResourceExt};
-use serde::Serialize;
 use serde_json::json;
 
 use crate::api::names::label;
+pub use crate::client::request::{replace, replace_status};
 use crate::client::watch::Watchable;
-use crate::client::{Error, call};
-
-pub fn has_finalizer<K: Watchable>(object: &K, finalizer: &str) -> bool {
-    object.finalizers().iter().any(|own| own == finalizer)
-}
+use crate::client::{Error, request};
 
 pub fn is_derived<K: Watchable>(object: &K) -> bool {
     object.labels().contains_key(label::DERIVED)
@@ -23,48 +20,27 @@ pub async fn set_finalizer<K: Watchable>(
     finalizer: &str,
     wanted: bool,
 ) -> Result<(), Error> {
-    if has_finalizer(object, finalizer) == wanted {
+    if object.has_finalizer(finalizer) == wanted {
         return Ok(());
     }
-    let others = object
-        .finalizers()
-        .iter()
-        .map(String::as_str)
-        .filter(|own| *own != finalizer);
-    let finalizers: Vec<_> = others.chain(wanted.then_some(finalizer)).collect();
-    let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
-    call(api.patch(
-        &object.name_any(),
-        &PatchParams::default(),
-        &Patch::Merge(patch),
-    ))
-    .await
-    .map(drop)
-}
-
-pub async fn replace<K: Watchable + Serialize>(api: &Api<K>, object: &K) -> Result<K, Error> {
-    call(api.replace(&object.name_any(), &PostParams::default(), object)).await
-}
-
-pub async fn replace_status<K: Watchable + Serialize>(
-    api: &Api<K>,
-    object: &K,
-) -> Result<K, Error> {
-    call(api.replace_status(&object.name_any(), &PostParams::default(), object)).await
+    let mut changed = object.clone();
+    if wanted {
+        changed.add_finalizer(finalizer);
+    } else {
+        changed.remove_finalizer(finalizer);
+    }
+    let metadata = json!({
+        "resourceVersion": object.resource_version(),
+        "finalizers": changed.finalizers(),
+    });
+    let patch = Patch::Merge(json!({"metadata": metadata}));
+    request::patch(api, &object.name_any(), &patch).await
 }
 
 pub async fn delete<K: Watchable>(api: &Api<K>, object: &K) -> Result<(), Error> {
-    let preconditions = Some(Preconditions {
+    let params = DeleteParams::default().preconditions(Preconditions {
         uid: object.uid(),
         resource_version: None,
     });
-    call(api.delete(
-        &object.name_any(),
-        &DeleteParams {
-            preconditions,
-            ..DeleteParams::default()
-        },
-    ))
-    .await
-    .map(drop)
+    request::delete(api, &object.name_any(), &params).await
 }

@@ -8,10 +8,10 @@ mod supervise;
 use std::collections::BTreeMap;
 use std::fs::{DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 use rustix::process::{Signal, geteuid};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -20,8 +20,7 @@ use self::launch::Launcher;
 use self::protocol::{Reply, Request};
 use self::supervise::Supervisor;
 use crate::host::Host;
-
-const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
+use crate::timers;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -68,7 +67,7 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
                 Ok((stream, _)) => _ = tokio::spawn(Arc::clone(&server).serve(stream)),
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    tokio::time::sleep(timers::KEEPER_ACCEPT_RETRY.get()).await;
                 }
             }
         }
@@ -89,10 +88,7 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> anyhow
 
 impl Server {
     fn all(&self) -> BTreeMap<String, Supervisor> {
-        self.daemons
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone()
+        self.daemons.lock().clone()
     }
 
     async fn serve(self: Arc<Self>, mut stream: UnixStream) {
@@ -101,15 +97,22 @@ impl Server {
                 stream.peer_cred()?.uid() == geteuid().as_raw(),
                 "only the keeper's own user may ask"
             );
-            let request =
-                tokio::time::timeout(REQUEST_DEADLINE, protocol::receive(&mut stream)).await??;
+            let request = tokio::time::timeout(
+                timers::KEEPER_REQUEST_DEADLINE.get(),
+                protocol::receive(&mut stream),
+            )
+            .await??;
             self.answer(request).await
         };
         let reply = reply
             .await
             .unwrap_or_else(|error| Reply::Refused(format!("{error:#}")));
         // An agent that has gone needs no reply.
-        _ = tokio::time::timeout(REQUEST_DEADLINE, protocol::send(&mut stream, reply)).await;
+        _ = tokio::time::timeout(
+            timers::KEEPER_REQUEST_DEADLINE.get(),
+            protocol::send(&mut stream, reply),
+        )
+        .await;
     }
 
     async fn answer(&self, request: Request) -> anyhow::Result<Reply> {
@@ -136,7 +139,6 @@ impl Server {
                 let supervisor = self
                     .daemons
                     .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
                     .entry(name)
                     .or_insert_with_key(spawn)
                     .clone();

@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::timers;
 use anyhow::{Context, anyhow, bail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -15,8 +16,6 @@ use tokio::net::UnixStream;
 
 pub const VERSION: u32 = 1;
 const MESSAGE_LIMIT: u64 = 1 << 20;
-/// Beyond a call's own time: enough to stop a daemon that resists.
-const PATIENCE: Duration = Duration::from_secs(20);
 
 pub fn socket(state_dir: &Path) -> PathBuf {
     state_dir.join("keeper/keeper.sock")
@@ -194,7 +193,7 @@ impl Keeper {
             send(&mut stream, &request).await?;
             receive(&mut stream).await.context("the keeper's reply")
         };
-        match tokio::time::timeout(own_time + PATIENCE, exchange)
+        match tokio::time::timeout(own_time + timers::KEEPER_REPLY_DEADLINE.get(), exchange)
             .await
             .context("the keeper did not answer")??
         {

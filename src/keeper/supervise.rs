@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
+use backon::BackoffBuilder;
 use futures::{Stream, StreamExt};
 use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
@@ -15,11 +15,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::launch::Launcher;
 use super::protocol::{Daemon, DaemonStatus};
+use crate::timers;
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-const STOP_GRACE: Duration = Duration::from_secs(5);
-const SETUP_TIME: Duration = Duration::from_secs(10);
 const LINE_LIMIT: u64 = 4096;
 const LAST_LINES: usize = 3;
 
@@ -43,7 +40,7 @@ impl Supervisor {
                 let next_order = async { _ = inbox.changed().await };
                 if let Some(daemon) = daemon {
                     let publish = |status: &DaemonStatus| {
-                        _ = report.send_replace((order, Some(status.clone())))
+                        _ = report.send_replace((order, Some(status.clone())));
                     };
                     keep(&name, daemon, &launcher, publish, next_order).await;
                 } else {
@@ -92,7 +89,8 @@ async fn keep(
         restarts: 0,
         last_words: None,
     };
-    let mut backoff = FIRST_BACKOFF;
+    let policy = timers::doubling(timers::FIRST_DAEMON_RESTART, timers::LONGEST_DAEMON_RESTART);
+    let mut backoffs = policy.build();
     loop {
         let began = Instant::now();
         let last_words = match start(&daemon, launcher) {
@@ -113,7 +111,7 @@ async fn keep(
                 };
                 // Its helpers would hold the GPU or the port.
                 signal_group(status.pid, Signal::KILL);
-                let tail = timeout(FIRST_BACKOFF, log)
+                let tail = timeout(timers::DAEMON_LOG_DEADLINE.get(), log)
                     .await
                     .ok()
                     .and_then(Result::ok)
@@ -125,18 +123,18 @@ async fn keep(
             }
             Err(error) => format!("{error:#}"),
         };
-        backoff = if began.elapsed() > LONGEST_BACKOFF {
-            FIRST_BACKOFF
-        } else {
-            backoff
-        };
+        if began.elapsed() > timers::LONGEST_DAEMON_RESTART.get() {
+            backoffs = policy.build();
+        }
+        let backoff = backoffs
+            .next()
+            .unwrap_or(timers::LONGEST_DAEMON_RESTART.get());
         tracing::warn!("{name}: ended, and restarts in {backoff:?}: {last_words}");
         (status.pid, status.last_words) = (None, Some(last_words));
         publish(&status);
         if timeout(backoff, &mut stop).await.is_ok() {
             return;
         }
-        backoff = (backoff * 2).min(LONGEST_BACKOFF);
         status.restarts = status.restarts.saturating_add(1);
     }
 }
@@ -165,10 +163,10 @@ async fn set_up(daemon: &Daemon, launcher: &Launcher) -> std::convert::Infallibl
     if let Some(call) = &daemon.after_start {
         let until_it_works = async {
             while !launcher.run(call).await.is_ok_and(|output| output.success) {
-                sleep(Duration::from_millis(20)).await;
+                sleep(timers::DAEMON_SETUP_POLL.get()).await;
             }
         };
-        _ = timeout(SETUP_TIME, until_it_works).await;
+        _ = timeout(timers::DAEMON_SETUP_DEADLINE.get(), until_it_works).await;
     }
     std::future::pending().await
 }
@@ -176,14 +174,14 @@ async fn set_up(daemon: &Daemon, launcher: &Launcher) -> std::convert::Infallibl
 async fn end(name: &str, daemon: &Daemon, launcher: &Launcher, mut child: Child) {
     let group = child.id();
     if let Some(call) = &daemon.before_stop
-        && let Ok(Err(error)) = timeout(STOP_GRACE, launcher.run(call)).await
+        && let Ok(Err(error)) = timeout(timers::DAEMON_STOP_GRACE.get(), launcher.run(call)).await
     {
         tracing::warn!("{name}: {error:#}");
     }
     // The second signal also goes out after a clean exit, for whatever the daemon left behind.
     for signal in [Signal::TERM, Signal::KILL] {
         signal_group(group, signal);
-        _ = timeout(STOP_GRACE, child.wait()).await;
+        _ = timeout(timers::DAEMON_STOP_GRACE.get(), child.wait()).await;
     }
     tracing::info!("{name}: stopped");
 }

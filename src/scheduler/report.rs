@@ -6,15 +6,14 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams};
+use kube::api::Patch;
 use kube::{Api, Client};
 use serde_json::json;
 
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::pod_group::PodGroup;
-use crate::client::call;
-use crate::client::events::{Notice, Subject};
+use crate::client::events::{Event, Subject};
 use crate::cluster::Cluster;
 use crate::cluster::gang::GangId;
 use crate::cluster::index::Cache;
@@ -57,7 +56,7 @@ pub async fn run(client: Client, cluster: Arc<Cluster>) {
 }
 
 /// An Event on the PodGroup, or on a pod that has none, when it waits for a new reason.
-fn news(index: &mut Cache, id: &GangId) -> Option<Notice> {
+fn news(index: &mut Cache, id: &GangId) -> Option<Event> {
     let subject = match id {
         GangId::Group(key) => Subject::new::<PodGroup>(key, &index.groups.get(key)?.uid),
         GangId::Pod(key) => Subject::new::<Pod>(key, &index.pods.get(key)?.uid),
@@ -107,7 +106,7 @@ async fn write(
     key: &Key,
     old: &Report,
     cause: &Cause,
-) -> Result<Pod, crate::client::Error> {
+) -> Result<(), crate::client::Error> {
     let mut condition = json!({"type": "PodScheduled", "status": "False", "reason": cause.reason.name(), "message": cause.message});
     if old.reason.is_none() {
         condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
@@ -115,5 +114,5 @@ async fn write(
     // The version keeps this from landing on a pod that has been bound meanwhile.
     let patch = json!({"metadata": {"resourceVersion": old.resource_version}, "status": {"conditions": [condition]}});
     let pods: Api<Pod> = Api::namespaced(client.clone(), &key.namespace);
-    call(pods.patch_status(&key.name, &PatchParams::default(), &Patch::Strategic(patch))).await
+    crate::client::request::patch_status(&pods, &key.name, &Patch::Strategic(patch)).await
 }

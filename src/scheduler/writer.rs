@@ -153,7 +153,7 @@ impl Writer {
             self.cluster
                 .metrics
                 .bind_duration
-                .observe(began.elapsed().as_secs_f64())
+                .observe(began.elapsed().as_secs_f64());
         })
     }
 
@@ -227,7 +227,9 @@ impl Writer {
     async fn is_on(&self, target: &Target, node: &str) -> bool {
         let _permit = self.permits.acquire().await;
         for _ in 0..15 {
-            if let Ok(pod) = call(self.pods(target).get_opt(&target.key.name)).await {
+            if let Ok(pod) =
+                crate::client::request::get_opt(&self.pods(target), &target.key.name).await
+            {
                 let same = pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&target.uid));
                 return same.and_then(|pod| pod.spec?.node_name).as_deref() == Some(node);
             }
@@ -290,7 +292,7 @@ impl Writer {
         // A disruption budget's refusal has the code of a busy server.
         match self
             .persist(first, evict, |error| {
-                error.is_transient() && !error.to_string().contains("disruption budget")
+                error.is_transient() && !error.is_disruption_budget()
             })
             .await
         {

@@ -14,8 +14,10 @@ use super::kubelet::dial;
 use super::kubelet::proto::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use super::kubelet::proto::registration_client::RegistrationClient;
 use super::kubelet::proto::{
-    AllocateReply, Empty, IdList, IdLists, Injection, Options, PreferredRequest, RegisterRequest,
-    Unit, UnitList,
+    AllocateRequest, AllocateResponse, ContainerAllocateRequest, ContainerAllocateResponse, Device,
+    DevicePluginOptions, Empty, ListAndWatchResponse, PreStartContainerRequest,
+    PreStartContainerResponse, PreferredAllocationRequest, PreferredAllocationResponse,
+    RegisterRequest,
 };
 
 /// A name that says nothing of the vendor.
@@ -35,7 +37,7 @@ pub fn serve(gpus: Vec<String>) -> Result<()> {
         let request = RegisterRequest {
             version: "v1beta1".into(),
             endpoint: SOCKET.into(),
-            resource: "nvidia.com/gpu".into(),
+            resource_name: "nvidia.com/gpu".into(),
             options: None,
         };
         RegistrationClient::new(dial(folder.join("kubelet.sock")))
@@ -47,44 +49,47 @@ pub fn serve(gpus: Vec<String>) -> Result<()> {
 
 #[tonic::async_trait]
 impl DevicePlugin for Rival {
-    type ListAndWatchStream = BoxStream<'static, Result<UnitList, Status>>;
+    type ListAndWatchStream = BoxStream<'static, Result<ListAndWatchResponse, Status>>;
 
     async fn get_device_plugin_options(
         &self,
         _: Request<Empty>,
-    ) -> Result<Response<Options>, Status> {
-        Ok(Response::new(Options::default()))
+    ) -> Result<Response<DevicePluginOptions>, Status> {
+        Ok(Response::new(DevicePluginOptions::default()))
     }
 
     async fn list_and_watch(
         &self,
         _: Request<Empty>,
     ) -> Result<Response<Self::ListAndWatchStream>, Status> {
-        let units = self
+        let devices = self
             .0
             .iter()
-            .map(|id| Unit {
+            .map(|id| Device {
                 id: id.clone(),
                 health: "Healthy".into(),
                 topology: None,
             })
             .collect();
         Ok(Response::new(
-            stream::iter([Ok(UnitList { units })])
+            stream::iter([Ok(ListAndWatchResponse { devices })])
                 .chain(stream::pending())
                 .boxed(),
         ))
     }
 
-    async fn allocate(&self, request: Request<IdLists>) -> Result<Response<AllocateReply>, Status> {
-        let reply = |list: IdList| Injection {
-            envs: [("FROM_RIVAL".into(), list.ids.join(","))].into(),
-            ..Injection::default()
+    async fn allocate(
+        &self,
+        request: Request<AllocateRequest>,
+    ) -> Result<Response<AllocateResponse>, Status> {
+        let reply = |request: ContainerAllocateRequest| ContainerAllocateResponse {
+            envs: [("FROM_RIVAL".into(), request.devices_ids.join(","))].into(),
+            ..ContainerAllocateResponse::default()
         };
-        Ok(Response::new(AllocateReply {
-            containers: request
+        Ok(Response::new(AllocateResponse {
+            container_responses: request
                 .into_inner()
-                .containers
+                .container_requests
                 .into_iter()
                 .map(reply)
                 .collect(),
@@ -93,12 +98,15 @@ impl DevicePlugin for Rival {
 
     async fn get_preferred_allocation(
         &self,
-        _: Request<PreferredRequest>,
-    ) -> Result<Response<IdLists>, Status> {
+        _: Request<PreferredAllocationRequest>,
+    ) -> Result<Response<PreferredAllocationResponse>, Status> {
         Err(Status::unimplemented("not among its options"))
     }
 
-    async fn pre_start_container(&self, _: Request<IdList>) -> Result<Response<Empty>, Status> {
+    async fn pre_start_container(
+        &self,
+        _: Request<PreStartContainerRequest>,
+    ) -> Result<Response<PreStartContainerResponse>, Status> {
         Err(Status::unimplemented("not among its options"))
     }
 }

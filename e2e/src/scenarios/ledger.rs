@@ -11,7 +11,10 @@ use super::fixtures::{CHANNEL, GPU, IMEX_DAEMON, MPS_DAEMON, SHARED, device, pod
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition, text};
 use crate::rig::kubelet::pose_as_plugin;
-use crate::rig::kubelet::proto::{IdList, IdLists, PreferredRequest, Wish};
+use crate::rig::kubelet::proto::{
+    AllocateRequest, ContainerAllocateRequest, ContainerPreferredAllocationRequest,
+    PreferredAllocationRequest,
+};
 use crate::rig::simulated::{Simulated, SimulatedNode};
 use crate::rig::{RUNTIME, throughout, until};
 
@@ -219,15 +222,15 @@ fn bad_calls_from_the_kubelet_get_clear_errors(test: &Test<Simulated>) -> Result
     let mut plugin = node.kubelet.plugin(GPU)?.client;
     let mut refusals = Vec::new();
     for size in [0, -1] {
-        let wish = Wish {
-            available: vec![node.machine.gpu(0).into()],
-            must_include: Vec::new(),
-            size,
+        let request = ContainerPreferredAllocationRequest {
+            available_device_ids: vec![node.machine.gpu(0).into()],
+            must_include_device_ids: Vec::new(),
+            allocation_size: size,
         };
         refusals.push((
             RUNTIME
-                .block_on(plugin.get_preferred_allocation(PreferredRequest {
-                    containers: vec![wish],
+                .block_on(plugin.get_preferred_allocation(PreferredAllocationRequest {
+                    container_requests: vec![request],
                 }))
                 .err(),
             "a size of at least 1",
@@ -239,8 +242,8 @@ fn bad_calls_from_the_kubelet_get_clear_errors(test: &Test<Simulated>) -> Result
     ] {
         refusals.push((
             RUNTIME
-                .block_on(plugin.allocate(IdLists {
-                    containers: vec![IdList { ids }],
+                .block_on(plugin.allocate(AllocateRequest {
+                    container_requests: vec![ContainerAllocateRequest { devices_ids: ids }],
                 }))
                 .err(),
             cause,

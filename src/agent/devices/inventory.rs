@@ -12,8 +12,9 @@ use super::{Device, Symptom};
 use crate::agent::Agent;
 use crate::agent::options::HealthOptions;
 use crate::api::node_devices::Vendor;
+use crate::timers;
 
-struct SharedDevice {
+struct Tracked {
     /// Absent until the device's first report.
     device: Option<Device>,
     heard: Instant,
@@ -23,7 +24,7 @@ struct SharedDevice {
 pub struct Inventory {
     options: HealthOptions,
     began: Instant,
-    slots: BTreeMap<(Vendor, u32), SharedDevice>,
+    tracked: BTreeMap<(Vendor, u32), Tracked>,
     scanned: BTreeSet<Vendor>,
     pub problems: BTreeMap<Vendor, String>,
     pub versions: BTreeMap<Vendor, String>,
@@ -34,7 +35,7 @@ impl Inventory {
         Self {
             options,
             began: Instant::now(),
-            slots: BTreeMap::new(),
+            tracked: BTreeMap::new(),
             scanned: BTreeSet::new(),
             problems: BTreeMap::new(),
             versions: BTreeMap::new(),
@@ -46,15 +47,16 @@ impl Inventory {
     }
 
     pub fn devices(&self) -> Vec<Device> {
-        self.slots
+        self.tracked
             .values()
-            .filter_map(|slot| slot.device.clone())
+            .filter_map(|entry| entry.device.clone())
             .collect()
     }
 
     /// Every vendor and device has reported, or has been given up on.
     pub fn is_settled(&self) -> bool {
-        self.scanned.len() == VENDORS.len() && self.slots.values().all(|slot| slot.device.is_some())
+        self.scanned.len() == VENDORS.len()
+            && self.tracked.values().all(|entry| entry.device.is_some())
     }
 
     /// Takes a report, or with none just notices the time.
@@ -73,10 +75,10 @@ impl Inventory {
             Some(Report::Indices(vendor, indices)) => {
                 self.scanned.insert(vendor);
                 self.problems.remove(&vendor);
-                self.slots
+                self.tracked
                     .retain(|(own, index), _| *own != vendor || indices.contains(index));
                 for index in indices {
-                    self.slots.entry((vendor, index)).or_insert(SharedDevice {
+                    self.tracked.entry((vendor, index)).or_insert(Tracked {
                         device: None,
                         heard: now,
                         troubled: now,
@@ -84,14 +86,14 @@ impl Inventory {
                 }
             }
             Some(Report::Device(vendor, index, seen)) => {
-                self.observe((vendor, index), seen, health, now)
+                self.observe((vendor, index), seen, health, now);
             }
             None => {}
         }
         let silent = self
-            .slots
+            .tracked
             .iter()
-            .filter(|(_, slot)| now - slot.heard > self.patience())
+            .filter(|(_, entry)| now - entry.heard > self.patience())
             .map(|(at, _)| *at);
         for at in silent.collect::<Vec<_>>() {
             self.observe(at, Observation::Trouble(Symptom::Hung), health, now);
@@ -103,7 +105,7 @@ impl Inventory {
             {
                 self.problems.insert(
                     vendor,
-                    format!("loading the {vendor:?} driver has not returned"),
+                    format!("loading the {vendor} driver has not returned"),
                 );
             }
         }
@@ -117,15 +119,15 @@ impl Inventory {
         now: Instant,
     ) {
         let twin = |id: &str| {
-            self.slots.iter().any(|(at, slot)| {
-                *at != (vendor, index) && slot.device.as_ref().is_some_and(|d| d.id == id)
+            self.tracked.iter().any(|(at, entry)| {
+                *at != (vendor, index) && entry.device.as_ref().is_some_and(|d| d.id == id)
             })
         };
         let seen = match seen {
             Observation::Described(device) if twin(&device.id) => {
-                self.slots
+                self.tracked
                     .entry((vendor, index))
-                    .and_modify(|slot| slot.device = None);
+                    .and_modify(|entry| entry.device = None);
                 Observation::Trouble(Symptom::Failed(format!(
                     "another device has the same ID, {}",
                     device.id
@@ -133,11 +135,11 @@ impl Inventory {
             }
             seen => seen,
         };
-        let Some(slot) = self.slots.get_mut(&(vendor, index)) else {
+        let Some(entry) = self.tracked.get_mut(&(vendor, index)) else {
             return;
         };
-        slot.heard = now;
-        let device = slot
+        entry.heard = now;
+        let device = entry
             .device
             .get_or_insert_with(|| Device::unidentified(vendor, index));
         match seen {
@@ -150,14 +152,14 @@ impl Inventory {
             }
             Observation::Clean
                 if device.is_identified()
-                    && (now - slot.troubled).as_secs() >= self.options.recovery_seconds.into() =>
+                    && (now - entry.troubled).as_secs() >= self.options.recovery_seconds.into() =>
             {
                 health.recover(&device.id);
             }
             Observation::Clean | Observation::Used(_) => {}
             Observation::Trouble(symptom) => {
                 if let Some(fault) = health::classify(&symptom, &self.options) {
-                    slot.troubled = now;
+                    entry.troubled = now;
                     health.add(&device.id, fault);
                 }
             }
@@ -169,7 +171,7 @@ pub async fn run(agent: Arc<Agent>) {
     let mut reports = monitor::start(&agent.options.node);
     let mut inventory = Inventory::new(agent.options.health.clone());
     loop {
-        let Some(report) = timeout(Duration::from_millis(500), reports.recv())
+        let Some(report) = timeout(timers::DRIVER_HANG_POLL.get(), reports.recv())
             .await
             .map_or(Some(None), |report| report.map(Some))
         else {

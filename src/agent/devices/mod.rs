@@ -36,7 +36,7 @@ pub struct Device {
 impl Device {
     pub fn unidentified(vendor: Vendor, index: u32) -> Self {
         Self {
-            id: format!("{vendor:?}-{index}").to_lowercase(),
+            id: format!("{vendor}-{index}").to_lowercase(),
             index,
             vendor,
             ..Self::default()
@@ -100,7 +100,7 @@ pub enum Symptom {
     Failed(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 pub enum ComputeMode {
     Default,
     ExclusiveProcess,

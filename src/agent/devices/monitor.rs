@@ -4,20 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::mpsc;
 
 use super::{Clique, Device, Driver, Symptom, Usage};
 use crate::agent::options::NodeOptions;
 use crate::api::node_devices::Vendor;
+use crate::timers;
 
 pub const VENDORS: [Vendor; 2] = [Vendor::Nvidia, Vendor::Intel];
-const SCAN: Duration = Duration::from_secs(2);
-const CHECK: Duration = Duration::from_millis(500);
-/// MIG mode, links and the clique can change under a running driver.
-const DESCRIBE: Duration = Duration::from_secs(30);
-const MEASURE: Duration = Duration::from_secs(5);
 
 pub enum Report {
     /// The vendor has no driver here, and why if that is unexpected.
@@ -55,7 +51,7 @@ fn watch_vendor(
             Some(Ok(driver)) => break driver,
             other => send(Report::Absent(vendor, other.and_then(Result::err)))?,
         }
-        sleep(SCAN);
+        sleep(timers::DEVICE_SCAN.get());
     };
     send(Report::Loaded(
         vendor,
@@ -88,7 +84,7 @@ fn watch_vendor(
             // Each device's own thread meets the same failure, and reports it.
             Err(error) => send(Report::Absent(vendor, Some(error.to_string())))?,
         }
-        sleep(SCAN);
+        sleep(timers::DEVICE_SCAN.get());
     }
 }
 
@@ -113,9 +109,9 @@ fn watch_device(
                 let device = driver.describe(index)?;
                 describe_at = Instant::now()
                     + if device.clique == Clique::Pending {
-                        SCAN
+                        timers::DEVICE_SCAN.get()
                     } else {
-                        DESCRIBE
+                        timers::DEVICE_DESCRIBE.get()
                     };
                 // The fault goes first, so that the device is never on offer without it.
                 checked
@@ -127,21 +123,21 @@ fn watch_device(
             driver.check(index)?;
             send(Observation::Clean);
             if Instant::now() >= measure_at {
-                measure_at = Instant::now() + MEASURE;
+                measure_at = Instant::now() + timers::DEVICE_MEASURE.get();
                 send(Observation::Used(driver.usage(index)));
             }
             let Some(Some(wait)) = &mut events else {
-                sleep(CHECK);
+                sleep(timers::DEVICE_CHECK.get());
                 return Ok(None);
             };
-            wait(CHECK).inspect_err(|_| events = None)
+            wait(timers::DEVICE_CHECK.get()).inspect_err(|_| events = None)
         };
         match round() {
             Ok(Some(event)) => send(Observation::Trouble(event))?,
             Ok(None) => send(Observation::Clean)?,
             Err(symptom) => {
                 send(Observation::Trouble(symptom))?;
-                sleep(CHECK);
+                sleep(timers::DEVICE_CHECK.get());
                 // After a reset the index may be another device.
                 describe_at = Instant::now();
             }

@@ -225,7 +225,7 @@ impl Driver for Nvidia {
         match mode.filter(|mode| *mode != before) {
             Some(ComputeMode::Default) => gpu.set_compute_mode(NvmlMode::Default)?,
             Some(ComputeMode::ExclusiveProcess) => {
-                gpu.set_compute_mode(NvmlMode::ExclusiveProcess)?
+                gpu.set_compute_mode(NvmlMode::ExclusiveProcess)?;
             }
             Some(ComputeMode::Prohibited) => gpu.set_compute_mode(NvmlMode::Prohibited)?,
             None => {}

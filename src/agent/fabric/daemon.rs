@@ -1,7 +1,6 @@
 //! Starts the IMEX daemon, probes it, and tells it of its peers.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use tokio::net::TcpStream;
@@ -15,12 +14,7 @@ use crate::agent::state::Readiness;
 use crate::api::compute_domain::PeerMode;
 use crate::api::node_devices::FabricSpec;
 use crate::keeper::protocol::{DaemonStatus, Output, Request};
-
-const PROBE: Duration = Duration::from_secs(10);
-/// A daemon that has been silent this long is failing, and no longer just starting.
-const START_TIME: Duration = Duration::from_secs(20);
-/// The daemon drops a SIGUSR1 that comes within 5 s of the last.
-const RELOAD_SPACING: Duration = Duration::from_millis(5500);
+use crate::timers;
 
 pub struct DaemonWatch {
     written: Option<FabricSpec>,
@@ -67,10 +61,9 @@ impl DaemonWatch {
         let Some(pid) = status.pid else {
             return Ok(Readiness::Failing(why_ended(fabric, &status).await));
         };
-        if self
-            .answered
-            .is_none_or(|(answered, at)| answered != pid || at.elapsed() >= PROBE)
-        {
+        if self.answered.is_none_or(|(answered, at)| {
+            answered != pid || at.elapsed() >= timers::IMEX_PROBE.get()
+        }) {
             let reply = agent
                 .keeper
                 .run(files.query(&["-q"]))
@@ -85,10 +78,12 @@ impl DaemonWatch {
                 return Ok(match agent.state.borrow().imex.clone() {
                     // Between two exits the cause is still the last one's.
                     failing @ Readiness::Failing(_) if status.last_words.is_some() => failing,
-                    _ if self.silent_since.elapsed() > START_TIME => Readiness::Failing(format!(
-                        "the daemon is not ready: {}",
-                        reply.text.trim()
-                    )),
+                    _ if self.silent_since.elapsed() > timers::IMEX_START_DEADLINE.get() => {
+                        Readiness::Failing(format!(
+                            "the daemon is not ready: {}",
+                            reply.text.trim()
+                        ))
+                    }
                     _ => Readiness::Starting,
                 });
             }
@@ -103,8 +98,8 @@ impl DaemonWatch {
                     name: DAEMON.into(),
                 })
                 .await?;
-            (self.reloads_owed, self.reload_at) =
-                (self.reloads_owed - 1, Instant::now() + RELOAD_SPACING);
+            self.reloads_owed -= 1;
+            self.reload_at = Instant::now() + timers::IMEX_RELOAD_SPACING.get();
         }
         if self.links.is_due(fabric, Instant::now()) {
             // A question that hangs or fails says nothing about the links.
@@ -124,7 +119,8 @@ impl DaemonWatch {
 
     /// Never under a container. The patience doubles with each try.
     async fn restart_if_hung(&mut self, agent: &Agent) -> anyhow::Result<()> {
-        if self.silent_since.elapsed() > START_TIME * (2 << self.hangs.min(16))
+        if self.silent_since.elapsed()
+            > timers::IMEX_START_DEADLINE.get() * (2 << self.hangs.min(16))
             && !agent.state.borrow().fabric_in_use()
         {
             tracing::warn!("restarting the IMEX daemon, which does not become ready");
@@ -197,7 +193,7 @@ async fn why_ended(fabric: &FabricSpec, status: &DaemonStatus) -> String {
     };
     // The agent has a network of its own, so it can tell that the host's port is taken only by calling it.
     match timeout(
-        Duration::from_secs(1),
+        timers::IMEX_PORT_DEADLINE.get(),
         TcpStream::connect(SocketAddr::new(own.ip_address, imex::PORT)),
     )
     .await

@@ -2,19 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::api::compute_domain::PeerMode;
 use crate::api::node_devices::FabricSpec;
-
-const PERIOD: Duration = Duration::from_secs(4);
-/// A link that was up is reported after it has been down this long.
-const BLIP: Duration = Duration::from_secs(3);
-/// A new peer needs its daemon's start, and perhaps two reloads here.
-const FIRST_CONTACT: Duration = Duration::from_secs(20);
+use crate::timers;
 
 #[derive(Default)]
 pub struct Links {
@@ -29,7 +23,7 @@ impl Links {
         let asked = *self.asked.get_or_insert(now);
         (fabric.peers.len() > 1 || !self.unreachable.is_empty())
             && !fabric.incomplete
-            && now - asked >= PERIOD
+            && now - asked >= timers::LINK_POLL.get()
     }
 
     /// The indices of the unreachable peers. An unreadable reply changes nothing.
@@ -57,7 +51,9 @@ impl Links {
                 let due = self
                     .peers
                     .get(&key)
-                    .map_or(now + FIRST_CONTACT, |due| due.unwrap_or(now + BLIP));
+                    .map_or(now + timers::LINK_FIRST_CONTACT.get(), |due| {
+                        due.unwrap_or(now + timers::LINK_BLIP.get())
+                    });
                 (
                     key,
                     (connected.get(&line(at)) == Some(&false)).then_some(due),
@@ -107,6 +103,8 @@ fn by_line(nodes: &Value) -> Option<BTreeMap<usize, &Value>> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use serde_json::json;
 
     use super::*;
@@ -183,7 +181,7 @@ mod tests {
             let peers = [0, 2].map(|index| Peer { index, ip_address: [10, 0, 0, 1].into() }).into();
             let (fabric, now, mut links) = (FabricSpec { peers, ..FabricSpec::default() }, Instant::now(), Links::default());
             links.observe(&fabric, &reply, now);
-            assert!(links.observe(&fabric, &reply, now + FIRST_CONTACT).iter().all(|index| *index == 2));
+            assert!(links.observe(&fabric, &reply, now + timers::LINK_FIRST_CONTACT.get()).iter().all(|index| *index == 2));
         }
     }
 }

@@ -6,7 +6,6 @@ mod links;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::anyhow;
 use tokio::time::timeout;
@@ -21,13 +20,10 @@ use super::state::{Mode, Readiness, State};
 use crate::api::key::Key;
 use crate::api::names::resource::CHANNEL;
 use crate::api::node_devices::FabricSpec;
+use crate::timers;
 
 pub const CHANNEL_DEVICE: &str = "/dev/nvidia-caps-imex-channels/channel0";
 pub const DAEMON: &str = "imex";
-const STARTING_POLL: Duration = Duration::from_millis(100);
-const WATCH: Duration = Duration::from_millis(500);
-/// The kubelet gives PreStartContainer 30 s, and then tries again.
-const ADMIT_DEADLINE: Duration = Duration::from_secs(20);
 
 fn same_seat(a: &FabricSpec, b: &FabricSpec) -> bool {
     (&a.domain_uid, &a.clique_id, a.index) == (&b.domain_uid, &b.clique_id, b.index)
@@ -186,7 +182,7 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
     // The kubelet's own record of the holder counts, not the guess made during Allocate.
     pod_resources::sync(agent).await?;
     _ = timeout(
-        ADMIT_DEADLINE,
+        timers::CHANNEL_ADMIT_DEADLINE.get(),
         agent.until(|state| state.admission(ids).is_ok()),
     )
     .await;
@@ -242,7 +238,7 @@ pub async fn run(agent: Arc<Agent>) {
                     |state| &mut state.imex,
                     Readiness::Failing(format!("cannot stop it: {error:#}")),
                 );
-                tokio::time::sleep(WATCH).await;
+                tokio::time::sleep(timers::IMEX_POLL.get()).await;
                 continue;
             }
             files.remove();
@@ -269,15 +265,15 @@ pub async fn run(agent: Arc<Agent>) {
             });
             let health = split.unwrap_or(health);
             let pause = if health == Readiness::Starting && !fabric.incomplete {
-                STARTING_POLL
+                timers::IMEX_START_POLL.get()
             } else {
-                WATCH
+                timers::IMEX_POLL.get()
             };
             match &health {
                 Readiness::Starting => {}
                 Readiness::Ready => agent.set(|state| &mut state.imex_failure, None),
                 Readiness::Failing(why) => {
-                    agent.set(|state| &mut state.imex_failure, Some(why.clone()))
+                    agent.set(|state| &mut state.imex_failure, Some(why.clone()));
                 }
             }
             agent.set(|state| &mut state.imex, health);

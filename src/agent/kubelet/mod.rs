@@ -1,9 +1,7 @@
-//! Both directions of gRPC with the kubelet.
+//! The kubelet's gRPC API, its sockets, and what it knows of devices.
 
 mod checkpoint;
-mod plugin;
 pub mod pod_resources;
-pub mod registration;
 pub mod rival;
 
 use std::path::{Path, PathBuf};
@@ -24,6 +22,8 @@ pub mod proto {
     }
 }
 
+pub const SOCKET_PREFIX: &str = "oarlock-";
+
 pub fn plugin_dir(kubelet_dir: &Path) -> PathBuf {
     kubelet_dir.join("device-plugins")
 }
@@ -32,7 +32,7 @@ pub fn registration_socket(kubelet_dir: &Path) -> PathBuf {
     plugin_dir(kubelet_dir).join("kubelet.sock")
 }
 
-async fn connect(socket: PathBuf, deadline: Duration) -> anyhow::Result<Channel> {
+pub async fn connect(socket: PathBuf, deadline: Duration) -> anyhow::Result<Channel> {
     let failed = format!("cannot reach the kubelet at {}", socket.display());
     let dial = tower::service_fn(move |_| {
         let socket = socket.clone();

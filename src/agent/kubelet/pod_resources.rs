@@ -3,49 +3,48 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use tonic::transport::Channel;
 
 use super::proto::pods::pod_resources_lister_client::PodResourcesListerClient;
-use super::proto::pods::{Devices, Query};
+use super::proto::pods::{AllocatableResourcesRequest, ContainerDevices, ListPodResourcesRequest};
 use crate::agent::Agent;
 use crate::agent::ledger::{Holder, Holding, Listing};
 use crate::api::key::Key;
 use crate::api::names::resource;
-
-const DEADLINE: Duration = Duration::from_secs(2);
-const AT_REST: Duration = Duration::from_secs(10);
-const UNSETTLED: Duration = Duration::from_millis(500);
-/// The kubelet limits its rate of answers, and admissions need them more.
-const SPACING: Duration = Duration::from_millis(50);
+use crate::timers;
 
 async fn lister(kubelet_dir: &Path) -> anyhow::Result<PodResourcesListerClient<Channel>> {
-    super::connect(kubelet_dir.join("pod-resources/kubelet.sock"), DEADLINE)
-        .await
-        .map(PodResourcesListerClient::new)
+    super::connect(
+        kubelet_dir.join("pod-resources/kubelet.sock"),
+        timers::POD_RESOURCES_DEADLINE.get(),
+    )
+    .await
+    .map(PodResourcesListerClient::new)
 }
 
 /// The kubelet may give an entry for each ID.
-fn merged(entries: Vec<Devices>) -> BTreeMap<String, BTreeSet<String>> {
+fn merged(entries: Vec<ContainerDevices>) -> BTreeMap<String, BTreeSet<String>> {
     let mut merged: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for entry in entries.into_iter().filter(|entry| !entry.ids.is_empty()) {
-        merged.entry(entry.resource).or_default().extend(entry.ids);
+    for entry in entries
+        .into_iter()
+        .filter(|entry| !entry.device_ids.is_empty())
+    {
+        merged
+            .entry(entry.resource_name)
+            .or_default()
+            .extend(entry.device_ids);
     }
     merged
 }
 
 /// The healthy IDs that the kubelet knows, by resource.
 pub async fn allocatable(kubelet_dir: &Path) -> anyhow::Result<BTreeMap<String, BTreeSet<String>>> {
-    Ok(merged(
-        lister(kubelet_dir)
-            .await?
-            .get_allocatable_resources(Query {})
-            .await?
-            .into_inner()
-            .devices,
-    ))
+    let mut lister = lister(kubelet_dir).await?;
+    let request = AllocatableResourcesRequest {};
+    let response = lister.get_allocatable_resources(request).await?;
+    Ok(merged(response.into_inner().devices))
 }
 
 fn is_ours(holding: &Holding) -> bool {
@@ -55,13 +54,9 @@ fn is_ours(holding: &Holding) -> bool {
 
 pub async fn list(kubelet_dir: &Path) -> anyhow::Result<Listing> {
     let mut listing = Listing::default();
-    for pod in lister(kubelet_dir)
-        .await?
-        .list(Query {})
-        .await?
-        .into_inner()
-        .pods
-    {
+    let mut lister = lister(kubelet_dir).await?;
+    let response = lister.list(ListPodResourcesRequest {}).await?;
+    for pod in response.into_inner().pod_resources {
         let key = Key::new(&pod.namespace, &pod.name);
         for container in pod.containers {
             let holdings = merged(container.devices)
@@ -151,12 +146,12 @@ pub async fn run(agent: Arc<Agent>) {
             .holdings()
             .iter()
             .any(|held| held.unexplained_since.is_some() && !held.is_overdue(now));
-        tokio::time::sleep(SPACING).await;
+        tokio::time::sleep(timers::POD_RESOURCES_SPACING.get()).await;
         _ = tokio::time::timeout(
             if unsettled || !answered {
-                UNSETTLED
+                timers::LEDGER_POLL_UNSETTLED.get()
             } else {
-                AT_REST
+                timers::LEDGER_POLL_AT_REST.get()
             },
             agent.ledger_due.notified(),
         )

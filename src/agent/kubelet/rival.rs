@@ -5,23 +5,18 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::net::UnixStream;
 use tokio::sync::MutexGuard;
 use tokio::time::Instant;
 
-use super::pod_resources;
-use super::registration::SOCKET_PREFIX;
+use super::{SOCKET_PREFIX, pod_resources};
 use crate::agent::Agent;
 use crate::agent::devices::Device;
 use crate::agent::ledger::device_of;
 use crate::agent::state::Link;
 use crate::api::node_devices::Vendor;
-
-const PERIOD: Duration = Duration::from_secs(1);
-/// A rival's socket is gone for a moment whenever it or the kubelet restarts.
-const LINGER: Duration = Duration::from_secs(5);
+use crate::timers;
 
 /// Each rival's socket, and when it last answered.
 pub type Sightings = BTreeMap<Vendor, (String, Instant)>;
@@ -109,7 +104,7 @@ pub async fn look(agent: &Agent) -> MutexGuard<'_, Sightings> {
     {
         seen.values_mut().for_each(|(_, at)| *at = Instant::now());
     }
-    seen.retain(|_, (_, at)| at.elapsed() < LINGER);
+    seen.retain(|_, (_, at)| at.elapsed() < timers::RIVAL_LINGER.get());
     agent.set(
         |state| &mut state.rivals,
         Some(
@@ -125,6 +120,6 @@ pub async fn run(agent: Arc<Agent>) {
     agent.until(|state| state.discovered).await;
     loop {
         drop(look(&agent).await);
-        tokio::time::sleep(PERIOD).await;
+        tokio::time::sleep(timers::RIVAL_POLL.get()).await;
     }
 }

@@ -1,4 +1,4 @@
-//! Brings each GPU to the split that the rules want, as a transaction, and keeps its daemon well.
+//! Brings each GPU to the sharing config that the rules want, as a transaction, and keeps its daemon well.
 //! Every GPU has its own task, so that one GPU's trouble delays no other.
 
 pub mod mps;
@@ -6,9 +6,9 @@ mod steps;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
+use backon::BackoffBuilder;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
@@ -22,17 +22,7 @@ use super::state::{GpuActivity, GpuRecord, Mode, Readiness, State};
 use crate::api::node_devices::Vendor;
 use crate::keeper::protocol::Request;
 use crate::model::sharing::{Limits, SharingConfig};
-
-/// How often the keeper is asked whether the daemon is the same process.
-const WATCH: Duration = Duration::from_millis(500);
-/// How often the daemon itself is asked. Each time it logs several lines.
-const PROBE: Duration = Duration::from_secs(10);
-/// How long a running daemon may fail its probes before it is restarted. It doubles with each restart.
-const PATIENCE: Duration = Duration::from_secs(15);
-const FIRST_RETRY: Duration = Duration::from_secs(2);
-const LONGEST_RETRY: Duration = Duration::from_mins(5);
-/// The kubelet gives PreStartContainer 30 s.
-const ADMIT_DEADLINE: Duration = Duration::from_secs(20);
+use crate::timers;
 
 #[derive(Debug, PartialEq)]
 enum Work {
@@ -76,27 +66,27 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
         return Some(Work::Rest);
     }
     let wanted = state
-        .pending_split(gpu)
-        .or_else(|| leftovers.then(|| state.split(gpu).cloned()))?;
+        .pending_sharing(gpu)
+        .or_else(|| leftovers.then(|| state.sharing(gpu).cloned()))?;
     // Each try takes the GPU off offer, so none is repeated under a pod that is about to be admitted.
     let admitting = || {
         state
             .pods
             .values()
-            .any(|pod| pod.stage == Stage::Bound && !pod.claims.is_empty())
+            .any(|pod| pod.stage == Stage::Bound && !pod.requests.is_empty())
     };
-    if failed.is_some_and(|(split, _)| *split == wanted) && (!may_retry || admitting()) {
+    if failed.is_some_and(|(sharing, _)| *sharing == wanted) && (!may_retry || admitting()) {
         return None;
     }
-    // Holders that fit the new split can stay: pods from an earlier plugin's time slicing, or from a daemon whose record was lost.
-    let adoptable = state.split(gpu).is_none()
-        && wanted.as_ref().is_some_and(|split| {
+    // Holders that fit the new sharing config can stay: pods from an earlier plugin's time slicing, or from a daemon whose record was lost.
+    let adoptable = state.sharing(gpu).is_none()
+        && wanted.as_ref().is_some_and(|sharing| {
             let shares_held = state
                 .ledger
                 .on(gpu)
-                .any(|holding| holding.resource == split.resource);
-            let has_daemon = split.mps.is_some() && (!split.on_demand || shares_held);
-            has_daemon == leftovers && state.holders_fit(device, Some(split))
+                .any(|holding| holding.resource == sharing.resource);
+            let has_daemon = sharing.mps.is_some() && (!sharing.on_demand || shares_held);
+            has_daemon == leftovers && state.holders_fit(device, Some(sharing))
         });
     let free_to_act = state.ledger_synced
         && state.pods_synced
@@ -135,16 +125,17 @@ async fn tend(gpu: Gpu) {
     if !recorded && matches!(agent.keeper.status(&gpu.daemon_name).await, Ok(Some(_))) {
         agent.update(|state| {
             let record = state.gpus.entry(id.clone()).or_default();
-            (record.touched, record.original_mode) = (
-                true,
-                agent
-                    .options
-                    .set_compute_mode
-                    .then_some(ComputeMode::Default),
-            );
+            record.touched = true;
+            record.original_mode = agent
+                .options
+                .set_compute_mode
+                .then_some(ComputeMode::Default);
         });
     }
-    let (mut retry_at, mut backoff, mut probe) = (Instant::now(), FIRST_RETRY, Probe::default());
+    let policy = timers::doubling(timers::FIRST_SHARING_RETRY, timers::LONGEST_SHARING_RETRY);
+    let mut backoffs = policy.build();
+    let mut retry_at = Instant::now();
+    let mut probe = Probe::default();
     loop {
         let limits = agent.state.borrow().due_daemon(id);
         if let Some(limits) = limits.filter(|_| agent.state.borrow().mode != Mode::Leaving) {
@@ -153,9 +144,9 @@ async fn tend(gpu: Gpu) {
         }
         let may_retry = Instant::now() >= retry_at;
         let pause = if limits.is_some() || !may_retry {
-            WATCH
+            timers::MPS_POLL.get()
         } else {
-            LONGEST_RETRY
+            timers::LONGEST_SHARING_RETRY.get()
         };
         let news = agent.next(|state| {
             next_work(state, id, may_retry)
@@ -175,12 +166,14 @@ async fn tend(gpu: Gpu) {
             Work::Rest => rest(&gpu).await,
         };
         probe = Probe::default();
-        retry_at = Instant::now() + if succeeded { Duration::ZERO } else { backoff };
-        backoff = if succeeded {
-            FIRST_RETRY
+        retry_at = Instant::now();
+        if succeeded {
+            backoffs = policy.build();
         } else {
-            (backoff * 2).min(LONGEST_RETRY)
-        };
+            retry_at += backoffs
+                .next()
+                .unwrap_or(timers::LONGEST_SHARING_RETRY.get());
+        }
     }
 }
 
@@ -220,7 +213,7 @@ async fn rest(gpu: &Gpu) -> bool {
     stopped.is_ok()
 }
 
-/// Ends in the new split or in the old one. False when it ends in the old one.
+/// Ends in the new sharing config or in the old one. False when it ends in the old one.
 async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     let (agent, id) = (&gpu.agent, &gpu.id);
     // A missing keeper or program, or a state folder that cannot be written, is found with the GPU still on offer.
@@ -233,7 +226,7 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     if let Err(error) = check.await {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
         set_activity(gpu, |activity| {
-            activity.failure = Some((wanted, format!("{error:#}")))
+            activity.failure = Some((wanted, format!("{error:#}")));
         });
         return false;
     }
@@ -243,18 +236,18 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     let old = agent.update(|state| {
         (next_work(state, id, true) == Some(Work::Change(wanted.clone()))).then(|| {
             state.activity.entry(id.clone()).or_default().changing = true;
-            state.split(id).cloned()
+            state.sharing(id).cloned()
         })
     });
     let Some(old) = old else { return true };
-    let commit = |split: &Option<SharingConfig>| {
+    let commit = |sharing: &Option<SharingConfig>| {
         agent.update(|state| {
             state
                 .gpus
                 .entry(id.clone())
                 .or_default()
-                .split
-                .clone_from(split);
+                .sharing
+                .clone_from(sharing);
             state
                 .gpus
                 .retain(|_, record| *record != GpuRecord::default());
@@ -263,7 +256,7 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     };
     let (mut failure, mut daemon) = (None, Readiness::Ready);
     // A daemon that is adopted for an on-demand GPU has clients, and stays.
-    let adopted = wanted.as_ref().is_some_and(|split| split.on_demand)
+    let adopted = wanted.as_ref().is_some_and(|sharing| sharing.on_demand)
         && agent.state.borrow().ledger.is_held(id);
     let converged = if adopted {
         Ok(())
@@ -285,7 +278,7 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
             "{id}: now {}",
             wanted.map_or_else(
                 || "whole".into(),
-                |split| format!("{} of {}", split.units, split.resource)
+                |sharing| format!("{} of {}", sharing.units, sharing.resource)
             )
         );
     }
@@ -319,10 +312,9 @@ impl Probe {
         gpu.agent
             .count_restarts(Some(&gpu.id), &mut self.exits, status.as_ref());
         let pid = status.as_ref().and_then(|status| status.pid);
-        if self
-            .verified
-            .is_some_and(|(verified, at)| Some(verified) == pid && at.elapsed() < PROBE)
-        {
+        if self.verified.is_some_and(|(verified, at)| {
+            Some(verified) == pid && at.elapsed() < timers::MPS_PROBE.get()
+        }) {
             return Readiness::Ready;
         }
         if self
@@ -346,10 +338,9 @@ impl Probe {
                 .unwrap_or((pid, Instant::now()))
         };
         self.failing = pid.filter(|_| result.is_err()).map(since);
-        if self
-            .failing
-            .is_some_and(|(_, since)| since.elapsed() > PATIENCE * (1 << self.restarts.min(4)))
-        {
+        if self.failing.is_some_and(|(_, since)| {
+            since.elapsed() > timers::MPS_PATIENCE.get() * (1 << self.restarts.min(4))
+        }) {
             tracing::warn!(
                 "{}: restarting its MPS daemon, which fails its probes",
                 gpu.id
@@ -394,7 +385,7 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
                 .cloned()
         };
         _ = timeout(
-            ADMIT_DEADLINE,
+            timers::SHARE_ADMIT_DEADLINE.get(),
             agent.until(|state| lingering(state).is_none()),
         )
         .await;
@@ -407,7 +398,7 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
     let limits = agent
         .state
         .borrow()
-        .split(gpu)
+        .sharing(gpu)
         .map(SharingConfig::daemon_limits);
     let limits = limits.with_context(|| format!("{gpu} is not shared by Oarlock on this node"))?;
     let Some(limits) = limits else { return Ok(()) };
@@ -424,7 +415,7 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
             .enforce(&agent.keeper, limits)
             .await
     };
-    timeout(ADMIT_DEADLINE, up)
+    timeout(timers::SHARE_ADMIT_DEADLINE.get(), up)
         .await
         .unwrap_or_else(|_| match health(&agent.state.borrow()) {
             Readiness::Failing(why) => Err(anyhow::anyhow!(why)),

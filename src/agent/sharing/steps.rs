@@ -13,9 +13,7 @@ use crate::agent::Agent;
 use crate::agent::devices::ComputeMode;
 use crate::agent::state::GpuRecord;
 use crate::model::sharing::{Limits, SharingConfig};
-
-const START_DEADLINE: Duration = Duration::from_secs(5);
-const START_POLL: Duration = Duration::from_millis(50);
+use crate::timers;
 
 pub struct Gpu {
     pub agent: Arc<Agent>,
@@ -38,9 +36,9 @@ impl Gpu {
         }
     }
 
-    pub async fn converge(&self, split: Option<&SharingConfig>) -> anyhow::Result<()> {
-        match split
-            .filter(|split| !split.on_demand)
+    pub async fn converge(&self, sharing: Option<&SharingConfig>) -> anyhow::Result<()> {
+        match sharing
+            .filter(|sharing| !sharing.on_demand)
             .and_then(SharingConfig::daemon_limits)
         {
             Some(limits) => self.start_mps(limits).await,
@@ -61,11 +59,11 @@ impl Gpu {
     fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
         self.agent
             .update(|state| edit(state.gpus.entry(self.id.clone()).or_default()));
-        // A GPU whose split has MPS has its record on disk already, and must get its daemon back even if the disk has failed since.
+        // A GPU whose sharing config has MPS has its record on disk already, and must get its daemon back even if the disk has failed since.
         self.agent.save().or_else(|error| {
             self.record()
-                .split
-                .and_then(|split| split.mps)
+                .sharing
+                .and_then(|sharing| sharing.mps)
                 .map(drop)
                 .ok_or(error)
         })
@@ -85,7 +83,7 @@ impl Gpu {
         if !in_use || keeper.status(&self.daemon_name).await?.is_none() {
             keeper.ensure(&self.daemon_name, daemon).await?;
         }
-        let deadline = Instant::now() + START_DEADLINE;
+        let deadline = Instant::now() + timers::MPS_START_DEADLINE.get();
         loop {
             let Err(error) = self.folders.enforce(keeper, limits).await else {
                 return Ok(());
@@ -100,7 +98,7 @@ impl Gpu {
             if Instant::now() >= deadline {
                 return Err(error);
             }
-            sleep(START_POLL).await;
+            sleep(timers::MPS_START_POLL.get()).await;
         }
     }
 

@@ -161,12 +161,13 @@ impl<'a> Workload<'a> {
         .await
         {
             Ok(pod) => Ok((pod, None)),
-            Err(Error::Refused { code: 400, message }) => {
-                Err(self.document.error(&path(&self.path, "spec"), message))
-            }
+            Err(Error::Refused {
+                code: 400, message, ..
+            }) => Err(self.document.error(&path(&self.path, "spec"), message)),
             Err(Error::Refused {
                 code: 403 | 404 | 422,
                 message,
+                ..
             }) => {
                 let mut pod: Pod = serde_json::from_value(pod)?;
                 pod.metadata.namespace = Some(namespace.into());

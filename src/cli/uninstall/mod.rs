@@ -11,7 +11,7 @@ use k8s_openapi::api::admissionregistration::v1::{
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::api::{DeleteParams, ListParams, Patch};
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
@@ -26,13 +26,14 @@ use crate::api::names::{annotation, finalizer, object};
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::client::watch::{self, Watchable};
-use crate::client::{Error, call};
+use crate::client::{Error, request};
 use crate::cluster::index::Cache;
 use crate::cluster::node::NodeObject;
 use crate::cluster::pod::PodEntry;
 use crate::controllers::{node_labels, write};
 use crate::model::constraints::Labels;
 use crate::model::count;
+use crate::timers;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -132,7 +133,7 @@ async fn wait(
     mut holds: impl AsyncFnMut() -> anyhow::Result<bool>,
 ) -> anyhow::Result<()> {
     while !holds().await? && Instant::now() < deadline {
-        sleep(Duration::from_millis(300)).await;
+        sleep(timers::UNINSTALL_POLL.get()).await;
     }
     Ok(())
 }
@@ -150,13 +151,8 @@ impl Uninstall {
     /// None, when the kind's CRD has gone.
     async fn all<K: Watchable>(&self) -> anyhow::Result<Vec<K>> {
         let mut all = Vec::new();
-        if done::<K, _>(
-            "list",
-            call(Api::<K>::all(self.client.clone()).list_metadata(&ListParams::default().limit(1)))
-                .await,
-        )?
-        .is_some()
-        {
+        let api = Api::<K>::all(self.client.clone());
+        if done::<K, _>("list", request::probe(&api).await)?.is_some() {
             watch::list(
                 Api::all(self.client.clone()),
                 ListParams::default(),
@@ -181,17 +177,10 @@ impl Uninstall {
     }
 
     async fn stop_operator(&self) -> anyhow::Result<()> {
-        let (patch, params) = (
-            Patch::Merge(json!({"spec": {"replicas": 0}})),
-            PatchParams::default(),
-        );
+        let patch = Patch::Merge(json!({"spec": {"replicas": 0}}));
         if done::<Deployment, _>(
             "patch",
-            call(
-                self.own::<Deployment>()
-                    .patch(object::OPERATOR, &params, &patch),
-            )
-            .await,
+            request::patch(&self.own::<Deployment>(), object::OPERATOR, &patch).await,
         )?
         .is_none()
         {
@@ -260,20 +249,21 @@ impl Uninstall {
             if !patch.is_null() {
                 done::<Node, _>(
                     "patch",
-                    call(Api::<Node>::all(client()).patch_metadata(
+                    request::patch_metadata(
+                        &Api::<Node>::all(client()),
                         &node.name_any(),
-                        &PatchParams::default(),
                         &Patch::Merge(patch),
-                    ))
+                    )
                     .await,
                 )?;
             }
         }
         done::<Lease, _>(
             "delete",
-            call(
-                self.own::<Lease>()
-                    .delete(object::LEASE, &DeleteParams::default()),
+            request::delete(
+                &self.own::<Lease>(),
+                object::LEASE,
+                &DeleteParams::default(),
             )
             .await,
         )?;
@@ -305,7 +295,11 @@ impl Uninstall {
             }
             Ok(left == 0)
         };
-        wait(Instant::now() + Duration::from_secs(10), pass).await?;
+        wait(
+            Instant::now() + timers::UNINSTALL_CONFLICT_DEADLINE.get(),
+            pass,
+        )
+        .await?;
         anyhow::ensure!(
             left == 0,
             "{left} {} keep changing: is an operator still running?",
@@ -317,7 +311,7 @@ impl Uninstall {
     async fn delete_if_made<K: Watchable>(&self) -> anyhow::Result<()> {
         let api = Api::<K>::all(self.client.clone());
         if let Some(object) =
-            done::<K, _>("get", call(api.get(object::AGENT)).await)?.filter(write::is_derived)
+            done::<K, _>("get", request::get(&api, object::AGENT).await)?.filter(write::is_derived)
         {
             done::<K, _>("delete", write::delete(&api, &object).await)?;
         }

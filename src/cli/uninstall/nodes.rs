@@ -1,11 +1,10 @@
 //! Puts the nodes back as they were: through their agents, or else through a pod that needs no API access.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Namespace, Pod, PodSpec};
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, ListParams, Patch};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::time::Instant;
@@ -15,10 +14,9 @@ use crate::api::condition::{self, READY, Reason};
 use crate::api::names::{annotation, object};
 use crate::api::node_devices::{NodeDevices, NodeDevicesStatus};
 use crate::api::sharing_policy::Strategy;
-use crate::client::call;
+use crate::client::{request, watch};
+use crate::timers;
 
-/// An agent that can hear answers well within this.
-const AGENT_PATIENCE: Duration = Duration::from_secs(15);
 const COMPONENT: &str = "app.kubernetes.io/component";
 /// For the pods, when Oarlock's own namespace has gone.
 pub const SPARE_NAMESPACE: &str = "oarlock-uninstall";
@@ -35,10 +33,7 @@ impl Uninstall {
         );
         let leave = Patch::Merge(json!({"metadata": {"annotations": {annotation::LEAVE: "true"}}}));
         for name in nodes {
-            done::<NodeDevices, _>(
-                "patch",
-                call(api.patch_metadata(name, &PatchParams::default(), &leave)).await,
-            )?;
+            done::<NodeDevices, _>("patch", request::patch_metadata(&api, name, &leave).await)?;
         }
         let mut unfinished = nodes.clone();
         let have_answered = async || {
@@ -56,18 +51,19 @@ impl Uninstall {
             Ok(silent == 0)
         };
         super::wait(
-            self.deadline.min(Instant::now() + AGENT_PATIENCE),
+            self.deadline
+                .min(Instant::now() + timers::UNINSTALL_AGENT_DEADLINE.get()),
             have_answered,
         )
         .await?;
 
         // The keepers take their daemons with them.
-        let agent = done::<DaemonSet, _>("get", call(sets.get(object::AGENT)).await)?
+        let agent = done::<DaemonSet, _>("get", request::get(&sets, object::AGENT).await)?
             .and_then(|set| set.spec.template.spec);
         for name in [object::AGENT, object::KEEPER] {
             done::<DaemonSet, _>(
                 "delete",
-                call(sets.delete(name, &DeleteParams::background())).await,
+                request::delete(&sets, name, &DeleteParams::background()).await,
             )?;
         }
         let lingering = self
@@ -97,15 +93,11 @@ impl Uninstall {
         let params = ListParams::default().labels(&format!(
             "app.kubernetes.io/name=oarlock,{COMPONENT} in ({components})"
         ));
-        let (api, mut pods) = (
-            Api::<Pod>::namespaced(self.client.clone(), namespace),
-            Vec::new(),
-        );
+        let mut pods = Vec::new();
         let look = async || {
-            pods = call(api.list(&params))
-                .await
-                .map_err(|error| error.about::<Pod>("list"))?
-                .items;
+            pods.clear();
+            let api = Api::namespaced(self.client.clone(), namespace);
+            watch::list(api, params.clone(), |pod| pods.push(pod)).await?;
             Ok(pods.iter().all(settled))
         };
         super::wait(deadline, look).await?;
@@ -145,38 +137,11 @@ impl Uninstall {
         let namespace = self.namespace_for_pods().await?;
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
         for node in nodes {
-            let mounts = [
-                ("host", "/", "/host", "HostToContainer"),
-                ("state", state_dir, state_dir, "Bidirectional"),
-            ];
-            let pod = json!({
-                "metadata": {"generateName": "oarlock-release-", "labels": {"app.kubernetes.io/name": "oarlock", COMPONENT: "release"}},
-                "spec": {
-                    "nodeName": node,
-                    "restartPolicy": "Never",
-                    "automountServiceAccountToken": false,
-                    "tolerations": [{"operator": "Exists"}],
-                    "imagePullSecrets": agent.as_ref().and_then(|agent| agent.image_pull_secrets.as_ref()),
-                    "runtimeClassName": agent.as_ref().and_then(|agent| agent.runtime_class_name.as_ref()),
-                    "volumes": mounts.map(|(name, path, ..)| json!({"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}})),
-                    "containers": [{
-                        "name": "release",
-                        "image": image,
-                        "args": ["release", "--host-root=/host", format!("--state-dir={state_dir}")],
-                        "envFrom": [{"configMapRef": {"name": object::SETTINGS, "optional": true}}],
-                        "securityContext": {"privileged": true, "runAsUser": 0},
-                        "terminationMessagePolicy": "FallbackToLogsOnError",
-                        "volumeMounts": mounts.map(|(name, _, path, propagation)| json!({"name": name, "mountPath": path, "mountPropagation": propagation})),
-                    }],
-                },
-            });
-            let pod: Pod = serde_json::from_value(pod)?;
+            let pod = release_pod(node, image, state_dir, agent.as_ref())?;
             // A new namespace takes no pod until it has its service account.
             let mut outcome = Ok(());
             let create = async || {
-                outcome = call(pods.create(&PostParams::default(), &pod))
-                    .await
-                    .map(drop);
+                outcome = request::create(&pods, &pod).await;
                 Ok(outcome.is_ok() || namespace != SPARE_NAMESPACE)
             };
             super::wait(self.deadline, create).await?;
@@ -191,30 +156,26 @@ impl Uninstall {
         {
             done::<Pod, _>(
                 "delete",
-                call(pods.delete(&pod.name_any(), &DeleteParams::default().grace_period(0))).await,
+                request::delete(
+                    &pods,
+                    &pod.name_any(),
+                    &DeleteParams::default().grace_period(0),
+                )
+                .await,
             )?;
-            let mut statuses = pod
-                .status
-                .iter()
-                .flat_map(|status| status.container_statuses.iter().flatten());
-            let words = statuses
-                .find_map(|status| status.state.as_ref()?.terminated.as_ref()?.message.clone());
-            let why = words
-                .unwrap_or_else(|| "the pod that should put it back did not finish in time".into());
-            failures.extend(
-                pod.spec
-                    .as_ref()
-                    .and_then(|spec| spec.node_name.clone())
-                    .filter(|_| phase(&pod) != "Succeeded")
-                    .map(|node| (node, why)),
-            );
+            if phase(&pod) != "Succeeded"
+                && let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.clone())
+            {
+                failures.push((node, why_failed(&pod)));
+            }
         }
         if namespace == SPARE_NAMESPACE {
             done::<Namespace, _>(
                 "delete",
-                call(
-                    Api::<Namespace>::all(self.client.clone())
-                        .delete(namespace, &DeleteParams::default()),
+                request::delete(
+                    &Api::<Namespace>::all(self.client.clone()),
+                    namespace,
+                    &DeleteParams::default(),
                 )
                 .await,
             )?;
@@ -224,7 +185,7 @@ impl Uninstall {
 
     async fn namespace_for_pods(&self) -> anyhow::Result<&str> {
         let api = Api::<Namespace>::all(self.client.clone());
-        if done::<Namespace, _>("get", call(api.get(&self.namespace)).await)?
+        if done::<Namespace, _>("get", request::get(&api, &self.namespace).await)?
             .is_some_and(|own| own.metadata.deletion_timestamp.is_none())
         {
             return Ok(&self.namespace);
@@ -233,12 +194,7 @@ impl Uninstall {
         let spare = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
         done::<Namespace, _>(
             "create",
-            call(api.patch(
-                SPARE_NAMESPACE,
-                &PatchParams::apply("oarlock"),
-                &Patch::Apply(spare),
-            ))
-            .await,
+            request::apply(&api, SPARE_NAMESPACE, &spare).await,
         )?;
         Ok(SPARE_NAMESPACE)
     }
@@ -261,4 +217,50 @@ fn phase(pod: &Pod) -> &str {
         .as_ref()
         .and_then(|status| status.phase.as_deref())
         .unwrap_or_default()
+}
+
+/// Runs `oarlock release` on the node, as its agent ran.
+fn release_pod(
+    node: &str,
+    image: &str,
+    state_dir: &str,
+    agent: Option<&PodSpec>,
+) -> serde_json::Result<Pod> {
+    let mounts = [
+        ("host", "/", "/host", "HostToContainer"),
+        ("state", state_dir, state_dir, "Bidirectional"),
+    ];
+    let pod = json!({
+        "metadata": {"generateName": "oarlock-release-", "labels": {"app.kubernetes.io/name": "oarlock", COMPONENT: "release"}},
+        "spec": {
+            "nodeName": node,
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": false,
+            "tolerations": [{"operator": "Exists"}],
+            "imagePullSecrets": agent.and_then(|agent| agent.image_pull_secrets.as_ref()),
+            "runtimeClassName": agent.and_then(|agent| agent.runtime_class_name.as_ref()),
+            "volumes": mounts.map(|(name, path, ..)| json!({"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}})),
+            "containers": [{
+                "name": "release",
+                "image": image,
+                "args": ["release", "--host-root=/host", format!("--state-dir={state_dir}")],
+                "envFrom": [{"configMapRef": {"name": object::SETTINGS, "optional": true}}],
+                "securityContext": {"privileged": true, "runAsUser": 0},
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "volumeMounts": mounts.map(|(name, _, path, propagation)| json!({"name": name, "mountPath": path, "mountPropagation": propagation})),
+            }],
+        },
+    });
+    serde_json::from_value(pod)
+}
+
+fn why_failed(pod: &Pod) -> String {
+    let statuses = pod
+        .status
+        .iter()
+        .flat_map(|status| &status.container_statuses);
+    statuses
+        .flatten()
+        .find_map(|status| status.state.as_ref()?.terminated.as_ref()?.message.clone())
+        .unwrap_or_else(|| "the pod that should put it back did not finish in time".into())
 }

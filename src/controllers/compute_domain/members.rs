@@ -14,11 +14,7 @@ use crate::cluster::index::Cache;
 use crate::cluster::node::NodeEntry;
 use crate::cluster::pod::PodPhase;
 use crate::model::domain::assign_indices;
-
-/// How long a leaving member keeps its index when its agent does not answer.
-const STOP_PATIENCE: Duration = Duration::from_mins(1);
-/// And when its last word was that a container with no pod still holds a channel.
-const HELD_PATIENCE: Duration = Duration::from_mins(10);
+use crate::timers;
 
 #[derive(Default)]
 pub struct ObservedMembers<'a> {
@@ -178,7 +174,11 @@ impl<'a> Observer<'a> {
                 || object.lost
                 || self.is_past(
                     &leaving_since,
-                    if held { HELD_PATIENCE } else { STOP_PATIENCE },
+                    if held {
+                        timers::MEMBER_HELD_PATIENCE.get()
+                    } else {
+                        timers::MEMBER_STOP_PATIENCE.get()
+                    },
                 )
             {
                 return None;

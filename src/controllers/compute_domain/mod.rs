@@ -6,12 +6,14 @@ mod status;
 mod tests;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
+use kube::core::FinalizerExt;
 use kube::runtime::controller::Action;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Context, Outcome, write};
@@ -23,14 +25,7 @@ use crate::client::events::Subject;
 use crate::cluster::domain::{DomainEntry, version};
 use crate::cluster::index::Cache;
 use crate::model::count;
-
-/// Each join rewrites its clique's NodeDevices, so nodes wait this long for pods that have no node yet.
-const JOIN_WINDOW: Duration = Duration::from_millis(500);
-/// And this long for Bindings that Oarlock has on their way.
-const BIND_WINDOW: Duration = Duration::from_secs(5);
-/// A status is as large as its domain, so mere progress is written after this long for each member. That keeps the
-/// bytes in proportion to the nodes.
-const PROGRESS_WINDOW: Duration = Duration::from_millis(25);
+use crate::timers;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 #[group(skip)]
@@ -55,15 +50,15 @@ struct Clock {
 
 impl Clocks {
     fn with<T>(&self, domain: &ComputeDomain, read: impl FnOnce(&mut Clock) -> T) -> T {
-        let (mut all, uid) = (
-            self.0.lock().unwrap_or_else(PoisonError::into_inner),
-            domain.metadata.uid.clone().unwrap_or_default(),
-        );
+        let uid = domain.metadata.uid.clone().unwrap_or_default();
+        let mut all = self.0.lock();
         let mut clock = all.remove(&uid).unwrap_or_default();
         let result = read(&mut clock);
         let running = clock.unwritten_since.or(clock.forming_since).is_some()
             && domain.metadata.deletion_timestamp.is_none();
-        all.extend(running.then_some((uid, clock)));
+        if running {
+            all.insert(uid, clock);
+        }
         result
     }
 }
@@ -91,7 +86,7 @@ pub async fn reconcile(domain: Arc<ComputeDomain>, context: Arc<Context>) -> Out
     {
         Step::AwaitWatch => {}
         Step::SetFinalizer(wanted) => {
-            write::set_finalizer(&api, &*domain, finalizer::DOMAIN, wanted).await?
+            write::set_finalizer(&api, &*domain, finalizer::DOMAIN, wanted).await?;
         }
         Step::Delete => write::delete(&api, &*domain).await?,
         Step::Status {
@@ -171,7 +166,7 @@ fn note_written(domain: &ComputeDomain, old: &ComputeDomainStatus, context: &Con
             cluster.announce(Subject::of(domain).warning(&fault.reason, &fault.message));
         }
         None if before.is_some() => {
-            cluster.announce(Subject::of(domain).normal("Healed", "no node has a fault"))
+            cluster.announce(Subject::of(domain).normal("Healed", "no node has a fault"));
         }
         _ => {}
     }
@@ -189,7 +184,7 @@ fn decide(domain: &ComputeDomain, index: &Cache, settings: Settings, now: Timest
     {
         return Step::AwaitWatch;
     }
-    if !deleting && !write::has_finalizer(domain, finalizer::DOMAIN) {
+    if !deleting && !domain.has_finalizer(finalizer::DOMAIN) {
         return Step::SetFinalizer(true);
     }
     let observed = members::observe(domain, index, settings, now);
@@ -216,15 +211,15 @@ fn decide(domain: &ComputeDomain, index: &Cache, settings: Settings, now: Timest
             .pods_of(&key)
             .filter(|(_, pod)| pod.bound().is_none() && !pod.terminating)
     };
-    let window = match () {
-        () if status.nodes.len() > old.nodes.len()
-            && unbound().any(|(_, pod)| pod.placed.is_some()) =>
-        {
-            BIND_WINDOW
-        }
-        () if status.nodes.len() > old.nodes.len() && unbound().next().is_some() => JOIN_WINDOW,
-        () if is_mere_progress(&old, &status) => PROGRESS_WINDOW * count(old.nodes.len()),
-        () => Duration::ZERO,
+    let grew = status.nodes.len() > old.nodes.len();
+    let window = if grew && unbound().any(|(_, pod)| pod.placed.is_some()) {
+        timers::BIND_WINDOW.get()
+    } else if grew && unbound().next().is_some() {
+        timers::JOIN_WINDOW.get()
+    } else if is_mere_progress(&old, &status) {
+        timers::PROGRESS_WINDOW.get() * count(old.nodes.len())
+    } else {
+        Duration::ZERO
     };
     Step::Status {
         status,

@@ -34,8 +34,8 @@ pub mod proto {
 #[derive(Clone)]
 pub struct Plugin {
     pub client: DevicePluginClient<Channel>,
-    pub options: proto::Options,
-    pub units: Vec<proto::Unit>,
+    pub options: proto::DevicePluginOptions,
+    pub units: Vec<proto::Device>,
 }
 
 impl Plugin {
@@ -54,7 +54,7 @@ pub struct Allocation {
     pub init: bool,
     pub resource: String,
     pub ids: Vec<String>,
-    pub reply: proto::Injection,
+    pub reply: proto::ContainerAllocateResponse,
 }
 
 pub struct Kubelet {
@@ -160,7 +160,7 @@ impl Kubelet {
             init: false,
             resource: resource.into(),
             ids: vec![id.into()],
-            reply: proto::Injection::default(),
+            reply: proto::ContainerAllocateResponse::default(),
         };
         lock(&self.pods).insert(
             ("static".into(), pod.into()),

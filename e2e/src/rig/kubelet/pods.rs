@@ -18,7 +18,10 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::proto::{IdList, IdLists, PreferredRequest, Wish};
+use super::proto::{
+    AllocateRequest, ContainerAllocateRequest, ContainerPreferredAllocationRequest,
+    PreStartContainerRequest, PreferredAllocationRequest,
+};
 use super::{Allocation, Kubelet, lock};
 
 /// A pod with this annotation succeeds after that many seconds. Any other runs until it is deleted.
@@ -148,31 +151,37 @@ impl Kubelet {
                     "{size} of {resource} requested, {} available",
                     available.len()
                 );
-                let wish = Wish {
-                    available: available.clone(),
-                    must_include: reusable,
-                    size: size.into(),
+                let request = ContainerPreferredAllocationRequest {
+                    available_device_ids: available.clone(),
+                    must_include_device_ids: reusable,
+                    allocation_size: size.into(),
                 };
                 let mut preferred = plugin
                     .client
-                    .get_preferred_allocation(PreferredRequest {
-                        containers: vec![wish],
+                    .get_preferred_allocation(PreferredAllocationRequest {
+                        container_requests: vec![request],
                     })
                     .await?
                     .into_inner();
-                let ids = preferred.containers.pop().context("no preference")?.ids;
+                let ids = preferred
+                    .container_responses
+                    .pop()
+                    .context("no preference")?
+                    .device_ids;
                 ensure!(
                     ids.len() == usize::from(size) && ids.iter().all(|id| available.contains(id)),
                     "the plugin preferred {ids:?}"
                 );
                 let mut replies = plugin
                     .client
-                    .allocate(IdLists {
-                        containers: vec![IdList { ids: ids.clone() }],
+                    .allocate(AllocateRequest {
+                        container_requests: vec![ContainerAllocateRequest {
+                            devices_ids: ids.clone(),
+                        }],
                     })
                     .await?
                     .into_inner();
-                let reply = replies.containers.pop().context("no reply")?;
+                let reply = replies.container_responses.pop().context("no reply")?;
                 let allocation = Allocation {
                     container: container.name.clone(),
                     init,
@@ -241,8 +250,8 @@ impl Kubelet {
                 && plugin.options.pre_start_required
                 && let Err(error) = plugin
                     .client
-                    .pre_start_container(IdList {
-                        ids: held.ids.clone(),
+                    .pre_start_container(PreStartContainerRequest {
+                        devices_ids: held.ids.clone(),
                     })
                     .await
             {

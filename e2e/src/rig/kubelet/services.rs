@@ -14,7 +14,9 @@ use super::proto::device_plugin_client::DevicePluginClient;
 use super::proto::pod_resources_lister_server::{PodResourcesLister, PodResourcesListerServer};
 use super::proto::registration_server::{Registration, RegistrationServer};
 use super::proto::{
-    Allocatable, Devices, Empty, ListedContainer, ListedPod, PodList, Query, RegisterRequest, Unit,
+    AllocatableResourcesRequest, AllocatableResourcesResponse, ContainerDevices,
+    ContainerResources, Device, Empty, ListPodResourcesRequest, ListPodResourcesResponse,
+    PodResources, RegisterRequest,
 };
 use super::{Kubelet, Plugin, lock};
 use crate::rig::RUNTIME;
@@ -62,7 +64,7 @@ pub fn pose_as_plugin(
     )?;
     let units = ids
         .iter()
-        .map(|&id| Unit {
+        .map(|&id| Device {
             id: id.into(),
             health: "Healthy".into(),
             topology: None,
@@ -70,7 +72,7 @@ pub fn pose_as_plugin(
         .collect();
     let plugin = Plugin {
         client: DevicePluginClient::new(dial(PathBuf::new())),
-        options: super::proto::Options::default(),
+        options: super::proto::DevicePluginOptions::default(),
         units,
     };
     kubelet
@@ -85,7 +87,7 @@ impl Registration for Service {
         let RegisterRequest {
             version,
             endpoint,
-            resource,
+            resource_name: resource,
             ..
         } = request.into_inner();
         if version != "v1beta1" {
@@ -120,7 +122,7 @@ impl Registration for Service {
                 });
             };
             while let Ok(Some(list)) = lists.message().await {
-                set(list.units);
+                set(list.devices);
             }
             set(Vec::new());
         });
@@ -130,20 +132,23 @@ impl Registration for Service {
 
 #[tonic::async_trait]
 impl PodResourcesLister for Service {
-    async fn list(&self, _: Request<Query>) -> Result<Response<PodList>, Status> {
-        let container = |held: &super::Allocation| ListedContainer {
+    async fn list(
+        &self,
+        _: Request<ListPodResourcesRequest>,
+    ) -> Result<Response<ListPodResourcesResponse>, Status> {
+        let container = |held: &super::Allocation| ContainerResources {
             name: held.container.clone(),
             devices: held
                 .ids
                 .iter()
-                .map(|id| Devices {
-                    resource: held.resource.clone(),
-                    ids: vec![id.clone()],
+                .map(|id| ContainerDevices {
+                    resource_name: held.resource.clone(),
+                    device_ids: vec![id.clone()],
                 })
                 .collect(),
         };
         let pods = lock(&self.0.pods);
-        let listed = pods.iter().map(|((namespace, name), held)| ListedPod {
+        let listed = pods.iter().map(|((namespace, name), held)| PodResources {
             namespace: namespace.clone(),
             name: name.clone(),
             containers: held
@@ -152,25 +157,25 @@ impl PodResourcesLister for Service {
                 .map(container)
                 .collect(),
         });
-        Ok(Response::new(PodList {
-            pods: listed.collect(),
+        Ok(Response::new(ListPodResourcesResponse {
+            pod_resources: listed.collect(),
         }))
     }
 
     async fn get_allocatable_resources(
         &self,
-        _: Request<Query>,
-    ) -> Result<Response<Allocatable>, Status> {
+        _: Request<AllocatableResourcesRequest>,
+    ) -> Result<Response<AllocatableResourcesResponse>, Status> {
         let devices = self
             .0
             .plugins
             .borrow()
             .iter()
-            .map(|(resource, plugin)| Devices {
-                resource: resource.clone(),
-                ids: plugin.healthy(),
+            .map(|(resource, plugin)| ContainerDevices {
+                resource_name: resource.clone(),
+                device_ids: plugin.healthy(),
             })
             .collect();
-        Ok(Response::new(Allocatable { devices }))
+        Ok(Response::new(AllocatableResourcesResponse { devices }))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio::net::UnixListener;
@@ -11,21 +10,15 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnixListenerStream;
 
-use super::plugin::{Plugin, Session};
-use super::proto::plugin::device_plugin_server::DevicePluginServer;
-use super::proto::plugin::registration_client::RegistrationClient;
-use super::proto::plugin::{Options, RegisterRequest};
-use super::rival;
+use super::service::{Plugin, Session};
+use crate::agent::kubelet::proto::plugin::device_plugin_server::DevicePluginServer;
+use crate::agent::kubelet::proto::plugin::registration_client::RegistrationClient;
+use crate::agent::kubelet::proto::plugin::{DevicePluginOptions, RegisterRequest};
+use crate::agent::kubelet::{self, SOCKET_PREFIX, rival};
 use crate::agent::state::{Link, Mode, Readiness, State};
 use crate::agent::{Agent, cdi};
 use crate::api::key::digest;
-
-pub const SOCKET_PREFIX: &str = "oarlock-";
-const DEADLINE: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_millis(200);
-const SOCKET_CHECK: Duration = Duration::from_millis(500);
-/// The first list waits this long for the sources that would otherwise make it wrong for a moment.
-const WARM_UP: Duration = Duration::from_secs(5);
+use crate::timers;
 
 pub fn endpoint(resource: &str) -> String {
     format!("{SOCKET_PREFIX}{}.sock", digest(resource))
@@ -44,7 +37,7 @@ pub async fn run(agent: Arc<Agent>) {
                 .all(|device| state.cdi.contains_key(&device.id))
         })
         .await;
-    _ = timeout(WARM_UP, agent.until(is_warm)).await;
+    _ = timeout(timers::WARM_UP.get(), agent.until(is_warm)).await;
     let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
     loop {
         let name = agent
@@ -92,7 +85,7 @@ async fn keep_registered(agent: Arc<Agent>, resource: String) {
         }
         set_link(&agent, &resource, Link::Down(why.clone()));
         last_error = why;
-        sleep(RETRY).await;
+        sleep(timers::REGISTRATION_RETRY.get()).await;
     }
 }
 
@@ -110,7 +103,11 @@ async fn serve(
 ) -> anyhow::Result<&'static str> {
     let kubelet_dir = &agent.options.node.kubelet_dir;
     // A starting kubelet wipes the folder before it listens, so the plugin's socket is made after this.
-    let kubelet = super::connect(super::registration_socket(kubelet_dir), DEADLINE).await?;
+    let kubelet = kubelet::connect(
+        kubelet::registration_socket(kubelet_dir),
+        timers::REGISTRATION_DEADLINE.get(),
+    )
+    .await?;
     let turn = rival::look(agent).await;
     if agent.state.borrow().rival_for(resource).is_some() {
         bail!("another plugin serves it");
@@ -118,13 +115,13 @@ async fn serve(
     set_link(agent, resource, Link::Registering);
     drop(turn);
     let endpoint = endpoint(resource);
-    let socket = super::plugin_dir(kubelet_dir).join(&endpoint);
+    let socket = kubelet::plugin_dir(kubelet_dir).join(&endpoint);
     _ = std::fs::remove_file(&socket);
     let listener = UnixListener::bind(&socket)
         .with_context(|| format!("cannot listen on {}", socket.display()))?;
-    let options = Options {
+    let options = DevicePluginOptions {
         pre_start_required: agent.state.borrow().needs_pre_start(resource),
-        preferred_allocation_available: true,
+        get_preferred_allocation_available: true,
     };
     let plugin = Plugin {
         agent: Arc::clone(agent),
@@ -141,7 +138,7 @@ async fn serve(
         let request = RegisterRequest {
             version: "v1beta1".into(),
             endpoint,
-            resource: resource.into(),
+            resource_name: resource.into(),
             options: Some(options),
         };
         let refused = |status: tonic::Status| {
@@ -152,14 +149,17 @@ async fn serve(
             .await
             .map_err(refused)?;
         let mut streams = session.subscribe();
-        _ = timeout(DEADLINE, streams.wait_for(|session| session.streams > 0))
-            .await
-            .context("the kubelet did not ask for the device list")?;
+        _ = timeout(
+            timers::REGISTRATION_DEADLINE.get(),
+            streams.wait_for(|session| session.streams > 0),
+        )
+        .await
+        .context("the kubelet did not ask for the device list")?;
         tracing::info!("{resource}: registered");
         set_link(agent, resource, Link::Serving);
         let wiped = async {
             while socket.exists() {
-                sleep(SOCKET_CHECK).await;
+                sleep(timers::SOCKET_POLL.get()).await;
             }
         };
         // Hanging up while a rival is registered would make the kubelet drop the rival.

@@ -1,0 +1,215 @@
+//! Every fixed time that the product waits. Those that users can set are flags.
+//!
+//! The cluster tests divide the shrinkable ones, with the hidden `--timer-divisor`. Only patience and polling may be
+//! shrinkable: never a deadline that a loaded machine needs, nor a time that another program dictates.
+
+use std::num::NonZeroU32;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use backon::ExponentialBuilder;
+
+// Calls to the API server, and the controllers.
+
+pub const CALL_DEADLINE: Timer = Timer::seconds(15);
+pub const RESIGN_DEADLINE: Timer = Timer::seconds(2);
+pub const RECONCILE_RETRY: Timer = Timer::seconds(3).shrinkable();
+/// How often the nodes of pending keepers are looked at again. That reads only the cache.
+pub const KEEPER_UPGRADE_POLL: Timer = Timer::seconds(2).shrinkable();
+/// How long a deleted NodeDevices waits for its agent.
+pub const RELEASE_PATIENCE: Timer = Timer::minutes(1);
+/// How long a leaving member keeps its index when its agent does not answer.
+pub const MEMBER_STOP_PATIENCE: Timer = Timer::minutes(1);
+/// And when its last word was that a container with no pod still holds a channel.
+pub const MEMBER_HELD_PATIENCE: Timer = Timer::minutes(10);
+/// Each join rewrites its clique's NodeDevices, so nodes wait this long for pods that have no node yet.
+pub const JOIN_WINDOW: Timer = Timer::millis(500);
+/// And this long for Bindings that Oarlock has on their way.
+pub const BIND_WINDOW: Timer = Timer::seconds(5);
+/// A status is as large as its domain, so mere progress is written after this long for each member. That keeps the
+/// bytes in proportion to the nodes.
+pub const PROGRESS_WINDOW: Timer = Timer::millis(25);
+
+// The agent and the API server.
+
+/// Two of these and `LEAVE_DEADLINE` stay within a pod's 30 s of grace.
+pub const AGENT_STOP_STEP: Timer = Timer::seconds(3);
+pub const LEAVE_DEADLINE: Timer = Timer::seconds(20);
+/// Changes that come this close together share one write.
+pub const STATUS_COALESCE: Timer = Timer::millis(100);
+/// A node that joins a domain says so once, when its daemon is up, if that takes no longer than this.
+pub const JOIN_PATIENCE: Timer = Timer::seconds(2);
+pub const STATUS_RETRY: Timer = Timer::seconds(2).shrinkable();
+/// How long a new node waits for its rules before it offers every GPU whole.
+pub const OPERATOR_PATIENCE: Timer = Timer::seconds(5);
+/// The kubelet takes about 10 s to put a change on the Node.
+pub const AUDIT_LAG: Timer = Timer::seconds(15).shrinkable();
+pub const AUDIT_RECHECK: Timer = Timer::seconds(3).shrinkable();
+
+// The agent and the kubelet.
+
+pub const REGISTRATION_DEADLINE: Timer = Timer::seconds(10);
+pub const REGISTRATION_RETRY: Timer = Timer::millis(200);
+pub const SOCKET_POLL: Timer = Timer::millis(500);
+/// The first list waits this long for the sources that would otherwise make it wrong for a moment.
+pub const WARM_UP: Timer = Timer::seconds(5);
+pub const RIVAL_POLL: Timer = Timer::seconds(1);
+/// A rival's socket is gone for a moment whenever it or the kubelet restarts.
+pub const RIVAL_LINGER: Timer = Timer::seconds(5);
+pub const POD_RESOURCES_DEADLINE: Timer = Timer::seconds(2);
+pub const LEDGER_POLL_AT_REST: Timer = Timer::seconds(10).shrinkable();
+pub const LEDGER_POLL_UNSETTLED: Timer = Timer::millis(500);
+/// The kubelet limits its rate of answers, and admissions need them more.
+pub const POD_RESOURCES_SPACING: Timer = Timer::millis(50);
+/// The kubelet admits no other pod while it waits for an answer.
+pub const IDENTIFY_DEADLINE: Timer = Timer::seconds(2);
+/// While the kubelet lists a pod that the watch has not brought yet.
+pub const POD_WATCH_PATIENCE: Timer = Timer::seconds(8);
+pub const IDENTIFY_RETRY: Timer = Timer::millis(25);
+
+// Devices.
+
+pub const DEVICE_SCAN: Timer = Timer::seconds(2).shrinkable();
+pub const DEVICE_CHECK: Timer = Timer::millis(500);
+/// MIG mode, links and the clique can change under a running driver.
+pub const DEVICE_DESCRIBE: Timer = Timer::seconds(30).shrinkable();
+pub const DEVICE_MEASURE: Timer = Timer::seconds(5).shrinkable();
+pub const DRIVER_HANG_POLL: Timer = Timer::millis(500);
+pub const CDI_RECHECK: Timer = Timer::seconds(10).shrinkable();
+pub const CDI_RETRY: Timer = Timer::seconds(2).shrinkable();
+
+// Sharing.
+
+/// How often the keeper is asked whether the daemon is the same process.
+pub const MPS_POLL: Timer = Timer::millis(500);
+/// How often the daemon itself is asked. Each time it logs several lines.
+pub const MPS_PROBE: Timer = Timer::seconds(10).shrinkable();
+/// How long a running daemon may fail its probes before it is restarted. It doubles with each restart.
+pub const MPS_PATIENCE: Timer = Timer::seconds(15).shrinkable();
+pub const FIRST_SHARING_RETRY: Timer = Timer::seconds(2).shrinkable();
+pub const LONGEST_SHARING_RETRY: Timer = Timer::minutes(5).shrinkable();
+/// The kubelet gives PreStartContainer 30 s.
+pub const SHARE_ADMIT_DEADLINE: Timer = Timer::seconds(20);
+pub const MPS_START_DEADLINE: Timer = Timer::seconds(5);
+pub const MPS_START_POLL: Timer = Timer::millis(50);
+
+// NVLink domains on the node.
+
+pub const IMEX_START_POLL: Timer = Timer::millis(100);
+pub const IMEX_POLL: Timer = Timer::millis(500);
+/// The kubelet gives PreStartContainer 30 s, and then tries again.
+pub const CHANNEL_ADMIT_DEADLINE: Timer = Timer::seconds(20);
+pub const IMEX_PROBE: Timer = Timer::seconds(10).shrinkable();
+/// A daemon that has been silent this long is failing, and no longer just starting.
+pub const IMEX_START_DEADLINE: Timer = Timer::seconds(20);
+/// The daemon drops a SIGUSR1 that comes within 5 s of the last.
+pub const IMEX_RELOAD_SPACING: Timer = Timer::millis(5500);
+pub const IMEX_PORT_DEADLINE: Timer = Timer::seconds(1);
+pub const LINK_POLL: Timer = Timer::seconds(4).shrinkable();
+/// A link that was up is reported after it has been down this long.
+pub const LINK_BLIP: Timer = Timer::seconds(3);
+/// A new peer needs its daemon's start, and perhaps two reloads here.
+pub const LINK_FIRST_CONTACT: Timer = Timer::seconds(20);
+
+// The keeper.
+
+pub const KEEPER_REQUEST_DEADLINE: Timer = Timer::seconds(5);
+pub const KEEPER_ACCEPT_RETRY: Timer = Timer::seconds(1);
+/// Beyond a call's own time: enough to stop a daemon that resists.
+pub const KEEPER_REPLY_DEADLINE: Timer = Timer::seconds(20);
+pub const FIRST_DAEMON_RESTART: Timer = Timer::millis(500);
+pub const LONGEST_DAEMON_RESTART: Timer = Timer::seconds(30);
+pub const DAEMON_LOG_DEADLINE: Timer = Timer::millis(500);
+pub const DAEMON_STOP_GRACE: Timer = Timer::seconds(5);
+pub const DAEMON_SETUP_DEADLINE: Timer = Timer::seconds(10);
+pub const DAEMON_SETUP_POLL: Timer = Timer::millis(20);
+
+// The command line.
+
+pub const DOCTOR_POLL: Timer = Timer::millis(200);
+/// A pod that starts or ends is a difference for a moment.
+pub const AUDIT_SECOND_LOOK: Timer = Timer::seconds(2);
+pub const AUDIT_FIX_POLL: Timer = Timer::millis(500);
+/// An agent that can hear answers well within this.
+pub const UNINSTALL_AGENT_DEADLINE: Timer = Timer::seconds(15);
+pub const UNINSTALL_POLL: Timer = Timer::millis(300);
+pub const UNINSTALL_CONFLICT_DEADLINE: Timer = Timer::seconds(10);
+
+static DIVISOR: OnceLock<NonZeroU32> = OnceLock::new();
+
+/// Divides every shrinkable timer of this process. Only the first call counts.
+pub fn shrink_by(divisor: NonZeroU32) {
+    _ = DIVISOR.set(divisor);
+}
+
+/// A back-off that doubles from `first` to `longest`, and never ends.
+pub fn doubling(first: Timer, longest: Timer) -> ExponentialBuilder {
+    ExponentialBuilder::new()
+        .with_min_delay(first.get())
+        .with_max_delay(longest.get())
+        .without_max_times()
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timer {
+    full: Duration,
+    shrinkable: bool,
+}
+
+impl Timer {
+    pub const fn millis(millis: u64) -> Self {
+        Self {
+            full: Duration::from_millis(millis),
+            shrinkable: false,
+        }
+    }
+
+    pub const fn seconds(seconds: u64) -> Self {
+        Self::millis(seconds * 1000)
+    }
+
+    pub const fn minutes(minutes: u64) -> Self {
+        Self::seconds(minutes * 60)
+    }
+
+    pub const fn shrinkable(self) -> Self {
+        Self {
+            shrinkable: true,
+            ..self
+        }
+    }
+
+    pub fn get(self) -> Duration {
+        self.divided(DIVISOR.get().copied())
+    }
+
+    fn divided(self, divisor: Option<NonZeroU32>) -> Duration {
+        match divisor {
+            Some(divisor) if self.shrinkable => self.full / divisor.get(),
+            _ => self.full,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use backon::BackoffBuilder;
+
+    use super::*;
+
+    #[test]
+    fn only_a_shrinkable_timer_shrinks_and_only_when_asked() {
+        let (deadline, poll) = (Timer::seconds(6), Timer::seconds(6).shrinkable());
+        assert_eq!(deadline.divided(NonZeroU32::new(3)).as_secs(), 6);
+        assert_eq!(poll.divided(NonZeroU32::new(3)).as_secs(), 2);
+        assert_eq!(poll.get().as_secs(), 6);
+    }
+
+    #[test]
+    fn a_back_off_doubles_up_to_its_limit_and_stays_there() {
+        let delays = doubling(Timer::seconds(2), Timer::seconds(9)).build();
+        let seconds: Vec<_> = delays.take(100).map(|delay| delay.as_secs()).collect();
+        assert_eq!(seconds[..4], [2, 4, 8, 9]);
+        assert_eq!(seconds[99], 9);
+    }
+}
