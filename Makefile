@@ -1,12 +1,25 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 E2E := $(TARGET)/debug/oarlock-e2e
 
-.PHONY: demo test lint unit manifests cluster packaging soak bench differential generate build
+# The tests on real kubelets that `make test` runs. `make test-full` runs the others.
+REAL_FIRST := real_workloads:: a_job_runs_as_a_gang_in_a_derived_domain two_pods_share_a_gpu_under_the_limits_of_its_daemon
+
+.PHONY: demo check test test-full lint unit manifests real-rest packaging soak bench differential generate build
 
 demo: build
 	@$(E2E) demo $(if $(STAY),--stay)
 
-test: lint unit manifests cluster packaging
+check: lint unit
+
+test: check manifests
+	$(E2E) simulated
+	$(E2E) real $(REAL_FIRST)
+
+# The tests on real kubelets mostly wait, so the packaging test compiles beside them.
+test-full: build
+	$(E2E) demo > /dev/null
+	$(E2E) soak --seeds 4 --sweep 9
+	$(MAKE) --jobs=2 --assume-old=build real-rest packaging
 
 lint:
 	cargo fmt --all --check
@@ -14,16 +27,16 @@ lint:
 
 # Two of these fail when crds/ or the reference has drifted from the code.
 unit:
-	cargo test --workspace --locked
+	cargo test --workspace --tests --locked
 
-manifests packaging differential: build
+manifests differential: build
 	$(E2E) $@
 
-cluster: build
-	$(E2E) demo > /dev/null
-	$(E2E) simulated
-	$(E2E) soak --seeds 4 --sweep 9
-	$(E2E) real
+real-rest: build
+	$(E2E) real $(addprefix --skip=,$(REAL_FIRST))
+
+packaging: build
+	nice -n 19 $(E2E) packaging
 
 soak: build
 	$(E2E) soak --seeds 200 --sweep 1 --minutes 30

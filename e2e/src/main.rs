@@ -68,6 +68,18 @@ fn main() -> ExitCode {
     }
 }
 
+/// The benchmarks get nothing that would flatter them. Only the simulated scenarios shrink the timers, since a real
+/// kubelet needs the real ones, and the soak's faults are timed against them.
+fn environment(verb: &Verb) -> &'static [(&'static str, &'static str)] {
+    // No test cuts etcd's power, and waiting for a busy disk stalls every write.
+    const NO_FSYNC: (&str, &str) = ("ETCD_UNSAFE_NO_FSYNC", "true");
+    match verb {
+        Verb::Simulated(_) => &[NO_FSYNC, ("OARLOCK_TIMER_DIVISOR", "3")],
+        Verb::Real(_) | Verb::Soak(_) | Verb::Differential { .. } => &[NO_FSYNC],
+        _ => &[],
+    }
+}
+
 fn run(verb: Verb) -> Result<bool> {
     match verb {
         Verb::Rival { gpus } => return rig::rival::serve(gpus).map(|()| true),
@@ -100,7 +112,7 @@ fn run(verb: Verb) -> Result<bool> {
         } else if matches!(verb, Verb::Simulated { .. }) {
             rig::tools::PROMETHEUS.main()?;
         }
-        return guard::run_guarded(real_nodes);
+        return guard::run_guarded(real_nodes, environment(&verb));
     };
     match verb {
         Verb::Demo { stay } => demo::run(&dir, stay).map(|()| true),

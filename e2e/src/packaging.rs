@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::rig::process::{run as output, run_with};
+use crate::rig::process::{outcome, run as output, run_with};
 use crate::rig::{source, tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -24,6 +24,8 @@ pub fn run() -> Result<()> {
             .args(args)
             .arg("--locked")
             .env("CARGO_TARGET_DIR", target.join("packaging"))
+            // Two of the three sources are in a new folder each time, so their increments would never be used.
+            .env("CARGO_INCREMENTAL", "0")
             .current_dir(&checkout);
         command
     };
@@ -103,5 +105,21 @@ fn try_out(bin: &Path) -> Result<()> {
             .contains("standard input:2: spec.containers"),
         "{refusal}"
     );
+    try_plugin_alone(bin)
+}
+
+/// In a folder of its own the plugin takes `oarlock` from PATH, and says so when it is not there either.
+fn try_plugin_alone(bin: &Path) -> Result<()> {
+    let elsewhere = tempfile::tempdir()?;
+    let plugin = elsewhere.path().join("kubectl-oarlock");
+    output(
+        Command::new("cp")
+            .arg(bin.join("kubectl-oarlock"))
+            .arg(&plugin),
+    )?;
+    let version =
+        |path: &Path| outcome(Command::new(&plugin).arg("--version").env("PATH", path), "");
+    version(bin)?.expect(0, &[VERSION])?;
+    version(elsewhere.path())?.expect(2, &["cannot run oarlock", "on PATH"])?;
     Ok(())
 }

@@ -30,13 +30,13 @@ const RULES: &[Rule] = &[
         check: is_named_for_its_version,
         breakages: &[
             ("must be named", |bundle| {
-                bundle.csv["metadata"]["name"] = json!("oarlock")
+                bundle.csv["metadata"]["name"] = json!("oarlock");
             }),
             ("X.Y.Z", |bundle| {
-                bundle.csv["spec"]["version"] = json!("1.0")
+                bundle.csv["spec"]["version"] = json!("1.0");
             }),
             ("X.Y.Z", |bundle| {
-                bundle.csv["spec"]["minKubeVersion"] = json!("v1.33.0")
+                bundle.csv["spec"]["minKubeVersion"] = json!("v1.33.0");
             }),
         ],
     },
@@ -44,21 +44,21 @@ const RULES: &[Rule] = &[
         check: can_be_listed,
         breakages: &[
             ("provider", |bundle| {
-                bundle.csv["spec"]["provider"] = json!({})
+                bundle.csv["spec"]["provider"] = json!({});
             }),
             ("maintainers", |bundle| {
-                bundle.csv["spec"]["maintainers"] = json!([])
+                bundle.csv["spec"]["maintainers"] = json!([]);
             }),
             ("links", |bundle| bundle.csv["spec"]["links"] = json!([])),
             ("icon", |bundle| bundle.csv["spec"]["icon"] = json!([])),
             ("icon", |bundle| {
-                bundle.csv["spec"]["icon"][0]["mediatype"] = json!("image/bmp")
+                bundle.csv["spec"]["icon"][0]["mediatype"] = json!("image/bmp");
             }),
             ("capabilities", |bundle| {
-                bundle.csv["metadata"]["annotations"]["capabilities"] = json!("Some")
+                bundle.csv["metadata"]["annotations"]["capabilities"] = json!("Some");
             }),
             ("categories", |bundle| {
-                bundle.csv["metadata"]["annotations"]["categories"] = json!("AI")
+                bundle.csv["metadata"]["annotations"]["categories"] = json!("AI");
             }),
         ],
     },
@@ -66,16 +66,16 @@ const RULES: &[Rule] = &[
         check: owns_the_crds_that_it_ships,
         breakages: &[
             ("not shipped", |bundle| {
-                bundle.objects.retain(|object| kind(object) != CRD)
+                bundle.objects.retain(|object| kind(object) != CRD);
             }),
             ("not shipped", |bundle| {
-                first_owned(bundle)["version"] = json!("v9")
+                first_owned(bundle)["version"] = json!("v9");
             }),
             ("description", |bundle| {
-                first_owned(bundle)["description"] = json!("")
+                first_owned(bundle)["description"] = json!("");
             }),
             ("not owned", |bundle| {
-                bundle.csv["spec"]["customresourcedefinitions"]["owned"] = json!([])
+                bundle.csv["spec"]["customresourcedefinitions"]["owned"] = json!([]);
             }),
         ],
     },
@@ -83,19 +83,19 @@ const RULES: &[Rule] = &[
         check: has_valid_examples,
         breakages: &[
             ("cannot parse", |bundle| {
-                bundle.csv["metadata"]["annotations"]["alm-examples"] = json!("[")
+                bundle.csv["metadata"]["annotations"]["alm-examples"] = json!("[");
             }),
             ("no example", |bundle| {
-                bundle.csv["metadata"]["annotations"]["alm-examples"] = json!("[]")
+                bundle.csv["metadata"]["annotations"]["alm-examples"] = json!("[]");
             }),
             ("not shipped", |bundle| {
-                set_example(bundle, "Gang", &json!({}))
+                set_example(bundle, "Gang", &json!({}));
             }),
             ("is required", |bundle| {
-                set_example(bundle, "PodGroup", &json!({}))
+                set_example(bundle, "PodGroup", &json!({}));
             }),
             ("not a field", |bundle| {
-                set_example(bundle, "PodGroup", &json!({"minMember": 1, "size": 1}))
+                set_example(bundle, "PodGroup", &json!({"minMember": 1, "size": 1}));
             }),
         ],
     },
@@ -103,17 +103,17 @@ const RULES: &[Rule] = &[
         check: holds_only_what_olm_installs,
         breakages: &[
             ("cannot hold", |bundle| {
-                bundle.objects.push(json!({"kind": "DaemonSet"}))
+                bundle.objects.push(json!({"kind": "DaemonSet"}));
             }),
             ("cannot hold", |bundle| {
                 bundle
                     .objects
-                    .push(json!({"kind": "ValidatingAdmissionPolicy"}))
+                    .push(json!({"kind": "ValidatingAdmissionPolicy"}));
             }),
             ("a namespace", |bundle| {
                 bundle
                     .objects
-                    .push(json!({"kind": "Role", "metadata": {"namespace": "a"}}))
+                    .push(json!({"kind": "Role", "metadata": {"namespace": "a"}}));
             }),
             ("a namespace", |bundle| {
                 bundle
@@ -126,13 +126,13 @@ const RULES: &[Rule] = &[
         check: suits_all_namespaces,
         breakages: &[
             ("AllNamespaces", |bundle| {
-                bundle.csv["spec"]["installModes"] = json!([{"type": "AllNamespaces"}])
+                bundle.csv["spec"]["installModes"] = json!([{"type": "AllNamespaces"}]);
             }),
             ("dependencies", |bundle| {
-                bundle.csv["spec"]["customresourcedefinitions"]["required"] = json!([{}])
+                bundle.csv["spec"]["customresourcedefinitions"]["required"] = json!([{}]);
             }),
             ("every namespace", |bundle| {
-                bundle.csv["spec"]["install"]["spec"]["permissions"] = json!([{}])
+                bundle.csv["spec"]["install"]["spec"]["permissions"] = json!([{}]);
             }),
         ],
     },
@@ -145,7 +145,7 @@ const RULES: &[Rule] = &[
                 );
             }),
             ("no permissions", |bundle| {
-                pod(bundle)["serviceAccountName"] = json!("other")
+                pod(bundle)["serviceAccountName"] = json!("other");
             }),
         ],
     },
@@ -153,13 +153,13 @@ const RULES: &[Rule] = &[
         check: declares_its_requests_and_images,
         breakages: &[
             ("requests", |bundle| {
-                pod(bundle)["containers"][0]["resources"] = json!({})
+                pod(bundle)["containers"][0]["resources"] = json!({});
             }),
             ("relatedImages", |bundle| {
-                pod(bundle)["containers"][0]["image"] = json!("other")
+                pod(bundle)["containers"][0]["image"] = json!("other");
             }),
             ("OARLOCK_IMAGE", |bundle| {
-                pod(bundle)["containers"][0]["env"] = json!([])
+                pod(bundle)["containers"][0]["env"] = json!([]);
             }),
         ],
     },

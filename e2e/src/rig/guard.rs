@@ -33,8 +33,8 @@ pub fn work_dir() -> Result<Option<PathBuf>> {
 }
 
 /// Runs this program again with the same arguments. With `namespaces` it gets its own network, mounts and
-/// PIDs, so that nothing it makes touches the machine or outlives it.
-pub fn run_guarded(namespaces: bool) -> Result<bool> {
+/// PIDs, so that nothing it makes touches the machine or outlives it. Every process of the rig inherits `env`.
+pub fn run_guarded(namespaces: bool, env: &[(&str, &str)]) -> Result<bool> {
     let mut dir = tempfile::Builder::new()
         .prefix("oarlock-")
         .rand_bytes(4)
@@ -60,6 +60,7 @@ pub fn run_guarded(namespaces: bool) -> Result<bool> {
     }
     command
         .args(std::env::args_os().skip(1))
+        .envs(env.iter().copied())
         .env(WORK_DIR, dir.path())
         .process_group(0);
     let cgroups_before = container_cgroups();

@@ -247,48 +247,57 @@ fn capacity_counts_what_the_scheduler_then_binds(test: &Test<Simulated>) -> Resu
 
         (0..=pods / size)
             .try_for_each(|number| test.kube.apply(&copy(&format!("{name}-{number}"))))?;
-        until("every copy but one to be bound", || {
-            let all = test.kube.list(Kind::Pod)?;
-            let copies = || all.iter().filter(|pod| pod["metadata"]["name"] != "tenant");
-            same(
-                copies()
-                    .filter(|pod| pod["status"]["conditions"][0]["reason"] == "Unschedulable")
-                    .count() as u64,
-                size,
-            )?;
-            let on = |node: &Value| {
-                Some(
-                    copies()
-                        .filter(|pod| pod["spec"]["nodeName"] == node["name"])
-                        .count() as u64,
-                )
-            };
-            items(&count["nodes"]).iter().try_for_each(|node| {
-                same(
-                    (&node["name"], on(node)),
-                    (&node["name"], node["pods"].as_u64()),
-                )
-            })
-        })?;
+        expect_bound_as_counted(test, &count, size)?;
         test.kube
             .oarlock(
                 &format!("capacity -f - --exit-code -n {}", test.kube.namespace),
                 &copy(name),
             )?
             .expect(1, &["0 more copies fit"])?;
-        test.kube
-            .kubectl(&["delete", "jobs,deployments", "--all"])?;
-        until("the copies to go", || {
-            test.kube.kubectl(&[
-                "delete",
-                "pods",
-                "--field-selector=metadata.name!=tenant",
-                "--force",
-            ])?;
-            same(test.kube.list(Kind::Pod)?.len(), 1)
-        })?;
+        delete_copies(test)?;
     }
     Ok(())
+}
+
+/// Each node has the pods that the report gave it, and one copy of `size` pods waits.
+fn expect_bound_as_counted(test: &Test<Simulated>, count: &Value, size: u64) -> Result<()> {
+    until("every copy but one to be bound", || {
+        let all = test.kube.list(Kind::Pod)?;
+        let copies = || all.iter().filter(|pod| pod["metadata"]["name"] != "tenant");
+        same(
+            copies()
+                .filter(|pod| pod["status"]["conditions"][0]["reason"] == "Unschedulable")
+                .count() as u64,
+            size,
+        )?;
+        let on = |node: &Value| {
+            Some(
+                copies()
+                    .filter(|pod| pod["spec"]["nodeName"] == node["name"])
+                    .count() as u64,
+            )
+        };
+        items(&count["nodes"]).iter().try_for_each(|node| {
+            same(
+                (&node["name"], on(node)),
+                (&node["name"], node["pods"].as_u64()),
+            )
+        })
+    })
+}
+
+fn delete_copies(test: &Test<Simulated>) -> Result<()> {
+    test.kube
+        .kubectl(&["delete", "jobs,deployments", "--all"])?;
+    until("the copies to go", || {
+        test.kube.kubectl(&[
+            "delete",
+            "pods",
+            "--field-selector=metadata.name!=tenant",
+            "--force",
+        ])?;
+        same(test.kube.list(Kind::Pod)?.len(), 1)
+    })
 }
 
 fn a_bad_file_or_cluster_gets_one_clear_line(test: &Test<Simulated>) -> Result<()> {

@@ -95,15 +95,28 @@ pub fn real_names(selection: &Selection) -> Result<Vec<&'static str>> {
 pub fn run_simulated(dir: &Path, selection: &Selection) -> Result<bool> {
     let chosen = selection.choose(SIMULATED)?;
     let cluster = Simulated::start(dir)?;
-    let _operator = cluster.operator_with(&["--domain-leave-seconds=6"])?;
-    Ok(run(cluster, |cluster| &cluster.control, &chosen, 4, |_| Ok(())))
+    // Nothing restarts this operator, so it must keep its Lease however busy the machine is.
+    let _operator = cluster.operator_with(&["--domain-leave-seconds=6", "--lease-seconds=60"])?;
+    Ok(run(
+        cluster,
+        |cluster| &cluster.control,
+        &chosen,
+        4,
+        |_| Ok(()),
+    ))
 }
 
 pub fn run_real(dir: &Path, selection: &Selection) -> Result<bool> {
     let chosen = selection.choose(REAL)?;
     let cluster = Real::start(dir).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
     // They share two nodes, so they take turns, and each leaves the nodes empty.
-    Ok(run(cluster, |cluster| &cluster.control, &chosen, 1, real_path::clear))
+    Ok(run(
+        cluster,
+        |cluster| &cluster.control,
+        &chosen,
+        1,
+        real_path::clear,
+    ))
 }
 
 fn run<C: Send + Sync + 'static>(
@@ -146,7 +159,7 @@ fn run<C: Send + Sync + 'static>(
 fn print_slowest(mut times: Vec<(Duration, &str)>) {
     times.sort_unstable();
     println!("The slowest:");
-    for (time, name) in times.iter().rev().take(100) {
+    for (time, name) in times.iter().rev().take(10) {
         println!("{:>5} s  {name}", time.as_secs());
     }
 }

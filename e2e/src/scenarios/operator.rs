@@ -186,7 +186,8 @@ fn at_rest_nothing_is_written_but_the_lease(test: &Test<Simulated>) -> Result<()
     })
 }
 
-fn the_api_server_refuses_what_a_schema_can_see(test: &Test<Simulated>) -> Result<()> {
+/// Each with a part of the message that refuses it.
+fn invalid_objects() -> Vec<((Kind, Value), &'static str)> {
     let rule = |mut rule: Value| {
         rule["strategy"] = rule.get("strategy").cloned().unwrap_or(json!("MPS"));
         (
@@ -194,7 +195,7 @@ fn the_api_server_refuses_what_a_schema_can_see(test: &Test<Simulated>) -> Resul
             ours("SharingPolicy", "bad", &json!({"sharing": [rule]})),
         )
     };
-    let cases = [
+    vec![
         (
             (
                 Kind::Gang,
@@ -280,8 +281,11 @@ fn the_api_server_refuses_what_a_schema_can_see(test: &Test<Simulated>) -> Resul
             rule(json!({"strategy": "Exclusive", "shares": 2})),
             "takes only devices",
         ),
-    ];
-    for ((kind, object), cause) in cases {
+    ]
+}
+
+fn the_api_server_refuses_what_a_schema_can_see(test: &Test<Simulated>) -> Result<()> {
+    for ((kind, object), cause) in invalid_objects() {
         let refusal = test
             .kube
             .create(kind, &object)

@@ -99,7 +99,7 @@ fn serve(listener: TcpListener, reply: impl Fn() -> String + Send + 'static) {
         listener
             .incoming()
             .flatten()
-            .for_each(|mut stream| _ = stream.write_all(reply().as_bytes()))
+            .for_each(|mut stream| _ = stream.write_all(reply().as_bytes()));
     });
 }
 
