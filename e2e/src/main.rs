@@ -73,9 +73,12 @@ fn main() -> ExitCode {
 fn environment(verb: &Verb) -> &'static [(&'static str, &'static str)] {
     // No test cuts etcd's power, and waiting for a busy disk stalls every write.
     const NO_FSYNC: (&str, &str) = ("ETCD_UNSAFE_NO_FSYNC", "true");
+    // The Go programs trade memory for a fifth of their CPU time, which is what the simulated nodes lack.
+    const LESS_GC: (&str, &str) = ("GOGC", "400");
     match verb {
-        Verb::Simulated(_) => &[NO_FSYNC, ("OARLOCK_TIMER_DIVISOR", "3")],
-        Verb::Real(_) | Verb::Soak(_) | Verb::Differential { .. } => &[NO_FSYNC],
+        Verb::Simulated(_) => &[NO_FSYNC, LESS_GC, ("OARLOCK_TIMER_DIVISOR", "3")],
+        Verb::Soak(_) | Verb::Differential { .. } => &[NO_FSYNC, LESS_GC],
+        Verb::Real(_) => &[NO_FSYNC],
         _ => &[],
     }
 }

@@ -67,7 +67,8 @@ pub async fn run(agent: Arc<Agent>, client: Client) {
             if done.is_some() && done != before_this_start {
                 state.losses.clear();
             }
-            (state.audit_finding, state.audited) = (finding, done.clone());
+            state.audit_finding = finding;
+            state.audited.clone_from(&done);
         });
     }
 }
@@ -79,7 +80,8 @@ async fn audit(agent: &Agent, client: &Client) -> Option<Cause> {
         let (finding, stale) = compare(agent, client, &offer).await?;
         let now_offered = offered(&agent.state.borrow());
         if now_offered != offer {
-            (offer, since) = (now_offered, Instant::now());
+            offer = now_offered;
+            since = Instant::now();
         } else if since.elapsed() >= timers::AUDIT_LAG.get() {
             agent.update(|state| {
                 state

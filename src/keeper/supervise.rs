@@ -130,7 +130,8 @@ async fn keep(
             .next()
             .unwrap_or(timers::LONGEST_DAEMON_RESTART.get());
         tracing::warn!("{name}: ended, and restarts in {backoff:?}: {last_words}");
-        (status.pid, status.last_words) = (None, Some(last_words));
+        status.pid = None;
+        status.last_words = Some(last_words);
         publish(&status);
         if timeout(backoff, &mut stop).await.is_ok() {
             return;

@@ -228,7 +228,8 @@ pub async fn run(agent: Arc<Agent>) {
                 .zip(due.as_ref())
                 .is_some_and(|(current, due)| imex::needs_restart(current, due));
             if leaving || relisted {
-                (state.imex, state.unreachable) = (Readiness::Starting, Vec::new());
+                state.imex = Readiness::Starting;
+                state.unreachable.clear();
             }
             (leaving, due)
         });
@@ -242,7 +243,8 @@ pub async fn run(agent: Arc<Agent>) {
                 continue;
             }
             files.remove();
-            (stray, daemon) = (false, DaemonWatch::new());
+            stray = false;
+            daemon = DaemonWatch::new();
         }
         agent.set(|state| &mut state.fabric, due.clone());
         agent.save_or_warn();
