@@ -35,6 +35,8 @@ pub struct Faults {
     pub conflicts: Vec<&'static str>,
     /// The longest that a watch holds back its next events.
     pub watch_delay: Duration,
+    /// How long each Binding takes to reach the API server.
+    pub binding_delay: Duration,
     /// Raising it ends every watch as too old, so that its client lists again.
     pub relists: u32,
     /// Once this many writes have been made, the last is not answered and no other is made.
@@ -70,6 +72,7 @@ impl Proxy {
             flakiness: 0.0,
             conflicts: Vec::new(),
             watch_delay: Duration::ZERO,
+            binding_delay: Duration::ZERO,
             relists: 0,
             write_limit: None,
             writes: Vec::new(),
@@ -198,6 +201,10 @@ async fn forward(
     head.headers.remove("host");
     if head.method == Method::GET {
         unstalled(faults, &path).await;
+    }
+    if path.ends_with("/binding") {
+        let delay = faults.borrow().binding_delay;
+        tokio::time::sleep(delay).await;
     }
     let fate =
         quietly(faults, |faults| Some(faults.fate(&head.method, &path))).unwrap_or(Fate::Pass);

@@ -74,6 +74,36 @@ impl Pod {
     pub fn by_default_scheduler(self) -> Self {
         self.spec("schedulerName", json!("default-scheduler"))
     }
+
+    pub fn in_rack(mut self, rack: &str) -> Self {
+        self.0["spec"]["nodeSelector"]["rack"] = json!(rack);
+        self
+    }
+
+    pub fn min_member(self, size: &str) -> Self {
+        self.annotation("oarlock.dev/min-member", size)
+    }
+
+    fn into_template(mut self) -> (Value, Value) {
+        (self.0["metadata"]["name"].take(), self.0)
+    }
+
+    /// A Job of such pods, with this pod's name.
+    pub fn job(self, parallelism: usize, completions: usize) -> Value {
+        let (name, template) = self.into_template();
+        let spec =
+            json!({"parallelism": parallelism, "completions": completions, "template": template});
+        json!({"metadata": {"name": name}, "spec": spec})
+    }
+
+    /// A Deployment of such pods, with this pod's name and the default strategy.
+    pub fn deployment(self, replicas: u32) -> Value {
+        let (name, mut template) = self.spec("restartPolicy", json!("Always")).into_template();
+        template["metadata"]["labels"]["app"] = name.clone();
+        let selector = json!({"matchLabels": {"app": name}});
+        let spec = json!({"replicas": replicas, "selector": selector, "template": template});
+        json!({"metadata": {"name": name}, "spec": spec})
+    }
 }
 
 pub fn ours(kind: &str, name: &str, spec: &Value) -> Value {

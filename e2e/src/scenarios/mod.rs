@@ -14,6 +14,8 @@ mod ledger;
 mod monitoring;
 mod operator;
 mod packing;
+mod placement;
+mod preemption;
 mod queue;
 mod real_churn;
 mod real_faults;
@@ -21,7 +23,13 @@ mod real_install;
 mod real_node;
 mod real_path;
 mod real_sharing;
+mod real_workloads;
+mod rollouts;
+mod runs;
 mod sharing;
+mod steps;
+mod tenants;
+mod upgrade;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -59,6 +67,12 @@ pub fn run_simulated(dir: &Path, filter: Option<String>) -> Result<bool> {
         operator::ALL,
         gangs::ALL,
         queue::ALL,
+        runs::ALL,
+        rollouts::ALL,
+        placement::ALL,
+        preemption::ALL,
+        tenants::ALL,
+        upgrade::ALL,
         frameworks::ALL,
         differential::ALL,
         domains::ALL,
@@ -86,6 +100,7 @@ pub fn run_real(dir: &Path, filter: Option<String>) -> Result<bool> {
     let cluster = Real::start(dir).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
     let all = [
         real_path::ALL,
+        real_workloads::ALL,
         real_node::ALL,
         real_sharing::ALL,
         real_faults::ALL,
