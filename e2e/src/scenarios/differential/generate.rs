@@ -28,7 +28,7 @@ const FEATURES: [Feature; 20] = [
     ("host ports", Case::ports),
     ("pod affinity", |case| case.pod_affinity("podAffinity")),
     ("pod anti-affinity", |case| {
-        case.pod_affinity("podAntiAffinity")
+        case.pod_affinity("podAntiAffinity");
     }),
     ("others' anti-affinity", Case::repelled),
     ("topology spread", Case::spread),
@@ -83,6 +83,7 @@ impl Case {
             storage: Vec::new(),
         };
         case.probe["metadata"]["labels"] = case.pod_labels();
+        case.probe["metadata"]["labels"]["probe"] = json!("true");
         for number in 0..case.pick(&[1, 2, 2, 3]) {
             let mut labels = json!({"case": case.name, case.key("host"): number.to_string(), "size": case.pick(&["1", "2", "3"])});
             if let Some(zone) = case.pick(&[Some("a"), Some("a"), Some("b"), Some("b"), None]) {
@@ -106,6 +107,16 @@ impl Case {
             }
         }
         case
+    }
+
+    /// Leaves no room on any node but the twin of this one, which is from the other scheduler's case.
+    /// A selector or a taint would not do, as it changes which nodes count towards a spread.
+    pub fn fill_all_but(&mut self, chosen: &str) {
+        for node in &mut self.nodes {
+            if text(&node["metadata"]["name"])[1..] != chosen[1..] {
+                node["status"]["allocatable"]["pods"] = json!("0");
+            }
+        }
     }
 
     pub fn build(&self, kube: &Kube) -> Result<()> {
@@ -234,7 +245,7 @@ impl Case {
         for pod in 0..self.pods.len() {
             match self.pick(&["Succeeded", "Failed", "terminating", "Running"]) {
                 "terminating" => {
-                    self.pods[pod]["metadata"]["deletionGracePeriodSeconds"] = json!(30)
+                    self.pods[pod]["metadata"]["deletionGracePeriodSeconds"] = json!(30);
                 }
                 phase => self.pods[pod]["status"]["phase"] = json!(phase),
             }
@@ -331,7 +342,8 @@ impl Case {
         match self.pick(&[0, 0, 1, 2, 3, 4]) {
             1 => term["namespaces"] = json!([self.pick(&NAMESPACES)]),
             2 => {
-                term["namespaceSelector"] = json!({"matchLabels": {"team": self.pick(&NAMESPACES)}})
+                term["namespaceSelector"] =
+                    json!({"matchLabels": {"team": self.pick(&NAMESPACES)}});
             }
             3 => term["namespaceSelector"] = json!({}),
             4 => term[self.pick(&["matchLabelKeys", "mismatchLabelKeys"])] = json!(["version"]),
@@ -367,7 +379,7 @@ impl Case {
         // Skew only refuses a pod that cannot go to the emptiest domain, so one node is put out of its reach.
         match self.pick(&["taint", "selector", "full"]) {
             "taint" => {
-                self.nodes[0]["spec"]["taints"] = json!([{"key": "far", "effect": "NoSchedule"}])
+                self.nodes[0]["spec"]["taints"] = json!([{"key": "far", "effect": "NoSchedule"}]);
             }
             "selector" => {
                 self.probe["spec"]["nodeSelector"]["size"] =
@@ -395,7 +407,7 @@ impl Case {
             "missing" => self.probe["spec"]["volumes"] = Self::mount("missing"),
             _ => {
                 self.probe["spec"]["volumes"] =
-                    self.claim("claim", &json!({"storageClassName": "none"}))
+                    self.claim("claim", &json!({"storageClassName": "none"}));
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Puts the same generated cases to Oarlock and to kube-scheduler, and compares whether each finds a node.
 //! A case is built twice, on nodes of its own, so that neither scheduler sees what the other did.
+//! Oarlock goes first. Where it finds a node, that is the only one on which kube-scheduler's case has room.
 
 mod generate;
 
@@ -11,18 +12,21 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use self::generate::{Case, NAMESPACES, RUNTIME_CLASS};
+use super::fixtures::same;
 use super::{Test, scenarios};
-use crate::rig::kube::{Kind, Kube, contains, in_parallel, text};
+use crate::rig::kube::{Kind, Kube, in_parallel, items, text};
 use crate::rig::simulated::Simulated;
 use crate::rig::{throughout, until};
 
 scenarios! { Simulated: oarlock_and_kube_scheduler_agree_on_a_sample }
 
-const SCHEDULERS: [&str; 2] = ["oarlock", "default-scheduler"];
 const BATCH: usize = 250;
 
 /// For each kind of constraint, the cases that had it: how many fitted, and how many did not.
 type Coverage = BTreeMap<&'static str, [u32; 2]>;
+
+/// For each probe that has had its turn: the node that was found for it, or why there was none.
+type Verdicts = HashMap<String, Result<String, String>>;
 
 fn oarlock_and_kube_scheduler_agree_on_a_sample(test: &Test<Simulated>) -> Result<()> {
     compare(
@@ -62,54 +66,42 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": RUNTIME_CLASS}, "handler": "vm", "overhead": {"podFixed": {"cpu": "500m"}}});
     kube.apply(&class.to_string())?;
     let kube = kube.in_namespace(NAMESPACES[0]);
-    let cases: Vec<Case> = seeds
-        .iter()
-        .flat_map(|&seed| SCHEDULERS.map(|scheduler| Case::new(seed, scheduler)))
-        .collect();
-    in_parallel(&cases, |case| case.build(&kube))?;
-    until("the volume controller", || {
-        let pending = |claim: &&Value| {
-            claim["spec"]["volumeName"].is_string() && claim["status"]["phase"] != "Bound"
-        };
-        let unseen = kube
-            .list(Kind::Volume)?
+    let cases = |scheduler| -> Vec<Case> {
+        seeds
             .iter()
-            .filter(|volume| volume["status"]["phase"] == "Pending")
-            .count();
-        ensure!(
-            unseen + kube.list(Kind::Claim)?.iter().filter(pending).count() == 0,
-            "some volumes are not settled"
-        );
-        Ok(())
-    })?;
-    in_parallel(&cases, |case| kube.create(Kind::Pod, &case.probe))?;
+            .map(|&seed| Case::new(seed, scheduler))
+            .collect()
+    };
+    let (ours, mut theirs) = (cases("oarlock"), cases("default-scheduler"));
+    put(&kube, &ours)?;
+    let chosen = await_choices(&kube, &ours)?;
+    for (case, twin) in ours.iter().zip(&mut theirs) {
+        if let Some(Ok(node)) = chosen.get(&case.name) {
+            twin.fill_all_but(node);
+        }
+    }
+    put(&kube, &theirs)?;
 
-    // A refusal can come from a cache that was behind, and is then taken back. A Binding cannot be.
     let agreed = || {
         let verdicts = verdicts(&kube)?;
-        let of = |case: &Case| verdicts.get(&case.name).cloned();
-        let differing: Vec<_> = cases
-            .chunks(2)
-            .filter(|pair| {
-                of(&pair[0])
-                    .zip(of(&pair[1]))
-                    .is_none_or(|(ours, theirs)| ours.is_ok() != theirs.is_ok())
-            })
-            .collect();
-        let show = |pair: &&[Case]| {
-            format!(
-                "\n{} {:?}\n  Oarlock: {:?}\n  kube-scheduler: {:?}",
-                pair[0].name,
-                pair[0].features,
-                of(&pair[0]),
-                of(&pair[1])
-            )
-        };
+        let mut differing = Vec::new();
+        for (case, twin) in ours.iter().zip(&theirs) {
+            let (our, their) = (verdicts.get(&case.name), verdicts.get(&twin.name));
+            if !matches!(
+                (our, their),
+                (Some(Ok(_)), Some(Ok(_))) | (Some(Err(_)), Some(Err(_)))
+            ) {
+                differing.push(format!(
+                    "\n{} {:?}\n  Oarlock: {our:?}\n  kube-scheduler: {their:?}",
+                    case.name, case.features
+                ));
+            }
+        }
         ensure!(
             differing.is_empty(),
             "they differ on {} cases:{}",
             differing.len(),
-            differing.iter().take(8).map(show).collect::<String>()
+            differing[..differing.len().min(8)].concat()
         );
         Ok(verdicts)
     };
@@ -118,7 +110,7 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
         agreed().map(drop)
     })?;
     let mut all = [0, 0];
-    for case in cases.iter().step_by(2) {
+    for case in &ours {
         let fitted = usize::from(verdicts[&case.name].is_ok());
         all[fitted] += 1;
         for feature in case.features.iter().copied().chain(["(all cases)"]) {
@@ -132,25 +124,67 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
     Ok(())
 }
 
-/// For each probe that has had its turn: whether a node was found for it, or why not.
-fn verdicts(kube: &Kube) -> Result<HashMap<String, Result<(), String>>> {
+/// Builds the cases, and then creates their probes.
+fn put(kube: &Kube, cases: &[Case]) -> Result<()> {
+    in_parallel(cases, |case| case.build(kube))?;
+    until("the volume controller", || {
+        let pending = |claim: &Value| {
+            claim["spec"]["volumeName"].is_string() && claim["status"]["phase"] != "Bound"
+        };
+        let unseen = |volume: &Value| volume["status"]["phase"] == "Pending";
+        ensure!(
+            !kube.list(Kind::Volume)?.iter().any(unseen)
+                && !kube.list(Kind::Claim)?.iter().any(pending),
+            "some volumes are not settled"
+        );
+        Ok(())
+    })?;
+    in_parallel(cases, |case| kube.create(Kind::Pod, &case.probe))
+}
+
+/// A refusal can come from a cache that was behind, and is then taken back. A Binding cannot be.
+/// So this waits until every probe has a verdict and no more of them find a node.
+fn await_choices(kube: &Kube, cases: &[Case]) -> Result<Verdicts> {
+    let found = |verdicts: &Verdicts| verdicts.values().flatten().count();
+    until("Oarlock's choices", || {
+        let first = verdicts(kube)?;
+        for case in cases {
+            ensure!(
+                first.contains_key(&case.name),
+                "{} has had no turn",
+                case.name
+            );
+        }
+        throughout(Duration::from_secs(1), "no more choices", || {
+            same(found(&verdicts(kube)?), found(&first))
+        })?;
+        Ok(first)
+    })
+}
+
+fn verdicts(kube: &Kube) -> Result<Verdicts> {
     // No provisioner runs, so for a new volume the choice of a node is as far as a scheduler gets.
-    let chosen = json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": "~"}}});
-    let provisioning: Vec<_> = kube
-        .list(Kind::Claim)?
-        .into_iter()
-        .filter(|claim| contains(claim, &chosen))
+    let claims = kube.list(Kind::Claim)?;
+    let selected: HashMap<&str, &str> = claims
+        .iter()
+        .filter_map(|claim| {
+            let node = &claim["metadata"]["annotations"]["volume.kubernetes.io/selected-node"];
+            let (probe, _) = text(&claim["metadata"]["name"]).split_once('-')?;
+            Some((probe, node.as_str()?))
+        })
         .collect();
-    let verdict = |pod: &Value| {
+    let mut verdicts = Verdicts::new();
+    let probes: Value = serde_json::from_str(&kube.raw("/api/v1/pods?labelSelector=probe")?)?;
+    for pod in items(&probes["items"]) {
         let name = text(&pod["metadata"]["name"]);
-        let found = pod["spec"]["nodeName"].is_string()
-            || provisioning
-                .iter()
-                .any(|claim| text(&claim["metadata"]["name"]).starts_with(&format!("{name}-")));
-        let refusal = pod["status"]["conditions"][0]["message"]
+        if let Some(node) = pod["spec"]["nodeName"]
             .as_str()
-            .map(String::from);
-        Some((name.to_owned(), if found { Ok(()) } else { Err(refusal?) }))
-    };
-    Ok(kube.list(Kind::Pod)?.iter().filter_map(verdict).collect())
+            .or(selected.get(name).copied())
+        {
+            verdicts.insert(name.into(), Ok(node.into()));
+        } else if let Some(refusal) = pod["status"]["conditions"][0]["message"].as_str() {
+            verdicts.insert(name.into(), Err(refusal.into()));
+        }
+    }
+    Ok(verdicts)
 }
