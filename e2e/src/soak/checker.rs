@@ -30,6 +30,7 @@ struct Checker<'a> {
     daemons: BTreeMap<&'a str, &'a Daemons>,
     ledgers: BTreeMap<&'a str, &'a Vec<String>>,
     keeper_killed: BTreeMap<&'a str, u64>,
+    relisted_at: Option<u64>,
     calm_since: Option<u64>,
     settled: bool,
     found: BTreeSet<Violation>,
@@ -37,10 +38,26 @@ struct Checker<'a> {
 
 #[derive(Default)]
 struct Gang {
-    /// How many members have been bound since it last had none on a node.
+    start: GangStart,
+    /// The members that have succeeded in this wave.
+    done: usize,
+    /// Over all its waves: the pods that were made, those that were bound, and those that succeeded.
+    made: usize,
     bound: usize,
+    succeeded: usize,
+}
+
+/// A start begins with a Binding while no member is on a node, or while the last wave lacks none.
+#[derive(Default)]
+struct GangStart {
     began: u64,
-    started: bool,
+    /// How many members make it whole, and how many it has bound.
+    needed: usize,
+    bound: usize,
+    /// Members that had succeeded before it began.
+    earlier: usize,
+    whole: bool,
+    lost_a_member: bool,
 }
 
 struct Running<'a> {
@@ -96,6 +113,10 @@ fn holds_room(pod: &Pod) -> bool {
     pod.node.is_some() && !["Succeeded", "Failed"].contains(&pod.phase.as_str())
 }
 
+fn is_live(pod: &Pod) -> bool {
+    holds_room(pod) && !pod.terminating
+}
+
 fn asks(pod: &Pod, resource: &str) -> u64 {
     pod.requests.get(resource).copied().unwrap_or(0)
 }
@@ -112,11 +133,11 @@ impl<'a> Checker<'a> {
             Fact::Domain(domain) => self.domain(domain),
             Fact::Group(group) => _ = self.groups.insert(&group.uid, &group.name),
             Fact::Gone(uid) => {
-                _ = (
-                    self.pods.remove(&**uid),
-                    self.domains.remove(&**uid),
-                    self.groups.remove(&**uid),
-                )
+                if let Some(pod) = self.pods.remove(&**uid).filter(|pod| is_live(pod)) {
+                    self.gangs.entry(&pod.gang).or_default().start.lost_a_member = true;
+                }
+                self.domains.remove(&**uid);
+                self.groups.remove(&**uid);
             }
             Fact::Started(start) => self.start(start),
             Fact::Stopped(pod) => _ = self.running.remove(&**pod),
@@ -126,6 +147,7 @@ impl<'a> Checker<'a> {
                 format!("at rest there was the write {what}")
             }),
             Fact::Fault(_) => {}
+            Fact::Relist => self.relisted_at = Some(self.now),
             Fact::KeeperKilled(node) => _ = self.keeper_killed.insert(node, self.now),
             Fact::Mark(Mark::Calm) => self.calm_since = Some(self.now),
             Fact::Mark(Mark::Settled) => self.settle(),
@@ -137,47 +159,87 @@ impl<'a> Checker<'a> {
         self.pods
             .values()
             .copied()
-            .filter(move |pod| pod.gang == gang && holds_room(pod) && !pod.terminating)
+            .filter(move |pod| pod.gang == gang && is_live(pod))
     }
 
     fn pod(&mut self, pod: &'a Pod) {
-        let first_on_a_node = self.members(&pod.gang).next().is_none();
+        let live = self.members(&pod.gang).count();
         let before = self.pods.insert(&pod.uid, pod);
-        let started = self.gangs.get(&*pod.gang).is_some_and(|gang| gang.started);
-        // Nothing outranks an urgent gang, so no eviction of a member can be a preemption.
-        let undone = pod.ours
-            && pod.urgent
-            && started
-            && pod.evicted
-            && before.is_some_and(|before| !before.evicted);
+        let newly_bound = pod.node.is_some() && !self.bound_at.contains_key(&*pod.uid);
+        if newly_bound {
+            self.bound_at.insert(&pod.uid, self.now);
+        }
+        if !pod.ours {
+            return;
+        }
+        if before.is_none() {
+            self.gangs.entry(&pod.gang).or_default().made += 1;
+        }
+        if pod.evicted && before.is_some_and(|before| !before.evicted) {
+            self.check_eviction(pod);
+        }
+        if let Some(node) = pod.node.as_deref().filter(|_| newly_bound) {
+            self.check_binding(pod, node);
+            self.count_binding(pod, live);
+        }
+        let gang = self.gangs.entry(&pod.gang).or_default();
+        if pod.phase == "Succeeded" {
+            if before.is_none_or(|before| before.phase != "Succeeded") {
+                gang.done += 1;
+                gang.succeeded += 1;
+            }
+        } else if !is_live(pod) && (newly_bound || before.is_some_and(is_live)) {
+            gang.start.lost_a_member = true;
+        }
+    }
+
+    /// Nothing outranks an urgent gang, so no eviction of a member can be a preemption.
+    fn check_eviction(&mut self, pod: &'a Pod) {
+        let start = &self.gangs.entry(&pod.gang).or_default().start;
+        let asked_for = pod.evicts_on_loss && start.lost_a_member;
+        let undone = pod.urgent && start.whole && !asked_for;
         self.require(3, !undone, || {
             format!("{} was evicted from a gang that had started", pod.name)
         });
-        let Some(node) = pod
-            .node
-            .as_deref()
-            .filter(|_| !self.bound_at.contains_key(&*pod.uid))
-        else {
-            return;
-        };
-        self.bound_at.insert(&pod.uid, self.now);
-        if pod.ours {
-            self.check_binding(pod, node);
-            let gang = self.gangs.entry(&pod.gang).or_default();
-            if first_on_a_node {
-                *gang = Gang {
-                    began: self.now,
-                    ..Gang::default()
-                };
+    }
+
+    /// `live` members of the gang were on nodes before this one.
+    fn count_binding(&mut self, pod: &'a Pod, live: usize) {
+        let in_order = self
+            .relisted_at
+            .is_none_or(|at| at + WATCH_LAG_MILLIS < self.now);
+        let standing = self
+            .pods
+            .values()
+            .filter(|other| other.gang == pod.gang && other.node.is_some() && !other.evicted)
+            .count();
+        let gang = self.gangs.entry(&pod.gang).or_default();
+        let next_wave = gang.start.whole && gang.done > 0 && live + gang.done >= pod.min;
+        let mut premature = false;
+        if next_wave || live == 0 {
+            if next_wave {
+                gang.done = 0;
             }
-            gang.bound += 1;
-            let standing = self
-                .pods
-                .values()
-                .filter(|other| other.gang == pod.gang && other.node.is_some() && !other.evicted)
-                .count();
-            gang.started |= gang.bound >= pod.min && standing >= pod.min;
+            // Work that has succeeded needs no replacement, and a Job's last wave is what is left of it.
+            let mut needed = pod.min.saturating_sub(gang.done);
+            if pod.completions > 0 {
+                needed = needed.min(pod.completions.saturating_sub(gang.succeeded));
+            }
+            premature = next_wave && in_order && gang.made - gang.bound < needed;
+            gang.start = GangStart {
+                began: self.now,
+                needed,
+                earlier: gang.succeeded,
+                ..GangStart::default()
+            };
         }
+        gang.bound += 1;
+        let start = &mut gang.start;
+        start.bound += 1;
+        start.whole |= start.bound >= start.needed && standing >= start.needed + start.earlier;
+        self.require(3, !premature, || {
+            format!("{} was bound before the rest of its wave existed", pod.name)
+        });
     }
 
     fn check_binding(&mut self, pod: &'a Pod, name: &str) {
@@ -220,8 +282,10 @@ impl<'a> Checker<'a> {
         let unfinished = self
             .gangs
             .iter()
-            .filter(|(name, gang)| !gang.started && self.members(name).next().is_some());
-        unfinished.map(|(name, gang)| (*name, gang.began)).collect()
+            .filter(|(name, gang)| !gang.start.whole && self.members(name).next().is_some());
+        unfinished
+            .map(|(name, gang)| (*name, gang.start.began))
+            .collect()
     }
 
     fn check_half_starts(&mut self) {
@@ -362,6 +426,9 @@ impl<'a> Checker<'a> {
                 !holds_room(pod) || pod.phase == "Running" || contested || self.may_wait(pod),
                 || format!("{} has not started", pod.name),
             );
+            self.require(0, !self.outstays_a_loss(pod), || {
+                format!("gang {} has lost a member, and was not evicted", pod.gang)
+            });
             self.require(0, !self.plainly_fits(pod), || {
                 format!("gang {} waits, and fits", pod.gang)
             });
@@ -396,6 +463,14 @@ impl<'a> Checker<'a> {
         }
     }
 
+    fn outstays_a_loss(&self, pod: &'a Pod) -> bool {
+        let Some(gang) = self.gangs.get(&*pod.gang) else {
+            return false;
+        };
+        let present = self.members(&pod.gang).count() + gang.succeeded - gang.start.earlier;
+        pod.evicts_on_loss && is_live(pod) && present < gang.start.needed
+    }
+
     /// Another scheduler's pod has taken its node for another domain, or its own domain has been deleted.
     fn may_wait(&self, pod: &Pod) -> bool {
         let rival = |other: &&Pod| {
@@ -420,7 +495,7 @@ impl<'a> Checker<'a> {
             || self
                 .pods
                 .values()
-                .any(|other| other.gang == pod.gang && other.node.is_some())
+                .any(|other| other.gang == pod.gang && holds_room(other))
         {
             return false;
         }
@@ -477,5 +552,76 @@ mod tests {
             assert!(caught(&facts), "{invariant}");
             assert!(!caught(&facts[..facts.len() - 1]), "{invariant}");
         }
+    }
+
+    /// A member of an urgent Job of two waves of two, on the one node unless it has no phase.
+    fn member(name: &str, phase: &str) -> Pod {
+        Pod {
+            uid: name.into(),
+            name: name.into(),
+            ours: true,
+            urgent: true,
+            gang: "g".into(),
+            min: 2,
+            completions: 4,
+            node: (!phase.is_empty()).then(|| "n".into()),
+            phase: phase.into(),
+            ..Pod::default()
+        }
+    }
+
+    /// The invariants that are broken once two members have started, these changes follow, and all is at rest.
+    fn broken_by(evicts_on_loss: bool, changes: &[Pod]) -> Vec<u8> {
+        let mut facts = vec![Fact::Node(Node {
+            name: "n".into(),
+            rack: "r".into(),
+            tainted: false,
+            most: BTreeMap::new(),
+            fixed_gpus: 0,
+        })];
+        for pod in [member("a", "Running"), member("b", "Running")]
+            .iter()
+            .chain(changes)
+        {
+            facts.push(Fact::Pod(Pod {
+                evicts_on_loss,
+                ..pod.clone()
+            }));
+            if pod.terminating {
+                facts.push(Fact::Gone(pod.uid.clone()));
+            }
+        }
+        facts.push(Fact::Mark(Mark::Settled));
+        let facts: Vec<_> = (0..).zip(facts).collect();
+        check(&facts)
+            .into_iter()
+            .map(|(broken, _)| broken)
+            .collect()
+    }
+
+    #[test]
+    fn a_later_wave_must_start_whole_and_a_retry_need_not() {
+        let [a, b] = ["a", "b"].map(|name| member(name, "Succeeded"));
+        let [c, d] = ["c", "d"].map(|name| member(name, "Running"));
+        let wave = [a.clone(), b, member("c", ""), member("d", ""), c.clone(), d];
+        assert_eq!(broken_by(false, &wave), [0; 0]);
+        assert_eq!(broken_by(false, &wave[..5]), [0]);
+        assert_eq!(broken_by(false, &[a.clone(), c.clone()]), [0, 3]);
+        assert_eq!(broken_by(false, &[a, member("b", "Failed"), c]), [0; 0]);
+    }
+
+    #[test]
+    fn a_started_gang_is_evicted_just_when_it_asks_for_that_and_has_lost_a_member() {
+        let lost = member("a", "Failed");
+        let evicted = Pod {
+            evicted: true,
+            terminating: true,
+            ..member("b", "Running")
+        };
+        let both = [lost, evicted];
+        assert_eq!(broken_by(true, &both), [0; 0]);
+        assert_eq!(broken_by(false, &both), [3]);
+        assert_eq!(broken_by(true, &both[..1]), [0]);
+        assert_eq!(broken_by(true, &both[1..]), [0, 3]);
     }
 }

@@ -28,6 +28,8 @@ pub enum Fact {
         pods: Vec<String>,
     },
     Write(String),
+    /// A watch lists again, so what follows at once may be out of order.
+    Relist,
     /// The rig did this on purpose.
     Fault(String),
     KeeperKilled(String),
@@ -67,6 +69,10 @@ pub struct Pod {
     /// One life of a gang, whose name may be used again.
     pub gang: String,
     pub min: usize,
+    /// How many pods its Job needs to succeed, or 0 if it has no Job.
+    pub completions: usize,
+    /// Its gang asks to be evicted when it loses a member.
+    pub evicts_on_loss: bool,
     pub one_rack: bool,
     pub urgent: bool,
     pub requests: BTreeMap<String, u64>,
@@ -140,6 +146,17 @@ impl History {
                 .unwrap_or(u64::MAX),
             fact,
         ));
+    }
+
+    /// Adds the mark only if the history passes the test, with no other fact in between.
+    pub fn mark_if(&self, mark: Mark, test: impl FnOnce(&Facts) -> bool) -> bool {
+        let mut facts = self.facts.lock().unwrap_or_else(PoisonError::into_inner);
+        let passes = test(&facts);
+        if passes {
+            let time = facts.last().map_or(0, |(time, _)| *time);
+            facts.push((time, Fact::Mark(mark)));
+        }
+        passes
     }
 
     pub fn facts(&self) -> Facts {

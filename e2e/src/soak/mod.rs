@@ -18,7 +18,7 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 use self::checker::{Violation, check};
-use self::history::{Fact, Facts, Mark};
+use self::history::{Fact, Facts, History, Mark};
 use self::workload::Workload;
 use self::world::{Victim, World};
 use crate::rig::process::Process;
@@ -142,8 +142,11 @@ fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
             count(|fact| matches!(fact, Fact::Started(_))),
             count(|fact| matches!(fact, Fact::Fault(_))),
         );
+        let completions = count(
+            |fact| matches!(fact, Fact::Pod(pod) if pod.ours && pod.phase == "Succeeded" && !pod.terminating),
+        );
         println!(
-            "{plan:?} ... ok: {starts} containers, {faults} faults, {:.0?}",
+            "{plan:?} ... ok: {starts} containers, {completions} completions of Jobs, {faults} faults, {:.0?}",
             began.elapsed()
         );
         return Ok(());
@@ -208,7 +211,7 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
     match plan {
         Plan::Kill(..) => {
             workload.start_short()?;
-            await_rest(world)?;
+            await_rest(world, could_settle)?;
         }
         Plan::Seed(seed) => {
             let (mut users, mut faults) =
@@ -245,16 +248,16 @@ fn pass(world: &mut World, time: Duration) -> Result<()> {
 }
 
 /// Whether the history would pass if this mark came next.
-fn would_pass(world: &World, mark: Mark) -> bool {
-    let mut facts = world.history.facts();
+fn would_pass(facts: &Facts, mark: Mark) -> bool {
+    let mut facts = facts.clone();
     let before: BTreeSet<Violation> = check(&facts);
     facts.push((facts.last().map_or(0, |(time, _)| *time), Fact::Mark(mark)));
     check(&facts).is_subset(&before)
 }
 
-/// Waits until an operator leads, the cluster has converged, and nothing has been written for a while. At the deadline
+/// Waits until an operator leads, nothing has been written for a while, and the history has converged. At the deadline
 /// it returns all the same, with the writes that it saw last, and leaves the verdict to the checker.
-fn await_rest(world: &mut World) -> Result<Vec<String>> {
+fn await_rest(world: &mut World, converged: fn(&History) -> bool) -> Result<Option<Vec<String>>> {
     let start = Instant::now();
     loop {
         let (before, led) = (world.writes(), world.is_led());
@@ -265,23 +268,34 @@ fn await_rest(world: &mut World) -> Result<Vec<String>> {
             .zip(before)
             .flat_map(|(now, before)| now.into_iter().skip(before.len()))
             .collect();
-        if (led && new.is_empty() && would_pass(world, Mark::Settled)) || start.elapsed() > CONVERGE
-        {
-            return Ok(new);
+        if led && new.is_empty() && converged(&world.history) {
+            return Ok(None);
+        }
+        if start.elapsed() > CONVERGE {
+            return Ok(Some(new));
         }
     }
 }
 
+fn could_settle(history: &History) -> bool {
+    would_pass(&history.facts(), Mark::Settled)
+}
+
+/// In one step, because a Job can make a pod at any time, when its back-off ends.
+fn settle(history: &History) -> bool {
+    history.mark_if(Mark::Settled, |facts| would_pass(facts, Mark::Settled))
+}
+
 fn finish(world: &mut World, workload: &Workload) -> Result<()> {
-    let writes = await_rest(world)?;
-    world.history.add(Fact::Mark(Mark::Settled));
-    writes
-        .into_iter()
-        .take(3)
-        .for_each(|write| world.history.add(Fact::Write(write)));
+    if let Some(writes) = await_rest(world, settle)? {
+        world.history.add(Fact::Mark(Mark::Settled));
+        for write in writes.into_iter().take(3) {
+            world.history.add(Fact::Write(write));
+        }
+    }
     workload.delete_all()?;
     let start = Instant::now();
-    while !would_pass(world, Mark::Emptied) && start.elapsed() < CONVERGE {
+    while !would_pass(&world.history.facts(), Mark::Emptied) && start.elapsed() < CONVERGE {
         pass(world, Duration::from_millis(300))?;
     }
     world.history.add(Fact::Mark(Mark::Emptied));
@@ -298,7 +312,7 @@ fn count_writes(cluster: &Simulated) -> Result<[(Victim, usize); 3]> {
     ];
     let before = processes.map(|(victim, at)| (victim, at, world.progress(victim, at)));
     Workload::start(world.kube(), "count", Vec::new(), false)?.start_short()?;
-    await_rest(&mut world)?;
+    await_rest(&mut world, could_settle)?;
     Ok(before.map(|(victim, at, before)| (victim, world.progress(victim, at) - before)))
 }
 

@@ -26,6 +26,8 @@ use crate::rig::simulated::SimulatedNode;
 /// The workload's own notes on its pods.
 pub const GANG: &str = "soak.example.com/gang";
 pub const MIN: &str = "soak.example.com/min";
+pub const COMPLETIONS: &str = "soak.example.com/completions";
+pub const ON_LOSS: &str = "soak.example.com/on-loss";
 pub const ONE_RACK: &str = "soak.example.com/one-rack";
 
 /// It goes on until the set is dropped.
@@ -95,6 +97,7 @@ async fn follow(api: Api<DynamicObject>, read: fn(&Value) -> Fact, history: Hist
                 continue;
             }
             Ok(Event::Init) => {
+                history.add(Fact::Relist);
                 listed.clear();
                 continue;
             }
@@ -133,6 +136,8 @@ fn pod(object: &Value) -> Fact {
         ours: spec["schedulerName"] == "oarlock",
         gang: text(&notes[GANG]).into(),
         min: text(&notes[MIN]).parse().unwrap_or(1),
+        completions: text(&notes[COMPLETIONS]).parse().unwrap_or(0),
+        evicts_on_loss: notes[ON_LOSS] == "Evict",
         one_rack: notes[ONE_RACK] == "true",
         urgent: spec["priority"].as_i64() > Some(0),
         requests: requests

@@ -1,4 +1,4 @@
-//! Seeded users: they start gangs, edit the policy, delete things and make them again.
+//! Seeded users: they start Jobs and gangs of bare pods, edit the policy, delete things and make them again.
 
 use anyhow::Result;
 use rand::RngExt;
@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
-use super::observe::{GANG, MIN, ONE_RACK};
+use super::observe::{COMPLETIONS, GANG, MIN, ON_LOSS, ONE_RACK};
 use crate::rig::kube::{Kind, Kube, condition, contains, text};
 use crate::rig::until;
 use crate::scenarios::fixtures::{CHANNEL, GPU, Pod, SHARED, ours, pod};
@@ -32,6 +32,9 @@ struct Gang {
     by_hand: bool,
     one_rack: bool,
     urgent: bool,
+    on_loss: &'static str,
+    /// How many waves its Job has. With none, its pods are bare, and are replaced with no back-off.
+    waves: usize,
     life: usize,
     pods: Vec<String>,
 }
@@ -74,6 +77,8 @@ impl Workload {
             by_hand: false,
             one_rack: false,
             urgent: true,
+            on_loss: "Wait",
+            waves: 0,
             life: 0,
             pods: Vec::new(),
         })
@@ -127,6 +132,12 @@ impl Workload {
                     by_hand: random.random_bool(0.5),
                     one_rack: random.random_bool(0.3),
                     urgent: random.random_bool(0.5),
+                    on_loss: if random.random_bool(0.4) {
+                        "Evict"
+                    } else {
+                        "Wait"
+                    },
+                    waves: random.random_range(0..=2),
                     life: 0,
                     pods: Vec::new(),
                 })
@@ -136,6 +147,10 @@ impl Workload {
 
     fn launch(&mut self, mut gang: Gang) -> Result<()> {
         let kube = &self.spaces[gang.space];
+        // A deleted Job can still make a pod, which must not join the next one's gang.
+        if gang.waves > 0 {
+            gang.name = format!("g{}", self.lives);
+        }
         (gang.life, gang.pods) = (
             self.lives,
             (0..gang.size)
@@ -149,7 +164,7 @@ impl Workload {
             ours(
                 "PodGroup",
                 &gang.name,
-                &json!({"minMember": gang.size, "topology": topology}),
+                &json!({"minMember": gang.size, "topology": topology, "onMemberLoss": gang.on_loss}),
             ),
         );
         let domain = (Kind::Domain, ours("ComputeDomain", &gang.name, &json!({})));
@@ -168,10 +183,14 @@ impl Workload {
                 until("the name to be free", || kube.create(*kind, object))?;
             }
         }
-        for name in &gang.pods {
-            until("the pod's name to be free", || {
-                kube.create(Kind::Pod, &gang.member(name).0)
-            })?;
+        if gang.waves > 0 {
+            kube.create(Kind::Job, &gang.job())?;
+        } else {
+            for name in &gang.pods {
+                until("the pod's name to be free", || {
+                    kube.create(Kind::Pod, &gang.member(name).0)
+                })?;
+            }
         }
         self.gangs.push(gang);
         Ok(())
@@ -180,6 +199,9 @@ impl Workload {
     fn end(&mut self, at: usize) -> Result<Gang> {
         let gang = self.gangs.swap_remove(at);
         let kube = &self.spaces[gang.space];
+        if gang.waves > 0 {
+            kube.delete(Kind::Job, &gang.name)?;
+        }
         kube.send(
             "DELETE",
             &format!(
@@ -197,7 +219,7 @@ impl Workload {
         Ok(gang)
     }
 
-    /// As a Job would, once the gang has started.
+    /// Deletes a member of a gang that has started. A bare pod is replaced at once, and a Job's by its controller.
     fn replace_member(&mut self, at: usize) -> Result<()> {
         let (gang, started) = (
             &mut self.gangs[at],
@@ -211,6 +233,14 @@ impl Workload {
             .iter()
             .any(|group| is_its(group) && contains(group, &started))
         {
+            return Ok(());
+        }
+        if gang.waves > 0 {
+            let running = json!({"metadata": {"labels": {"life": gang.life.to_string()}}, "status": {"phase": "Running"}});
+            let pods = kube.list(Kind::Pod)?;
+            if let Some(pod) = pods.iter().find(|pod| contains(pod, &running)) {
+                _ = kube.delete(Kind::Pod, text(&pod["metadata"]["name"]));
+            }
             return Ok(());
         }
         _ = kube.delete(Kind::Pod, &gang.pods[0]);
@@ -270,21 +300,39 @@ fn rules(shares: u32, on_demand: bool) -> Value {
 impl Gang {
     fn member(&self, name: &str) -> Pod {
         let (size, life) = (self.size.to_string(), self.life.to_string());
-        let pod = pod(name, &self.limits)
-            .gang(&self.name)
+        let mut pod = pod(name, &self.limits)
             .label("life", &life)
-            .spec("priorityClassName", json!(self.urgent.then_some("urgent")));
-        let pod = pod
+            .spec("priorityClassName", json!(self.urgent.then_some("urgent")))
             .annotation(GANG, &format!("{}#{life}", self.name))
             .annotation(MIN, &size)
+            .annotation(COMPLETIONS, &(self.size * self.waves).to_string())
+            .annotation(ON_LOSS, self.on_loss)
             .annotation(ONE_RACK, &self.one_rack.to_string());
-        match (self.by_hand, self.one_rack) {
-            (true, _) if self.limits[CHANNEL] == 1 => pod.domain(&self.name),
-            (true, _) => pod,
-            (false, true) => pod
-                .annotation("oarlock.dev/min-member", &size)
-                .annotation("oarlock.dev/topology-required", "rack"),
-            (false, false) => pod.annotation("oarlock.dev/min-member", &size),
+        if self.by_hand {
+            if self.limits[CHANNEL] == 1 {
+                pod = pod.domain(&self.name);
+            }
+            return pod.gang(&self.name);
         }
+        pod = pod.annotation("oarlock.dev/on-member-loss", self.on_loss);
+        if self.one_rack {
+            pod = pod.annotation("oarlock.dev/topology-required", "rack");
+        }
+        if self.waves > 0 {
+            pod.min_member("all")
+        } else {
+            pod.gang(&self.name).min_member(&size)
+        }
+    }
+
+    /// The pods of a single wave run until they are deleted.
+    fn job(&self) -> Value {
+        let mut pod = self.member(&self.name);
+        if self.waves > 1 {
+            pod = pod.annotation("sim.oarlock.dev/run-seconds", "1");
+        }
+        let mut job = pod.job(self.size, self.size * self.waves);
+        job["spec"]["backoffLimit"] = json!(1000);
+        job
     }
 }

@@ -269,11 +269,11 @@ impl<'a> World<'a> {
                 faults.flakiness = if kills { 0.25 } else { 0.03 }
             }),
             4..=5 => set("delayed watches", &|faults| {
-                faults.watch_delay = Duration::from_millis(400)
+                faults.watch_delay = Duration::from_millis(400);
             }),
             6..=7 => set("a relist", &|faults| faults.relists += 1),
             8..=9 => set("calm", &|faults| {
-                (faults.flakiness, faults.watch_delay) = (0.0, Duration::ZERO)
+                (faults.flakiness, faults.watch_delay) = (0.0, Duration::ZERO);
             }),
             10..=12 => self.arm(Victim::Operator, leader, writes),
             13..=15 => self.arm(Victim::Agent, node, writes),
@@ -311,7 +311,7 @@ impl<'a> World<'a> {
         for (proxy, _) in &self.proxies {
             proxy.set(|faults| {
                 (faults.flakiness, faults.watch_delay, faults.write_limit) =
-                    (0.0, Duration::ZERO, None)
+                    (0.0, Duration::ZERO, None);
             });
         }
         Ok(())
