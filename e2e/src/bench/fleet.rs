@@ -8,6 +8,8 @@ use crate::rig::kubelet::node_object;
 
 pub const GPU: &str = "nvidia.com/gpu";
 pub const SHARED: &str = "nvidia.com/gpu.shared";
+pub const HOST: &str = "kubernetes.io/hostname";
+pub const ZONE: &str = "topology.kubernetes.io/zone";
 pub const BLOCK: &str = "example.com/block";
 pub const CLIQUE: &str = "nvidia.com/gpu.clique";
 
@@ -55,12 +57,21 @@ pub fn devices(name: &str, gpus: u64, on_demand: bool) -> Value {
 
 /// A fleet that the operator has taken in already.
 pub fn create_nodes(kube: &Kube, nodes: u32, gpus: u32) -> Result<()> {
+    create_nodes_with(kube, nodes, gpus, |_, _| {})
+}
+
+/// `edit` gets each node with its number, before it is created.
+pub fn create_nodes_with(
+    kube: &Kube,
+    nodes: u32,
+    gpus: u32,
+    edit: fn(u32, &mut Value),
+) -> Result<()> {
     in_parallel(&(0..nodes).collect::<Vec<_>>(), |&number| {
-        let (name, devices) = (
-            format!("n{number}"),
-            devices(&format!("n{number}"), gpus.into(), false),
-        );
-        kube.create(Kind::Node, &node(number, gpus))?;
+        let name = format!("n{number}");
+        let (mut node, devices) = (node(number, gpus), devices(&name, gpus.into(), false));
+        edit(number, &mut node);
+        kube.create(Kind::Node, &node)?;
         kube.create(Kind::Devices, &devices)?;
         kube.patch(
             Kind::Devices,
@@ -87,4 +98,38 @@ pub fn member(
         "metadata": {"namespace": "default", "name": name, "labels": {"oarlock.dev/pod-group": gang}, "annotations": annotations},
         "spec": {"schedulerName": "oarlock", "containers": [container]},
     })
+}
+
+/// Gives the pod one required term of this kind, `podAffinity` or `podAntiAffinity`.
+pub fn require(pod: &mut Value, kind: &str, key: &str, labels: &Value) {
+    let term = json!({"topologyKey": key, "labelSelector": {"matchLabels": labels}});
+    pod["spec"]["affinity"][kind] =
+        json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
+}
+
+pub fn spread(pod: &mut Value, key: &str, labels: &Value, min_domains: u32) {
+    pod["spec"]["topologySpreadConstraints"] = json!([{
+        "topologyKey": key, "maxSkew": 1, "minDomains": min_domains, "whenUnsatisfiable": "DoNotSchedule",
+        "labelSelector": {"matchLabels": labels},
+    }]);
+}
+
+pub fn mount(pod: &mut Value, claim: &str) {
+    pod["spec"]["volumes"] =
+        json!([{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]);
+}
+
+/// A bound claim for many pods, whose volume can be reached from the nodes that have this label.
+pub fn create_shared_volume(kube: &Kube, name: &str, label: &str) -> Result<()> {
+    let reach = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": label, "operator": "Exists"}]}]});
+    let volume = json!({
+        "capacity": {"storage": "1Ti"}, "accessModes": ["ReadWriteMany"], "nodeAffinity": {"required": reach},
+        "csi": {"driver": "files.example.com", "volumeHandle": name}, "claimRef": {"namespace": kube.namespace, "name": name},
+    });
+    let claim = json!({"storageClassName": "", "volumeName": name, "accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Ti"}}});
+    for (kind, spec) in [(Kind::Volume, volume), (Kind::Claim, claim)] {
+        kube.create(kind, &json!({"metadata": {"name": name}, "spec": spec}))?;
+    }
+    kube.expect(Kind::Claim, name, &json!({"status": {"phase": "Bound"}}))
+        .map(drop)
 }

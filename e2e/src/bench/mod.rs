@@ -2,10 +2,13 @@
 
 mod agent;
 mod domains;
+mod events;
 mod fleet;
+mod large;
 pub mod packing;
 mod planner;
 mod plot;
+mod production;
 mod queue;
 pub mod replay;
 mod throughput;
@@ -24,8 +27,11 @@ pub enum Part {
     Domains,
     Throughput,
     Scale,
+    Production,
     Queue,
+    Events,
     Planner,
+    Large,
     Packing,
 }
 
@@ -39,9 +45,21 @@ pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
             Part::Throughput => throughput::compare(dir, rounds),
             Part::Scale => throughput::scale(dir, rounds),
             Part::Queue => queue::run(&dir.join("queue")),
-            Part::Planner => planner::run(),
+            Part::Production => production::run(dir, rounds),
+            Part::Events => events::run(&dir.join("events"), rounds),
+            Part::Planner => planner::run(rounds),
+            Part::Large => large::run(rounds),
             Part::Packing => packing::run(),
         })
+}
+
+/// A part's size. `OARLOCK_E2E_SHRINK=10` divides it by ten, to try the part out.
+fn sized(full: u32) -> u32 {
+    let divisor = std::env::var("OARLOCK_E2E_SHRINK").ok();
+    full / divisor
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(1)
+        .max(1)
 }
 
 fn baselines() -> Result<PathBuf> {

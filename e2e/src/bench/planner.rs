@@ -6,7 +6,8 @@ use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
 use super::fleet::{self, CLIQUE, GPU};
-use super::replay::Script;
+use super::replay::{Script, mean_micros};
+use super::{median, sized};
 
 const TIMED: usize = 3000;
 const NOVEL: usize = 100;
@@ -22,32 +23,48 @@ const GANGS: [([u32; 3], u32); 8] = [
     ([8, 48, 400], 8),
 ];
 
-pub fn run() -> Result<()> {
+pub fn run(rounds: usize) -> Result<()> {
     println!(
-        "\nThe mean time to take in and plan a gang, with no I/O, on a cluster that is half full and churns"
+        "\nThe mean time to take in and plan a gang, with no I/O, on a cluster that is half full and churns; medians of {rounds}"
     );
-    let (small, large) = (measure(1000)?, measure(10_000)?);
-    for (at, what) in ["of a kind seen before", "of a kind never seen"]
-        .into_iter()
-        .enumerate()
-    {
-        println!(
-            "  {what}: {:.0} µs on 1,000 nodes, {:.0} µs on 10,000 ({:.2} times)",
-            small[at],
-            large[at],
-            large[at] / small[at]
+    let mut smaller: Option<[f64; 2]> = None;
+    for nodes in [1000, 10_000, 100_000].map(sized) {
+        let [seen, novel] = measure(nodes, rounds)?;
+        print!(
+            "  {nodes} nodes: {seen:.0} µs for a shape seen before, {novel:.0} µs for one never seen"
         );
+        if let Some([seen_before, novel_before]) = smaller {
+            print!(
+                " ({:.2} and {:.2} times that on a tenth of the nodes)",
+                seen / seen_before,
+                novel / novel_before
+            );
+        }
+        println!();
+        smaller = Some([seen, novel]);
     }
     Ok(())
 }
 
-#[allow(clippy::cast_precision_loss, reason = "small counts")]
-fn measure(nodes: u32) -> Result<[f64; 2]> {
-    let (mut script, mut random) = (Script::new()?, StdRng::seed_from_u64(1));
-    for number in 0..nodes {
-        script.add("node", &fleet::node(number, 8))?;
-        script.add("devices", &fleet::devices(&format!("n{number}"), 8, false))?;
+fn measure(nodes: u32, rounds: usize) -> Result<[f64; 2]> {
+    let mut script = write_script(nodes)?;
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..rounds {
+        let answers = script.run()?;
+        ensure!(
+            answers.iter().all(|answer| !answer.places.is_empty()),
+            "a gang did not fit"
+        );
+        let (seen, novel) = answers[answers.len() - TIMED - NOVEL..].split_at(TIMED);
+        times[0].push(mean_micros(seen));
+        times[1].push(mean_micros(novel));
     }
+    Ok(times.map(median))
+}
+
+fn write_script(nodes: u32) -> Result<Script> {
+    let (mut script, mut random) = (Script::new()?, StdRng::seed_from_u64(1));
+    script.add_fleet((0..nodes).map(|number| fleet::node(number, 8)))?;
     let (mut running, mut used, mut filling, mut gangs) = (Vec::new(), 0, None, 0);
     while filling.is_none_or(|filling| gangs < filling + TIMED + NOVEL) {
         let ([gpus, cpus, memory], size) = GANGS[random.random_range(0..GANGS.len())];
@@ -82,13 +99,5 @@ fn measure(nodes: u32) -> Result<[f64; 2]> {
             (used, filling) = (used - gpus, filling.or(Some(gangs)));
         }
     }
-    let answers = script.run()?;
-    ensure!(
-        answers.iter().all(|answer| !answer.places.is_empty()),
-        "a gang did not fit"
-    );
-    let (timed, novel) = answers[answers.len() - TIMED - NOVEL..].split_at(TIMED);
-    Ok([timed, novel].map(|part| {
-        part.iter().map(|answer| answer.nanos / 1000.0).sum::<f64>() / part.len() as f64
-    }))
+    Ok(script)
 }

@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_mins(20);
 const PAUSE: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy)]
-enum Binder {
+pub enum Binder {
     KubeScheduler,
     BareLoop,
     /// With gangs of this size. Those of 1,000 require a block.
@@ -31,11 +31,11 @@ const BINDERS: [(&str, Binder); 4] = [
     ("Oarlock, gangs of 1,000", Binder::Oarlock(1000)),
 ];
 
-struct Run {
-    rate: f64,
-    mebibytes: f64,
+pub struct Run {
+    pub rate: f64,
+    pub mebibytes: f64,
     writes_per_pod: f64,
-    cpu_ms_per_pod: f64,
+    pub cpu_ms_per_pod: f64,
     /// The time from the last Binding to the last status, as a part of the time to the last Binding.
     status_lag: f64,
 }
@@ -107,27 +107,36 @@ pub fn scale(dir: &Path, rounds: usize) -> Result<()> {
     Ok(())
 }
 
-fn each_rate(runs: &[Run]) -> String {
+pub fn each_rate(runs: &[Run]) -> String {
     runs.iter()
         .map(|run| format!("{:.0}", run.rate))
         .collect::<Vec<_>>()
         .join(" ")
 }
 
-/// On a fresh control plane.
 fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
+    // A node has eight GPUs, or as many more as it takes to hold the pods.
+    let prepare = |kube: &Kube| fleet::create_nodes(kube, nodes, pods.div_ceil(nodes).max(8));
+    measure_with(dir, binder, (nodes, pods), prepare, |_, _| {})
+}
+
+/// On a fresh control plane, in which `prepare` makes the nodes. `edit` gets each pod with its gang's number.
+pub fn measure_with(
+    dir: &Path,
+    binder: Binder,
+    (nodes, pods): (u32, u32),
+    prepare: impl FnOnce(&Kube) -> Result<()>,
+    edit: fn(u32, &mut Value),
+) -> Result<Run> {
     let mut cluster = Simulated::start(dir)?;
     cluster.control.scheduler = None;
-    let (kube, size) = (
-        cluster.control.kube.clone(),
-        if let Binder::Oarlock(size) = binder {
-            size
-        } else {
-            8
-        },
-    );
-    // A node has eight GPUs, or as many more as it takes to hold the pods.
-    fleet::create_nodes(&kube, nodes, pods.div_ceil(nodes).max(8))?;
+    let kube = cluster.control.kube.clone();
+    let size = if let Binder::Oarlock(size) = binder {
+        size
+    } else {
+        8
+    };
+    prepare(&kube)?;
     in_parallel(&(0..pods).collect::<Vec<_>>(), |number| {
         let mut pod = fleet::member(
             &format!("p{number:05}"),
@@ -136,6 +145,7 @@ fn measure(dir: &Path, binder: Binder, nodes: u32, pods: u32) -> Result<Run> {
             (size == 1000).then_some(BLOCK),
             &json!({GPU: 1}),
         );
+        edit(number / size, &mut pod);
         if matches!(binder, Binder::KubeScheduler) {
             pod["spec"]["schedulerName"] = json!("default-scheduler");
         }
