@@ -66,10 +66,18 @@ pub fn run(rounds: usize) -> Result<()> {
         "\nTaking in and planning a gang of {} on {nodes} nodes, and half of it on half of them, with no I/O; medians of {rounds}",
         nodes * MEMBERS_A_NODE
     );
-    let mut plain = None;
+    let (mut plain, mut failed) = (None, 0);
     for case in &CASES {
-        let half = large_gang_millis(case, nodes / 2, rounds)?;
-        let whole = large_gang_millis(case, nodes, rounds)?;
+        let measure = |nodes| large_gang_millis(case, nodes, rounds);
+        // One case that fails must not cost the others' figures.
+        let (half, whole) = match measure(nodes / 2).and_then(|half| Ok((half, measure(nodes)?))) {
+            Ok(times) => times,
+            Err(error) => {
+                println!("  {}: FAILED: {error:#}", case.name);
+                failed += 1;
+                continue;
+            }
+        };
         println!(
             "  {}: {whole:.0} ms, {:.2} times the plain gang's and {:.2} times the half's",
             case.name,
@@ -83,6 +91,7 @@ pub fn run(rounds: usize) -> Result<()> {
         "  a gang of 8: {without:.0} µs, and {with:.0} µs beside a pod with {TERMS} anti-affinity terms that match nothing ({:.2} times)",
         with / without
     );
+    ensure!(failed == 0, "{failed} cases failed");
     Ok(())
 }
 
@@ -129,8 +138,7 @@ fn large_gang_millis(case: &Case, nodes: u32, rounds: usize) -> Result<f64> {
             let (placed, victims) = (answer.places.len(), answer.victims.len());
             ensure!(
                 placed == size as usize && victims >= least_victims as usize,
-                "{}: {placed} of {size} members were placed, with {victims} victims",
-                case.name
+                "{placed} of {size} members were placed, with {victims} victims"
             );
             times.push(answer.nanos / 1e6);
         }

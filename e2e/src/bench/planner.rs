@@ -28,7 +28,9 @@ pub fn run(rounds: usize) -> Result<()> {
         "\nThe mean time to take in and plan a gang, with no I/O, on a cluster that is half full and churns; medians of {rounds}"
     );
     let mut smaller: Option<[f64; 2]> = None;
-    for nodes in [1000, 10_000, 100_000].map(sized) {
+    // A smaller cluster than the first cannot hold the gangs, so shrinking leaves out the larger ones.
+    let sizes = [1000, 10_000, 100_000];
+    for nodes in sizes.into_iter().filter(|nodes| *nodes <= sized(100_000)) {
         let [seen, novel] = measure(nodes, rounds)?;
         print!(
             "  {nodes} nodes: {seen:.0} µs for a shape seen before, {novel:.0} µs for one never seen"
