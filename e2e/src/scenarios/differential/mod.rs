@@ -87,10 +87,14 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
         let mut differing = Vec::new();
         for (case, twin) in ours.iter().zip(&theirs) {
             let (our, their) = (verdicts.get(&case.name), verdicts.get(&twin.name));
-            if !matches!(
-                (our, their),
-                (Some(Ok(_)), Some(Ok(_))) | (Some(Err(_)), Some(Err(_)))
-            ) {
+            let was_pinned = matches!(chosen.get(&case.name), Some(Ok(_)));
+            let agree = match (our, their) {
+                // The names of twin nodes differ in their first letter.
+                (Some(Ok(our)), Some(Ok(their))) => !was_pinned || our[1..] == their[1..],
+                (Some(Err(_)), Some(Err(_))) => true,
+                _ => false,
+            };
+            if !agree {
                 differing.push(format!(
                     "\n{} {:?}\n  Oarlock: {our:?}\n  kube-scheduler: {their:?}",
                     case.name, case.features
