@@ -20,6 +20,10 @@ spec:
     - jsonPath: .status.phase
       name: Phase
       type: string
+    - jsonPath: .status.state
+      name: State
+      priority: 1
+      type: string
     - jsonPath: .spec.minMember
       name: Min
       type: integer
@@ -206,9 +210,37 @@ spec:
                 - Finished
                 - Failed
                 type: string
+              podSets:
+                description: >-
+                  The unfinished members, grouped by what they request. The first 16 groups are
+                  listed.
+                items:
+                  properties:
+                    count:
+                      description: How many such members there are.
+                      format: int32
+                      maximum: 2147483647
+                      minimum: 0.0
+                      type: integer
+                    requests:
+                      additionalProperties:
+                        type: string
+                      description: What each of them requests.
+                      type: object
+                  required:
+                  - count
+                  - requests
+                  type: object
+                type: array
               queuedAt:
                 description: When the gang joined the queue. It keeps the queue's order across restarts.
                 format: date-time
+                nullable: true
+                type: string
+              queuedBy:
+                description: >-
+                  The UID of the waiting pod that holds that place. Pods that come after it has
+                  gone queue anew.
                 nullable: true
                 type: string
               reservation:
@@ -246,6 +278,57 @@ spec:
                 - reason
                 - until
                 type: object
+              run:
+                description: The gang's latest start.
+                nullable: true
+                properties:
+                  completedBefore:
+                    default: 0
+                    description: The completions that the members' Jobs had behind them when it began.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0.0
+                    type: integer
+                  id:
+                    description: The attempt that its members carry in the annotation oarlock.dev/attempt.
+                    type: string
+                  lostUnboundMember:
+                    description: >-
+                      It is half started, and its pods no longer show that, as a member was deleted
+                      before it was bound.
+                    type: boolean
+                  owner:
+                    description: The UID of its first member's owner.
+                    nullable: true
+                    type: string
+                  restarts:
+                    default: 0
+                    description: How often the same work was started before, and lost all its members.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0.0
+                    type: integer
+                  size:
+                    description: >-
+                      How many members make it whole. Raising minMember changes this only once the
+                      new members are bound.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0.0
+                    type: integer
+                  succeeded:
+                    default: 0
+                    description: >-
+                      Members that have succeeded and so need no replacement, whether or not their
+                      pods still exist.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0.0
+                    type: integer
+                required:
+                - id
+                - size
+                type: object
               running:
                 default: 0
                 description: Members that are running.
@@ -262,6 +345,24 @@ spec:
                 type: integer
               startedAttempt:
                 description: The last attempt that bound the whole gang. Its members are never rolled back.
+                nullable: true
+                type: string
+              state:
+                description: "The scheduler's state for the gang: Collecting its pods, Queued, Starting, Running, Degraded, Evicting or Finished."
+                enum:
+                - Collecting
+                - Queued
+                - Starting
+                - Running
+                - Degraded
+                - Evicting
+                - Finished
+                - null
+                nullable: true
+                type: string
+              stateSince:
+                description: When it entered that state.
+                format: date-time
                 nullable: true
                 type: string
               succeeded:

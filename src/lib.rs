@@ -4,7 +4,7 @@ mod agent;
 mod api;
 mod cli;
 mod client;
-mod cluster;
+
 mod controllers;
 #[cfg(test)]
 mod fuzz;

@@ -29,6 +29,45 @@ pub const BIND_WINDOW: Timer = Timer::seconds(5);
 /// A status is as large as its domain, so mere progress is written after this long for each member. That keeps the
 /// bytes in proportion to the nodes.
 pub const PROGRESS_WINDOW: Timer = Timer::millis(25);
+/// A domain is often created a moment after its pods, so they are not told at once that it is missing.
+pub const DOMAIN_EVENT_SETTLE: Timer = Timer::seconds(1).shrinkable();
+
+// The scheduler.
+
+/// The limit on one attempt to start a gang, unless it sets its own.
+pub const SCHEDULE_TIMEOUT: Timer = Timer::minutes(2);
+/// How far the operator's clock may be behind the API server's.
+pub const CLOCK_SKEW: Timer = Timer::seconds(30);
+/// How long after its grace period a terminating pod is still expected to go.
+pub const STUCK_AFTER: Timer = Timer::seconds(30).shrinkable();
+/// How long a status that shows a departed pod on an on-demand GPU may still be on its way.
+pub const DEPARTURE_LAG: Timer = Timer::seconds(10);
+/// After a write that failed. Jitter adds up to as much again.
+pub const FIRST_BACKOFF: Timer = Timer::millis(250);
+pub const LONGEST_BACKOFF: Timer = Timer::seconds(5).shrinkable();
+/// How long the room of a failed Binding is kept for the next try, which comes well before that.
+pub const STARTING_RESERVATION: Timer = Timer::seconds(20);
+/// Between the tries of one Binding or eviction, when the API server is busy or does not answer.
+pub const FIRST_CALL_RETRY: Timer = Timer::millis(100);
+pub const LONGEST_CALL_RETRY: Timer = Timer::seconds(2);
+/// How long a gang leaves others alone after another scheduler took the room that it had made.
+pub const PREEMPTION_BACKOFF: Timer = Timer::seconds(30);
+/// And after its own Bindings were refused there.
+pub const FUTILE_PREEMPTION_BACKOFF: Timer = Timer::minutes(30);
+/// How long a pod whose eviction was refused is not chosen as a victim again.
+pub const EVICTION_BACKOFF: Timer = Timer::minutes(2);
+/// How long a rollback waits for its gang's status to record it.
+pub const STORE_PATIENCE: Timer = Timer::seconds(5);
+/// How often the status of a gang is written while its Bindings go out.
+pub const START_PROGRESS: Timer = Timer::seconds(1);
+/// Most reasons to wait last only until the gang's next pod is created, and are not worth a write to its pods.
+pub const REPORT_SETTLE: Timer = Timer::millis(500).shrinkable();
+/// Between two waiting gangs whose messages are brought up to date: for each node of the cluster, and at least.
+pub const REVIEW_FOR_EACH_NODE: Timer = Timer::millis(2);
+pub const REVIEW_INTERVAL: Timer = Timer::millis(100);
+/// Between two gangs behind a backlog of Bindings that are told whether they would fit.
+pub const PREVIEW_INTERVAL: Timer = Timer::millis(20);
+pub const OPTIONAL_KIND_POLL: Timer = Timer::seconds(5).shrinkable();
 
 // The agent and the API server.
 

@@ -44,6 +44,9 @@ pub mod annotation {
 
     /// On a pod, from its Binding: the start that it belongs to.
     pub const ATTEMPT: &str = "oarlock.dev/attempt";
+    /// On a pod, from its Binding: the UID of the next member that its start needs. While that one exists and has no
+    /// node, the start is known to be half done.
+    pub const NEXT_MEMBER: &str = "oarlock.dev/next-member";
     /// On a pod, from its Binding: the GPUs chosen for its containers.
     pub const GPUS: &str = "oarlock.dev/gpus";
 

@@ -20,6 +20,12 @@ use super::quantity::Amount;
 #[kube(shortname = "gang", shortname = "gangs", category = "oarlock")]
 #[kube(doc = "A gang: pods that start all at once or not at all.")]
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
+#[kube(printcolumn(
+    name = "State",
+    type_ = "string",
+    priority = 1,
+    json_path = ".status.state"
+))]
 #[kube(printcolumn(name = "Min", type_ = "integer", json_path = ".spec.minMember"))]
 #[kube(printcolumn(name = "Scheduled", type_ = "integer", json_path = ".status.scheduled"))]
 #[kube(printcolumn(name = "Running", type_ = "integer", json_path = ".status.running"))]
@@ -110,6 +116,18 @@ pub struct PodGroupStatus {
     /// Pending until members are bound, Scheduling until enough of them run, then Running, and Finished or Failed.
     #[serde(default)]
     pub phase: Phase,
+    /// The scheduler's state for the gang: Collecting its pods, Queued, Starting, Running, Degraded, Evicting or Finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<GangState>,
+    /// When it entered that state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state_since: Option<MicroTime>,
+    /// The gang's latest start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<Run>,
+    /// The unfinished members, grouped by what they request. The first 16 groups are listed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pod_sets: Vec<PodSetStatus>,
     /// Members bound to a node, finished ones included.
     #[serde(default)]
     pub scheduled: u32,
@@ -125,6 +143,9 @@ pub struct PodGroupStatus {
     /// When the gang joined the queue. It keeps the queue's order across restarts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queued_at: Option<MicroTime>,
+    /// The UID of the waiting pod that holds that place. Pods that come after it has gone queue anew.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queued_by: Option<String>,
     /// The last attempt that bound the whole gang. Its members are never rolled back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_attempt: Option<String>,
@@ -138,6 +159,52 @@ pub struct PodGroupStatus {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum GangState {
+    #[default]
+    Collecting,
+    Queued,
+    Starting,
+    Running,
+    Degraded,
+    Evicting,
+    Finished,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Run {
+    /// The attempt that its members carry in the annotation oarlock.dev/attempt.
+    pub id: String,
+    /// How many members make it whole. Raising minMember changes this only once the new members are bound.
+    pub size: u32,
+    /// Members that have succeeded and so need no replacement, whether or not their pods still exist.
+    #[serde(default)]
+    pub succeeded: u32,
+    /// How often the same work was started before, and lost all its members.
+    #[serde(default)]
+    pub restarts: u32,
+    /// The UID of its first member's owner.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    /// The completions that the members' Jobs had behind them when it began.
+    #[serde(default)]
+    pub completed_before: u32,
+    /// It is half started, and its pods no longer show that, as a member was deleted before it was bound.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lost_unbound_member: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PodSetStatus {
+    /// How many such members there are.
+    pub count: u32,
+    /// What each of them requests.
+    pub requests: BTreeMap<String, String>,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display,
+)]
 pub enum Phase {
     #[default]
     Pending,

@@ -19,11 +19,11 @@ use crate::api::condition::{self, CONSISTENT, READY, Reason};
 use crate::api::names::{annotation, resource};
 use crate::api::node_devices::{NodeDevices, NodeDevicesStatus};
 use crate::client::{request, watch};
-use crate::cluster::index::Cache;
-use crate::cluster::node::NodeEntry;
-use crate::cluster::pod::PodPhase;
-use crate::cluster::{self, Extent};
 use crate::model::count;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::node::NodeEntry;
+use crate::scheduler::cache::pod::PodPhase;
+use crate::scheduler::ingest::{self, Extent};
 use crate::timers;
 
 #[derive(Debug, clap::Args)]
@@ -62,47 +62,38 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     let client = &connection.client;
     let mut chosen = options.nodes.choose(client).await?;
     let look = async || {
-        cluster::snapshot(client, Vec::new(), Extent::Fleet)
+        ingest::snapshot(client, Vec::new(), Extent::Fleet)
             .await
-            .map(|(index, _)| index)
+            .map(|(cache, _)| cache)
     };
-    let mut index = look().await?;
+    let mut cache = look().await?;
     chosen.retain(|name| {
         options.nodes.is_named(name)
-            || index
-                .nodes
-                .get(name.as_str())
-                .is_some_and(|node| node.devices.is_some())
+            || cache
+                .node(name)
+                .is_some_and(|node| node.devices().is_some())
     });
     let mut silent = BTreeSet::new();
     if options.fix {
         let agents = chosen.iter().filter(|name| {
-            index
-                .nodes
-                .get(name.as_str())
-                .is_some_and(|node| node.devices.is_some())
+            cache
+                .node(name)
+                .is_some_and(|node| node.devices().is_some())
         });
         silent = rebuild(client, agents.cloned().collect(), options.timeout_seconds).await?;
-        index = look().await?;
+        cache = look().await?;
     }
-    let compare = |index: &Cache| {
+    let compare = |cache: &Cache| {
         let all = chosen
             .iter()
-            .filter_map(|name| {
-                Some(differences(
-                    index,
-                    name,
-                    index.nodes.get(name.as_str())?,
-                    &connection,
-                ))
-            })
+            .filter_map(|name| Some(differences(cache, name, cache.node(name)?, &connection)))
             .flatten();
         let is_asked =
             |name: &String| options.resource.is_empty() || options.resource.contains(name);
         all.filter(|difference| difference.resource.as_ref().is_none_or(is_asked))
             .collect::<Vec<_>>()
     };
-    let mut differences = compare(&index);
+    let mut differences = compare(&cache);
     if !differences.is_empty() {
         sleep(timers::AUDIT_SECOND_LOOK.get()).await;
         let again = compare(&look().await?);
@@ -176,7 +167,7 @@ async fn rebuild(
 }
 
 fn differences(
-    index: &Cache,
+    cache: &Cache,
     name: &str,
     node: &NodeEntry,
     connection: &Connection,
@@ -216,17 +207,13 @@ fn differences(
             .or_default()
             .0 += u64::from(held.units);
     }
-    for (key, pod) in node
-        .pods
-        .iter()
-        .filter_map(|key| index.pods.get_key_value(key))
-        .filter(|(_, pod)| pod.placed.is_some())
-    {
+    for pod in cache.pods_on(node).filter(|pod| pod.placed.is_some()) {
         for claim in pod.requests.devices.iter().filter(|claim| {
             claim.resource != resource::CHANNEL && agent.resources.contains(&claim.resource)
         }) {
-            let which = (key.to_string(), &*claim.container, &*claim.resource);
-            if (pod.phase == PodPhase::Running && !pod.terminating) || holdings.contains_key(&which)
+            let which = (pod.key.to_string(), &*claim.container, &*claim.resource);
+            if (pod.phase == PodPhase::Running && !pod.terminating())
+                || holdings.contains_key(&which)
             {
                 holdings.entry(which).or_default().1 = Some(claim.units);
             }

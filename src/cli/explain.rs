@@ -10,13 +10,13 @@ use super::output::{Output, Page};
 use crate::api::condition::{self, Cause, READY, Reason};
 use crate::api::key::Key;
 use crate::api::names::{annotation, label};
-use crate::cluster::gang::{GangId, Pod};
-use crate::cluster::index::Cache;
-use crate::cluster::pod::PodPhase;
-use crate::cluster::{self, Extent, Stores, reference};
 use crate::model::list_of;
-use crate::model::planner::Refused;
-use crate::scheduler::offline::{self, Diagnosis};
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::pod::{PodEntry, PodPhase};
+use crate::scheduler::ingest::{self, Extent, Stores, reference};
+use crate::scheduler::order::GangId;
+
+use crate::scheduler::offline::{self, Findings, Refused};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -50,20 +50,20 @@ struct Explanation {
 }
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
-    let (index, stores) = cluster::snapshot(
+    let (cache, stores) = ingest::snapshot(
         &connection.client,
         options.schedulers.names,
         Extent::Everything,
     )
     .await?;
     let namespace = (!connection.all_namespaces).then(|| connection.workload_namespace());
-    let explanation = explain(&index, &stores, &find(&index, &options.target, namespace)?);
+    let explanation = explain(&cache, &stores, &find(&cache, &options.target, namespace)?);
     options.output.print(&explanation, describe)?;
     Ok(!(options.exit_code && explanation.waiting))
 }
 
 /// For a pod, its gang.
-fn find(index: &Cache, target: &str, namespace: Option<&str>) -> anyhow::Result<GangId> {
+fn find(cache: &Cache, target: &str, namespace: Option<&str>) -> anyhow::Result<GangId> {
     let (kind, name) = target.split_once('/').unwrap_or(("", target));
     let (gangs, pods) = match kind
         .to_lowercase()
@@ -78,25 +78,25 @@ fn find(index: &Cache, target: &str, namespace: Option<&str>) -> anyhow::Result<
     let is_meant = |key: &Key| {
         key.name == name && namespace.is_none_or(|namespace| key.namespace == namespace)
     };
-    let named = index.gangs.keys().filter_map(|id| {
+    let named = cache.gangs().filter_map(|id| {
         if let GangId::Group(key) = id {
             Some(key)
         } else {
             None
         }
     });
-    let mut found: BTreeSet<_> = index
-        .groups
-        .keys()
+    let mut found: BTreeSet<_> = cache
+        .groups()
+        .map(|(key, _)| key)
         .chain(named)
         .filter(|key| gangs && is_meant(key))
         .cloned()
         .map(GangId::Group)
         .collect();
     if found.is_empty() {
-        let pods = index.pods.iter().filter(|(key, _)| pods && is_meant(key));
+        let pods = cache.pods().filter(|(_, pod)| pods && is_meant(&pod.key));
         found.extend(
-            pods.map(|(key, pod)| pod.gang(key).unwrap_or_else(|| GangId::Pod(key.clone()))),
+            pods.map(|(_, pod)| pod.gang().unwrap_or_else(|| GangId::Pod(pod.key.clone()))),
         );
     }
     match Vec::from_iter(found).as_slice() {
@@ -112,10 +112,14 @@ fn find(index: &Cache, target: &str, namespace: Option<&str>) -> anyhow::Result<
     }
 }
 
-fn explain(index: &Cache, stores: &Stores, id: &GangId) -> Explanation {
+fn explain(cache: &Cache, stores: &Stores, id: &GangId) -> Explanation {
     let (kind, key, pods) = match id {
-        GangId::Group(key) => ("PodGroup", key, index.census(id).all),
-        GangId::Pod(key) => ("Pod", key, Vec::from_iter(index.pods.get_key_value(key))),
+        GangId::Group(key) => (
+            "PodGroup",
+            key,
+            cache.members(id).map(|pod| &cache[pod]).collect(),
+        ),
+        GangId::Pod(key) => ("Pod", key, Vec::from_iter(cache.pod(key))),
     };
     let mut found = Explanation {
         kind,
@@ -126,9 +130,9 @@ fn explain(index: &Cache, stores: &Stores, id: &GangId) -> Explanation {
     };
     let unbound = || {
         pods.iter()
-            .filter(|(_, pod)| pod.placed.is_none() && !pod.finished() && !pod.terminating)
+            .filter(|pod| pod.placed.is_none() && !pod.finished() && !pod.terminating())
     };
-    let cause = if unbound().any(|(_, pod)| pod.membership.is_none()) {
+    let cause = if unbound().any(|pod| pod.membership.is_none()) {
         found.remedies.push(
             "see `kubectl describe pod`, or pass --scheduler-names if Oarlock answers to that name"
                 .into(),
@@ -139,23 +143,23 @@ fn explain(index: &Cache, stores: &Stores, id: &GangId) -> Explanation {
         )
     } else if unbound().next().is_some() || pods.is_empty() {
         found.gates = unbound()
-            .filter_map(|(_, pod)| pod.unbound.as_ref())
+            .filter_map(|pod| pod.unbound.as_ref())
             .flat_map(|pod| pod.gates.clone())
             .collect();
         let told = unbound()
-            .filter_map(|(_, pod)| pod.unbound.as_ref())
+            .filter_map(|pod| pod.unbound.as_ref())
             .find_map(|pod| pod.report.reason.clone().zip(pod.report.message.clone()));
-        found.unbound(stores, offline::diagnose(index, id), told)
+        found.unbound(cache, offline::diagnose(cache, id), told)
     } else if let Some(cause) = pods
         .iter()
-        .find_map(|pod| found.unstarted(index, stores, *pod))
+        .find_map(|pod| found.unstarted(cache, stores, pod))
     {
         cause
     } else {
         found.waiting = false;
         let nodes: BTreeSet<_> = pods
             .iter()
-            .filter_map(|(_, pod)| Some(&pod.placed.as_ref()?.node))
+            .filter_map(|pod| Some(&pod.placed.as_ref()?.node))
             .collect();
         (
             Reason::Bound.name(),
@@ -177,8 +181,8 @@ impl Explanation {
     /// `told` is the operator's last word, which knows of reservations and failed writes too.
     fn unbound(
         &mut self,
-        stores: &Stores,
-        diagnosis: Diagnosis,
+        cache: &Cache,
+        diagnosis: Findings,
         told: Option<(String, String)>,
     ) -> (String, String) {
         if !self.gates.is_empty() {
@@ -188,14 +192,13 @@ impl Explanation {
             ));
         }
         let Some(Cause { reason, message }) = diagnosis.cause else {
-            let groups = stores.groups.state();
-            let holders = groups.iter().filter(|group| {
+            let holders = cache.groups().filter(|(_, group)| {
                 group
                     .status
                     .as_ref()
                     .is_some_and(|status| status.reservation.is_some())
             });
-            let holders = list_of(holders.map(|group| Key::of(&group.metadata)));
+            let holders = list_of(holders.map(|(key, _)| key).collect::<BTreeSet<_>>());
             self.remedies.extend((!holders.is_empty()).then(|| {
                 format!("room is reserved for {holders}; a higher priority overrules that")
             }));
@@ -253,9 +256,9 @@ impl Explanation {
     /// Why a pod that is on its node is held back by its domain.
     fn unstarted(
         &mut self,
-        index: &Cache,
+        cache: &Cache,
         stores: &Stores,
-        (_, pod): Pod,
+        pod: &PodEntry,
     ) -> Option<(String, String)> {
         let (own, node) = (
             &pod.domain
@@ -271,11 +274,11 @@ impl Explanation {
                 format!("ComputeDomain {own} does not exist"),
             ));
         };
-        if let Some((rival, _)) = index.domain_of(node).filter(|(holder, _)| *holder != own) {
-            let rivals = index
+        if let Some((rival, _)) = cache.domain_of(node).filter(|(holder, _)| *holder != own) {
+            let rivals = cache
                 .pods_of(rival)
-                .filter(|(_, pod)| pod.occupies() == Some(node));
-            self.in_the_way = rivals.map(|(key, _)| key.to_string()).collect();
+                .filter(|pod| pod.occupies() == Some(node));
+            self.in_the_way = rivals.map(|pod| pod.key.to_string()).collect();
             self.remedies
                 .push("use schedulerName: oarlock, which avoids the nodes of other domains".into());
             return Some((

@@ -12,8 +12,8 @@ use super::connection::Connection;
 use super::output::{Output, percent};
 use super::usage;
 use crate::client::watch;
-use crate::cluster::{self, Extent};
 use crate::model::list_of;
+use crate::scheduler::ingest::{self, Extent};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -36,7 +36,7 @@ impl Nodes {
             BTreeSet::new(),
         );
         watch::list(Api::all(client.clone()), params, |node: Node| {
-            _ = found.insert(node.name_any())
+            _ = found.insert(node.name_any());
         })
         .await?;
         let unknown = list_of(self.names.iter().filter(|name| !found.contains(*name)));
@@ -90,16 +90,16 @@ struct Row {
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
     let chosen = options.nodes.choose(&connection.client).await?;
-    let (index, _) = cluster::snapshot(&connection.client, Vec::new(), Extent::Fleet).await?;
+    let (cache, _) = ingest::snapshot(&connection.client, Vec::new(), Extent::Fleet).await?;
     let row = |name: String| {
-        let entry = index.nodes.get(name.as_str())?;
-        let (node, requested) = (entry.node()?, usage::requested(&index, entry));
+        let entry = cache.node(&name)?;
+        let (node, requested) = (entry.node()?, usage::requested(&cache, entry));
         Some(Row {
             name,
             usage: usage::part(&requested, &node.allocatable),
             accelerators_used: requested.accelerators(),
             accelerators: node.allocatable.accelerators(),
-            pods: entry.pods.len(),
+            pods: entry.pods().len(),
             cordoned: node.cordoned,
         })
     };

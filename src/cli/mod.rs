@@ -233,7 +233,9 @@ async fn ask(verb: Verb, connection: &connection::Options) -> anyhow::Result<boo
             )
             .await
         }
-        Verb::Uninstall(options) => uninstall::run(options, connection.open().await?).await,
+        Verb::Uninstall(options) => {
+            Box::pin(uninstall::run(options, connection.open().await?)).await
+        }
     }
 }
 

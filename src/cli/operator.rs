@@ -1,4 +1,4 @@
-//! `oarlock operator`: wins the Lease, fills the index, then runs the scheduler and the controllers.
+//! `oarlock operator`: wins the Lease, fills the cache, then runs the scheduler and the controllers.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use tokio::task::JoinSet;
 
 use super::connection::{self, Schedulers};
 use crate::client::{self, Fence};
-use crate::cluster::metrics::Metrics;
-use crate::cluster::{self, Cluster};
+use crate::scheduler::metrics::Metrics;
+
 use crate::controllers::leader::Election;
 use crate::controllers::{self, admission, compute_domain, daemon_sets};
 use crate::scheduler::{self, Scheduler};
@@ -26,9 +26,7 @@ pub struct Options {
     schedulers: Schedulers,
     #[command(flatten)]
     scheduling: scheduler::Settings,
-    /// How many Bindings and evictions may be on their way at once.
-    #[arg(long, env = "OARLOCK_BIND_CONCURRENCY", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
-    bind_concurrency: u16,
+
     #[command(flatten)]
     domains: compute_domain::Settings,
     /// How long a standby waits for a silent leader. The leader stops after two thirds of it.
@@ -53,7 +51,7 @@ pub async fn run(
     let (fence, namespace) = (Fence::default(), connection.own_namespace());
     let client = client::open(connection.config.clone(), Some(fence.clone()))?;
     let mut registry = telemetry::registry();
-    let cluster = Arc::new(Cluster::new(Metrics::register(&mut registry)));
+    let metrics = Arc::new(Metrics::register(&mut registry));
     // A standby is ready once it has seen the Lease, and the leader once its index is full.
     let ready = Arc::new(AtomicBool::new(false));
     let is_ready = Arc::clone(&ready);
@@ -74,12 +72,12 @@ pub async fn run(
     let lead = async {
         election.win(|| ready.store(true, Ordering::Relaxed)).await;
         tracing::info!("leading");
-        cluster.metrics.leader.set(1);
+        metrics.leader.set(1);
         // The watches start only now, so that they hold everything the last leader wrote.
         let work = async {
-            start(&options, namespace, client, cluster, &mut tasks).await;
+            start(&options, namespace, client, metrics, &mut tasks).await?;
             ready.store(true, Ordering::Relaxed);
-            tasks.join_next().await
+            anyhow::Ok(tasks.join_next().await)
         };
         tokio::select! {
             biased;
@@ -101,28 +99,19 @@ async fn start(
     options: &Options,
     namespace: &str,
     client: Client,
-    cluster: Arc<Cluster>,
+    metrics: Arc<Metrics>,
     tasks: &mut JoinSet<()>,
-) {
-    let stores = cluster::feed(&client, &cluster, options.schedulers.names.clone(), tasks).await;
-
-    tasks.spawn(
-        Scheduler::new(
-            client.clone(),
-            Arc::clone(&cluster),
-            options.scheduling,
-            options.bind_concurrency.into(),
-        )
-        .run(),
-    );
-    tasks.spawn(scheduler::report::run(client.clone(), Arc::clone(&cluster)));
+) -> anyhow::Result<()> {
+    let names = options.schedulers.names.clone();
+    let (scheduler, stores) =
+        Scheduler::start(&client, options.scheduling, names, metrics, tasks).await?;
     let agent_selector = options
         .manage_daemonsets
         .then(|| options.daemon_sets.agent_node_selector.clone());
     let clocks = compute_domain::Clocks::default();
     let context = Arc::new(controllers::Context {
         client,
-        cluster,
+        scheduler,
         domains: options.domains,
         clocks,
         agent_selector,
@@ -143,4 +132,5 @@ async fn start(
             daemon_sets::run(context, settings).await;
         });
     }
+    Ok(())
 }

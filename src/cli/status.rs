@@ -11,11 +11,12 @@ use crate::api::condition::{self, DEGRADED, SCHEDULED};
 use crate::api::key::Key;
 use crate::api::names::{label, resource};
 use crate::api::node_devices::{DeviceStatus, Health};
-use crate::cluster::gang::GangId;
-use crate::cluster::index::Cache;
-use crate::cluster::node::NodeEntry;
-use crate::cluster::{self, Extent, Stores, reference};
 use crate::model::count;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::node::NodeEntry;
+use crate::scheduler::gang::GangView;
+use crate::scheduler::ingest::{self, Extent, Stores, reference};
+use crate::scheduler::order::GangId;
 
 const BAR: u64 = 4;
 
@@ -80,10 +81,13 @@ struct Trouble {
 }
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
-    let (index, stores) =
-        cluster::snapshot(&connection.client, options.schedulers.names, Extent::Fleet).await?;
+    let (cache, stores) =
+        ingest::snapshot(&connection.client, options.schedulers.names, Extent::Fleet).await?;
     let mut cliques: BTreeMap<(bool, String), Vec<Node>> = BTreeMap::new();
-    for (clique, node) in index.nodes.values().filter_map(|entry| node(&index, entry)) {
+    for (clique, node) in cache
+        .nodes_by_name()
+        .filter_map(|entry| node(&cache, entry))
+    {
         cliques
             .entry((clique.is_empty(), clique))
             .or_default()
@@ -94,15 +98,10 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
             .into_iter()
             .map(|((_, id), nodes)| Clique { id, nodes })
             .collect(),
-        waiting: index
-            .gangs
-            .keys()
-            .filter_map(|id| waiting(&index, &stores, id))
-            .collect(),
-        degraded_domains: index
-            .domains
-            .keys()
-            .filter_map(|key| degraded(&index, &stores, key))
+        waiting: cache.gangs().filter_map(|id| waiting(&cache, id)).collect(),
+        degraded_domains: cache
+            .domains()
+            .filter_map(|(key, _)| degraded(&cache, &stores, key))
             .collect(),
     };
     for list in [&mut fleet.waiting, &mut fleet.degraded_domains] {
@@ -120,7 +119,7 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
 }
 
 /// With its clique. A node with no accelerator is left out.
-fn node(index: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
+fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
     let node = entry.node()?;
     let conditions = entry
         .agent()
@@ -130,7 +129,7 @@ fn node(index: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
         .filter(|c| c.status != "True")
         .map(|c| c.reason.clone())
         .collect();
-    problems.extend(entry.object.as_ref()?.lost.then(|| "NodeNotReady".into()));
+    problems.extend(entry.object()?.lost.then(|| "NodeNotReady".into()));
     let devices: Vec<Device> = if let Some(agent) = entry.agent() {
         let unhealthy = agent
             .devices
@@ -145,7 +144,7 @@ fn node(index: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
         }));
         agent.devices.iter().map(device).collect()
     } else {
-        let requested = &usage::requested(index, entry);
+        let requested = &usage::requested(cache, entry);
         let alike = |name: &'static str| {
             (0..node.allocatable.get(name).min(64)).map(move |at| Device {
                 id: None,
@@ -166,19 +165,15 @@ fn node(index: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
             .flat_map(alike)
             .collect()
     };
-    let has_agent = entry.devices.is_some();
+    let has_agent = entry.devices().is_some();
     let clique = entry
         .fabric()
         .map(|fabric| &fabric.clique_id)
         .or(node.labels.get(label::CLIQUE))
         .cloned()
         .unwrap_or_default();
-    let keeper_upgrade_pending = entry
-        .pods
-        .iter()
-        .filter_map(|pod| index.pods.get(pod))
-        .any(|pod| pod.upgrade_pending);
-    let domain = index.domain_of(&node.name).map(|(key, _)| key.to_string());
+    let keeper_upgrade_pending = cache.pods_on(entry).any(|pod| pod.upgrade_pending);
+    let domain = cache.domain_of(&node.name).map(|(key, _)| key.to_string());
     (has_agent || !devices.is_empty()).then(|| {
         (
             clique,
@@ -231,18 +226,17 @@ fn trouble(kind: &'static str, key: &Key, pods: usize, why: Option<(String, Stri
     }
 }
 
-fn waiting(index: &Cache, stores: &Stores, id: &GangId) -> Option<Trouble> {
-    let pending = Some(index.census(id).pending).filter(|pods| !pods.is_empty())?;
+fn waiting(cache: &Cache, id: &GangId) -> Option<Trouble> {
+    let pending = Some(GangView::of(cache, id).pending).filter(|pods| !pods.is_empty())?;
     let mut reports = pending
         .iter()
-        .filter_map(|(_, pod)| Some(&pod.unbound.as_ref()?.report));
+        .filter_map(|member| Some(&member.pod.unbound.as_ref()?.report));
     let of_pods = reports.find_map(|report| report.reason.clone().zip(report.message.clone()));
     Some(match id {
         GangId::Pod(key) => trouble("Pod", key, 1, of_pods),
         GangId::Group(key) => {
-            let status = stores
-                .groups
-                .get(&reference(key))
+            let status = cache
+                .group(id)
                 .and_then(|group| group.status.clone())
                 .unwrap_or_default();
             let own = condition::find(&status.conditions, SCHEDULED)
@@ -258,14 +252,14 @@ fn waiting(index: &Cache, stores: &Stores, id: &GangId) -> Option<Trouble> {
     })
 }
 
-fn degraded(index: &Cache, stores: &Stores, key: &Key) -> Option<Trouble> {
+fn degraded(cache: &Cache, stores: &Stores, key: &Key) -> Option<Trouble> {
     let domain = stores.domains.get(&reference(key))?;
     let fault = condition::find(&domain.status.as_ref()?.conditions, DEGRADED)
         .filter(|degraded| degraded.status == "True")?;
     Some(trouble(
         "ComputeDomain",
         key,
-        index.pods_of(key).count(),
+        cache.pods_of(key).count(),
         Some((fault.reason.clone(), fault.message.clone())),
     ))
 }

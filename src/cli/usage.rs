@@ -1,17 +1,17 @@
 //! How used a node is, as one figure.
 
 use crate::api::names::resource::is_accelerator;
-use crate::cluster::index::Cache;
-use crate::cluster::node::NodeEntry;
 use crate::model::resources::Resources;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::node::NodeEntry;
 
 /// What the node's pods ask for.
-pub fn requested(index: &Cache, node: &NodeEntry) -> Resources {
-    let pods = node.pods.iter().filter_map(|pod| index.pods.get(pod));
-    pods.fold(Resources::default(), |mut sum, pod| {
+pub fn requested(cache: &Cache, node: &NodeEntry) -> Resources {
+    let mut sum = Resources::default();
+    for pod in cache.pods_on(node) {
         sum.add(&pod.requests.total);
-        sum
-    })
+    }
+    sum
 }
 
 /// The part of the node that these amounts are: a mean over its kinds of resource, in which each accelerator weighs

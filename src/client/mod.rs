@@ -6,6 +6,7 @@ mod repair;
 pub mod request;
 mod skip;
 pub mod watch;
+pub mod write;
 
 use std::sync::Arc;
 

@@ -1,6 +1,6 @@
 //! Replaces each outdated keeper once no container uses its daemons.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::apps::v1::DaemonSet;
@@ -9,13 +9,15 @@ use kube::api::{ObjectMeta, Patch};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::{Context, write};
+use super::Context;
 use crate::api::key::Key;
 use crate::api::names::{annotation, object};
 use crate::api::workload;
 use crate::client::watch::{self, Change};
+use crate::client::write;
 use crate::client::{Error, request};
-use crate::cluster::metrics;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::metrics;
 use crate::timers;
 
 fn revision(meta: &ObjectMeta) -> Option<&str> {
@@ -28,6 +30,23 @@ fn is_ready(pod: &Pod) -> bool {
         .iter()
         .flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+fn alive_among(cache: &Cache, nodes: Vec<String>) -> BTreeSet<String> {
+    let is_alive = |name: &String| {
+        cache
+            .node(name)
+            .and_then(|entry| entry.object())
+            .is_some_and(|node| !node.lost)
+    };
+    nodes.into_iter().filter(is_alive).collect()
+}
+
+async fn is_idle(context: &Context, node: String) -> bool {
+    context
+        .scheduler
+        .read(move |cache| cache.daemon_users(&node).is_empty())
+        .await
 }
 
 pub async fn upgrade(context: &Context, namespace: &str) {
@@ -57,8 +76,9 @@ pub async fn upgrade(context: &Context, namespace: &str) {
             },
             _ = recheck.tick(), if wanted.is_some() => {
                 // On a dead node a keeper would neither go nor come back.
-                let alive = |node: &str| context.cluster.read(|index| index.nodes.get(node).is_some_and(|entry| entry.object.as_ref().is_some_and(|node| !node.lost)));
-                let reachable = || keepers.values().filter(|(_, node)| alive(node));
+                let nodes: Vec<String> = keepers.values().map(|(_, node)| node.clone()).collect();
+                let alive = context.scheduler.read(|cache| alive_among(cache, nodes)).await;
+                let reachable = || keepers.values().filter(|(_, node)| alive.contains(node));
                 let staying = reachable().filter(|(pod, _)| pod.metadata.deletion_timestamp.is_none());
                 // A bad image must not take every keeper with it.
                 let is_new = |pod: &Pod| revision(&pod.metadata) == wanted.as_deref();
@@ -67,14 +87,14 @@ pub async fn upgrade(context: &Context, namespace: &str) {
                 let mut pending = 0;
                 for (pod, node) in staying {
                     let outdated = !is_new(pod);
-                    let idle = outdated && allowance > 0 && context.cluster.read(|index| index.daemon_users(node).next().is_none());
+                    let idle = outdated && allowance > 0 && is_idle(context, node.clone()).await;
                     (pending, allowance) = (pending + usize::from(outdated && !idle), allowance - usize::from(idle));
                     let written = if idle { write::delete(&api, pod).boxed() } else { mark(&api, pod, outdated).boxed() };
                     if let Err(error) = written.await {
                         tracing::warn!("cannot upgrade the keeper of {node}: {error}");
                     }
                 }
-                metrics::set(&context.cluster.metrics.pending_keepers, pending);
+                metrics::set(&context.scheduler.metrics.pending_keepers, pending);
             }
         }
     }

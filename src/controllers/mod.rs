@@ -1,17 +1,15 @@
-//! One reconciler for each kind. Each observes the index, decides in a pure function, and writes only a change.
+//! One reconciler for each kind. Each observes the cache, decides in a pure function, and writes only a change.
 
 pub mod admission;
 pub mod compute_domain;
 pub mod daemon_sets;
 mod derive;
+mod events;
 mod keepers;
 pub mod leader;
 mod node_devices;
 pub mod node_labels;
-mod notices;
-mod pod_group;
 mod sharing_policy;
-pub mod write;
 
 use std::sync::Arc;
 
@@ -24,14 +22,15 @@ use tokio::task::JoinSet;
 use crate::api::key::Key;
 use crate::client::Error;
 use crate::client::watch::Watchable;
-use crate::cluster::queue::Queue;
-use crate::cluster::{Cluster, Stores, reference};
 use crate::model::constraints::Labels;
+use crate::scheduler::Scheduler;
+use crate::scheduler::ingest::{Stores, reference};
+use crate::scheduler::work_queue::WorkQueue;
 use crate::timers;
 
 pub struct Context {
     pub client: Client,
-    pub cluster: Arc<Cluster>,
+    pub scheduler: Arc<Scheduler>,
     pub domains: compute_domain::Settings,
     pub clocks: compute_domain::Clocks,
     /// The nodes that should have an agent, when Oarlock runs the agents itself.
@@ -41,38 +40,29 @@ pub struct Context {
 type Outcome = Result<Action, Error>;
 
 pub fn start(context: &Arc<Context>, stores: Stores, tasks: &mut JoinSet<()>) {
-    let cluster = &context.cluster;
-    for queue in [&cluster.derivable_groups, &cluster.derivable_domains] {
-        tasks.spawn(derive::run(Arc::clone(context), Arc::clone(queue)));
-    }
-    tasks.spawn(notices::send(Arc::clone(context)));
-    tasks.spawn(notices::about_domains(Arc::clone(context)));
-    tasks.spawn(control(
-        context,
-        stores.groups,
-        &cluster.groups,
-        16,
-        pod_group::reconcile,
-    ));
+    let queues = &context.scheduler.queues;
+    tasks.spawn(derive::run(Arc::clone(context)));
+    tasks.spawn(events::send(Arc::clone(context)));
+    tasks.spawn(events::about_domains(Arc::clone(context)));
     // One at a time, so that two domains cannot both take a free node.
     tasks.spawn(control(
         context,
         stores.domains,
-        &cluster.domains,
+        &queues.domains,
         1,
         compute_domain::reconcile,
     ));
     tasks.spawn(control(
         context,
         stores.devices,
-        &cluster.nodes,
+        &queues.nodes,
         16,
         node_devices::reconcile,
     ));
     tasks.spawn(control(
         context,
         stores.policies,
-        &cluster.policies,
+        &queues.policies,
         1,
         sharing_policy::reconcile,
     ));
@@ -81,43 +71,24 @@ pub fn start(context: &Arc<Context>, stores: Stores, tasks: &mut JoinSet<()>) {
 fn control<K: Watchable, F: Future<Output = Outcome> + Send + 'static>(
     context: &Arc<Context>,
     store: Store<K>,
-    queue: &Arc<Queue<Key>>,
+    queue: &Arc<WorkQueue<Key>>,
     concurrency: u16,
     reconcile: fn(Arc<K>, Arc<Context>) -> F,
 ) -> impl Future<Output = ()> + Send + use<K, F> {
-    let counted = move |object, context: Arc<Context>| async move {
+    let counted = move |object: Arc<K>, context: Arc<Context>| async move {
+        let key = Key::of(object.meta());
         let outcome = reconcile(object, Arc::clone(&context)).await;
-        let result = match &outcome {
-            Ok(_) => "ok",
-            Err(error) if is_stale(error) => "stale",
-            Err(_) => "error",
-        };
         context
-            .cluster
+            .scheduler
             .metrics
-            .reconciles
-            .add(&[&K::kind(&()), result], 1);
+            .count_reconcile(&K::kind(&()), &key, outcome.as_ref().err());
         outcome
     };
-    let retry = |object: Arc<K>, error: &Error, _| {
-        if !is_stale(error) {
-            tracing::warn!(
-                "reconciling {} {}: {error}",
-                K::kind(&()),
-                Key::of(object.meta())
-            );
-        }
-        Action::requeue(timers::RECONCILE_RETRY.get())
-    };
-    // The index hears of every change first, and says through the queue which objects it concerns.
+    let retry = |_, _: &Error, _| Action::requeue(timers::RECONCILE_RETRY.get());
+    // The cache hears of every change first, and says through the queue which objects it concerns.
     Controller::for_stream(futures::stream::pending(), store)
         .reconcile_on(queue.stream().map(|key| reference(&key)))
         .with_config(Config::default().concurrency(concurrency))
         .run(counted, retry, Arc::clone(context))
         .for_each(async |_| ())
-}
-
-/// The cache was behind. The watch event that is on its way starts another pass.
-fn is_stale(error: &Error) -> bool {
-    error.is_conflict() || error.is_not_found()
 }

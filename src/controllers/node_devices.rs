@@ -8,15 +8,16 @@ use kube::core::FinalizerExt;
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 
-use super::{Context, Outcome, node_labels, write};
+use super::{Context, Outcome, node_labels};
 use crate::api::condition::{self, READY, Reason};
 use crate::api::names::{annotation, finalizer};
 use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
 use crate::client::request;
-use crate::cluster::index::Cache;
-use crate::cluster::node::NodeObject;
+use crate::client::write;
 use crate::model::constraints::{Labels, has_all};
 use crate::model::policy::rules_for;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::node::NodeObject;
 use crate::timers;
 
 enum Step {
@@ -29,16 +30,13 @@ enum Step {
 }
 
 pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outcome {
-    // Taking in a fleet of new nodes is two writes for each.
-    if !devices.has_finalizer(finalizer::DEVICES) {
-        context.cluster.yield_to_bindings().await;
-    }
     let (api, name) = (Api::all(context.client.clone()), devices.name_any());
-    let (step, labels) = context.cluster.read(|index| {
-        let node = index
-            .nodes
-            .get(name.as_str())
-            .and_then(|entry| entry.object.as_ref());
+    let own = (Arc::clone(&devices), Arc::clone(&context));
+    let read = context.scheduler.read(move |cache| {
+        let (devices, context) = own;
+        let node = cache
+            .node(&devices.name_any())
+            .and_then(|entry| entry.object());
         let selected = |node: &NodeObject| {
             context
                 .agent_selector
@@ -56,7 +54,7 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
         (
             decide(
                 &devices,
-                index,
+                cache,
                 node,
                 node.is_some_and(selected),
                 context.domains.clique_size,
@@ -64,6 +62,7 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
             labels,
         )
     });
+    let (step, labels) = read.await;
     if let Some(patch) = labels {
         request::patch_metadata(
             &Api::<Node>::all(context.client.clone()),
@@ -76,7 +75,7 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
         Step::Spec(spec) => {
             let updated = with_spec(&devices, *spec);
             if updated.spec != devices.spec || updated.metadata != devices.metadata {
-                write::replace(&api, &updated).await?;
+                request::replace(&api, &updated).await?;
             }
         }
         Step::Delete => write::delete(&api, &*devices).await?,
@@ -89,7 +88,7 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
 
 fn decide(
     devices: &NodeDevices,
-    index: &Cache,
+    cache: &Cache,
     node: Option<&NodeObject>,
     selected: bool,
     slots: u32,
@@ -117,11 +116,11 @@ fn decide(
         None => Step::AwaitNode,
         Some(_) if !selected => Step::Delete,
         Some(node) => Step::Spec(Box::new(NodeDevicesSpec {
-            sharing: rules_for(&index.policies, &node.node.labels).into(),
+            sharing: rules_for(cache.policies(), &node.node.labels).into(),
             cordoned: node.cordoned_devices.clone(),
             clear_faults: node.clear_faults.clone(),
             audit: node.audit.clone(),
-            fabric: index.fabric(&node.node.name, slots),
+            fabric: cache.fabric(&node.node.name, slots),
         })),
     }
 }

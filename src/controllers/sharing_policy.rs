@@ -4,21 +4,25 @@ use k8s_openapi::jiff::Timestamp;
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 
-use super::{Context, Outcome, write};
+use super::{Context, Outcome};
 use crate::api::condition::{self, CONFIGURED, Conditions, READY, Reason};
 use crate::api::sharing_policy::{SharingPolicy, SharingPolicyStatus};
-use crate::cluster::index::Cache;
+use crate::client::request;
+
 use crate::model::list_of;
 use crate::model::policy::{covers, winner};
+use crate::scheduler::cache::Cache;
 
 pub async fn reconcile(policy: Arc<SharingPolicy>, context: Arc<Context>) -> Outcome {
+    let own = Arc::clone(&policy);
     let status = Some(
         context
-            .cluster
-            .read(|index| status(&policy, index, Timestamp::now())),
+            .scheduler
+            .read(move |cache| status(&own, cache, Timestamp::now()))
+            .await,
     );
     if status != policy.status {
-        write::replace_status(
+        request::replace_status(
             &Api::all(context.client.clone()),
             &SharingPolicy {
                 status,
@@ -30,19 +34,18 @@ pub async fn reconcile(policy: Arc<SharingPolicy>, context: Arc<Context>) -> Out
     Ok(Action::await_change())
 }
 
-fn status(policy: &SharingPolicy, index: &Cache, now: Timestamp) -> SharingPolicyStatus {
+fn status(policy: &SharingPolicy, cache: &Cache, now: Timestamp) -> SharingPolicyStatus {
     let (mut matched_nodes, mut applied_nodes) = (0, 0);
     let (mut pending, mut failure) = (Vec::new(), None);
-    for (node, devices) in index
-        .nodes
-        .values()
-        .filter_map(|entry| entry.node().zip(entry.devices.as_ref()))
+    for (node, devices) in cache
+        .nodes_by_name()
+        .filter_map(|entry| entry.node().zip(entry.devices()))
     {
         if !covers(&policy.spec, &node.labels) {
             continue;
         }
         matched_nodes += 1;
-        if winner(&index.policies, &node.labels).is_none_or(|(name, _)| *name != policy.name_any())
+        if winner(cache.policies(), &node.labels).is_none_or(|(name, _)| *name != policy.name_any())
         {
             continue;
         }

@@ -1,17 +1,16 @@
 //! Which nodes a pod may use and which it likes, apart from room.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1::{
     NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm,
     Taint, Toleration, Volume,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Selector, SelectorExt};
 
+use super::Signature;
+pub use super::inter_pod_affinity::Labels;
 use super::inter_pod_affinity::Rules;
 use super::node::Node;
-
-pub type Labels = BTreeMap<String, String>;
 
 pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 const SOFT: &str = "PreferNoSchedule";
@@ -23,6 +22,8 @@ pub struct Constraints {
     preferred: Vec<PreferredSchedulingTerm>,
     tolerations: Vec<Toleration>,
     pub rules: Rules,
+    /// Of all but the rules, so of which nodes the pod may use and which it prefers.
+    pub signature: Signature,
 }
 
 impl Constraints {
@@ -47,7 +48,7 @@ impl Constraints {
             .as_ref()
             .and_then(|affinity| affinity.node_affinity.clone())
             .unwrap_or_default();
-        Ok(Self {
+        let mut constraints = Self {
             selector: spec.node_selector.clone().unwrap_or_default(),
             affinity: affinity.required_during_scheduling_ignored_during_execution,
             preferred: affinity
@@ -55,7 +56,17 @@ impl Constraints {
                 .unwrap_or_default(),
             tolerations: spec.tolerations.clone().unwrap_or_default(),
             rules: Rules::of(spec, namespace, labels),
-        })
+            signature: Signature::default(),
+        };
+        let Self {
+            selector,
+            affinity,
+            preferred,
+            tolerations,
+            ..
+        } = &constraints;
+        constraints.signature = Signature::of_debug(&(selector, affinity, preferred, tolerations));
+        Ok(constraints)
     }
 
     /// Only the part that says which nodes the pod may use, by their labels.
@@ -64,6 +75,33 @@ impl Constraints {
             selector: self.selector.clone(),
             affinity: self.affinity.clone(),
             ..Self::default()
+        }
+    }
+
+    /// What checking one node costs, where a usual pod's constraints cost 1.
+    pub fn size(&self) -> usize {
+        let required = self
+            .affinity
+            .iter()
+            .flat_map(|affinity| &affinity.node_selector_terms);
+        let terms = required.chain(self.preferred.iter().map(|term| &term.preference));
+        let rules = terms.flat_map(|term| {
+            term.match_expressions
+                .iter()
+                .chain(&term.match_fields)
+                .flatten()
+        });
+        let values: usize = rules
+            .map(|rule| 8 + rule.values.as_ref().map_or(0, Vec::len))
+            .sum();
+        1 + (values + 2 * self.tolerations.len()) / 64
+    }
+
+    /// Labels of which every node that the pod may use has one, if its selection names such.
+    pub fn narrowing_labels(&self) -> Option<Vec<(&str, &str)>> {
+        match self.selector.first_key_value() {
+            Some((key, value)) => Some(vec![(key, value)]),
+            None => narrowing_labels(self.affinity.as_ref()?),
         }
     }
 
@@ -99,7 +137,7 @@ impl Constraints {
     }
 
     /// The weights of the preferred node affinity terms that the node meets.
-    pub fn liking(&self, node: &Node) -> i64 {
+    pub fn affinity_score(&self, node: &Node) -> i64 {
         self.preferred
             .iter()
             .filter(|term| term_matches(&term.preference, node))
@@ -154,6 +192,25 @@ pub fn node_matches(selector: &NodeSelector, node: &Node) -> bool {
         .any(|term| term_matches(term, node))
 }
 
+/// Labels of which every node that matches has one, if each term names such.
+pub fn narrowing_labels(selector: &NodeSelector) -> Option<Vec<(&str, &str)>> {
+    let mut labels = Vec::new();
+    for term in &selector.node_selector_terms {
+        let rule = term
+            .match_expressions
+            .iter()
+            .flatten()
+            .find(|rule| rule.operator == "In")?;
+        labels.extend(
+            rule.values
+                .iter()
+                .flatten()
+                .map(|value| (rule.key.as_str(), value.as_str())),
+        );
+    }
+    Some(labels)
+}
+
 /// An empty term matches no node.
 fn term_matches(term: &NodeSelectorTerm, node: &Node) -> bool {
     let meets = |rule: &NodeSelectorRequirement, value| {
@@ -180,18 +237,7 @@ fn term_matches(term: &NodeSelectorTerm, node: &Node) -> bool {
 }
 
 pub fn selector_matches(selector: &LabelSelector, labels: &Labels) -> bool {
-    let mut rules = selector.match_expressions.iter().flatten();
-    selector
-        .match_labels
-        .as_ref()
-        .is_none_or(|wanted| has_all(labels, wanted))
-        && rules.all(|rule| {
-            requirement_holds(
-                &rule.operator,
-                rule.values.as_deref().unwrap_or_default(),
-                labels.get(&rule.key),
-            )
-        })
+    Selector::try_from(selector.clone()).is_ok_and(|selector| selector.matches(labels))
 }
 
 fn requirement_holds(operator: &str, values: &[String], actual: Option<&String>) -> bool {

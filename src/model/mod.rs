@@ -3,11 +3,11 @@
 pub mod choice;
 pub mod constraints;
 pub mod domain;
+pub mod fit;
 pub mod inter_pod_affinity;
 pub mod node;
 pub mod on_demand;
 pub mod packing;
-pub mod planner;
 pub mod policy;
 pub mod quantity;
 pub mod requests;
@@ -16,6 +16,27 @@ pub mod shares;
 pub mod sharing;
 pub mod topology;
 pub mod volumes;
+
+use std::fmt::Debug;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::LazyLock;
+
+/// Stands for a value as the key of a cache, so that equal values are found without comparing them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Signature(u64);
+
+impl Signature {
+    pub fn of(value: &impl Hash) -> Self {
+        // With a secret key, no tenant can write a selector that passes for another's.
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        Self(HASHER.hash_one(value))
+    }
+
+    /// For Kubernetes' types, which cannot be hashed.
+    pub fn of_debug(value: &impl Debug) -> Self {
+        Self::of(&format!("{value:?}"))
+    }
+}
 
 /// A length as the API's 32-bit counts hold it.
 pub fn count(n: usize) -> u32 {

@@ -9,7 +9,7 @@ use super::on_demand::Whole;
 use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
 use super::resources::Resources;
 use super::shares::{self, SharedDevice};
-use super::volumes::Attached;
+
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
 use crate::api::names::resource;
@@ -42,12 +42,10 @@ pub struct NodeInfo {
     pub domains: Vec<Key>,
     pub imex: Imex,
     pub ports: Vec<HostPort>,
-    /// Filled in only for a gang that has volumes.
-    pub attached: Attached,
 }
 
 /// How the node's IMEX daemon has fared.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Imex {
     #[default]
     Sound,
@@ -60,14 +58,14 @@ pub enum Imex {
 pub struct PodInfo<'a> {
     pub uid: &'a str,
     pub requests: &'a PodRequests,
-    pub note: &'a DeviceAssignment,
+    pub assignment: &'a DeviceAssignment,
     pub domain: Option<&'a Key>,
 }
 
 impl NodeInfo {
     pub fn of(node: &Node, published: Option<&NodeDevices>, pods: &[PodInfo]) -> Self {
         let agent = published.and_then(|published| published.status.as_ref());
-        let mut room = Self {
+        let mut info = Self {
             free: node.allocatable.clone(),
             ..Self::default()
         };
@@ -80,14 +78,14 @@ impl NodeInfo {
                 .as_ref()
                 .filter(|fabric| fabric.message.is_some())
             {
-                room.imex = if fabric.domain_uid.is_some() {
+                info.imex = if fabric.domain_uid.is_some() {
                     Imex::Failing
                 } else {
                     Imex::Failed
                 };
             }
             if !condition::is_true(&agent.conditions, READY) {
-                room.not_ready.clone_from(&agent.resources);
+                info.not_ready.clone_from(&agent.resources);
             }
             // Either of the Node's allocatable and the agent's status can trail the other, so the lower counts.
             let serves_gpus = agent.resources.iter().any(|name| name == resource::GPU);
@@ -107,20 +105,20 @@ impl NodeInfo {
                     .iter()
                     .map(|device| capacity(device, resource, pods))
                     .sum();
-                room.free.lower(resource, units);
+                info.free.lower(resource, units);
             }
-            room.shares = devices.iter().flat_map(slots).collect();
-            room.wholes = devices
+            info.shares = devices.iter().flat_map(shared_devices).collect();
+            info.wholes = devices
                 .iter()
                 .any(|device| device.on_demand)
                 .then(|| devices.iter().filter_map(whole).collect());
         }
         for pod in pods {
-            room.occupy(pod.requests, pod.domain);
-            room.take_held_gpus(pod, devices);
+            info.occupy(pod.requests, pod.domain);
+            info.take_held_gpus(pod, devices);
         }
-        room.count_gpus();
-        room
+        info.count_gpus();
+        info
     }
 
     /// Takes all that the pod holds but its shares.
@@ -134,10 +132,10 @@ impl NodeInfo {
         );
     }
 
-    pub fn take_gpus(&mut self, claims: &[DeviceRequest], note: &DeviceAssignment) {
-        shares::take(claims, note, &mut self.shares);
+    pub fn take_gpus(&mut self, device_requests: &[DeviceRequest], assignment: &DeviceAssignment) {
+        shares::take(device_requests, assignment, &mut self.shares);
         if let Some(wholes) = &mut self.wholes {
-            wholes.retain(|whole| noted_gpus(note).all(|gpu| gpu != whole.gpu));
+            wholes.retain(|whole| noted_gpus(assignment).all(|gpu| gpu != whole.gpu));
         }
     }
 
@@ -145,19 +143,23 @@ impl NodeInfo {
     pub fn count_gpus(&mut self) {
         let Some(wholes) = &self.wholes else { return };
         self.free.lower(resource::GPU, wholes.len() as u64);
-        for slot in &self.shares {
+        for shared in &self.shares {
             let alike = self
                 .shares
                 .iter()
-                .filter(|other| other.resource == slot.resource);
+                .filter(|other| other.resource == shared.resource);
             self.free
-                .lower(&slot.resource, alike.map(|other| other.free_units).sum());
+                .lower(&shared.resource, alike.map(|other| other.free_units).sum());
         }
     }
 
     /// Keeps everyone off an on-demand GPU that looks idle, and that the kubelet may still offer in one form only.
     pub fn withhold(&mut self, gpu: &str) {
-        if self.shares.iter().any(|slot| slot.idle && slot.gpu == gpu) {
+        if self
+            .shares
+            .iter()
+            .any(|shared| shared.idle && shared.gpu == gpu)
+        {
             self.take_gpus(&[], &[(resource::GPU.into(), gpu.into())].into());
             self.count_gpus();
         }
@@ -168,7 +170,7 @@ impl NodeInfo {
             return;
         }
         // What the kubelet gave overrides what the scheduler chose.
-        let (mut note, mut given) = (pod.note.clone(), BTreeSet::new());
+        let (mut assignment, mut given) = (pod.assignment.clone(), BTreeSet::new());
         for device in devices {
             for held in device
                 .allocations
@@ -178,37 +180,37 @@ impl NodeInfo {
                 if held.resource == resource::GPU && self.wholes.is_some() {
                     given.insert(&*device.id);
                 } else {
-                    note.insert(held.container.clone(), device.id.clone());
+                    assignment.insert(held.container.clone(), device.id.clone());
                 }
             }
         }
         let wanted = pod.requests.total.get(resource::GPU);
         if (given.len() as u64) < wanted {
-            given.extend(whole_gpus(pod.note));
+            given.extend(whole_gpus(pod.assignment));
         }
         let all_known = given.len() as u64 >= wanted;
-        note.extend(
+        assignment.extend(
             (!given.is_empty()).then(|| (resource::GPU.into(), Vec::from_iter(given).join("+"))),
         );
-        self.take_gpus(&pod.requests.devices, &note);
+        self.take_gpus(&pod.requests.devices, &assignment);
 
         let unknown = pod
             .requests
             .devices
             .iter()
-            .filter(|claim| !note.contains_key(&claim.container));
-        let shared = unknown.filter(|claim| {
+            .filter(|request| !assignment.contains_key(&request.container));
+        let shared = unknown.filter(|request| {
             self.shares
                 .iter()
-                .any(|slot| slot.resource == claim.resource)
+                .any(|shared| shared.resource == request.resource)
         });
         self.unsettled
-            .extend(shared.map(|claim| claim.resource.clone()));
+            .extend(shared.map(|request| request.resource.clone()));
         if self.wholes.is_some() && !(all_known && self.unsettled.is_empty()) {
             self.unsettled = self
                 .shares
                 .iter()
-                .map(|slot| slot.resource.clone())
+                .map(|shared| shared.resource.clone())
                 .chain([resource::GPU.into()])
                 .collect();
         }
@@ -231,9 +233,9 @@ fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
                 .iter()
                 .filter(|a| a.resource == resource && a.pod_uid.as_deref() == Some(pod.uid))
         };
-        let units = |claim: &DeviceRequest| {
+        let units = |request: &DeviceRequest| {
             held()
-                .filter(|a| a.container == claim.container)
+                .filter(|a| a.container == request.container)
                 .map(|a| u64::from(a.units))
                 .sum()
         };
@@ -241,7 +243,7 @@ fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
             pod.requests
                 .devices
                 .iter()
-                .filter(|claim| claim.resource == resource),
+                .filter(|request| request.resource == resource),
             units,
         )
     };
@@ -264,7 +266,7 @@ fn whole(device: &DeviceStatus) -> Option<Whole> {
     })
 }
 
-fn slots(device: &DeviceStatus) -> impl Iterator<Item = SharedDevice> {
+fn shared_devices(device: &DeviceStatus) -> impl Iterator<Item = SharedDevice> {
     device
         .offers
         .iter()
@@ -291,7 +293,7 @@ mod tests {
         resource: &str,
         allocatable: u64,
         devices: &[Value],
-        note: &DeviceAssignment,
+        assignment: &DeviceAssignment,
     ) -> NodeInfo {
         let device = |(index, extra): (usize, &Value)| {
             let mut device = json!({"id": format!("g{index}"), "index": index, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy"});
@@ -309,7 +311,7 @@ mod tests {
         let pod = PodInfo {
             uid: "u",
             requests: &PodRequests::of(&from_value(pod).unwrap()),
-            note,
+            assignment,
             domain: None,
         };
         NodeInfo::of(
@@ -355,7 +357,7 @@ mod tests {
             noted
                 .shares
                 .iter()
-                .map(|slot| slot.free_units)
+                .map(|shared| shared.free_units)
                 .collect::<Vec<_>>(),
             [4, 3]
         );
@@ -368,12 +370,12 @@ mod tests {
 
     #[test]
     fn allocatable_below_what_is_held_leaves_nothing() {
-        let room = room(
+        let info = room(
             "x/r",
             0,
             &[json!({"offers": [{"resource": "x/r", "units": 1}]})],
             &DeviceAssignment::new(),
         );
-        assert_eq!((room.free.get("x/r"), room.not_ready.len()), (0, 1));
+        assert_eq!((info.free.get("x/r"), info.not_ready.len()), (0, 1));
     }
 }

@@ -21,6 +21,9 @@ const TRACKED: usize = 2048;
 /// The least number of requests after which the older ones count half.
 const MEMORY: u64 = 8192;
 
+/// Less is better: the waste that pods add to a node, and then the GPU capacity and the CPU that it has free.
+pub type PackingScore = (i64, i64, u64);
+
 /// What a pod asks for, as far as packing goes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Shape {
@@ -35,13 +38,13 @@ struct Shape {
 impl Shape {
     /// With an empty resource for a pod that uses no accelerator.
     fn of(requests: &PodRequests) -> Self {
-        let claim = requests
+        let request = requests
             .devices
             .iter()
-            .filter(|claim| is_accelerator(&claim.resource))
-            .max_by_key(|claim| claim.units);
-        let (resource, piece) = claim
-            .map(|claim| (claim.resource.clone(), claim.units))
+            .filter(|request| is_accelerator(&request.resource))
+            .max_by_key(|request| request.units);
+        let (resource, piece) = request
+            .map(|request| (request.resource.clone(), request.units))
             .unwrap_or_default();
         let amount = |name| requests.total.get(name);
         Self {
@@ -92,7 +95,7 @@ struct Piece<'a> {
 }
 
 impl WorkloadHistogram {
-    pub fn note_split(&mut self, resource: &str, units: u64) {
+    pub fn observe_sharing(&mut self, resource: &str, units: u64) {
         if self.units_per_gpu.get(resource) != Some(&units) {
             self.units_per_gpu.insert(resource.into(), units);
         }
@@ -182,27 +185,35 @@ impl WorkloadHistogram {
         (self.selections, self.epoch) = (selections, self.epoch + 1);
     }
 
-    /// How good a place the node is for so many such pods. Less is better: the waste that they add, and then the GPU
-    /// capacity and the CPU that it has free.
+    /// A bit for each node selection in the table that the node meets. Scores depend on nothing else of the Node.
+    pub fn selections_met(&self, node: &Node) -> u64 {
+        self.selections.iter().rev().fold(0, |bits, selection| {
+            bits << 1 | u64::from(selection.selects(node))
+        })
+    }
+
+    pub fn selections(&self) -> &[Constraints] {
+        &self.selections
+    }
+
+    /// How good a place the node is for so many such pods. `allowed` is its `selections_met`.
     #[allow(
         clippy::cast_possible_truncation,
         reason = "millionths of a node's GPUs"
     )]
-    pub fn fit(
+    pub fn score(
         &self,
         requests: &PodRequests,
         pods: u64,
-        node: &Node,
+        allowed: u64,
         room: &NodeInfo,
-    ) -> (i64, i64, u64) {
+    ) -> PackingScore {
         let (mut free, millionths) = (Free::of(room), |gpus: f64| (gpus * 1e6).round() as i64);
         let (gpus, cpu) = (free.gpus(), free.cpu);
         if self.table.is_empty() || gpus <= 0.0 {
             return (0, millionths(gpus), cpu);
         }
-        let allowed = self.selections.iter().rev().fold(0, |bits, selection| {
-            bits << 1 | u64::from(selection.selects(node))
-        });
+
         let (before, shape) = (self.waste(&free, allowed), Shape::of(requests));
         (0..pods.min(requests.total.times_in(&room.free))).for_each(|_| free.take(&shape));
         (
@@ -233,17 +244,17 @@ impl WorkloadHistogram {
 impl<'a> Free<'a> {
     fn of(room: &'a NodeInfo) -> Self {
         let is_whole = |name: &str| {
-            is_accelerator(name) && room.shares.iter().all(|slot| slot.resource != name)
+            is_accelerator(name) && room.shares.iter().all(|shared| shared.resource != name)
         };
-        let piece = |slot: &'a SharedDevice| Piece {
-            resource: &slot.resource,
-            free: if slot.free_containers == 0 {
+        let piece = |shared: &'a SharedDevice| Piece {
+            resource: &shared.resource,
+            free: if shared.free_containers == 0 {
                 0
             } else {
-                slot.free_units
+                shared.free_units
             },
-            units: slot.units.max(1),
-            idle: slot.idle,
+            units: shared.units.max(1),
+            idle: shared.idle,
         };
         Self {
             cpu: room.free.get("cpu"),
@@ -351,22 +362,33 @@ mod tests {
     }
 
     fn after(seen: &[(&PodRequests, usize)]) -> WorkloadHistogram {
-        let mut mix = WorkloadHistogram::default();
-        mix.note_split(GPU_SHARED, 100);
+        let mut histogram = WorkloadHistogram::default();
+        histogram.observe_sharing(GPU_SHARED, 100);
         seen.iter()
             .flat_map(|(requests, times)| std::iter::repeat_n(requests, *times))
-            .for_each(|requests| mix.observe(requests, None, 1));
-        mix
+            .for_each(|requests| histogram.observe(requests, None, 1));
+        histogram
     }
 
-    fn best(mix: &WorkloadHistogram, requests: &PodRequests, rooms: &[NodeInfo]) -> Option<usize> {
-        (0..rooms.len()).min_by_key(|&at| mix.fit(requests, 1, &Node::default(), &rooms[at]))
+    fn best(
+        histogram: &WorkloadHistogram,
+        requests: &PodRequests,
+        rooms: &[NodeInfo],
+    ) -> Option<usize> {
+        (0..rooms.len()).min_by_key(|&at| {
+            histogram.score(
+                requests,
+                1,
+                histogram.selections_met(&Node::default()),
+                &rooms[at],
+            )
+        })
     }
 
     #[test]
     fn a_share_leaves_the_piece_that_the_usual_request_fits() {
         let room = |free_units| {
-            let slot = SharedDevice {
+            let shared = SharedDevice {
                 gpu: "g".into(),
                 resource: GPU_SHARED.into(),
                 units: 100,
@@ -377,7 +399,7 @@ mod tests {
             };
             NodeInfo {
                 free: [(GPU_SHARED, free_units), ("pods", 9)].into(),
-                shares: vec![slot],
+                shares: vec![shared],
                 ..NodeInfo::default()
             }
         };
@@ -395,18 +417,22 @@ mod tests {
             free: [(GPU, gpus), ("cpu", cpus * 1000), ("pods", 9)].into(),
             ..NodeInfo::default()
         };
-        let mix = after(&[(&requests(GPU, 1, 8), 8)]);
+        let histogram = after(&[(&requests(GPU, 1, 8), 8)]);
         assert_eq!(
-            best(&mix, &requests(GPU, 1, 24), &[room(3, 24), room(4, 48)]),
+            best(
+                &histogram,
+                &requests(GPU, 1, 24),
+                &[room(3, 24), room(4, 48)]
+            ),
             Some(1)
         );
     }
 
     #[test]
     fn old_requests_fade_and_rare_shapes_are_not_kept_for_ever() {
-        let mut mix = after(&[(&requests(GPU, 1, 1), 9000), (&requests(GPU, 2, 1), 30_000)]);
-        assert!(mix.table[0].shape.units == 2 && mix.table[0].weight > 0.95);
-        (0..5000).for_each(|cpus| mix.observe(&requests(GPU, 1, cpus), None, 1));
-        assert!(mix.counts.len() <= TRACKED + 1);
+        let mut histogram = after(&[(&requests(GPU, 1, 1), 9000), (&requests(GPU, 2, 1), 30_000)]);
+        assert!(histogram.table[0].shape.units == 2 && histogram.table[0].weight > 0.95);
+        (0..5000).for_each(|cpus| histogram.observe(&requests(GPU, 1, cpus), None, 1));
+        assert!(histogram.counts.len() <= TRACKED + 1);
     }
 }

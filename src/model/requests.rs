@@ -7,7 +7,7 @@ use crate::api::names::{annotation, resource};
 use crate::api::workload::{self, DeviceAssignment};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PodRequests {
     /// The pod's effective request, with one of `pods`.
     pub total: Resources,
@@ -16,7 +16,7 @@ pub struct PodRequests {
     pub ports: Vec<HostPort>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPort {
     pub number: i32,
     protocol: String,
@@ -35,7 +35,7 @@ impl HostPort {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct DeviceRequest {
     pub container: String,
     pub resource: String,
@@ -106,34 +106,35 @@ impl PodRequests {
         self.total.accelerators()
     }
 
-    /// The pod's note of its GPUs. Its owner can write that too, so it names no more than the pod asks for.
+    /// The pod's device assignment. Its owner can write that too, so it names no more than the pod asks for.
     pub fn device_assignment(&self, meta: &ObjectMeta) -> DeviceAssignment {
-        let mut note = workload::annotation(meta, annotation::GPUS)
+        let mut assignment = workload::annotation(meta, annotation::GPUS)
             .map(workload::parse_pairs)
             .unwrap_or_default();
-        let takes_shares = |claim: &&DeviceRequest| {
-            ![resource::GPU, resource::GAUDI, resource::CHANNEL].contains(&claim.resource.as_str())
+        let takes_shares = |request: &&DeviceRequest| {
+            ![resource::GPU, resource::GAUDI, resource::CHANNEL]
+                .contains(&request.resource.as_str())
         };
-        note.retain(|key, gpus| {
+        assignment.retain(|key, gpus| {
             let most = match key.as_str() {
                 resource::GPU => self.total.get(resource::GPU),
                 container => self
                     .devices
                     .iter()
                     .filter(takes_shares)
-                    .any(|claim| claim.container == container)
+                    .any(|request| request.container == container)
                     .into(),
             };
             gpus.split('+').count() as u64 <= most
         });
-        note
+        assignment
     }
 
     /// Why no node could ever serve this pod.
     pub fn mistake(&self) -> Option<String> {
-        let is_gpu = |claim: &&DeviceRequest| claim.resource.starts_with(resource::GPU);
-        self.devices.iter().filter(is_gpu).find_map(|claim| {
-            let DeviceRequest { container, resource, units, .. } = claim;
+        let is_gpu = |request: &&DeviceRequest| request.resource.starts_with(resource::GPU);
+        self.devices.iter().filter(is_gpu).find_map(|request| {
+            let DeviceRequest { container, resource, units, .. } = request;
             if resource == resource::GPU_GIB && *units >= 1 << 20 {
                 return Some(format!(
                     "container {container} asks for {units} of {resource}, which is counted in GiB: write 20, not 20Gi"
@@ -187,16 +188,16 @@ fn container_requests(pod: &Pod, container: &Container) -> Resources {
     requests
 }
 
-/// The most that these claims hold at one moment, by `measure`.
+/// The most that these requests hold at one moment, by `measure`.
 pub fn peak<'a>(
-    claims: impl IntoIterator<Item = &'a DeviceRequest>,
+    device_requests: impl IntoIterator<Item = &'a DeviceRequest>,
     measure: impl Fn(&DeviceRequest) -> u64,
 ) -> u64 {
     let (mut running, mut peak) = (0_u64, 0);
-    for claim in claims {
-        let now = running.saturating_add(measure(claim));
+    for request in device_requests {
+        let now = running.saturating_add(measure(request));
         peak = peak.max(now);
-        if !claim.init {
+        if !request.init {
             running = now;
         }
     }
@@ -268,7 +269,7 @@ mod tests {
             json!({"annotations": {annotation::GPUS: "c=a,other=b,nvidia.com/gpu=c+d"}}),
         )
         .unwrap();
-        let note = |requests| {
+        let assignment = |requests| {
             workload::format_pairs(
                 &requests_of(json!({"spec": {"containers": [container(&requests)]}}))
                     .device_assignment(&meta),
@@ -280,7 +281,7 @@ mod tests {
             json!({resource::GPU: "2"}),
             json!({resource::GPU_SHARED: "1"}),
         ]
-        .map(note);
+        .map(assignment);
         assert_eq!(notes, ["", "", "nvidia.com/gpu=c+d", "c=a"]);
     }
 }

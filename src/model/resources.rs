@@ -20,7 +20,7 @@ const USUAL: [&str; 9] = [
 
 /// Amounts by resource name: CPU in thousandths, the rest in whole units. Zeros are left out. Every pod and
 /// node has some, so they are a short sorted list in which the usual names take no memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Resources(Vec<(Cow<'static, str>, u64)>);
 
 impl Resources {
@@ -79,6 +79,14 @@ impl Resources {
         self.0.iter().map(|(name, amount)| (&**name, *amount))
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.iter().map(|(name, _)| name)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// How many times `room` has all of this.
     pub fn times_in(&self, room: &Self) -> u64 {
         self.iter()
@@ -109,8 +117,12 @@ impl Resources {
 
     fn combine(&mut self, other: &Self, with: fn(u64, u64) -> u64) {
         for (name, amount) in other.iter() {
-            self.set(name, with(self.get(name), amount));
+            match self.0.iter_mut().find(|(own, _)| own == name) {
+                Some((_, own)) => *own = with(*own, amount),
+                None => self.set(name, with(0, amount)),
+            }
         }
+        self.0.retain(|(_, amount)| *amount > 0);
     }
 
     /// The first resource of which this is more than `room` has.

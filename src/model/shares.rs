@@ -26,87 +26,103 @@ pub enum Misfit<'a> {
     InPieces { resource: &'a str },
 }
 
-/// Chooses a GPU for each claim on a resource that `slots` offer, and takes the room. On an error the
-/// slots may be partly taken.
-pub fn place<'a>(
-    claims: &'a [DeviceRequest],
-    slots: &mut [SharedDevice],
-) -> Result<DeviceAssignment, Misfit<'a>> {
-    let mut note = DeviceAssignment::new();
-    for group in groups(claims, slots) {
-        let Some(first) = group.first() else { continue };
-        let resource = first.resource.as_str();
-        let largest = group.iter().map(|claim| claim.units).max().unwrap_or(0);
-        let (units, containers) = (
-            peak(group.iter().copied(), |claim| claim.units),
-            peak(group.iter().copied(), |_| 1),
-        );
-        let limit = slots
+/// The resource of which a container asks for more than any GPU here gives to one, with that limit.
+pub fn over_limit<'a>(
+    requests: &'a [DeviceRequest],
+    devices: &[SharedDevice],
+) -> Option<(&'a str, u64)> {
+    requests.iter().find_map(|request| {
+        let offering = devices
             .iter()
-            .filter(|slot| slot.resource == resource)
-            .map(|slot| slot.max_per_container)
-            .max()
-            .unwrap_or(0);
-        if largest > limit {
-            return Err(Misfit::OverLimit { resource, limit });
-        }
-        // The tightest fit leaves the emptiest GPUs for the largest requests.
-        let slot = slots
-            .iter_mut()
-            .filter(|slot| slot.resource == resource && slot.max_per_container >= largest)
-            .filter(|slot| slot.free_units >= units && slot.free_containers >= containers)
-            .min_by_key(|slot| (slot.idle, slot.free_units))
-            .ok_or(Misfit::InPieces { resource })?;
-        slot.idle = false;
-        slot.free_units -= units;
-        slot.free_containers -= containers;
-        note.extend(
-            group
-                .iter()
-                .map(|claim| (claim.container.clone(), slot.gpu.clone())),
-        );
-    }
-    Ok(note)
+            .filter(|device| device.resource == request.resource);
+        let limit = offering.map(|device| device.max_per_container).max()?;
+        (request.units > limit).then_some((request.resource.as_str(), limit))
+    })
 }
 
-/// The claims that must share a GPU, largest first. The kubelet hands an init container's units on to
+/// Chooses a GPU for each request on a resource that `devices` offer, and takes the room. On an error the
+/// devices may be partly taken.
+pub fn place<'a>(
+    device_requests: &'a [DeviceRequest],
+    shared_devices: &mut [SharedDevice],
+) -> Result<DeviceAssignment, Misfit<'a>> {
+    if let Some((resource, limit)) = over_limit(device_requests, shared_devices) {
+        return Err(Misfit::OverLimit { resource, limit });
+    }
+    let mut assignment = DeviceAssignment::new();
+    for group in groups(device_requests, shared_devices) {
+        let Some(first) = group.first() else { continue };
+        let resource = first.resource.as_str();
+        let largest = group.iter().map(|request| request.units).max().unwrap_or(0);
+        let (units, containers) = (
+            peak(group.iter().copied(), |request| request.units),
+            peak(group.iter().copied(), |_| 1),
+        );
+        // The tightest fit leaves the emptiest GPUs for the largest requests.
+        let shared = shared_devices
+            .iter_mut()
+            .filter(|shared| shared.resource == resource && shared.max_per_container >= largest)
+            .filter(|shared| shared.free_units >= units && shared.free_containers >= containers)
+            .min_by_key(|shared| (shared.idle, shared.free_units))
+            .ok_or(Misfit::InPieces { resource })?;
+        shared.idle = false;
+        shared.free_units -= units;
+        shared.free_containers -= containers;
+        assignment.extend(
+            group
+                .iter()
+                .map(|request| (request.container.clone(), shared.gpu.clone())),
+        );
+    }
+    Ok(assignment)
+}
+
+/// The requests that must share a GPU, largest first. The kubelet hands an init container's units on to
 /// the containers after it, so a pod that has one keeps all its shares of that resource together.
-fn groups<'a>(claims: &'a [DeviceRequest], slots: &[SharedDevice]) -> Vec<Vec<&'a DeviceRequest>> {
+fn groups<'a>(
+    device_requests: &'a [DeviceRequest],
+    shared_devices: &[SharedDevice],
+) -> Vec<Vec<&'a DeviceRequest>> {
     let mut groups: Vec<Vec<&DeviceRequest>> = Vec::new();
-    for claim in claims
-        .iter()
-        .filter(|claim| slots.iter().any(|slot| slot.resource == claim.resource))
-    {
-        let together = claims
+    for request in device_requests.iter().filter(|request| {
+        shared_devices
             .iter()
-            .any(|other| other.init && other.resource == claim.resource);
+            .any(|shared| shared.resource == request.resource)
+    }) {
+        let together = device_requests
+            .iter()
+            .any(|other| other.init && other.resource == request.resource);
         match groups
             .iter_mut()
-            .find(|group| together && group.iter().all(|other| other.resource == claim.resource))
+            .find(|group| together && group.iter().all(|other| other.resource == request.resource))
         {
-            Some(group) => group.push(claim),
-            None => groups.push(vec![claim]),
+            Some(group) => group.push(request),
+            None => groups.push(vec![request]),
         }
     }
-    groups.sort_by_key(|group| Reverse(peak(group.iter().copied(), |claim| claim.units)));
+    groups.sort_by_key(|group| Reverse(peak(group.iter().copied(), |request| request.units)));
     groups
 }
 
 /// Takes the room of a pod whose GPUs are known.
-pub fn take(claims: &[DeviceRequest], note: &DeviceAssignment, slots: &mut [SharedDevice]) {
-    for slot in slots {
-        if whole_gpus(note).any(|gpu| gpu == slot.gpu) {
-            (slot.idle, slot.free_units) = (false, 0);
+pub fn take(
+    device_requests: &[DeviceRequest],
+    assignment: &DeviceAssignment,
+    shared_devices: &mut [SharedDevice],
+) {
+    for shared in shared_devices {
+        if whole_gpus(assignment).any(|gpu| gpu == shared.gpu) {
+            (shared.idle, shared.free_units) = (false, 0);
         }
         let here = || {
-            claims.iter().filter(|c| {
-                c.resource == slot.resource && note.get(&c.container) == Some(&slot.gpu)
+            device_requests.iter().filter(|c| {
+                c.resource == shared.resource && assignment.get(&c.container) == Some(&shared.gpu)
             })
         };
-        let (units, containers) = (peak(here(), |claim| claim.units), peak(here(), |_| 1));
-        slot.idle &= units == 0;
-        slot.free_units = slot.free_units.saturating_sub(units);
-        slot.free_containers = slot.free_containers.saturating_sub(containers);
+        let (units, containers) = (peak(here(), |request| request.units), peak(here(), |_| 1));
+        shared.idle &= units == 0;
+        shared.free_units = shared.free_units.saturating_sub(units);
+        shared.free_containers = shared.free_containers.saturating_sub(containers);
     }
 }
 
@@ -114,8 +130,8 @@ pub fn take(claims: &[DeviceRequest], note: &DeviceAssignment, slots: &mut [Shar
 mod tests {
     use super::*;
 
-    fn slots(free: &[u64]) -> Vec<SharedDevice> {
-        let slot = |(gpu, free_units): (usize, &u64)| SharedDevice {
+    fn shared_devices(free: &[u64]) -> Vec<SharedDevice> {
+        let shared = |(gpu, free_units): (usize, &u64)| SharedDevice {
             gpu: format!("g{gpu}"),
             resource: "r/s".into(),
             units: 8,
@@ -124,10 +140,10 @@ mod tests {
             free_containers: 48,
             max_per_container: 4,
         };
-        free.iter().enumerate().map(slot).collect()
+        free.iter().enumerate().map(shared).collect()
     }
 
-    fn claim(container: &str, units: u64, init: bool) -> DeviceRequest {
+    fn request(container: &str, units: u64, init: bool) -> DeviceRequest {
         DeviceRequest {
             container: container.into(),
             resource: "r/s".into(),
@@ -139,47 +155,47 @@ mod tests {
     #[test]
     fn units_that_are_free_only_in_pieces_do_not_fit() {
         assert_eq!(
-            place(&[claim("a", 3, false)], &mut slots(&[2, 2])),
+            place(&[request("a", 3, false)], &mut shared_devices(&[2, 2])),
             Err(Misfit::InPieces { resource: "r/s" })
         );
     }
 
     #[test]
     fn containers_take_the_tightest_gpus_largest_first() {
-        let note = place(
-            &[claim("a", 1, false), claim("b", 3, false)],
-            &mut slots(&[4, 3, 1]),
+        let assignment = place(
+            &[request("a", 1, false), request("b", 3, false)],
+            &mut shared_devices(&[4, 3, 1]),
         )
         .unwrap();
-        assert_eq!((&*note["a"], &*note["b"]), ("g2", "g1"));
+        assert_eq!((&*assignment["a"], &*assignment["b"]), ("g2", "g1"));
     }
 
     #[test]
     fn an_init_container_goes_where_the_whole_pod_fits() {
-        let claims = [
-            claim("init", 1, true),
-            claim("a", 2, false),
-            claim("b", 1, false),
+        let device_requests = [
+            request("init", 1, true),
+            request("a", 2, false),
+            request("b", 1, false),
         ];
-        let mut placed = slots(&[1, 2, 4]);
-        let note = place(&claims, &mut placed).unwrap();
-        assert!(note.len() == 3 && note.values().all(|gpu| gpu == "g2"));
-        let mut replayed = slots(&[1, 2, 4]);
-        take(&claims, &note, &mut replayed);
+        let mut placed = shared_devices(&[1, 2, 4]);
+        let assignment = place(&device_requests, &mut placed).unwrap();
+        assert!(assignment.len() == 3 && assignment.values().all(|gpu| gpu == "g2"));
+        let mut replayed = shared_devices(&[1, 2, 4]);
+        take(&device_requests, &assignment, &mut replayed);
         assert_eq!((placed[2].free_units, &placed), (1, &replayed));
     }
 
     #[test]
     fn the_caps_on_one_container_and_on_clients_are_kept() {
         assert_eq!(
-            place(&[claim("a", 5, false)], &mut slots(&[8])),
+            place(&[request("a", 5, false)], &mut shared_devices(&[8])),
             Err(Misfit::OverLimit {
                 resource: "r/s",
                 limit: 4
             })
         );
-        let mut crowded = slots(&[8]);
+        let mut crowded = shared_devices(&[8]);
         crowded[0].free_containers = 0;
-        assert!(place(&[claim("a", 1, false)], &mut crowded).is_err());
+        assert!(place(&[request("a", 1, false)], &mut crowded).is_err());
     }
 }

@@ -1,11 +1,12 @@
 //! What a pod's volume claims ask of its node.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::{NodeSelector, TopologySelectorTerm};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Selector, SelectorExt};
 
-use super::constraints::{Labels, node_matches, selector_matches};
+use super::Signature;
+use super::constraints::{Labels, node_matches};
 use super::node::Node;
 use crate::api::key::Key;
 
@@ -22,10 +23,11 @@ const ZONE_LABELS: [[&str; 2]; 2] = [
 ];
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Need<'a> {
+pub struct ClaimNeed<'a> {
     pub claim: &'a Key,
-    /// `ReadWriteOncePod`, and whether a pod has it already.
-    pub exclusive: Option<bool>,
+    pub size: u64,
+    /// `ReadWriteOncePod`.
+    pub exclusive: bool,
     /// The CSI driver, and a name for the volume among those that it attaches.
     pub attachment: Option<(&'a str, String)>,
     pub source: Source<'a>,
@@ -46,6 +48,8 @@ pub enum Source<'a> {
 pub struct Reach<'a> {
     pub affinity: Option<&'a NodeSelector>,
     pub labels: &'a Labels,
+    /// Absent when every node is within reach.
+    pub signature: Option<Signature>,
 }
 
 /// Where a new volume can be made.
@@ -53,26 +57,45 @@ pub struct Reach<'a> {
 pub struct Provision<'a> {
     pub topologies: &'a [TopologySelectorTerm],
     /// The places with room for it, when the driver reports that.
-    pub room: Option<Vec<&'a LabelSelector>>,
+    pub room: Option<Vec<&'a Selector>>,
     /// The node that it is being made for already.
     pub node: Option<&'a str>,
 }
 
 /// What must be done about a claim before its pod is bound: bind it to this volume, or else have one made.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Choice {
+pub struct VolumeBinding {
     pub claim: Key,
     pub volume: Option<String>,
 }
 
-/// The claims of the members that are seated so far, with the existing volume that each was given.
-pub type Taken = HashMap<Key, Option<String>>;
+/// The claims of the members that are placed so far.
+#[derive(Default)]
+pub struct AssumedClaims {
+    /// With the existing volume that each was given.
+    claims: HashMap<Key, Option<String>>,
+    volumes: HashSet<String>,
+}
 
-/// For each CSI driver with a limit on a node: that limit, and the volumes that are there.
-pub type Attached = BTreeMap<String, (usize, BTreeSet<String>)>;
+impl AssumedClaims {
+    pub fn contains(&self, claim: &Key) -> bool {
+        self.claims.contains_key(claim)
+    }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Obstacle {
+    pub fn insert(&mut self, claim: &Key, volume: Option<String>) {
+        self.volumes.extend(volume.clone());
+        self.claims.insert(claim.clone(), volume);
+    }
+
+    pub fn remove(&mut self, claim: &Key) {
+        if let Some(Some(volume)) = self.claims.remove(claim) {
+            self.volumes.remove(&volume);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum VolumeConflict {
     OutOfReach,
     NoVolume,
     InUse,
@@ -80,6 +103,16 @@ pub enum Obstacle {
 }
 
 impl Reach<'_> {
+    pub fn signature_of(affinity: Option<&NodeSelector>, labels: &Labels) -> Option<Signature> {
+        let zones: Vec<_> = ZONE_LABELS
+            .iter()
+            .flatten()
+            .map(|key| labels.get(*key))
+            .collect();
+        let limited = affinity.is_some() || zones.iter().any(Option::is_some);
+        limited.then(|| Signature::of_debug(&(affinity, zones)))
+    }
+
     pub fn includes(&self, node: &Node) -> bool {
         let zoned = ZONE_LABELS
             .iter()
@@ -117,41 +150,35 @@ impl Provision<'_> {
         };
         self.node.is_none_or(|chosen| chosen == node.name)
             && (self.topologies.is_empty() || self.topologies.iter().any(within))
-            && self.room.as_ref().is_none_or(|places| {
-                places
-                    .iter()
-                    .any(|place| selector_matches(place, &node.labels))
-            })
+            && self
+                .room
+                .as_ref()
+                .is_none_or(|places| places.iter().any(|place| place.matches(&node.labels)))
     }
 }
 
 /// The choices for the claims that are unbound and that no earlier member has settled.
 pub fn choose(
-    needs: &[Need],
+    needs: &[&ClaimNeed],
     node: &Node,
-    attached: &Attached,
-    taken: &Taken,
-) -> Result<Vec<Choice>, Obstacle> {
-    let mut choices: Vec<Choice> = Vec::new();
+    assumed: &AssumedClaims,
+) -> Result<Vec<VolumeBinding>, VolumeConflict> {
+    let mut choices: Vec<VolumeBinding> = Vec::new();
     for need in needs {
-        let earlier = taken.get(need.claim);
-        if need
-            .exclusive
-            .is_some_and(|in_use| in_use || earlier.is_some())
-        {
-            return Err(Obstacle::InUse);
-        }
         let (volumes, provision) = match &need.source {
-            Source::Bound(reach) if reach.includes(node) => continue,
-            Source::Bound(_) => return Err(Obstacle::OutOfReach),
+            Source::Bound(reach) if reach.signature.is_none() || reach.includes(node) => continue,
+            Source::Bound(_) => return Err(VolumeConflict::OutOfReach),
             Source::Unbound { volumes, provision } => (volumes, provision),
         };
+        let earlier = assumed.claims.get(need.claim);
         let is_open = |name: &str| match earlier {
             Some(settled) => settled.as_deref() == Some(name),
-            None => !taken
-                .values()
-                .chain(choices.iter().map(|choice| &choice.volume))
-                .any(|given| given.as_deref() == Some(name)),
+            None => {
+                !assumed.volumes.contains(name)
+                    && choices
+                        .iter()
+                        .all(|choice| choice.volume.as_deref() != Some(name))
+            }
         };
         let volume = volumes
             .iter()
@@ -162,30 +189,14 @@ pub fn choose(
                 .as_ref()
                 .is_some_and(|provision| provision.includes(node));
         if volume.is_none() && !can_provision {
-            return Err(Obstacle::NoVolume);
+            return Err(VolumeConflict::NoVolume);
         }
-        choices.extend(earlier.is_none().then(|| Choice {
-            claim: need.claim.clone(),
-            volume,
-        }));
-    }
-    for (driver, (limit, present)) in attached {
-        let own = needs
-            .iter()
-            .filter_map(|need| need.attachment.as_ref())
-            .filter(|(own, _)| own == driver);
-        let new = own.filter(|(_, volume)| !present.contains(volume)).count();
-        if new > 0 && present.len() + new > *limit {
-            return Err(Obstacle::AttachLimit);
+        if earlier.is_none() {
+            choices.push(VolumeBinding {
+                claim: need.claim.clone(),
+                volume,
+            });
         }
     }
     Ok(choices)
-}
-
-pub fn attach(needs: &[Need], attached: &mut Attached) {
-    for (driver, volume) in needs.iter().filter_map(|need| need.attachment.as_ref()) {
-        if let Some((_, present)) = attached.get_mut(*driver) {
-            present.insert(volume.clone());
-        }
-    }
 }

@@ -1,62 +1,156 @@
-//! The scheduler's own reasoning on an index that no operator runs, for the command line.
+//! The scheduler's own reasoning on a cache that no operator runs, for the command line.
 
-use super::decide::Target;
-use super::problem::Problem;
+use std::collections::{BTreeSet, HashMap};
+
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
+use serde::Serialize;
+
+use super::cache::index::{NodeId, NodeSet};
+use super::cache::pod::{Placed, PodId};
+use super::cache::{Cache, When};
+use super::gang::{Admission, GangView, Lifecycle};
+use super::order::GangId;
+use super::place::diagnosis::{describe, remedy};
+use super::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
+use super::preempt::{VictimPolicy, preempt, reprieve};
+use super::reserve::{nearest_to_free, passing_pods};
+use super::settings::Settings;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
-use crate::cluster::gang::GangId;
-use crate::cluster::index::Cache;
-use crate::cluster::pod::Placed;
-use crate::model::planner::{Plan, Refused};
+use crate::model::fit::{self, FilterFailure};
 
-fn with_problem<T>(index: &Cache, id: &GangId, ask: impl FnOnce(Problem) -> T) -> Result<T, Cause> {
-    let census = index.census(id);
-    let spec = index.spec(id, &census)?;
-    Problem::new(index, &census, &spec, None).map(ask)
-}
-
-fn cause(problem: &Problem, plan: &Plan) -> Option<Cause> {
-    plan.shortfall
-        .as_ref()
-        .map(|why| Reason::Unschedulable.because(why))
-        .or_else(|| problem.blocked.clone())
-}
-
-/// Puts the gang's waiting members where the scheduler would, with no preemption. An error says why none fits.
-pub fn place(index: &mut Cache, id: &GangId) -> Result<Vec<(Key, Placed)>, Cause> {
-    let places = with_problem(index, id, |problem| {
-        let plan = problem.plan_now();
-        let why = cause(&problem, &plan).filter(|_| plan.seats.is_empty());
-        let places = plan.seats.into_iter().map(|seat| {
-            (
-                Target::from(problem.members[seat.member].0),
-                Placed {
-                    node: seat.node,
-                    gpus: seat.gpus,
-                    attempt: None,
-                    assumed: false,
-                },
-            )
-        });
-        why.map_or_else(|| Ok(places.collect::<Vec<_>>()), Err)
-    })??;
-    for (target, placed) in &places {
-        index.place(&target.key, &target.uid, Some(placed.clone()));
-    }
-    index.take_touched();
-    Ok(places
-        .into_iter()
-        .map(|(target, placed)| (target.key, placed))
-        .collect())
-}
-
-/// Whether what fits on a node depends on that node alone.
-pub fn is_independent(index: &Cache, id: &GangId) -> bool {
-    with_problem(index, id, |problem| !problem.is_entangled()).unwrap_or(false)
+pub(super) fn with_request<T>(
+    cache: &Cache,
+    id: &GangId,
+    ask: impl FnOnce(&PlacementRequest, &Admission) -> T,
+) -> Result<T, Cause> {
+    let gang = GangView::of(cache, id);
+    let stored = gang.group().and_then(|group| group.status.as_ref());
+    let mut lifecycle = stored.map(Lifecycle::restore).unwrap_or_default();
+    lifecycle.advance(&gang, &Settings::default(), Timestamp::now());
+    let Some(admission) = lifecycle.admit(&gang)? else {
+        return Err(
+            Reason::WaitingForMembers.because(format!("0 of {} pods exist", gang.spec?.min_member))
+        );
+    };
+    Ok(ask(&request_for(&gang, &admission)?, &admission))
 }
 
 #[derive(Default)]
-pub struct Diagnosis {
+pub struct Plan {
+    pub places: Vec<(PodId, Placed)>,
+    /// The pods that must go first.
+    pub victims: Vec<Key>,
+}
+
+/// Where the scheduler would put the gang's waiting members. An error says why too few fit.
+pub fn plan(cache: &Cache, id: &GangId, may_preempt: bool) -> Result<Plan, Cause> {
+    with_request(cache, id, |request, admission| {
+        let places = |assignments: &[Assignment]| {
+            let place = |own: &Assignment| Placed {
+                node: cache[own.node].name().into(),
+                gpus: own.gpus.clone(),
+                ..Placed::default()
+            };
+            assignments
+                .iter()
+                .map(|own| (request.members[own.member].member.id, place(own)))
+                .collect()
+        };
+        let mut txn = Txn::new(request, When::Now);
+        let placement = search(&mut txn);
+        if placement.is_enough {
+            return Ok(Plan {
+                places: places(txn.assignments()),
+                victims: Vec::new(),
+            });
+        }
+        let policy = VictimPolicy {
+            preemptor: id,
+            priority: admission.priority,
+            eviction_backoff: &HashMap::new(),
+            now: Timestamp::now(),
+        };
+        let has_victims = may_preempt
+            && cache
+                .lowest_priority()
+                .is_some_and(|lowest| lowest < admission.priority);
+        if has_victims && let Some(found) = preempt(request, &policy, &[]) {
+            let victims = found
+                .victims
+                .iter()
+                .map(|pod| cache[*pod].key.clone())
+                .collect();
+            return Ok(Plan {
+                places: places(&found.assignments),
+                victims,
+            });
+        }
+        Err(Diagnosis::of(&txn, &placement)
+            .unwrap_or(Diagnosis::TooComplex)
+            .cause())
+    })?
+}
+
+/// Whether what fits on a node depends on that node alone.
+pub fn is_independent(cache: &Cache, id: &GangId) -> bool {
+    with_request(cache, id, |request, _| !request.is_entangled()).unwrap_or(false)
+}
+
+/// For each node, how many more such pods it takes if they are counted `singly`, and what stops the next one.
+pub fn limits(cache: &Cache, pod: PodId, singly: bool, most: u64) -> Vec<(NodeId, u64, String)> {
+    let request = PlacementRequest::alone(cache, pod);
+    let (txn, requests) = (Txn::new(&request, When::Now), &cache[pod].requests);
+    let limit = |id: NodeId| {
+        let Some(node) = cache[id].node().filter(|_| !request.members.is_empty()) else {
+            return (id, 0, "the pod itself".into());
+        };
+        let (mut failure, mut more) = (txn.check(0, id).err(), 0);
+        let mut info = txn.info(id).clone();
+        while singly && failure.is_none() && more < most {
+            match fit::assign_devices(requests, node, &info)
+                .and_then(|gpus| fit::conflicts(requests, None, &info).map(|()| gpus))
+            {
+                Ok(gpus) => {
+                    fit::take(requests, None, &gpus, &mut info);
+                    more += 1;
+                }
+                Err(own) => failure = Some(own),
+            }
+        }
+        let limit = match failure {
+            Some(
+                FilterFailure::Short(resource)
+                | FilterFailure::Lacks(resource)
+                | FilterFailure::InPieces(resource),
+            ) => resource.into(),
+            None
+            | Some(
+                FilterFailure::PodAffinity
+                | FilterFailure::PodAntiAffinity
+                | FilterFailure::TopologySpread
+                | FilterFailure::Volume(_),
+            ) => "the gang, or a rule about other pods or volumes".into(),
+            Some(other) => format!("it {}", describe(&other, 1)),
+        };
+        (id, more, limit)
+    };
+    cache.existing_nodes().iter().map(limit).collect()
+}
+
+/// Nodes that refuse a member for one cause.
+#[derive(Debug, Serialize)]
+pub struct Refused {
+    /// A clause such as "3 have the taint maintenance".
+    pub cause: String,
+    pub nodes: Vec<String>,
+    /// What would let the member onto them.
+    pub remedy: String,
+}
+
+#[derive(Default)]
+pub struct Findings {
     /// Absent when all its members fit.
     pub cause: Option<Cause>,
     pub refusals: Vec<Refused>,
@@ -64,29 +158,60 @@ pub struct Diagnosis {
     pub in_the_way: Option<Vec<Key>>,
 }
 
-pub fn diagnose(index: &Cache, id: &GangId) -> Diagnosis {
-    let diagnosis = with_problem(index, id, |mut problem| {
-        problem.itemize = true;
-        let plan = problem.plan_now();
-        let seats = plan
-            .shortfall
-            .as_ref()
-            .and_then(|_| problem.eventual_seats(id));
-        let in_the_way = seats.map(|seats| {
-            problem
-                .in_the_way(&seats, id)
-                .into_iter()
-                .cloned()
-                .collect()
-        });
-        Diagnosis {
-            cause: cause(&problem, &plan),
-            refusals: plan.refusals,
-            in_the_way,
+pub fn diagnose(cache: &Cache, id: &GangId) -> Findings {
+    let findings = with_request(cache, id, |request, admission| {
+        let mut txn = Txn::new(request, When::Now);
+        let placement = search(&mut txn);
+        let Some(diagnosis) = Diagnosis::of(&txn, &placement) else {
+            return Findings {
+                cause: admission.held_back.clone(),
+                ..Findings::default()
+            };
+        };
+        let own_domain = request.sets.iter().find_map(|set| set.domain);
+        let refused = |(failure, nodes): &(FilterFailure, NodeSet)| {
+            let domains: BTreeSet<&Key> = nodes
+                .iter()
+                .flat_map(|node| &cache[node].info().domains)
+                .filter(|key| Some(*key) != own_domain)
+                .collect();
+            Refused {
+                cause: format!("{} {}", nodes.len(), describe(failure, nodes.len())),
+                nodes: nodes
+                    .iter()
+                    .map(|node| cache[node].name().to_owned())
+                    .sorted()
+                    .collect(),
+                remedy: remedy(failure, &domains),
+            }
+        };
+        Findings {
+            cause: Some(diagnosis.cause()),
+            refusals: diagnosis.failures().iter().map(refused).collect(),
+            in_the_way: in_the_way(request, id),
         }
     });
-    diagnosis.unwrap_or_else(|cause| Diagnosis {
+    findings.unwrap_or_else(|cause| Findings {
         cause: Some(cause),
-        ..Diagnosis::default()
+        ..Findings::default()
     })
+}
+
+/// Pods whose end would make room for the gang. No one of them can be spared.
+fn in_the_way(request: &PlacementRequest, id: &GangId) -> Option<Vec<Key>> {
+    let cache = request.cache;
+    let mut passing = passing_pods(request, id, Timestamp::MIN);
+    passing.sort_by_key(|pod| &cache[*pod].key);
+    let assignments = nearest_to_free(request, &passing, &NodeSet::default())?;
+    let places = assignments
+        .iter()
+        .map(|own| (own.member, own.node))
+        .collect_vec();
+    Some(
+        reprieve(request, &places, &passing, &[])
+            .into_iter()
+            .map(|pod| cache[pod].key.clone())
+            .sorted()
+            .collect(),
+    )
 }

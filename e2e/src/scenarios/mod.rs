@@ -14,6 +14,8 @@ mod ledger;
 mod monitoring;
 mod operator;
 mod packing;
+mod placement;
+mod preemption;
 mod queue;
 mod real_churn;
 mod real_faults;
@@ -21,8 +23,14 @@ mod real_install;
 mod real_node;
 mod real_path;
 mod real_sharing;
+mod real_workloads;
+mod rollouts;
+mod runs;
 mod selection;
 mod sharing;
+mod steps;
+mod tenants;
+mod upgrade;
 
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -59,6 +67,12 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     operator::ALL,
     gangs::ALL,
     queue::ALL,
+    runs::ALL,
+    rollouts::ALL,
+    placement::ALL,
+    preemption::ALL,
+    tenants::ALL,
+    upgrade::ALL,
     frameworks::ALL,
     differential::ALL,
     domains::ALL,
@@ -75,6 +89,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
 
 const REAL: &[&[Scenario<Real>]] = &[
     real_path::ALL,
+    real_workloads::ALL,
     real_node::ALL,
     real_sharing::ALL,
     real_faults::ALL,

@@ -1,8 +1,8 @@
-//! Fills the index with copies of a workload, as the scheduler would, and empties it again.
+//! Fills the cache with copies of a workload, as the scheduler would, and empties it again.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
-use std::time::Instant;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -11,15 +11,14 @@ use super::workload::Workload;
 use super::{Count, NodeCount};
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
-use crate::api::pod_group::PodGroup;
-use crate::api::workload::{Link, Membership};
+use crate::api::pod_group::{PodGroup, PodGroupSpec};
+use crate::api::workload::Membership;
 use crate::cli::usage;
-use crate::cluster::gang::{GangId, GroupEntry};
-use crate::cluster::index::Cache;
-use crate::cluster::node::{DEPARTURE_LAG, NodeEntry};
-use crate::cluster::pod::PodEntry;
-use crate::model::planner;
-use crate::model::planner::fit::{self, Refusal};
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::index::NodeId;
+use crate::scheduler::cache::owner::Owner;
+use crate::scheduler::cache::pod::PodEntry;
+use crate::scheduler::order::GangId;
 use crate::scheduler::{GANG_LIMIT, offline};
 
 /// Where the pods must be placed one gang at a time, the count stops here.
@@ -27,77 +26,61 @@ const PLACING_LIMIT: usize = 20_000;
 /// No real object has a slash in its name or its UID.
 const OWNER: &str = "capacity/owner";
 
-pub fn count(index: &mut Cache, workload: &Workload, pod: Pod) -> Count {
-    let (mut notes, mut nodes) = (Vec::new(), Vec::new());
-    let namespace = pod.metadata.namespace.clone().unwrap_or_default();
+pub fn count(cache: &mut Cache, workload: &Workload, pod: Pod) -> Count {
+    let mut count = Count {
+        kind: workload.document.kind().into(),
+        name: workload.document.name().into(),
+        pods_per_copy: workload.size,
+        copies: 0,
+        pods: 0,
+        notes: Vec::new(),
+        nodes: Vec::new(),
+    };
+    let Some(template) = template(pod, &mut count.notes) else {
+        return count;
+    };
+    let usage = |id: NodeId| {
+        Some((
+            id,
+            usage::part(
+                &usage::requested(cache, &cache[id]),
+                &cache[id].node()?.allocatable,
+            ),
+        ))
+    };
+    let usages: HashMap<NodeId, f64> = cache.existing_nodes().iter().filter_map(usage).collect();
+
     let mut filler = Filler {
-        index,
-        namespace: &namespace,
+        cache,
+        template: &template,
         added: Vec::new(),
         placed: BTreeMap::new(),
         whole_gangs: None,
     };
-    let mut size = workload.size;
-    if let Some(mut template) = template(pod, &mut notes) {
-        let usage = |entry: &NodeEntry| {
-            Some(usage::part(
-                &usage::requested(filler.index, entry),
-                &entry.node()?.allocatable,
-            ))
-        };
-        let usages: Vec<_> = filler
-            .index
-            .nodes
-            .iter()
-            .filter_map(|(name, entry)| Some((name.clone(), usage(entry)?)))
-            .collect();
-        template.owner = Some(OWNER.into());
-        let singly = filler.fill(&template, &mut size).unwrap_or_else(|cause| {
-            notes.extend(filler.placed.is_empty().then_some(cause.message));
+    let singly = filler
+        .fill(&mut count.pods_per_copy)
+        .unwrap_or_else(|cause| {
+            count
+                .notes
+                .extend(filler.placed.is_empty().then_some(cause.message));
             false
         });
-        notes.extend(
-            (filler.added.len() >= PLACING_LIMIT)
-                .then(|| format!("the count stopped at {PLACING_LIMIT} pods")),
-        );
-        nodes.extend(usages.into_iter().filter_map(|(name, usage)| {
-            let entry = filler.index.nodes.get(&name)?;
-            let (more, limited_by) = limit(entry, &template, singly);
-            let share = usage::part(&template.requests.total, &entry.node()?.allocatable);
-            Some(NodeCount {
-                pods: more + filler.placed.get(&*name).unwrap_or(&0),
-                name: name.to_string(),
-                limited_by,
-                usage,
-                share,
-            })
-        }));
+    if filler.added.len() >= PLACING_LIMIT {
+        count
+            .notes
+            .push(format!("the count stopped at {PLACING_LIMIT} pods"));
     }
-    for key in filler.added {
-        filler.index.observe_pod(&key, None);
-    }
-    for node in filler.placed.keys() {
-        filler
-            .index
-            .forget_departed(node, Instant::now() + DEPARTURE_LAG);
-    }
-    nodes.sort_by_key(|node: &NodeCount| Reverse(node.pods));
-    let pods = nodes
+    count.nodes = filler.count_nodes(singly, &usages);
+    count.pods = count
+        .nodes
         .iter()
-        .fold(0, |sum: u64, node| sum.saturating_add(node.pods));
-    let (kind, name) = (
-        workload.document.kind().into(),
-        workload.document.name().into(),
-    );
-    Count {
-        kind,
-        name,
-        pods_per_copy: size,
-        copies: filler.whole_gangs.unwrap_or(pods / u64::from(size)),
-        pods,
-        notes,
-        nodes,
-    }
+        .map(|node| node.pods)
+        .fold(0, u64::saturating_add);
+    count.copies = filler
+        .whole_gangs
+        .unwrap_or(count.pods / u64::from(count.pods_per_copy));
+    filler.empty();
+    count
 }
 
 fn template(mut pod: Pod, notes: &mut Vec<String>) -> Option<PodEntry> {
@@ -126,8 +109,8 @@ fn template(mut pod: Pod, notes: &mut Vec<String>) -> Option<PodEntry> {
 }
 
 struct Filler<'a> {
-    index: &'a mut Cache,
-    namespace: &'a str,
+    cache: &'a mut Cache,
+    template: &'a PodEntry,
     added: Vec<Key>,
     /// By node.
     placed: BTreeMap<String, u64>,
@@ -138,11 +121,12 @@ struct Filler<'a> {
 impl Filler<'_> {
     /// True when the pods are free of each other, so that each node can be counted by itself. Otherwise it places
     /// copies until one fails, and the error says why. A gang may make `size` larger.
-    fn fill(&mut self, template: &PodEntry, size: &mut u32) -> Result<bool, Cause> {
-        let spec = match &template.membership {
+    fn fill(&mut self, size: &mut u32) -> Result<bool, Cause> {
+        let spec = match self.template.membership.as_deref() {
             Some(membership @ (Membership::Named(key) | Membership::Derived(key, _))) => {
-                self.index.set_owner_size(OWNER, Some(*size));
-                Some(self.index.wish(key, membership)?)
+                self.cache
+                    .set_owner(&key.namespace, OWNER, Some(Owner::Replicas(*size as usize)));
+                Some(self.cache.spec_of(key, membership)?)
             }
             _ => None,
         };
@@ -156,93 +140,84 @@ impl Filler<'_> {
             );
         }
         while self.added.len() < PLACING_LIMIT {
-            let copy = Key::new(self.namespace, &format!("capacity/{}", self.added.len()));
-            let mut pod = template.clone();
-            if let Some(spec) = &spec {
-                self.index.set_group(
-                    &copy,
-                    Some(GroupEntry::of(&PodGroup::new("", spec.clone()))),
-                );
-                pod.membership = Some(Membership::Named(copy.clone()));
-            }
-            pod.domain = pod.domain.map(|link| {
-                if link.derived {
-                    Link {
-                        key: copy.clone(),
-                        ..link
-                    }
-                } else {
-                    link
-                }
-            });
-            let keys: Vec<_> = (0..members)
-                .map(|rank| Key::new(self.namespace, &format!("{}/{rank:05}", copy.name)))
-                .collect();
-            for key in &keys {
-                self.index.observe_pod(
-                    key,
-                    Some(PodEntry {
-                        uid: key.name.clone(),
-                        ..pod.clone()
-                    }),
-                );
-            }
-            let id = if spec.is_some() {
-                GangId::Group(copy)
-            } else {
-                GangId::Pod(keys[0].clone())
-            };
-            self.added.extend(keys);
-            let independent =
-                spec.is_none() && pod.domain.is_none() && offline::is_independent(self.index, &id);
-            let places = offline::place(self.index, &id)?;
+            let id = self.add_copy(spec.as_ref(), members);
+            let is_independent = spec.is_none()
+                && self.template.domain.is_none()
+                && offline::is_independent(self.cache, &id);
+            let places = offline::plan(self.cache, &id, false)?.places;
             if spec.is_some() {
                 *self.whole_gangs.get_or_insert(0) += u64::from(places.len() == members);
             }
-            for (_, place) in places {
-                *self.placed.entry(place.node).or_default() += 1;
+            for (_, place) in &places {
+                *self.placed.entry(place.node.clone()).or_default() += 1;
             }
-            if independent {
+            self.cache
+                .assume(places.into_iter().map(|(pod, place)| (pod, Some(place))));
+            self.cache.take_events();
+            if is_independent {
                 return Ok(true);
             }
         }
         Ok(false)
     }
-}
 
-/// How many more pods the node takes if they are counted `singly`, and what stops the next one.
-fn limit(entry: &NodeEntry, pod: &PodEntry, singly: bool) -> (u64, String) {
-    let (Some(node), Some(Ok(constraints))) = (
-        entry.node(),
-        pod.unbound.as_ref().map(|unbound| &unbound.constraints),
-    ) else {
-        return (0, "the pod itself".into());
-    };
-    let (mut room, domain, mut more) = (
-        entry.room.clone(),
-        pod.domain.as_ref().map(|link| &link.key),
-        0,
-    );
-    loop {
-        match fit::allows(constraints, node)
-            .and_then(|()| fit::room_for(&pod.requests, domain, node, &room))
-        {
-            Ok(gpus) if singly && more < PLACING_LIMIT as u64 => {
-                fit::take(&pod.requests, domain, &gpus, &mut room)
-            }
-            Ok(_) => {
-                return (
-                    more,
-                    "the gang, or a rule about other pods or volumes".into(),
-                );
-            }
-            Err(
-                Refusal::Short(resource) | Refusal::Lacks(resource) | Refusal::InPieces(resource),
-            ) => {
-                return (more, resource.into());
-            }
-            Err(other) => return (more, format!("it{}", &planner::describe(&other, 1)[1..])),
+    fn add_copy(&mut self, spec: Option<&PodGroupSpec>, members: usize) -> GangId {
+        let namespace = &self.template.key.namespace;
+        let copy = Key::new(namespace, &format!("capacity/{}", self.added.len()));
+        let mut pod = self.template.clone();
+        if let Some(spec) = spec {
+            self.cache
+                .set_group(&copy, Some(Arc::new(PodGroup::new("", spec.clone()))));
+            pod.membership = Some(Arc::new(Membership::Named(copy.clone())));
         }
-        more += 1;
+        if let Some(link) = pod.domain.as_mut().filter(|link| link.derived) {
+            link.key = copy.clone();
+        }
+        for rank in 0..members {
+            pod.key = Key::new(namespace, &format!("{}/{rank:05}", copy.name));
+            pod.uid.clone_from(&pod.key.name);
+            self.cache.observe_pod(&pod.key, Some(pod.clone()));
+            self.added.push(pod.key.clone());
+        }
+        pod.gang().unwrap_or(GangId::Group(copy))
+    }
+
+    /// The nodes that take the most come first.
+    fn count_nodes(&mut self, singly: bool, usages: &HashMap<NodeId, f64>) -> Vec<NodeCount> {
+        self.add_copy(None, 1);
+        let cache = &*self.cache;
+        let next = self
+            .added
+            .last()
+            .and_then(|key| cache.find(&cache.pod(key)?.reference()));
+        let limits = next
+            .map(|pod| offline::limits(cache, pod, singly, PLACING_LIMIT as u64))
+            .unwrap_or_default();
+        let count = |(id, more, limited_by): (NodeId, u64, String)| {
+            let node = cache[id].node()?;
+            Some(NodeCount {
+                name: node.name.clone(),
+                pods: more + self.placed.get(&node.name).unwrap_or(&0),
+                limited_by,
+                usage: *usages.get(&id)?,
+                share: usage::part(&self.template.requests.total, &node.allocatable),
+            })
+        };
+        let mut nodes: Vec<_> = limits.into_iter().filter_map(count).collect();
+        nodes.sort_by(|a, b| (Reverse(a.pods), &a.name).cmp(&(Reverse(b.pods), &b.name)));
+        nodes
+    }
+
+    fn empty(self) {
+        for key in &self.added {
+            // A pod that was never bound leaves no GPU to be withheld.
+            let pod = self
+                .cache
+                .pod(key)
+                .and_then(|pod| self.cache.find(&pod.reference()));
+            self.cache.assume(pod.map(|pod| (pod, None)));
+            self.cache.observe_pod(key, None);
+        }
+        self.cache.take_events();
     }
 }

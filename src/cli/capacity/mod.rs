@@ -15,10 +15,10 @@ use crate::api::compute_domain::ComputeDomain;
 use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
 use crate::api::pod_group::PodGroup;
-use crate::cluster::domain::DomainEntry;
-use crate::cluster::gang::GroupEntry;
-use crate::cluster::index::Cache;
-use crate::cluster::{self, Extent};
+use crate::scheduler::cache::domain::DomainEntry;
+
+use crate::scheduler::cache::Cache;
+use crate::scheduler::ingest::{self, Extent};
 
 /// Nodes beyond this many are listed only by `-o wide`.
 const ROWS: usize = 50;
@@ -96,16 +96,16 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
             .filter(|_| connection.namespace.is_none());
         own.unwrap_or(connection.workload_namespace()).to_owned()
     };
-    let (mut index, stores) =
-        cluster::snapshot(&connection.client, Vec::new(), Extent::Everything).await?;
+    let (mut cache, _) =
+        ingest::snapshot(&connection.client, Vec::new(), Extent::Everything).await?;
     for document in &documents {
         add_companion(
-            &mut index,
+            &mut cache,
             &Key::new(&namespace(document), document.name()),
             document,
         )?;
     }
-    let reserved = stores.groups.state().iter().any(|group| {
+    let reserved = cache.groups().any(|(_, group)| {
         group
             .status
             .as_ref()
@@ -118,7 +118,7 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
         let (pod, note) = workload
             .admitted(&connection.client, &namespace(workload.document))
             .await?;
-        let mut count = fill::count(&mut index, &workload, pod);
+        let mut count = fill::count(&mut cache, &workload, pod);
         count.notes.extend(
             note.into_iter().chain(
                 reserved.then(|| "some of this room is reserved for a gang that waits".into()),
@@ -132,7 +132,7 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
 
 /// A group or a domain that is in the file counts as if it had been applied.
 fn add_companion(
-    index: &mut Cache,
+    cache: &mut Cache,
     key: &Key,
     document: &manifest::Document,
 ) -> anyhow::Result<()> {
@@ -144,21 +144,18 @@ fn add_companion(
     );
     match (group, document.kind()) {
         (Some("oarlock.dev"), "PodGroup") => {
-            index.set_group(
-                key,
-                Some(GroupEntry::of(&PodGroup::new("", document.typed(&spec)?))),
-            );
+            cache.set_group(key, Some(PodGroup::new("", document.typed(&spec)?).into()));
         }
-        (Some("oarlock.dev"), "ComputeDomain") if !index.domains.contains_key(key) => {
+        (Some("oarlock.dev"), "ComputeDomain") if cache.domain(key).is_none() => {
             let spec = document
                 .has(&spec)
                 .then(|| document.typed(&spec))
                 .transpose()?
                 .unwrap_or_default();
-            index.set_domain(key, Some(DomainEntry::of(&ComputeDomain::new("", spec))));
+            cache.set_domain(key, Some(DomainEntry::of(&ComputeDomain::new("", spec))));
         }
         (Some("scheduling.x-k8s.io"), "PodGroup") => {
-            index.set_foreign_group(key, Some(ForeignGroup::new("", document.typed(&spec)?)));
+            cache.set_foreign_group(key, Some(ForeignGroup::new("", document.typed(&spec)?)));
         }
         _ => {}
     }

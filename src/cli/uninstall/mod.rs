@@ -26,13 +26,14 @@ use crate::api::names::{annotation, finalizer, object};
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::client::watch::{self, Watchable};
+use crate::client::write;
 use crate::client::{Error, request};
-use crate::cluster::index::Cache;
-use crate::cluster::node::NodeObject;
-use crate::cluster::pod::PodEntry;
-use crate::controllers::{node_labels, write};
+use crate::controllers::node_labels;
 use crate::model::constraints::Labels;
 use crate::model::count;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::node::NodeObject;
+use crate::scheduler::cache::pod::PodEntry;
 use crate::timers;
 
 #[derive(Debug, clap::Args)]
@@ -84,16 +85,15 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         client: connection.client,
         deadline,
     };
-    let (index, dry_run) = (this.observe().await?, this.options.dry_run);
-    let nodes = index
-        .nodes
-        .iter()
-        .filter(|(_, node)| node.devices.is_some() && node.object.is_some());
-    let nodes: BTreeSet<String> = nodes.map(|(name, _)| name.to_string()).collect();
+    let (cache, dry_run) = (this.observe().await?, this.options.dry_run);
+    let nodes = cache
+        .nodes_by_name()
+        .filter(|node| node.devices().is_some() && node.object().is_some());
+    let nodes: BTreeSet<String> = nodes.map(|node| node.name().to_owned()).collect();
     let disturbed_pods = nodes
         .iter()
-        .flat_map(|node| index.daemon_users(node))
-        .map(Key::to_string)
+        .flat_map(|node| cache.daemon_users(node))
+        .map(|pod| pod.key.to_string())
         .collect();
     let mut failures = Vec::new();
     if !dry_run {
@@ -164,16 +164,16 @@ impl Uninstall {
     }
 
     async fn observe(&self) -> anyhow::Result<Cache> {
-        let mut index = Cache::default();
+        let mut cache = Cache::default();
         for node in self.all::<Node>().await? {
-            index.set_node(&node.name_any(), Some(NodeObject::of(&node)));
+            cache.set_node(&node.name_any(), Some(NodeObject::of(&node)));
         }
         for devices in self.all::<NodeDevices>().await? {
-            index.set_devices(&devices.name_any(), Some(devices.into()));
+            cache.set_devices(&devices.name_any(), Some(devices.into()));
         }
-        let take = |pod: Pod| index.observe_pod(&Key::of(&pod.metadata), PodEntry::of(&pod, &[]));
+        let take = |pod: Pod| cache.observe_pod(&Key::of(&pod.metadata), PodEntry::of(&pod, &[]));
         watch::list(Api::all(self.client.clone()), ListParams::default(), take).await?;
-        Ok(index)
+        Ok(cache)
     }
 
     async fn stop_operator(&self) -> anyhow::Result<()> {

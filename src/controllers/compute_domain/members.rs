@@ -10,10 +10,10 @@ use super::Settings;
 use crate::api::compute_domain::{ComputeDomain, Member};
 use crate::api::key::Key;
 use crate::api::node_devices::FabricStatus;
-use crate::cluster::index::Cache;
-use crate::cluster::node::NodeEntry;
-use crate::cluster::pod::PodPhase;
 use crate::model::domain::assign_indices;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::node::NodeEntry;
+use crate::scheduler::cache::pod::PodPhase;
 use crate::timers;
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ pub struct ObservedMembers<'a> {
 struct Observer<'a> {
     domain: &'a ComputeDomain,
     key: Key,
-    index: &'a Cache,
+    cache: &'a Cache,
     settings: Settings,
     now: Timestamp,
     found: ObservedMembers<'a>,
@@ -43,7 +43,7 @@ struct Observer<'a> {
 
 pub fn observe<'a>(
     domain: &'a ComputeDomain,
-    index: &'a Cache,
+    cache: &'a Cache,
     settings: Settings,
     now: Timestamp,
 ) -> ObservedMembers<'a> {
@@ -59,16 +59,16 @@ pub fn observe<'a>(
         .iter()
         .map(|member| (&*member.name, None))
         .collect();
-    for (node, phase) in index
+    for (node, phase) in cache
         .pods_of(&key)
-        .filter_map(|(_, pod)| Some((&*pod.bound()?.node, pod.phase)))
+        .filter_map(|pod| Some((&*pod.bound()?.node, pod.phase)))
     {
         *nodes.entry(node).or_default().get_or_insert(false) |= phase == PodPhase::Running;
     }
     let mut observer = Observer {
         domain,
         key,
-        index,
+        cache,
         settings,
         now,
         found: ObservedMembers::default(),
@@ -110,22 +110,22 @@ impl<'a> Observer<'a> {
         member: Option<&Member>,
         running: Option<bool>,
     ) -> Option<Member> {
-        let node = self.index.nodes.get(name)?;
-        let object = node.object.as_ref()?;
+        let node = self.cache.node(name)?;
+        let object = node.object()?;
         let deleting = self.domain.metadata.deletion_timestamp.is_some();
         let report = node
             .fabric()
             .filter(|fabric| fabric.domain_uid == self.domain.metadata.uid);
         let held = report.is_some_and(|report| report.held);
         let holder = self
-            .index
+            .cache
             .domain_of(name)
             .map(|(key, _)| key)
             .filter(|other| **other != self.key);
         let started = member.is_some() && (held || running == Some(true));
         let rival = self.rival(node, running.is_some()).filter(|_| !started);
         if let Some(other) = holder.or(rival).filter(|_| running.is_some() && !deleting) {
-            if node.room.domains.contains(other) {
+            if node.info().domains.contains(other) {
                 self.found.contested.push((name, other));
             } else {
                 self.found.pending.push(name);
@@ -134,7 +134,7 @@ impl<'a> Observer<'a> {
         if holder.is_some() || (member.is_none() && (deleting || rival.is_some())) {
             return None;
         }
-        // A member whose NodeDevices is gone for the moment still runs its daemon, with its index.
+        // A member whose NodeDevices is gone for the moment still runs its daemon, with its cache.
         let Some(clique) = node
             .fabric()
             .map(|fabric| &fabric.clique_id)
@@ -161,7 +161,7 @@ impl<'a> Observer<'a> {
             // Its report counts only once it has seen the order to leave.
             let stopped = report.is_none()
                 && member.is_some_and(|member| member.leaving_since.is_some())
-                && node.devices.as_ref().is_some_and(|devices| {
+                && node.devices().is_some_and(|devices| {
                     let ordered = devices.spec.fabric.as_ref().is_none_or(|fabric| {
                         Some(&fabric.domain_uid) != self.domain.metadata.uid.as_ref()
                     });
@@ -205,13 +205,9 @@ impl<'a> Observer<'a> {
 
     /// A domain with a pod on the node and a better claim to it: an older one, or any where this has no pod.
     fn rival(&self, node: &'a NodeEntry, has_pod: bool) -> Option<&'a Key> {
-        let pods = node
-            .pods
-            .iter()
-            .filter_map(|pod| self.index.pods.get(pod))
-            .filter(|pod| pod.bound().is_some());
+        let pods = self.cache.pods_on(node).filter(|pod| pod.bound().is_some());
         let domains =
-            pods.filter_map(|pod| self.index.domains.get_key_value(&pod.domain.as_ref()?.key));
+            pods.filter_map(|pod| Some((pod.domain_key()?, self.cache.domain(pod.domain_key()?)?)));
         let others = domains.filter(|(key, other)| **key != self.key && !other.deleting);
         let own = self
             .domain

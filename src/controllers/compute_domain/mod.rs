@@ -16,15 +16,17 @@ use kube::runtime::controller::Action;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Context, Outcome, write};
+use super::{Context, Outcome};
 use crate::api::compute_domain::{ComputeDomain, ComputeDomainStatus, Member, Readiness};
 use crate::api::condition::{self, DEGRADED};
 use crate::api::key::Key;
 use crate::api::names::finalizer;
 use crate::client::events::Subject;
-use crate::cluster::domain::{DomainEntry, version};
-use crate::cluster::index::Cache;
+use crate::client::request;
+use crate::client::write;
 use crate::model::count;
+use crate::scheduler::cache::domain::version;
+use crate::scheduler::cache::{Cache, Update};
 use crate::timers;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -65,7 +67,7 @@ impl Clocks {
 
 #[derive(Debug, PartialEq)]
 enum Step {
-    /// The index has the reply to a write that the watch has not delivered yet.
+    /// The cache has the reply to a write that the watch has not delivered yet.
     AwaitWatch,
     SetFinalizer(bool),
     Delete,
@@ -80,9 +82,11 @@ enum Step {
 pub async fn reconcile(domain: Arc<ComputeDomain>, context: Arc<Context>) -> Outcome {
     let (key, now) = (Key::of(&domain.metadata), Timestamp::now());
     let api = Api::namespaced(context.client.clone(), &key.namespace);
+    let (own, settings) = (Arc::clone(&domain), context.domains);
     match context
-        .cluster
-        .read(|index| decide(&domain, index, context.domains, now))
+        .scheduler
+        .read(move |cache| decide(&own, cache, settings, now))
+        .await
     {
         Step::AwaitWatch => {}
         Step::SetFinalizer(wanted) => {
@@ -124,10 +128,11 @@ pub async fn reconcile(domain: Arc<ComputeDomain>, context: Arc<Context>) -> Out
                     ..ComputeDomain::clone(&domain)
                 };
                 note_written(
-                    &write::replace_status(&api, &updated).await?,
+                    &request::replace_status(&api, &updated).await?,
                     &old,
                     &context,
-                );
+                )
+                .await;
             } else if let Some(next) = next {
                 return Ok(Action::requeue(next.duration_since(now).unsigned_abs()));
             }
@@ -136,18 +141,12 @@ pub async fn reconcile(domain: Arc<ComputeDomain>, context: Arc<Context>) -> Out
     Ok(Action::await_change())
 }
 
-fn note_written(domain: &ComputeDomain, old: &ComputeDomainStatus, context: &Context) {
-    let (key, cluster) = (Key::of(&domain.metadata), &context.cluster);
+async fn note_written(domain: &ComputeDomain, old: &ComputeDomainStatus, context: &Context) {
+    let (key, cluster) = (Key::of(&domain.metadata), &context.scheduler);
     // The next domain must see these nodes as taken, even if the watch is slow.
-    cluster.update(|index| {
-        if index
-            .domains
-            .get(&key)
-            .is_some_and(|known| Some(&known.uid) == domain.metadata.uid.as_ref())
-        {
-            index.set_domain(&key, Some(DomainEntry::of(domain)));
-        }
-    });
+    cluster
+        .update(key, Update::WrittenDomain(Box::new(domain.clone())))
+        .await;
     let Some(new) = &domain.status else { return };
     if let Some(since) = context.clocks.with(domain, |clock| {
         clock
@@ -172,14 +171,13 @@ fn note_written(domain: &ComputeDomain, old: &ComputeDomainStatus, context: &Con
     }
 }
 
-fn decide(domain: &ComputeDomain, index: &Cache, settings: Settings, now: Timestamp) -> Step {
+fn decide(domain: &ComputeDomain, cache: &Cache, settings: Settings, now: Timestamp) -> Step {
     let (key, deleting) = (
         Key::of(&domain.metadata),
         domain.metadata.deletion_timestamp.is_some(),
     );
-    if index
-        .domains
-        .get(&key)
+    if cache
+        .domain(&key)
         .is_some_and(|known| known.version > version(domain))
     {
         return Step::AwaitWatch;
@@ -187,13 +185,13 @@ fn decide(domain: &ComputeDomain, index: &Cache, settings: Settings, now: Timest
     if !deleting && !domain.has_finalizer(finalizer::DOMAIN) {
         return Step::SetFinalizer(true);
     }
-    let observed = members::observe(domain, index, settings, now);
+    let observed = members::observe(domain, cache, settings, now);
     if observed.members.is_empty() && deleting {
         return Step::SetFinalizer(false);
     }
     if observed.members.is_empty()
         && write::is_derived(domain)
-        && !index.domain_pods.contains_key(&key)
+        && cache.domain_members(&key).next().is_none()
     {
         return Step::Delete;
     }
@@ -201,18 +199,18 @@ fn decide(domain: &ComputeDomain, index: &Cache, settings: Settings, now: Timest
     let status = status::status(
         domain,
         observed,
-        index.channelless.get(&key),
+        &cache.channelless(&key).map(|pod| &*pod.key.name).collect(),
         settings.clique_size,
         now,
     );
     let old = domain.status.clone().unwrap_or_default();
     let unbound = || {
-        index
+        cache
             .pods_of(&key)
-            .filter(|(_, pod)| pod.bound().is_none() && !pod.terminating)
+            .filter(|pod| pod.bound().is_none() && !pod.terminating())
     };
     let grew = status.nodes.len() > old.nodes.len();
-    let window = if grew && unbound().any(|(_, pod)| pod.placed.is_some()) {
+    let window = if grew && unbound().any(|pod| pod.placed.is_some()) {
         timers::BIND_WINDOW.get()
     } else if grew && unbound().next().is_some() {
         timers::JOIN_WINDOW.get()

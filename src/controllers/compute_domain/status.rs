@@ -7,14 +7,14 @@ use k8s_openapi::jiff::Timestamp;
 use super::members::ObservedMembers;
 use crate::api::compute_domain::{ComputeDomain, ComputeDomainStatus, Member, PeerMode, Readiness};
 use crate::api::condition::{Cause, Conditions, DEGRADED, READY, Reason};
-use crate::api::key::Key;
+
 use crate::api::names::resource::CHANNEL;
 use crate::model::{count, list_of};
 
 pub fn status(
     domain: &ComputeDomain,
     mut observed: ObservedMembers,
-    channelless: Option<&BTreeSet<Key>>,
+    channelless: &BTreeSet<&str>,
     slots: u32,
     now: Timestamp,
 ) -> ComputeDomainStatus {
@@ -127,9 +127,9 @@ fn about(
         .map(|items| reason.because(format!("{lead}: {items}")))
 }
 
-fn no_members(channelless: Option<&BTreeSet<Key>>) -> Cause {
+fn no_members(channelless: &BTreeSet<&str>) -> Cause {
     let lead = "no unfinished pod of this domain is on a node";
-    let pods = channelless.into_iter().flatten().map(|pod| &pod.name);
+    let pods = channelless.iter();
     about(
         Reason::NoMembers,
         &format!("{lead}; these have its label and do not ask for {CHANNEL}"),

@@ -2,8 +2,9 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 use crate::api::condition::READY;
-use crate::cluster::node::NodeObject;
-use crate::cluster::pod::PodEntry;
+use crate::scheduler::cache::domain::DomainEntry;
+use crate::scheduler::cache::node::NodeObject;
+use crate::scheduler::cache::pod::PodEntry;
 
 const SETTINGS: Settings = Settings {
     clique_size: 3,
@@ -12,7 +13,7 @@ const SETTINGS: Settings = Settings {
 
 /// Domains `old` and `new`, and nodes `a` to `d` in one clique.
 struct Scene {
-    index: Cache,
+    cache: Cache,
     domains: HashMap<&'static str, ComputeDomain>,
     second: i64,
 }
@@ -20,7 +21,7 @@ struct Scene {
 impl Scene {
     fn new() -> Self {
         let mut scene = Self {
-            index: Cache::default(),
+            cache: Cache::default(),
             domains: HashMap::new(),
             second: 100,
         };
@@ -44,13 +45,13 @@ impl Scene {
 
     fn node(&mut self, name: &str, ready: &str) {
         let node = json!({"metadata": {"name": name}, "status": {"conditions": [{"type": "Ready", "status": ready}]}});
-        self.index
+        self.cache
             .set_node(name, Some(NodeObject::of(&from_value(node).unwrap())));
     }
 
     fn agent(&mut self, node: &str, mut fabric: Value) {
         fabric["cliqueID"] = json!("rack");
-        self.index.set_devices(
+        self.cache.set_devices(
             node,
             from_value(json!({"metadata": {}, "spec": {}, "status": {"fabric": fabric}})).unwrap(),
         );
@@ -63,7 +64,7 @@ impl Scene {
         let container =
             json!({"name": "c", "resources": {"requests": {"oarlock.dev/imex-channel": "1"}}});
         let pod = json!({"metadata": metadata, "spec": {"nodeName": node, "containers": [container]}, "status": {"phase": phase}});
-        self.index.observe_pod(
+        self.cache.observe_pod(
             &Key::new("ns", &name),
             phase.and_then(|_| PodEntry::of(&from_value(pod).unwrap(), &[])),
         );
@@ -83,13 +84,13 @@ impl Scene {
         let domain = self.domains.get_mut(name).unwrap();
         if let Step::Status { status, .. } = decide(
             domain,
-            &self.index,
+            &self.cache,
             SETTINGS,
             Timestamp::from_second(self.second).unwrap(),
         ) {
             domain.status = Some(status);
         }
-        self.index
+        self.cache
             .set_domain(&Key::new("ns", name), Some(DomainEntry::of(domain)));
         let describe = |m: &Member| {
             let mark = if m.leaving_since.is_some() {
@@ -127,13 +128,13 @@ fn a_node_lingers_and_then_keeps_its_index_until_its_daemon_has_stopped() {
     scene.form("old", &["a", "b"], "Running");
     scene.pod("old", "a", None);
     assert_eq!(
-        (scene.pass("old"), scene.index.fabric("a", 3).is_some()),
+        (scene.pass("old"), scene.cache.fabric("a", 3).is_some()),
         ("a0~ b1".into(), true)
     );
     scene.second += 15;
     scene.pod("old", "c", Some("Pending"));
     assert_eq!(
-        (scene.pass("old"), scene.index.fabric("a", 3)),
+        (scene.pass("old"), scene.cache.fabric("a", 3)),
         ("a0! b1 c2".into(), None)
     );
     scene.agent("a", json!({}));
@@ -240,7 +241,7 @@ fn a_view_that_is_older_than_the_last_write_decides_nothing() {
         .resource_version = Some("7".into());
     scene.form("old", &["a"], "Running");
     assert_eq!(
-        decide(&stale, &scene.index, SETTINGS, Timestamp::now()),
+        decide(&stale, &scene.cache, SETTINGS, Timestamp::now()),
         Step::AwaitWatch
     );
 }

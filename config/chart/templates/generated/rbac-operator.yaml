@@ -20,9 +20,11 @@ rules:
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups/status], verbs: [patch]}
-# For the size of a gang with `min-member: all`.
+# For the size and the progress of a gang.
 - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
 - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+# To tell a DaemonSet's pod, which is never preempted, from one that only says so.
+- {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
 - {apiGroups: [oarlock.dev], resources: [podgroups], verbs: [list, watch, create, update, patch, delete]}
 - {apiGroups: [oarlock.dev], resources: [computedomains], verbs: [list, watch, create, patch, delete]}
 - {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [list, watch, update, patch, delete]}

@@ -250,6 +250,13 @@ spec:
           - list
           - watch
         - apiGroups:
+          - apps
+          resources:
+          - daemonsets
+          verbs:
+          - list
+          - watch
+        - apiGroups:
           - oarlock.dev
           resources:
           - podgroups

@@ -1,0 +1,169 @@
+//! Whether one pod fits on one node, as far as that node alone can tell.
+
+use super::constraints::{CORDON_TAINT, Constraints};
+use super::node::{Imex, Node, NodeInfo};
+use super::on_demand;
+use super::requests::PodRequests;
+use super::shares::{self, Misfit};
+use super::volumes::VolumeConflict;
+use crate::api::key::Key;
+use crate::api::names::resource;
+use crate::api::workload::DeviceAssignment;
+
+/// Why a node cannot take a pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum FilterFailure<'a> {
+    Taint(&'a str),
+    Selector,
+
+    Lacks(&'a str),
+    Short(&'a str),
+    AgentNotReady,
+    Unsettled(&'a str),
+    Changing,
+    OverLimit(&'a str, u64),
+    InPieces(&'a str),
+    Port(i32),
+    OtherDomain,
+    ImexFailing,
+    /// The ComputeDomain has the node, and needs this member on one that it lacks.
+    Covered,
+    PodAntiAffinity,
+    PodAffinity,
+    TopologySpread,
+    Volume(VolumeConflict),
+    Unlabelled(&'a str),
+    Elsewhere(&'a str),
+}
+
+/// The checks that do not depend on other pods.
+pub fn allows<'a>(constraints: &Constraints, node: &'a Node) -> Result<(), FilterFailure<'a>> {
+    if node.cordoned && !constraints.ignores_cordons() {
+        return Err(FilterFailure::Taint(CORDON_TAINT));
+    }
+    if let Some(key) = constraints.untolerated(node) {
+        return Err(FilterFailure::Taint(key));
+    }
+    if !constraints.selects(node) {
+        return Err(FilterFailure::Selector);
+    }
+    Ok(())
+}
+
+/// Chooses the pod's GPUs, if the node has room for it.
+pub fn assign_devices<'a>(
+    requests: &'a PodRequests,
+    node: &Node,
+    info: &NodeInfo,
+) -> Result<DeviceAssignment, FilterFailure<'a>> {
+    let total = &requests.total;
+    let asked_of = |resources: &[String]| {
+        total
+            .names()
+            .find(|name| resources.iter().any(|other| other == name))
+    };
+    if asked_of(&info.not_ready).is_some() {
+        return Err(FilterFailure::AgentNotReady);
+    }
+    // "A container gets at most 2" says more than "too little is free".
+    if let Some((resource, limit)) = shares::over_limit(&requests.devices, &info.shares) {
+        return Err(FilterFailure::OverLimit(resource, limit));
+    }
+    if let Some(short) = total.exceeds(&info.free) {
+        let lacking = total.names().find(|name| node.allocatable.get(name) == 0);
+        return Err(lacking.map_or(FilterFailure::Short(short), FilterFailure::Lacks));
+    }
+    if let Some(resource) = asked_of(&info.unsettled) {
+        return Err(FilterFailure::Unsettled(resource));
+    }
+    if asked_of(&info.changing).is_some() {
+        return Err(FilterFailure::Changing);
+    }
+
+    let mut gpus = DeviceAssignment::new();
+    if asks_for_shares(requests, info) {
+        gpus = shares::place(&requests.devices, &mut info.shares.clone()).map_err(|misfit| {
+            match misfit {
+                Misfit::InPieces { resource } => FilterFailure::InPieces(resource),
+                Misfit::OverLimit { resource, limit } => FilterFailure::OverLimit(resource, limit),
+            }
+        })?;
+    }
+    let whole_gpus = usize::try_from(total.get(resource::GPU)).unwrap_or(usize::MAX);
+    if let Some(wholes) = &info.wholes
+        && whole_gpus > 0
+    {
+        let free = wholes
+            .iter()
+            .filter(|whole| gpus.values().all(|shared| *shared != whole.gpu));
+        let chosen = on_demand::choose(free.collect(), whole_gpus)
+            .ok_or(FilterFailure::Short(resource::GPU))?;
+        gpus.insert(resource::GPU.into(), chosen.join("+"));
+    }
+    Ok(gpus)
+}
+
+fn asks_for_shares(requests: &PodRequests, info: &NodeInfo) -> bool {
+    requests.devices.iter().any(|request| {
+        info.shares
+            .iter()
+            .any(|gpu| gpu.resource == request.resource)
+    })
+}
+
+/// What a pod cannot share with those on the node: a host port, or the node's one ComputeDomain.
+pub fn conflicts(
+    requests: &PodRequests,
+    domain: Option<&Key>,
+    info: &NodeInfo,
+) -> Result<(), FilterFailure<'static>> {
+    for port in &requests.ports {
+        if info.ports.iter().any(|used| used.collides(port)) {
+            return Err(FilterFailure::Port(port.number));
+        }
+    }
+    let Some(own) = domain else { return Ok(()) };
+    if info.domains.iter().any(|other| other != own) {
+        return Err(FilterFailure::OtherDomain);
+    }
+    if info.imex == Imex::Failing {
+        return Err(FilterFailure::ImexFailing);
+    }
+    Ok(())
+}
+
+/// How many such pods the node has room for, up to `limit`.
+pub fn capacity(requests: &PodRequests, node: &Node, info: &NodeInfo, limit: u64) -> u64 {
+    let limit = if requests.ports.is_empty() {
+        limit
+    } else {
+        limit.min(1)
+    };
+    let most = requests.total.times_in(&info.free).min(limit);
+    if most == 0 || assign_devices(requests, node, info).is_err() {
+        return 0;
+    }
+    if most == 1 || !asks_for_shares(requests, info) {
+        return most;
+    }
+    // Shares may be free in pieces that are too small.
+    let mut left = info.clone();
+    for placed in 0..most {
+        let Ok(gpus) = assign_devices(requests, node, &left) else {
+            return placed;
+        };
+        take(requests, None, &gpus, &mut left);
+    }
+    most
+}
+
+pub fn take(
+    requests: &PodRequests,
+    domain: Option<&Key>,
+    gpus: &DeviceAssignment,
+    info: &mut NodeInfo,
+) {
+    info.occupy(requests, domain);
+    info.take_gpus(&requests.devices, gpus);
+    info.count_gpus();
+}

@@ -1,0 +1,243 @@
+//! What the watches have told, and what the scheduler assumes of its own writes. Each change lists its `ClusterEvent`s.
+
+pub mod budget;
+pub mod domain;
+pub mod gangs;
+pub mod index;
+pub mod node;
+mod nodes;
+pub mod owner;
+pub mod pod;
+mod pods;
+pub mod storage;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use slab::Slab;
+
+use self::budget::DisruptionBudget;
+use self::domain::DomainEntry;
+use self::index::{Indexes, NodeId, NodeSet};
+use self::node::{NodeEntry, NodeObject};
+pub use self::nodes::When;
+use self::owner::Owners;
+use self::pod::{PodEntry, PodId, Presence};
+use self::storage::{Storage, StorageUpdate};
+use super::order::GangId;
+use crate::api::compute_domain::ComputeDomain;
+use crate::api::coscheduling::ForeignGroup;
+use crate::api::key::Key;
+use crate::api::node_devices::NodeDevices;
+use crate::api::pod_group::PodGroup;
+use crate::api::sharing_policy::SharingPolicySpec;
+use crate::model::constraints::Labels;
+use crate::model::inter_pod_affinity::PodIdentity;
+use crate::model::node::Node;
+use crate::model::packing::WorkloadHistogram;
+use crate::model::policy::Policies;
+
+/// An object as its watch gives it. `None` is one that has gone.
+pub enum Update {
+    Pod(Option<Box<PodEntry>>),
+    Node(Option<Box<NodeObject>>),
+    Devices(Option<Arc<NodeDevices>>),
+    Group(Option<Arc<PodGroup>>),
+    ForeignGroup(Option<Box<ForeignGroup>>),
+    Domain(Option<Arc<ComputeDomain>>),
+    /// From the reply to a write, which the watch may not have shown yet.
+    WrittenDomain(Box<ComputeDomain>),
+    Policy(Option<SharingPolicySpec>),
+    Owner {
+        uid: String,
+        owner: Option<owner::Owner>,
+    },
+    Namespace(Option<Labels>),
+    Budget(Option<DisruptionBudget>),
+    Storage(StorageUpdate),
+}
+
+/// What a change to the cache may mean to a gang or to a controller.
+#[derive(Debug)]
+pub enum ClusterEvent {
+    /// Its members, its spec or its owner changed.
+    Gang(GangId),
+    /// Only what is reported of it changed.
+    GangStatus(GangId),
+    MemberSucceeded {
+        gang: GangId,
+        attempt: String,
+    },
+    /// The node may have more room.
+    Freed(NodeId),
+    /// The node came or went, or its labels, taints or allocatable changed.
+    NodeChanged {
+        id: NodeId,
+        before: Option<Box<Node>>,
+    },
+    PodAdded(Arc<Presence>),
+    PodRemoved(Arc<Presence>),
+    /// A Binding has landed, so its pod can now be evicted.
+    PodBound {
+        priority: i32,
+    },
+    /// A pod has left the node's on-demand GPUs before its agent said that it had come.
+    Departed {
+        node: String,
+        uid: String,
+    },
+    Changed(Subject),
+    Reconcile(Reconcile),
+}
+
+/// Something other than a pod or a node that a gang can wait for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Claim(Key),
+    /// The volumes, classes and capacities from which an unbound claim is served.
+    FreeStorage,
+    Attachments,
+    Budgets,
+    Namespaces,
+    Domain(Key),
+}
+
+/// An object whose controller must look at it again.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reconcile {
+    Domain(Key),
+    Node(String),
+    Policy(String),
+}
+
+#[derive(Default)]
+pub struct Cache {
+    nodes: Slab<NodeEntry>,
+    node_ids: HashMap<String, NodeId>,
+    /// The entries that have a Node.
+    existing_nodes: NodeSet,
+    on_demand_nodes: NodeSet,
+    pods: Slab<PodEntry>,
+    pod_ids: HashMap<Key, PodId>,
+    /// The pods that room is kept for: nominated by another scheduler, or reserved by Oarlock.
+    nominated: BTreeSet<PodId>,
+    /// How many placed pods have each priority, but for DaemonSets' and static ones.
+    priorities: BTreeMap<i32, usize>,
+    members: HashMap<GangId, BTreeSet<PodId>>,
+    groups: HashMap<Key, Arc<PodGroup>>,
+    /// `scheduling.x-k8s.io` groups, by the PodGroup that is derived from each.
+    foreign_groups: HashMap<Key, ForeignGroup>,
+    owners: Owners,
+    domains: HashMap<Key, DomainEntry>,
+    /// The pods that ask for a channel, by the domain that they belong to.
+    domain_pods: HashMap<Key, BTreeSet<PodId>>,
+    /// The unfinished pods that name a domain and ask for no channel.
+    channelless: HashMap<Key, BTreeSet<PodId>>,
+    policies: Policies,
+    namespaces: HashMap<String, Labels>,
+    /// By namespace, then by name.
+    budgets: HashMap<String, BTreeMap<String, DisruptionBudget>>,
+    storage: Storage,
+    histogram: WorkloadHistogram,
+    indexes: Indexes,
+    /// The nodes whose pods have changed since their room was worked out.
+    stale_nodes: NodeSet,
+    events: Vec<ClusterEvent>,
+}
+
+static NO_LABELS: Labels = Labels::new();
+
+impl Cache {
+    pub fn apply(&mut self, key: &Key, update: Update) {
+        match update {
+            Update::Pod(pod) => self.observe_pod(key, pod.map(|pod| *pod)),
+            Update::Node(node) => self.set_node(&key.name, node.map(|node| *node)),
+            Update::Devices(devices) => self.set_devices(&key.name, devices),
+            Update::Group(group) => self.set_group(key, group),
+            Update::ForeignGroup(group) => self.set_foreign_group(key, group.map(|group| *group)),
+            Update::Domain(domain) => self.set_domain(key, domain.as_deref().map(DomainEntry::of)),
+            Update::WrittenDomain(domain) => {
+                if self
+                    .domain(key)
+                    .is_some_and(|known| Some(&known.uid) == domain.metadata.uid.as_ref())
+                {
+                    self.set_domain(key, Some(DomainEntry::of(&domain)));
+                }
+            }
+            Update::Policy(spec) => self.set_policy(&key.name, spec),
+            Update::Owner { uid, owner } => self.set_owner(&key.namespace, &uid, owner),
+            Update::Namespace(labels) => self.set_namespace(&key.name, labels),
+            Update::Budget(budget) => self.set_budget(key, budget),
+            Update::Storage(update) => {
+                let changed = self.storage.apply(key, update);
+                self.events
+                    .extend(changed.into_iter().map(ClusterEvent::Changed));
+            }
+        }
+    }
+
+    pub fn take_events(&mut self) -> Vec<ClusterEvent> {
+        std::mem::take(&mut self.events)
+    }
+
+    pub fn policies(&self) -> &Policies {
+        &self.policies
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    pub fn histogram(&self) -> &WorkloadHistogram {
+        &self.histogram
+    }
+
+    pub fn identity<'a>(&'a self, namespace: &'a str, labels: &'a Labels) -> PodIdentity<'a> {
+        let namespace_labels = self.namespaces.get(namespace).unwrap_or(&NO_LABELS);
+        PodIdentity {
+            namespace,
+            namespace_labels,
+            labels,
+        }
+    }
+
+    pub fn budgets(
+        &self,
+        namespace: &str,
+    ) -> impl Iterator<Item = (&String, &DisruptionBudget)> + use<'_> {
+        self.budgets.get(namespace).into_iter().flatten()
+    }
+
+    fn set_namespace(&mut self, name: &str, labels: Option<Labels>) {
+        if self.namespaces.get(name) == labels.as_ref() {
+            return;
+        }
+        match labels {
+            Some(labels) => self.namespaces.insert(name.into(), labels),
+            None => self.namespaces.remove(name),
+        };
+        self.indexes.forget_counts();
+        // Namespaces come and go all day, and while one has no pods its labels mean nothing to any term.
+        if self.pods().any(|(_, pod)| pod.key.namespace == name) {
+            self.events.push(ClusterEvent::Changed(Subject::Namespaces));
+        }
+    }
+
+    fn set_budget(&mut self, key: &Key, budget: Option<DisruptionBudget>) {
+        let own = self.budgets.entry(key.namespace.clone()).or_default();
+        if own.get(&key.name) != budget.as_ref() {
+            self.events.push(ClusterEvent::Changed(Subject::Budgets));
+        }
+        match budget {
+            Some(budget) => own.insert(key.name.clone(), budget),
+            None => own.remove(&key.name),
+        };
+        if own.is_empty() {
+            self.budgets.remove(&key.namespace);
+        }
+    }
+
+    fn reconcile(&mut self, object: Reconcile) {
+        self.events.push(ClusterEvent::Reconcile(object));
+    }
+}

@@ -1,0 +1,277 @@
+//! The little that the cache keeps of a Node.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1 as core;
+
+use super::pod::{PodEntry, PodId};
+use crate::api::key::Key;
+use crate::api::names::{annotation, resource};
+use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus};
+use crate::api::sharing_policy::{SharingRule, Strategy};
+use crate::api::workload;
+use crate::model::constraints::Labels;
+use crate::model::node::{Node, NodeInfo};
+
+use crate::model::resources::Resources;
+
+/// Everything known under one node name. Pods and domains can name a node that does not exist.
+#[derive(Default)]
+pub struct NodeEntry {
+    name: String,
+    object: Option<NodeObject>,
+    devices: Option<Arc<NodeDevices>>,
+    /// In order of their IDs.
+    pods: Vec<PodId>,
+    /// The domains whose status lists the node.
+    domains: BTreeSet<Key>,
+    info: NodeInfo,
+    departed: Vec<Departed>,
+    /// The last pods that the agent has shown to leave, whose own watch may say so later.
+    released: Vec<String>,
+    /// The generation of the NodeDevices in which its rules or cordons last changed.
+    reconfigured: Option<i64>,
+}
+
+/// A pod that came to on-demand GPUs and went again, while the agent's status showed neither. A status that offers
+/// those GPUs both ways may be from before it came.
+struct Departed {
+    uid: String,
+    gpus: Vec<String>,
+}
+
+const RELEASES_KEPT: usize = 16;
+
+#[derive(Debug, PartialEq)]
+pub struct NodeObject {
+    pub node: Node,
+    pub address: Option<IpAddr>,
+    /// Kubernetes says that it is not Ready.
+    pub lost: bool,
+    pub cordoned_devices: Vec<String>,
+    pub clear_faults: Option<String>,
+    pub audit: Option<String>,
+    pub owned_labels: Labels,
+}
+
+impl NodeObject {
+    pub fn of(node: &core::Node) -> Self {
+        let annotation = |key| workload::annotation(&node.metadata, key);
+        let spec = node.spec.clone().unwrap_or_default();
+        let mut conditions = node
+            .status
+            .iter()
+            .flat_map(|status| status.conditions.iter().flatten());
+        Self {
+            address: workload::internal_address(node),
+            lost: conditions
+                .any(|condition| condition.type_ == "Ready" && condition.status != "True"),
+            node: Node {
+                name: node.metadata.name.clone().unwrap_or_default(),
+                labels: node.metadata.labels.clone().unwrap_or_default(),
+                cordoned: spec.unschedulable == Some(true),
+                taints: spec.taints.unwrap_or_default(),
+                allocatable: Resources::of(
+                    node.status
+                        .as_ref()
+                        .and_then(|status| status.allocatable.as_ref()),
+                ),
+            },
+            cordoned_devices: annotation(annotation::CORDONED_DEVICES)
+                .map(workload::comma_list)
+                .unwrap_or_default(),
+            clear_faults: annotation(annotation::CLEAR_FAULTS).map(String::from),
+            audit: annotation(annotation::AUDIT).map(String::from),
+            owned_labels: annotation(annotation::OWNED_LABELS)
+                .map(workload::parse_pairs)
+                .unwrap_or_default(),
+        }
+    }
+}
+
+impl NodeEntry {
+    pub(super) fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn object(&self) -> Option<&NodeObject> {
+        self.object.as_ref()
+    }
+
+    pub fn devices(&self) -> Option<&NodeDevices> {
+        self.devices.as_deref()
+    }
+
+    pub fn pods(&self) -> &[PodId] {
+        &self.pods
+    }
+
+    pub fn domains(&self) -> &BTreeSet<Key> {
+        &self.domains
+    }
+
+    /// Its room, with all its pods.
+    pub fn info(&self) -> &NodeInfo {
+        &self.info
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        self.object.as_ref().map(|object| &object.node)
+    }
+
+    pub fn agent(&self) -> Option<&NodeDevicesStatus> {
+        self.devices.as_ref()?.status.as_ref()
+    }
+
+    pub fn fabric(&self) -> Option<&FabricStatus> {
+        self.agent()?.fabric.as_ref()
+    }
+
+    /// The agent's offers are from before these rules, or before the Node's cordons. The kubelet would refuse a pod
+    /// that was bound for an offer that the agent then withdrew.
+    pub(super) fn trails(&self, rules: &[SharingRule]) -> bool {
+        let Some((devices, object)) = self.devices.as_ref().zip(self.object.as_ref()) else {
+            return false;
+        };
+        let observed = self.agent().and_then(|agent| agent.observed_generation);
+        devices.spec.sharing != rules
+            || devices.spec.cordoned != object.cordoned_devices
+            || observed.is_some_and(|observed| Some(observed) < self.reconfigured)
+    }
+
+    /// With no word from the agent, any of Oarlock's resources may.
+    pub(super) fn needs_daemon_for(&self, name: &str) -> bool {
+        let Some(agent) = self.agent() else {
+            return name == resource::CHANNEL || name.starts_with(resource::GPU);
+        };
+        if name == resource::CHANNEL {
+            return self
+                .fabric()
+                .is_none_or(|fabric| !fabric.clique_id.is_empty());
+        }
+        let mut shared = agent
+            .devices
+            .iter()
+            .filter(|device| device.strategy == Strategy::Mps);
+        shared.any(|gpu| {
+            let mut forms = gpu
+                .offers
+                .iter()
+                .map(|offer| &offer.resource)
+                .chain(gpu.allocations.iter().map(|held| &held.resource));
+            !(gpu.on_demand && name == resource::GPU) && forms.any(|form| form == name)
+        })
+    }
+
+    fn ledger_has(&self, uid: &str) -> bool {
+        let mut held = self
+            .agent()
+            .into_iter()
+            .flat_map(|agent| &agent.devices)
+            .flat_map(|device| &device.allocations);
+        held.any(|held| held.pod_uid.as_deref() == Some(uid))
+    }
+
+    pub(super) fn set_devices(&mut self, devices: Option<Arc<NodeDevices>>) {
+        let held = self
+            .agent()
+            .into_iter()
+            .flat_map(|agent| &agent.devices)
+            .flat_map(|device| &device.allocations);
+        let held: BTreeSet<String> = held
+            .filter(|_| self.info.wholes.is_some())
+            .filter_map(|held| held.pod_uid.clone())
+            .collect();
+        if let Some(new) = &devices
+            && self.devices.as_ref().is_none_or(|old| {
+                (&old.spec.sharing, &old.spec.cordoned) != (&new.spec.sharing, &new.spec.cordoned)
+            })
+        {
+            self.reconfigured = new.metadata.generation;
+        }
+        self.devices = devices;
+        let released: Vec<String> = held
+            .into_iter()
+            .filter(|uid| !self.ledger_has(uid))
+            .collect();
+        self.released.extend(released);
+        self.released
+            .drain(..self.released.len().saturating_sub(RELEASES_KEPT));
+        self.departed = std::mem::take(&mut self.departed)
+            .into_iter()
+            .filter(|pod| !self.ledger_has(&pod.uid))
+            .collect();
+    }
+
+    /// True when the pod's GPUs must be withheld for a time.
+    pub(super) fn note_departure(&mut self, pod: &PodEntry) -> bool {
+        let shown = self.released.contains(&pod.uid) || self.ledger_has(&pod.uid);
+        let Some(placed) = pod
+            .bound()
+            .filter(|_| self.info.wholes.is_some() && !shown && pod.requests.accelerators() > 0)
+        else {
+            return false;
+        };
+        let mut gpus: Vec<String> = workload::noted_gpus(&placed.gpus)
+            .map(String::from)
+            .collect();
+        if gpus.is_empty() {
+            gpus.extend(self.info.shares.iter().map(|shared| shared.gpu.clone()));
+        }
+        self.departed.push(Departed {
+            uid: pod.uid.clone(),
+            gpus,
+        });
+        true
+    }
+
+    pub(super) fn withheld_gpus(&self) -> impl Iterator<Item = &String> {
+        self.departed.iter().flat_map(|pod| &pod.gpus)
+    }
+
+    pub(super) fn forget_departed(&mut self, uid: &str) {
+        self.departed.retain(|pod| pod.uid != uid);
+    }
+
+    pub(super) fn replace_object(&mut self, object: Option<NodeObject>) -> Option<NodeObject> {
+        std::mem::replace(&mut self.object, object)
+    }
+
+    /// True when it changed.
+    pub(super) fn replace_info(&mut self, info: NodeInfo) -> bool {
+        std::mem::replace(&mut self.info, info) != self.info
+    }
+
+    pub(super) fn set_pod(&mut self, pod: PodId, present: bool) {
+        match (self.pods.binary_search(&pod), present) {
+            (Err(at), true) => self.pods.insert(at, pod),
+            (Ok(at), false) => _ = self.pods.remove(at),
+            _ => {}
+        }
+    }
+
+    /// True when that is a change.
+    pub(super) fn set_domain(&mut self, domain: &Key, listed: bool) -> bool {
+        if listed {
+            self.domains.insert(domain.clone())
+        } else {
+            self.domains.remove(domain)
+        }
+    }
+
+    pub(super) fn is_unused(&self) -> bool {
+        self.object.is_none()
+            && self.devices.is_none()
+            && self.pods.is_empty()
+            && self.domains.is_empty()
+    }
+}

@@ -1,0 +1,262 @@
+//! Reading and changing the cache's nodes, and working out their room.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::index::{NodeId, NodeSet};
+use super::node::{NodeEntry, NodeObject};
+use super::pod::{PodEntry, PodId};
+use super::{Cache, ClusterEvent, Reconcile};
+use crate::api::names::resource;
+use crate::api::node_devices::NodeDevices;
+use crate::api::sharing_policy::SharingPolicySpec;
+use crate::model::node::{NodeInfo, PodInfo};
+use crate::model::on_demand;
+use crate::model::policy::rules_for;
+
+/// For which moment a node's room is worked out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum When {
+    Now,
+    /// Once its kubelet and its agent have caught up with the pods that are left out.
+    Eventually,
+}
+
+impl std::ops::Index<NodeId> for Cache {
+    type Output = NodeEntry;
+
+    fn index(&self, id: NodeId) -> &NodeEntry {
+        &self.nodes[id.index()]
+    }
+}
+
+impl Cache {
+    pub fn node_id(&self, name: &str) -> Option<NodeId> {
+        self.node_ids.get(name).copied()
+    }
+
+    pub fn node(&self, name: &str) -> Option<&NodeEntry> {
+        Some(&self[self.node_id(name)?])
+    }
+
+    pub fn nodes_by_name(&self) -> impl Iterator<Item = &NodeEntry> {
+        self.nodes
+            .iter()
+            .map(|(_, entry)| entry)
+            .sorted_by_key(|entry| entry.name())
+    }
+
+    /// The entries that have a Node.
+    pub fn existing_nodes(&self) -> &NodeSet {
+        &self.existing_nodes
+    }
+
+    pub fn on_demand_nodes(&self) -> &NodeSet {
+        &self.on_demand_nodes
+    }
+
+    pub fn pods_on<'a>(&'a self, node: &'a NodeEntry) -> impl Iterator<Item = &'a PodEntry> {
+        node.pods().iter().map(|id| &self[*id])
+    }
+
+    /// The room that a node has with only some of its pods.
+    pub fn node_info(&self, id: NodeId, when: When, is_there: impl Fn(PodId) -> bool) -> NodeInfo {
+        let entry = &self[id];
+        let Some(node) = entry.node() else {
+            return NodeInfo::default();
+        };
+        let pods: Vec<PodInfo> = entry
+            .pods()
+            .iter()
+            .filter(|pod| is_there(**pod))
+            .map(|pod| self[*pod].info())
+            .collect();
+        let mut info = match entry.devices() {
+            Some(devices) if when == When::Eventually && entry.info().wholes.is_some() => {
+                let (node, devices) = on_demand::as_if_idle(node, devices);
+                NodeInfo::of(&node, Some(&devices), &pods)
+            }
+            devices => NodeInfo::of(node, devices, &pods),
+        };
+        if let Some(agent) = entry.agent()
+            && entry.trails(rules_for(&self.policies, &node.labels))
+        {
+            info.changing = agent
+                .resources
+                .iter()
+                .filter(|name| *name != resource::CHANNEL)
+                .cloned()
+                .collect();
+        }
+        if when == When::Now {
+            for gpu in entry.withheld_gpus() {
+                info.withhold(gpu);
+            }
+        }
+        info
+    }
+
+    /// The pods on the node, or on their way to it, that need one of its MPS or IMEX daemons.
+    pub fn daemon_users(&self, node: &str) -> Vec<&PodEntry> {
+        let Some(entry) = self.node(node) else {
+            return Vec::new();
+        };
+        let needs_one = |pod: &&PodEntry| {
+            pod.placed.is_some()
+                && pod
+                    .requests
+                    .devices
+                    .iter()
+                    .any(|request| entry.needs_daemon_for(&request.resource))
+        };
+        self.pods_on(entry).filter(needs_one).collect()
+    }
+
+    pub fn set_node(&mut self, name: &str, object: Option<NodeObject>) {
+        let id = self.node_entry(name);
+        if self[id].object() != object.as_ref() {
+            let before = self.nodes[id.index()]
+                .replace_object(object)
+                .map(|object| object.node);
+            let after = self.nodes[id.index()].node();
+            if before.as_ref() != after {
+                if after.is_some() {
+                    self.existing_nodes.insert(id);
+                } else {
+                    self.existing_nodes.remove(id);
+                }
+                self.indexes.note_node(id, before.as_ref(), after);
+                self.events.push(ClusterEvent::NodeChanged {
+                    id,
+                    before: before.map(Box::new),
+                });
+            }
+            self.touch_node(id);
+            self.touch_policies();
+        }
+        self.refresh_and_offer(id);
+    }
+
+    pub fn set_devices(&mut self, name: &str, devices: Option<Arc<NodeDevices>>) {
+        let id = self.node_entry(name);
+        let entry = &mut self.nodes[id.index()];
+        let progress = |entry: &NodeEntry| {
+            Some((
+                entry.devices()?.metadata.generation,
+                entry.agent().map(|agent| agent.conditions.clone()),
+            ))
+        };
+        let before = progress(entry);
+        entry.set_devices(devices);
+        for offer in entry
+            .agent()
+            .into_iter()
+            .flat_map(|agent| &agent.devices)
+            .flat_map(|device| &device.offers)
+        {
+            if offer.units > 1 {
+                self.histogram
+                    .observe_sharing(&offer.resource, offer.units.into());
+            }
+        }
+        if before != progress(entry) {
+            self.touch_policies();
+        }
+        self.touch_node(id);
+        self.refresh_and_offer(id);
+    }
+
+    pub(super) fn set_policy(&mut self, name: &str, spec: Option<SharingPolicySpec>) {
+        if self.policies.get(name) != spec.as_ref() {
+            match spec {
+                Some(spec) => self.policies.insert(name.into(), spec),
+                None => self.policies.remove(name),
+            };
+            for id in self.node_ids.values().copied().sorted() {
+                self.reconcile(Reconcile::Node(self[id].name().into()));
+                self.refresh_and_offer(id);
+            }
+        }
+        self.touch_policies();
+    }
+
+    /// Offers again the GPUs that were withheld when this pod left.
+    pub fn forget_departed(&mut self, node: &str, uid: &str) {
+        if let Some(id) = self.node_id(node) {
+            self.nodes[id.index()].forget_departed(uid);
+            self.refresh_and_offer(id);
+        }
+    }
+
+    /// Pods and domains can name a node that does not exist, which then gets an entry too.
+    pub(super) fn node_entry(&mut self, name: &str) -> NodeId {
+        self.node_id(name).unwrap_or_else(|| {
+            let id = NodeId::new(self.nodes.insert(NodeEntry::new(name)));
+            self.node_ids.insert(name.into(), id);
+            id
+        })
+    }
+
+    pub(super) fn refresh_stale_nodes(&mut self) {
+        for id in std::mem::take(&mut self.stale_nodes).iter() {
+            self.refresh(id);
+        }
+    }
+
+    fn refresh_and_offer(&mut self, id: NodeId) {
+        if self.refresh(id) {
+            self.events.push(ClusterEvent::Freed(id));
+        }
+    }
+
+    /// Works out a node's room again. True when it changed.
+    pub(super) fn refresh(&mut self, id: NodeId) -> bool {
+        let info = self.node_info(id, When::Now, |_| true);
+        if info.wholes.is_some() {
+            self.on_demand_nodes.insert(id);
+        } else {
+            self.on_demand_nodes.remove(id);
+        }
+        let entry = &mut self.nodes[id.index()];
+        let changed = entry.replace_info(info);
+        self.indexes.note_room(
+            id,
+            entry.node().map(|node| (node, entry.info())),
+            &self.histogram,
+        );
+        if entry.is_unused() {
+            self.node_ids.remove(self.nodes.remove(id.index()).name());
+        }
+        changed
+    }
+
+    pub(super) fn reclassify_nodes(&mut self) {
+        for id in self.existing_nodes.iter() {
+            let entry = &self.nodes[id.index()];
+            self.indexes.note_room(
+                id,
+                entry.node().map(|node| (node, entry.info())),
+                &self.histogram,
+            );
+        }
+    }
+
+    /// The node, and every domain that has it or wants it.
+    pub(super) fn touch_node(&mut self, id: NodeId) {
+        let entry = &self.nodes[id.index()];
+        let domains = entry
+            .domains()
+            .iter()
+            .chain(&entry.info().domains)
+            .cloned()
+            .map(Reconcile::Domain);
+        let objects = domains.chain([Reconcile::Node(entry.name().into())]);
+        self.events.extend(objects.map(ClusterEvent::Reconcile));
+    }
+
+    fn touch_policies(&mut self) {
+        let policies = self.policies.keys().cloned().map(Reconcile::Policy);
+        self.events.extend(policies.map(ClusterEvent::Reconcile));
+    }
+}

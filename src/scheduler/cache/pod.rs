@@ -1,0 +1,382 @@
+//! The little that the cache keeps of a pod.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec};
+use k8s_openapi::jiff::Timestamp;
+
+use super::index::NodeId;
+use crate::api::condition::{Cause, Reason};
+use crate::api::key::Key;
+use crate::api::names::annotation;
+use crate::api::workload::{self, Attempt, DeviceAssignment, Link, Membership};
+use crate::model::constraints::{Constraints, Labels};
+use crate::model::inter_pod_affinity::Term;
+use crate::model::node::PodInfo;
+use crate::model::requests::PodRequests;
+use crate::scheduler::order::{GangId, QueueOrder};
+
+/// A pod's slot in the cache. It goes to another pod once this one is deleted, so nothing keeps one for long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PodId(pub(super) usize);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodEntry {
+    pub key: Key,
+    pub uid: String,
+    /// Its controller's UID, when Oarlock is its scheduler or the controller is said to be a DaemonSet.
+    pub owner: Option<String>,
+    pub created: Timestamp,
+    pub priority: i32,
+    pub phase: PodPhase,
+    pub ready: bool,
+    /// For a pod that is being deleted, the end of its grace period.
+    pub deletion: Option<Timestamp>,
+    pub requests: Arc<PodRequests>,
+    pub placed: Option<Placed>,
+    /// The node that another scheduler is clearing for this pod.
+    pub nominated: Option<String>,
+    pub reserved: Option<Box<Reserved>>,
+    pub labels: Arc<Labels>,
+    pub required_anti_affinity: Arc<[Arc<Term>]>,
+    pub claims: Vec<VolumeClaim>,
+    pub rank: Option<u32>,
+    pub never_preempts: bool,
+    pub origin: Origin,
+    /// A keeper that is out of date.
+    pub upgrade_pending: bool,
+    /// Set when it asks for a channel.
+    pub domain: Option<Link>,
+    /// Set when Oarlock is its scheduler.
+    pub membership: Option<Arc<Membership>>,
+    /// Set while it is Oarlock's to bind.
+    pub unbound: Option<Box<Unbound>>,
+}
+
+/// What the pod says that it is. Its author can write any owner, so see `Cache::is_permanent`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Workload,
+    DaemonSet,
+    /// The mirror of a static pod. A kubelet runs no other pod that claims this.
+    Static,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct VolumeClaim {
+    pub key: Key,
+    /// Made for this pod alone, from a template in its spec.
+    pub ephemeral: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodPhase {
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Placed {
+    pub node: String,
+    pub gpus: DeviceAssignment,
+    pub attempt: Option<Attempt>,
+    /// The UID of the next member that its attempt needs.
+    pub next_member: Option<String>,
+    /// The Binding has not been answered, and may still fail.
+    pub assumed: bool,
+}
+
+/// Room that Oarlock keeps for a pod that has no node yet.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reserved {
+    pub node: String,
+    pub gpus: DeviceAssignment,
+    /// For a gang that reserves because it has waited, its place. Gangs ahead of it may use the room.
+    pub order: Option<Arc<QueueOrder>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unbound {
+    pub gates: Vec<String>,
+    pub constraints: Result<Arc<Constraints>, Cause>,
+    pub report: Report,
+}
+
+/// The pod's `PodScheduled` condition. Writing it is no reason to plan again, so any two compare equal.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub resource_version: Option<String>,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+}
+
+impl PartialEq for Report {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// One pod, and never a later one of the same name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodRef {
+    pub key: Key,
+    pub uid: String,
+}
+
+/// A pod on a node, as affinity and spread see it.
+#[derive(Debug, PartialEq)]
+pub struct Presence {
+    pub namespace: String,
+    pub labels: Arc<Labels>,
+    pub required_anti_affinity: Arc<[Arc<Term>]>,
+    pub node: NodeId,
+    pub terminating: bool,
+    /// Room is only kept for it. It may never come, so nothing can rely on it.
+    pub nominated: bool,
+}
+
+fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == kind)
+}
+
+fn volume_claims(key: &Key, spec: &PodSpec) -> Vec<VolumeClaim> {
+    let mut claims = Vec::new();
+    for volume in spec.volumes.iter().flatten() {
+        if volume.ephemeral.is_some() {
+            claims.push(VolumeClaim {
+                key: Key::new(&key.namespace, &format!("{}-{}", key.name, volume.name)),
+                ephemeral: true,
+            });
+        } else if let Some(claim) = &volume.persistent_volume_claim {
+            claims.push(VolumeClaim {
+                key: Key::new(&key.namespace, &claim.claim_name),
+                ephemeral: false,
+            });
+        }
+    }
+    claims.sort_by(|a, b| a.key.cmp(&b.key));
+    claims.dedup();
+    claims.shrink_to_fit();
+    claims
+}
+
+impl Unbound {
+    fn of(pod: &Pod, spec: &PodSpec, key: &Key, labels: &Labels, requests: &PodRequests) -> Self {
+        let name = &key.name;
+        let constraints = match requests.mistake() {
+            Some(mistake) => {
+                Err(Reason::InvalidRequest.because(format!("in pod {name}, {mistake}")))
+            }
+            None => Constraints::of(spec, &key.namespace, labels)
+                .map(Arc::new)
+                .map_err(|what| {
+                    Reason::Unsupported.because(format!(
+                        "pod {name} has {what}, which Oarlock's scheduler cannot honour yet"
+                    ))
+                }),
+        };
+        let scheduled = condition(pod, "PodScheduled");
+        Self {
+            gates: spec
+                .scheduling_gates
+                .iter()
+                .flatten()
+                .map(|gate| gate.name.clone())
+                .collect(),
+            constraints,
+            report: Report {
+                resource_version: pod.metadata.resource_version.clone(),
+                reason: scheduled.and_then(|condition| condition.reason.clone()),
+                message: scheduled.and_then(|condition| condition.message.clone()),
+            },
+        }
+    }
+}
+
+impl PodEntry {
+    pub fn of(pod: &Pod, scheduler_names: &[String]) -> Option<Self> {
+        let (meta, spec, status) = (&pod.metadata, pod.spec.as_ref()?, pod.status.as_ref());
+        let ours = spec
+            .scheduler_name
+            .as_ref()
+            .is_some_and(|name| scheduler_names.contains(name));
+        let (key, requests) = (Key::of(meta), PodRequests::of(pod));
+        let labels = meta.labels.clone().unwrap_or_default();
+        let placed = spec
+            .node_name
+            .clone()
+            .filter(|node| !node.is_empty())
+            .map(|node| Placed {
+                node,
+                gpus: requests.device_assignment(meta),
+                attempt: workload::annotation(meta, annotation::ATTEMPT)
+                    .and_then(|text| text.parse().ok()),
+                next_member: workload::annotation(meta, annotation::NEXT_MEMBER).map(String::from),
+                assumed: false,
+            });
+        let origin = if workload::annotation(meta, "kubernetes.io/config.mirror").is_some() {
+            Origin::Static
+        } else if meta
+            .owner_references
+            .iter()
+            .flatten()
+            .any(|owner| owner.kind == "DaemonSet")
+        {
+            Origin::DaemonSet
+        } else {
+            Origin::Workload
+        };
+        let nominated = status.and_then(|status| status.nominated_node_name.clone());
+        let is_ours_to_bind = ours && placed.is_none();
+        Some(Self {
+            uid: meta.uid.clone()?,
+            owner: workload::controller_uid(meta)
+                .filter(|_| ours || origin == Origin::DaemonSet)
+                .map(String::from),
+            created: meta
+                .creation_timestamp
+                .as_ref()
+                .map(|time| time.0)
+                .unwrap_or_default(),
+            priority: spec.priority.unwrap_or(0),
+            phase: match status.and_then(|status| status.phase.as_deref()) {
+                Some("Running") => PodPhase::Running,
+                Some("Succeeded") => PodPhase::Succeeded,
+                Some("Failed") => PodPhase::Failed,
+                _ => PodPhase::Pending,
+            },
+            ready: condition(pod, "Ready").is_some_and(|ready| ready.status == "True"),
+            deletion: meta.deletion_timestamp.as_ref().map(|time| time.0),
+            nominated: nominated.filter(|node| !ours && placed.is_none() && !node.is_empty()),
+            reserved: None,
+            required_anti_affinity: Term::required_anti_affinity(spec, &key.namespace),
+            claims: volume_claims(&key, spec),
+            rank: workload::rank(meta),
+            upgrade_pending: workload::annotation(meta, annotation::UPGRADE).is_some(),
+            never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
+            origin,
+            domain: requests.wants_channel().then(|| workload::domain(meta)),
+            membership: ours.then(|| Arc::new(workload::membership(meta))),
+            unbound: is_ours_to_bind
+                .then(|| Box::new(Unbound::of(pod, spec, &key, &labels, &requests))),
+            labels: labels.into(),
+            requests: requests.into(),
+            placed,
+            key,
+        })
+    }
+
+    pub fn reference(&self) -> PodRef {
+        PodRef {
+            key: self.key.clone(),
+            uid: self.uid.clone(),
+        }
+    }
+
+    pub fn finished(&self) -> bool {
+        matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
+    }
+
+    pub fn terminating(&self) -> bool {
+        self.deletion.is_some()
+    }
+
+    /// Neither finished nor terminating.
+    pub fn is_active(&self) -> bool {
+        !self.finished() && !self.terminating()
+    }
+
+    /// The node whose room it takes. A terminating pod still does; a finished one does not.
+    pub fn occupies(&self) -> Option<&str> {
+        if self.finished() {
+            return None;
+        }
+        match (&self.placed, &self.reserved) {
+            (Some(placed), _) => Some(&placed.node),
+            (None, Some(reserved)) => Some(&reserved.node),
+            (None, None) => self.nominated.as_deref(),
+        }
+    }
+
+    /// What it takes there.
+    pub fn info(&self) -> PodInfo<'_> {
+        static NO_GPUS: DeviceAssignment = DeviceAssignment::new();
+        let assignment = match (&self.placed, &self.reserved) {
+            (Some(placed), _) => &placed.gpus,
+            (None, Some(reserved)) => &reserved.gpus,
+            (None, None) => &NO_GPUS,
+        };
+        PodInfo {
+            uid: &self.uid,
+            requests: &self.requests,
+            assignment,
+            domain: self.domain_key(),
+        }
+    }
+
+    pub fn domain_key(&self) -> Option<&Key> {
+        self.domain.as_ref().map(|link| &link.key)
+    }
+
+    /// Its place, once the API server has accepted it.
+    pub fn bound(&self) -> Option<&Placed> {
+        self.placed.as_ref().filter(|placed| !placed.assumed)
+    }
+
+    pub fn attempt(&self) -> Option<&Attempt> {
+        self.placed.as_ref()?.attempt.as_ref()
+    }
+
+    pub fn gang(&self) -> Option<GangId> {
+        Some(match &**self.membership.as_ref()? {
+            Membership::Named(group) | Membership::Derived(group, _) => {
+                GangId::Group(group.clone())
+            }
+            Membership::Alone | Membership::Invalid(_) => GangId::Pod(self.key.clone()),
+        })
+    }
+}
+
+/// The parts of recent pods. A gang's members come together and mostly have equal ones, which they then share.
+#[derive(Default)]
+pub struct RecentParts {
+    requests: VecDeque<Arc<PodRequests>>,
+    labels: VecDeque<Arc<Labels>>,
+    terms: VecDeque<Arc<[Arc<Term>]>>,
+    memberships: VecDeque<Arc<Membership>>,
+    constraints: VecDeque<Arc<Constraints>>,
+}
+
+impl RecentParts {
+    pub fn share(&mut self, mut pod: PodEntry) -> PodEntry {
+        share(&mut self.requests, &mut pod.requests);
+        share(&mut self.labels, &mut pod.labels);
+        share(&mut self.terms, &mut pod.required_anti_affinity);
+        if let Some(membership) = &mut pod.membership {
+            share(&mut self.memberships, membership);
+        }
+        if let Some(Ok(constraints)) = pod.unbound.as_mut().map(|unbound| &mut unbound.constraints)
+        {
+            share(&mut self.constraints, constraints);
+        }
+        pod
+    }
+}
+
+fn share<T: PartialEq + ?Sized>(recent: &mut VecDeque<Arc<T>>, part: &mut Arc<T>) {
+    const KEPT: usize = 48;
+    if let Some(equal) = recent.iter().find(|known| *known == part) {
+        *part = Arc::clone(equal);
+    } else {
+        recent.push_front(Arc::clone(part));
+        recent.truncate(KEPT);
+    }
+}

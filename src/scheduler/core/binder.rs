@@ -1,0 +1,303 @@
+//! The Bindings that wait to be sent. At most `--bind-concurrency` are on their way, and each is checked again as it goes.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::scheduler::cache::pod::{Placed, PodRef};
+use crate::scheduler::cache::{Cache, When};
+use crate::scheduler::effect::{BindError, Binding};
+use crate::scheduler::order::{GangId, QueueOrder};
+use crate::scheduler::place::{PlacementRequest, Txn};
+use crate::scheduler::settings::after;
+use crate::timers;
+
+pub struct PlannedBinding {
+    pub pod: PodRef,
+    pub placed: Placed,
+    /// The gang's topology labels, as the node had them.
+    pub topology: Vec<(String, Option<String>)>,
+}
+
+/// One plan's Bindings, which the cache has assumed.
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "the flags are independent of each other"
+)]
+pub struct Start {
+    pub bindings: Vec<PlannedBinding>,
+    /// The first so many make the gang whole. The others go once those are bound.
+    pub need: usize,
+    pub planned_at: Timestamp,
+    /// Its last try failed, so none is bound unless the API server would accept them all.
+    pub dry_run: bool,
+    /// Such a gang also gets only a part of the connections, as its calls may be the slow kind.
+    is_suspect: bool,
+    rank: Rank,
+    /// The cache has changed since the plan.
+    is_dated: bool,
+    sent: usize,
+    unanswered: usize,
+    /// Those that were sent before the last needed one were all still there then.
+    was_intact: bool,
+    pub ending: Option<Ending>,
+}
+
+/// Why a start sends no more.
+pub enum Ending {
+    Failed(BindError),
+    /// A member no longer fits where it was planned.
+    Outdated,
+}
+
+/// Less goes first: by urgency, and then in the order of planning.
+type Rank = (Urgency, u64);
+type Urgency = (Reverse<bool>, Reverse<i32>);
+
+fn urgency(order: &QueueOrder) -> Urgency {
+    (order.half_started, order.priority)
+}
+
+impl Start {
+    fn can_send(&self, window: usize) -> bool {
+        let awaits_the_needed = !self.dry_run && self.sent == self.need && self.unanswered > 0;
+        !self.has_sent_all()
+            && !awaits_the_needed
+            && (!self.is_suspect || self.unanswered < window.div_ceil(4))
+    }
+
+    fn has_sent_all(&self) -> bool {
+        self.ending.is_some() || self.sent == self.bindings.len()
+    }
+
+    /// Checks the whole plan before its first Binding, and after that each Binding by itself.
+    fn check_again(&mut self, gang: &GangId, cache: &mut Cache) -> bool {
+        let is_deleting = cache
+            .group(gang)
+            .is_some_and(|group| group.metadata.deletion_timestamp.is_some());
+        let end = if self.sent == 0 {
+            self.bindings.len()
+        } else {
+            self.sent + 1
+        };
+        !is_deleting
+            && self.bindings[self.sent..end]
+                .iter_mut()
+                .all(|binding| binding.still_fits(cache))
+    }
+}
+
+impl PlannedBinding {
+    fn still_fits(&mut self, cache: &mut Cache) -> bool {
+        let Some((pod, node)) = cache.find(&self.pod).zip(cache.node_id(&self.placed.node)) else {
+            return false;
+        };
+        let has_label = |(key, value): &(String, Option<String>)| {
+            cache[node]
+                .node()
+                .is_some_and(|node| node.labels.get(key) == value.as_ref())
+        };
+        let is_waiting = cache[pod].is_active() && cache[pod].placed.as_ref() == Some(&self.placed);
+        if !is_waiting
+            || !self.topology.iter().all(has_label)
+            || cache[pod]
+                .claims
+                .iter()
+                .any(|claim| cache.storage().check(&cache[pod], claim).is_err())
+        {
+            return false;
+        }
+        let request = PlacementRequest::alone(cache, pod);
+        let Ok(assignment) = Txn::new(&request, When::Now).check(0, node) else {
+            return false;
+        };
+        if !assignment.volumes.is_empty() {
+            return false;
+        }
+        // The node may still have the room, but on another GPU.
+        if assignment.gpus != self.placed.gpus {
+            self.placed.gpus = assignment.gpus;
+            cache.assume([(pod, Some(self.placed.clone()))]);
+        }
+        true
+    }
+}
+
+/// What an answer means for its gang.
+#[derive(Default)]
+pub struct Answer {
+    pub bound: Option<(PodRef, Placed)>,
+    /// The attempt that is now whole.
+    pub whole: Option<String>,
+}
+
+pub struct Binder {
+    window: usize,
+    unanswered: usize,
+    starts: HashMap<GangId, Start>,
+    /// The starts that have Bindings left to send.
+    sending: BTreeSet<(Rank, GangId)>,
+    planned: u64,
+}
+
+impl Binder {
+    pub fn new(window: usize) -> Self {
+        Self {
+            window,
+            unanswered: 0,
+            starts: HashMap::new(),
+            sending: BTreeSet::new(),
+            planned: 0,
+        }
+    }
+
+    pub fn contains(&self, gang: &GangId) -> bool {
+        self.starts.contains_key(gang)
+    }
+
+    /// Most starts are over before their status could be written.
+    pub fn has_just_begun(&self, gang: &GangId, now: Timestamp) -> bool {
+        self.starts
+            .get(gang)
+            .is_some_and(|start| now < after(start.planned_at, timers::START_PROGRESS.get()))
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.unanswered >= self.window
+    }
+
+    fn next_sender(&self) -> Option<&(Rank, GangId)> {
+        self.sending.iter().find(|(_, gang)| {
+            self.starts
+                .get(gang)
+                .is_some_and(|start| start.can_send(self.window))
+        })
+    }
+
+    /// A gang is planned only when its Bindings would be the next to go, so no plan grows old in a backlog.
+    pub fn has_room_for(&self, order: &QueueOrder) -> bool {
+        !self.is_full()
+            || self
+                .next_sender()
+                .is_some_and(|((waiting, _), _)| urgency(order) < *waiting)
+    }
+
+    pub fn add(
+        &mut self,
+        order: &QueueOrder,
+        bindings: Vec<PlannedBinding>,
+        need: usize,
+        dry_run: bool,
+        now: Timestamp,
+    ) {
+        self.planned += 1;
+        let rank = (urgency(order), self.planned);
+        self.sending.insert((rank, order.gang.clone()));
+        let start = Start {
+            bindings,
+            need,
+            planned_at: now,
+            dry_run,
+            is_suspect: dry_run,
+            rank,
+            is_dated: false,
+            sent: 0,
+            unanswered: 0,
+            was_intact: false,
+            ending: None,
+        };
+        self.starts.insert(order.gang.clone(), start);
+    }
+
+    /// The Bindings that may go now, and the gangs whose starts have been given up.
+    pub fn dispatch(&mut self, cache: &mut Cache) -> (Vec<Binding>, Vec<GangId>) {
+        let (mut bindings, mut given_up) = (Vec::new(), Vec::new());
+        while !self.is_full()
+            && let Some(entry) = self.next_sender().cloned()
+            && let Some(start) = self.starts.get_mut(&entry.1)
+        {
+            let gang = &entry.1;
+            if start.is_dated && !start.check_again(gang, cache) {
+                start.ending = Some(Ending::Outdated);
+                given_up.push(gang.clone());
+            } else {
+                let PlannedBinding { pod, placed, .. } = &start.bindings[start.sent];
+                bindings.push(Binding {
+                    gang: gang.clone(),
+                    index: start.sent,
+                    pod: pod.clone(),
+                    placed: placed.clone(),
+                    dry_run: start.dry_run,
+                });
+                start.sent += 1;
+                start.unanswered += 1;
+                self.unanswered += 1;
+                if start.sent == start.need {
+                    let is_there = |binding: &PlannedBinding| {
+                        cache
+                            .find(&binding.pod)
+                            .is_some_and(|pod| !cache[pod].terminating())
+                    };
+                    start.was_intact = start.bindings[..start.need].iter().all(is_there);
+                }
+            }
+            if start.has_sent_all() {
+                self.sending.remove(&entry);
+            }
+        }
+        for (_, gang) in &self.sending {
+            if let Some(start) = self.starts.get_mut(gang) {
+                start.is_dated = true;
+            }
+        }
+        (bindings, given_up)
+    }
+
+    pub fn answer(&mut self, gang: &GangId, index: usize, result: Result<(), BindError>) -> Answer {
+        let (Some(start), mut answer) = (self.starts.get_mut(gang), Answer::default()) else {
+            return Answer::default();
+        };
+        self.unanswered -= 1;
+        start.unanswered -= 1;
+        match result {
+            Ok(()) if start.dry_run => {}
+            Ok(()) => {
+                let PlannedBinding { pod, placed, .. } = &start.bindings[index];
+                answer.bound = Some((
+                    pod.clone(),
+                    Placed {
+                        assumed: false,
+                        ..placed.clone()
+                    },
+                ));
+            }
+            Err(error) => {
+                start.ending = Some(Ending::Failed(error));
+                self.sending.remove(&(start.rank, gang.clone()));
+            }
+        }
+        if start.unanswered > 0 || start.ending.is_some() {
+            return answer;
+        }
+        if start.dry_run && start.has_sent_all() {
+            (start.dry_run, start.sent, start.is_dated) = (false, 0, true);
+            self.sending.insert((start.rank, gang.clone()));
+        } else if !start.dry_run && start.sent == start.need && start.was_intact {
+            answer.whole = start.bindings[0]
+                .placed
+                .attempt
+                .as_ref()
+                .map(|attempt| attempt.id.clone());
+        }
+        answer
+    }
+
+    /// The gang's start, if it has nothing more to send or to hear.
+    pub fn take_finished(&mut self, gang: &GangId) -> Option<Start> {
+        self.starts
+            .get(gang)
+            .filter(|start| start.has_sent_all() && start.unanswered == 0)?;
+        self.starts.remove(gang)
+    }
+}

@@ -1,0 +1,307 @@
+//! Turns a decision into reservations, assumed pods and writes.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
+
+use super::Core;
+use super::binder::PlannedBinding;
+use super::cycle::Turn;
+use super::deadlines::Alarm;
+use super::decide::{Action, Decision, Hold, Place};
+use crate::api::pod_group::Reservation;
+use crate::api::workload::Attempt;
+use crate::model::volumes::VolumeBinding;
+use crate::scheduler::cache::pod::{Placed, PodId, Reserved};
+use crate::scheduler::effect::{
+    Binding, ClaimBinding, ClaimTarget, Effect, Eviction, EvictionCause, Milestone, Write,
+};
+use crate::scheduler::gang::GangView;
+use crate::scheduler::order::{GangId, QueueOrder};
+use crate::scheduler::queue::QueueingHint;
+use crate::scheduler::settings::after;
+use crate::timers;
+
+/// After a plan of so many steps that leaves it waiting, even freed room gets the gang no turn until it has rested.
+const COSTLY_PLAN: usize = 300_000;
+
+impl Core {
+    pub(super) fn carry_out(&mut self, id: &GangId, turn: Turn, now: Timestamp) {
+        let Turn {
+            decision:
+                Decision {
+                    action,
+                    hold,
+                    unschedulable_reason,
+                    wake_at,
+                    hint,
+                    steps,
+                    ..
+                },
+            order,
+            attempt,
+        } = turn;
+        self.unschedulable.remove(id);
+        self.deadlines.cancel(&Alarm::Replan(id.clone()));
+        if let Some(time) = wake_at {
+            self.deadlines.set(Alarm::Replan(id.clone()), time);
+        }
+        self.hold(id, &order, hold);
+        let record = self.gangs.entry(id.clone()).or_default();
+        // While a write is tried again, why it failed last time is the best that is known.
+        let keeps_its_reason = record.failures > 0 && action.is_some();
+        record.is_writing = matches!(action, Some(Action::Preempt(_) | Action::BindClaims(_)));
+        match action {
+            Some(Action::Bind { places, need }) => {
+                self.start(&order, places, need, attempt.as_ref(), now);
+            }
+            Some(Action::Preempt(victims)) => self.evict_for(id, &victims),
+            Some(Action::BindClaims(claims)) => {
+                let claims = claims
+                    .into_iter()
+                    .filter_map(|(binding, node)| self.claim_binding(binding, node))
+                    .collect();
+                self.effects.push(Effect::Write(Write::BindClaims {
+                    gang: id.clone(),
+                    claims,
+                }));
+            }
+            None => self.leave_waiting(id, hint, steps, now),
+        }
+        if !keeps_its_reason {
+            self.set_reason(id, unschedulable_reason, now);
+        }
+    }
+
+    fn leave_waiting(
+        &mut self,
+        id: &GangId,
+        hint: Option<QueueingHint>,
+        steps: usize,
+        now: Timestamp,
+    ) {
+        self.rest(id, steps, now);
+        // Its own reservation is no news to it.
+        self.take_cluster_events(now);
+        self.changed.swap_remove(id);
+        let Some((record, mut hint)) = self.gangs.get_mut(id).zip(hint) else {
+            return;
+        };
+        if steps > COSTLY_PLAN {
+            record.backoff_until = record.rests_until;
+        }
+        if record.reservation.is_some() {
+            let reserved = self
+                .cache
+                .members(id)
+                .map(|pod| &self.cache[pod])
+                .filter(|pod| pod.reserved.is_some());
+            hint.reserved = reserved.filter_map(|pod| self.cache.node_of(pod)).collect();
+        }
+        self.unschedulable.insert(id, hint);
+    }
+
+    fn hold(&mut self, id: &GangId, order: &QueueOrder, hold: Hold) {
+        match hold {
+            Hold::Keep => {}
+            Hold::Release => self.release(id),
+            Hold::BackOff(until) => {
+                self.release(id);
+                self.gangs
+                    .entry(id.clone())
+                    .or_default()
+                    .preemption_backoff_until = until;
+            }
+            Hold::Take {
+                reservation,
+                places,
+                pool,
+            } => {
+                let nodes = places
+                    .iter()
+                    .filter_map(|place| self.cache.node_id(&place.room.node))
+                    .collect();
+                self.reserve(
+                    id,
+                    Some(reservation),
+                    places
+                        .into_iter()
+                        .map(|place| (place.pod, place.room))
+                        .collect(),
+                );
+                for displaced in pool
+                    .map(|pool| self.reservers.insert(order.clone(), nodes, pool))
+                    .unwrap_or_default()
+                {
+                    self.release(&displaced);
+                    self.touch(displaced, true);
+                }
+            }
+        }
+    }
+
+    pub(super) fn release(&mut self, id: &GangId) {
+        if self
+            .gangs
+            .get(id)
+            .is_some_and(|record| record.reservation.is_some())
+        {
+            self.reserve(id, None, Vec::new());
+        }
+    }
+
+    /// Replaces the gang's reservation.
+    pub(super) fn reserve(
+        &mut self,
+        id: &GangId,
+        reservation: Option<Reservation>,
+        rooms: Vec<(PodId, Reserved)>,
+    ) {
+        let mut changes: BTreeMap<PodId, Option<Reserved>> = self
+            .cache
+            .members(id)
+            .filter(|pod| self.cache[*pod].reserved.is_some())
+            .map(|pod| (pod, None))
+            .collect();
+        changes.extend(rooms.into_iter().map(|(pod, room)| (pod, Some(room))));
+        self.cache.reserve(changes);
+        if self.reservers.remove(id) {
+            self.unschedulable.offer_pools(&mut self.active);
+        }
+        let record = self.gangs.entry(id.clone()).or_default();
+        if record.reservation != reservation {
+            self.effects.push(Effect::Note(
+                id.clone(),
+                reservation
+                    .clone()
+                    .map_or(Milestone::Released, Milestone::Reserved),
+            ));
+            record.reservation = reservation;
+            self.publisher.note(id);
+        }
+    }
+
+    fn start(
+        &mut self,
+        order: &QueueOrder,
+        places: Vec<Place>,
+        need: usize,
+        attempt: Option<&Attempt>,
+        now: Timestamp,
+    ) {
+        let (id, pods) = (
+            &order.gang,
+            places.iter().map(|place| place.pod).collect_vec(),
+        );
+        let mut bindings = Vec::with_capacity(places.len());
+        for (
+            index,
+            Place {
+                pod,
+                room,
+                topology,
+            },
+        ) in places.into_iter().enumerate()
+        {
+            // The needed members name each other in a ring, so any part of them that is bound names one that is not.
+            let attempt = attempt.map(|attempt| Attempt {
+                size: if index < need { attempt.size } else { 0 },
+                ..attempt.clone()
+            });
+            let next_member = attempt
+                .as_ref()
+                .filter(|attempt| attempt.size > 0)
+                .map(|_| self.cache[pods[(index + 1) % need]].uid.clone());
+            let placed = Placed {
+                node: room.node,
+                gpus: room.gpus,
+                attempt,
+                next_member,
+                assumed: true,
+            };
+            bindings.push(PlannedBinding {
+                pod: self.cache[pod].reference(),
+                placed,
+                topology,
+            });
+        }
+        let oldest = pods
+            .iter()
+            .map(|pod| self.cache[*pod].created)
+            .min()
+            .unwrap_or(now);
+        let waited = now.duration_since(oldest).try_into().unwrap_or_default();
+        self.effects
+            .push(Effect::Note(id.clone(), Milestone::Planned { waited }));
+        self.cache.assume(
+            pods.into_iter()
+                .zip(bindings.iter().map(|binding| Some(binding.placed.clone()))),
+        );
+
+        let record = self.gangs.entry(id.clone()).or_default();
+        record
+            .lifecycle
+            .advance(&GangView::of(&self.cache, id), &self.settings, now);
+        self.binder
+            .add(order, bindings, need, record.failures > 0, now);
+        self.deadlines.set(
+            Alarm::Advance(id.clone()),
+            after(now, timers::START_PROGRESS.get()),
+        );
+    }
+
+    fn evict_for(&mut self, id: &GangId, victims: &[PodId]) {
+        let members = self.cache.members(id).map(|pod| &self.cache[pod]);
+        let dry_runs = members
+            .filter_map(|pod| Some((pod, pod.reserved.as_ref()?)))
+            .enumerate()
+            .map(|(index, (pod, room))| Binding {
+                gang: id.clone(),
+                index,
+                pod: pod.reference(),
+                placed: Placed {
+                    node: room.node.clone(),
+                    gpus: room.gpus.clone(),
+                    ..Placed::default()
+                },
+                dry_run: true,
+            });
+        let (why, pods) = (
+            EvictionCause::Preemption(dry_runs.collect()),
+            victims
+                .iter()
+                .map(|pod| self.cache[*pod].reference())
+                .collect(),
+        );
+        self.effects.push(Effect::Write(Write::Evict(Eviction {
+            gang: id.clone(),
+            why,
+            pods,
+        })));
+    }
+
+    fn claim_binding(
+        &self,
+        VolumeBinding { claim, volume }: VolumeBinding,
+        node: String,
+    ) -> Option<ClaimBinding> {
+        let storage = self.cache.storage();
+        let entry = storage.claim(&claim)?;
+        let target = match volume {
+            Some(name) => ClaimTarget::Volume {
+                version: storage.volume(&name)?.version.0.clone(),
+                name,
+            },
+            None => ClaimTarget::Node {
+                name: node,
+                version: entry.version.0.clone(),
+            },
+        };
+        Some(ClaimBinding {
+            uid: entry.uid.clone(),
+            claim,
+            target,
+        })
+    }
+}

@@ -1,0 +1,300 @@
+//! A gang's way through the core: its state is brought up to date, and it takes its turn.
+
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::Core;
+use super::deadlines::Alarm;
+use super::decide::{Decision, Hold, SchedulingCycle};
+use super::record::{GangRecord, UnschedulableReason};
+use crate::api::condition::Cause;
+use crate::api::pod_group::GangState;
+use crate::api::workload::Attempt;
+use crate::scheduler::cache::index::NodeSet;
+use crate::scheduler::gang::{GangView, Lifecycle};
+use crate::scheduler::order::{GangId, QueueOrder};
+use crate::scheduler::queue::{Due, QueueingHint};
+use crate::scheduler::settings::after;
+use crate::timers;
+
+/// Counting the members of a gang above this size is dear enough to do for several changes at once.
+const LARGE_GANG: usize = 200;
+/// About ten times what a step or a member takes, so that one gang keeps the core busy for a tenth of the time at most.
+const REST_FOR_EACH_STEP: Duration = Duration::from_micros(2);
+
+/// A decision, with what is needed to carry it out.
+pub(super) struct Turn {
+    pub decision: Decision,
+    pub order: QueueOrder,
+    pub attempt: Option<Attempt>,
+}
+
+impl Core {
+    /// Brings the gang's state up to date, and queues it if it must be planned.
+    pub(super) fn reconcile(&mut self, id: &GangId, replan: bool, now: Timestamp) {
+        if self.is_forgettable(id) {
+            return self.forget(id);
+        }
+        let members = self.cache.members(id).len();
+        let record = self.gangs.entry(id.clone()).or_insert_with(|| {
+            let status = self.cache.group(id).and_then(|group| group.status.as_ref());
+            let (lifecycle, reservation) = status
+                .map(|status| (Lifecycle::restore(status), status.reservation.clone()))
+                .unwrap_or_default();
+            Box::new(GangRecord {
+                lifecycle,
+                reservation,
+                ..GangRecord::default()
+            })
+        });
+        if now < record.counted_until {
+            let alarm = if replan {
+                Alarm::Replan(id.clone())
+            } else {
+                Alarm::Advance(id.clone())
+            };
+            return self.deadlines.set(alarm, record.counted_until);
+        }
+        if members > LARGE_GANG {
+            record.counted_until = after(now, REST_FOR_EACH_STEP * crate::model::count(members));
+        }
+
+        let (gang, before) = (GangView::of(&self.cache, id), record.lifecycle.state());
+        record.lifecycle.advance(&gang, &self.settings, now);
+        self.publisher.note(id);
+        self.deadlines.cancel(&Alarm::Advance(id.clone()));
+        let next_look = self
+            .binder
+            .contains(id)
+            .then(|| after(now, timers::START_PROGRESS.get()));
+        if let Some(time) = record
+            .lifecycle
+            .deadline(&gang, &self.settings, now)
+            .into_iter()
+            .chain(next_look)
+            .min()
+        {
+            self.deadlines.set(Alarm::Advance(id.clone()), time);
+        }
+        if record.unschedulable_reason.is_some() {
+            self.deadlines.set(
+                Alarm::Report(id.clone()),
+                after(now, timers::REPORT_SETTLE.get()),
+            );
+        }
+
+        let state = record.lifecycle.state();
+        if record.is_writing
+            || self.binder.contains(id)
+            || !(replan || state != before || state == GangState::Evicting)
+        {
+            return;
+        }
+        let not_before = record.backoff_until.max(record.rests_until);
+        if now < not_before {
+            return self.deadlines.set(Alarm::Replan(id.clone()), not_before);
+        }
+        if state == GangState::Evicting {
+            return self.mend_or_roll_back(id, now);
+        }
+        match record.lifecycle.admit(&gang) {
+            Ok(Some(admission)) => {
+                if self.binder.is_full() && !self.active.contains(id) {
+                    self.unseen.push(id.clone());
+                    self.deadlines
+                        .set(Alarm::Preview, after(now, timers::REPORT_SETTLE.get()));
+                }
+                self.active.push(&admission.order, Due::Always);
+            }
+            Ok(None) => self.set_aside(id, None, now),
+            Err(cause) => self.set_aside(id, Some(cause), now),
+        }
+    }
+
+    /// A lone pod has no state to keep once it is bound.
+    fn is_forgettable(&self, id: &GangId) -> bool {
+        let is_busy =
+            self.binder.contains(id) || self.gangs.get(id).is_some_and(|record| record.is_writing);
+        let mut members = self.cache.members(id).map(|pod| &self.cache[pod]);
+        let is_wanted = match id {
+            GangId::Group(_) => members.len() > 0 || self.cache.group(id).is_some(),
+            GangId::Pod(_) => members.any(|pod| pod.placed.is_none() && pod.is_active()),
+        };
+        !is_busy && !is_wanted
+    }
+
+    fn forget(&mut self, id: &GangId) {
+        if !self.gangs.contains_key(id) {
+            return;
+        }
+        self.release(id);
+        self.set_reason(id, None, Timestamp::MAX);
+        self.active.remove(id);
+        self.unschedulable.remove(id);
+        self.gangs.remove(id);
+        for alarm in [Alarm::Advance, Alarm::Replan, Alarm::Report] {
+            self.deadlines.cancel(&alarm(id.clone()));
+        }
+    }
+
+    /// For a gang that has no member to plan, with the cause if some wait.
+    fn set_aside(&mut self, id: &GangId, cause: Option<Cause>, now: Timestamp) {
+        self.active.remove(id);
+        self.unschedulable.remove(id);
+        self.deadlines.cancel(&Alarm::Replan(id.clone()));
+        self.release(id);
+        if cause.is_some() {
+            self.unschedulable
+                .insert(id, QueueingHint::for_claims(&GangView::of(&self.cache, id)));
+        }
+        self.set_reason(id, cause.map(Into::into), now);
+    }
+
+    /// The first gang whose turn is due, if its Bindings could go out.
+    pub(super) fn next_gang(&mut self) -> Option<GangId> {
+        loop {
+            let id = self
+                .active
+                .first()
+                .filter(|order| self.binder.has_room_for(order))?
+                .gang
+                .clone();
+            if self.active.remove(&id) == Some(Due::Always)
+                || self
+                    .unschedulable
+                    .is_still_free(&id, &self.cache, &self.reservers)
+            {
+                return Some(id);
+            }
+        }
+    }
+
+    /// `Ok(None)` when no member waits.
+    pub(super) fn decide(
+        &self,
+        id: &GangId,
+        fresh_attempt: &str,
+        avoided: &NodeSet,
+        may_clear: bool,
+        now: Timestamp,
+    ) -> Result<Option<Turn>, Cause> {
+        let (Some(record), gang) = (self.gangs.get(id), GangView::of(&self.cache, id)) else {
+            return Ok(None);
+        };
+        let Some(admission) = record.lifecycle.admit(&gang)? else {
+            return Ok(None);
+        };
+        let cycle = SchedulingCycle {
+            gang: &gang,
+            admission: &admission,
+            record,
+            settings: &self.settings,
+            reservers: &self.reservers,
+            eviction_backoff: &self.eviction_backoff,
+            now,
+        };
+        Ok(Some(Turn {
+            decision: cycle.decide(avoided, may_clear)?,
+            attempt: record
+                .lifecycle
+                .attempt(&gang, &admission, fresh_attempt, now),
+            order: admission.order.clone(),
+        }))
+    }
+
+    pub(super) fn run_cycle(&mut self, id: &GangId, now: Timestamp) {
+        self.totals.cycles += 1;
+        let fresh = format!("{:016x}", self.next_random());
+        let Some(record) = self.gangs.get_mut(id) else {
+            return;
+        };
+        if now < record.backoff_until {
+            return self
+                .deadlines
+                .set(Alarm::Replan(id.clone()), record.backoff_until);
+        }
+        // A large gang's changes may still be waiting to be counted.
+        record
+            .lifecycle
+            .advance(&GangView::of(&self.cache, id), &self.settings, now);
+        if record.lifecycle.state() == GangState::Evicting {
+            return self.touch(id.clone(), true);
+        }
+        // Nodes that have refused its Bindings are tried again only when no others will do.
+        let refused = std::mem::take(&mut record.refused_nodes);
+        if !refused.is_empty()
+            && let Ok(Some(turn)) = self.decide(id, &fresh, &refused, true, now)
+            && turn.decision.action.is_some()
+        {
+            self.gangs.entry(id.clone()).or_default().refused_nodes = refused;
+            return self.carry_out(id, turn, now);
+        }
+        match self.decide(id, &fresh, &NodeSet::default(), true, now) {
+            Ok(Some(turn)) => self.carry_out(id, turn, now),
+            Ok(None) => self.set_aside(id, None, now),
+            Err(cause) => self.set_aside(id, Some(cause), now),
+        }
+    }
+
+    /// Says again why a gang does not fit, and changes nothing else.
+    pub(super) fn refresh_message(&mut self, id: &GangId, now: Timestamp) {
+        let is_at_rest = |record: &GangRecord| {
+            record.reservation.is_none() && record.failures == 0 && now >= record.rests_until
+        };
+        if self.gangs.get(id).is_some_and(|record| is_at_rest(record))
+            && let Ok(Some(turn)) = self.decide(id, "", &NodeSet::default(), false, now)
+            && matches!(turn.decision.hold, Hold::Release)
+        {
+            self.rest(id, turn.decision.steps, now);
+            if let Some(reason) = turn.decision.unschedulable_reason {
+                self.set_reason(id, Some(reason), now);
+            }
+        }
+    }
+
+    pub(super) fn rest(&mut self, id: &GangId, steps: usize, now: Timestamp) {
+        let Some(record) = self.gangs.get_mut(id) else {
+            return;
+        };
+        record.rests_until = after(
+            now,
+            REST_FOR_EACH_STEP.saturating_mul(crate::model::count(steps)),
+        );
+    }
+
+    pub(super) fn set_reason(
+        &mut self,
+        id: &GangId,
+        reason: Option<UnschedulableReason>,
+        now: Timestamp,
+    ) {
+        let members = self
+            .cache
+            .members(id)
+            .take_while(|_| reason.is_some())
+            .map(|pod| &self.cache[pod]);
+        let waiting_pods = members
+            .filter(|pod| pod.placed.is_none() && pod.is_active())
+            .count();
+        let Some(record) = self.gangs.get_mut(id) else {
+            return;
+        };
+        self.totals.waiting_pods = self.totals.waiting_pods + waiting_pods
+            - std::mem::replace(&mut record.waiting_pods, waiting_pods);
+        let [old, new] = [&record.unschedulable_reason, &reason]
+            .map(|reason| reason.as_ref().map(|reason| reason.gist));
+        if new.is_some() {
+            self.deadlines.set(
+                Alarm::Report(id.clone()),
+                after(now, timers::REPORT_SETTLE.get()),
+            );
+        }
+        if old != new {
+            self.totals.waiting_gangs =
+                self.totals.waiting_gangs + usize::from(new.is_some()) - usize::from(old.is_some());
+            record.unschedulable_reason = reason;
+            self.publisher.note(id);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! What the core remembers of a gang. Only its `Lifecycle` and its reservation outlast the process.
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::api::condition::{Cause, Reason};
+use crate::api::pod_group::Reservation;
+use crate::model::Signature;
+use crate::scheduler::cache::index::NodeSet;
+use crate::scheduler::gang::Lifecycle;
+
+/// Why members are left waiting.
+#[derive(Clone, Debug)]
+pub struct UnschedulableReason {
+    pub cause: Cause,
+    /// Equal for two reasons whose difference is not worth a write.
+    pub gist: Signature,
+}
+
+impl From<Cause> for UnschedulableReason {
+    fn from(cause: Cause) -> Self {
+        Self {
+            gist: Signature::of(&(cause.reason.name(), &cause.message)),
+            cause,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct GangRecord {
+    pub lifecycle: Lifecycle,
+    pub reservation: Option<Reservation>,
+    pub unschedulable_reason: Option<UnschedulableReason>,
+    /// How many members wait for that reason.
+    pub waiting_pods: usize,
+    /// The reason of its last Event.
+    pub announced: Option<Reason>,
+    /// Evictions or claims of its are being written.
+    pub is_writing: bool,
+    /// Writes that failed since it was last bound. After one, its Bindings are tried as dry runs first.
+    pub failures: usize,
+    pub last_binding_failed: bool,
+    /// Nodes to which the API server has refused its Bindings.
+    pub refused_nodes: NodeSet,
+    /// It has evicted pods, and has not been bound since.
+    pub has_preempted: bool,
+    /// It gets no turn before then.
+    pub backoff_until: Timestamp,
+    /// It reserves and preempts nothing before then.
+    pub preemption_backoff_until: Timestamp,
+    /// Changes of its own get it no turn before then, so that no tenant can keep the core busy.
+    pub rests_until: Timestamp,
+    /// Its members are not counted again before then.
+    pub counted_until: Timestamp,
+}

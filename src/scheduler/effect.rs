@@ -1,0 +1,138 @@
+//! What the core asks to have done, and what it is told of that afterwards.
+
+use std::time::Duration;
+
+use super::cache::Reconcile;
+use super::cache::pod::{Placed, PodRef, Report};
+use super::gang::status::GroupWrite;
+use super::order::GangId;
+use crate::api::condition::Cause;
+use crate::api::key::Key;
+use crate::api::pod_group::Reservation;
+use crate::client::events::Event;
+
+#[derive(Debug)]
+pub enum Write {
+    Bind(Binding),
+    Evict(Eviction),
+    /// Points each claim at its volume or its node. The volume controller or a provisioner does the rest.
+    BindClaims {
+        gang: GangId,
+        claims: Vec<ClaimBinding>,
+    },
+    Group {
+        gang: GangId,
+        write: GroupWrite,
+    },
+    /// Tells waiting pods why, in their `PodScheduled` conditions.
+    Report {
+        gang: GangId,
+        pods: Vec<(Key, Report)>,
+        cause: Cause,
+    },
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    /// Each has one outcome.
+    Write(Write),
+    Record(Event),
+    Reconcile(Reconcile),
+    /// For the log and the metrics.
+    Note(GangId, Milestone),
+}
+
+#[derive(Debug)]
+pub enum Milestone {
+    Planned { waited: Duration },
+    Bound { took: Duration },
+    Reserved(Reservation),
+    Released,
+    Failed(Cause),
+}
+
+#[derive(Clone, Debug)]
+pub struct Binding {
+    pub gang: GangId,
+    /// Its place among the gang's Bindings.
+    pub index: usize,
+    pub pod: PodRef,
+    pub placed: Placed,
+    pub dry_run: bool,
+}
+
+#[derive(Debug)]
+pub struct Eviction {
+    pub gang: GangId,
+    pub why: EvictionCause,
+    pub pods: Vec<PodRef>,
+}
+
+#[derive(Debug)]
+pub enum EvictionCause {
+    /// The gang's own members, as it was not whole in time.
+    RollBack,
+    /// No pod is evicted unless the API server would accept these Bindings, and would let all the victims go.
+    Preemption(Vec<Binding>),
+}
+
+#[derive(Debug)]
+pub struct ClaimBinding {
+    pub claim: Key,
+    pub uid: String,
+    pub target: ClaimTarget,
+}
+
+/// Each with the version of the object that is written.
+#[derive(Debug)]
+pub enum ClaimTarget {
+    Volume {
+        name: String,
+        version: Option<String>,
+    },
+    /// A volume is to be made for this node.
+    Node {
+        name: String,
+        version: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct BindError {
+    pub cause: Cause,
+    /// The node, when the API server would refuse the same Binding again.
+    pub refused_node: Option<String>,
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    Bound {
+        gang: GangId,
+        index: usize,
+        result: Result<(), BindError>,
+    },
+    Evicted {
+        gang: GangId,
+        evicted: Vec<PodRef>,
+        result: Result<(), EvictError>,
+    },
+    ClaimsBound {
+        gang: GangId,
+        result: Result<(), Cause>,
+    },
+    /// Whether or not it succeeded, the PodGroup's watch says what came of it.
+    GroupWritten {
+        gang: GangId,
+        crd_is_old: bool,
+    },
+    Reported {
+        gang: GangId,
+        failed: bool,
+    },
+}
+
+#[derive(Debug)]
+pub enum EvictError {
+    Binding(BindError),
+    Refused { pods: Vec<PodRef>, cause: Cause },
+}

@@ -1,0 +1,432 @@
+//! Carries out the core's writes. The core bounds how many there are, so each is sent at once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use backon::{ExponentialBuilder, Retryable};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::{
+    self as core, ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, EvictParams, ObjectMeta, Patch, PostParams, Preconditions};
+use kube::{Api, Client};
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tracing::Instrument;
+
+use super::cache::pod::{PodRef, Report};
+use super::cache::storage::SELECTED_NODE;
+use super::effect::{
+    BindError, Binding, ClaimBinding, ClaimTarget, EvictError, Eviction, EvictionCause, Milestone,
+    Outcome, Write,
+};
+use super::gang::status::GroupWrite;
+use super::metrics::Metrics;
+use super::order::GangId;
+use crate::api::condition::{Cause, Reason};
+use crate::api::coscheduling::ForeignGroup;
+use crate::api::key::Key;
+use crate::api::names::{annotation, finalizer, label};
+use crate::api::pod_group::PodGroup;
+use crate::api::workload;
+use crate::client::events::{Event, Subject};
+use crate::client::{Error, call, request, write};
+use crate::timers;
+
+/// How many evictions and writes to claims are on their way at once, for one gang and for all.
+const CALLS_OF_ONE_GANG: usize = 32;
+const CALLS: usize = 128;
+
+pub struct Executor {
+    client: Client,
+    metrics: Arc<Metrics>,
+    permits: Semaphore,
+}
+
+/// Repeats a call for a few seconds.
+fn retries() -> ExponentialBuilder {
+    timers::doubling(timers::FIRST_CALL_RETRY, timers::LONGEST_CALL_RETRY)
+        .with_jitter()
+        .with_max_times(5)
+}
+
+impl Executor {
+    pub fn new(client: Client, metrics: Arc<Metrics>) -> Self {
+        Self {
+            client,
+            metrics,
+            permits: Semaphore::new(CALLS),
+        }
+    }
+
+    pub fn note(&self, gang: &GangId, milestone: &Milestone) {
+        match milestone {
+            Milestone::Planned { waited } => self.metrics.queue_wait.observe(waited.as_secs_f64()),
+            Milestone::Bound { took } => self.metrics.bind_duration.observe(took.as_secs_f64()),
+            Milestone::Reserved(held) => tracing::info_span!("reserve", %gang).in_scope(|| {
+                tracing::info!(reason = ?held.reason, nodes = held.node_count, until = %held.until.0, "reserved room");
+            }),
+            Milestone::Released => tracing::info_span!("reserve", %gang).in_scope(|| tracing::info!("gave up its reservation")),
+            Milestone::Failed(cause) => tracing::warn!("{gang}: {}", cause.message),
+        }
+    }
+
+    pub async fn execute(&self, write: Write, announce: impl Fn(Event) + Sync) -> Outcome {
+        match write {
+            Write::Bind(binding) => {
+                let span = tracing::info_span!("bind", gang = %binding.gang);
+                let result = self.bind(&binding).instrument(span).await;
+                Outcome::Bound {
+                    gang: binding.gang,
+                    index: binding.index,
+                    result,
+                }
+            }
+            Write::Evict(eviction) => {
+                let span = tracing::info_span!("evict", gang = %eviction.gang);
+                let (evicted, result) = Box::pin(self.evict(&eviction, announce))
+                    .instrument(span)
+                    .await;
+                Outcome::Evicted {
+                    gang: eviction.gang,
+                    evicted,
+                    result,
+                }
+            }
+            Write::BindClaims { gang, claims } => {
+                let results: Vec<_> = stream::iter(claims)
+                    .map(|claim| self.bind_claim(claim))
+                    .buffer_unordered(CALLS_OF_ONE_GANG)
+                    .collect()
+                    .await;
+                Outcome::ClaimsBound {
+                    gang,
+                    result: results.into_iter().collect(),
+                }
+            }
+            Write::Group { gang, write } => {
+                let result = Box::pin(self.write_group(gang.key(), write)).await;
+                self.metrics
+                    .count_reconcile("PodGroup", gang.key(), result.as_ref().err());
+                Outcome::GroupWritten {
+                    gang,
+                    crd_is_old: result.unwrap_or(false),
+                }
+            }
+            Write::Report { gang, pods, cause } => Outcome::Reported {
+                failed: !Box::pin(self.report(&pods, &cause)).await,
+                gang,
+            },
+        }
+    }
+
+    fn pods(&self, pod: &Key) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &pod.namespace)
+    }
+
+    async fn bind(&self, binding: &Binding) -> Result<(), BindError> {
+        // One whose outcome is unknown may still land, so its room must not go to another pod.
+        let mut result = (|| self.post(binding))
+            .retry(retries())
+            .sleep(tokio::time::sleep)
+            .when(Error::is_transient)
+            .await;
+        if !binding.dry_run {
+            // The reply to a Binding that took effect can be lost.
+            if result.is_err() && Box::pin(self.has_landed(binding)).await {
+                result = Ok(());
+            }
+            self.metrics
+                .bindings
+                .add(&[if result.is_ok() { "ok" } else { "error" }], 1);
+            if result.is_ok() {
+                tracing::info!(pod = %binding.pod.key, node = binding.placed.node, "bound");
+            }
+        }
+        result.map_err(|error| BindError {
+            cause: Reason::BindFailed
+                .because(format!("cannot bind pod {}: {error}", binding.pod.key.name)),
+            refused_node: (!error.is_transient() && !error.is_conflict() && !error.is_not_found())
+                .then(|| binding.placed.node.clone()),
+        })
+    }
+
+    async fn post(
+        &self,
+        Binding {
+            pod,
+            placed,
+            dry_run,
+            ..
+        }: &Binding,
+    ) -> Result<(), Error> {
+        let annotations = [
+            (
+                annotation::ATTEMPT,
+                placed.attempt.as_ref().map(ToString::to_string),
+            ),
+            (annotation::NEXT_MEMBER, placed.next_member.clone()),
+            (
+                annotation::GPUS,
+                (!placed.gpus.is_empty()).then(|| workload::format_pairs(&placed.gpus)),
+            ),
+        ];
+        let annotations: BTreeMap<_, _> = annotations
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.into(), value?)))
+            .collect();
+        let binding = core::Binding {
+            metadata: ObjectMeta {
+                name: Some(pod.key.name.clone()),
+                uid: Some(pod.uid.clone()),
+                annotations: Some(annotations),
+                ..ObjectMeta::default()
+            },
+            target: ObjectReference {
+                kind: Some("Node".into()),
+                name: Some(placed.node.clone()),
+                ..ObjectReference::default()
+            },
+        };
+        let params = PostParams {
+            dry_run: *dry_run,
+            ..PostParams::default()
+        };
+        call(self.pods(&pod.key).create_subresource::<_, IgnoredAny>(
+            "binding",
+            &pod.key.name,
+            &params,
+            &binding,
+        ))
+        .await
+        .map(drop)
+    }
+
+    /// The room stays taken while the answer is unknown. An outage longer than these tries costs the Lease anyway.
+    async fn has_landed(&self, Binding { pod, placed, .. }: &Binding) -> bool {
+        let pods = self.pods(&pod.key);
+        let found = (|| request::get_opt(&pods, &pod.key.name))
+            .retry(retries().with_max_times(10))
+            .sleep(tokio::time::sleep)
+            .await;
+        let same = found
+            .ok()
+            .flatten()
+            .filter(|found| found.metadata.uid.as_ref() == Some(&pod.uid));
+        same.and_then(|found| found.spec?.node_name).as_ref() == Some(&placed.node)
+    }
+
+    /// Returns the pods that have gone.
+    async fn evict(
+        &self,
+        Eviction { gang, why, pods }: &Eviction,
+        announce: impl Fn(Event),
+    ) -> (Vec<PodRef>, Result<(), EvictError>) {
+        let (label, reason, note) = match why {
+            EvictionCause::RollBack => (
+                "rollback",
+                "GangRolledBack",
+                format!("evicted because {gang} was not whole in time"),
+            ),
+            EvictionCause::Preemption(bindings) => {
+                if let Err(error) = self.dry_run(bindings, pods).await {
+                    return (Vec::new(), Err(error));
+                }
+                self.metrics.preemptions.inc();
+                (
+                    "preemption",
+                    "Preempted",
+                    format!("evicted to make room for {gang}"),
+                )
+            }
+        };
+        let (evicted, result) = self.evict_all(pods, false).await;
+        for pod in &evicted {
+            tracing::info!(pod = %pod.key, "{note}");
+            self.metrics.evictions.add(&[label], 1);
+            announce(Subject::new::<Pod>(&pod.key, &pod.uid).warning(reason, &note));
+        }
+        (evicted, result)
+    }
+
+    async fn dry_run(&self, bindings: &[Binding], victims: &[PodRef]) -> Result<(), EvictError> {
+        let bind = async |index: usize| {
+            let _permit = self.permits.acquire().await;
+            self.bind(&bindings[index])
+                .await
+                .map_err(EvictError::Binding)
+        };
+        stream::iter(0..bindings.len())
+            .map(Ok)
+            .try_for_each_concurrent(CALLS_OF_ONE_GANG, bind)
+            .await?;
+        self.evict_all(victims, true).await.1
+    }
+
+    async fn evict_all(
+        &self,
+        pods: &[PodRef],
+        dry_run: bool,
+    ) -> (Vec<PodRef>, Result<(), EvictError>) {
+        let evict = async |index: usize| (index, self.evict_one(&pods[index], dry_run).await);
+        let results: Vec<_> = stream::iter(0..pods.len())
+            .map(evict)
+            .buffered(CALLS_OF_ONE_GANG)
+            .collect()
+            .await;
+        let (mut evicted, mut refused, mut first_cause) = (Vec::new(), Vec::new(), None);
+        for (index, result) in results {
+            let pod = pods[index].clone();
+            match result {
+                Err(error) if !error.is_not_found() => {
+                    first_cause.get_or_insert_with(|| {
+                        Reason::EvictionRefused
+                            .because(format!("cannot evict pod {}: {error}", pod.key))
+                    });
+                    refused.push(pod);
+                }
+                _ => evicted.push(pod),
+            }
+        }
+        (
+            evicted,
+            first_cause.map_or(Ok(()), |cause| {
+                Err(EvictError::Refused {
+                    pods: refused,
+                    cause,
+                })
+            }),
+        )
+    }
+
+    async fn evict_one(&self, pod: &PodRef, dry_run: bool) -> Result<(), Error> {
+        let preconditions = Preconditions {
+            uid: Some(pod.uid.clone()),
+            resource_version: None,
+        };
+        let params = EvictParams {
+            delete_options: Some(DeleteParams::default().preconditions(preconditions)),
+            post_options: PostParams {
+                dry_run,
+                ..PostParams::default()
+            },
+        };
+        let (pods, _permit) = (self.pods(&pod.key), self.permits.acquire().await);
+        let may_pass = |error: &Error| error.is_transient() && !error.is_disruption_budget();
+        (|| call(pods.evict(&pod.key.name, &params)))
+            .retry(retries())
+            .sleep(tokio::time::sleep)
+            .when(may_pass)
+            .await
+            .map(drop)
+    }
+
+    async fn bind_claim(
+        &self,
+        ClaimBinding { claim, uid, target }: ClaimBinding,
+    ) -> Result<(), Cause> {
+        let _permit = self.permits.acquire().await;
+        let written = match target {
+            ClaimTarget::Volume { name, version } => {
+                let metadata = json!({"resourceVersion": version, "annotations": {"pv.kubernetes.io/bound-by-controller": "yes"}});
+                let to = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": claim.namespace, "name": claim.name, "uid": uid});
+                let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"claimRef": to}}));
+                request::patch(
+                    &Api::<PersistentVolume>::all(self.client.clone()),
+                    &name,
+                    &patch,
+                )
+                .await
+            }
+            ClaimTarget::Node { name, version } => {
+                let patch = Patch::Merge(
+                    json!({"metadata": {"resourceVersion": version, "annotations": {SELECTED_NODE: name}}}),
+                );
+                request::patch(
+                    &Api::<PersistentVolumeClaim>::namespaced(
+                        self.client.clone(),
+                        &claim.namespace,
+                    ),
+                    &claim.name,
+                    &patch,
+                )
+                .await
+            }
+        };
+        written.map_err(|error| {
+            Reason::WaitingForVolumes.because(format!(
+                "cannot give the claim {} a volume: {error}",
+                claim.name
+            ))
+        })
+    }
+
+    /// True when the API server dropped the gang's state from its status.
+    async fn write_group(&self, key: &Key, change: GroupWrite) -> Result<bool, Error> {
+        let groups = Api::<PodGroup>::namespaced(self.client.clone(), &key.namespace);
+        match change {
+            GroupWrite::Create(spec) => {
+                let mut group = PodGroup::new(&key.name, *spec);
+                group.metadata.labels = Some([(label::DERIVED.into(), "true".into())].into());
+                group.metadata.finalizers = Some(vec![finalizer::GANG.into()]);
+                request::create(&groups, &group).await?;
+            }
+            GroupWrite::Finalizer(group, wanted) => {
+                write::set_finalizer(&groups, &*group, finalizer::GANG, wanted).await?;
+            }
+            GroupWrite::Delete(group) => write::delete(&groups, &*group).await?,
+            GroupWrite::Spec(group) => _ = request::replace(&groups, &*group).await?,
+            GroupWrite::Status(group) => {
+                let has_state = |group: &PodGroup| {
+                    group
+                        .status
+                        .as_ref()
+                        .is_some_and(|status| status.state.is_some())
+                };
+                let stored = request::replace_status(&groups, &*group).await?;
+                if has_state(&group) && !has_state(&stored) {
+                    tracing::warn!(
+                        "the PodGroup CRD is out of date, so gangs' states are not stored: apply the CRDs and restart the operator"
+                    );
+                    return Ok(true);
+                }
+            }
+            GroupWrite::Foreign(foreign, status) => {
+                let api = Api::<ForeignGroup>::namespaced(self.client.clone(), &foreign.namespace);
+                request::patch_status(
+                    &api,
+                    &foreign.name,
+                    &Patch::Merge(json!({"status": status})),
+                )
+                .await?;
+            }
+        }
+        Ok(false)
+    }
+
+    /// False when some pod could not be told.
+    async fn report(&self, pods: &[(Key, Report)], cause: &Cause) -> bool {
+        let mut told_all = true;
+        for (key, old) in pods {
+            let mut condition = json!({"type": "PodScheduled", "status": "False", "reason": cause.reason.name(), "message": cause.message});
+            if old.reason.is_none() {
+                condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
+            }
+            // The version keeps this from landing on a pod that has been bound meanwhile.
+            let patch = json!({"metadata": {"resourceVersion": old.resource_version}, "status": {"conditions": [condition]}});
+            match request::patch_status(&self.pods(key), &key.name, &Patch::Strategic(patch)).await
+            {
+                Err(error) if error.is_conflict() => told_all = false,
+                Err(error) if !error.is_not_found() => {
+                    tracing::warn!("cannot tell pod {key} why it waits: {error}");
+                    return false;
+                }
+                _ => {}
+            }
+        }
+        told_all
+    }
+}

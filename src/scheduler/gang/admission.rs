@@ -1,0 +1,255 @@
+//! Which of a gang's waiting members may be placed now, and how many of them must be.
+
+use std::cmp::Reverse;
+
+use super::Lifecycle;
+use super::members::{GangView, Member};
+use super::run::Run;
+use crate::api::condition::{Cause, Reason};
+use crate::api::names::annotation;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::pod::{PodEntry, PodId};
+use crate::scheduler::order::QueueOrder;
+use crate::scheduler::settings::GANG_LIMIT;
+
+pub struct Admission<'a> {
+    /// Never empty.
+    pub members: Vec<Member<'a>>,
+    /// How many must be placed together. With none, each is placed as room allows.
+    pub need: usize,
+    /// The lowest among the members that make up the minimum. It decides whom the gang may preempt.
+    pub priority: i32,
+    pub order: QueueOrder,
+    /// Why other members are left waiting.
+    pub held_back: Option<Cause>,
+    pub rollout: Option<Rollout>,
+}
+
+/// A Deployment's new revision, whose pods come a few at a time.
+pub struct Rollout {
+    /// How many more members the revision needs, with those that exist.
+    pub short: usize,
+    /// The pods of earlier revisions.
+    pub replaces: Vec<PodId>,
+}
+
+/// Why no node would do for the pod yet, if so.
+fn check(cache: &Cache, pod: &PodEntry) -> Result<(), Cause> {
+    if let Some(Err(cause)) = pod.unbound.as_ref().map(|unbound| &unbound.constraints) {
+        return Err(cause.clone());
+    }
+    for claim in &pod.claims {
+        if let Err(what) = cache.storage().check(pod, claim) {
+            return Err(Reason::WaitingForVolumes.because(format!(
+                "for pod {}, the PersistentVolumeClaim {} {what}",
+                pod.key.name, claim.key.name
+            )));
+        }
+    }
+    // A pod whose domain is missing could not start, and would hold its GPUs meanwhile.
+    let Some(link) = pod.domain.as_ref().filter(|link| !link.derived) else {
+        return Ok(());
+    };
+    let state = match cache.domain(&link.key) {
+        None => "does not exist",
+        Some(domain) if domain.deleting => "is being deleted",
+        Some(_) => return Ok(()),
+    };
+    Err(Reason::ComputeDomainMissing.because(format!("ComputeDomain {} {state}", link.key)))
+}
+
+/// The waiting members that could be planned, and why the first of the others cannot.
+fn plannable<'a>(gang: &GangView<'a>) -> (Vec<Member<'a>>, Option<Cause>) {
+    let (mut members, mut first_failure) = (Vec::new(), None::<(&PodEntry, Cause)>);
+    for &member in &gang.pending {
+        if member
+            .unbound
+            .as_ref()
+            .is_none_or(|unbound| !unbound.gates.is_empty())
+        {
+            continue;
+        }
+        match check(gang.cache, member.pod) {
+            Ok(()) => members.push(member),
+            Err(cause)
+                if first_failure
+                    .as_ref()
+                    .is_none_or(|(first, _)| member.key < first.key) =>
+            {
+                first_failure = Some((member.pod, cause));
+            }
+            Err(_) => {}
+        }
+    }
+    (members, first_failure.map(|(_, cause)| cause))
+}
+
+fn rollout(gang: &GangView, min: usize) -> Option<Rollout> {
+    let own = gang
+        .owners
+        .revision
+        .filter(|own| own.desired >= min && gang.live.len() < min)?;
+    let mut earlier = gang
+        .cache
+        .revisions(&gang.id.key().namespace, &own.deployment);
+    if earlier.iter().any(|(_, other)| other.number > own.number) {
+        return None;
+    }
+    earlier.retain(|(_, other)| other.number < own.number);
+    let pods = earlier
+        .iter()
+        .flat_map(|(uid, _)| gang.cache.pods_of_owner(uid));
+    let replaces: Vec<PodId> = pods
+        .filter(|pod| gang.cache[*pod].occupies().is_some())
+        .collect();
+    let is_under_way =
+        own.replicas < own.desired || earlier.iter().any(|(_, other)| other.replicas > 0);
+    is_under_way.then(|| Rollout {
+        short: min - gang.live.len(),
+        replaces,
+    })
+}
+
+/// How many members must be placed together, and the most that may be.
+fn demand(lifecycle: &Lifecycle, gang: &GangView, min: usize) -> (usize, usize) {
+    let (target, live) = (gang.owners.target(min), gang.live.len());
+    let Some(run) = lifecycle.current_run(gang) else {
+        let carried = lifecycle.run.as_ref().map_or(0, |run| run.carried(gang));
+        let need = target
+            .min(min.saturating_sub(carried))
+            .max(1)
+            .saturating_sub(live);
+        return (need, usize::MAX);
+    };
+    let lost = run.lost(gang);
+    if !run.started {
+        return (lost, usize::MAX);
+    }
+    let has_spare_members = gang.owners.size() > min;
+    if gang.owners.has_waves() && (has_spare_members || run.wave_has_ended(gang)) {
+        return (target.saturating_sub(live), usize::MAX);
+    }
+    let short = min
+        .saturating_sub(run.done(gang))
+        .min(target)
+        .saturating_sub(live);
+    // Replacements do not wait for the members that a raised minMember adds, which then start together.
+    if lost > 0 && lost < short {
+        return (lost, lost);
+    }
+    let next_wave_is_coming = gang.owners.has_waves() && run.done(gang) > 0;
+    (
+        short,
+        if next_wave_is_coming {
+            short
+        } else {
+            usize::MAX
+        },
+    )
+}
+
+/// An indexed Job runs its indexes in order, so those of a wave follow the ones that were done before it.
+fn is_of_a_later_wave(run: &Run, gang: &GangView, member: &Member, min: usize) -> bool {
+    let Some(job) = gang
+        .owners
+        .jobs
+        .values()
+        .next()
+        .filter(|_| gang.owners.jobs.len() == 1)
+    else {
+        return false;
+    };
+    let in_step =
+        job.has_waves() && job.has_live_members && job.progress.size <= min && run.done(gang) > 0;
+    let end = run.completed_before + job.progress.size;
+    in_step && job.progress.indexed && member.rank.is_some_and(|rank| rank as usize >= end)
+}
+
+impl Lifecycle {
+    /// `None` when no member waits. The error says why those that wait cannot be planned.
+    pub fn admit<'a>(&self, gang: &GangView<'a>) -> Result<Option<Admission<'a>>, Cause> {
+        let run = self.current_run(gang);
+        if gang.pending.is_empty() && run.is_none_or(|run| run.started || gang.is_binding()) {
+            return Ok(None);
+        }
+        let min = (gang.spec.as_ref().map_err(Cause::clone)?.min_member as usize).max(1);
+        if gang.is_deleting() {
+            return Err(Reason::PodGroupMissing.because("the PodGroup is being deleted"));
+        }
+        if min.max(gang.pending.len() + gang.live.len()) > GANG_LIMIT {
+            return Err(
+                Reason::InvalidGang.because(format!("a gang may have at most {GANG_LIMIT} pods"))
+            );
+        }
+
+        let (mut members, mut held_back) = plannable(gang);
+        let gated = gang
+            .pending
+            .iter()
+            .filter(|member| {
+                member
+                    .unbound
+                    .as_ref()
+                    .is_some_and(|unbound| !unbound.gates.is_empty())
+            })
+            .count();
+        let rollout = rollout(gang, min).filter(|_| run.is_none_or(|run| run.started));
+        let (need, most) = if rollout.is_some() {
+            (1, usize::MAX)
+        } else {
+            demand(self, gang, min)
+        };
+        let ready = members.len();
+        if let Some(run) = run {
+            members.retain(|member| !is_of_a_later_wave(run, gang, member, min));
+        }
+        if members.len() > most {
+            members.sort_by_key(|member| (Reverse(member.priority), member.rank, &member.pod.key));
+            members.truncate(most);
+        }
+        if members.len() < ready && gang.owners.has_waves() {
+            let wave = "the Job's next wave starts, all at once, when this one has ended";
+            held_back = held_back.or(Some(Reason::WaitingForMembers.because(wave)));
+        }
+        if members.len() < need.max(1) {
+            return Err(held_back
+                .unwrap_or_else(|| too_few(min.saturating_sub(need) + members.len(), min, gated)));
+        }
+
+        let mut priorities: Vec<i32> = members.iter().map(|member| member.priority).collect();
+        priorities.sort_unstable_by_key(|priority| Reverse(*priority));
+        // Members below those that make up the minimum get a later turn, at their own priority.
+        let priority = priorities[if need == 0 {
+            priorities.len() - 1
+        } else {
+            need - 1
+        }];
+        members.retain(|member| member.priority >= priority);
+        let order = QueueOrder {
+            half_started: Reverse(run.is_some_and(|run| !run.started)),
+            priority: Reverse(if need == 0 { priority } else { priorities[0] }),
+            short: Reverse(run.is_some_and(|run| run.lost(gang) > 0)),
+            queued_at: self.queued_at(),
+            gang: gang.id.clone(),
+        };
+        Ok(Some(Admission {
+            members,
+            need,
+            priority,
+            order,
+            held_back,
+            rollout,
+        }))
+    }
+}
+
+fn too_few(exist: usize, min: usize, gated: usize) -> Cause {
+    let rest = match gated {
+        0 => format!(
+            "; if the rest are created only once these run, set {} to fewer",
+            annotation::MIN_MEMBER
+        ),
+        _ => format!(", and {gated} more have scheduling gates"),
+    };
+    Reason::WaitingForMembers.because(format!("{exist} of {min} pods exist{rest}"))
+}

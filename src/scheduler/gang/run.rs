@@ -1,0 +1,325 @@
+//! One start of a gang. A Job's second wave is a new run, and so is a new revision of a Deployment.
+
+use std::collections::{HashMap, HashSet};
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::members::{GangView, Member};
+use crate::api::names::label;
+use crate::api::pod_group::{self, GangState, PodGroupStatus};
+use crate::api::workload::{self, Attempt};
+use crate::model::count;
+use crate::scheduler::cache::pod::PodPhase;
+use crate::scheduler::settings::after;
+use crate::timers;
+
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    /// The attempt that its members carry.
+    pub id: String,
+    pub began: Timestamp,
+    /// How many members make it whole.
+    pub size: usize,
+    /// It has been whole. From then on it is never rolled back.
+    pub started: bool,
+    pub succeeded: usize,
+    restarts: u32,
+    pub owner: Option<String>,
+    /// The completions that its Jobs had behind them when it began.
+    pub completed_before: usize,
+    /// It was stored as starting. It may have become whole just before the last leader died.
+    in_doubt: bool,
+}
+
+impl Run {
+    pub fn restore(status: &PodGroupStatus) -> Option<Self> {
+        let stored = status.run.as_ref()?;
+        let started = status.started_attempt.as_ref() == Some(&stored.id);
+        Some(Self {
+            id: stored.id.clone(),
+            began: Timestamp::MIN,
+            size: stored.size as usize,
+            started,
+            succeeded: stored.succeeded as usize,
+            restarts: stored.restarts,
+            owner: stored.owner.clone(),
+            completed_before: stored.completed_before as usize,
+            in_doubt: !started
+                && !stored.lost_unbound_member
+                && status.state != Some(GangState::Evicting),
+        })
+    }
+
+    pub fn store(&self, gang: &GangView) -> pod_group::Run {
+        let is_stalled = !self.started
+            && !gang.is_binding()
+            && gang.live.iter().any(|member| self.includes(member));
+        pod_group::Run {
+            id: self.id.clone(),
+            size: count(self.size),
+            succeeded: count(self.done(gang)),
+            restarts: self.restarts,
+            owner: self.owner.clone(),
+            completed_before: count(self.completed_before),
+            lost_unbound_member: is_stalled && !pods_show_half_a_start(gang),
+        }
+    }
+
+    pub fn includes(&self, member: &Member) -> bool {
+        member
+            .attempt()
+            .is_some_and(|attempt| attempt.id == self.id)
+    }
+
+    /// The run that the gang's pods belong to now. `started_attempt` is the last one that is known to have been whole.
+    pub fn follow(
+        known: Option<Self>,
+        gang: &GangView,
+        started_attempt: Option<&str>,
+    ) -> Option<Self> {
+        let newest = |members: &[Member]| {
+            members
+                .iter()
+                .filter_map(|member| member.attempt())
+                .max_by_key(|attempt| (attempt.time, &attempt.id))
+                .cloned()
+        };
+        let on_nodes = newest(&gang.live);
+        let is_live = on_nodes.is_some();
+        // With no member on a node, what is remembered knows more than the pods that are left.
+        let remembers = known.as_ref().is_some_and(|run| {
+            run.owner.is_some() || gang.all.iter().any(|member| run.includes(member))
+        });
+        let last = newest(&gang.all).filter(|last| {
+            !remembers || known.as_ref().is_some_and(|run| run.is_before(last, gang))
+        });
+        let mut run = match (known, on_nodes.or(last)) {
+            (Some(run), Some(attempt)) if run.id == attempt.id => Self {
+                began: attempt.time,
+                ..run
+            },
+            (previous, Some(attempt)) => Self::adopt(&attempt, previous.as_ref(), gang),
+            (known, None) => known.filter(|_| remembers)?,
+        };
+
+        let successes = gang
+            .all
+            .iter()
+            .filter(|member| member.phase == PodPhase::Succeeded && run.includes(member));
+        run.succeeded = run.succeeded.max(successes.count());
+        if let Some(min) = gang.min_member() {
+            run.size = run.size.min(min);
+        }
+        if !run.started {
+            run.started = started_attempt == Some(&run.id)
+                || (is_live && run.is_whole(gang, started_attempt));
+        }
+        run.in_doubt &= !is_live;
+        // Raising minMember loses no member: the run grows only as the new ones are bound.
+        if run.started
+            && !gang.is_binding()
+            && let Some(min) = gang.min_member()
+        {
+            run.size = run.size.max(min.min(gang.live.len() + run.done(gang)));
+        }
+        Some(run)
+    }
+
+    /// Whether that attempt came after this run, whose status may be behind.
+    fn is_before(&self, attempt: &Attempt, gang: &GangView) -> bool {
+        let own = gang
+            .all
+            .iter()
+            .find(|member| self.includes(member))
+            .and_then(|member| member.attempt());
+        own.is_some_and(|own| own.time < attempt.time)
+    }
+
+    /// Reads a run from its pods.
+    fn adopt(attempt: &Attempt, previous: Option<&Self>, gang: &GangView) -> Self {
+        let mut run = Self {
+            id: attempt.id.clone(),
+            began: attempt.time,
+            ..Self::default()
+        };
+        let own: Vec<&Member> = gang
+            .all
+            .iter()
+            .filter(|member| run.includes(member))
+            .collect();
+        let sizes = own
+            .iter()
+            .filter_map(|member| member.attempt())
+            .map(|attempt| attempt.size);
+        let bound_by_hand = gang
+            .live
+            .iter()
+            .filter(|member| member.attempt().is_none())
+            .count();
+        let size = sizes
+            .filter(|size| *size > 0)
+            .min()
+            .map_or(gang.live.len(), |size| size.saturating_add(bound_by_hand));
+        let min = gang.min_member().unwrap_or(size).max(1);
+        run.owner = own.first().and_then(|member| member.owner.clone());
+
+        // A retry needs fewer than minMember, since some of the work has succeeded in an earlier run.
+        let is_success = |member: &&Member| member.phase == PodPhase::Succeeded;
+        let earlier = gang
+            .all
+            .iter()
+            .filter(is_success)
+            .filter(|member| !run.includes(member) && member.owner == run.owner);
+        let previous = previous.filter(|previous| previous.owner == run.owner);
+        let carried = previous
+            .map_or(0, |previous| previous.carried(gang))
+            .max(earlier.count() % min)
+            .min(min.saturating_sub(size));
+        run.size = size.saturating_add(carried);
+        run.succeeded = carried + own.iter().copied().filter(is_success).count();
+
+        let mut finished = gang.owners.finished().saturating_sub(run.succeeded);
+        if let Some(previous) = previous {
+            if run.owner.is_some() {
+                finished = finished
+                    .max((previous.completed_before + previous.succeeded).saturating_sub(carried));
+            }
+            if previous.succeeded < previous.size {
+                run.restarts = previous.restarts.saturating_add(previous.started.into());
+            }
+        }
+        run.completed_before = finished;
+        run.in_doubt = true;
+        run
+    }
+
+    /// Whether the members on nodes have been a whole gang.
+    fn is_whole(&self, gang: &GangView, started_attempt: Option<&str>) -> bool {
+        // For each attempt, how many pods it has bound, and the most that any of them says it must.
+        let mut bound: HashMap<&str, (usize, usize)> = HashMap::new();
+        for member in &gang.all {
+            if let Some(attempt) = member.bound().and_then(|placed| placed.attempt.as_ref()) {
+                let (count, size) = bound.entry(&attempt.id).or_default();
+                (*count, *size) = (*count + 1, attempt.size.max(*size));
+            }
+        }
+        let is_complete = |member: &Member| {
+            member.attempt().is_some_and(|attempt| {
+                let counted = bound.get(&*attempt.id).is_some_and(|(count, size)| {
+                    count >= size || (attempt.size == 0 && member.bound().is_some())
+                });
+                counted || started_attempt == Some(&attempt.id)
+            })
+        };
+        if gang.live.iter().any(is_complete) {
+            return true;
+        }
+        if gang.is_binding() {
+            return false;
+        }
+        // Lowering minMember can finish a start.
+        if self.lost(gang) == 0 || self.outlived_its_group(gang) {
+            return true;
+        }
+        // A new leader cannot tell a member that was never bound from one that was deleted later, except by its pod.
+        self.in_doubt && !pods_show_half_a_start(gang)
+    }
+
+    /// A start from before its hand-written PodGroup was another group's to undo, and with that one went its record.
+    fn outlived_its_group(&self, gang: &GangView) -> bool {
+        let Some(group) = gang.group() else {
+            let names_its_members = gang.live.iter().any(|member| {
+                member
+                    .placed
+                    .as_ref()
+                    .is_some_and(|placed| placed.next_member.is_some())
+            });
+            return self.in_doubt && gang.spec.is_err() && !names_its_members;
+        };
+        let created = group.metadata.creation_timestamp.as_ref();
+        workload::label(&group.metadata, label::DERIVED).is_none()
+            && created
+                .is_some_and(|created| created.0 > after(self.began, timers::CLOCK_SKEW.get()))
+    }
+
+    /// The members that have succeeded, whether or not their pods exist.
+    pub fn done(&self, gang: &GangView) -> usize {
+        self.succeeded
+            .max(gang.owners.finished().saturating_sub(self.completed_before))
+    }
+
+    /// How many members it lacks, of those that it started with.
+    pub fn lost(&self, gang: &GangView) -> usize {
+        let mut expected = self
+            .size
+            .saturating_sub(self.done(gang))
+            .min(gang.owners.target(gang.min_member().unwrap_or(self.size)));
+        // A revision that is being rolled away loses nothing.
+        if let Some(revision) = gang.owners.revision {
+            expected = expected.min(revision.replicas);
+        }
+        expected.saturating_sub(gang.live.len())
+    }
+
+    /// A Job's next wave is due, while another owner's members, such as a launcher, run on.
+    pub fn wave_has_ended(&self, gang: &GangView) -> bool {
+        self.done(gang) > 0
+            && gang
+                .owners
+                .jobs
+                .values()
+                .any(|job| job.has_waves() && !job.has_live_members)
+    }
+
+    /// Whether the waiting members take up this run's unfinished work.
+    pub fn is_continued_by(&self, gang: &GangView) -> bool {
+        let mut owners: HashSet<_> = gang
+            .all
+            .iter()
+            .filter(|member| self.includes(member))
+            .map(|member| &member.owner)
+            .collect();
+        owners.insert(&self.owner);
+        let mut active = gang.pending.iter().chain(&gang.live);
+        self.succeeded < self.size && active.any(|member| owners.contains(&member.owner))
+    }
+
+    /// The successes that count towards the next run. A Job with waves makes other pods in their place.
+    pub fn carried(&self, gang: &GangView) -> usize {
+        if self.is_continued_by(gang) && !gang.owners.has_waves() {
+            self.succeeded
+        } else {
+            0
+        }
+    }
+}
+
+/// Whether a bound member names a next one that has no node. Release 0.1.0 named none, and is taken at its count.
+fn pods_show_half_a_start(gang: &GangView) -> bool {
+    let unbound: HashSet<&str> = gang
+        .all
+        .iter()
+        .filter(|member| member.bound().is_none())
+        .map(|member| member.uid.as_str())
+        .collect();
+    let attempts: HashSet<&str> = gang
+        .live
+        .iter()
+        .filter_map(|member| Some(member.attempt()?.id.as_str()))
+        .collect();
+    let mut bound = gang
+        .all
+        .iter()
+        .filter(|member| {
+            member
+                .attempt()
+                .is_some_and(|attempt| attempts.contains(&*attempt.id))
+        })
+        .filter_map(|member| member.bound());
+    bound.any(|placed| {
+        placed
+            .next_member
+            .as_deref()
+            .is_none_or(|next| unbound.contains(next))
+    })
+}

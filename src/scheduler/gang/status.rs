@@ -1,0 +1,288 @@
+//! What is stored of a gang, and the next write that its PodGroup needs.
+
+use std::sync::Arc;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::Lifecycle;
+use super::members::GangView;
+use crate::api::condition::{Cause, Conditions, DEGRADED, Reason, SCHEDULED};
+use crate::api::coscheduling::ForeignStatus;
+use crate::api::key::Key;
+use crate::api::names::{finalizer, label};
+use crate::api::pod_group::{
+    Phase, PodGroup, PodGroupSpec, PodGroupStatus, PodSetStatus, Reservation,
+};
+use crate::api::workload::Membership;
+use crate::model::count;
+use crate::model::resources::Resources;
+use crate::scheduler::cache::pod::PodPhase;
+
+const POD_SETS_LISTED: usize = 16;
+
+/// Each but the first is conditional on the version of the PodGroup that it holds.
+#[derive(Debug)]
+pub enum GroupWrite {
+    Create(Box<PodGroupSpec>),
+    Finalizer(Arc<PodGroup>, bool),
+    Delete(Arc<PodGroup>),
+    Spec(Box<PodGroup>),
+    Status(Box<PodGroup>),
+    /// For the `scheduling.x-k8s.io` group that it is derived from.
+    Foreign(Key, ForeignStatus),
+}
+
+/// What the scheduler has to say of a gang, beside its state.
+#[derive(Clone, Copy, Default)]
+pub struct Remarks<'a> {
+    pub unschedulable_reason: Option<&'a Cause>,
+    pub reservation: Option<&'a Reservation>,
+    /// The installed CRD is that of release 0.1.0, and the API server drops the fields that it lacks.
+    pub crd_is_old: bool,
+}
+
+impl Lifecycle {
+    pub fn next_write(
+        &self,
+        gang: &GangView,
+        remarks: Remarks,
+        now: Timestamp,
+    ) -> Option<GroupWrite> {
+        let Some(group) = gang.group() else {
+            let is_wanted = gang.all.iter().any(|member| {
+                !member.terminating()
+                    && matches!(member.membership.as_deref(), Some(Membership::Derived(..)))
+            });
+            return gang
+                .spec
+                .clone()
+                .ok()
+                .filter(|_| is_wanted)
+                .map(|spec| GroupWrite::Create(Box::new(spec)));
+        };
+        let has_finalizer = group.finalizers().iter().any(|own| own == finalizer::GANG);
+        if gang.is_deleting() {
+            // Half a start is evicted first.
+            if !gang.is_binding() && !self.is_half_started() {
+                return has_finalizer.then(|| GroupWrite::Finalizer(Arc::clone(group), false));
+            }
+        } else if !has_finalizer && (!self.is_started() || group.status.is_some()) {
+            // A gang that has started gives its finalizer nothing to undo, so its first status is the more urgent.
+            return Some(GroupWrite::Finalizer(Arc::clone(group), true));
+        } else if group.labels().contains_key(label::DERIVED) {
+            if gang.all.is_empty() {
+                return Some(GroupWrite::Delete(Arc::clone(group)));
+            }
+            if let Some(spec) = gang.spec.as_ref().ok().filter(|spec| **spec != group.spec) {
+                return Some(GroupWrite::Spec(Box::new(PodGroup {
+                    spec: spec.clone(),
+                    ..PodGroup::clone(group)
+                })));
+            }
+        }
+        let mut status = self.status(group, gang, remarks, now);
+        if remarks.crd_is_old {
+            status = PodGroupStatus {
+                state: None,
+                state_since: None,
+                run: None,
+                pod_sets: Vec::new(),
+                queued_by: None,
+                ..status
+            };
+        }
+        if group.status.as_ref() == Some(&status) {
+            return foreign_write(gang, &status);
+        }
+        Some(GroupWrite::Status(Box::new(PodGroup {
+            metadata: group.metadata.clone(),
+            spec: group.spec.clone(),
+            status: Some(status),
+        })))
+    }
+
+    fn status(
+        &self,
+        group: &PodGroup,
+        gang: &GangView,
+        remarks: Remarks,
+        now: Timestamp,
+    ) -> PodGroupStatus {
+        let previous = group.status.as_ref();
+        let in_phase = |phase| {
+            count(
+                gang.all
+                    .iter()
+                    .filter(|member| member.phase == phase)
+                    .count(),
+            )
+        };
+        let [running, succeeded, failed] =
+            [PodPhase::Running, PodPhase::Succeeded, PodPhase::Failed].map(in_phase);
+        let run = self.run.as_ref().map(|run| run.store(gang));
+        let (min, done) = (
+            group.spec.min_member,
+            run.as_ref().map_or(0, |run| run.succeeded),
+        );
+        let all_run = running.saturating_add(done) >= min || running as usize == gang.live.len();
+        let phase = if gang.is_over() {
+            if failed == 0 || succeeded.max(done) >= min {
+                Phase::Finished
+            } else {
+                Phase::Failed
+            }
+        } else if self.is_started()
+            && (all_run || previous.is_some_and(|status| status.phase == Phase::Running))
+        {
+            Phase::Running
+        } else if gang.live.iter().any(|member| member.bound().is_some()) {
+            Phase::Scheduling
+        } else {
+            Phase::Pending
+        };
+        let conditions = Conditions {
+            previous: previous.map_or(&[], |status| &status.conditions),
+            generation: group.metadata.generation,
+            now,
+        };
+        PodGroupStatus {
+            observed_generation: group.metadata.generation,
+            phase,
+            state: Some(self.state),
+            state_since: Some(micro_time(self.since)),
+            run,
+            pod_sets: pod_sets(gang),
+            scheduled: count(
+                gang.all
+                    .iter()
+                    .filter(|member| member.bound().is_some())
+                    .count(),
+            ),
+            running,
+            succeeded,
+            failed,
+            queued_at: self.place.as_ref().map(|place| micro_time(place.time)),
+            queued_by: self.place.as_ref().and_then(|place| place.holder.clone()),
+            started_attempt: self.started_attempt.clone(),
+            reservation: remarks.reservation.cloned(),
+            conditions: vec![
+                self.scheduled(&conditions, gang, remarks, min),
+                self.degraded(&conditions, gang, remarks, min),
+            ],
+        }
+    }
+
+    fn scheduled(
+        &self,
+        conditions: &Conditions,
+        gang: &GangView,
+        remarks: Remarks,
+        min: u32,
+    ) -> Condition {
+        if self.is_started() || gang.is_over() {
+            return conditions.make(
+                SCHEDULED,
+                true,
+                Reason::Bound.because("the gang was bound whole"),
+            );
+        }
+        let cause = match remarks.unschedulable_reason {
+            Some(cause) => cause.clone(),
+            None if !gang.live.is_empty() => Reason::Binding.because("the members are being bound"),
+            None if gang.pending.is_empty() => {
+                Reason::WaitingForMembers.because(format!("0 of {min} pods exist"))
+            }
+            None => Reason::Queued.because("waiting for the scheduler"),
+        };
+        conditions.make(SCHEDULED, false, cause)
+    }
+
+    fn degraded(
+        &self,
+        conditions: &Conditions,
+        gang: &GangView,
+        remarks: Remarks,
+        min: u32,
+    ) -> Condition {
+        let missing = self
+            .run
+            .as_ref()
+            .filter(|_| self.is_started())
+            .map_or(0, |run| {
+                // A raised minMember leaves the gang short too, though nothing is evicted for that.
+                let wanted = (min as usize)
+                    .saturating_sub(run.done(gang))
+                    .min(gang.owners.target(min as usize));
+                let added = if gang.owners.revision.is_none() {
+                    wanted.saturating_sub(gang.live.len())
+                } else {
+                    0
+                };
+                run.lost(gang).max(added)
+            });
+        if missing == 0 {
+            return conditions.make(
+                DEGRADED,
+                false,
+                Reason::Whole.because("no member has been lost"),
+            );
+        }
+        let why = remarks
+            .unschedulable_reason
+            .map_or("no replacement exists yet", |cause| &cause.message);
+        conditions.make(
+            DEGRADED,
+            true,
+            Reason::MembersMissing
+                .because(format!("{missing} of {min} members are missing: {why}")),
+        )
+    }
+}
+
+/// As the API server keeps it. Anything finer would look like a change on every pass.
+fn micro_time(time: Timestamp) -> MicroTime {
+    MicroTime(Timestamp::from_microsecond(time.as_microsecond()).unwrap_or(time))
+}
+
+fn pod_sets(gang: &GangView) -> Vec<PodSetStatus> {
+    let mut sets: std::collections::BTreeMap<&Resources, u32> = std::collections::BTreeMap::new();
+    for member in gang.live.iter().chain(&gang.pending) {
+        *sets.entry(&member.pod.requests.total).or_default() += 1;
+    }
+    let describe = |(total, count): (&Resources, u32)| {
+        let amounts = total.iter().filter(|(name, _)| *name != "pods");
+        let requests = amounts.map(|(name, amount)| {
+            (
+                name.into(),
+                format!("{amount}{}", if name == "cpu" { "m" } else { "" }),
+            )
+        });
+        PodSetStatus {
+            count,
+            requests: requests.collect(),
+        }
+    };
+    sets.into_iter()
+        .take(POD_SETS_LISTED)
+        .map(describe)
+        .collect()
+}
+
+fn foreign_write(gang: &GangView, own: &PodGroupStatus) -> Option<GroupWrite> {
+    let foreign = gang.cache.foreign_group(gang.id.key())?;
+    let old = foreign.status.clone().unwrap_or_default();
+    let status = ForeignStatus {
+        phase: Some(own.phase.to_string()),
+        running: own.running.try_into().ok(),
+        succeeded: own.succeeded.try_into().ok(),
+        failed: own.failed.try_into().ok(),
+        schedule_start_time: old
+            .schedule_start_time
+            .clone()
+            .or_else(|| own.queued_at.as_ref().map(|time| Time(time.0))),
+        ..old.clone()
+    };
+    (status != old).then(|| GroupWrite::Foreign(Key::of(&foreign.metadata), status))
+}

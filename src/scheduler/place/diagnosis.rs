@@ -1,0 +1,248 @@
+//! Why members are left without a node. Messages are made from this, and never parsed.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+
+use super::search::Placement;
+use super::txn::Txn;
+use crate::api::condition::{Cause, Reason};
+use crate::api::key::Key;
+use crate::model::constraints::CORDON_TAINT;
+use crate::model::fit::FilterFailure;
+use crate::model::volumes::VolumeConflict;
+use crate::model::{Signature, list_of};
+use crate::scheduler::cache::index::NodeSet;
+
+#[derive(Debug)]
+pub enum Diagnosis<'a> {
+    /// No node has the required topology's label.
+    MissingLabel(&'a str),
+    BelowMinResources(&'a str),
+    /// The plan ran out of steps.
+    TooComplex,
+    NoRoom(Shortfall<'a>),
+}
+
+#[derive(Debug)]
+pub struct Shortfall<'a> {
+    pub placed: usize,
+    members: usize,
+    /// The required label, and its value where the most members fit.
+    domain: Option<(&'a str, &'a str)>,
+    nodes: usize,
+    /// Why the nodes refuse the next member, the most frequent cause first.
+    pub failures: Vec<(FilterFailure<'a>, NodeSet)>,
+    /// A resource of which enough is free in total.
+    fragmented: Option<&'a str>,
+}
+
+impl<'a> Diagnosis<'a> {
+    /// `None` when every member is placed. The transaction holds the placement.
+    pub fn of(txn: &Txn<'a>, placement: &Placement<'a>) -> Option<Self> {
+        let request = txn.request;
+        let required = request.topology.required.as_ref();
+        if request.budget.is_exhausted() {
+            return Some(Self::TooComplex);
+        }
+        if let Some(key) = required.filter(|key| key.level.labelled().is_empty()) {
+            return Some(Self::MissingLabel(&key.key));
+        }
+        if let Some(resource) = placement.below_minimum {
+            return Some(Self::BelowMinResources(resource));
+        }
+        let member = request
+            .sets
+            .iter()
+            .flat_map(|set| &set.members)
+            .find(|member| !txn.is_placed(**member))?;
+        let mut failures: BTreeMap<FilterFailure, NodeSet> = BTreeMap::new();
+        for node in request.cache.existing_nodes().iter() {
+            let outside = required.map(|key| match key.level.domain_of(node) {
+                Some(_) => FilterFailure::Elsewhere(&key.key),
+                None => FilterFailure::Unlabelled(&key.key),
+            });
+            if let Some(failure) = txn.check(*member, node).err().or(outside) {
+                failures.entry(failure).or_default().insert(node);
+            }
+        }
+        let failures = failures
+            .into_iter()
+            .sorted_by_key(|(_, nodes)| Reverse(nodes.len()))
+            .collect_vec();
+        let fragmented = failures.iter().find_map(|(failure, _)| match *failure {
+            FilterFailure::Short(resource) if is_free_in_total(txn, *member, resource) => {
+                Some(resource)
+            }
+            _ => None,
+        });
+        Some(Self::NoRoom(Shortfall {
+            placed: txn.assignments().len(),
+            members: request.members.len(),
+            domain: required
+                .zip(placement.domain)
+                .map(|(key, domain)| (key.key.as_str(), key.level.value(domain))),
+            nodes: request.cache.existing_nodes().len(),
+            failures,
+            fragmented,
+        }))
+    }
+
+    pub fn failures(&self) -> &[(FilterFailure<'a>, NodeSet)] {
+        match self {
+            Self::NoRoom(shortfall) => &shortfall.failures,
+            _ => &[],
+        }
+    }
+
+    /// Equal for two that differ only in their counts of nodes, which move with every pod in a busy cluster.
+    pub fn gist(&self) -> Signature {
+        let Self::NoRoom(Shortfall {
+            placed,
+            members,
+            domain,
+            failures,
+            fragmented,
+            ..
+        }) = self
+        else {
+            return Signature::of_debug(self);
+        };
+        let causes: BTreeSet<_> = failures.iter().map(|(failure, _)| failure).collect();
+        Signature::of(&(placed, members, domain, causes, fragmented))
+    }
+
+    pub fn cause(&self) -> Cause {
+        Reason::Unschedulable.because(match self {
+            Self::MissingLabel(key) => format!("no node has the label {key}"),
+            Self::BelowMinResources(resource) => format!("less {resource} is free than minResources asks for"),
+            Self::TooComplex => "planning it takes too many steps: give it fewer affinity terms, or fewer kinds of member".into(),
+            Self::NoRoom(shortfall) => shortfall.message(),
+        })
+    }
+}
+
+fn is_free_in_total(txn: &Txn, member: usize, resource: &str) -> bool {
+    let (request, allowed) = (txn.request, &txn.set_of(member).allowed.nodes);
+    let free = allowed
+        .iter()
+        .map(|node| txn.info(node).free.get(resource))
+        .fold(0, u64::saturating_add);
+    let unplaced = (0..request.members.len()).filter(|member| !txn.is_placed(*member));
+    free >= unplaced
+        .map(|member| txn.set_of(member).requests.total.get(resource))
+        .fold(0, u64::saturating_add)
+}
+
+impl Shortfall<'_> {
+    fn message(&self) -> String {
+        let fit = match self.members {
+            1 => "the pod does not fit".into(),
+            all => format!("{} of {all} members fit", self.placed),
+        };
+        let nodes = match self.nodes {
+            0 => return format!("{fit}: the cluster has no nodes"),
+            1 => "1 node".into(),
+            all => format!("{all} nodes"),
+        };
+        let place = self
+            .domain
+            .map(|(key, value)| format!(" in the best {key} ({value})"))
+            .unwrap_or_default();
+        let causes =
+            list_of(self.failures.iter().map(|(failure, nodes)| {
+                format!("{} {}", nodes.len(), describe(failure, nodes.len()))
+            }));
+        let fragmented = self.fragmented.map(|resource| {
+            format!("; enough {resource} is free in total, but not where the members could use it")
+        });
+        format!(
+            "{fit}{place}; of {nodes}, {causes}{}",
+            fragmented.unwrap_or_default()
+        )
+    }
+}
+
+/// What so many nodes do, such as "have the taint maintenance".
+pub fn describe(failure: &FilterFailure, nodes: usize) -> String {
+    let (are, have, s) = if nodes == 1 {
+        ("is", "has", "s")
+    } else {
+        ("are", "have", "")
+    };
+    match failure {
+        FilterFailure::Taint(CORDON_TAINT) => format!("{are} cordoned"),
+        FilterFailure::Taint(key) => format!("{have} the taint {key}"),
+        FilterFailure::Selector => format!("{are} outside the node selector or affinity"),
+        FilterFailure::Lacks(resource) => format!("lack{s} {resource}"),
+        FilterFailure::Short(resource) => format!("{have} too little free {resource}"),
+        FilterFailure::AgentNotReady => format!("{have} an agent that is not ready"),
+        FilterFailure::Unsettled(resource) => {
+            format!("{are} still handing out {resource} to another scheduler's pod")
+        }
+        FilterFailure::Changing => {
+            format!("{have} yet to take up a change of SharingPolicy or cordons")
+        }
+        FilterFailure::OverLimit(resource, limit) => {
+            format!("give{s} a container at most {limit} {resource}")
+        }
+        FilterFailure::InPieces(resource) => {
+            format!("{have} no single GPU with enough free {resource}")
+        }
+        FilterFailure::Port(port) => format!("{have} host port {port} in use"),
+        FilterFailure::OtherDomain => format!("{are} in another ComputeDomain"),
+        FilterFailure::ImexFailing => format!("{have} a failing IMEX daemon"),
+        FilterFailure::Covered => {
+            format!("{are} in the ComputeDomain already, while its numNodes needs more")
+        }
+        FilterFailure::PodAntiAffinity => format!("{are} ruled out by pod anti-affinity"),
+        FilterFailure::PodAffinity => format!("{are} ruled out by pod affinity"),
+        FilterFailure::TopologySpread => format!("{are} ruled out by topology spread"),
+        FilterFailure::Volume(VolumeConflict::OutOfReach) => "cannot reach the pod's volume".into(),
+        FilterFailure::Volume(VolumeConflict::NoVolume) => {
+            format!("{have} no volume for the pod's claim")
+        }
+        FilterFailure::Volume(VolumeConflict::InUse) => {
+            "cannot have a ReadWriteOncePod claim that another pod uses".into()
+        }
+        FilterFailure::Volume(VolumeConflict::AttachLimit) => {
+            format!("{are} at the limit of attached volumes")
+        }
+        FilterFailure::Unlabelled(key) => format!("lack{s} the label {key}"),
+        FilterFailure::Elsewhere(key) => format!("{are} in another {key}"),
+    }
+}
+
+/// What would let a member onto nodes that refuse it so. `domains` are the other ComputeDomains that have them.
+pub fn remedy(failure: &FilterFailure, domains: &BTreeSet<&Key>) -> String {
+    match failure {
+        FilterFailure::Taint(CORDON_TAINT) => "uncordon them".into(),
+        FilterFailure::Taint(key) => format!("tolerate or remove the taint {key}"),
+        FilterFailure::Selector => "widen the node selector or affinity".into(),
+        FilterFailure::Lacks(resource) => format!("add nodes that offer {resource}"),
+        FilterFailure::Short(resource) | FilterFailure::InPieces(resource) => {
+            format!("free some {resource}, or ask for less")
+        }
+        FilterFailure::AgentNotReady => "see the Ready condition in `kubectl get ndev`".into(),
+        FilterFailure::Unsettled(_) => "wait a moment".into(),
+        FilterFailure::Changing => "wait a moment, or see that their agents run".into(),
+        FilterFailure::OverLimit(..) => {
+            "ask for less, or raise maxPerContainer in the SharingPolicy".into()
+        }
+        FilterFailure::Port(port) => format!("end the pods that use host port {port}"),
+        FilterFailure::OtherDomain => format!("end the pods of ComputeDomain {}", list_of(domains)),
+        FilterFailure::ImexFailing => {
+            "mend the daemon; `kubectl get cdom -A -o wide` has its last words".into()
+        }
+        FilterFailure::Covered => "add nodes, or lower numNodes".into(),
+        FilterFailure::PodAntiAffinity
+        | FilterFailure::PodAffinity
+        | FilterFailure::TopologySpread => "relax the rule, or move the pods that it counts".into(),
+        FilterFailure::Volume(_) => "give the claim a volume that these nodes can use".into(),
+        FilterFailure::Unlabelled(key) => format!("label them with {key}"),
+        FilterFailure::Elsewhere(key) => {
+            format!("make {key} a preferred topology and not a required one")
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Turns a gang into a placement, or into the reason why there is none.
+//!
+//! `search` tries the required topology's domains. In each, `levels` chooses the preferred domains, `nodes` fills their
+//! best nodes, and `backtrack` looks further where that could help. All of them place members through a `Txn`.
+
+mod affinity;
+mod backtrack;
+mod budget;
+pub mod diagnosis;
+mod domain_order;
+mod filter;
+mod gang_topology;
+mod greedy;
+mod levels;
+mod nodes;
+mod picker;
+mod request;
+mod rollout;
+mod search;
+#[cfg(test)]
+mod tests;
+mod txn;
+
+pub use self::affinity::Check;
+pub use self::diagnosis::Diagnosis;
+pub use self::nodes::most_per_node;
+pub use self::request::{PlacementRequest, PodSet, overrules};
+pub use self::rollout::request_for;
+pub use self::search::search;
+pub use self::txn::{Assignment, Txn};

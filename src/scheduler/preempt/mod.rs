@@ -1,0 +1,170 @@
+//! Whom a blocked gang evicts: the lowest priority that makes room for it, and then the fewest pods.
+
+mod clearing;
+mod victims;
+
+use std::collections::{BTreeSet, HashMap};
+
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
+use rustc_hash::FxHashSet;
+
+pub use self::clearing::{
+    POD_COST, Places, is_stuck, minimum, place_without, reprieve, set_costs, stuck_at,
+};
+use self::victims::{Candidates, over_budget};
+use super::cache::When;
+use super::cache::pod::PodId;
+use super::order::GangId;
+use super::place::{Assignment, PlacementRequest, Txn, search};
+
+/// The most plans that one search for victims spends on each of its refinements.
+const TRIES: usize = 64;
+
+/// Which pods may be evicted.
+pub struct VictimPolicy<'a> {
+    pub preemptor: &'a GangId,
+    /// Victims have a lower one.
+    pub priority: i32,
+    /// Pods whose eviction was refused, by UID, and until when they are not chosen again.
+    pub eviction_backoff: &'a HashMap<String, Timestamp>,
+    pub now: Timestamp,
+}
+
+pub struct Preemption {
+    pub victims: Vec<PodId>,
+    pub assignments: Vec<Assignment>,
+}
+
+struct VictimSearch<'a> {
+    request: &'a PlacementRequest<'a>,
+    /// Terminating pods, whose room comes free without an eviction.
+    leaving: &'a [PodId],
+    candidates: Candidates<'a>,
+}
+
+pub fn preempt<'a>(
+    request: &'a PlacementRequest<'a>,
+    policy: &VictimPolicy,
+    leaving: &'a [PodId],
+) -> Option<Preemption> {
+    // Room that is being cleared already, perhaps by the last leader, needs no more victims.
+    if !leaving.is_empty()
+        && let Some(assignments) = place_without(request, leaving.iter().copied())
+    {
+        return Some(Preemption {
+            victims: Vec::new(),
+            assignments,
+        });
+    }
+    let mut search = VictimSearch {
+        request,
+        leaving,
+        candidates: Candidates::new(request.cache, policy),
+    };
+    let priorities = search.candidates.priorities();
+    // Whether the highest is enough shows in the search itself.
+    let (_, lower) = priorities.split_last()?;
+    let lowest_enough =
+        lower.partition_point(|&ceiling| !search.fits(&search.candidates.up_to(ceiling)));
+
+    let mut ceilings = priorities[lowest_enough..].iter().copied();
+    let mut ceiling = ceilings.next()?;
+    for _ in 0..TRIES {
+        let Some(victims) = search.victims(ceiling) else {
+            ceiling = ceilings.next().filter(|_| !request.budget.is_exhausted())?;
+            continue;
+        };
+        let protected = [
+            over_budget(request.cache, &victims),
+            search.candidates.indivisible(&victims, ceiling),
+        ]
+        .concat();
+        if protected.is_empty() {
+            let assignments = place_without(request, leaving.iter().chain(&victims).copied())?;
+            return Some(Preemption {
+                victims,
+                assignments,
+            });
+        }
+        search.candidates.protect(&protected);
+    }
+    None
+}
+
+impl VictimSearch<'_> {
+    fn fits(&self, victims: &[PodId]) -> bool {
+        place_without(self.request, self.leaving.iter().chain(victims).copied()).is_some()
+    }
+
+    /// The fewest pods of at most this priority that were found to make room.
+    fn victims(&self, ceiling: i32) -> Option<Vec<PodId>> {
+        let (request, removable) = (self.request, self.candidates.up_to(ceiling));
+        let mut txn = Txn::new(request, When::Eventually);
+        txn.remove_pods(self.leaving.iter().copied());
+        set_costs(&mut txn, &removable, |pod| {
+            self.candidates.cost(pod, request.need)
+        });
+        if !search(&mut txn).is_enough {
+            return None;
+        }
+        let places = clearing::minimum(&txn)
+            .iter()
+            .map(|assignment| (assignment.member, assignment.node))
+            .collect_vec();
+
+        let mut victims = self.reprieve(&places, &removable, &[])?;
+        // A gang that loses more than its spare members goes whole, which may make other victims needless.
+        let along = self.candidates.along_with(&victims, ceiling);
+        if !along.is_empty() {
+            let going: FxHashSet<PodId> = along.iter().copied().collect();
+            victims.retain(|pod| !going.contains(pod));
+            victims = [self.reprieve(&places, &victims, &along)?, along].concat();
+        }
+
+        // The costs see one node at a time, and can miss that one gang frees all that is needed.
+        let smaller = self
+            .candidates
+            .whole_gangs(ceiling)
+            .filter(|live| live.len() < victims.len())
+            .sorted_by_key(|live| live.len());
+        let mut smaller = smaller
+            .take(TRIES / (1 + request.members.len() / 64))
+            .take_while(|_| !request.budget.is_low());
+        Some(
+            smaller
+                .find(|live| self.fits(live))
+                .map_or(victims, <[PodId]>::to_vec),
+        )
+    }
+
+    /// Those of the pods that the places cannot do without, given that the `going` ones go.
+    fn reprieve(&self, places: &Places, pods: &[PodId], going: &[PodId]) -> Option<Vec<PodId>> {
+        let pods = self.candidates.dearest_first(pods, self.request.need);
+        let gone = [self.leaving, going].concat();
+        let mut needed = reprieve(self.request, places, &pods, &gone);
+        if !self.request.is_entangled() {
+            return Some(needed);
+        }
+        // Spread and minResources can need a pod gone that is in no member's way. Halving finds each such pod.
+        let chosen: BTreeSet<PodId> = needed.iter().copied().collect();
+        let spared = pods
+            .into_iter()
+            .filter(|pod| !chosen.contains(pod))
+            .collect_vec();
+        let mut suspects = &spared[..];
+        for _ in 0..TRIES {
+            let fits_without = |more: &[PodId]| self.fits(&[&needed, going, more].concat());
+            if fits_without(&[]) {
+                return Some(needed);
+            }
+            let starts = (0..suspects.len()).collect_vec();
+            let culprit = starts
+                .partition_point(|&start| fits_without(&suspects[start..]))
+                .checked_sub(1)?;
+            needed.push(suspects[culprit]);
+            suspects = &suspects[culprit + 1..];
+        }
+        None
+    }
+}

@@ -1,0 +1,70 @@
+//! The scheduler's settings, and its fixed times.
+
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::api::pod_group::PodGroupSpec;
+use crate::timers;
+
+pub const GANG_LIMIT: usize = 20_000;
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[group(skip)]
+pub struct Settings {
+    /// The cap on a gang's scheduleTimeoutSeconds.
+    #[arg(long, env = "OARLOCK_MAX_SCHEDULE_TIMEOUT_SECONDS", default_value_t = Settings::default().max_schedule_timeout_seconds, value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_schedule_timeout_seconds: u32,
+    /// How long smaller gangs may pass a blocked one before it reserves nodes.
+    #[arg(long, env = "OARLOCK_RESERVE_AFTER_SECONDS", default_value_t = Settings::default().reserve_after_seconds)]
+    pub reserve_after_seconds: u32,
+    /// How long a gang may keep room that it cannot use yet.
+    #[arg(long, env = "OARLOCK_RESERVE_FOR_SECONDS", default_value_t = Settings::default().reserve_for_seconds, value_parser = clap::value_parser!(u32).range(1..))]
+    pub reserve_for_seconds: u32,
+    /// Evict pods of lower priority to make room for a gang.
+    #[arg(long, env = "OARLOCK_PREEMPTION", default_value_t = Settings::default().preemption, action = clap::ArgAction::Set)]
+    pub preemption: bool,
+    /// How many Bindings may be on their way at once.
+    #[arg(long, env = "OARLOCK_BIND_CONCURRENCY", default_value_t = Settings::default().bind_concurrency, value_parser = clap::value_parser!(u16).range(1..))]
+    pub bind_concurrency: u16,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            max_schedule_timeout_seconds: 600,
+            reserve_after_seconds: 300,
+            reserve_for_seconds: 1800,
+            preemption: true,
+            bind_concurrency: 256,
+        }
+    }
+}
+
+impl Settings {
+    /// The limit on one attempt.
+    pub fn timeout(&self, spec: Option<&PodGroupSpec>) -> Duration {
+        let own = spec
+            .and_then(|spec| spec.schedule_timeout_seconds)
+            .filter(|seconds| *seconds > 0);
+        own.map_or(timers::SCHEDULE_TIMEOUT.get(), seconds)
+            .min(seconds(self.max_schedule_timeout_seconds))
+    }
+
+    pub fn reserve_after(&self) -> Duration {
+        seconds(self.reserve_after_seconds)
+    }
+
+    pub fn reserve_for(&self) -> Duration {
+        seconds(self.reserve_for_seconds)
+    }
+}
+
+fn seconds(seconds: u32) -> Duration {
+    Duration::from_secs(seconds.into())
+}
+
+/// Times come from users' objects, and can lie at the end of the calendar.
+pub fn after(time: Timestamp, span: Duration) -> Timestamp {
+    time.checked_add(span).unwrap_or(Timestamp::MAX)
+}

@@ -1,0 +1,204 @@
+//! The core against a model of the API server, on a clock that the test moves.
+
+mod checker;
+mod lifecycle_cases;
+pub mod objects;
+mod queue_cases;
+mod scene;
+mod seeded;
+mod workloads;
+mod world;
+
+use std::collections::{BTreeSet, VecDeque};
+
+use itertools::Itertools;
+use k8s_openapi::api::core::v1::PodCondition;
+use k8s_openapi::jiff::Timestamp;
+
+use self::world::{Kind, World};
+use super::Settings;
+use super::core::{Core, Event};
+use super::effect::{
+    BindError, Binding, Effect, EvictError, Eviction, EvictionCause, Outcome, Write,
+};
+use crate::api::condition::Reason;
+
+/// No state of these small clusters takes so many steps to come to rest.
+const MOST_STEPS: usize = 100_000;
+
+struct Simulation {
+    world: World,
+    core: Core,
+    settings: Settings,
+    /// Sent, and not yet at the API server.
+    writes: VecDeque<Write>,
+    /// The replies that are on their way back.
+    outcomes: VecDeque<Outcome>,
+    /// An admission policy refuses every Binding to these nodes, or of these pods.
+    refused: BTreeSet<String>,
+    /// The Bindings and evictions that have taken effect.
+    log: Vec<String>,
+}
+
+impl Simulation {
+    fn new(world: World, settings: Settings) -> Self {
+        let mut simulation = Self {
+            world,
+            core: Core::new(settings, 0),
+            settings,
+            writes: VecDeque::new(),
+            outcomes: VecDeque::new(),
+            refused: BTreeSet::new(),
+            log: Vec::new(),
+        };
+        simulation.restart();
+        simulation
+    }
+
+    /// The leader dies with whatever it had on its way, and another takes over.
+    fn restart(&mut self) {
+        self.core = Core::new(self.settings, self.world.version << 32);
+        self.writes.clear();
+        self.outcomes.clear();
+        for (key, update) in self.world.list() {
+            self.handle(Event::Watch(key, update));
+        }
+        self.handle(Event::Synced);
+    }
+
+    fn handle(&mut self, event: Event) {
+        for effect in self.core.handle(event, self.world.now) {
+            if let Effect::Write(write) = effect {
+                self.writes.push_back(write);
+            }
+        }
+    }
+
+    fn tell(&mut self, kind: Kind) {
+        if let Some((key, update)) = self.world.tell(kind) {
+            self.handle(Event::Watch(key, update));
+        }
+    }
+
+    /// Lets all that is on its way arrive, and moves the clock from deadline to deadline up to `end`. `inspect` sees
+    /// each write before it takes effect.
+    fn run_until(&mut self, end: Timestamp, mut inspect: impl FnMut(&World, &Write)) {
+        for _ in 0..MOST_STEPS {
+            for kind in self.world.lagging() {
+                while let Some((key, update)) = self.world.tell(kind) {
+                    self.handle(Event::Watch(key, update));
+                }
+            }
+            while let Some(outcome) = self.outcomes.pop_front() {
+                self.handle(Event::Outcome(outcome));
+            }
+            self.handle(Event::Tick);
+            if self.writes.is_empty() {
+                match self.core.next_tick().filter(|time| *time <= end) {
+                    Some(time) => self.world.now = self.world.now.max(time),
+                    None => return self.world.now = end,
+                }
+            }
+            while let Some(write) = self.writes.pop_front() {
+                inspect(&self.world, &write);
+                self.execute(write, false);
+            }
+        }
+        panic!("the core does not come to rest");
+    }
+
+    /// In an `outage` the write has no effect.
+    fn execute(&mut self, write: Write, outage: bool) {
+        let outcome = match write {
+            Write::Bind(binding) => Outcome::Bound {
+                result: self.bind(&binding, outage),
+                gang: binding.gang,
+                index: binding.index,
+            },
+            Write::Evict(eviction) => {
+                let result = self.evict(&eviction, outage);
+                Outcome::Evicted {
+                    gang: eviction.gang,
+                    evicted: if result.is_ok() {
+                        eviction.pods
+                    } else {
+                        Vec::new()
+                    },
+                    result,
+                }
+            }
+            Write::BindClaims { .. } => unreachable!("every claim here is bound"),
+            Write::Group { gang, write } => {
+                if !outage {
+                    self.world.write_group(&gang.key().name, write);
+                }
+                Outcome::GroupWritten {
+                    gang,
+                    crd_is_old: false,
+                }
+            }
+            Write::Report { gang, pods, cause } => {
+                let told = PodCondition {
+                    type_: "PodScheduled".into(),
+                    reason: Some(cause.reason.name()),
+                    message: Some(cause.message),
+                    ..PodCondition::default()
+                };
+                for (key, _) in pods.iter().filter(|_| !outage) {
+                    self.world.change_pod(&key.name, |pod| {
+                        pod.status.get_or_insert_default().conditions = Some(vec![told.clone()]);
+                    });
+                }
+                Outcome::Reported {
+                    gang,
+                    failed: outage,
+                }
+            }
+        };
+        self.outcomes.push_back(outcome);
+    }
+
+    fn bind(&mut self, binding: &Binding, outage: bool) -> Result<(), BindError> {
+        let (name, node) = (&binding.pod.key.name, &binding.placed.node);
+        let is_refused = self.refused.contains(name) || self.refused.contains(node);
+        if outage || is_refused || !self.world.can_bind(name) {
+            return Err(BindError {
+                cause: Reason::BindFailed.because("refused"),
+                refused_node: is_refused.then(|| node.clone()),
+            });
+        }
+        if !binding.dry_run {
+            self.world.bind(binding);
+            self.log.push(format!("bind {name}@{node}"));
+        }
+        Ok(())
+    }
+
+    fn evict(
+        &mut self,
+        Eviction { why, pods, .. }: &Eviction,
+        outage: bool,
+    ) -> Result<(), EvictError> {
+        let mut verb = "roll back";
+        if let EvictionCause::Preemption(bindings) = why {
+            verb = "preempt";
+            for binding in bindings {
+                self.bind(binding, outage).map_err(EvictError::Binding)?;
+            }
+        }
+        if outage {
+            return Err(EvictError::Refused {
+                pods: pods.clone(),
+                cause: Reason::EvictionRefused.because("refused"),
+            });
+        }
+        for pod in pods {
+            self.world.delete_pod(&pod.key.name);
+        }
+        self.log.push(format!(
+            "{verb} {}",
+            pods.iter().map(|pod| &pod.key.name).sorted().join(" ")
+        ));
+        Ok(())
+    }
+}

@@ -1,0 +1,464 @@
+//! Random workloads and faults, with watches and replies that lag. After every change to the API server, a new leader
+//! takes over a copy of it.
+//!
+//! `OARLOCK_SIMULATION_SEEDS=10..500` runs other seeds.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use itertools::Itertools;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::jiff::Timestamp;
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use serde_json::{from_value, json};
+
+use super::checker::{Checker, ROOM, Rule, Tenant};
+use super::objects::{SHARE, node, pod, shared_gpus};
+use super::workloads::{Controller, Workload};
+use super::world::{Kind, Object, World};
+use super::{Event, Settings, Simulation};
+use crate::api::names::annotation;
+use crate::api::names::resource::GPU;
+use crate::api::pod_group::{GangState, PodGroup};
+use crate::scheduler::cache::pod::{PodEntry, PodPhase};
+use crate::scheduler::offline;
+use crate::scheduler::order::GangId;
+
+const NODES: usize = 6;
+const STEPS: usize = 1500;
+const SETTINGS: Settings = Settings {
+    max_schedule_timeout_seconds: 20,
+    reserve_after_seconds: 30,
+    reserve_for_seconds: 90,
+    preemption: true,
+    bind_concurrency: 3,
+};
+/// Longer than a start's deadline, and than the back-offs that follow it.
+const LULL: Duration = Duration::from_secs(45);
+
+struct Run {
+    simulation: Simulation,
+    checker: Checker,
+    random: SmallRng,
+}
+
+/// Nodes 0 to 3 have whole GPUs, and the others shared ones. Odd nodes are in rack 1.
+fn add_node(world: &mut World, number: usize) {
+    let (name, [cpus, gpus, shares]) = (format!("n{number}"), ROOM);
+    world.put_node(node(
+        &name,
+        &format!("rack={}", number % 2),
+        &[cpus, if number < 4 { gpus } else { shares }],
+    ));
+    if number >= 4 {
+        world.put(&name, Object::Devices(shared_gpus(2, |_| {}).into()));
+    }
+}
+
+impl Run {
+    fn new(seed: u64) -> Self {
+        let mut world = World::default();
+        world.now = Timestamp::from_second(1_000_000).unwrap();
+        (0..NODES).for_each(|number| add_node(&mut world, number));
+        let reach = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": "rack", "operator": "In", "values": ["0"]}]}]}});
+        let claim = json!({"metadata": {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}, "spec": {"volumeName": "data"}});
+        world.put(
+            "data",
+            Object::Volume(from_value(json!({"spec": {"nodeAffinity": reach}})).unwrap()),
+        );
+        world.put("data", Object::Claim(from_value(claim).unwrap()));
+        Self {
+            simulation: Simulation::new(world, SETTINGS),
+            checker: Checker::default(),
+            random: SmallRng::seed_from_u64(seed),
+        }
+    }
+
+    /// Each fits the empty cluster, with a surge pod.
+    fn add_tenant(&mut self) {
+        let (random, name) = (&mut self.random, format!("w{}", self.checker.tenants.len()));
+        let (resource, amount) = *[(GPU, 1), (GPU, 2), (GPU, 2), (SHARE, 1), (SHARE, 2)]
+            .choose(random)
+            .unwrap();
+        let (size, evicts_on_loss) = (random.random_range(1..=3), random.random_bool(0.3));
+        let min = if random.random_bool(0.2) {
+            random.random_range(1..=size)
+        } else {
+            size
+        };
+        let rules = [
+            Rule::None,
+            Rule::OneRack,
+            Rule::NearEachOther,
+            Rule::Volume,
+            Rule::OneForEachHost,
+        ];
+        let rule = *rules[..if resource == GPU { 5 } else { 4 }]
+            .choose(random)
+            .unwrap();
+        let mut template = pod(&name)
+            .asks(resource, amount)
+            .priority(*[0, 0, 0, 5, 9].choose(random).unwrap());
+        template = match rule {
+            Rule::None => template,
+            Rule::OneRack => template.annotate(annotation::TOPOLOGY_REQUIRED, "rack"),
+            Rule::NearEachOther => template.requires("podAffinity", &name, "rack"),
+            Rule::OneForEachHost => template.requires("podAntiAffinity", &name, "host"),
+            Rule::Volume => template.mounts("data"),
+        };
+        let controller = match random.random_range(0..4) {
+            0 => Controller::Deployment(vec![size]),
+            1 => Controller::Other,
+            _ => Controller::Job {
+                completions: size * random.random_range(1..=2),
+                indexed: random.random(),
+                succeeded: BTreeSet::new(),
+            },
+        };
+        let loss = if evicts_on_loss { "Evict" } else { "Wait" };
+        if matches!(controller, Controller::Other) {
+            let spec = json!({"minMember": min, "onMemberLoss": loss, "topology": {"required": (rule == Rule::OneRack).then_some("rack")}});
+            self.simulation
+                .world
+                .put_group(PodGroup::new(&name, from_value(spec).unwrap()));
+            template = template.in_group(&name);
+        } else {
+            let text = if min == size && random.random() {
+                "all".into()
+            } else {
+                min.to_string()
+            };
+            template = template
+                .annotate(annotation::MIN_MEMBER, &text)
+                .annotate(annotation::ON_MEMBER_LOSS, loss);
+        }
+        let workload = Workload {
+            name,
+            template,
+            size,
+            min,
+            controller,
+            made: 0,
+        };
+        self.checker.tenants.push(Tenant {
+            workload,
+            rule,
+            evicts_on_loss,
+        });
+    }
+
+    fn some_pod(&mut self, is_wanted: impl Fn(&PodEntry) -> bool) -> Option<PodEntry> {
+        let pods = self
+            .simulation
+            .world
+            .pods()
+            .filter(|pod| is_wanted(pod))
+            .collect_vec();
+        pods.choose(&mut self.random).map(|pod| (*pod).clone())
+    }
+
+    /// The kubelet starts or stops one pod, or the garbage collector deletes one whose node has gone.
+    fn tend_a_pod(&mut self) -> bool {
+        let nodes: BTreeSet<String> = (0..NODES)
+            .map(|number| format!("n{number}"))
+            .filter(|name| self.simulation.world.node(name).is_some())
+            .collect();
+        let must_go = |pod: &PodEntry| {
+            pod.terminating()
+                || pod
+                    .placed
+                    .as_ref()
+                    .is_some_and(|placed| !nodes.contains(&placed.node))
+        };
+        let Some(pod) = self.some_pod(|pod| {
+            must_go(pod) || (pod.placed.is_some() && pod.phase == PodPhase::Pending)
+        }) else {
+            return false;
+        };
+        if must_go(&pod) {
+            self.simulation.world.remove(Kind::Pod, &pod.key.name);
+        } else {
+            self.simulation.world.set_phase(&pod.key.name, "Running");
+        }
+        true
+    }
+
+    /// A member gets its work done only once its gang has started.
+    fn succeed(&mut self, pod: &PodEntry) {
+        if self.checker.was_whole(pod) {
+            let tenant = self
+                .checker
+                .tenants
+                .iter_mut()
+                .find(|tenant| tenant.workload.owns(pod))
+                .unwrap();
+            tenant.workload.succeed(&mut self.simulation.world, pod);
+        }
+    }
+
+    fn cause_a_fault(&mut self) {
+        let (number, pod) = (self.random.random_range(0..NODES), self.some_pod(|_| true));
+        let (name, world) = (format!("n{number}"), &mut self.simulation.world);
+        match (self.random.random_range(0..14), pod) {
+            (0, Some(pod)) => world.delete_pod(&pod.key.name),
+            (1, Some(pod)) if pod.placed.is_some() && pod.is_active() => {
+                world.set_phase(&pod.key.name, "Failed");
+            }
+            (2, Some(pod)) if pod.owner.is_some() => {
+                world.delete_group(&pod.gang().unwrap().key().name);
+            }
+            (3, _) => world.remove(Kind::Node, &name),
+            (4, _) => world.change_node(&name, |node| {
+                node.spec.get_or_insert_default().unschedulable = Some(true);
+            }),
+            (5, _) if number < 4 => world.change_node(&name, |node| {
+                node.status
+                    .get_or_insert_default()
+                    .allocatable
+                    .get_or_insert_default()
+                    .insert(GPU.into(), Quantity("3".into()));
+            }),
+            (6, _) => _ = self.simulation.refused.insert(name),
+            (7, _) => self.simulation.restart(),
+            (8, _) => world.relist(),
+            // The leader is paused, for less than its Lease.
+            (9, _) => world.now += Duration::from_secs(10),
+            _ => {
+                add_node(world, number);
+                self.simulation.refused.remove(&name);
+            }
+        }
+    }
+
+    fn step(&mut self) {
+        let (simulation, random) = (&mut self.simulation, &mut self.random);
+        match random.random_range(0..200) {
+            0..70 => simulation
+                .world
+                .lagging()
+                .choose(random)
+                .into_iter()
+                .for_each(|kind| simulation.tell(*kind)),
+            70..110 if !simulation.writes.is_empty() => {
+                let write = simulation
+                    .writes
+                    .remove(random.random_range(0..simulation.writes.len()))
+                    .unwrap();
+                self.checker.check_write(&simulation.world, &write);
+                simulation.execute(write, random.random_bool(0.05));
+            }
+            110..150 => simulation
+                .outcomes
+                .pop_front()
+                .into_iter()
+                .for_each(|outcome| simulation.handle(Event::Outcome(outcome))),
+            150..172 => {
+                let mut tenants = self.checker.tenants.iter_mut().collect_vec();
+                let first = random.random_range(0..tenants.len().max(1));
+                tenants.rotate_left(first);
+                tenants
+                    .iter_mut()
+                    .any(|tenant| tenant.workload.sync(&mut simulation.world));
+            }
+            172..184 => _ = self.tend_a_pod(),
+            184..189 => self
+                .some_pod(|pod| pod.is_active() && pod.phase == PodPhase::Running)
+                .iter()
+                .for_each(|pod| self.succeed(pod)),
+            189..192 => self.cause_a_fault(),
+            192..194 if self.checker.tenants.len() < 12 => self.add_tenant(),
+            194 => {
+                let revisions = self
+                    .checker
+                    .tenants
+                    .iter_mut()
+                    .filter(|tenant| !tenant.workload.is_rolling())
+                    .find_map(|tenant| match &mut tenant.workload.controller {
+                        Controller::Deployment(revisions) if revisions.len() < 3 => Some(revisions),
+                        _ => None,
+                    });
+                if let Some(revisions) = revisions {
+                    revisions.push(0);
+                }
+            }
+            195..199 => simulation.world.now += Duration::from_millis(random.random_range(0..1500)),
+            199 if random.random_bool(0.5) => self.lull(),
+            _ => {}
+        }
+        self.checker.look(&self.simulation.world);
+        self.simulation.handle(Event::Tick);
+    }
+
+    /// Nothing happens for a while, but what the core does.
+    fn lull(&mut self) {
+        let end = self.simulation.world.now + LULL;
+        self.simulation
+            .run_until(end, |world, write| self.checker.check_write(world, write));
+        self.checker
+            .check_no_gang_is_half_started(&self.simulation.world);
+
+        let (core, now) = (&self.simulation.core, self.simulation.world.now);
+        for gang in core.cache().gangs().filter(|gang| {
+            core.record(gang)
+                .is_some_and(|record| record.failures == 0 && record.backoff_until <= now)
+        }) {
+            assert!(
+                !offline::plan(core.cache(), gang, false).is_ok_and(|plan| !plan.places.is_empty()),
+                "{gang} could start, and is left asleep"
+            );
+        }
+    }
+
+    fn check_a_takeover(&self) {
+        let (old, mut checker) = (&self.simulation, self.checker.clone());
+        let mut new = Simulation::new(old.world.clone(), SETTINGS);
+        new.handle(Event::Tick);
+        if old.world.lagging().is_empty() {
+            let (before, after) = (queue(old), queue(&new));
+            // Within one second, only a status can tell which gang came first.
+            for (gang, time) in &before {
+                let stored = old
+                    .world
+                    .group(&gang.key().name)
+                    .and_then(|group| group.status.as_ref()?.queued_at.clone());
+                let Some(new_time) = after.get(gang) else {
+                    continue;
+                };
+                let is_stored = stored.is_some_and(|stored| stored.0 == *time);
+                assert!(
+                    new_time == time
+                        || (!is_stored && old.is_writing_a_status())
+                        || (!is_stored && new_time.as_second() == time.as_second()),
+                    "{gang} moves from {time} to {new_time}"
+                );
+            }
+        }
+        new.run_until(new.world.now + LULL, |world, write| {
+            checker.check_write(world, write);
+        });
+        checker.check_no_gang_is_half_started(&new.world);
+    }
+
+    /// With the faults mended, and the other workloads deleted once they have settled, every Job runs to its end.
+    fn drain(&mut self) {
+        self.simulation.refused.clear();
+        (0..NODES).for_each(|number| add_node(&mut self.simulation.world, number));
+        for _ in 0..60 {
+            while self
+                .checker
+                .tenants
+                .iter_mut()
+                .any(|tenant| tenant.workload.sync(&mut self.simulation.world))
+                || self.tend_a_pod()
+            {
+                self.checker.look(&self.simulation.world);
+            }
+            self.lull();
+            for pod in self
+                .simulation
+                .world
+                .pods()
+                .filter(|pod| pod.is_active() && pod.phase == PodPhase::Running)
+                .cloned()
+                .collect_vec()
+            {
+                self.succeed(&pod);
+            }
+            let is_job =
+                |tenant: &Tenant| matches!(tenant.workload.controller, Controller::Job { .. });
+            if let Some(tenant) = self
+                .checker
+                .tenants
+                .iter_mut()
+                .find(|tenant| !is_job(tenant) && tenant.workload.size > 0)
+            {
+                (tenant.workload.size, tenant.workload.controller) = (0, Controller::Other);
+                for pod in self
+                    .simulation
+                    .world
+                    .pods()
+                    .filter(|pod| tenant.workload.owns(pod))
+                    .cloned()
+                    .collect_vec()
+                {
+                    self.simulation.world.delete_pod(&pod.key.name);
+                }
+            }
+            if self
+                .checker
+                .tenants
+                .iter()
+                .all(|tenant| tenant.workload.wanted() == 0)
+            {
+                return;
+            }
+        }
+        panic!("a Job does not end");
+    }
+}
+
+/// The places of the gangs that wait for their turn.
+fn queue(simulation: &Simulation) -> BTreeMap<GangId, Timestamp> {
+    let core = &simulation.core;
+    let lifecycles = core
+        .cache()
+        .gangs()
+        .filter_map(|gang| Some((gang, &core.record(gang)?.lifecycle)));
+    lifecycles
+        .filter(|(_, own)| own.state() == GangState::Queued)
+        .map(|(gang, own)| (gang.clone(), own.queued_at()))
+        .collect()
+}
+
+impl Simulation {
+    fn is_writing_a_status(&self) -> bool {
+        !self.outcomes.is_empty() || !self.writes.is_empty()
+    }
+}
+
+/// Shows what led to a failure.
+impl Drop for Run {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.simulation.log.join("; "));
+            for pod in self.simulation.world.pods() {
+                let reason = pod
+                    .unbound
+                    .as_ref()
+                    .and_then(|unbound| unbound.report.message.as_ref());
+                eprintln!(
+                    "{} {:?} {:?} {:?} {reason:?}",
+                    pod.key, pod.phase, pod.deletion, pod.placed
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_invariants_hold_under_faults_and_after_a_restart_at_any_point() {
+    let seeds = std::env::var("OARLOCK_SIMULATION_SEEDS").unwrap_or_else(|_| "0..10".into());
+    let (first, end) = seeds.split_once("..").unwrap();
+    let mut log = Vec::new();
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
+        eprintln!("seed {seed}");
+        let (mut run, mut version) = (Run::new(seed), 0);
+        (0..3).for_each(|_| run.add_tenant());
+        for _ in 0..STEPS {
+            run.step();
+            if std::mem::replace(&mut version, run.simulation.world.version) != version {
+                run.check_a_takeover();
+            }
+        }
+        run.drain();
+        log.append(&mut run.simulation.log);
+    }
+    for verb in ["bind", "preempt", "roll back"] {
+        assert!(
+            log.iter().any(|line| line.starts_with(verb)),
+            "no seed comes to {verb}"
+        );
+    }
+}
