@@ -17,6 +17,7 @@ test: check manifests
 
 # The tests on real kubelets mostly wait, so the packaging test compiles beside them.
 test-full: build
+	OARLOCK_SIMULATION_SEEDS=4..16 cargo test --workspace --lib --locked the_invariants_hold
 	$(E2E) demo > /dev/null
 	$(E2E) soak --seeds 4 --sweep 9
 	$(MAKE) --jobs=2 --assume-old=build real-rest packaging

@@ -54,6 +54,8 @@ pub const LONGEST_CALL_RETRY: Timer = Timer::seconds(2);
 pub const PREEMPTION_BACKOFF: Timer = Timer::seconds(30);
 /// And after its own Bindings were refused there.
 pub const FUTILE_PREEMPTION_BACKOFF: Timer = Timer::minutes(30);
+/// The least time before a gang that found no room to reserve looks again.
+pub const RESERVE_RETRY: Timer = Timer::seconds(10);
 /// How long a pod whose eviction was refused is not chosen as a victim again.
 pub const EVICTION_BACKOFF: Timer = Timer::minutes(2);
 /// How long a rollback waits for its gang's status to record it.

@@ -183,9 +183,10 @@ pub struct Run {
     /// How often the same work was started before, and lost all its members.
     #[serde(default)]
     pub restarts: u32,
-    /// The UID of its first member's owner.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub owner: Option<String>,
+    /// The UIDs of its members' owners, up to 64 of them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub owners: BTreeSet<String>,
     /// The completions that the members' Jobs had behind them when it began.
     #[serde(default)]
     pub completed_before: u32,

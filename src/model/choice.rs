@@ -261,7 +261,7 @@ mod tests {
                 devices[b].nvlinks.push(format!("d{a}"));
             }
             // The goals in order, worked out from the generated facts and not from the product's matrix.
-            let merit = |set: &[usize]| {
+            let score = |set: &[usize]| {
                 let links = wires.iter().filter(|(a, b)| a != b && set.contains(a) && set.contains(b)).count();
                 let nodes: BTreeSet<u32> = set.iter().map(|&d| places[d].0).collect();
                 let path = |a: usize, b: usize| if places[a] == places[b] { 4 } else if places[a].0 == places[b].0 { 2 } else { 0 };
@@ -273,7 +273,7 @@ mod tests {
             let allowed = |mask: &u8| mask.count_ones() == size && mask & !free_mask == 0 && mask & must_mask == must_mask;
             let sets: Vec<_> = (0..=u8::MAX).filter(allowed).map(members).collect();
             let chosen = pick(&devices, &members(free_mask), &members(must_mask), size as usize);
-            prop_assert_eq!(chosen.as_deref().map(merit), sets.iter().map(|set| merit(set)).max());
+            prop_assert_eq!(chosen.as_deref().map(score), sets.iter().map(|set| score(set)).max());
             prop_assert!(chosen.as_ref().is_none_or(|chosen| sets.contains(chosen)));
             let backwards: Vec<_> = members(free_mask).into_iter().rev().collect();
             prop_assert_eq!(chosen, pick(&devices, &backwards, &members(must_mask), size as usize));

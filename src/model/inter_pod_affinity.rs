@@ -1,5 +1,6 @@
 //! Rules about other pods: affinity, anti-affinity and topology spread, with kube-scheduler's meaning.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -101,13 +102,15 @@ impl PodSelector {
         }
     }
 
-    fn matches(&self, pod: PodIdentity) -> bool {
-        let in_scope = self
-            .namespaces
+    fn has_in_scope(&self, pod: PodIdentity) -> bool {
+        self.namespaces
             .iter()
             .any(|namespace| namespace == pod.namespace)
-            || all_match(self.namespace_labels.as_deref(), pod.namespace_labels);
-        in_scope && all_match(self.labels.as_deref(), pod.labels)
+            || all_match(self.namespace_labels.as_deref(), pod.namespace_labels)
+    }
+
+    fn matches(&self, pod: PodIdentity) -> bool {
+        self.has_in_scope(pod) && all_match(self.labels.as_deref(), pod.labels)
     }
 }
 
@@ -165,6 +168,26 @@ impl Term {
 
     pub fn matches(&self, pod: PodIdentity) -> bool {
         self.selectors.iter().all(|selector| selector.matches(pod))
+    }
+
+    /// False when it matches no pod that differs from this one only in the `varying` labels.
+    pub fn may_match(&self, pod: PodIdentity, varying: &BTreeSet<&str>) -> bool {
+        let may_hold = |expression: &Expression| {
+            let (Expression::In(key, _)
+            | Expression::NotIn(key, _)
+            | Expression::Equal(key, _)
+            | Expression::NotEqual(key, _)
+            | Expression::Exists(key)
+            | Expression::DoesNotExist(key)) = expression;
+            varying.contains(key.as_str()) || expression.matches(pod.labels)
+        };
+        self.selectors.iter().all(|selector| {
+            selector.has_in_scope(pod)
+                && selector
+                    .labels
+                    .as_ref()
+                    .is_some_and(|all| all.iter().all(may_hold))
+        })
     }
 
     /// What one call of `matches` costs, at most.

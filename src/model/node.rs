@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::Taint;
 
-use super::constraints::Labels;
+use super::inter_pod_affinity::Labels;
 use super::on_demand::Whole;
 use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
 use super::resources::Resources;
 use super::shares::{self, SharedDevice};
-
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
 use crate::api::names::resource;
@@ -60,6 +59,24 @@ pub struct PodInfo<'a> {
     pub requests: &'a PodRequests,
     pub assignment: &'a DeviceAssignment,
     pub domain: Option<&'a Key>,
+}
+
+/// The node with both offers of every on-demand GPU. Each pod that stays then withdraws the other one again.
+pub fn as_if_idle(node: &Node, devices: &NodeDevices) -> (Node, NodeDevices) {
+    let (mut node, mut devices) = (node.clone(), devices.clone());
+    for gpu in devices
+        .status
+        .iter_mut()
+        .flat_map(|status| &mut status.devices)
+        .filter(|device| device.on_demand)
+    {
+        gpu.offers.extend(gpu.dormant_offer.take());
+        // The offers alone then set the limit.
+        gpu.offers
+            .iter()
+            .for_each(|offer| node.allocatable.set(&offer.resource, u32::MAX.into()));
+    }
+    (node, devices)
 }
 
 impl NodeInfo {

@@ -3,9 +3,6 @@
 
 use std::collections::BTreeMap;
 
-use super::node::Node;
-use crate::api::node_devices::NodeDevices;
-
 /// A GPU that can be taken whole now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Whole {
@@ -32,24 +29,6 @@ pub fn choose(mut free: Vec<&Whole>, count: usize) -> Option<Vec<&str>> {
         )
     });
     Some(free.get(..count)?.iter().map(|whole| &*whole.gpu).collect())
-}
-
-/// The node with both offers of every on-demand GPU. Each pod that stays then withdraws the other one again.
-pub fn as_if_idle(node: &Node, devices: &NodeDevices) -> (Node, NodeDevices) {
-    let (mut node, mut devices) = (node.clone(), devices.clone());
-    for gpu in devices
-        .status
-        .iter_mut()
-        .flat_map(|status| &mut status.devices)
-        .filter(|device| device.on_demand)
-    {
-        gpu.offers.extend(gpu.dormant_offer.take());
-        // The offers alone then set the limit.
-        gpu.offers
-            .iter()
-            .for_each(|offer| node.allocatable.set(&offer.resource, u32::MAX.into()));
-    }
-    (node, devices)
 }
 
 #[cfg(test)]

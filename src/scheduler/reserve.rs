@@ -80,19 +80,21 @@ pub fn pool(request: &PlacementRequest) -> NodeSet {
     pool
 }
 
-/// The pods on nodes that can be expected to end, but for the gang's own.
+/// The pods on nodes that can be expected to end, but for the gang's own and those that it must be near.
 pub fn passing_pods(request: &PlacementRequest, gang: &GangId, now: Timestamp) -> Vec<PodId> {
     let cache = request.cache;
     let own: std::collections::BTreeSet<PodId> = cache
         .members(gang)
         .filter(|pod| !cache[*pod].terminating())
         .collect();
+    let is_needed = request.must_be_near();
     let passing = cache.pods().filter(|(id, pod)| {
         pod.placed.is_some()
             && !pod.finished()
             && !own.contains(id)
             && !cache.is_permanent(pod)
             && !is_stuck(pod, now)
+            && !is_needed(pod)
     });
     passing.map(|(id, _)| id).collect()
 }

@@ -229,7 +229,7 @@ fn decide(domain: &ComputeDomain, cache: &Cache, settings: Settings, now: Timest
 /// More nodes are ready, or more are idle, and that changes nothing for any agent or in any condition's reason.
 fn is_mere_progress(old: &ComputeDomainStatus, new: &ComputeDomainStatus) -> bool {
     let gist = |status: &ComputeDomainStatus| {
-        let seats = status.nodes.iter().map(|member| Member {
+        let members = status.nodes.iter().map(|member| Member {
             status: Readiness::Ready,
             idle_since: None,
             ..member.clone()
@@ -243,7 +243,7 @@ fn is_mere_progress(old: &ComputeDomainStatus, new: &ComputeDomainStatus) -> boo
             status.observed_generation,
             status.started,
             reasons,
-            seats.collect::<Vec<_>>(),
+            members.collect::<Vec<_>>(),
         )
     };
     gist(old) == gist(new)

@@ -1,4 +1,4 @@
-//! The status that a survey of a domain's nodes comes to.
+//! The status that a domain's observed members come to.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

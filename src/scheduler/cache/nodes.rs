@@ -11,8 +11,8 @@ use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::names::resource;
 use crate::api::node_devices::NodeDevices;
 use crate::api::sharing_policy::SharingPolicySpec;
-use crate::model::node::{NodeInfo, PodInfo};
-use crate::model::on_demand;
+use crate::model::node::{NodeInfo, PodInfo, as_if_idle};
+
 use crate::model::policy::rules_for;
 
 /// For which moment a node's room is worked out.
@@ -74,7 +74,7 @@ impl Cache {
             .collect();
         let mut info = match entry.devices() {
             Some(devices) if when == When::Eventually && entry.info().wholes.is_some() => {
-                let (node, devices) = on_demand::as_if_idle(node, devices);
+                let (node, devices) = as_if_idle(node, devices);
                 NodeInfo::of(&node, Some(&devices), &pods)
             }
             devices => NodeInfo::of(node, devices, &pods),

@@ -55,6 +55,16 @@ impl Cache {
         }
     }
 
+    /// Whether the pod has done its work. One that is told to stop can exit with 0 too, and a replica is never done.
+    pub fn has_succeeded(&self, pod: &PodEntry) -> bool {
+        pod.phase == PodPhase::Succeeded
+            && !pod.terminating()
+            && !matches!(
+                self.owner_of(pod),
+                Some(Owner::Replicas(_) | Owner::Revision(_))
+            )
+    }
+
     pub fn node_of(&self, pod: &PodEntry) -> Option<NodeId> {
         self.node_id(pod.occupies()?)
     }
@@ -99,13 +109,22 @@ impl Cache {
         }
         let (was_finished, succeeded) = (
             old.finished(),
-            old.phase != PodPhase::Succeeded && new.phase == PodPhase::Succeeded,
+            old.phase != PodPhase::Succeeded && self.has_succeeded(&new),
         );
+        let is_unready_now = old.ready && !new.ready;
         if succeeded && let Some((gang, attempt)) = new.gang().zip(new.attempt()) {
             self.events.push(ClusterEvent::MemberSucceeded {
                 gang,
                 attempt: attempt.id.clone(),
             });
+        }
+        // A budget may now let it go.
+        if is_unready_now
+            && self
+                .budgets(&new.key.namespace)
+                .any(|(_, budget)| budget.lets_unready_go && budget.covers(&new))
+        {
+            self.events.push(ClusterEvent::Changed(Subject::Budgets));
         }
         // That a pod runs or is ready changes no plan.
         if !was_finished && !new.finished() {

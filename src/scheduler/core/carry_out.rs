@@ -9,7 +9,7 @@ use super::Core;
 use super::binder::PlannedBinding;
 use super::cycle::Turn;
 use super::deadlines::Alarm;
-use super::decide::{Action, Decision, Hold, Place};
+use super::decision::{Action, Decision, Hold, Place};
 use crate::api::pod_group::Reservation;
 use crate::api::workload::Attempt;
 use crate::model::volumes::VolumeBinding;

@@ -6,7 +6,8 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::Core;
 use super::deadlines::Alarm;
-use super::decide::{Decision, Hold, SchedulingCycle};
+use super::decide::SchedulingCycle;
+use super::decision::{Decision, Hold};
 use super::record::{GangRecord, UnschedulableReason};
 use crate::api::condition::Cause;
 use crate::api::pod_group::GangState;

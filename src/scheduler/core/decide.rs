@@ -1,21 +1,21 @@
 //! One scheduling cycle's decision for one gang: place it, else preempt, else reserve.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 
+use super::decision::{Action, Decision, Hold, Place, kept, places, waiting};
 use super::record::{GangRecord, UnschedulableReason};
 use crate::api::condition::{Cause, Reason};
 use crate::api::pod_group::{Reservation, ReservationReason};
-use crate::model::volumes::VolumeBinding;
-use crate::model::{Signature, list_of};
+use crate::model::list_of;
 use crate::scheduler::cache::index::NodeSet;
-use crate::scheduler::cache::pod::{PodId, Reserved};
+use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::cache::{Cache, When};
-use crate::scheduler::gang::{Admission, GangView};
+use crate::scheduler::gang::{Admission, GangView, Member};
 use crate::scheduler::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
 use crate::scheduler::preempt::{
     VictimPolicy, is_stuck, minimum, place_without, preempt, stuck_at,
@@ -24,52 +24,6 @@ use crate::scheduler::queue::{HintContext, QueueingHint};
 use crate::scheduler::reserve::{self, Reservers};
 use crate::scheduler::settings::{Settings, after};
 use crate::timers;
-
-/// A member with the room that it is given.
-pub struct Place {
-    pub pod: PodId,
-    pub room: Reserved,
-    /// The gang's topology labels, as its node has them.
-    pub topology: Vec<(String, Option<String>)>,
-}
-
-pub enum Action {
-    /// The first `need` make the gang whole.
-    Bind { places: Vec<Place>, need: usize },
-    /// For the places that the gang then holds.
-    Preempt(Vec<PodId>),
-    /// Each claim, with the node of its first pod.
-    BindClaims(Vec<(VolumeBinding, String)>),
-}
-
-#[derive(Default)]
-pub enum Hold {
-    #[default]
-    Release,
-    /// Release, and take no new one before then.
-    BackOff(Timestamp),
-    Keep,
-    /// A gang that reserves because it has waited also gives its pool.
-    Take {
-        reservation: Reservation,
-        places: Vec<Place>,
-        pool: Option<NodeSet>,
-    },
-}
-
-#[derive(Default)]
-pub struct Decision {
-    pub action: Option<Action>,
-    pub hold: Hold,
-    pub unschedulable_reason: Option<UnschedulableReason>,
-    /// When to decide again even if nothing happens.
-    pub wake_at: Option<Timestamp>,
-    /// For a gang that is left waiting.
-    pub hint: Option<QueueingHint>,
-    /// The pool in which a gang ahead keeps it from reserving.
-    awaited_pool: Option<NodeSet>,
-    pub steps: usize,
-}
 
 pub struct SchedulingCycle<'a> {
     pub gang: &'a GangView<'a>,
@@ -97,7 +51,7 @@ impl<'a> SchedulingCycle<'a> {
                 gist: diagnosis.gist(),
             };
             if may_clear && self.admission.need > 0 && !request.budget.is_exhausted() {
-                self.blocked(&request, reason)?
+                self.until_a_pod_is_stuck(self.blocked(&request, reason)?)
             } else {
                 waiting(reason, None)
             }
@@ -147,7 +101,7 @@ impl<'a> SchedulingCycle<'a> {
         }
         let mut assignments = minimum(txn);
         let need = assignments.len().min(self.admission.need);
-        let first: std::collections::BTreeSet<usize> = assignments
+        let first: BTreeSet<usize> = assignments
             .iter()
             .map(|assignment| assignment.member)
             .collect();
@@ -203,6 +157,22 @@ impl<'a> SchedulingCycle<'a> {
             action: (!claims.is_empty()).then_some(Action::BindClaims(claims)),
             ..decision
         }
+    }
+
+    /// A reservation counts on terminating pods to go.
+    fn until_a_pod_is_stuck(&self, mut decision: Decision) -> Decision {
+        if matches!(decision.hold, Hold::Keep | Hold::Take { .. }) {
+            let times = self
+                .cache()
+                .pods()
+                .filter(|(_, pod)| pod.occupies().is_some())
+                .filter_map(|(_, pod)| stuck_at(pod));
+            decision.wake_at = times
+                .filter(|time| *time > self.now)
+                .chain(decision.wake_at)
+                .min();
+        }
+        decision
     }
 
     fn may_preempt(&self) -> bool {
@@ -266,18 +236,17 @@ impl<'a> SchedulingCycle<'a> {
         let clearing = Reason::Preempting
             .because("waiting for pods of lower priority to end")
             .into();
-        let until_one_is_stuck = |mut decision: Decision| {
-            decision.wake_at = leaving
-                .iter()
-                .filter_map(|pod| stuck_at(&cache[*pod]))
-                .chain(decision.wake_at)
-                .min();
-            decision
-        };
 
         if let Some(held) = self.held(ReservationReason::Preemption) {
             if reserve::still_holds(request, &leaving) {
-                return Some(until_one_is_stuck(kept(held, &clearing)));
+                return Some(kept(held, &clearing));
+            }
+            // Room is kept only for a rollout's pods that exist, so others can take the rest, and would again.
+            if request.members.len() > self.admission.members.len() {
+                return Some(match place_without(request, leaving.iter().copied()) {
+                    Some(_) => kept(held, &clearing),
+                    None => self.back_off(timers::FUTILE_PREEMPTION_BACKOFF.get(), reason.clone()),
+                });
             }
             // If only a newcomer is in the way, another scheduler has taken the room, and would take the next too.
             let all_passing = reserve::passing_pods(request, self.gang.id, self.now);
@@ -302,7 +271,7 @@ impl<'a> SchedulingCycle<'a> {
             None,
         );
         let action = (!found.victims.is_empty()).then_some(Action::Preempt(found.victims));
-        Some(until_one_is_stuck(Decision { action, ..decision }))
+        Some(Decision { action, ..decision })
     }
 
     fn queue(
@@ -341,7 +310,7 @@ impl<'a> SchedulingCycle<'a> {
                 .iter()
                 .filter_map(|member| cache.node_of(member))
                 .collect();
-            let is_placed_as_before = |member: &crate::scheduler::gang::Member| {
+            let is_placed_as_before = |member: &Member| {
                 member
                     .reserved
                     .as_ref()
@@ -365,9 +334,17 @@ impl<'a> SchedulingCycle<'a> {
             request.budget.spend(outside.budget.spent());
         }
         let Some(assignments) = assignments else {
+            // What keeps it from reserving, such as a stuck pod, can go without making room enough to wake it.
+            let retry = after(
+                self.now,
+                self.settings
+                    .reserve_after()
+                    .max(timers::RESERVE_RETRY.get()),
+            );
+            let wake_at = (!pool.is_subset(&closed)).then_some(retry);
             return Ok(Decision {
                 awaited_pool: (!closed.is_empty()).then_some(pool),
-                ..waiting(reason, None)
+                ..waiting(reason, wake_at)
             });
         };
         let (mut places, order) = (places(&outside, &assignments), Arc::new(order.clone()));
@@ -414,67 +391,4 @@ impl<'a> SchedulingCycle<'a> {
             ..decision
         }
     }
-}
-
-fn waiting(reason: UnschedulableReason, wake_at: Option<Timestamp>) -> Decision {
-    Decision {
-        unschedulable_reason: Some(reason),
-        wake_at,
-        ..Decision::default()
-    }
-}
-
-fn kept(
-    reservation: &Reservation,
-    UnschedulableReason { cause, gist }: &UnschedulableReason,
-) -> Decision {
-    let (node_count, until) = (reservation.node_count, reservation.until.0);
-    let nodes = if node_count == 1 {
-        "1 node".into()
-    } else {
-        format!("{node_count} nodes")
-    };
-    let reason = UnschedulableReason {
-        cause: cause.reason.because(format!(
-            "{}; room on {nodes} is reserved for it until {until}",
-            cause.message
-        )),
-        gist: Signature::of(&(gist, node_count, until)),
-    };
-    Decision {
-        hold: Hold::Keep,
-        ..waiting(reason, Some(until))
-    }
-}
-
-/// A pod that stands for several members gets the first one's room.
-fn places(request: &PlacementRequest, assignments: &[Assignment]) -> Vec<Place> {
-    let topology = &request.topology;
-    let keys = topology
-        .required
-        .iter()
-        .chain(topology.segments.as_ref().map(|segments| &segments.key))
-        .collect_vec();
-    let place = |assignment: &Assignment| {
-        let value = |level: &crate::scheduler::cache::index::Level| {
-            Some(level.value(level.domain_of(assignment.node)?).to_owned())
-        };
-        Place {
-            pod: request.members[assignment.member].member.id,
-            room: Reserved {
-                node: request.cache[assignment.node].name().into(),
-                gpus: assignment.gpus.clone(),
-                order: None,
-            },
-            topology: keys
-                .iter()
-                .map(|key| (key.key.clone(), value(&key.level)))
-                .collect(),
-        }
-    };
-    assignments
-        .iter()
-        .map(place)
-        .unique_by(|place| place.pod)
-        .collect()
 }

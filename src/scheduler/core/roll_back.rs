@@ -5,7 +5,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::Core;
 use super::deadlines::Alarm;
-use super::decide::Action;
+use super::decision::Action;
 use crate::api::condition::Reason;
 use crate::api::pod_group::GangState;
 use crate::scheduler::cache::index::NodeSet;
@@ -34,15 +34,13 @@ impl Core {
         let (Some(record), gang) = (self.gangs.get_mut(id), GangView::of(&self.cache, id)) else {
             return;
         };
-        let pods = gang
-            .live
+        let members = record.lifecycle.members_to_evict(&gang);
+        let pods = members
             .iter()
-            .filter(|member| member.attempt().is_some())
             .map(|member| member.reference())
             .collect_vec();
         let cause = if record.lifecycle.is_half_started() {
-            let size = gang
-                .live
+            let size = members
                 .iter()
                 .filter_map(|member| member.attempt())
                 .map(|attempt| attempt.size)

@@ -7,7 +7,9 @@ use super::members::{GangView, Member};
 use super::run::Run;
 use crate::api::condition::{Cause, Reason};
 use crate::api::names::annotation;
+use crate::api::workload::{Membership, Size};
 use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::owner::Owner;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::order::QueueOrder;
 use crate::scheduler::settings::GANG_LIMIT;
@@ -152,17 +154,31 @@ fn demand(lifecycle: &Lifecycle, gang: &GangView, min: usize) -> (usize, usize) 
 fn is_of_a_later_wave(run: &Run, gang: &GangView, member: &Member, min: usize) -> bool {
     let Some(job) = gang
         .owners
-        .jobs
-        .values()
-        .next()
-        .filter(|_| gang.owners.jobs.len() == 1)
+        .job_in_step(min)
+        .filter(|job| job.has_live_members)
     else {
         return false;
     };
-    let in_step =
-        job.has_waves() && job.has_live_members && job.progress.size <= min && run.done(gang) > 0;
     let end = run.completed_before + job.progress.size;
-    in_step && job.progress.indexed && member.rank.is_some_and(|rank| rank as usize >= end)
+    member.rank.is_some_and(|rank| rank as usize >= end)
+}
+
+/// The watch of an owner that has grown can trail that of its new pods, which would start at the old size.
+fn outnumbers_its_owner(gang: &GangView) -> bool {
+    let Some(first) = gang.pending.first() else {
+        return false;
+    };
+    let is_all = matches!(first.membership.as_deref(), Some(Membership::Derived(_, template)) if matches!(template.size, Size::OfOwner(_)));
+    let most = match gang.cache.owner_of(first).filter(|_| is_all) {
+        Some(Owner::Revision(revision)) => Some(revision.desired.max(revision.replicas)),
+        owner => owner.and_then(Owner::size),
+    };
+    let own = gang
+        .pending
+        .iter()
+        .chain(&gang.live)
+        .filter(|member| member.owner == first.owner);
+    most.is_some_and(|most| own.count() > most)
 }
 
 impl Lifecycle {
@@ -179,6 +195,12 @@ impl Lifecycle {
         if min.max(gang.pending.len() + gang.live.len()) > GANG_LIMIT {
             return Err(
                 Reason::InvalidGang.because(format!("a gang may have at most {GANG_LIMIT} pods"))
+            );
+        }
+
+        if outnumbers_its_owner(gang) {
+            return Err(
+                Reason::WaitingForMembers.because("it has more pods than its owner asks for")
             );
         }
 

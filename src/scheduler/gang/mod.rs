@@ -113,7 +113,11 @@ impl Lifecycle {
         self.keep_place(gang, now);
 
         let mut next = self.state_of_members(gang);
-        if matches!(next, GangState::Starting | GangState::Degraded) {
+        // A replacement's Binding may yet fail, which must not start the wait for it afresh.
+        let is_short = matches!(self.state, GangState::Degraded | GangState::Evicting);
+        if is_short && next == GangState::Running && gang.is_binding() {
+            next = self.state;
+        } else if matches!(next, GangState::Starting | GangState::Degraded) {
             let since = if self.state == GangState::Degraded {
                 self.since
             } else {
@@ -149,6 +153,17 @@ impl Lifecycle {
         }
     }
 
+    /// The members that go if it is not whole in time. Half a wave goes without those that run on from the last.
+    pub fn members_to_evict<'a>(&self, gang: &GangView<'a>) -> Vec<Member<'a>> {
+        let wave = self
+            .run
+            .as_ref()
+            .filter(|run| !run.started && run.names_its_members(gang));
+        let goes =
+            |member: &&Member| wave.map_or(member.attempt().is_some(), |run| run.includes(member));
+        gang.live.iter().filter(goes).copied().collect()
+    }
+
     /// The run, while it has members on nodes.
     fn current_run(&self, gang: &GangView) -> Option<&Run> {
         self.run
@@ -177,8 +192,8 @@ impl Lifecycle {
         let (run, spec) = (self.run.as_ref()?, gang.spec.as_ref().ok());
         let timeout = settings.timeout(spec);
         match state {
-            // The deadline is for a start that has stalled, not for one whose Bindings are still being accepted.
-            GangState::Starting if gang.is_binding() => None,
+            // The deadline is for a gang that has stalled, not for one whose Bindings are still being accepted.
+            _ if gang.is_binding() => None,
             GangState::Starting if gang.is_deleting() => Some(Timestamp::MIN),
             // A pod's author can write any time, and must not get a start that goes first for ever.
             GangState::Starting if run.began > after(now, timers::SCHEDULE_TIMEOUT.get()) => {
@@ -216,7 +231,7 @@ impl Lifecycle {
         let is_restart = self
             .run
             .as_ref()
-            .is_some_and(|run| run.owner.is_some() && run.is_continued_by(gang));
+            .is_some_and(|run| !run.owners.is_empty() && run.is_continued_by(gang));
         let time = match &self.place {
             Some(QueuePlace {
                 holder: Some(holder),
@@ -260,9 +275,8 @@ impl Lifecycle {
                 (run.id.as_str(), run.began, bound + admission.need)
             }
             Some(run) if !run.wave_has_ended(gang) => (run.id.as_str(), run.began, 0),
-            Some(_) => (fresh, now, 0),
-            None if admission.rollout.is_some() => (fresh, now, 0),
-            None => (fresh, now, admission.need),
+            _ if admission.rollout.is_some() => (fresh, now, 0),
+            _ => (fresh, now, admission.need),
         };
         Some(Attempt {
             id: id.into(),

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
+
 use super::members::Member;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::owner::{JobProgress, Owner, Revision};
-use crate::scheduler::cache::pod::PodPhase;
 
 #[derive(Default)]
 pub struct OwnerSummary<'a> {
@@ -36,7 +37,7 @@ impl<'a> OwnerSummary<'a> {
             let owner = member.pod.owner.as_deref();
             if member.is_active() {
                 active.entry(owner).or_insert((member, false)).1 |= member.placed.is_some();
-            } else if member.phase == PodPhase::Succeeded
+            } else if cache.has_succeeded(member.pod)
                 && let Some(owner) = owner
             {
                 *successes.entry(owner).or_default() += 1;
@@ -92,6 +93,12 @@ impl<'a> OwnerSummary<'a> {
             .values()
             .map(|job| job.progress.finished)
             .fold(0, usize::saturating_add)
+    }
+
+    /// The gang's only Job, if it is indexed and each of its waves is a whole gang.
+    pub fn job_in_step(&self, min: usize) -> Option<&OwningJob> {
+        let job = self.jobs.values().exactly_one().ok()?;
+        (job.has_waves() && job.progress.indexed && job.progress.size <= min).then_some(job)
     }
 
     pub fn has_waves(&self) -> bool {

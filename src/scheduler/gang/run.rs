@@ -1,6 +1,6 @@
 //! One start of a gang. A Job's second wave is a new run, and so is a new revision of a Deployment.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -9,9 +9,11 @@ use crate::api::names::label;
 use crate::api::pod_group::{self, GangState, PodGroupStatus};
 use crate::api::workload::{self, Attempt};
 use crate::model::count;
-use crate::scheduler::cache::pod::PodPhase;
+
 use crate::scheduler::settings::after;
 use crate::timers;
+
+const OWNERS_KEPT: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct Run {
@@ -24,7 +26,8 @@ pub struct Run {
     pub started: bool,
     pub succeeded: usize,
     restarts: u32,
-    pub owner: Option<String>,
+    /// The UIDs of its members' owners.
+    pub owners: BTreeSet<String>,
     /// The completions that its Jobs had behind them when it began.
     pub completed_before: usize,
     /// It was stored as starting. It may have become whole just before the last leader died.
@@ -42,7 +45,7 @@ impl Run {
             started,
             succeeded: stored.succeeded as usize,
             restarts: stored.restarts,
-            owner: stored.owner.clone(),
+            owners: stored.owners.clone(),
             completed_before: stored.completed_before as usize,
             in_doubt: !started
                 && !stored.lost_unbound_member
@@ -59,7 +62,7 @@ impl Run {
             size: count(self.size),
             succeeded: count(self.done(gang)),
             restarts: self.restarts,
-            owner: self.owner.clone(),
+            owners: self.owners.clone(),
             completed_before: count(self.completed_before),
             lost_unbound_member: is_stalled && !pods_show_half_a_start(gang),
         }
@@ -88,7 +91,7 @@ impl Run {
         let is_live = on_nodes.is_some();
         // With no member on a node, what is remembered knows more than the pods that are left.
         let remembers = known.as_ref().is_some_and(|run| {
-            run.owner.is_some() || gang.all.iter().any(|member| run.includes(member))
+            !run.owners.is_empty() || gang.all.iter().any(|member| run.includes(member))
         });
         let last = newest(&gang.all).filter(|last| {
             !remembers || known.as_ref().is_some_and(|run| run.is_before(last, gang))
@@ -102,14 +105,7 @@ impl Run {
             (known, None) => known.filter(|_| remembers)?,
         };
 
-        let successes = gang
-            .all
-            .iter()
-            .filter(|member| member.phase == PodPhase::Succeeded && run.includes(member));
-        run.succeeded = run.succeeded.max(successes.count());
-        if let Some(min) = gang.min_member() {
-            run.size = run.size.min(min);
-        }
+        run.count_successes(gang);
         if !run.started {
             run.started = started_attempt == Some(&run.id)
                 || (is_live && run.is_whole(gang, started_attempt));
@@ -123,6 +119,36 @@ impl Run {
             run.size = run.size.max(min.min(gang.live.len() + run.done(gang)));
         }
         Some(run)
+    }
+
+    fn count_successes(&mut self, gang: &GangView) {
+        let is_own_success =
+            |member: &&Member| self.includes(member) && gang.cache.has_succeeded(member);
+        let mut successes = gang.all.iter().filter(is_own_success).count();
+        let has_waves = gang.owners.has_waves();
+        if has_waves {
+            successes = successes.min(gang.owners.finished().saturating_sub(self.completed_before));
+        }
+        self.succeeded = self.succeeded.max(successes);
+
+        let excess = self
+            .size
+            .saturating_sub(gang.min_member().unwrap_or(usize::MAX));
+        self.size -= excess;
+        // A wave that is made smaller sheds the members that have succeeded first.
+        if has_waves {
+            let shed = excess.min(self.succeeded);
+            self.succeeded -= shed;
+            self.completed_before += shed;
+        }
+    }
+
+    /// Whether the member has an owner of this run's, or like this run has none.
+    fn shares_owner_with(&self, member: &Member) -> bool {
+        member
+            .owner
+            .as_ref()
+            .map_or(self.owners.is_empty(), |owner| self.owners.contains(owner))
     }
 
     /// Whether that attempt came after this run, whose status may be behind.
@@ -151,26 +177,38 @@ impl Run {
             .iter()
             .filter_map(|member| member.attempt())
             .map(|attempt| attempt.size);
-        let bound_by_hand = gang
-            .live
-            .iter()
-            .filter(|member| member.attempt().is_none())
-            .count();
+        // Members that their author bound count towards it, and so do those that run on from an earlier wave.
+        let names_its_members = own.iter().any(|member| names_the_next(member));
+        let is_beside = |member: &&Member| {
+            member.attempt().is_none() || (names_its_members && !run.includes(member))
+        };
+        let beside = gang.live.iter().filter(is_beside).count();
         let size = sizes
             .filter(|size| *size > 0)
             .min()
-            .map_or(gang.live.len(), |size| size.saturating_add(bound_by_hand));
+            .map_or(gang.live.len(), |size| size.saturating_add(beside));
         let min = gang.min_member().unwrap_or(size).max(1);
-        run.owner = own.first().and_then(|member| member.owner.clone());
+        let previous =
+            previous.filter(|previous| own.iter().any(|member| previous.shares_owner_with(member)));
+        let owners: BTreeSet<&String> = own
+            .iter()
+            .filter_map(|member| member.owner.as_ref())
+            .collect();
+        let inherited = previous.into_iter().flat_map(|previous| &previous.owners);
+        run.owners = owners
+            .into_iter()
+            .chain(inherited)
+            .take(OWNERS_KEPT)
+            .cloned()
+            .collect();
 
         // A retry needs fewer than minMember, since some of the work has succeeded in an earlier run.
-        let is_success = |member: &&Member| member.phase == PodPhase::Succeeded;
+        let is_success = |member: &&Member| gang.cache.has_succeeded(member);
         let earlier = gang
             .all
             .iter()
             .filter(is_success)
-            .filter(|member| !run.includes(member) && member.owner == run.owner);
-        let previous = previous.filter(|previous| previous.owner == run.owner);
+            .filter(|member| !run.includes(member) && run.shares_owner_with(member));
         let carried = previous
             .map_or(0, |previous| previous.carried(gang))
             .max(earlier.count() % min)
@@ -178,9 +216,23 @@ impl Run {
         run.size = size.saturating_add(carried);
         run.succeeded = carried + own.iter().copied().filter(is_success).count();
 
+        // Release 0.1.0 let waves overlap under one attempt. The members that run now are taken as a wave.
+        if gang.owners.has_waves() && run.succeeded + gang.live.len() > run.size {
+            run.succeeded = 0;
+        }
+
         let mut finished = gang.owners.finished().saturating_sub(run.succeeded);
+        // The Job's status may trail its pods, but it runs its indexes in order.
+        if let Some(job) = gang.owners.job_in_step(min) {
+            let end = own
+                .iter()
+                .filter_map(|member| member.rank)
+                .max()
+                .map_or(0, |rank| rank as usize + 1);
+            finished = finished.max(end.saturating_sub(job.progress.size));
+        }
         if let Some(previous) = previous {
-            if run.owner.is_some() {
+            if !run.owners.is_empty() {
                 finished = finished
                     .max((previous.completed_before + previous.succeeded).saturating_sub(carried));
             }
@@ -211,7 +263,14 @@ impl Run {
                 counted || started_attempt == Some(&attempt.id)
             })
         };
-        if gang.live.iter().any(is_complete) {
+        // A wave is not made whole by a launcher that runs on from the last one.
+        let stands_alone = self.names_its_members(gang);
+        if gang
+            .live
+            .iter()
+            .filter(|member| !stands_alone || self.includes(member))
+            .any(is_complete)
+        {
             return true;
         }
         if gang.is_binding() {
@@ -225,16 +284,17 @@ impl Run {
         self.in_doubt && !pods_show_half_a_start(gang)
     }
 
+    /// False for a start by release 0.1.0.
+    pub fn names_its_members(&self, gang: &GangView) -> bool {
+        gang.live
+            .iter()
+            .any(|member| self.includes(member) && names_the_next(member))
+    }
+
     /// A start from before its hand-written PodGroup was another group's to undo, and with that one went its record.
     fn outlived_its_group(&self, gang: &GangView) -> bool {
         let Some(group) = gang.group() else {
-            let names_its_members = gang.live.iter().any(|member| {
-                member
-                    .placed
-                    .as_ref()
-                    .is_some_and(|placed| placed.next_member.is_some())
-            });
-            return self.in_doubt && gang.spec.is_err() && !names_its_members;
+            return self.in_doubt && gang.spec.is_err() && !self.names_its_members(gang);
         };
         let created = group.metadata.creation_timestamp.as_ref();
         workload::label(&group.metadata, label::DERIVED).is_none()
@@ -273,15 +333,11 @@ impl Run {
 
     /// Whether the waiting members take up this run's unfinished work.
     pub fn is_continued_by(&self, gang: &GangView) -> bool {
-        let mut owners: HashSet<_> = gang
-            .all
-            .iter()
-            .filter(|member| self.includes(member))
-            .map(|member| &member.owner)
-            .collect();
-        owners.insert(&self.owner);
+        let own = gang.all.iter().filter(|member| self.includes(member));
+        let owners: HashSet<_> = own.map(|member| &member.owner).collect();
         let mut active = gang.pending.iter().chain(&gang.live);
-        self.succeeded < self.size && active.any(|member| owners.contains(&member.owner))
+        self.succeeded < self.size
+            && active.any(|member| owners.contains(&member.owner) || self.shares_owner_with(member))
     }
 
     /// The successes that count towards the next run. A Job with waves makes other pods in their place.
@@ -292,6 +348,13 @@ impl Run {
             0
         }
     }
+}
+
+fn names_the_next(member: &Member) -> bool {
+    member
+        .placed
+        .as_ref()
+        .is_some_and(|placed| placed.next_member.is_some())
 }
 
 /// Whether a bound member names a next one that has no node. Release 0.1.0 named none, and is taken at its count.

@@ -131,7 +131,15 @@ pub fn count(
     };
     let runs: Vec<_> = members.chunk_by(alike).collect();
 
-    let mut own_terms = TermIndex::default();
+    // The terms that may keep a member away: those of pods on nodes, and the members' own.
+    let identities: Vec<_> = runs
+        .iter()
+        .map(|run| cache.identity(&run[0].0.key.namespace, &run[0].0.labels))
+        .collect();
+    let mut repelling = TermIndex::default();
+    for term in cache.terms_against(&identities) {
+        repelling.insert(&term, ());
+    }
     for terms in runs.chunk_by(|a, b| {
         Arc::ptr_eq(
             &a[0].0.required_anti_affinity,
@@ -139,12 +147,12 @@ pub fn count(
         )
     }) {
         for term in terms[0][0].0.required_anti_affinity.iter() {
-            own_terms.insert(term, ());
+            repelling.insert(term, ());
         }
     }
     let checks: Vec<Vec<Check>> = runs
         .iter()
-        .map(|run| builder.checks(run[0].0, run[0].1, &own_terms))
+        .map(|run| builder.checks(run[0].0, run[0].1, &repelling))
         .collect();
     let mut ties: Vec<Arc<Ties>> = Vec::with_capacity(members.len());
     for (run, checks) in runs.iter().zip(checks) {
@@ -193,7 +201,7 @@ impl Builder<'_> {
         &mut self,
         pod: &PodEntry,
         constraints: &Constraints,
-        own_terms: &TermIndex<()>,
+        repelling: &TermIndex<()>,
     ) -> Vec<Check> {
         let mut checks = Vec::new();
         if self.budget.is_exhausted() {
@@ -206,14 +214,10 @@ impl Builder<'_> {
         for term in pod.required_anti_affinity.iter() {
             checks.push(Check::Avoid(self.matching(term)));
         }
-        for (terms, tried) in [
-            self.cache.terms_against(identity),
-            own_terms.matching(identity),
-        ] {
-            self.budget.spend(tried);
-            for term in terms {
-                checks.push(Check::Avoid(self.counter(Counted::Holding(term))));
-            }
+        let (terms, tried) = repelling.matching(identity);
+        self.budget.spend(tried);
+        for term in terms {
+            checks.push(Check::Avoid(self.counter(Counted::Holding(term))));
         }
         checks.dedup();
         if let Some(first) = rules.required_affinity.first() {

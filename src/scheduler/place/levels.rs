@@ -115,7 +115,7 @@ impl<'t, 'a> Arranger<'t, 'a> {
 
     fn split(&self, region: &NodeSet, levels: &[TopologyKey], places: u64) -> Arrangement {
         let Some((key, below)) = levels.split_first() else {
-            let (places, penalty) = self.survey(region, places);
+            let (places, penalty) = self.measure(region, places);
             let score = DomainScore {
                 cost: penalty.cost,
                 spans: Vec::new(),
@@ -278,7 +278,7 @@ impl<'t, 'a> Arranger<'t, 'a> {
         let nodes = step.nodes(domain);
         let mut levels = [step.key].into_iter().chain(step.below);
         let Some((key, size)) = levels.find_map(|key| Some((key, self.segment_size(key)?))) else {
-            return self.survey(&nodes, wanted).0;
+            return self.measure(&nodes, wanted).0;
         };
         let mut places = 0;
         for domain in nodes
@@ -286,7 +286,7 @@ impl<'t, 'a> Arranger<'t, 'a> {
             .filter_map(|node| key.level.domain_of(node))
             .collect::<BTreeSet<_>>()
         {
-            let (own, _) = self.survey(&(key.level.nodes(domain) & &nodes), wanted - places);
+            let (own, _) = self.measure(&(key.level.nodes(domain) & &nodes), wanted - places);
             if places + own == wanted {
                 return wanted;
             }
@@ -296,7 +296,7 @@ impl<'t, 'a> Arranger<'t, 'a> {
     }
 
     /// How many of the wanted places the best nodes of the region provide, and at what penalty.
-    fn survey(&self, region: &NodeSet, wanted: u64) -> (u64, Penalty) {
+    fn measure(&self, region: &NodeSet, wanted: u64) -> (u64, Penalty) {
         let (txn, set) = (self.txn, self.want.set);
         let member = set
             .members

@@ -256,7 +256,8 @@ impl<'a> PlacementRequest<'a> {
                 && let Some(need) = self.cache.storage().need(&claim.key)
             {
                 if matches!(need.source, Source::Unbound { .. }) {
-                    self.budget.spend(self.cache.storage().volume_count() / 16);
+                    self.budget
+                        .spend(self.cache.storage().unclaimed_volumes() / 16);
                 }
                 known.insert(&claim.key, self.claims.len());
                 self.claims.push(need);
@@ -316,6 +317,27 @@ impl<'a> PlacementRequest<'a> {
             .unique()
             .take(2)
             .collect()
+    }
+
+    /// Tells the pods without which a member would have no one to be near.
+    pub fn must_be_near(&self) -> impl Fn(&PodEntry) -> bool {
+        let checks = self.sets.iter().flat_map(|set| &set.ties.checks);
+        let counters = checks.flat_map(|check| match check {
+            Check::Attract {
+                counters,
+                may_be_first: false,
+            } => counters.as_slice(),
+            _ => &[],
+        });
+        let counters = counters.copied().unique().collect_vec();
+        move |pod| {
+            let identity = self.cache.identity(&pod.key.namespace, &pod.labels);
+            self.budget.spend(counters.len() / 4);
+            !self.budget.is_exhausted()
+                && counters
+                    .iter()
+                    .any(|&counter| self.counters[counter].counted.term().matches(identity))
+        }
     }
 
     /// The largest members that the topology binds. Domains are measured in these.

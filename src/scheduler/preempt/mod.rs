@@ -60,7 +60,7 @@ pub fn preempt<'a>(
     let mut search = VictimSearch {
         request,
         leaving,
-        candidates: Candidates::new(request.cache, policy),
+        candidates: Candidates::new(request, policy),
     };
     let priorities = search.candidates.priorities();
     // Whether the highest is enough shows in the search itself.
@@ -70,7 +70,12 @@ pub fn preempt<'a>(
 
     let mut ceilings = priorities[lowest_enough..].iter().copied();
     let mut ceiling = ceilings.next()?;
-    for _ in 0..TRIES {
+    for round in 0..TRIES {
+        if round == TRIES / 8 {
+            // A budget that covers many nodes would take a round for each.
+            let beyond = over_budget(request.cache, &search.candidates.up_to(i32::MAX));
+            search.candidates.protect(&beyond);
+        }
         let Some(victims) = search.victims(ceiling) else {
             ceiling = ceilings.next().filter(|_| !request.budget.is_exhausted())?;
             continue;
@@ -99,10 +104,25 @@ impl VictimSearch<'_> {
 
     /// The fewest pods of at most this priority that were found to make room.
     fn victims(&self, ceiling: i32) -> Option<Vec<PodId>> {
-        let (request, removable) = (self.request, self.candidates.up_to(ceiling));
+        let mut removable = self.candidates.up_to(ceiling);
+        let victims = self.victims_among(&removable, ceiling)?;
+        // Any one member of an elastic gang is cheap, but one too many costs them all.
+        let essential = self.candidates.essential_members(&victims);
+        if essential.is_empty() {
+            return Some(victims);
+        }
+        removable.retain(|pod| !essential.contains(pod));
+        let fewer = self
+            .victims_among(&removable, ceiling)
+            .filter(|others| others.len() < victims.len());
+        Some(fewer.unwrap_or(victims))
+    }
+
+    fn victims_among(&self, removable: &[PodId], ceiling: i32) -> Option<Vec<PodId>> {
+        let request = self.request;
         let mut txn = Txn::new(request, When::Eventually);
         txn.remove_pods(self.leaving.iter().copied());
-        set_costs(&mut txn, &removable, |pod| {
+        set_costs(&mut txn, removable, |pod| {
             self.candidates.cost(pod, request.need)
         });
         if !search(&mut txn).is_enough {
@@ -113,7 +133,7 @@ impl VictimSearch<'_> {
             .map(|assignment| (assignment.member, assignment.node))
             .collect_vec();
 
-        let mut victims = self.reprieve(&places, &removable, &[])?;
+        let mut victims = self.reprieve(&places, removable, &[])?;
         // A gang that loses more than its spare members goes whole, which may make other victims needless.
         let along = self.candidates.along_with(&victims, ceiling);
         if !along.is_empty() {

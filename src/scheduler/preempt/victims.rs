@@ -12,6 +12,7 @@ use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::gang::GangView;
 use crate::scheduler::order::GangId;
+use crate::scheduler::place::PlacementRequest;
 
 /// A gang that could lose members.
 struct VictimGang {
@@ -79,11 +80,14 @@ pub fn over_budget(cache: &Cache, pods: &[PodId]) -> Vec<PodId> {
 }
 
 impl<'a> Candidates<'a> {
-    pub fn new(cache: &'a Cache, policy: &VictimPolicy) -> Self {
+    pub fn new(request: &PlacementRequest<'a>, policy: &VictimPolicy) -> Self {
+        let cache = request.cache;
         let own: BTreeSet<PodId> = cache.members(policy.preemptor).collect();
+        let is_needed = request.must_be_near();
         let is_candidate = |id: PodId| {
             policy.allows(cache, &cache[id])
                 && !own.contains(&id)
+                && !is_needed(&cache[id])
                 && over_budget(cache, &[id]).is_empty()
         };
         let pods = cache
@@ -215,6 +219,14 @@ impl<'a> Candidates<'a> {
         self.broken(victims)
             .filter(|(gang, _)| gang.goes_whole(ceiling))
             .flat_map(|(gang, _)| gang.live.clone())
+            .collect()
+    }
+
+    /// The members that make up the minimum of each such gang that has others to spare.
+    pub fn essential_members(&self, victims: &[PodId]) -> BTreeSet<PodId> {
+        let elastic = self.broken(victims).filter(|(gang, _)| gang.spare > 0);
+        elastic
+            .flat_map(|(gang, _)| gang.live[gang.spare..].iter().copied())
             .collect()
     }
 

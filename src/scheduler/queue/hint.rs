@@ -10,7 +10,7 @@ use crate::model::fit;
 use crate::model::inter_pod_affinity::Term;
 use crate::model::node::Node;
 use crate::model::requests::PodRequests;
-use crate::model::volumes::{ClaimNeed, Source};
+use crate::model::volumes::Source;
 use crate::scheduler::cache::index::{Counted, NodeId, NodeSet};
 use crate::scheduler::cache::{Cache, Subject};
 use crate::scheduler::gang::{Admission, GangView};
@@ -95,13 +95,13 @@ impl QueueingHint {
             hint.subjects.push(Subject::Budgets);
             hint.awaits_victims_below = Some(context.admission.priority);
         }
-        let is_limited = |need: &ClaimNeed| {
-            need.attachment
-                .as_ref()
-                .is_some_and(|(driver, _)| request.cache.storage().is_limited(driver))
-        };
+        let mut drivers = request
+            .claims
+            .iter()
+            .filter_map(|need| Some(need.attachment.as_ref()?.0))
+            .unique();
         // A gang that lacks room is woken when it has that, and only then needs its volumes attached.
-        if request.claims.iter().any(is_limited)
+        if drivers.any(|driver| request.cache.storage().is_limited(driver))
             && hint.room.as_ref().is_some_and(|room| !room.is_lacking())
         {
             hint.subjects.push(Subject::Attachments);
@@ -228,7 +228,7 @@ impl NodeHint {
             return true;
         }
         self.shapes.iter().any(|(constraints, requests)| {
-            let standing = |node: Option<&Node>| {
+            let eligibility = |node: Option<&Node>| {
                 node.map(|node| {
                     (
                         constraints.selects(node),
@@ -236,7 +236,7 @@ impl NodeHint {
                     )
                 })
             };
-            if self.has_spread && standing(before) != standing(after) {
+            if self.has_spread && eligibility(before) != eligibility(after) {
                 return true;
             }
             let Some(after) = after.filter(|node| fit::allows(constraints, node).is_ok()) else {

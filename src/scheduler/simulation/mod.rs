@@ -3,6 +3,8 @@
 mod checker;
 mod lifecycle_cases;
 pub mod objects;
+mod owner_cases;
+mod preemption_cases;
 mod queue_cases;
 mod scene;
 mod seeded;

@@ -1,10 +1,10 @@
 use proptest::prelude::*;
-use serde_json::{Value, from_value, json};
+use serde_json::{Value, json};
 
-use super::objects::{NewPod, SHARE, key, node, pod, shared_gpus};
+use super::Event;
+use super::objects::{key, node, pod};
 use super::scene::{NOTHING, Scene};
-use super::world::Object;
-use crate::api::names::resource::GPU;
+use crate::scheduler::cache::Update;
 use crate::scheduler::offline;
 use crate::scheduler::order::GangId;
 
@@ -73,141 +73,67 @@ fn a_reason_is_not_written_again_for_other_counts_of_nodes_alone() {
     assert!(scene.reason("large").contains("1 is cordoned"));
 }
 
-fn urgent(cpus: u64) -> NewPod {
-    pod("urgent").priority(9).cpus(cpus)
-}
-
 #[test]
-fn an_elastic_gang_loses_one_member_and_is_taken_before_a_whole_pod() {
-    let members = (0..11).map(|rank| pod(&format!("e{rank:02}")).rank(rank).on("n0"));
-    assert_eq!(
-        Scene::new(&[12])
-            .gang("e", 1)
-            .with(members)
-            .with([pod("solo").on("n0"), urgent(1)])
-            .until(0),
-        "preempt e10"
-    );
-}
-
-#[test]
-fn the_fewest_victims_are_taken_and_a_gang_goes_whole() {
-    let scene = |cpus: &[u64]| {
-        Scene::new(cpus).gang("g", 3).with([
-            pod("g1").on("n0"),
-            pod("g2").on("n0"),
-            pod("g3").on("n1"),
-            urgent(2),
-        ])
-    };
-    assert_eq!(scene(&[2, 1]).until(0), "preempt g1 g2 g3");
-    let small = || [pod("s1").on("n2"), pod("s2").on("n2")];
-    assert_eq!(scene(&[2, 1, 2]).with(small()).until(0), "preempt s1 s2");
-    assert_eq!(
-        scene(&[2, 1, 2, 3])
-            .with(small())
-            .with([pod("large").cpus(2).on("n3"), pod("tiny").on("n3")])
-            .until(0),
-        "preempt large"
-    );
-}
-
-#[test]
-fn no_one_is_preempted_unless_the_whole_gang_then_fits_and_may_preempt() {
-    let scene =
-        || Scene::new(&[1, 1]).with([pod("low").on("n0"), pod("equal").priority(9).on("n1")]);
-    assert_eq!(
-        scene()
+fn a_gang_that_could_not_reserve_at_first_tries_again() {
+    let stuck = pod("stuck")
+        .on("n1")
+        .set("metadata.deletionTimestamp", "1970-01-01T00:00:00Z");
+    let mut scene =
+        Scene::new(&[1, 1])
             .gang("g", 2)
-            .with(["g1", "g2"].map(|name| pod(name).priority(9)))
-            .until(0),
-        NOTHING
-    );
-    assert_eq!(
-        scene()
-            .with([urgent(1).set("spec.preemptionPolicy", "Never")])
-            .until(0),
-        NOTHING
-    );
-    assert_eq!(scene().with([urgent(1)]).until(0), "preempt low");
+            .with([pod("old").on("n0"), stuck, pod("g1"), pod("g2")]);
+    scene.until(400);
+    assert_eq!(scene.record("g").reservation, None);
+    scene = scene.without("stuck");
+    scene.until(700);
+    assert!(scene.record("g").reservation.is_some());
 }
 
 #[test]
-fn a_disruption_budget_sends_the_preemptor_elsewhere() {
-    let ready = json!([{"type": "Ready", "status": "True"}]);
-    let guarded = |name| {
-        pod(name)
-            .cpus(2)
-            .on("n0")
-            .label("guarded", "yes")
-            .phase("Running")
-            .set("status.conditions", ready.clone())
-    };
-    let mut scene = Scene::new(&[4, 4])
-        .with([guarded("a"), guarded("b"), urgent(4)])
-        .with(["c", "d", "e", "f"].map(|name| pod(name).on("n1")));
-    let budget = json!({"spec": {"selector": {"matchLabels": {"guarded": "yes"}}}, "status": {"disruptionsAllowed": 1}});
-    scene
-        .0
-        .world
-        .put("one", Object::Budget(from_value(budget).unwrap()));
-    assert_eq!(scene.until(0), "preempt c d e f");
-}
-
-#[test]
-fn a_pod_that_only_repels_the_preemptor_is_the_one_evicted() {
-    let averse = urgent(1).requires("podAntiAffinity", "b", "rack");
-    assert_eq!(
-        Scene::new(&[9])
-            .with(["a", "b", "c"].map(|name| pod(name).on("n0")))
-            .with([averse])
-            .until(0),
-        "preempt b"
-    );
-}
-
-#[test]
-fn freed_room_is_kept_for_the_preemptor_which_backs_off_if_another_scheduler_takes_it() {
-    let cleared = || {
-        let mut scene = Scene::new(&[2, 2])
-            .with([pod("a").on("n0"), pod("b").on("n0"), urgent(2)])
-            .with(["c", "d"].map(|name| pod(name).priority(5).on("n1")));
-        assert_eq!(scene.until(0), "preempt a b");
-        scene.without("a")
-    };
-    let mut kept = cleared().with([pod("again")]);
-    assert_eq!(kept.until(1), NOTHING);
-    assert_eq!(kept.without("b").until(2), "bind urgent@n0");
-    let mut robbed = cleared().with([pod("thief").on("n0").set("spec.schedulerName", "other")]);
-    assert_eq!(robbed.until(1), NOTHING);
-    robbed = robbed.without("b");
-    assert_eq!(
-        [29, 31].map(|second| robbed.until(second)),
-        [NOTHING, "preempt thief"]
-    );
-}
-
-#[test]
-fn a_whole_pod_preempts_the_sharer_of_an_on_demand_gpu() {
-    let devices = shared_gpus(1, |status| {
-        let gpu = &mut status["devices"][0];
-        gpu["onDemand"] = true.into();
-        gpu["dormantOffer"] = json!({"resource": GPU, "units": 1});
-        gpu["allocations"] = json!([{"pod": "ns/low", "podUID": "low", "container": "c", "resource": SHARE, "units": 1}]);
+fn a_reservation_leaves_a_node_whose_pod_is_stuck() {
+    let stuck = pod("stuck")
+        .on("n1")
+        .set("metadata.deletionTimestamp", "1970-01-01T00:05:00Z");
+    let mut scene = Scene::new(&[1, 1]).with([pod("old").on("n0"), stuck, pod("next")]);
+    let nodes = [310, 340].map(|second| {
+        scene.until(second);
+        scene
+            .record("next")
+            .reservation
+            .as_ref()
+            .unwrap()
+            .nodes
+            .join(" ")
     });
-    let mut scene = Scene::new(&[]).with([
-        pod("low").on("n0").asks(SHARE, 1),
-        urgent(1).asks(GPU, 1),
-        pod("next").asks(SHARE, 1),
-    ]);
+    assert_eq!(nodes, ["n1", "n0"]);
+}
+
+#[test]
+fn another_tenants_terms_use_up_none_of_a_gangs_steps() {
+    let without =
+        |key: &str| json!({"matchExpressions": [{"key": key, "operator": "DoesNotExist"}]});
+    let term = |number: usize| match number % 2 {
+        0 => {
+            json!({"topologyKey": "rack", "labelSelector": without(&format!("k{number}")), "namespaceSelector": without("name")})
+        }
+        _ => {
+            json!({"topologyKey": format!("k{number}"), "labelSelector": {}, "namespaceSelector": {}})
+        }
+    };
+    let terms: Value = (0..8000).map(term).collect();
+    let averse = pod("averse").on("n0").set(
+        "spec.affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution",
+        terms,
+    );
+    let mut scene = Scene::new(&[99, 99])
+        .gang("g", 180)
+        .with([averse])
+        .with((0..180).map(|rank| pod(&format!("g{rank}")).rank(rank)));
+    let labels = [("name".into(), "ns".into())].into();
     scene
         .0
-        .world
-        .put_node(node("n0", "", &[("cpu", 9), (SHARE, 4)]));
-    scene.0.world.put("n0", Object::Devices(devices.into()));
-    assert_eq!(scene.until(0), "preempt low");
-    // The kubelet has not caught up, and the GPU is kept meanwhile.
-    assert_eq!(scene.without("low").until(1), NOTHING);
+        .handle(Event::Watch(key("ns"), Update::Namespace(Some(labels))));
+    assert_eq!(scene.until(0).matches("bind").count(), 180);
 }
 
 #[test]

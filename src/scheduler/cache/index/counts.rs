@@ -273,9 +273,11 @@ fn pods_by_value(cache: &Cache, key: &str) -> PodsByValue {
 }
 
 impl Cache {
-    /// The anti-affinity terms of pods on nodes that match this pod, and how many terms had to be tried.
-    pub fn terms_against(&self, pod: PodIdentity) -> (Vec<Arc<Term>>, usize) {
-        self.indexes.counts.borrow().anti_affinity.matching(pod)
+    /// The anti-affinity terms of pods on nodes that may keep one of these pods, of one namespace, off a node.
+    pub fn terms_against(&self, pods: &[PodIdentity]) -> Vec<Arc<Term>> {
+        let mut terms = self.indexes.counts.borrow().anti_affinity.may_match(pods);
+        terms.retain(|term| self.has_label(&term.topology_key));
+        terms
     }
 
     /// The counts, and the steps that they took.

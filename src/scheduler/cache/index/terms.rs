@@ -7,7 +7,7 @@ use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::Signature;
-use crate::model::inter_pod_affinity::{PodIdentity, Term};
+use crate::model::inter_pod_affinity::{Anchor, PodIdentity, Term};
 
 struct Entry<T> {
     term: Arc<Term>,
@@ -84,6 +84,50 @@ impl<T: Ord> TermIndex<T> {
             .get(&term.signature)
             .into_iter()
             .flat_map(|entry| &entry.holders)
+    }
+
+    /// The terms that may match one of these pods of one namespace. Each term is tried once, however many they are.
+    pub fn may_match(&self, pods: &[PodIdentity]) -> Vec<Arc<Term>> {
+        let Some(&first) = pods.first().filter(|_| !self.entries.is_empty()) else {
+            return Vec::new();
+        };
+        let (mut varying, mut anchors) = (
+            BTreeSet::new(),
+            first
+                .anchors()
+                .map(|anchor| Signature::of(&anchor))
+                .collect::<FxHashSet<_>>(),
+        );
+        for pod in &pods[1..] {
+            for (key, value) in pod
+                .labels
+                .iter()
+                .filter(|(key, value)| first.labels.get(*key) != Some(value))
+            {
+                varying.insert(key.as_str());
+                anchors.extend(
+                    [Anchor::Label(key, value), Anchor::LabelKey(key)]
+                        .iter()
+                        .map(Signature::of),
+                );
+            }
+            varying.extend(
+                first
+                    .labels
+                    .keys()
+                    .filter(|key| !pod.labels.contains_key(*key))
+                    .map(String::as_str),
+            );
+        }
+        let filed = anchors
+            .iter()
+            .filter_map(|anchor| self.by_anchor.get(anchor))
+            .flatten();
+        let terms = filed.filter_map(|signature| Some(&self.entries.get(signature)?.term));
+        terms
+            .filter(|term| term.may_match(first, &varying))
+            .cloned()
+            .collect()
     }
 
     /// The terms that match the pod, and how many had to be tried.

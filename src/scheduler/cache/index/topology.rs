@@ -241,6 +241,10 @@ impl Topology {
 }
 
 impl Cache {
+    pub(super) fn has_label(&self, key: &str) -> bool {
+        self.indexes.topology.borrow().keys.contains_key(key)
+    }
+
     pub fn level(&self, key: &str) -> Arc<Level> {
         let mut topology = self.indexes.topology.borrow_mut();
         if let Some(level) = topology.levels.get(key) {

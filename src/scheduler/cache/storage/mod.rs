@@ -33,6 +33,8 @@ pub enum StorageUpdate {
 pub struct Storage {
     claims: HashMap<Key, Box<ClaimEntry>>,
     volumes: HashMap<String, Box<VolumeEntry>>,
+    /// The volumes' names, by the claim that each is bound to or kept for, if any.
+    volumes_by_claim: HashMap<Option<Key>, BTreeSet<String>>,
     classes: HashMap<String, ClassEntry>,
     drivers: HashMap<String, bool>,
     capacities: HashMap<Key, CapacityEntry>,
@@ -72,6 +74,16 @@ impl Storage {
                 subjects = versions
                     .map(|volume| volume.claim().map_or(Subject::FreeStorage, Subject::Claim))
                     .collect();
+                for (own, present) in [(self.volumes.get(name), false), (volume.as_ref(), true)] {
+                    if let Some(own) = own {
+                        enlist(
+                            &mut self.volumes_by_claim,
+                            &own.claim(),
+                            name.clone(),
+                            present,
+                        );
+                    }
+                }
                 put(&mut self.volumes, name, volume)
             }
             StorageUpdate::Class(class) => put(&mut self.classes, name, class),
@@ -110,8 +122,8 @@ impl Storage {
         self.volumes.get(name).map(|volume| &**volume)
     }
 
-    pub fn volume_count(&self) -> usize {
-        self.volumes.len()
+    pub fn unclaimed_volumes(&self) -> usize {
+        self.volumes_by_claim.get(&None).map_or(0, BTreeSet::len)
     }
 
     pub fn users(&self, claim: &Key) -> impl Iterator<Item = PodId> + use<'_> {
@@ -237,10 +249,12 @@ impl Storage {
         claim: &'a ClaimEntry,
         class: &'a ClassEntry,
     ) -> Source<'a> {
-        let mut volumes: Vec<_> = self
-            .volumes
-            .iter()
-            .map(|(name, volume)| (name, &**volume))
+        let names = [None, Some(key.clone())]
+            .into_iter()
+            .filter_map(|claim| self.volumes_by_claim.get(&claim))
+            .flatten();
+        let mut volumes: Vec<_> = names
+            .filter_map(|name| Some((name, self.volume(name)?)))
             .filter(|(_, volume)| claim.selected_node.is_none() && volume.could_hold(claim))
             .collect();
         let kept = |(_, volume): &(&String, &VolumeEntry)| volume.is_kept_for(key, claim);
