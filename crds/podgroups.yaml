@@ -297,10 +297,11 @@ spec:
                       It is half started, and its pods no longer show that, as a member was deleted
                       before it was bound.
                     type: boolean
-                  owner:
-                    description: The UID of its first member's owner.
-                    nullable: true
-                    type: string
+                  owners:
+                    description: The UIDs of its members' owners, up to 64 of them.
+                    items:
+                      type: string
+                    type: array
                   restarts:
                     default: 0
                     description: How often the same work was started before, and lost all its members.
