@@ -22,6 +22,10 @@ fn portable(schema: &mut Value) {
                     fields.entry("maximum").or_insert(json!(maximum));
                 }
             }
+            // kubectl's own validation refuses a null among an enum's values.
+            if let Some(Value::Array(values)) = fields.get_mut("enum") {
+                values.retain(|value| !value.is_null());
+            }
             fields.values_mut().for_each(portable);
         }
         Value::Array(items) => items.iter_mut().for_each(portable),

@@ -359,7 +359,6 @@ spec:
                 - Degraded
                 - Evicting
                 - Finished
-                - null
                 nullable: true
                 type: string
               stateSince:

@@ -358,7 +358,6 @@ spec:
                 - Degraded
                 - Evicting
                 - Finished
-                - null
                 nullable: true
                 type: string
               stateSince:
