@@ -52,7 +52,7 @@ pub async fn run(
     let client = client::open(connection.config.clone(), Some(fence.clone()))?;
     let mut registry = telemetry::registry();
     let metrics = Arc::new(Metrics::register(&mut registry));
-    // A standby is ready once it has seen the Lease, and the leader once its index is full.
+    // A standby is ready once it has seen the Lease, and the leader once its cache is full.
     let ready = Arc::new(AtomicBool::new(false));
     let is_ready = Arc::clone(&ready);
     let readiness = move || {

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use kube::{Api, Client};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use crate::client::{Error, Fence, request};
 use crate::timers;
@@ -20,6 +20,8 @@ pub struct Election {
     /// The Lease's last version, and when this process first saw it.
     observed: Option<(Option<String>, Instant)>,
     renewed: Instant,
+    /// The Lease as this process last wrote it.
+    written: Option<Lease>,
     /// A rival waits this long after it last saw the Lease change.
     seconds: u16,
     /// Another process had the Lease when it was last there.
@@ -36,6 +38,7 @@ impl Election {
             identity,
             observed: None,
             renewed: Instant::now(),
+            written: None,
             seconds,
             contested: false,
             fence,
@@ -68,18 +71,18 @@ impl Election {
 
     /// Returns when leadership can no longer be relied on.
     pub async fn hold(&mut self) {
-        let mut pause = self.period();
+        let mut next = self.renewed + self.period();
         loop {
             let deadline = self.deadline();
             let renewal = async {
-                sleep(pause).await;
+                sleep_until(next).await;
                 self.claim().await
             };
             match timeout_at(deadline, renewal).await {
-                Ok(Ok(true)) => pause = self.period(),
+                Ok(Ok(true)) => next = self.renewed + self.period(),
                 Ok(Err(error)) => {
                     tracing::warn!("cannot renew the Lease {NAME}: {error}");
-                    pause = self.period() / 4;
+                    next = Instant::now() + self.period() / 4;
                 }
                 Ok(Ok(false)) | Err(_) => return,
             }
@@ -107,8 +110,19 @@ impl Election {
     }
 
     async fn claim(&mut self) -> Result<bool, Error> {
-        let began = Instant::now();
+        // Behind a large gang's Bindings every call is slow, so a renewal takes only one where it can.
+        if let Some(lease) = self.written.take() {
+            match self.claim_over(Some(lease)).await {
+                Err(error) if error.is_conflict() || error.is_not_found() => {}
+                result => return result,
+            }
+        }
         let existing = request::get_opt(&self.leases, NAME).await?;
+        self.claim_over(existing).await
+    }
+
+    async fn claim_over(&mut self, existing: Option<Lease>) -> Result<bool, Error> {
+        let began = Instant::now();
         let old = existing
             .as_ref()
             .and_then(|lease| lease.spec.clone())
@@ -157,7 +171,7 @@ impl Election {
             ..LeaseSpec::default()
         });
         if let Some(lease) = existing {
-            request::replace(&self.leases, &Lease { spec, ..lease }).await?;
+            self.written = Some(request::replace(&self.leases, &Lease { spec, ..lease }).await?);
         } else {
             let metadata = ObjectMeta {
                 name: Some(NAME.into()),
