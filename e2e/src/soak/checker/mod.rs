@@ -1,5 +1,9 @@
 //! Judges a history by the nine invariants of `docs/guarantees.md`. It shares no code with the product.
 
+mod nodes;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::history::{Daemons, Domain, Fact, Mark, Node, Pod, Start};
@@ -297,118 +301,6 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn domain(&mut self, domain: &'a Domain) {
-        let seats: BTreeSet<_> = domain
-            .members
-            .iter()
-            .map(|(_, clique, index)| (clique, index))
-            .collect();
-        self.require(4, seats.len() == domain.members.len(), || {
-            format!("two members have one index: {:?}", domain.members)
-        });
-        let before = self.domains.insert(&domain.uid, domain);
-        for (node, clique, index) in &domain.members {
-            let moved = before
-                .iter()
-                .flat_map(|old| &old.members)
-                .any(|(n, c, i)| (n, c) == (node, clique) && i != index);
-            self.require(4, !moved, || format!("the index of {node} changed"));
-            let listing = self
-                .domains
-                .values()
-                .filter(|other| other.members.iter().any(|(own, ..)| own == node))
-                .count();
-            self.require(4, listing == 1, || {
-                format!("{node} is in {listing} domains")
-            });
-        }
-    }
-
-    fn start(&mut self, start: &'a Start) {
-        let collide =
-            |one: &str, other: &str| one == other || gpu_of(one) == other || one == gpu_of(other);
-        let others: Vec<_> = self
-            .running
-            .values()
-            .flat_map(|other| &other.start.ids)
-            .collect();
-        for id in &start.ids {
-            self.require(1, !others.iter().any(|other| collide(id, other)), || {
-                format!("{id} was given out twice")
-            });
-        }
-        if let Some(limit) = &start.mps_limit {
-            let gpus: BTreeSet<_> = start.ids.iter().map(|id| gpu_of(id)).collect();
-            self.require(1, gpus.len() == 1, || {
-                format!("one container's shares are on {gpus:?}")
-            });
-            let excused = self
-                .keeper_killed
-                .get(&*start.node)
-                .is_some_and(|at| at + KILL_MILLIS > self.now);
-            self.require(6, !limit.is_empty() || excused, || {
-                format!("a sharer of {gpus:?} started with no daemon or no limit")
-            });
-        }
-        self.running.insert(
-            &start.pod,
-            Running {
-                start,
-                since: self.now,
-                pids: BTreeMap::new(),
-            },
-        );
-    }
-
-    fn daemons(&mut self, daemons: &'a Daemons) {
-        let node = daemons.node.as_str();
-        self.daemons.insert(node, daemons);
-        let twins = self
-            .daemons
-            .values()
-            .filter(|other| other.slot.is_some() && other.slot == daemons.slot)
-            .count();
-        self.require(4, twins <= 1, || {
-            format!("two daemons have the slot {:?}", daemons.slot)
-        });
-        let killed = self.keeper_killed.get(node).map(|at| at + KILL_MILLIS);
-        for running in self
-            .running
-            .values_mut()
-            .filter(|running| running.start.node == node && killed < Some(running.since))
-        {
-            let Start {
-                ids,
-                mps_limit,
-                domain,
-                pod,
-                ..
-            } = running.start;
-            let needed = mps_limit
-                .as_ref()
-                .and(ids.first())
-                .map(|id| gpu_of(id))
-                .into_iter()
-                .chain(domain.as_ref().map(|_| "imex"));
-            // The kubelet is told of a deletion no sooner than the agent is.
-            for daemon in needed.filter(|_| {
-                self.pods
-                    .get(&**pod)
-                    .is_some_and(|pod| !pod.terminating && holds_room(pod))
-            }) {
-                let (now, before) = (daemons.pids.get(daemon), running.pids.get(daemon));
-                self.found
-                    .extend(before.filter(|before| now != Some(before)).map(|_| {
-                        (
-                            7,
-                            format!("the daemon {daemon} on {node} ended under a container"),
-                        )
-                    }));
-                running.pids.extend(now.map(|pid| (daemon, *pid)));
-            }
-        }
-    }
-
     fn settle(&mut self) {
         self.settled = true;
         for (gang, _) in self.half_started() {
@@ -529,99 +421,5 @@ impl<'a> Checker<'a> {
                 || format!("this is left: {daemons:?}"),
             );
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Each is cut from a run of a build that had a bug planted against that invariant.
-    #[test]
-    fn the_bug_in_each_recorded_history_is_caught_and_by_no_fewer_facts() {
-        for invariant in 1..=9 {
-            let text = std::fs::read_to_string(crate::rig::source(&format!(
-                "e2e/histories/{invariant}.jsonl"
-            )))
-            .unwrap();
-            let facts: Vec<(u64, Fact)> = text
-                .lines()
-                .map(|line| serde_json::from_str(line).unwrap())
-                .collect();
-            let caught = |facts: &[_]| check(facts).iter().any(|(broken, _)| *broken == invariant);
-            assert!(caught(&facts), "{invariant}");
-            assert!(!caught(&facts[..facts.len() - 1]), "{invariant}");
-        }
-    }
-
-    /// A member of an urgent Job of two waves of two, on the one node unless it has no phase.
-    fn member(name: &str, phase: &str) -> Pod {
-        Pod {
-            uid: name.into(),
-            name: name.into(),
-            ours: true,
-            urgent: true,
-            gang: "g".into(),
-            min: 2,
-            completions: 4,
-            node: (!phase.is_empty()).then(|| "n".into()),
-            phase: phase.into(),
-            ..Pod::default()
-        }
-    }
-
-    /// The invariants that are broken once two members have started, these changes follow, and all is at rest.
-    fn broken_by(evicts_on_loss: bool, changes: &[Pod]) -> Vec<u8> {
-        let mut facts = vec![Fact::Node(Node {
-            name: "n".into(),
-            rack: "r".into(),
-            tainted: false,
-            most: BTreeMap::new(),
-            fixed_gpus: 0,
-        })];
-        for pod in [member("a", "Running"), member("b", "Running")]
-            .iter()
-            .chain(changes)
-        {
-            facts.push(Fact::Pod(Pod {
-                evicts_on_loss,
-                ..pod.clone()
-            }));
-            if pod.terminating {
-                facts.push(Fact::Gone(pod.uid.clone()));
-            }
-        }
-        facts.push(Fact::Mark(Mark::Settled));
-        let facts: Vec<_> = (0..).zip(facts).collect();
-        check(&facts)
-            .into_iter()
-            .map(|(broken, _)| broken)
-            .collect()
-    }
-
-    #[test]
-    fn a_later_wave_must_start_whole_and_a_retry_need_not() {
-        let [a, b] = ["a", "b"].map(|name| member(name, "Succeeded"));
-        let [c, d] = ["c", "d"].map(|name| member(name, "Running"));
-        let wave = [a.clone(), b, member("c", ""), member("d", ""), c.clone(), d];
-        assert_eq!(broken_by(false, &wave), [0; 0]);
-        assert_eq!(broken_by(false, &wave[..5]), [0]);
-        assert_eq!(broken_by(false, &[a.clone(), c.clone()]), [0, 3]);
-        assert_eq!(broken_by(false, &[a, member("b", "Failed"), c]), [0; 0]);
-    }
-
-    #[test]
-    fn a_started_gang_is_evicted_just_when_it_asks_for_that_and_has_lost_a_member() {
-        let lost = member("a", "Failed");
-        let evicted = Pod {
-            evicted: true,
-            terminating: true,
-            ..member("b", "Running")
-        };
-        let both = [lost, evicted];
-        assert_eq!(broken_by(true, &both), [0; 0]);
-        assert_eq!(broken_by(false, &both), [3]);
-        assert_eq!(broken_by(true, &both[..1]), [0]);
-        assert_eq!(broken_by(true, &both[1..]), [0, 3]);
     }
 }
