@@ -15,6 +15,13 @@ use tokio::sync::watch;
 const CLIQUE: usize = 18;
 
 fn main() -> Result<()> {
+    // The same key exchange as Oarlock's.
+    #[expect(deprecated, reason = "kube takes this provider in any case")]
+    let mut provider = rustls::crypto::ring::default_provider();
+    provider
+        .kx_groups
+        .sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    _ = provider.install_default();
     let args: Vec<String> = std::env::args().skip(1).collect();
     tokio::runtime::Runtime::new()?.block_on(async {
         match &args[..] {

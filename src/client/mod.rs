@@ -10,13 +10,15 @@ pub mod write;
 
 use std::sync::Arc;
 
-use crate::timers;
 use anyhow::{Context, anyhow};
 use kube::client::ClientBuilder;
 use kube::{Client, Config, Resource};
 use parking_lot::Mutex;
+use rustls::NamedGroup;
 use tokio::time::Instant;
 use tower::filter::FilterLayer;
+
+use crate::timers;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -107,6 +109,7 @@ impl Fence {
 pub fn open(mut config: Config, fence: Option<Fence>) -> anyhow::Result<Client> {
     // The client would repeat a refused eviction for minutes. Each caller has its own retries.
     config.default_retry = false;
+    prefer_x25519();
     let check = move |request| {
         if fence.as_ref().is_none_or(Fence::is_open) {
             Ok(request)
@@ -117,6 +120,18 @@ pub fn open(mut config: Config, fence: Option<Fence>) -> anyhow::Result<Client> 
     let builder =
         ClientBuilder::try_from(config).context("cannot use the cluster's configuration")?;
     Ok(builder.with_layer(&FilterLayer::new(check)).build())
+}
+
+/// Each call on its way has a connection of its own, so a backlog of Bindings opens hundreds at once. rustls offers
+/// P-384 first, with which each handshake costs both ends milliseconds. A server can still ask for another group.
+fn prefer_x25519() {
+    #[expect(deprecated, reason = "kube takes this provider in any case")]
+    let mut provider = rustls::crypto::ring::default_provider();
+    provider
+        .kx_groups
+        .sort_by_key(|group| group.name() != NamedGroup::X25519);
+    // It fails only when an earlier client has done this.
+    _ = provider.install_default();
 }
 
 /// Every call but a watch goes through here, since the client has no deadline of its own.

@@ -56,9 +56,10 @@ pub fn run(dir: &Path, rounds: usize) -> Result<()> {
     );
     for (at, (name, ..)) in CASES.into_iter().enumerate() {
         println!(
-            "  {name}: {:.0} pods/s ({}), {:.2} ms of CPU a pod, {:.0} MiB",
+            "  {name}: {:.0} pods/s ({}), {:.2} writes and {:.2} ms of CPU a pod, {:.0} MiB",
             rates[at],
             each_rate(&runs[at]),
+            of(|run| run.writes_per_pod)[at],
             cpu[at],
             memory[at]
         );

@@ -34,7 +34,7 @@ const BINDERS: [(&str, Binder); 4] = [
 pub struct Run {
     pub rate: f64,
     pub mebibytes: f64,
-    writes_per_pod: f64,
+    pub writes_per_pod: f64,
     pub cpu_ms_per_pod: f64,
     /// The time from the last Binding to the last status, as a part of the time to the last Binding.
     status_lag: f64,
