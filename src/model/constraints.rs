@@ -8,9 +8,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 
 use super::Signature;
-pub use super::inter_pod_affinity::Labels;
 use super::inter_pod_affinity::Rules;
 use super::node::Node;
+
+pub type Labels = std::collections::BTreeMap<String, String>;
 
 pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 const SOFT: &str = "PreferNoSchedule";
@@ -105,6 +106,12 @@ impl Constraints {
         }
     }
 
+    /// The keys of the node labels that decide which nodes the pod may use.
+    pub fn label_keys(&self) -> impl Iterator<Item = &str> {
+        let selected = self.selector.keys().map(String::as_str);
+        selected.chain(self.affinity.iter().flat_map(label_keys))
+    }
+
     pub fn selects(&self, node: &Node) -> bool {
         has_all(&node.labels, &self.selector)
             && self
@@ -190,6 +197,12 @@ pub fn node_matches(selector: &NodeSelector, node: &Node) -> bool {
         .node_selector_terms
         .iter()
         .any(|term| term_matches(term, node))
+}
+
+pub fn label_keys(selector: &NodeSelector) -> impl Iterator<Item = &str> {
+    let terms = selector.node_selector_terms.iter();
+    let rules = terms.flat_map(|term| term.match_expressions.iter().flatten());
+    rules.map(|rule| rule.key.as_str())
 }
 
 /// Labels of which every node that matches has one, if each term names such.

@@ -9,8 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Expression, Selector, SelectorExt};
 
 use super::Signature;
-
-pub type Labels = std::collections::BTreeMap<String, String>;
+use super::constraints::Labels;
 
 /// What the rules can see of a pod.
 #[derive(Clone, Copy)]

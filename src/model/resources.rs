@@ -21,7 +21,10 @@ const USUAL: [&str; 9] = [
 /// Amounts by resource name: CPU in thousandths, the rest in whole units. Zeros are left out. Every pod and
 /// node has some, so they are a short sorted list in which the usual names take no memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Resources(Vec<(Cow<'static, str>, u64)>);
+pub struct Resources(Vec<Amount>);
+
+/// So much of one resource.
+pub type Amount = (Cow<'static, str>, u64);
 
 impl Resources {
     pub fn parse<'a>(
@@ -69,6 +72,11 @@ impl Resources {
                 );
             }
         }
+    }
+
+    /// Each resource by itself.
+    pub fn amounts(&self) -> &[Amount] {
+        &self.0
     }
 
     pub fn lower(&mut self, name: &str, most: u64) {

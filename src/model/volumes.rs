@@ -1,12 +1,13 @@
 //! What a pod's volume claims ask of its node.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::{NodeSelector, TopologySelectorTerm};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 
 use super::Signature;
-use super::constraints::{Labels, node_matches};
+use super::constraints::{Labels, label_keys, node_matches};
 use super::node::Node;
 use crate::api::key::Key;
 
@@ -102,7 +103,29 @@ pub enum VolumeConflict {
     AttachLimit,
 }
 
+impl ClaimNeed<'_> {
+    /// The keys of the node labels that decide where the claim can be used.
+    pub fn label_keys(&self) -> BTreeSet<String> {
+        match &self.source {
+            Source::Bound(reach) => reach.label_keys().map(String::from).collect(),
+            Source::Unbound { volumes, provision } => {
+                let existing = volumes.iter().flat_map(|(_, reach)| reach.label_keys());
+                let existing: BTreeSet<&str> = existing.collect();
+                let new = provision.iter().flat_map(Provision::label_keys);
+                existing.into_iter().map(String::from).chain(new).collect()
+            }
+        }
+    }
+}
+
 impl Reach<'_> {
+    fn label_keys(&self) -> impl Iterator<Item = &str> {
+        let zones = ZONE_LABELS.into_iter().flatten();
+        let is_zoned = zones.clone().any(|key| self.labels.contains_key(key));
+        let by_affinity = self.affinity.into_iter().flat_map(label_keys);
+        by_affinity.chain(zones.filter(move |_| is_zoned).map(|key| -> &str { key }))
+    }
+
     pub fn signature_of(affinity: Option<&NodeSelector>, labels: &Labels) -> Option<Signature> {
         let zones: Vec<_> = ZONE_LABELS
             .iter()
@@ -138,6 +161,19 @@ impl Reach<'_> {
 }
 
 impl Provision<'_> {
+    fn label_keys(&self) -> Vec<String> {
+        let terms = self.topologies.iter();
+        let rules = terms.flat_map(|term| term.match_label_expressions.iter().flatten());
+        let mut keys: Vec<String> = rules.map(|rule| rule.key.clone()).collect();
+        for place in self.room.iter().flatten() {
+            let place = LabelSelector::from(Selector::clone(place));
+            keys.extend(place.match_labels.unwrap_or_default().into_keys());
+            let rules = place.match_expressions.into_iter().flatten();
+            keys.extend(rules.map(|rule| rule.key));
+        }
+        keys
+    }
+
     fn includes(&self, node: &Node) -> bool {
         let within = |term: &TopologySelectorTerm| {
             let rules = term.match_label_expressions.as_deref().unwrap_or_default();

@@ -90,7 +90,7 @@ pub enum ClusterEvent {
     Reconcile(Reconcile),
 }
 
-/// Something other than a pod or a node that a gang can wait for.
+/// Something that a gang can wait for, apart from room and from other pods.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Subject {
     Claim(Key),
@@ -100,6 +100,10 @@ pub enum Subject {
     Budgets,
     Namespaces,
     Domain(Key),
+    /// This label, on any node.
+    NodeLabel(String),
+    /// A node that closes to a gang can drop out of its topology spread.
+    ClosedNode,
 }
 
 /// An object whose controller must look at it again.

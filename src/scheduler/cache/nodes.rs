@@ -11,8 +11,7 @@ use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::names::resource;
 use crate::api::node_devices::NodeDevices;
 use crate::api::sharing_policy::SharingPolicySpec;
-use crate::model::node::{NodeInfo, PodInfo, as_if_idle};
-
+use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle};
 use crate::model::policy::rules_for;
 
 /// For which moment a node's room is worked out.
@@ -50,6 +49,10 @@ impl Cache {
     /// The entries that have a Node.
     pub fn existing_nodes(&self) -> &NodeSet {
         &self.existing_nodes
+    }
+
+    pub fn existing_node(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.get(id.index())?.node()
     }
 
     pub fn on_demand_nodes(&self) -> &NodeSet {

@@ -91,12 +91,7 @@ pub fn kept(
 
 /// A pod that stands for several members gets the first one's room.
 pub fn places(request: &PlacementRequest, assignments: &[Assignment]) -> Vec<Place> {
-    let topology = &request.topology;
-    let keys = topology
-        .required
-        .iter()
-        .chain(topology.segments.as_ref().map(|segments| &segments.key))
-        .collect_vec();
+    let keys = request.topology.binding_keys().collect_vec();
     let place = |assignment: &Assignment| {
         let value = |level: &Level| Some(level.value(level.domain_of(assignment.node)?).to_owned());
         Place {

@@ -77,12 +77,15 @@ impl DomainOrder {
         }
     }
 
+    /// Where in an order the domains begin that may hold so many members.
+    fn least(&self, members: u64) -> (u64, DomainId) {
+        let pieces = members.max(1).saturating_mul(self.per_pod);
+        (pieces, DomainId::default())
+    }
+
     /// The domains that may hold so many members, each with its bound, the tightest first.
     pub fn tightest_first(&self, members: u64) -> impl Iterator<Item = (u64, DomainId)> {
-        let least = (
-            members.max(1).saturating_mul(self.per_pod),
-            DomainId::default(),
-        );
+        let least = self.least(members);
         let shared = self
             .shared
             .order
@@ -94,10 +97,7 @@ impl DomainOrder {
     }
 
     pub fn roomiest_first(&self, members: u64) -> impl Iterator<Item = (u64, DomainId)> {
-        let least = (
-            members.max(1).saturating_mul(self.per_pod),
-            DomainId::default(),
-        );
+        let least = self.least(members);
         let shared = self
             .shared
             .order

@@ -123,6 +123,12 @@ impl GangTopology {
         topology
     }
 
+    /// The levels whose domains bind a member: the required one, and the segments'.
+    pub fn binding_keys(&self) -> impl Iterator<Item = &TopologyKey> {
+        let of_segments = self.segments.as_ref().map(|segments| &segments.key);
+        self.required.iter().chain(of_segments)
+    }
+
     /// The first member to be placed decides the domain for all, so it must be one that holds them all.
     pub fn add_affinity_levels(&mut self, keys: &[String], cache: &Cache) {
         let levels: Vec<_> = keys

@@ -55,12 +55,7 @@ fn domains_of(whole: &PlacementRequest) -> Option<NodeSet> {
     }
     let topology = &whole.topology;
     let mut nodes = whole.cache.existing_nodes().clone();
-    for key in topology
-        .required
-        .iter()
-        .chain(&topology.affinity)
-        .chain(topology.segments.as_ref().map(|segments| &segments.key))
-    {
+    for key in topology.binding_keys().chain(&topology.affinity) {
         let mut within = NodeSet::default();
         for domain in txn
             .used()

@@ -10,14 +10,14 @@ use crate::model::fit;
 use crate::model::inter_pod_affinity::Term;
 use crate::model::node::Node;
 use crate::model::requests::PodRequests;
-use crate::model::volumes::Source;
+use crate::model::volumes::ClaimNeed;
 use crate::scheduler::cache::index::{Counted, NodeId, NodeSet};
 use crate::scheduler::cache::{Cache, Subject};
 use crate::scheduler::gang::{Admission, GangView};
 use crate::scheduler::order::QueueOrder;
 use crate::scheduler::place::{Check, PlacementRequest};
 
-/// A gang with more kinds of member is woken by any change of a node.
+/// A gang with more kinds of member is woken by any change of a node that could concern it.
 pub(super) const SHAPES_KEPT: usize = 8;
 
 /// What the scheduling cycle knows, beside the request.
@@ -52,10 +52,8 @@ pub struct QueueingHint {
 /// Which changes to a Node object matter.
 pub(super) struct NodeHint {
     shapes: Vec<(Arc<Constraints>, Arc<PodRequests>)>,
-    /// The labels that its topology and its rules about other pods go by.
+    /// The labels that its topology, its volumes and its rules about other pods go by.
     keys: Vec<String>,
-    /// Its volumes can depend on any label.
-    any_label: bool,
     /// Its minResources can depend on any resource.
     any_resource: bool,
     /// Even a node that it cannot use counts in its spread.
@@ -117,7 +115,19 @@ impl QueueingHint {
             );
         }
         let keys = hint.note_terms(request);
-        hint.nodes = Some(NodeHint::new(request, keys));
+        let nodes = NodeHint::new(request, keys);
+        let selected = request
+            .sets
+            .iter()
+            .flat_map(|set| set.constraints.label_keys());
+        let read = selected
+            .chain(nodes.keys.iter().map(String::as_str))
+            .unique();
+        hint.subjects
+            .extend(read.map(|key| Subject::NodeLabel(key.into())));
+        hint.subjects
+            .extend(nodes.has_spread.then_some(Subject::ClosedNode));
+        hint.nodes = Some(nodes);
         hint
     }
 
@@ -175,15 +185,37 @@ impl QueueingHint {
     }
 }
 
+/// What changed on a node. `None` when it came, went, opened or grew, which could help any gang.
+pub(super) fn subjects_of(before: Option<&Node>, after: Option<&Node>) -> Option<Vec<Subject>> {
+    let (before, after) = before.zip(after)?;
+    let has_opened = (before.cordoned && !after.cordoned)
+        || before
+            .taints
+            .iter()
+            .any(|taint| !after.taints.contains(taint));
+    if has_opened || after.allocatable.exceeds(&before.allocatable).is_some() {
+        return None;
+    }
+    let keys = before.labels.keys().merge(after.labels.keys()).dedup();
+    let changed = keys.filter(|key| before.labels.get(*key) != after.labels.get(*key));
+    let has_closed = before.cordoned != after.cordoned || before.taints != after.taints;
+    let labels = changed.cloned().map(Subject::NodeLabel);
+    Some(
+        labels
+            .chain(has_closed.then_some(Subject::ClosedNode))
+            .collect(),
+    )
+}
+
 impl NodeHint {
     fn new(request: &PlacementRequest, mut keys: Vec<String>) -> Self {
-        let topology = &request.topology;
+        keys.extend(request.topology.binding_keys().map(|own| own.key.clone()));
         keys.extend(
-            topology
-                .required
+            request
+                .claims
                 .iter()
-                .chain(topology.segments.as_ref().map(|segments| &segments.key))
-                .map(|own| own.key.clone()),
+                .flat_map(ClaimNeed::label_keys)
+                .unique(),
         );
         let shapes = request
             .sets
@@ -195,9 +227,7 @@ impl NodeHint {
                 .map(|set| (Arc::clone(set.constraints), Arc::clone(set.requests)))
                 .collect(),
             keys,
-            any_label: request.claims.iter().any(
-                |need| !matches!(&need.source, Source::Bound(reach) if reach.signature.is_none()),
-            ),
+
             any_resource: !request.min_resources.is_empty(),
             has_spread: request
                 .sets
@@ -214,16 +244,14 @@ impl NodeHint {
         before: Option<&Node>,
         watches_its_room: impl Fn() -> bool,
     ) -> bool {
-        let entry = cache.existing_nodes().contains(id).then(|| &cache[id]);
-        let after = entry.and_then(|entry| entry.node());
+        let after = cache.existing_node(id);
         let keys_differ = self.keys.iter().any(|key| {
             before.and_then(|node| node.labels.get(key))
                 != after.and_then(|node| node.labels.get(key))
         });
         // Its pods are now counted in other domains.
         if self.shapes.len() > SHAPES_KEPT
-            || (keys_differ
-                && (self.has_spread || entry.is_none_or(|entry| !entry.pods().is_empty())))
+            || (keys_differ && (self.has_spread || after.is_none() || !cache[id].pods().is_empty()))
         {
             return true;
         }
@@ -254,9 +282,7 @@ impl NodeHint {
                 amount > before.allocatable.get(name)
                     && (self.any_resource || requests.total.get(name) > 0)
             });
-            keys_differ
-                || (self.any_label && before.labels != after.labels)
-                || (has_grown && !watches_its_room())
+            keys_differ || (has_grown && !watches_its_room())
         })
     }
 }

@@ -10,6 +10,7 @@ use crate::api::key::Key;
 use crate::model::fit;
 use crate::model::node::NodeInfo;
 use crate::model::requests::PodRequests;
+use crate::model::resources::Amount;
 use crate::scheduler::cache::index::{DomainId, NodeId, NodeSet};
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::cache::{Cache, When};
@@ -90,6 +91,8 @@ pub struct RoomHint {
     /// The nodes where more room could matter.
     nodes: NodeSet,
     viewpoint: Viewpoint,
+    /// The request that the most of those nodes have no room for. It turns most offers away at a glance.
+    bottleneck: Option<Amount>,
     kind: Kind,
 }
 
@@ -255,6 +258,19 @@ fn count_places(txn: &Txn, set: &PodSet, needed: u64) -> Option<(NodeSet, Places
     Some((watched, places))
 }
 
+fn bottleneck(txn: &Txn, set: &PodSet, watched: &NodeSet) -> Option<Amount> {
+    /// It is only a shortcut, so a sample will do.
+    const SAMPLE: usize = 32;
+    let nodes_short_of = |(resource, amount): &&Amount| {
+        let sample = watched.iter().take(SAMPLE);
+        sample
+            .filter(|node| txn.info(*node).free.get(resource) < *amount)
+            .count()
+    };
+    let requests = set.requests.total.amounts().iter();
+    requests.max_by_key(nodes_short_of).cloned()
+}
+
 impl RoomHint {
     /// `None` when no room would help. The flag says that evictions might, were they allowed.
     pub(super) fn new<'a>(
@@ -308,6 +324,7 @@ impl RoomHint {
             {
                 return (
                     Some(Self {
+                        bottleneck: bottleneck(&txn, set, &nodes),
                         nodes,
                         viewpoint,
                         kind: Kind::Places(Box::new(places)),
@@ -329,6 +346,7 @@ impl RoomHint {
             Some(Self {
                 nodes,
                 viewpoint,
+                bottleneck: None,
                 kind: Kind::Any {
                     shapes,
                     freed: NodeSet::default(),
@@ -355,6 +373,10 @@ impl RoomHint {
     pub fn offer(&mut self, node: &mut FreedNode) -> bool {
         let (cache, id) = (node.cache, node.id);
         let info = node.info(&self.viewpoint);
+        let is_short = |(resource, amount): &Amount| info.free.get(resource) < *amount;
+        if self.bottleneck.as_ref().is_some_and(is_short) || !self.nodes.contains(id) {
+            return false;
+        }
         match &mut self.kind {
             Kind::Any { shapes, freed } => {
                 let helps = shapes.is_empty()

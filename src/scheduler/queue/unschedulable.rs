@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use indexmap::IndexMap;
 
-use super::hint::QueueingHint;
+use super::hint::{QueueingHint, subjects_of};
 use super::room::{FreedNode, RoomHint};
 use super::{ActiveQueue, Due};
 use crate::model::Signature;
@@ -103,7 +103,7 @@ impl UnschedulablePool {
                 continue;
             };
             for room in self.rooms.values_mut() {
-                if room.watches(id) && room.offer(&mut node) {
+                if room.offer(&mut node) {
                     active.push(room.order(), Due::IfStillFree);
                 }
             }
@@ -154,10 +154,21 @@ impl UnschedulablePool {
     pub fn helped_by_node(&self, cache: &Cache, id: NodeId, before: Option<&Node>) -> Vec<GangId> {
         let watches_its_room =
             |gang: &GangId| self.rooms.get(gang).is_some_and(|room| room.watches(id));
-        let helped = self.hints.iter().filter(|(gang, hint)| {
-            hint.is_helped_by_node(cache, id, before, || watches_its_room(gang))
+        let concerned: Vec<&GangId> = match subjects_of(before, cache.existing_node(id)) {
+            Some(subjects) => {
+                let readers = subjects
+                    .iter()
+                    .filter_map(|subject| self.subjects.get(subject));
+                readers.flatten().chain(&self.reserving).collect()
+            }
+            None => self.hints.keys().collect(),
+        };
+        let helped = concerned.into_iter().filter(|gang| {
+            self.hints.get(*gang).is_some_and(|hint| {
+                hint.is_helped_by_node(cache, id, before, || watches_its_room(gang))
+            })
         });
-        helped.map(|(gang, _)| gang.clone()).collect()
+        helped.cloned().collect()
     }
 
     pub fn helped_by_pod(&self, cache: &Cache, pod: &Presence, has_come: bool) -> Vec<GangId> {
