@@ -13,6 +13,9 @@ use super::call;
 use super::lenient::Lenient;
 use crate::api::key::Key;
 
+/// A page is held whole, as text and as objects, and the allocator keeps much of what that took.
+const PAGE_SIZE: u32 = 200;
+
 #[derive(Debug, PartialEq)]
 pub enum Change<K> {
     Apply(K),
@@ -37,6 +40,7 @@ pub fn changes<K: Watchable>(
 ) -> impl Stream<Item = Change<K>> + Send + use<K> {
     let config = watcher::Config {
         field_selector: fields.map(String::from),
+        page_size: Some(PAGE_SIZE),
         ..watcher::Config::default()
     };
     let mut known = Known::default();
@@ -59,7 +63,7 @@ pub async fn list<K: Watchable>(
     params: ListParams,
     mut take: impl FnMut(K),
 ) -> anyhow::Result<()> {
-    let mut params = params.limit(500);
+    let mut params = params.limit(PAGE_SIZE);
     loop {
         let page = call(api.list(&params))
             .await

@@ -22,7 +22,7 @@ use tokio::task::JoinSet;
 use crate::api::key::Key;
 use crate::client::Error;
 use crate::client::watch::Watchable;
-use crate::model::constraints::Labels;
+use crate::model::Labels;
 use crate::scheduler::Scheduler;
 use crate::scheduler::ingest::{Stores, reference};
 use crate::scheduler::work_queue::WorkQueue;

@@ -8,7 +8,7 @@ use crate::api::names::{annotation, label};
 use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus, Vendor};
 use crate::api::sharing_policy::Strategy;
 use crate::api::workload;
-use crate::model::constraints::Labels;
+use crate::model::Labels;
 
 pub fn wanted(status: &NodeDevicesStatus) -> Labels {
     let mut labels = Labels::new();

@@ -7,11 +7,9 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 
-use super::Signature;
 use super::inter_pod_affinity::Rules;
 use super::node::Node;
-
-pub type Labels = std::collections::BTreeMap<String, String>;
+use super::{Labels, Signature};
 
 pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 const SOFT: &str = "PreferNoSchedule";

@@ -8,8 +8,7 @@ use k8s_openapi::api::core::v1::{PodAffinityTerm, PodSpec, TopologySpreadConstra
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Expression, Selector, SelectorExt};
 
-use super::Signature;
-use super::constraints::Labels;
+use super::{Labels, Signature};
 
 /// What the rules can see of a pod.
 #[derive(Clone, Copy)]

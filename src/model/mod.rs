@@ -17,9 +17,12 @@ pub mod sharing;
 pub mod topology;
 pub mod volumes;
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::LazyLock;
+
+pub type Labels = BTreeMap<String, String>;
 
 /// Stands for a value as the key of a cache, so that equal values are found without comparing them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::Taint;
 
-use super::constraints::Labels;
+use super::Labels;
 use super::on_demand::Whole;
 use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
 use super::resources::Resources;

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::constraints::{Labels, selector_matches};
+use super::Labels;
+use super::constraints::selector_matches;
 use crate::api::sharing_policy::{SharingPolicySpec, SharingRule};
 
 pub type Policies = BTreeMap<String, SharingPolicySpec>;

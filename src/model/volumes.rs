@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::{NodeSelector, TopologySelectorTerm};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 
+use super::Labels;
 use super::Signature;
-use super::constraints::{Labels, label_keys, node_matches};
+use super::constraints::{label_keys, node_matches};
 use super::node::Node;
 use crate::api::key::Key;
 
@@ -104,15 +104,17 @@ pub enum VolumeConflict {
 }
 
 impl ClaimNeed<'_> {
-    /// The keys of the node labels that decide where the claim can be used.
-    pub fn label_keys(&self) -> BTreeSet<String> {
+    /// The keys of the node labels that its volumes and its class go by. A driver's capacity can go by others.
+    pub fn label_keys(&self) -> BTreeSet<&str> {
         match &self.source {
-            Source::Bound(reach) => reach.label_keys().map(String::from).collect(),
+            Source::Bound(reach) => reach.label_keys().collect(),
             Source::Unbound { volumes, provision } => {
                 let existing = volumes.iter().flat_map(|(_, reach)| reach.label_keys());
-                let existing: BTreeSet<&str> = existing.collect();
-                let new = provision.iter().flat_map(Provision::label_keys);
-                existing.into_iter().map(String::from).chain(new).collect()
+                let terms = provision.iter().flat_map(|provision| provision.topologies);
+                let rules = terms.flat_map(|term| term.match_label_expressions.iter().flatten());
+                existing
+                    .chain(rules.map(|rule| rule.key.as_str()))
+                    .collect()
             }
         }
     }
@@ -161,19 +163,6 @@ impl Reach<'_> {
 }
 
 impl Provision<'_> {
-    fn label_keys(&self) -> Vec<String> {
-        let terms = self.topologies.iter();
-        let rules = terms.flat_map(|term| term.match_label_expressions.iter().flatten());
-        let mut keys: Vec<String> = rules.map(|rule| rule.key.clone()).collect();
-        for place in self.room.iter().flatten() {
-            let place = LabelSelector::from(Selector::clone(place));
-            keys.extend(place.match_labels.unwrap_or_default().into_keys());
-            let rules = place.match_expressions.into_iter().flatten();
-            keys.extend(rules.map(|rule| rule.key));
-        }
-        keys
-    }
-
     fn includes(&self, node: &Node) -> bool {
         let within = |term: &TopologySelectorTerm| {
             let rules = term.match_label_expressions.as_deref().unwrap_or_default();

@@ -29,7 +29,7 @@ use crate::client::watch::{self, Watchable};
 use crate::client::write;
 use crate::client::{Error, request};
 use crate::controllers::node_labels;
-use crate::model::constraints::Labels;
+use crate::model::Labels;
 use crate::model::count;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeObject;

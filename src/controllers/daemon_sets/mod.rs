@@ -17,7 +17,7 @@ use crate::api::names::object;
 use crate::api::workload;
 use crate::client::request;
 use crate::client::watch::{self, Change};
-use crate::model::constraints::Labels;
+use crate::model::Labels;
 use crate::timers;
 
 /// Under this name clap takes the list as one value.

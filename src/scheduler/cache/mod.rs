@@ -31,7 +31,7 @@ use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::api::sharing_policy::SharingPolicySpec;
-use crate::model::constraints::Labels;
+use crate::model::Labels;
 use crate::model::inter_pod_affinity::PodIdentity;
 use crate::model::node::Node;
 use crate::model::packing::WorkloadHistogram;

@@ -12,7 +12,7 @@ use crate::api::names::{annotation, resource};
 use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus};
 use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload;
-use crate::model::constraints::Labels;
+use crate::model::Labels;
 use crate::model::node::{Node, NodeInfo};
 
 use crate::model::resources::Resources;

@@ -9,7 +9,7 @@ use super::node::{NodeEntry, NodeObject};
 use super::pod::{PodEntry, PodId};
 use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::names::resource;
-use crate::api::node_devices::NodeDevices;
+use crate::api::node_devices::{NodeDevices, Offer};
 use crate::api::sharing_policy::SharingPolicySpec;
 use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle};
 use crate::model::policy::rules_for;
@@ -28,6 +28,12 @@ impl std::ops::Index<NodeId> for Cache {
     fn index(&self, id: NodeId) -> &NodeEntry {
         &self.nodes[id.index()]
     }
+}
+
+fn offers(published: Option<&NodeDevices>) -> impl Iterator<Item = &Offer> {
+    let agent = published.and_then(|published| published.status.as_ref());
+    let devices = agent.into_iter().flat_map(|agent| &agent.devices);
+    devices.flat_map(|device| &device.offers)
 }
 
 impl Cache {
@@ -130,6 +136,12 @@ impl Cache {
                     self.existing_nodes.remove(id);
                 }
                 self.indexes.note_node(id, before.as_ref(), after);
+                // A full node can grow and still have nothing free, while a preemptor would find more there.
+                if after.zip(before.as_ref()).is_some_and(|(after, before)| {
+                    after.allocatable.exceeds(&before.allocatable).is_some()
+                }) {
+                    self.events.push(ClusterEvent::Freed(id));
+                }
                 self.events.push(ClusterEvent::NodeChanged {
                     id,
                     before: before.map(Box::new),
@@ -151,13 +163,12 @@ impl Cache {
             ))
         };
         let before = progress(entry);
+        // As with a Node that grows, the free room need not show this.
+        if entry.devices().is_some() && !offers(entry.devices()).eq(offers(devices.as_deref())) {
+            self.events.push(ClusterEvent::Freed(id));
+        }
         entry.set_devices(devices);
-        for offer in entry
-            .agent()
-            .into_iter()
-            .flat_map(|agent| &agent.devices)
-            .flat_map(|device| &device.offers)
-        {
+        for offer in offers(entry.devices()) {
             if offer.units > 1 {
                 self.histogram
                     .observe_sharing(&offer.resource, offer.units.into());

@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::Core;
 use super::binder::PlannedBinding;
-use super::cycle::Turn;
+use super::cycle::CycleResult;
 use super::deadlines::Alarm;
 use super::decision::{Action, Decision, Hold, Place};
 use crate::api::pod_group::Reservation;
@@ -27,8 +27,8 @@ use crate::timers;
 const COSTLY_PLAN: usize = 300_000;
 
 impl Core {
-    pub(super) fn carry_out(&mut self, id: &GangId, turn: Turn, now: Timestamp) {
-        let Turn {
+    pub(super) fn carry_out(&mut self, id: &GangId, result: CycleResult, now: Timestamp) {
+        let CycleResult {
             decision:
                 Decision {
                     action,
@@ -41,7 +41,7 @@ impl Core {
                 },
             order,
             attempt,
-        } = turn;
+        } = result;
         self.unschedulable.remove(id);
         self.deadlines.cancel(&Alarm::Replan(id.clone()));
         if let Some(time) = wake_at {

@@ -25,7 +25,7 @@ const LARGE_GANG: usize = 200;
 const REST_FOR_EACH_STEP: Duration = Duration::from_micros(2);
 
 /// A decision, with what is needed to carry it out.
-pub(super) struct Turn {
+pub(super) struct CycleResult {
     pub decision: Decision,
     pub order: QueueOrder,
     pub attempt: Option<Attempt>,
@@ -179,7 +179,7 @@ impl Core {
         avoided: &NodeSet,
         may_clear: bool,
         now: Timestamp,
-    ) -> Result<Option<Turn>, Cause> {
+    ) -> Result<Option<CycleResult>, Cause> {
         let (Some(record), gang) = (self.gangs.get(id), GangView::of(&self.cache, id)) else {
             return Ok(None);
         };
@@ -195,7 +195,7 @@ impl Core {
             eviction_backoff: &self.eviction_backoff,
             now,
         };
-        Ok(Some(Turn {
+        Ok(Some(CycleResult {
             decision: cycle.decide(avoided, may_clear)?,
             attempt: record
                 .lifecycle
@@ -225,14 +225,14 @@ impl Core {
         // Nodes that have refused its Bindings are tried again only when no others will do.
         let refused = std::mem::take(&mut record.refused_nodes);
         if !refused.is_empty()
-            && let Ok(Some(turn)) = self.decide(id, &fresh, &refused, true, now)
-            && turn.decision.action.is_some()
+            && let Ok(Some(result)) = self.decide(id, &fresh, &refused, true, now)
+            && result.decision.action.is_some()
         {
             self.gangs.entry(id.clone()).or_default().refused_nodes = refused;
-            return self.carry_out(id, turn, now);
+            return self.carry_out(id, result, now);
         }
         match self.decide(id, &fresh, &NodeSet::default(), true, now) {
-            Ok(Some(turn)) => self.carry_out(id, turn, now),
+            Ok(Some(result)) => self.carry_out(id, result, now),
             Ok(None) => self.set_aside(id, None, now),
             Err(cause) => self.set_aside(id, Some(cause), now),
         }
@@ -244,11 +244,11 @@ impl Core {
             record.reservation.is_none() && record.failures == 0 && now >= record.rests_until
         };
         if self.gangs.get(id).is_some_and(|record| is_at_rest(record))
-            && let Ok(Some(turn)) = self.decide(id, "", &NodeSet::default(), false, now)
-            && matches!(turn.decision.hold, Hold::Release)
+            && let Ok(Some(result)) = self.decide(id, "", &NodeSet::default(), false, now)
+            && matches!(result.decision.hold, Hold::Release)
         {
-            self.rest(id, turn.decision.steps, now);
-            if let Some(reason) = turn.decision.unschedulable_reason {
+            self.rest(id, result.decision.steps, now);
+            if let Some(reason) = result.decision.unschedulable_reason {
                 self.set_reason(id, Some(reason), now);
             }
         }

@@ -63,9 +63,9 @@ impl<'a> SchedulingCycle<'a> {
                 Hold::Keep => self.record.reservation.as_ref(),
                 Hold::Release | Hold::BackOff(_) => None,
             };
-            let is_clearing =
+            let awaits_others =
                 reservation.is_some_and(|held| held.reason != ReservationReason::Waited);
-            let any_room = is_clearing || placement.is_enough || self.admission.rollout.is_some();
+            let any_room = awaits_others || placement.is_enough || self.admission.rollout.is_some();
             let context = HintContext {
                 gang: self.gang,
                 admission: self.admission,
@@ -233,18 +233,18 @@ impl<'a> SchedulingCycle<'a> {
         let (stuck, leaving): (Vec<PodId>, Vec<PodId>) = terminating
             .map(|(id, _)| id)
             .partition(|id| is_stuck(&cache[*id], self.now));
-        let clearing = Reason::Preempting
+        let preempting = Reason::Preempting
             .because("waiting for pods of lower priority to end")
             .into();
 
         if let Some(held) = self.held(ReservationReason::Preemption) {
             if reserve::still_holds(request, &leaving) {
-                return Some(kept(held, &clearing));
+                return Some(kept(held, &preempting));
             }
             // Room is kept only for a rollout's pods that exist, so others can take the rest, and would again.
             if request.members.len() > self.admission.members.len() {
                 return Some(match place_without(request, leaving.iter().copied()) {
-                    Some(_) => kept(held, &clearing),
+                    Some(_) => kept(held, &preempting),
                     None => self.back_off(timers::FUTILE_PREEMPTION_BACKOFF.get(), reason.clone()),
                 });
             }
@@ -267,7 +267,7 @@ impl<'a> SchedulingCycle<'a> {
             ReservationReason::Preemption,
             span,
             places(request, &found.assignments),
-            &clearing,
+            &preempting,
             None,
         );
         let action = (!found.victims.is_empty()).then_some(Action::Preempt(found.victims));

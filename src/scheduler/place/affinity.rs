@@ -136,9 +136,9 @@ pub fn count(
         .iter()
         .map(|run| cache.identity(&run[0].0.key.namespace, &run[0].0.labels))
         .collect();
-    let mut repelling = TermIndex::default();
+    let mut anti_affinity = TermIndex::default();
     for term in cache.terms_against(&identities) {
-        repelling.insert(&term, ());
+        anti_affinity.insert(&term, ());
     }
     for terms in runs.chunk_by(|a, b| {
         Arc::ptr_eq(
@@ -147,12 +147,12 @@ pub fn count(
         )
     }) {
         for term in terms[0][0].0.required_anti_affinity.iter() {
-            repelling.insert(term, ());
+            anti_affinity.insert(term, ());
         }
     }
     let checks: Vec<Vec<Check>> = runs
         .iter()
-        .map(|run| builder.checks(run[0].0, run[0].1, &repelling))
+        .map(|run| builder.checks(run[0].0, run[0].1, &anti_affinity))
         .collect();
     let mut ties: Vec<Arc<Ties>> = Vec::with_capacity(members.len());
     for (run, checks) in runs.iter().zip(checks) {
@@ -201,7 +201,7 @@ impl Builder<'_> {
         &mut self,
         pod: &PodEntry,
         constraints: &Constraints,
-        repelling: &TermIndex<()>,
+        anti_affinity: &TermIndex<()>,
     ) -> Vec<Check> {
         let mut checks = Vec::new();
         if self.budget.is_exhausted() {
@@ -214,7 +214,7 @@ impl Builder<'_> {
         for term in pod.required_anti_affinity.iter() {
             checks.push(Check::Avoid(self.matching(term)));
         }
-        let (terms, tried) = repelling.matching(identity);
+        let (terms, tried) = anti_affinity.matching(identity);
         self.budget.spend(tried);
         for term in terms {
             checks.push(Check::Avoid(self.counter(Counted::Holding(term))));

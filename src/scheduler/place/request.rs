@@ -256,8 +256,7 @@ impl<'a> PlacementRequest<'a> {
                 && let Some(need) = self.cache.storage().need(&claim.key)
             {
                 if matches!(need.source, Source::Unbound { .. }) {
-                    self.budget
-                        .spend(self.cache.storage().unclaimed_volumes() / 16);
+                    self.budget.spend(self.cache.storage().offers() / 16);
                 }
                 known.insert(&claim.key, self.claims.len());
                 self.claims.push(need);

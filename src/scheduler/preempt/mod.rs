@@ -1,6 +1,6 @@
 //! Whom a blocked gang evicts: the lowest priority that makes room for it, and then the fewest pods.
 
-mod clearing;
+mod obstacles;
 mod victims;
 
 use std::collections::{BTreeSet, HashMap};
@@ -9,7 +9,7 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use rustc_hash::FxHashSet;
 
-pub use self::clearing::{
+pub use self::obstacles::{
     POD_COST, Places, is_stuck, minimum, place_without, reprieve, set_costs, stuck_at,
 };
 use self::victims::{Candidates, over_budget};
@@ -128,7 +128,7 @@ impl VictimSearch<'_> {
         if !search(&mut txn).is_enough {
             return None;
         }
-        let places = clearing::minimum(&txn)
+        let places = obstacles::minimum(&txn)
             .iter()
             .map(|assignment| (assignment.member, assignment.node))
             .collect_vec();

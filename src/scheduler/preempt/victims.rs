@@ -7,7 +7,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::VictimPolicy;
-use super::clearing::{POD_COST, relief};
+use super::obstacles::{POD_COST, relief};
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::gang::GangView;

@@ -4,30 +4,19 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::context::{HintContext, SHAPES_KEPT};
 use super::room::RoomHint;
 use crate::model::constraints::Constraints;
 use crate::model::fit;
 use crate::model::inter_pod_affinity::Term;
 use crate::model::node::Node;
 use crate::model::requests::PodRequests;
-use crate::model::volumes::ClaimNeed;
+use crate::model::volumes::{ClaimNeed, Source};
 use crate::scheduler::cache::index::{Counted, NodeId, NodeSet};
 use crate::scheduler::cache::{Cache, Subject};
-use crate::scheduler::gang::{Admission, GangView};
+use crate::scheduler::gang::GangView;
 use crate::scheduler::order::QueueOrder;
 use crate::scheduler::place::{Check, PlacementRequest};
-
-/// A gang with more kinds of member is woken by any change of a node that could concern it.
-pub(super) const SHAPES_KEPT: usize = 8;
-
-/// What the scheduling cycle knows, beside the request.
-pub struct HintContext<'a> {
-    pub gang: &'a GangView<'a>,
-    pub admission: &'a Admission<'a>,
-    pub may_preempt: bool,
-    /// It waits for something that only a whole plan can judge, such as its victims' end.
-    pub any_room: bool,
-}
 
 #[derive(Default)]
 pub struct QueueingHint {
@@ -44,7 +33,7 @@ pub struct QueueingHint {
     pub(super) arrivals: Vec<Arc<Term>>,
     pub(super) departures: Vec<Arc<Term>>,
     /// Other pods' anti-affinity terms that keep it away.
-    pub(super) repelled_by: Vec<Arc<Term>>,
+    pub(super) others_anti_affinity: Vec<Arc<Term>>,
     /// It could evict a pod below this priority once that pod's Binding has landed.
     pub(super) awaits_victims_below: Option<i32>,
 }
@@ -143,7 +132,7 @@ impl QueueingHint {
         {
             match check {
                 Check::Avoid(counter) => match counted(*counter) {
-                    Counted::Holding(term) => self.repelled_by.push(Arc::clone(term)),
+                    Counted::Holding(term) => self.others_anti_affinity.push(Arc::clone(term)),
                     other => self.departures.push(Arc::clone(other.term())),
                 },
                 // With the last of its kind gone, a pod may be the first again.
@@ -158,7 +147,7 @@ impl QueueingHint {
         }
         self.departures.extend(terms.iter().cloned());
         self.arrivals = terms;
-        let all = self.departures.iter().chain(&self.repelled_by);
+        let all = self.departures.iter().chain(&self.others_anti_affinity);
         let keys: Vec<String> = all
             .map(|term| &term.topology_key)
             .unique()
@@ -215,8 +204,16 @@ impl NodeHint {
                 .claims
                 .iter()
                 .flat_map(ClaimNeed::label_keys)
-                .unique(),
+                .unique()
+                .map(String::from),
         );
+        if request
+            .claims
+            .iter()
+            .any(|need| matches!(need.source, Source::Unbound { .. }))
+        {
+            keys.extend(request.cache.storage().capacity_label_keys().cloned());
+        }
         let shapes = request
             .sets
             .iter()

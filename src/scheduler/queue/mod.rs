@@ -1,12 +1,14 @@
 //! The gangs that have members to place: those whose turn is due, in order, and those that wait for a change.
 
+mod context;
 mod hint;
 mod room;
 mod unschedulable;
 
 use std::collections::{BTreeSet, HashMap};
 
-pub use self::hint::{HintContext, QueueingHint};
+pub use self::context::HintContext;
+pub use self::hint::QueueingHint;
 pub use self::unschedulable::UnschedulablePool;
 use super::order::{GangId, QueueOrder};
 

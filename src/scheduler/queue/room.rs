@@ -5,7 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::hint::{HintContext, SHAPES_KEPT};
+use super::context::{HintContext, SHAPES_KEPT};
 use crate::api::key::Key;
 use crate::model::fit;
 use crate::model::node::NodeInfo;
@@ -56,12 +56,16 @@ impl<'a> FreedNode<'a> {
         })
     }
 
+    /// Its room as the cache has it, if the gang sees through none of its pods.
+    fn plain_info(&self, viewpoint: &Viewpoint) -> Option<&'a NodeInfo> {
+        let has_victims = viewpoint.may_preempt && self.lowest_priority < viewpoint.priority;
+        (!self.has_nominated && !has_victims).then(|| self.cache[self.id].info())
+    }
+
     fn info(&mut self, viewpoint: &Viewpoint) -> &NodeInfo {
         let (cache, id) = (self.cache, self.id);
-        if !self.has_nominated
-            && (!viewpoint.may_preempt || self.lowest_priority >= viewpoint.priority)
-        {
-            return cache[id].info();
+        if let Some(info) = self.plain_info(viewpoint) {
+            return info;
         }
         let hidden = cache[id]
             .pods()
@@ -372,11 +376,15 @@ impl RoomHint {
     /// Notes the node's room. True when the gang may now fit.
     pub fn offer(&mut self, node: &mut FreedNode) -> bool {
         let (cache, id) = (node.cache, node.id);
-        let info = node.info(&self.viewpoint);
-        let is_short = |(resource, amount): &Amount| info.free.get(resource) < *amount;
-        if self.bottleneck.as_ref().is_some_and(is_short) || !self.nodes.contains(id) {
+        let is_short = self
+            .bottleneck
+            .as_ref()
+            .zip(node.plain_info(&self.viewpoint))
+            .is_some_and(|((resource, amount), info)| info.free.get(resource) < *amount);
+        if is_short || !self.nodes.contains(id) {
             return false;
         }
+        let info = node.info(&self.viewpoint);
         match &mut self.kind {
             Kind::Any { shapes, freed } => {
                 let helps = shapes.is_empty()

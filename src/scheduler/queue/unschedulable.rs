@@ -24,7 +24,7 @@ pub struct UnschedulablePool {
     subjects: HashMap<Subject, BTreeSet<GangId>>,
     arrivals: TermIndex<GangId>,
     departures: TermIndex<GangId>,
-    repelled_by: HashMap<Signature, BTreeSet<GangId>>,
+    others_anti_affinity: HashMap<Signature, BTreeSet<GangId>>,
     reserving: BTreeSet<GangId>,
     awaiting_victims: BTreeMap<GangId, i32>,
 }
@@ -50,9 +50,9 @@ impl UnschedulablePool {
         for subject in &hint.subjects {
             enlist(&mut self.subjects, subject, gang.clone(), present);
         }
-        for term in &hint.repelled_by {
+        for term in &hint.others_anti_affinity {
             enlist(
-                &mut self.repelled_by,
+                &mut self.others_anti_affinity,
                 &term.signature,
                 gang.clone(),
                 present,
@@ -183,11 +183,11 @@ impl UnschedulablePool {
             .flat_map(|term| index.holders(term))
             .cloned()
             .collect();
-        if !has_come && !self.repelled_by.is_empty() {
+        if !has_come && !self.others_anti_affinity.is_empty() {
             helped.extend(
                 pod.required_anti_affinity
                     .iter()
-                    .filter_map(|term| self.repelled_by.get(&term.signature))
+                    .filter_map(|term| self.others_anti_affinity.get(&term.signature))
                     .flatten()
                     .cloned(),
             );

@@ -29,6 +29,16 @@ use crate::api::condition::Reason;
 /// No state of these small clusters takes so many steps to come to rest.
 const MOST_STEPS: usize = 100_000;
 
+/// What becomes of a write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Delivery {
+    Answered,
+    /// It has no effect.
+    Outage,
+    /// It takes effect, and seems to fail. For a Binding the executor finds out the truth, so the core sees a success.
+    ReplyLost,
+}
+
 struct Simulation {
     world: World,
     core: Core,
@@ -104,14 +114,14 @@ impl Simulation {
             }
             while let Some(write) = self.writes.pop_front() {
                 inspect(&self.world, &write);
-                self.execute(write, false);
+                self.execute(write, Delivery::Answered);
             }
         }
         panic!("the core does not come to rest");
     }
 
-    /// In an `outage` the write has no effect.
-    fn execute(&mut self, write: Write, outage: bool) {
+    fn execute(&mut self, write: Write, delivery: Delivery) {
+        let outage = delivery == Delivery::Outage;
         let outcome = match write {
             Write::Bind(binding) => Outcome::Bound {
                 result: self.bind(&binding, outage),
@@ -119,7 +129,7 @@ impl Simulation {
                 index: binding.index,
             },
             Write::Evict(eviction) => {
-                let result = self.evict(&eviction, outage);
+                let result = self.evict(&eviction, delivery);
                 Outcome::Evicted {
                     gang: eviction.gang,
                     evicted: if result.is_ok() {
@@ -130,7 +140,16 @@ impl Simulation {
                     result,
                 }
             }
-            Write::BindClaims { .. } => unreachable!("every claim here is bound"),
+            Write::BindClaims { gang, claims } => {
+                for binding in claims {
+                    self.log.push(format!("claim {}", binding.claim.name));
+                    self.world.bind_claim(binding);
+                }
+                Outcome::ClaimsBound {
+                    gang,
+                    result: Ok(()),
+                }
+            }
             Write::Group { gang, write } => {
                 if !outage {
                     self.world.write_group(&gang.key().name, write);
@@ -154,7 +173,7 @@ impl Simulation {
                 }
                 Outcome::Reported {
                     gang,
-                    failed: outage,
+                    failed: delivery != Delivery::Answered,
                 }
             }
         };
@@ -180,8 +199,9 @@ impl Simulation {
     fn evict(
         &mut self,
         Eviction { why, pods, .. }: &Eviction,
-        outage: bool,
+        delivery: Delivery,
     ) -> Result<(), EvictError> {
+        let outage = delivery == Delivery::Outage;
         let mut verb = "roll back";
         if let EvictionCause::Preemption(bindings) = why {
             verb = "preempt";
@@ -189,11 +209,12 @@ impl Simulation {
                 self.bind(binding, outage).map_err(EvictError::Binding)?;
             }
         }
+        let failure = EvictError::Refused {
+            pods: pods.clone(),
+            cause: Reason::EvictionRefused.because("refused"),
+        };
         if outage {
-            return Err(EvictError::Refused {
-                pods: pods.clone(),
-                cause: Reason::EvictionRefused.because("refused"),
-            });
+            return Err(failure);
         }
         for pod in pods {
             self.world.delete_pod(&pod.key.name);
@@ -202,6 +223,10 @@ impl Simulation {
             "{verb} {}",
             pods.iter().map(|pod| &pod.key.name).sorted().join(" ")
         ));
-        Ok(())
+        if delivery == Delivery::ReplyLost {
+            Err(failure)
+        } else {
+            Ok(())
+        }
     }
 }

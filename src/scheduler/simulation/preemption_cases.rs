@@ -199,3 +199,15 @@ fn a_preemptor_is_woken_when_a_guarded_pod_turns_unready() {
         .change_pod("low", |pod| pod.status.as_mut().unwrap().conditions = None);
     assert_eq!(scene.until(2), "preempt low");
 }
+
+#[test]
+fn the_members_that_make_up_the_minimum_decide_whom_a_gang_may_preempt() {
+    let outcome = |minimum: u32| {
+        Scene::new(&[2])
+            .gang("g", minimum)
+            .with([pod("victim").cpus(2).priority(5).on("n0")])
+            .with([pod("g1").priority(9), pod("g2").priority(1)])
+            .until(0)
+    };
+    assert_eq!([1, 2].map(outcome), ["preempt victim", NOTHING]);
+}

@@ -1,5 +1,5 @@
-//! Random workloads and faults, with watches and replies that lag. After every change to the API server, a new leader
-//! takes over a copy of it.
+//! Random workloads and faults, with watches and replies that lag. After each step that changes the API server, a new
+//! leader takes over a copy of it.
 //!
 //! `OARLOCK_SIMULATION_SEEDS=10..500` runs other seeds.
 
@@ -18,11 +18,13 @@ use super::checker::{Checker, ROOM, Rule, Tenant};
 use super::objects::{SHARE, node, pod, shared_gpus};
 use super::workloads::{Controller, Workload};
 use super::world::{Kind, Object, World};
-use super::{Event, Settings, Simulation};
+use super::{Delivery, Event, Settings, Simulation};
 use crate::api::names::annotation;
 use crate::api::names::resource::GPU;
 use crate::api::pod_group::{GangState, PodGroup};
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
+use crate::scheduler::effect::Write;
+use crate::scheduler::gang::status::GroupWrite;
 use crate::scheduler::offline;
 use crate::scheduler::order::GangId;
 
@@ -41,6 +43,8 @@ const LULL: Duration = Duration::from_secs(45);
 struct Run {
     simulation: Simulation,
     checker: Checker,
+    late_writes: Vec<(GangId, GroupWrite)>,
+    places_compared: usize,
     random: SmallRng,
 }
 
@@ -72,6 +76,8 @@ impl Run {
         Self {
             simulation: Simulation::new(world, SETTINGS),
             checker: Checker::default(),
+            late_writes: Vec::new(),
+            places_compared: 0,
             random: SmallRng::seed_from_u64(seed),
         }
     }
@@ -231,7 +237,7 @@ impl Run {
                     .insert(GPU.into(), Quantity("3".into()));
             }),
             (6, _) => _ = self.simulation.refused.insert(name),
-            (7, _) => self.simulation.restart(),
+            (7, _) => self.replace_the_leader(),
             (8, _) => world.relist(),
             // The leader is paused, for less than its Lease.
             (9, _) => world.now += Duration::from_secs(10),
@@ -240,6 +246,16 @@ impl Run {
                 self.simulation.refused.remove(&name);
             }
         }
+    }
+
+    /// The statuses that the old leader had on their way can still arrive, as when it was paused past its Lease.
+    fn replace_the_leader(&mut self) {
+        for write in self.simulation.writes.drain(..) {
+            if let Write::Group { gang, write } = write {
+                self.late_writes.push((gang, write));
+            }
+        }
+        self.simulation.restart();
     }
 
     fn step(&mut self) {
@@ -251,13 +267,21 @@ impl Run {
                 .choose(random)
                 .into_iter()
                 .for_each(|kind| simulation.tell(*kind)),
+            70..72 if let Some((gang, write)) = self.late_writes.pop() => {
+                simulation.world.write_group(&gang.key().name, write);
+            }
             70..110 if !simulation.writes.is_empty() => {
                 let write = simulation
                     .writes
                     .remove(random.random_range(0..simulation.writes.len()))
                     .unwrap();
                 self.checker.check_write(&simulation.world, &write);
-                simulation.execute(write, random.random_bool(0.05));
+                let delivery = match random.random_range(0..20) {
+                    0 => Delivery::Outage,
+                    1 | 2 => Delivery::ReplyLost,
+                    _ => Delivery::Answered,
+                };
+                simulation.execute(write, delivery);
             }
             110..150 => simulation
                 .outcomes
@@ -321,30 +345,39 @@ impl Run {
         }
     }
 
-    fn check_a_takeover(&self) {
-        let (old, mut checker) = (&self.simulation, self.checker.clone());
+    /// The two leaders can be compared only when the old one has heard of all that happened.
+    fn check_the_order_after_a_takeover(&mut self) {
+        let old = &self.simulation;
+        let before = queue(old);
+        if before.is_empty() {
+            return;
+        }
         let mut new = Simulation::new(old.world.clone(), SETTINGS);
         new.handle(Event::Tick);
-        if old.world.lagging().is_empty() {
-            let (before, after) = (queue(old), queue(&new));
-            // Within one second, only a status can tell which gang came first.
-            for (gang, time) in &before {
-                let stored = old
-                    .world
-                    .group(&gang.key().name)
-                    .and_then(|group| group.status.as_ref()?.queued_at.clone());
-                let Some(new_time) = after.get(gang) else {
-                    continue;
-                };
-                let is_stored = stored.is_some_and(|stored| stored.0 == *time);
-                assert!(
-                    new_time == time
-                        || (!is_stored && old.is_writing_a_status())
-                        || (!is_stored && new_time.as_second() == time.as_second()),
-                    "{gang} moves from {time} to {new_time}"
-                );
-            }
+        let after = queue(&new);
+        // Within one second, only a status can tell which gang came first.
+        for (gang, time) in &before {
+            let stored = old
+                .world
+                .group(&gang.key().name)
+                .and_then(|group| group.status.as_ref()?.queued_at.clone());
+            let Some(new_time) = after.get(gang) else {
+                continue;
+            };
+            let is_stored = stored.is_some_and(|stored| stored.0 == *time);
+            assert!(
+                new_time == time
+                    || (!is_stored && old.is_writing_a_status())
+                    || (!is_stored && new_time.as_second() == time.as_second()),
+                "{gang} moves from {time} to {new_time}"
+            );
+            self.places_compared += 1;
         }
+    }
+
+    fn check_a_takeover(&self) {
+        let mut checker = self.checker.clone();
+        let mut new = Simulation::new(self.simulation.world.clone(), SETTINGS);
         new.run_until(new.world.now + LULL, |world, write| {
             checker.check_write(world, write);
         });
@@ -451,20 +484,26 @@ impl Drop for Run {
 fn the_invariants_hold_under_faults_and_after_a_restart_at_any_point() {
     let seeds = std::env::var("OARLOCK_SIMULATION_SEEDS").unwrap_or_else(|_| "0..4".into());
     let (first, end) = seeds.split_once("..").unwrap();
-    let mut log = Vec::new();
+    let (mut log, mut places_compared) = (Vec::new(), 0);
     for seed in first.parse().unwrap()..end.parse().unwrap() {
         eprintln!("seed {seed}");
-        let (mut run, mut version) = (Run::new(seed), 0);
+        let (mut run, mut version, mut compared_at) = (Run::new(seed), 0, 0);
         (0..3).for_each(|_| run.add_tenant());
         for _ in 0..STEPS {
             run.step();
             if std::mem::replace(&mut version, run.simulation.world.version) != version {
                 run.check_a_takeover();
             }
+            if compared_at != version && run.simulation.world.lagging().is_empty() {
+                compared_at = version;
+                run.check_the_order_after_a_takeover();
+            }
         }
         run.drain();
+        places_compared += run.places_compared;
         log.append(&mut run.simulation.log);
     }
+    assert!(places_compared > 0, "no seed has a queue to compare");
     for verb in ["bind", "preempt", "roll back"] {
         assert!(
             log.iter().any(|line| line.starts_with(verb)),

@@ -2,34 +2,74 @@
 
 use serde_json::{Value, from_value, json};
 
-use super::objects::{NewPod, pod};
+use super::Event;
+use super::objects::{NewPod, SHARE, key, node, pod, shared_gpus};
 use super::scene::{NOTHING, Scene};
 use super::world::Object;
+use crate::api::names::resource::GPU;
+use crate::scheduler::cache::Update;
+use crate::scheduler::cache::storage::{CapacityEntry, ClassEntry, StorageUpdate};
 
-/// A pod that only the label `near` on a node would let start, for each way in which a pod can ask for that.
-fn kept_waiting() -> Vec<Scene> {
-    let near = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "near", "operator": "Exists"}]}]});
-    let alone = |member: NewPod| Scene::new(&[1]).with([member]);
-    let mut with_volume = alone(pod("g1").mounts("data"));
-    let claim = json!({"metadata": {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}, "spec": {"volumeName": "data"}});
-    let volume = json!({"spec": {"nodeAffinity": {"required": near}}});
-    let world = &mut with_volume.0.world;
-    world.put("data", Object::Volume(from_value(volume).unwrap()));
-    world.put("data", Object::Claim(from_value(claim).unwrap()));
-    let in_one_domain = json!({"minMember": 1, "topology": {"required": "near"}});
-    vec![
-        with_volume,
-        alone(pod("g1").set("spec.nodeSelector", json!({"near": "yes"}))),
-        alone(pod("g1").set(
-            "spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution",
-            near,
-        )),
-        alone(pod("g1").requires("podAffinity", "g1", "near")),
-        alone(pod("g1").spreads("g1", "near")),
-        Scene::new(&[1])
-            .group("g", &in_one_domain, &Value::Null)
-            .with([pod("g1")]),
-    ]
+const ZONE: &str = "topology.kubernetes.io/zone";
+
+fn requires_near() -> Value {
+    json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "near", "operator": "Exists"}]}]})
+}
+
+impl Scene {
+    fn put(mut self, name: &str, object: Object) -> Self {
+        self.0.world.put(name, object);
+        self
+    }
+
+    fn storage(mut self, update: StorageUpdate) -> Self {
+        self.0
+            .handle(Event::Watch(key("data"), Update::Storage(update)));
+        self
+    }
+
+    fn cycles(&self) -> u64 {
+        self.0.core.totals().cycles
+    }
+}
+
+fn alone(member: NewPod) -> Scene {
+    Scene::new(&[1]).with([member])
+}
+
+fn bound_claim(note: &str) -> Object {
+    let annotations = json!({"pv.kubernetes.io/bind-completed": "yes", "note": note});
+    let claim = json!({"metadata": {"annotations": annotations}, "spec": {"volumeName": "data"}});
+    Object::Claim(from_value(claim).unwrap())
+}
+
+fn with_bound_volume(volume: Value) -> Scene {
+    alone(pod("g1").mounts("data"))
+        .put("data", Object::Volume(from_value(volume).unwrap()))
+        .put("data", bound_claim(""))
+}
+
+/// Its claim, class and driver are all named `data`.
+fn with_unbound_claim(provisioner: &str, topologies: &Value) -> Scene {
+    let class = json!({"provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer", "allowedTopologies": topologies});
+    let claim = json!({"spec": {"storageClassName": "data"}});
+    alone(pod("g1").mounts("data"))
+        .storage(StorageUpdate::Class(Some(ClassEntry::of(
+            from_value(class).unwrap(),
+        ))))
+        .put("data", Object::Claim(from_value(claim).unwrap()))
+}
+
+/// Gives `n0` a label that means nothing, and then the one that the gang waits for.
+#[track_caller]
+fn assert_woken_only_by(key: &str, mut scene: Scene, expected: &str) {
+    assert_eq!(scene.until(1), NOTHING);
+    let cycles = scene.cycles();
+    label(&mut scene, "unrelated");
+    scene.until(5);
+    assert_eq!(scene.cycles(), cycles);
+    label(&mut scene, key);
+    assert_eq!(scene.until(6), expected);
 }
 
 fn label(scene: &mut Scene, key: &str) {
@@ -40,15 +80,110 @@ fn label(scene: &mut Scene, key: &str) {
 }
 
 #[test]
-fn a_label_wakes_the_gangs_that_read_it_and_no_others() {
-    for (case, mut scene) in kept_waiting().into_iter().enumerate() {
-        assert_eq!(scene.until(1), NOTHING, "{case}");
-        let cycles = scene.0.core.totals().cycles;
-        label(&mut scene, "unrelated");
-        scene.until(5);
-        assert_eq!(scene.0.core.totals().cycles, cycles, "{case}");
-        label(&mut scene, "near");
-        assert_eq!(scene.until(6), "bind g1@n0", "{case}");
+fn a_label_wakes_a_gang_whose_pods_read_it() {
+    let affinity = "spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution";
+    for member in [
+        pod("g1").set("spec.nodeSelector", json!({"near": "yes"})),
+        pod("g1").set(affinity, requires_near()),
+        pod("g1").requires("podAffinity", "g1", "near"),
+        pod("g1").spreads("g1", "near"),
+    ] {
+        assert_woken_only_by("near", alone(member), "bind g1@n0");
+    }
+}
+
+#[test]
+fn a_label_wakes_a_gang_whose_topology_reads_it() {
+    for topology in [
+        json!({"required": "near"}),
+        json!({"segment": {"key": "near", "size": 1}}),
+    ] {
+        let spec = json!({"minMember": 1, "topology": topology});
+        let scene = Scene::new(&[1]).group("g", &spec, &Value::Null);
+        assert_woken_only_by("near", scene.with([pod("g1")]), "bind g1@n0");
+    }
+}
+
+#[test]
+fn a_label_wakes_a_gang_whose_bound_volume_reads_it() {
+    let by_affinity = json!({"spec": {"nodeAffinity": {"required": requires_near()}}});
+    assert_woken_only_by("near", with_bound_volume(by_affinity), "bind g1@n0");
+
+    let mut by_zone = with_bound_volume(json!({"metadata": {"labels": {ZONE: "yes"}}, "spec": {}}));
+    by_zone
+        .0
+        .world
+        .put_node(node("n0", &format!("{ZONE}=other"), &[("cpu", 1)]));
+    assert_woken_only_by(ZONE, by_zone, "bind g1@n0");
+}
+
+#[test]
+fn a_label_wakes_a_gang_whose_unbound_claim_reads_it() {
+    let spec = json!({"storageClassName": "data", "nodeAffinity": {"required": requires_near()}});
+    let volume = json!({"spec": spec, "status": {"phase": "Available"}});
+    let by_volume = with_unbound_claim("kubernetes.io/no-provisioner", &Value::Null)
+        .put("data", Object::Volume(from_value(volume).unwrap()));
+
+    let topologies = json!([{"matchLabelExpressions": [{"key": "near", "values": ["yes"]}]}]);
+    let by_class = with_unbound_claim("data", &topologies);
+
+    let capacity = json!({"storageClassName": "data", "capacity": "1Gi", "nodeTopology": {"matchLabels": {"near": "yes"}}});
+    let by_capacity = with_unbound_claim("data", &Value::Null)
+        .storage(StorageUpdate::Driver(Some(true)))
+        .storage(StorageUpdate::Capacity(CapacityEntry::of(
+            from_value(capacity).unwrap(),
+        )));
+
+    for scene in [by_volume, by_class, by_capacity] {
+        assert_woken_only_by("near", scene, "claim data");
+    }
+}
+
+#[test]
+fn an_unrelated_anti_affinity_pod_and_an_annotated_claim_wake_no_gang() {
+    let out_of_reach = json!({"spec": {"nodeAffinity": {"required": requires_near()}}});
+    let aloof = pod("aloof")
+        .cpus(0)
+        .requires("podAntiAffinity", "aloof", "rack");
+    let mut scene = with_bound_volume(out_of_reach).with([
+        pod("large").cpus(2),
+        pod("lonely").requires("podAffinity", "absent", "rack"),
+    ]);
+    scene.until(1);
+    let cycles = scene.cycles();
+    scene = scene.with([aloof.on("n0")]);
+    scene.until(2);
+    scene = scene.put("data", bound_claim("new")).without("aloof");
+    scene.until(9);
+    assert_eq!(scene.cycles(), cycles);
+}
+
+/// The node's free room is none both before and after, so only its victims' room tells of the change.
+#[test]
+fn a_full_node_that_grows_wakes_a_gang_that_could_preempt_there() {
+    let grow_by_kubelet = |size| Object::Node(node("n0", "", &[("cpu", 9), (SHARE, size)]).into());
+    let grow_by_agent = |size: u64| {
+        Object::Devices(shared_gpus(1, |status| {
+            let offer = json!({"resource": GPU, "units": 1});
+            let gpu = |index| json!({"id": format!("gpu{index}"), "index": index, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy", "strategy": "Exclusive", "offers": [offer]});
+            status["devices"] = (0..size).map(gpu).collect();
+        }).into())
+    };
+    let cases: [(&str, &dyn Fn(u64) -> Object); 2] =
+        [(SHARE, &grow_by_kubelet), (GPU, &grow_by_agent)];
+    for (resource, with_size) in cases {
+        let roomy = node("n0", "", &[("cpu", 9), (resource, 4)]);
+        let mut scene = Scene::new(&[])
+            .put("n0", Object::Node(roomy.into()))
+            .put("n0", with_size(3))
+            .with([
+                pod("high").priority(9).asks(resource, 1).on("n0"),
+                pod("low").asks(resource, 3).on("n0"),
+                pod("middle").priority(5).asks(resource, 3),
+            ]);
+        assert_eq!(scene.until(1), NOTHING);
+        scene = scene.put("n0", with_size(4));
+        assert_eq!(scene.until(2), "preempt low", "{resource}");
     }
 }
 

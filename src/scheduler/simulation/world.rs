@@ -21,8 +21,8 @@ use crate::scheduler::cache::budget::DisruptionBudget;
 use crate::scheduler::cache::node::NodeObject;
 use crate::scheduler::cache::owner::Owner;
 use crate::scheduler::cache::pod::PodEntry;
-use crate::scheduler::cache::storage::{ClaimEntry, StorageUpdate, VolumeEntry};
-use crate::scheduler::effect::Binding;
+use crate::scheduler::cache::storage::{ClaimEntry, SELECTED_NODE, StorageUpdate, VolumeEntry};
+use crate::scheduler::effect::{Binding, ClaimBinding, ClaimTarget};
 use crate::scheduler::gang::status::GroupWrite;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -291,6 +291,30 @@ impl World {
     }
 
     /// A write that is based on an old version is lost.
+    /// Only records the choice. No volume controller follows it up.
+    pub fn bind_claim(&mut self, ClaimBinding { claim, uid, target }: ClaimBinding) {
+        match target {
+            ClaimTarget::Node { name, .. } => {
+                if let Some(Object::Claim(mut own)) = self.get(Kind::Claim, &claim.name).cloned() {
+                    Arc::make_mut(&mut own)
+                        .annotations_mut()
+                        .insert(SELECTED_NODE.into(), name);
+                    self.put(&claim.name, Object::Claim(own));
+                }
+            }
+            ClaimTarget::Volume { name, .. } => {
+                if let Some(Object::Volume(mut own)) = self.get(Kind::Volume, &name).cloned() {
+                    let to = serde_json::json!({"namespace": claim.namespace, "name": claim.name, "uid": uid});
+                    Arc::make_mut(&mut own)
+                        .spec
+                        .get_or_insert_default()
+                        .claim_ref = serde_json::from_value(to).unwrap();
+                    self.put(&name, Object::Volume(own));
+                }
+            }
+        }
+    }
+
     pub fn write_group(&mut self, name: &str, write: GroupWrite) {
         let stored = self
             .group(name)

@@ -9,8 +9,8 @@ use kube::core::{Selector, SelectorExt};
 
 use crate::api::key::Key;
 use crate::api::workload;
+use crate::model::Labels;
 use crate::model::Signature;
-use crate::model::constraints::Labels;
 use crate::model::quantity;
 use crate::model::resources::Resources;
 use crate::model::volumes::Reach;
@@ -216,15 +216,25 @@ pub struct CapacityEntry {
     pub(super) class: String,
     pub(super) largest: u64,
     pub(super) nodes: Selector,
+    /// Those of `nodes`.
+    pub(super) label_keys: Vec<String>,
 }
 
 impl CapacityEntry {
     pub fn of(capacity: CSIStorageCapacity) -> Option<Self> {
+        let nodes = capacity.node_topology?;
+        let labels = nodes.match_labels.iter().flatten().map(|(key, _)| key);
+        let rules = nodes
+            .match_expressions
+            .iter()
+            .flatten()
+            .map(|rule| &rule.key);
         Some(Self {
+            label_keys: labels.chain(rules).cloned().collect(),
             class: capacity.storage_class_name,
             largest: quantity::units(&capacity.maximum_volume_size.or(capacity.capacity)?.0)
                 .ok()?,
-            nodes: capacity.node_topology?.try_into().ok()?,
+            nodes: nodes.try_into().ok()?,
         })
     }
 }

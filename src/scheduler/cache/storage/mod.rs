@@ -12,7 +12,7 @@ use super::Subject;
 use super::pod::{PodEntry, PodId, VolumeClaim};
 use crate::api::key::Key;
 use crate::model::volumes::{ClaimNeed, Provision, Source, VolumeBinding};
-use crate::scheduler::collections::enlist;
+use crate::scheduler::collections::{enlist, tally};
 
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 
@@ -38,6 +38,8 @@ pub struct Storage {
     classes: HashMap<String, ClassEntry>,
     drivers: HashMap<String, bool>,
     capacities: HashMap<Key, CapacityEntry>,
+    /// How many of those go by each node label.
+    capacity_label_keys: BTreeMap<String, usize>,
     limits: HashMap<String, BTreeMap<String, usize>>,
     attachments: HashMap<String, Attachment>,
     /// The names of each node's attachments.
@@ -87,7 +89,15 @@ impl Storage {
                 put(&mut self.volumes, name, volume)
             }
             StorageUpdate::Class(class) => put(&mut self.classes, name, class),
-            StorageUpdate::Capacity(capacity) => put(&mut self.capacities, key, capacity),
+            StorageUpdate::Capacity(capacity) => {
+                for (own, present) in [(self.capacities.get(key), false), (capacity.as_ref(), true)]
+                {
+                    for label in own.iter().flat_map(|own| &own.label_keys) {
+                        tally(&mut self.capacity_label_keys, label.clone(), present);
+                    }
+                }
+                put(&mut self.capacities, key, capacity)
+            }
             StorageUpdate::Driver(reports) => put(&mut self.drivers, name, reports),
             StorageUpdate::Limits(limits) => {
                 subjects = vec![Subject::Attachments];
@@ -122,8 +132,13 @@ impl Storage {
         self.volumes.get(name).map(|volume| &**volume)
     }
 
-    pub fn unclaimed_volumes(&self) -> usize {
-        self.volumes_by_claim.get(&None).map_or(0, BTreeSet::len)
+    /// How many volumes and capacities an unbound claim is held against.
+    pub fn offers(&self) -> usize {
+        self.volumes_by_claim.get(&None).map_or(0, BTreeSet::len) + self.capacities.len()
+    }
+
+    pub fn capacity_label_keys(&self) -> impl Iterator<Item = &String> {
+        self.capacity_label_keys.keys()
     }
 
     pub fn users(&self, claim: &Key) -> impl Iterator<Item = PodId> + use<'_> {
