@@ -3,7 +3,9 @@
 //!
 //! `OARLOCK_SIMULATION_SEEDS=10..500` runs other seeds.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod takeover;
+
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -21,7 +23,7 @@ use super::world::{Kind, Object, World};
 use super::{Delivery, Event, Settings, Simulation};
 use crate::api::names::annotation;
 use crate::api::names::resource::GPU;
-use crate::api::pod_group::{GangState, PodGroup};
+use crate::api::pod_group::PodGroup;
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
 use crate::scheduler::effect::Write;
 use crate::scheduler::gang::status::GroupWrite;
@@ -345,45 +347,6 @@ impl Run {
         }
     }
 
-    /// The two leaders can be compared only when the old one has heard of all that happened.
-    fn check_the_order_after_a_takeover(&mut self) {
-        let old = &self.simulation;
-        let before = queue(old);
-        if before.is_empty() {
-            return;
-        }
-        let mut new = Simulation::new(old.world.clone(), SETTINGS);
-        new.handle(Event::Tick);
-        let after = queue(&new);
-        // Within one second, only a status can tell which gang came first.
-        for (gang, time) in &before {
-            let stored = old
-                .world
-                .group(&gang.key().name)
-                .and_then(|group| group.status.as_ref()?.queued_at.clone());
-            let Some(new_time) = after.get(gang) else {
-                continue;
-            };
-            let is_stored = stored.is_some_and(|stored| stored.0 == *time);
-            assert!(
-                new_time == time
-                    || (!is_stored && old.is_writing_a_status())
-                    || (!is_stored && new_time.as_second() == time.as_second()),
-                "{gang} moves from {time} to {new_time}"
-            );
-            self.places_compared += 1;
-        }
-    }
-
-    fn check_a_takeover(&self) {
-        let mut checker = self.checker.clone();
-        let mut new = Simulation::new(self.simulation.world.clone(), SETTINGS);
-        new.run_until(new.world.now + LULL, |world, write| {
-            checker.check_write(world, write);
-        });
-        checker.check_no_gang_is_half_started(&new.world);
-    }
-
     /// With the faults mended, and the other workloads deleted once they have settled, every Job runs to its end.
     fn drain(&mut self) {
         self.simulation.refused.clear();
@@ -439,25 +402,6 @@ impl Run {
             }
         }
         panic!("a Job does not end");
-    }
-}
-
-/// The places of the gangs that wait for their turn.
-fn queue(simulation: &Simulation) -> BTreeMap<GangId, Timestamp> {
-    let core = &simulation.core;
-    let lifecycles = core
-        .cache()
-        .gangs()
-        .filter_map(|gang| Some((gang, &core.record(gang)?.lifecycle)));
-    lifecycles
-        .filter(|(_, own)| own.state() == GangState::Queued)
-        .map(|(gang, own)| (gang.clone(), own.queued_at()))
-        .collect()
-}
-
-impl Simulation {
-    fn is_writing_a_status(&self) -> bool {
-        !self.outcomes.is_empty() || !self.writes.is_empty()
     }
 }
 
