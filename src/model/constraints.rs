@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 
+use super::features::{self, Feature};
 use super::inter_pod_affinity::Rules;
 use super::node::Node;
 use super::{Labels, Signature};
@@ -20,6 +21,7 @@ pub struct Constraints {
     affinity: Option<NodeSelector>,
     preferred: Vec<PreferredSchedulingTerm>,
     tolerations: Vec<Toleration>,
+    features: Vec<Feature>,
     pub rules: Rules,
     /// Of all but the rules, so of which nodes the pod may use and which it prefers.
     pub signature: Signature,
@@ -54,6 +56,7 @@ impl Constraints {
                 .preferred_during_scheduling_ignored_during_execution
                 .unwrap_or_default(),
             tolerations: spec.tolerations.clone().unwrap_or_default(),
+            features: features::needed_by(spec),
             rules: Rules::of(spec, namespace, labels),
             signature: Signature::default(),
         };
@@ -62,9 +65,11 @@ impl Constraints {
             affinity,
             preferred,
             tolerations,
+            features,
             ..
         } = &constraints;
-        constraints.signature = Signature::of_debug(&(selector, affinity, preferred, tolerations));
+        constraints.signature =
+            Signature::of_debug(&(selector, affinity, preferred, tolerations, features));
         Ok(constraints)
     }
 
@@ -126,6 +131,11 @@ impl Constraints {
             .map(|taint| &*taint.key)
     }
 
+    pub fn missing_feature(&self, node: &Node) -> Option<Feature> {
+        let mut needed = self.features.iter().copied();
+        needed.find(|feature| !node.features.contains(feature))
+    }
+
     pub fn ignores_cordons(&self) -> bool {
         self.tolerates(&Taint {
             key: CORDON_TAINT.into(),
@@ -156,19 +166,28 @@ impl Constraints {
                 .as_deref()
                 .is_none_or(|field| field.is_empty() || field == actual)
         };
+        let actual = taint.value.as_deref().unwrap_or_default();
         self.tolerations.iter().any(|toleration| {
+            let value = toleration.value.as_deref().unwrap_or_default();
+            let numbers = || plain_integer(actual).zip(plain_integer(value));
             covers(&toleration.effect, &taint.effect)
                 && covers(&toleration.key, &taint.key)
                 && match toleration.operator.as_deref() {
                     Some("Exists") => true,
-                    None | Some("" | "Equal") => {
-                        toleration.value.as_deref().unwrap_or_default()
-                            == taint.value.as_deref().unwrap_or_default()
-                    }
+                    None | Some("" | "Equal") => actual == value,
+                    Some("Gt") => numbers().is_some_and(|(actual, bound)| actual > bound),
+                    Some("Lt") => numbers().is_some_and(|(actual, bound)| actual < bound),
                     Some(_) => false,
                 }
         })
     }
+}
+
+/// In a taint or a toleration, Kubernetes takes no plus sign and no leading zero.
+fn plain_integer(text: &str) -> Option<i64> {
+    text.parse()
+        .ok()
+        .filter(|number: &i64| number.to_string() == text)
 }
 
 /// These have attach limits and conflicts of their own.
@@ -330,5 +349,26 @@ mod tests {
         );
         assert!(constraints(json!({"schedulingGroup": {}})).is_err());
         assert!(constraints(json!({"volumes": [{"name": "v", "emptyDir": {}}]})).is_ok());
+    }
+
+    #[test]
+    fn gt_and_lt_hold_the_taints_number_against_the_tolerations() {
+        let tolerates = |actual: &str, operator: &str, bound: &str| {
+            let taint = json!({"key": "sla", "value": actual, "effect": "NoSchedule"});
+            let toleration = json!({"key": "sla", "operator": operator, "value": bound});
+            let constraints = constraints(json!({"tolerations": [toleration]})).unwrap();
+            constraints.tolerates(&from_value(taint).unwrap())
+        };
+        assert!(tolerates("1000", "Gt", "950") && tolerates("-1", "Lt", "0"));
+        for (actual, operator) in [
+            ("950", "Gt"),
+            ("950", "Lt"),
+            ("1000", "Lt"),
+            ("01000", "Gt"),
+            ("high", "Gt"),
+            ("", "Lt"),
+        ] {
+            assert!(!tolerates(actual, operator, "950"), "{actual} {operator}");
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Whether one pod fits on one node, as far as that node alone can tell.
 
 use super::constraints::{CORDON_TAINT, Constraints};
+use super::features::Feature;
 use super::node::{Imex, Node, NodeInfo};
 use super::on_demand;
 use super::requests::PodRequests;
@@ -15,7 +16,7 @@ use crate::api::workload::DeviceAssignment;
 pub enum FilterFailure<'a> {
     Taint(&'a str),
     Selector,
-
+    Feature(Feature),
     Lacks(&'a str),
     Short(&'a str),
     AgentNotReady,
@@ -46,6 +47,9 @@ pub fn allows<'a>(constraints: &Constraints, node: &'a Node) -> Result<(), Filte
     }
     if !constraints.selects(node) {
         return Err(FilterFailure::Selector);
+    }
+    if let Some(feature) = constraints.missing_feature(node) {
+        return Err(FilterFailure::Feature(feature));
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 pub mod choice;
 pub mod constraints;
 pub mod domain;
+pub mod features;
 pub mod fit;
 pub mod inter_pod_affinity;
 pub mod node;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::Taint;
 
 use super::Labels;
+use super::features::Feature;
 use super::on_demand::Whole;
 use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
 use super::resources::Resources;
@@ -22,6 +23,7 @@ pub struct Node {
     pub labels: Labels,
     pub cordoned: bool,
     pub taints: Vec<Taint>,
+    pub features: Vec<Feature>,
     pub allocatable: Resources,
 }
 

@@ -1,11 +1,14 @@
 //! What a pod takes from its node.
 
-use k8s_openapi::api::core::v1::{Container, Pod};
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::resources::Resources;
 use crate::api::names::{annotation, resource};
 use crate::api::workload::{self, DeviceAssignment};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PodRequests {
@@ -88,11 +91,15 @@ impl PodRequests {
                     }));
             }
         }
-        requests.total.raise_to(&Resources::of(
-            spec.resources
-                .as_ref()
-                .and_then(|pod| pod.requests.as_ref()),
-        ));
+        let pod_level = pod.status.as_ref().map(|status| Resized {
+            allocated: status.allocated_resources.as_ref(),
+            actual: status.resources.as_ref(),
+        });
+        // Without pod-level resources, the pod's status only sums up its containers.
+        if spec.resources.is_some() {
+            let held = held(pod, spec.resources.as_ref(), pod_level);
+            requests.total.raise_to(&held);
+        }
         requests.total.add(&Resources::of(spec.overhead.as_ref()));
         requests.total.set("pods", 1);
         requests
@@ -150,42 +157,58 @@ impl PodRequests {
     }
 }
 
-/// During an in-place resize a container holds the larger of its old and new sizes.
 fn container_requests(pod: &Pod, container: &Container) -> Resources {
-    let mut requests = Resources::of(
-        container
-            .resources
-            .as_ref()
-            .and_then(|r| r.requests.as_ref()),
-    );
-    let statuses = pod
+    let mut statuses = pod
         .status
         .iter()
-        .flat_map(|s| {
-            s.container_statuses
+        .flat_map(|status| {
+            status
+                .container_statuses
                 .iter()
-                .chain(&s.init_container_statuses)
+                .chain(&status.init_container_statuses)
         })
         .flatten();
-    // A size that the kubelet has refused as infeasible will never be held.
+    let own = statuses.find(|status| status.name == container.name);
+    let resized = own.map(|status| Resized {
+        allocated: status.allocated_resources.as_ref(),
+        actual: status.resources.as_ref(),
+    });
+    held(pod, container.resources.as_ref(), resized)
+}
+
+/// What the kubelet says of the size of a container, or of a whole pod.
+struct Resized<'a> {
+    allocated: Option<&'a BTreeMap<String, Quantity>>,
+    actual: Option<&'a ResourceRequirements>,
+}
+
+/// During an in-place resize, the larger of the old and the new size is held.
+fn held(pod: &Pod, asked: Option<&ResourceRequirements>, resized: Option<Resized>) -> Resources {
+    let requests = |resources: Option<&ResourceRequirements>| {
+        Resources::of(resources.and_then(|resources| resources.requests.as_ref()))
+    };
+    let mut held = requests(asked);
+    let Some(Resized { allocated, actual }) = resized else {
+        return held;
+    };
+    // A size that the kubelet has refused will never be held.
+    if actual.is_some() && is_resize_infeasible(pod) {
+        held.set("cpu", 0);
+        held.set("memory", 0);
+    }
+    held.raise_to(&Resources::of(allocated));
+    held.raise_to(&requests(actual));
+    held
+}
+
+fn is_resize_infeasible(pod: &Pod) -> bool {
     let mut conditions = pod
         .status
         .iter()
         .flat_map(|status| status.conditions.iter().flatten());
-    let refused = conditions.any(|condition| {
+    conditions.any(|condition| {
         condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible")
-    });
-    for status in statuses.filter(|status| status.name == container.name) {
-        if refused && status.resources.is_some() {
-            requests.set("cpu", 0);
-            requests.set("memory", 0);
-        }
-        requests.raise_to(&Resources::of(status.allocated_resources.as_ref()));
-        requests.raise_to(&Resources::of(
-            status.resources.as_ref().and_then(|r| r.requests.as_ref()),
-        ));
-    }
-    requests
+    })
 }
 
 /// The most that these requests hold at one moment, by `measure`.
@@ -283,5 +306,24 @@ mod tests {
         ]
         .map(assignment);
         assert_eq!(notes, ["", "", "nvidia.com/gpu=c+d", "c=a"]);
+    }
+
+    #[test]
+    fn a_pod_that_is_resized_as_a_whole_holds_its_largest_size_unless_that_is_refused() {
+        let cpus = |[asked, allocated, actual]: [u64; 3], reason: &str| {
+            let spec = json!({"containers": [container(&json!({}))], "resources": {"requests": {"cpu": asked}}});
+            let status = json!({
+                "allocatedResources": {"cpu": allocated}, "resources": {"requests": {"cpu": actual}},
+                "conditions": [{"type": "PodResizePending", "status": "True", "reason": reason}],
+            });
+            requests_of(json!({"spec": spec, "status": status}))
+                .total
+                .get("cpu")
+                / 1000
+        };
+        for sizes in [[8, 2, 2], [2, 8, 2], [2, 2, 8]] {
+            assert_eq!(cpus(sizes, "Deferred"), 8, "{sizes:?}");
+        }
+        assert_eq!(cpus([8, 2, 2], "Infeasible"), 2);
     }
 }

@@ -99,6 +99,7 @@ impl AssumedClaims {
 pub enum VolumeConflict {
     OutOfReach,
     NoVolume,
+    NoDriver,
     InUse,
     AttachLimit,
 }

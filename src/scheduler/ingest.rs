@@ -7,7 +7,7 @@ use futures::StreamExt;
 use k8s_openapi::api::apps::v1::{DaemonSet, ReplicaSet, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
-use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, VolumeAttachment};
+use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::api::ListParams;
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::Event;
@@ -20,7 +20,8 @@ use super::cache::node::NodeObject;
 use super::cache::owner::Owner;
 use super::cache::pod::{PodEntry, RecentParts};
 use super::cache::storage::{
-    Attachment, CapacityEntry, ClaimEntry, ClassEntry, StorageUpdate, VolumeEntry,
+    Attachment, CapacityEntry, ClaimEntry, ClassEntry, DriverEntry, NodeDrivers, StorageUpdate,
+    VolumeEntry,
 };
 use super::cache::{Cache, Update};
 use crate::api::compute_domain::ComputeDomain;
@@ -208,20 +209,13 @@ impl<M: Message> Feed<'_, M> {
         self.storage_kind(|class| Some(ClassEntry::of(class)), StorageUpdate::Class);
         self.storage_kind(CapacityEntry::of, StorageUpdate::Capacity);
         self.storage_kind(
-            |driver: CSIDriver| driver.spec.storage_capacity,
+            |driver| Some(DriverEntry::of(driver)),
             StorageUpdate::Driver,
         );
-        let limits = |node: CSINode| {
-            let drivers = node.spec.drivers.into_iter();
-            Some(
-                drivers
-                    .filter_map(|driver| {
-                        Some((driver.name, driver.allocatable?.count?.try_into().ok()?))
-                    })
-                    .collect(),
-            )
-        };
-        self.storage_kind(limits, StorageUpdate::Limits);
+        self.storage_kind(
+            |node| Some(NodeDrivers::of(node)),
+            StorageUpdate::NodeDrivers,
+        );
         let attachment = |VolumeAttachment { spec, .. }| {
             Some(Attachment {
                 node: spec.node_name,

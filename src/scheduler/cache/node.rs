@@ -64,6 +64,10 @@ impl NodeObject {
             .status
             .iter()
             .flat_map(|status| status.conditions.iter().flatten());
+        let declared = node
+            .status
+            .iter()
+            .flat_map(|status| status.declared_features.iter().flatten());
         Self {
             address: workload::internal_address(node),
             lost: conditions
@@ -73,6 +77,7 @@ impl NodeObject {
                 labels: node.metadata.labels.clone().unwrap_or_default(),
                 cordoned: spec.unschedulable == Some(true),
                 taints: spec.taints.unwrap_or_default(),
+                features: declared.filter_map(|name| name.parse().ok()).collect(),
                 allocatable: Resources::of(
                     node.status
                         .as_ref()

@@ -175,6 +175,7 @@ pub fn describe(failure: &FilterFailure, nodes: usize) -> String {
         FilterFailure::Taint(CORDON_TAINT) => format!("{are} cordoned"),
         FilterFailure::Taint(key) => format!("{have} the taint {key}"),
         FilterFailure::Selector => format!("{are} outside the node selector or affinity"),
+        FilterFailure::Feature(feature) => format!("{have} a kubelet without {feature}"),
         FilterFailure::Lacks(resource) => format!("lack{s} {resource}"),
         FilterFailure::Short(resource) => format!("{have} too little free {resource}"),
         FilterFailure::AgentNotReady => format!("{have} an agent that is not ready"),
@@ -203,6 +204,9 @@ pub fn describe(failure: &FilterFailure, nodes: usize) -> String {
         FilterFailure::Volume(VolumeConflict::NoVolume) => {
             format!("{have} no volume for the pod's claim")
         }
+        FilterFailure::Volume(VolumeConflict::NoDriver) => {
+            format!("lack{s} the CSI driver of the pod's volume")
+        }
         FilterFailure::Volume(VolumeConflict::InUse) => {
             "cannot have a ReadWriteOncePod claim that another pod uses".into()
         }
@@ -220,6 +224,9 @@ pub fn remedy(failure: &FilterFailure, domains: &BTreeSet<&Key>) -> String {
         FilterFailure::Taint(CORDON_TAINT) => "uncordon them".into(),
         FilterFailure::Taint(key) => format!("tolerate or remove the taint {key}"),
         FilterFailure::Selector => "widen the node selector or affinity".into(),
+        FilterFailure::Feature(feature) => {
+            format!("upgrade their kubelets, or turn {feature} on there")
+        }
         FilterFailure::Lacks(resource) => format!("add nodes that offer {resource}"),
         FilterFailure::Short(resource) | FilterFailure::InPieces(resource) => {
             format!("free some {resource}, or ask for less")
@@ -239,6 +246,7 @@ pub fn remedy(failure: &FilterFailure, domains: &BTreeSet<&Key>) -> String {
         FilterFailure::PodAntiAffinity
         | FilterFailure::PodAffinity
         | FilterFailure::TopologySpread => "relax the rule, or move the pods that it counts".into(),
+        FilterFailure::Volume(VolumeConflict::NoDriver) => "run the CSI driver on them".into(),
         FilterFailure::Volume(_) => "give the claim a volume that these nodes can use".into(),
         FilterFailure::Unlabelled(key) => format!("label them with {key}"),
         FilterFailure::Elsewhere(key) => {

@@ -101,6 +101,9 @@ impl<'a> Txn<'a> {
 
         let attachments = || needs.iter().filter_map(|need| need.attachment.as_ref());
         for driver in attachments().map(|(driver, _)| *driver).dedup() {
+            if storage.is_missing(&node.name, driver) {
+                return Err(VolumeConflict::NoDriver);
+            }
             let Some(limit) = storage.attach_limit(&node.name, driver) else {
                 continue;
             };

@@ -88,7 +88,7 @@ impl QueueingHint {
             .filter_map(|need| Some(need.attachment.as_ref()?.0))
             .unique();
         // A gang that lacks room is woken when it has that, and only then needs its volumes attached.
-        if drivers.any(|driver| request.cache.storage().is_limited(driver))
+        if drivers.any(|driver| request.cache.storage().depends_on_node(driver))
             && hint.room.as_ref().is_some_and(|room| !room.is_lacking())
         {
             hint.subjects.push(Subject::Attachments);
@@ -181,7 +181,11 @@ pub(super) fn subjects_of(before: Option<&Node>, after: Option<&Node>) -> Option
         || before
             .taints
             .iter()
-            .any(|taint| !after.taints.contains(taint));
+            .any(|taint| !after.taints.contains(taint))
+        || after
+            .features
+            .iter()
+            .any(|feature| !before.features.contains(feature));
     if has_opened || after.allocatable.exceeds(&before.allocatable).is_some() {
         return None;
     }

@@ -8,7 +8,9 @@ use super::scene::{NOTHING, Scene};
 use super::world::Object;
 use crate::api::names::resource::GPU;
 use crate::scheduler::cache::Update;
-use crate::scheduler::cache::storage::{CapacityEntry, ClassEntry, StorageUpdate};
+use crate::scheduler::cache::storage::{
+    CapacityEntry, ClassEntry, DriverEntry, NodeDrivers, StorageUpdate,
+};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 
@@ -31,6 +33,12 @@ impl Scene {
     fn cycles(&self) -> u64 {
         self.0.core.totals().cycles
     }
+}
+
+fn driver(spec: &Value) -> StorageUpdate {
+    StorageUpdate::Driver(Some(DriverEntry::of(
+        from_value(json!({"spec": spec})).unwrap(),
+    )))
 }
 
 fn alone(member: NewPod) -> Scene {
@@ -129,7 +137,7 @@ fn a_label_wakes_a_gang_whose_unbound_claim_reads_it() {
 
     let capacity = json!({"storageClassName": "data", "capacity": "1Gi", "nodeTopology": {"matchLabels": {"near": "yes"}}});
     let by_capacity = with_unbound_claim("data", &Value::Null)
-        .storage(StorageUpdate::Driver(Some(true)))
+        .storage(driver(&json!({"storageCapacity": true})))
         .storage(StorageUpdate::Capacity(CapacityEntry::of(
             from_value(capacity).unwrap(),
         )));
@@ -201,4 +209,59 @@ fn a_new_taint_wakes_a_gang_whose_spread_it_evens_out() {
         node.spec.as_mut().unwrap().taints = from_value(taints).unwrap();
     });
     assert_eq!(scene.until(2), "bind new@n0");
+}
+
+#[test]
+fn a_pod_waits_for_a_kubelet_that_declares_the_feature_that_it_needs() {
+    let with = |field: &str, value: Value| {
+        pod("g1").set("spec.initContainers", json!([{"name": "i", field: value}]))
+    };
+    let restart = json!([{"action": "RestartAllContainers", "exitCodes": {"operator": "In", "values": [42]}}]);
+    let mount = json!([{"name": "v", "mountPath": "/v", "bindMountOptions": ["noexec"]}]);
+    let in_user_namespace = pod("g1")
+        .set("spec.hostNetwork", true)
+        .set("spec.hostUsers", false);
+    for (feature, member) in [
+        (
+            "RestartAllContainersOnContainerExits",
+            with("restartPolicyRules", restart),
+        ),
+        ("UserNamespacesHostNetworkSupport", in_user_namespace),
+        ("VolumeBindMountOptions", with("volumeMounts", mount)),
+    ] {
+        let mut scene = alone(member);
+        assert_eq!(scene.until(1), NOTHING);
+        assert!(
+            scene.reason("g1").contains(feature),
+            "{}",
+            scene.reason("g1")
+        );
+        scene.0.world.change_node("n0", |node| {
+            let declared = vec!["FromALaterRelease".into(), feature.into()];
+            node.status.get_or_insert_default().declared_features = Some(declared);
+        });
+        assert_eq!(scene.until(2), "bind g1@n0");
+    }
+}
+
+#[test]
+fn a_pod_waits_for_a_csi_driver_that_asks_for_that_until_it_registers_or_stops_asking() {
+    let registered = json!({"spec": {"drivers": [{"name": "data", "nodeID": "n0"}]}});
+    let registered =
+        StorageUpdate::NodeDrivers(Some(NodeDrivers::of(from_value(registered).unwrap())));
+    for (name, update) in [("n0", registered), ("data", driver(&json!({})))] {
+        let volume = json!({"spec": {"csi": {"driver": "data", "volumeHandle": "h"}}});
+        let mut scene = with_bound_volume(volume)
+            .storage(driver(&json!({"preventPodSchedulingIfMissing": true})));
+        assert_eq!(scene.until(1), NOTHING);
+        assert!(
+            scene.reason("g1").contains("lacks the CSI driver"),
+            "{}",
+            scene.reason("g1")
+        );
+        scene
+            .0
+            .handle(Event::Watch(key(name), Update::Storage(update)));
+        assert_eq!(scene.until(2), "bind g1@n0", "{name}");
+    }
 }

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{
     PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec, PersistentVolumeSpec,
     TopologySelectorTerm,
 };
-use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};
+use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, CSIStorageCapacity, StorageClass};
 use kube::core::{Selector, SelectorExt};
 
 use crate::api::key::Key;
@@ -243,4 +243,42 @@ impl CapacityEntry {
 pub struct Attachment {
     pub node: String,
     pub volume: String,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct DriverEntry {
+    pub(super) reports_capacity: bool,
+    /// Its pods may go only to nodes where it has registered.
+    pub(super) is_required: bool,
+}
+
+impl DriverEntry {
+    pub fn of(CSIDriver { spec, .. }: CSIDriver) -> Self {
+        Self {
+            reports_capacity: spec.storage_capacity == Some(true),
+            is_required: spec.prevent_pod_scheduling_if_missing == Some(true),
+        }
+    }
+}
+
+/// The CSI drivers that have registered on a node, each with the most volumes that it can attach there.
+#[derive(Debug, PartialEq)]
+pub struct NodeDrivers(Vec<(String, Option<usize>)>);
+
+impl NodeDrivers {
+    pub fn of(node: CSINode) -> Self {
+        let drivers = node.spec.drivers.into_iter().map(|driver| {
+            let count = driver.allocatable.and_then(|allocatable| allocatable.count);
+            (driver.name, count.and_then(|count| count.try_into().ok()))
+        });
+        Self(drivers.collect())
+    }
+
+    pub(super) fn has(&self, driver: &str) -> bool {
+        self.0.iter().any(|(name, _)| name == driver)
+    }
+
+    pub(super) fn limit(&self, driver: &str) -> Option<usize> {
+        self.0.iter().find(|(name, _)| name == driver)?.1
+    }
 }

@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
 
 pub use self::entries::{
-    Attachment, CapacityEntry, ClaimEntry, ClassEntry, SELECTED_NODE, VolumeEntry,
+    Attachment, CapacityEntry, ClaimEntry, ClassEntry, DriverEntry, NodeDrivers, SELECTED_NODE,
+    VolumeEntry,
 };
 use super::Subject;
 use super::pod::{PodEntry, PodId, VolumeClaim};
@@ -21,10 +22,8 @@ pub enum StorageUpdate {
     Volume(Option<Box<VolumeEntry>>),
     Class(Option<ClassEntry>),
     Capacity(Option<CapacityEntry>),
-    /// Whether a CSI driver reports its capacity.
-    Driver(Option<bool>),
-    /// How many volumes each driver can attach to a node.
-    Limits(Option<BTreeMap<String, usize>>),
+    Driver(Option<DriverEntry>),
+    NodeDrivers(Option<NodeDrivers>),
     Attachment(Option<Attachment>),
 }
 
@@ -36,11 +35,11 @@ pub struct Storage {
     /// The volumes' names, by the claim that each is bound to or kept for, if any.
     volumes_by_claim: HashMap<Option<Key>, BTreeSet<String>>,
     classes: HashMap<String, ClassEntry>,
-    drivers: HashMap<String, bool>,
+    drivers: HashMap<String, DriverEntry>,
     capacities: HashMap<Key, CapacityEntry>,
     /// How many of those go by each node label.
     capacity_label_keys: BTreeMap<String, usize>,
-    limits: HashMap<String, BTreeMap<String, usize>>,
+    node_drivers: HashMap<String, NodeDrivers>,
     attachments: HashMap<String, Attachment>,
     /// The names of each node's attachments.
     attachments_by_node: HashMap<String, BTreeSet<String>>,
@@ -98,10 +97,13 @@ impl Storage {
                 }
                 put(&mut self.capacities, key, capacity)
             }
-            StorageUpdate::Driver(reports) => put(&mut self.drivers, name, reports),
-            StorageUpdate::Limits(limits) => {
+            StorageUpdate::Driver(driver) => {
+                subjects.push(Subject::Attachments);
+                put(&mut self.drivers, name, driver)
+            }
+            StorageUpdate::NodeDrivers(drivers) => {
                 subjects = vec![Subject::Attachments];
-                put(&mut self.limits, name, limits)
+                put(&mut self.node_drivers, name, drivers)
             }
             StorageUpdate::Attachment(attachment) => {
                 subjects = vec![Subject::Attachments];
@@ -145,15 +147,29 @@ impl Storage {
         self.users.get(claim).into_iter().flatten().copied()
     }
 
-    /// Whether some node can attach only so many of the driver's volumes.
-    pub fn is_limited(&self, driver: &str) -> bool {
-        self.limits
-            .values()
-            .any(|limits| limits.contains_key(driver))
+    /// Whether a node can refuse the driver's volumes: it lacks the driver, or can attach only so many.
+    pub fn depends_on_node(&self, driver: &str) -> bool {
+        let mut nodes = self.node_drivers.values();
+        self.is_required(driver) || nodes.any(|node| node.limit(driver).is_some())
+    }
+
+    fn is_required(&self, driver: &str) -> bool {
+        self.drivers
+            .get(driver)
+            .is_some_and(|driver| driver.is_required)
+    }
+
+    /// Whether the driver keeps its pods off the node, where it has not registered.
+    pub fn is_missing(&self, node: &str, driver: &str) -> bool {
+        self.is_required(driver)
+            && !self
+                .node_drivers
+                .get(node)
+                .is_some_and(|node| node.has(driver))
     }
 
     pub fn attach_limit(&self, node: &str, driver: &str) -> Option<usize> {
-        self.limits.get(node)?.get(driver).copied()
+        self.node_drivers.get(node)?.limit(driver)
     }
 
     /// The volumes that are attached to the node, each with its driver, whether or not a pod still uses them.
@@ -283,7 +299,10 @@ impl Storage {
             Some(&capacity.class) == claim.spec.storage_class_name.as_ref()
                 && capacity.largest >= claim.size()
         };
-        let reports_capacity = self.drivers.get(&class.provisioner) == Some(&true);
+        let reports_capacity = self
+            .drivers
+            .get(&class.provisioner)
+            .is_some_and(|driver| driver.reports_capacity);
         let provision = (class.provisioner != NO_PROVISIONER).then(|| Provision {
             topologies: &class.topologies,
             room: reports_capacity.then(|| {
