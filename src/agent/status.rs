@@ -126,6 +126,11 @@ impl State {
             product: device.product.clone(),
             memory_mib: device.memory_mib,
             numa_node: device.position.numa,
+            wiring: self
+                .devices
+                .iter()
+                .any(|gpu| self.is_on_demand(&gpu.id))
+                .then(|| Box::new(device.position.wiring())),
             compute_capability: device
                 .compute_capability
                 .map(|(major, minor)| format!("{major}.{minor}")),

@@ -167,6 +167,9 @@ pub struct DeviceStatus {
     /// The NUMA node that it is attached to, where that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub numa_node: Option<u32>,
+    /// How it is connected to the others. Given only on a node with on-demand GPUs, where the scheduler chooses among them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wiring: Option<Box<Wiring>>,
     /// A GPU's CUDA compute capability, such as 9.0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_capability: Option<String>,
@@ -193,6 +196,22 @@ pub struct DeviceStatus {
     /// Who holds it. An init container's units may be used again by later containers of its pod.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allocations: Vec<Allocation>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Wiring {
+    /// Its PCI address.
+    pub pci_address: String,
+    /// The host bridge, and then each PCI bridge above it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bridges: Vec<String>,
+    /// The ID of its board, if it shares that with another GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub board: Option<u32>,
+    /// The PCI address at the far end of each active NVLink.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nvlinks: Vec<String>,
 }
 
 #[derive(

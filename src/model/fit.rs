@@ -3,7 +3,7 @@
 use super::constraints::{CORDON_TAINT, Constraints};
 use super::features::Feature;
 use super::node::{Imex, Node, NodeInfo};
-use super::on_demand;
+use super::on_demand::{self, Whole};
 use super::requests::PodRequests;
 use super::shares::{self, Misfit};
 use super::volumes::VolumeConflict;
@@ -60,6 +60,21 @@ pub fn assign_devices<'a>(
     node: &Node,
     info: &NodeInfo,
 ) -> Result<DeviceAssignment, FilterFailure<'a>> {
+    let mut gpus = assign_shares(requests, node, info)?;
+    if let Some((free, count)) = wholes_wanted(requests, info, &gpus) {
+        let chosen = on_demand::choose(&info.positions, &free, count)
+            .ok_or(FilterFailure::Short(resource::GPU))?;
+        gpus.insert(resource::GPU.into(), chosen.join("+"));
+    }
+    Ok(gpus)
+}
+
+/// Checks all the room, but leaves out the choice of whole GPUs, which costs most.
+fn assign_shares<'a>(
+    requests: &'a PodRequests,
+    node: &Node,
+    info: &NodeInfo,
+) -> Result<DeviceAssignment, FilterFailure<'a>> {
     let total = &requests.total;
     let asked_of = |resources: &[String]| {
         total
@@ -93,18 +108,22 @@ pub fn assign_devices<'a>(
             }
         })?;
     }
-    let whole_gpus = usize::try_from(total.get(resource::GPU)).unwrap_or(usize::MAX);
-    if let Some(wholes) = &info.wholes
-        && whole_gpus > 0
-    {
-        let free = wholes
-            .iter()
-            .filter(|whole| gpus.values().all(|shared| *shared != whole.gpu));
-        let chosen = on_demand::choose(free.collect(), whole_gpus)
-            .ok_or(FilterFailure::Short(resource::GPU))?;
-        gpus.insert(resource::GPU.into(), chosen.join("+"));
+    if wholes_wanted(requests, info, &gpus).is_some_and(|(free, count)| free.len() < count) {
+        return Err(FilterFailure::Short(resource::GPU));
     }
     Ok(gpus)
+}
+
+/// The GPUs that the pod's own shares leave whole, and how many it needs. `None` unless the scheduler must choose them.
+fn wholes_wanted<'a>(
+    requests: &PodRequests,
+    info: &'a NodeInfo,
+    shares: &DeviceAssignment,
+) -> Option<(Vec<&'a Whole>, usize)> {
+    let count = usize::try_from(requests.total.get(resource::GPU)).unwrap_or(usize::MAX);
+    let wholes = info.wholes.as_ref().filter(|_| count > 0)?.iter();
+    let free = wholes.filter(|whole| shares.values().all(|shared| *shared != whole.gpu));
+    Some((free.collect(), count))
 }
 
 fn asks_for_shares(requests: &PodRequests, info: &NodeInfo) -> bool {
@@ -144,7 +163,7 @@ pub fn capacity(requests: &PodRequests, node: &Node, info: &NodeInfo, limit: u64
         limit.min(1)
     };
     let most = requests.total.times_in(&info.free).min(limit);
-    if most == 0 || assign_devices(requests, node, info).is_err() {
+    if most == 0 || assign_shares(requests, node, info).is_err() {
         return 0;
     }
     if most == 1 || !asks_for_shares(requests, info) {

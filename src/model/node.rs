@@ -1,6 +1,7 @@
 //! A node as the planner sees it: what it is, and the room that its pods leave.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Taint;
 
@@ -10,6 +11,7 @@ use super::on_demand::Whole;
 use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
 use super::resources::Resources;
 use super::shares::{self, SharedDevice};
+use super::topology::Position;
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
 use crate::api::names::resource;
@@ -33,6 +35,8 @@ pub struct NodeInfo {
     pub shares: Vec<SharedDevice>,
     /// Present on a node that has on-demand GPUs.
     pub wholes: Option<Vec<Whole>>,
+    /// Where each device of such a node sits.
+    pub positions: Arc<[Position]>,
     /// Resources that the node's agent serves while it is not ready.
     pub not_ready: Vec<String>,
     /// Resources whose room is not known, since a pod holds a GPU that is not known yet.
@@ -127,10 +131,10 @@ impl NodeInfo {
                 info.free.lower(resource, units);
             }
             info.shares = devices.iter().flat_map(shared_devices).collect();
-            info.wholes = devices
-                .iter()
-                .any(|device| device.on_demand)
-                .then(|| devices.iter().filter_map(whole).collect());
+            if devices.iter().any(|device| device.on_demand) {
+                info.wholes = Some(devices.iter().enumerate().filter_map(whole).collect());
+                info.positions = devices.iter().map(Position::of_status).collect();
+            }
         }
         for pod in pods {
             info.occupy(pod.requests, pod.domain);
@@ -273,14 +277,14 @@ fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
     }
 }
 
-fn whole(device: &DeviceStatus) -> Option<Whole> {
+fn whole((at, device): (usize, &DeviceStatus)) -> Option<Whole> {
     let offered = device
         .offers
         .iter()
         .any(|offer| offer.resource == resource::GPU);
     offered.then(|| Whole {
         gpu: device.id.clone(),
-        numa: device.numa_node,
+        at,
         on_demand: device.on_demand,
     })
 }

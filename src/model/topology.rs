@@ -1,5 +1,7 @@
 //! How close two devices of one node are.
 
+use crate::api::node_devices::{DeviceStatus, Wiring};
+
 /// Where a device sits.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Position {
@@ -14,6 +16,30 @@ pub struct Position {
     pub nvlinks: Vec<String>,
     /// A Gaudi card's module ID.
     pub module: Option<u32>,
+}
+
+impl Position {
+    pub fn wiring(&self) -> Wiring {
+        Wiring {
+            pci_address: self.pci.clone(),
+            bridges: self.bridges.clone(),
+            board: self.board,
+            nvlinks: self.nvlinks.clone(),
+        }
+    }
+
+    /// An agent of release 0.1.0 publishes only the NUMA node.
+    pub fn of_status(device: &DeviceStatus) -> Self {
+        let wiring = device.wiring.as_deref().cloned().unwrap_or_default();
+        Self {
+            pci: wiring.pci_address,
+            bridges: wiring.bridges,
+            numa: device.numa_node,
+            board: wiring.board,
+            nvlinks: wiring.nvlinks,
+            module: None,
+        }
+    }
 }
 
 /// The PCIe path between two devices, worst first.

@@ -21,6 +21,7 @@ scenarios! { Simulated:
     a_gpu_in_mig_mode_is_listed_and_one_with_no_numa_node_is_offered,
     node_labels_are_set_without_fighting_another_writer,
     pods_get_the_best_connected_devices,
+    on_demand_gpus_are_chosen_by_their_links_too,
     a_passing_fault_is_reported_and_ends_and_an_applications_does_not_count,
     a_fatal_fault_lasts_until_it_is_cleared_or_the_node_reboots,
     a_hung_gpu_blocks_nothing_else,
@@ -118,11 +119,11 @@ fn node_labels_are_set_without_fighting_another_writer(test: &Test<Simulated>) -
         .map(drop)
 }
 
-fn pods_get_the_best_connected_devices(test: &Test<Simulated>) -> Result<()> {
+/// Only GPUs 1 and 3 are bridged.
+fn node_with_one_bridge(test: &Test<Simulated>) -> Result<SimulatedNode> {
     let mut node = test.bare_node("n", |address| {
         let mut hardware = Hardware::new(address, 4, None, 8);
         let buses: Vec<u8> = hardware.gpus.iter().map(|gpu| gpu.bus).collect();
-        // Only GPUs 1 and 3 are bridged.
         for (gpu, peer) in hardware.gpus.iter_mut().zip([None, Some(3), None, Some(1)]) {
             gpu.links = peer
                 .map(|peer: usize| vec![buses[peer]; 4])
@@ -130,7 +131,23 @@ fn pods_get_the_best_connected_devices(test: &Test<Simulated>) -> Result<()> {
         }
         hardware
     })?;
-    node.boot()?;
+    node.boot().map(|()| node)
+}
+
+fn on_demand_gpus_are_chosen_by_their_links_too(test: &Test<Simulated>) -> Result<()> {
+    let node = node_with_one_bridge(test)?;
+    let rule = json!({"strategy": "TimeSlicing", "shares": 2, "onDemand": true});
+    test.share_on(node.name(), &json!([rule]))?;
+    node.expect_allocatable("nvidia.com/gpu.shared", 8)?;
+    test.add(pod("gpus", &json!({GPU: 2})))?;
+    same(
+        test.report("gpus", "main")?.get("NVIDIA_VISIBLE_DEVICES"),
+        format!("{},{}", node.machine.gpu(1), node.machine.gpu(3)),
+    )
+}
+
+fn pods_get_the_best_connected_devices(test: &Test<Simulated>) -> Result<()> {
+    let node = node_with_one_bridge(test)?;
     test.add(pod("gpus", &json!({GPU: 2})))?;
     same(
         test.report("gpus", "main")?.get("NVIDIA_VISIBLE_DEVICES"),
