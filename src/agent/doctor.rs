@@ -211,6 +211,7 @@ fn nvidia_programs(options: &NodeOptions, clique: &Clique, findings: &mut Findin
     match clique {
         Clique::Member(name) => findings.found("Clique", name),
         Clique::None => findings.found("Clique", "none: no multi-node NVLink"),
+        Clique::Failed => findings.found("Clique", "a GPU has failed to register with the fabric"),
         Clique::Pending => {
             findings.found("Clique", "not set up yet");
             findings.fix("The NVLink fabric is not ready. Check the fabric manager.");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::devices::{Clique, Device, node_clique};
+use super::devices::{Device, node_clique};
 use super::ledger::{device_of, unit_id};
 use super::pods::Stage;
 use super::state::{Mode, Readiness, State};
@@ -241,7 +241,11 @@ impl State {
         });
         names
             .flatten()
-            .chain((node_clique(&self.devices) != Clique::Pending).then_some(resource::CHANNEL))
+            .chain(
+                node_clique(&self.devices)
+                    .is_settled()
+                    .then_some(resource::CHANNEL),
+            )
             .collect()
     }
 
@@ -287,7 +291,7 @@ impl State {
             .filter(|holding| holding.resource == name);
         let held: BTreeSet<&String> = holdings.flat_map(|holding| &holding.ids).collect();
         if name == resource::CHANNEL {
-            let healthy = node_clique(&self.devices) != Clique::Pending;
+            let healthy = node_clique(&self.devices).is_settled();
             let ids = (0..CHANNELS)
                 .map(|channel| format!("channel-{channel}"))
                 .filter(|id| self.mode == Mode::Serving || held.contains(id));

@@ -66,22 +66,12 @@ fn cdi_kind(text: &str) -> Result<String, &'static str> {
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct HealthOptions {
-    /// XIDs that say nothing about the GPU's health.
-    #[arg(
-        long,
-        env = "OARLOCK_IGNORED_XIDS",
-        value_delimiter = ',',
-        default_value = "13,31,43,45,63,68,92,94,109"
-    )]
-    pub ignored_xids: Vec<u64>,
-    /// XIDs that keep a GPU out of service until a reboot or oarlock.dev/clear-faults.
-    #[arg(
-        long,
-        env = "OARLOCK_FATAL_XIDS",
-        value_delimiter = ',',
-        default_value = "46,48,62,64,79,95,119,120,140,143"
-    )]
-    pub fatal_xids: Vec<u64>,
+    /// XIDs that say nothing about the GPU's health. By default those that NVIDIA's catalog says need no action on the GPU.
+    #[arg(long, env = "OARLOCK_IGNORED_XIDS", value_delimiter = ',')]
+    pub ignored_xids: Option<Vec<u64>>,
+    /// XIDs that keep a GPU out of service until a reboot or oarlock.dev/clear-faults. By default those that NVIDIA's catalog says need a reset.
+    #[arg(long, env = "OARLOCK_FATAL_XIDS", value_delimiter = ',')]
+    pub fatal_xids: Option<Vec<u64>>,
     /// How long a device's checks must be clean before it returns from a passing fault.
     #[arg(long, env = "OARLOCK_RECOVERY_SECONDS", default_value_t = 30)]
     pub recovery_seconds: u32,

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-pub use self::tree::{CHANNEL_MAJOR, IMEX_CAPABILITY};
+pub use self::tree::{CHANNEL_MAJOR, IMEX_CAPABILITY, IMEX_RECOVERY_FILE};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hardware {
@@ -85,6 +85,11 @@ pub enum Fault {
     Lost,
     CallsHang,
     ComputeModeFails,
+    /// What the driver says of a GPU that answers as usual.
+    RemapPending,
+    RemapFailed,
+    AsksForReset,
+    FabricFails,
     /// For `NODE`: the library loads, but the kernel driver is not there.
     DriverNotLoaded,
     MpsExits,
@@ -103,6 +108,10 @@ pub enum Fault {
     OldDriver,
     /// For a peer's address: the IMEX daemon cannot reach it.
     LinkCut,
+    /// For a peer's address: a firewall hides its command port, and lets the daemons meet.
+    CommandPortHidden,
+    /// For a peer's address: it imports this node's memory, so the daemon waits for it after an unclean end.
+    Imports,
     /// For `NODE`: GPUs that have no events, and so cost nothing to simulate by the hundred.
     NoEvents,
 }

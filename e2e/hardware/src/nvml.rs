@@ -22,6 +22,8 @@ const VERSION_MISMATCH: i32 = 25;
 const UNKNOWN: i32 = 999;
 const ECC_EVENT: u64 = 2;
 const XID_EVENT: u64 = 8;
+const RECOVERY_ACTION: u32 = 230;
+const UNSIGNED_INT: u32 = 1;
 
 #[repr(C)]
 struct PciInfo {
@@ -44,6 +46,16 @@ struct Fabric {
     clique: u32,
     state: u8,
     health: u32,
+}
+
+#[repr(C)]
+struct Field {
+    id: u32,
+    scope: u32,
+    timestamp_and_latency: [i64; 2],
+    kind: u32,
+    outcome: i32,
+    value: u64,
 }
 
 #[repr(C)]
@@ -70,6 +82,10 @@ fn gpu(handle: usize) -> Result<Gpu, i32> {
         .cloned()
         .ok_or(INVALID_ARGUMENT)?;
     sim()?.gate(&gpu.uuid, GPU_IS_LOST, UNKNOWN).map(|()| gpu)
+}
+
+fn has(handle: usize, fault: Fault) -> Result<bool, i32> {
+    Ok(sim()?.has(&gpu(handle)?.uuid, fault))
 }
 
 fn link(handle: usize, link: u32) -> Result<u8, i32> {
@@ -122,7 +138,22 @@ export! {
         if version != 0x0200_0024 {
             return Err(VERSION_MISMATCH);
         }
+        if has(handle, Fault::FabricFails)? {
+            return Ok(info.write(Fabric { version, cluster: [0; 16], status: UNKNOWN, clique: 0, state: 3, health: 0 }));
+        }
         Ok(info.write(Fabric { version, cluster: [rack.unwrap_or(0); 16], status: 0, clique: 7, state: rack.map_or(0, |_| 3), health: 0 }))
+    }
+    fn nvmlDeviceGetRemappedRows(handle: usize, corrected: *mut u32, uncorrected: *mut u32, pending: *mut u32, failed: *mut u32) {
+        // A row that was remapped long ago is no fault.
+        Ok((*corrected, *uncorrected, *pending, *failed) = (0, 1, has(handle, Fault::RemapPending)?.into(), has(handle, Fault::RemapFailed)?.into()))
+    }
+    fn nvmlDeviceGetFieldValues(handle: usize, count: u32, fields: *mut Field) {
+        let action = has(handle, Fault::AsksForReset)?.into();
+        for field in std::slice::from_raw_parts_mut(fields, count as usize) {
+            let is_known = field.id == RECOVERY_ACTION && !sim()?.has(NODE, Fault::OldDriver);
+            (field.kind, field.outcome, field.value) = (UNSIGNED_INT, if is_known { 0 } else { NOT_SUPPORTED }, action);
+        }
+        Ok(())
     }
     fn nvmlDeviceGetComputeMode(handle: usize, mode: *mut u32) { Ok(mode.write(sim()?.compute_mode(&gpu(handle)?.uuid))) }
     fn nvmlDeviceSetComputeMode(handle: usize, mode: u32) {

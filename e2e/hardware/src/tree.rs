@@ -8,6 +8,7 @@ use crate::{Hardware, Sim};
 
 pub const CHANNEL_MAJOR: u32 = 243;
 pub const IMEX_CAPABILITY: &str = "dev/nvidia-caps/nvidia-cap4323";
+pub const IMEX_RECOVERY_FILE: &str = "var/run/nvidia-imex/persist.dat";
 
 pub fn pci_address(bus: u8) -> String {
     format!("0000:{bus:02x}:00.0")

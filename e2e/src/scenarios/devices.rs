@@ -24,6 +24,7 @@ scenarios! { Simulated:
     on_demand_gpus_are_chosen_by_their_links_too,
     a_passing_fault_is_reported_and_ends_and_an_applications_does_not_count,
     a_fatal_fault_lasts_until_it_is_cleared_or_the_node_reboots,
+    a_gpu_that_needs_a_reset_stays_out_until_it_has_had_one,
     a_hung_gpu_blocks_nothing_else,
     gaudi_faults_count_and_the_reset_after_a_job_does_not,
     an_unreadable_sysfs_file_costs_only_its_own_card,
@@ -238,6 +239,33 @@ fn a_fatal_fault_lasts_until_it_is_cleared_or_the_node_reboots(
     sim.set_boot_id("second")?;
     node.start_agent()?;
     node.expect_allocatable(GPU, 4)
+}
+
+fn a_gpu_that_needs_a_reset_stays_out_until_it_has_had_one(test: &Test<Simulated>) -> Result<()> {
+    let node = test.node("n", None)?;
+    let sim = &node.machine.sim;
+    let defects = [Fault::RemapPending, Fault::RemapFailed, Fault::AsksForReset];
+    for (index, defect) in defects.into_iter().enumerate() {
+        sim.inject(node.machine.gpu(index), defect)?;
+    }
+    sim.emit(node.machine.gpu(3), Event::Xid(110))?;
+    let reasons = [
+        "RowRemapPending",
+        "RowRemapFailed",
+        "NeedsRecovery",
+        "Xid110",
+    ];
+    for (index, reason) in reasons.into_iter().enumerate() {
+        node.expect(&unhealthy(index, reason))?;
+    }
+    node.expect_allocatable(GPU, 0)?;
+    throughout(Duration::from_secs(3), "clean checks not to help", || {
+        same(node.kubelet.plugin(GPU)?.healthy().len(), 0)
+    })?;
+    for (index, defect) in defects.into_iter().enumerate() {
+        sim.clear(node.machine.gpu(index), defect)?;
+    }
+    node.expect_allocatable(GPU, 3)
 }
 
 fn a_hung_gpu_blocks_nothing_else(test: &Test<Simulated>) -> Result<()> {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use oarlock_hardware::{Fault, NODE};
+use oarlock_hardware::{Fault, Hardware, IMEX_RECOVERY_FILE, NODE};
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::domains::{daemons, expect_connected, held_back, slots, worker};
-use super::fixtures::{CHANNEL, GPU, pod, same};
+use super::fixtures::{CHANNEL, GPU, device, pod, same};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition, items, sum};
 use crate::rig::simulated::{Simulated, scrape};
@@ -16,6 +16,9 @@ use crate::rig::{throughout, until};
 
 scenarios! { Simulated:
     a_broken_link_and_a_lost_node_are_named,
+    a_hidden_command_port_is_no_broken_link,
+    a_killed_daemon_does_not_wait_for_ever_for_an_importer_that_has_left,
+    a_failed_fabric_registration_is_a_fault_and_not_a_node_without_a_clique,
     a_late_clean_up_leaves_the_nodes_next_domain_alone,
     a_force_deleted_pods_replacement_finds_the_same_daemon,
     a_daemon_that_ignores_sigterm_is_killed_before_its_successor_starts,
@@ -79,6 +82,75 @@ fn a_broken_link_and_a_lost_node_are_named(test: &Test<Simulated>) -> Result<()>
             &condition("Ready", false, "NodeLost", a.name()),
         )
         .map(drop)
+}
+
+fn a_hidden_command_port_is_no_broken_link(test: &Test<Simulated>) -> Result<()> {
+    let [a, b, c] = [
+        test.node("a", Some(1))?,
+        test.node("b", Some(1))?,
+        test.node("c", Some(1))?,
+    ];
+    test.form("d", &[&a, &b, &c])?;
+    let [of_b, of_c] = [&b, &c].map(|node| node.machine.hardware.address.to_string());
+    a.machine.sim.inject(&of_b, Fault::CommandPortHidden)?;
+    // The cut shows that the agent has looked, and for long enough.
+    a.machine.sim.inject(&of_c, Fault::LinkCut)?;
+    until("only the cut link to be reported", || {
+        let devices = test.kube.get(Kind::Devices, a.name())?;
+        same(&devices["status"]["fabric"]["unreachable"], &json!([2]))
+    })
+}
+
+fn a_killed_daemon_does_not_wait_for_ever_for_an_importer_that_has_left(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let (mut stays, leaves) = (test.node("stays", Some(1))?, test.node("leaves", Some(1))?);
+    let importer = leaves.machine.hardware.address.to_string();
+    stays.machine.sim.inject(&importer, Fault::Imports)?;
+    test.form("d", &[&stays, &leaves])?;
+    let file = stays.machine.root().join(IMEX_RECOVERY_FILE);
+    until("the importer to be recorded", || same(file.exists(), true))?;
+    test.remove("d1")?;
+    test.expect_members("d", &[(&stays, 0)])?;
+
+    // The daemon dies with its keeper, under the container of d0.
+    stays.start_keeper()?;
+    test.kube.expect(
+        Kind::Domain,
+        "d",
+        &condition("Ready", false, "DaemonFailing", "not ready"),
+    )?;
+    test.expect_members("d", &[(&stays, 0)])
+}
+
+fn a_failed_fabric_registration_is_a_fault_and_not_a_node_without_a_clique(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.bare_node("n", |address| Hardware::new(address, 2, Some(1), 0))?;
+    let (sim, gpu) = (node.machine.sim.clone(), node.machine.gpu(1).to_owned());
+    let failed = device(1, json!({"health": "Unhealthy", "reason": "FabricFailed"}));
+    sim.inject(&gpu, Fault::FabricFails)?;
+    node.boot()?;
+    node.expect_ready()?;
+    let status = node.expect(&failed)?["status"].take();
+    same(
+        (&status["resources"], status["fabric"].is_null()),
+        (&json!([GPU]), true),
+    )?;
+
+    sim.clear(&gpu, Fault::FabricFails)?;
+    node.expect_allocatable(GPU, 2)?;
+    test.form("d", &[&node])?;
+    let daemon = daemons(&[&node]);
+    sim.inject(&gpu, Fault::FabricFails)?;
+    test.kube.expect(
+        Kind::Domain,
+        "d",
+        &condition("Ready", false, "DaemonFailing", "failed to register"),
+    )?;
+    sim.clear(&gpu, Fault::FabricFails)?;
+    test.expect_members("d", &[(&node, 0)])?;
+    same(daemons(&[&node]), daemon)
 }
 
 fn a_late_clean_up_leaves_the_nodes_next_domain_alone(test: &Test<Simulated>) -> Result<()> {
@@ -203,10 +275,10 @@ fn an_address_that_another_domain_reuses_does_not_connect(test: &Test<Simulated>
     test.remove("a1")?;
     test.form("b", &[&moved])?;
     until("the old peer to be refused", || {
-        same(slots(&stale, "MAP_MISMATCH")?, ["1"])
+        same(slots(&stale, "MISMATCH")?, ["1"])
     })?;
     same(
-        [slots(&stale, "READY")?, slots(&moved, "READY")?],
+        [slots(&stale, "CONNECTED")?, slots(&moved, "CONNECTED")?],
         [["0"], ["0"]],
     )
 }

@@ -63,7 +63,7 @@ impl Test<'_, Simulated> {
 pub fn expect_connected(nodes: &[&SimulatedNode]) -> Result<()> {
     nodes.iter().try_for_each(|node| {
         until("the daemons to connect", || {
-            same(slots(node, "READY")?.len(), nodes.len())
+            same(slots(node, "CONNECTED")?.len(), nodes.len())
         })
     })
 }
@@ -81,14 +81,25 @@ pub fn worker(name: &str, domain: &str, node: &SimulatedNode) -> Pod {
         .on(node.name())
 }
 
-/// The slots that have this status in the eyes of the node's daemon.
+/// The slots to which the node's daemon has a connection with this status.
 pub fn slots(node: &SimulatedNode, status: &str) -> Result<Vec<String>> {
     let mut ctl = Command::new(node.machine.root().join("usr/bin/nvidia-imex-ctl"));
     let report: Value = serde_json::from_str(&run(ctl
         .arg("-c")
         .arg(node.machine.dir.join("state/imex/config"))
         .args(["-N", "-j"]))?)?;
-    let slots = report["nodes"].as_object().into_iter().flatten();
+    let own = node.expect(&json!({"spec": {"fabric": {}}}))?["spec"]["fabric"].take();
+    let line = if own["peerMode"] == "Addresses" {
+        json!(
+            items(&own["peers"])
+                .iter()
+                .position(|peer| peer["index"] == own["index"])
+        )
+    } else {
+        own["index"].clone()
+    };
+    let connections = &report["nodes"][line.to_string()]["connections"];
+    let slots = connections.as_object().into_iter().flatten();
     Ok(slots
         .filter(|(_, peer)| peer["status"] == status)
         .map(|(slot, _)| slot.clone())
@@ -116,7 +127,7 @@ fn a_node_that_joins_reaches_its_peers_without_restarting_them(
     )?;
     [&first, &second].iter().try_for_each(|node| {
         until("the daemons to connect", || {
-            same(slots(node, "READY")?, ["0", "1"])
+            same(slots(node, "CONNECTED")?, ["0", "1"])
         })
     })?;
     same((daemon.len(), &daemon), (1, &first.daemons(IMEX_DAEMON)))

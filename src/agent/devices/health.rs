@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::Symptom;
+use super::xids::{self, Severity};
 use crate::agent::options::HealthOptions;
 use crate::api::workload::comma_list;
 
@@ -18,9 +19,16 @@ pub struct Fault {
 
 pub fn classify(symptom: &Symptom, options: &HealthOptions) -> Option<Fault> {
     let (reason, fatal) = match symptom {
-        Symptom::Xid(xid) if options.ignored_xids.contains(xid) => return None,
         Symptom::Resetting => return None,
-        Symptom::Xid(xid) => (format!("Xid{xid}"), options.fatal_xids.contains(xid)),
+        Symptom::Xid(xid) => match xids::severity(*xid, options) {
+            Severity::Harmless => return None,
+            severity => (format!("Xid{xid}"), severity == Severity::Fatal),
+        },
+        // The driver goes on saying these for as long as they hold, so they need no record that outlasts them.
+        Symptom::RemapPending => ("RowRemapPending".into(), false),
+        Symptom::RemapFailed => ("RowRemapFailed".into(), false),
+        Symptom::NeedsRecovery(_) => ("NeedsRecovery".into(), false),
+        Symptom::FabricFailed => ("FabricFailed".into(), false),
         Symptom::Ecc => ("UncorrectableEcc".into(), true),
         Symptom::Lost => ("DeviceLost".into(), true),
         Symptom::Critical => ("CriticalError".into(), false),
@@ -106,8 +114,8 @@ mod tests {
 
     fn record(faults: &[(&str, u64)]) -> HealthRecord {
         let options = HealthOptions {
-            ignored_xids: vec![13],
-            fatal_xids: vec![79],
+            ignored_xids: Some(vec![13]),
+            fatal_xids: Some(vec![79]),
             recovery_seconds: 0,
             driver_timeout_seconds: 2,
         };

@@ -6,6 +6,7 @@ pub mod inventory;
 pub mod monitor;
 mod nvidia;
 mod sysfs;
+mod xids;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,7 +60,16 @@ pub enum Clique {
     None,
     /// The fabric manager has not finished with it.
     Pending,
+    /// The fabric manager has refused it.
+    Failed,
     Member(String),
+}
+
+impl Clique {
+    /// Whether it is known which clique the node is in, if any.
+    pub fn is_settled(&self) -> bool {
+        matches!(self, Self::None | Self::Member(_))
+    }
 }
 
 /// The node's clique, which its GPUs must agree on.
@@ -72,6 +82,7 @@ pub fn node_clique(devices: &[Device]) -> Clique {
     };
     gpus.fold(first.clique.clone(), |agreed, gpu| {
         match (agreed, &gpu.clique) {
+            (Clique::Failed, _) | (_, Clique::Failed) => Clique::Failed,
             (Clique::Pending, _) | (_, Clique::Pending) => Clique::Pending,
             (agreed, own) if agreed == *own => agreed,
             _ => Clique::None,
@@ -86,6 +97,16 @@ pub enum Symptom {
     Xid(u64),
     #[error("an uncorrectable ECC error")]
     Ecc,
+    #[error("a row of its memory waits to be remapped; reset the GPU")]
+    RemapPending,
+    #[error(
+        "a row of its memory could not be remapped; reset the GPU, and replace it if this stays"
+    )]
+    RemapFailed,
+    #[error("the driver asks for {0}")]
+    NeedsRecovery(&'static str),
+    #[error("it has failed to register with the NVLink fabric; see the fabric manager's log")]
+    FabricFailed,
     #[error("a critical error")]
     Critical,
     #[error("the driver has lost the device")]
@@ -124,6 +145,10 @@ pub trait Driver: Send + Sync {
     fn describe(&self, index: u32) -> Result<Device, Symptom>;
     /// A cheap call that fails when the device is not working.
     fn check(&self, index: u32) -> Result<(), Symptom>;
+    /// What a device that answers says is wrong with it now.
+    fn defect(&self, _index: u32) -> Option<Symptom> {
+        None
+    }
     fn usage(&self, index: u32) -> Usage;
     /// `None` for a device that has no events.
     fn events(&self, index: u32) -> Result<Option<Events<'_>>, Symptom>;
@@ -181,9 +206,10 @@ mod tests {
             [
                 of(&[&a, &a]),
                 of(&[&a, &b, &a]),
-                of(&[&a, &Clique::Pending])
+                of(&[&a, &Clique::Pending]),
+                of(&[&Clique::Failed, &a, &Clique::Pending])
             ],
-            [a.clone(), Clique::None, Clique::Pending]
+            [a.clone(), Clique::None, Clique::Pending, Clique::Failed]
         );
     }
 

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use tokio::sync::mpsc;
 
-use super::{Clique, Device, Driver, Symptom, Usage};
+use super::{Device, Driver, Symptom, Usage};
 use crate::agent::options::NodeOptions;
 use crate::api::node_devices::Vendor;
 use crate::timers;
@@ -94,7 +94,7 @@ fn watch_device(
     gone: &AtomicBool,
     send: &dyn Fn(Observation) -> Option<()>,
 ) -> Option<()> {
-    let mut events = None;
+    let (mut events, mut last_defect) = (None, None);
     let (mut describe_at, mut measure_at) = (Instant::now(), Instant::now());
     while !gone.load(Ordering::Relaxed) {
         let mut round = || {
@@ -104,33 +104,41 @@ fn watch_device(
             } else {
                 driver.events(index).map(|new| events = Some(new))
             };
+            let (checked, defect) = (driver.check(index), driver.defect(index));
+            if std::mem::replace(&mut last_defect, defect.clone()) != defect {
+                describe_at = Instant::now();
+            }
             if Instant::now() >= describe_at {
-                let checked = driver.check(index);
                 let device = driver.describe(index)?;
                 describe_at = Instant::now()
-                    + if device.clique == Clique::Pending {
-                        timers::DEVICE_SCAN.get()
-                    } else {
+                    + if device.clique.is_settled() {
                         timers::DEVICE_DESCRIBE.get()
+                    } else {
+                        timers::DEVICE_SCAN.get()
                     };
                 // The fault goes first, so that the device is never on offer without it.
-                checked
-                    .err()
-                    .map(|symptom| send(Observation::Trouble(symptom)));
+                if let Some(symptom) = checked.clone().err().or(defect.clone()) {
+                    send(Observation::Trouble(symptom));
+                }
                 send(Observation::Described(Box::new(device)));
             }
             subscribed?;
-            driver.check(index)?;
-            send(Observation::Clean);
+            checked?;
+            send(
+                defect
+                    .clone()
+                    .map_or(Observation::Clean, Observation::Trouble),
+            );
             if Instant::now() >= measure_at {
                 measure_at = Instant::now() + timers::DEVICE_MEASURE.get();
                 send(Observation::Used(driver.usage(index)));
             }
             let Some(Some(wait)) = &mut events else {
                 sleep(timers::DEVICE_CHECK.get());
-                return Ok(None);
+                return Ok(defect);
             };
-            wait(timers::DEVICE_CHECK.get()).inspect_err(|_| events = None)
+            let event = wait(timers::DEVICE_CHECK.get()).inspect_err(|_| events = None)?;
+            Ok(event.or(defect))
         };
         match round() {
             Ok(Some(event)) => send(Observation::Trouble(event))?,

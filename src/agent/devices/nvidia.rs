@@ -4,8 +4,11 @@ use std::path::PathBuf;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as NvmlMode;
+use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::{NvmlError, nvml_try};
+use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper_sys::bindings::{
     NVML_NVLINK_MAX_LINKS, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t,
 };
@@ -104,10 +107,50 @@ impl Nvidia {
             };
         Ok(match optional(nvml_try(status))?.map(|()| state) {
             Some(1 | 2) => Clique::Pending,
-            Some(3) if outcome == 0 && uuid != [0; 16] => Clique::Member(clique_name(uuid, number)),
+            Some(3) if outcome != 0 => Clique::Failed,
+            Some(3) if uuid != [0; 16] => Clique::Member(clique_name(uuid, number)),
             _ => Clique::None,
         })
     }
+
+    #[allow(unsafe_code)]
+    fn remapped_rows(&self, gpu: &nvml_wrapper::Device) -> Option<Symptom> {
+        let call = self.nvml.lib().nvmlDeviceGetRemappedRows.as_ref().ok()?;
+        let [mut corrected, mut uncorrected, mut pending, mut failed] = [0; 4];
+        // SAFETY: the wrapper has no such call. The handle is live, and each pointer is to one number.
+        let status = unsafe {
+            call(
+                gpu.handle(),
+                &raw mut corrected,
+                &raw mut uncorrected,
+                &raw mut pending,
+                &raw mut failed,
+            )
+        };
+        nvml_try(status).ok()?;
+        match (failed, pending) {
+            (0, 0) => None,
+            (0, _) => Some(Symptom::RemapPending),
+            _ => Some(Symptom::RemapFailed),
+        }
+    }
+}
+
+/// XID 154 announces a change of this.
+fn recovery_action(gpu: &nvml_wrapper::Device) -> Option<Symptom> {
+    let fields = gpu.field_values_for(&[FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)]);
+    let action = match fields.ok()?.pop()?.ok()?.value.ok()? {
+        SampleValue::U32(action) => action.into(),
+        SampleValue::U64(action) => action,
+        _ => return None,
+    };
+    Some(Symptom::NeedsRecovery(match action {
+        1 => "a reset of the GPU",
+        2 => "a reboot of the node",
+        3 => "an end to its peer-to-peer traffic",
+        4 => "a reset of the GPU, once its work has ended",
+        _ => return None,
+    }))
 }
 
 fn clique_name(uuid: [u8; 16], number: u32) -> String {
@@ -171,6 +214,15 @@ impl Driver for Nvidia {
 
     fn check(&self, index: u32) -> Result<(), Symptom> {
         optional(self.nvml.device_by_index(index)?.memory_info()).map(drop)
+    }
+
+    /// A question that fails says nothing: many GPUs and drivers have no answer, and `check` finds one that is lost.
+    fn defect(&self, index: u32) -> Option<Symptom> {
+        let gpu = self.nvml.device_by_index(index).ok()?;
+        let fabric = || (self.clique(&gpu) == Ok(Clique::Failed)).then_some(Symptom::FabricFailed);
+        self.remapped_rows(&gpu)
+            .or_else(|| recovery_action(&gpu))
+            .or_else(fabric)
     }
 
     fn usage(&self, index: u32) -> Usage {

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, ensure};
+use futures::future::join_all;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
@@ -12,7 +13,7 @@ use super::links::Links;
 use crate::agent::Agent;
 use crate::agent::state::Readiness;
 use crate::api::compute_domain::PeerMode;
-use crate::api::node_devices::FabricSpec;
+use crate::api::node_devices::{FabricSpec, Peer};
 use crate::keeper::protocol::{DaemonStatus, Output, Request};
 use crate::timers;
 
@@ -20,6 +21,9 @@ pub struct DaemonWatch {
     written: Option<FabricSpec>,
     /// The process that last answered, and when.
     answered: Option<(u32, Instant)>,
+    /// This agent has seen the process begin, and it has never answered. So it serves no container.
+    is_unproven: bool,
+    last_pid: Option<u32>,
     silent_since: Instant,
     reloads_owed: u8,
     reload_at: Instant,
@@ -34,6 +38,8 @@ impl DaemonWatch {
         Self {
             written: None,
             answered: None,
+            is_unproven: false,
+            last_pid: None,
             silent_since: now,
             reloads_owed: 0,
             reload_at: now,
@@ -61,6 +67,7 @@ impl DaemonWatch {
         let Some(pid) = status.pid else {
             return Ok(Readiness::Failing(why_ended(fabric, &status).await));
         };
+        self.is_unproven |= self.last_pid.replace(pid).is_some_and(|last| last != pid);
         if self.answered.is_none_or(|(answered, at)| {
             answered != pid || at.elapsed() >= timers::IMEX_PROBE.get()
         }) {
@@ -74,7 +81,7 @@ impl DaemonWatch {
                 });
             if !reply.success || !reply.text.lines().any(|line| line.trim() == "READY") {
                 self.answered = None;
-                self.restart_if_hung(agent).await?;
+                self.restart_if_hung(agent, fabric).await?;
                 return Ok(match agent.state.borrow().imex.clone() {
                     // Between two exits the cause is still the last one's.
                     failing @ Readiness::Failing(_) if status.last_words.is_some() => failing,
@@ -89,6 +96,7 @@ impl DaemonWatch {
             }
             (self.answered, self.silent_since, self.hangs) =
                 (Some((pid, Instant::now())), Instant::now(), 0);
+            self.is_unproven = false;
         }
         // Only now: the signal would kill a daemon that has not set up its handler.
         if self.reloads_owed > 0 && Instant::now() >= self.reload_at {
@@ -117,22 +125,22 @@ impl DaemonWatch {
         Ok(Readiness::Ready)
     }
 
-    /// Never under a container. The patience doubles with each try.
-    async fn restart_if_hung(&mut self, agent: &Agent) -> anyhow::Result<()> {
-        if self.silent_since.elapsed()
-            > timers::IMEX_START_DEADLINE.get() * (2 << self.hangs.min(16))
-            && !agent.state.borrow().fabric_in_use()
-        {
-            tracing::warn!("restarting the IMEX daemon, which does not become ready");
-            self.hangs += 1;
-            agent.add_restarts(None, 1);
-            agent
-                .keeper
-                .ask(Request::Restart {
-                    name: DAEMON.into(),
-                })
-                .await?;
+    /// Never one that may be serving a container. The patience doubles with each try.
+    async fn restart_if_hung(&mut self, agent: &Agent, fabric: &FabricSpec) -> anyhow::Result<()> {
+        let patience = timers::IMEX_START_DEADLINE.get() * (2 << self.hangs.min(16));
+        if self.silent_since.elapsed() <= patience {
+            return Ok(());
         }
+        let in_use = agent.state.borrow().fabric_in_use();
+        if in_use && !(self.is_unproven && awaits_a_leaver(agent, fabric).await) {
+            return Ok(());
+        }
+        tracing::warn!("restarting the IMEX daemon, which does not become ready");
+        self.hangs += 1;
+        agent.add_restarts(None, 1);
+        imex::forget_importers(&agent.options.node);
+        let name = DAEMON.into();
+        agent.keeper.ask(Request::Restart { name }).await?;
         Ok(())
     }
 
@@ -172,8 +180,12 @@ impl DaemonWatch {
         }
         *self = Self {
             written: self.written.take(),
+            is_unproven: true,
             ..Self::new()
         };
+        if !agent.state.borrow().fabric_in_use() {
+            imex::forget_importers(&agent.options.node);
+        }
         agent
             .keeper
             .ensure(DAEMON, daemon)
@@ -192,16 +204,32 @@ async fn why_ended(fabric: &FabricSpec, status: &DaemonStatus) -> String {
         return ended;
     };
     // The agent has a network of its own, so it can tell that the host's port is taken only by calling it.
-    match timeout(
-        timers::IMEX_PORT_DEADLINE.get(),
-        TcpStream::connect(SocketAddr::new(own.ip_address, imex::PORT)),
-    )
-    .await
-    {
-        Ok(Ok(_)) => format!(
-            "another process holds port {}: stop and disable the host's nvidia-imex.service; {ended}",
-            imex::PORT
-        ),
-        _ => ended,
+    if !answers(own).await {
+        return ended;
     }
+    format!(
+        "another process holds port {}: stop and disable the host's nvidia-imex.service; {ended}",
+        imex::PORT
+    )
+}
+
+/// With every present peer within reach, an importer that the daemon still waits for has left the domain.
+async fn awaits_a_leaver(agent: &Agent, fabric: &FabricSpec) -> bool {
+    let others = fabric
+        .peers
+        .iter()
+        .filter(|peer| peer.index != fabric.index);
+    imex::remembers_importers(&agent.options.node)
+        && join_all(others.map(answers))
+            .await
+            .into_iter()
+            .all(|answered| answered)
+}
+
+async fn answers(peer: &Peer) -> bool {
+    let call = TcpStream::connect(SocketAddr::new(peer.ip_address, imex::PORT));
+    matches!(
+        timeout(timers::IMEX_PORT_DEADLINE.get(), call).await,
+        Ok(Ok(_))
+    )
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 use std::fs::{self, File, Permissions};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -19,6 +19,7 @@ use crate::keeper::protocol::{Call, Daemon, Program};
 
 /// Where an empty slot's name points: no daemon answers there.
 const NOWHERE: &str = "127.0.0.2";
+const RECOVERY_FILE: &str = "/var/run/nvidia-imex/persist.dat";
 pub const PORT: u16 = 50000;
 /// The first driver whose daemon takes host names.
 const NAMES_SINCE: [u32; 3] = [570, 158, 1];
@@ -91,10 +92,11 @@ impl Files {
 
     pub fn write(&self, fabric: &FabricSpec) -> anyhow::Result<()> {
         let nodes_file = self.folder.join("nodes");
-        // The daemon is on the host's network, so its command port must stay on loopback.
+        // `nvidia-imex-ctl -N` calls the command port at each node's own address, and `-q` must still reach a daemon
+        // that release 0.1.0 started on loopback. So the port is open on every interface.
         let config = format!(
             "DAEMONIZE=0\nLOG_FILE_NAME=\nSERVER_PORT={PORT}\nIMEX_NODE_CONFIG_FILE={}\nIMEX_WAIT_FOR_QUORUM=RECOVERY\n\
-             IMEX_CMD_ENABLED=1\nIMEX_CMD_PORT=50005\nIMEX_CMD_BIND_INTERFACE_IP=127.0.0.1\nIMEX_NODE_DISCONNECTED_GRACE_TIME={}\n",
+             IMEX_CMD_ENABLED=1\nIMEX_CMD_PORT=50005\nIMEX_CMD_BIND_INTERFACE_IP=\nIMEX_NODE_DISCONNECTED_GRACE_TIME={}\n",
             nodes_file.display(),
             fabric.disconnect_grace_seconds.unwrap_or(-1)
         );
@@ -146,6 +148,21 @@ impl Files {
                 &[&["-c", &self.config()], question].concat(),
             )
         }
+    }
+}
+
+/// After an unclean end the daemon waits for every node that had imported its memory, even one that has left for good.
+pub fn remembers_importers(options: &NodeOptions) -> bool {
+    options.host.driver().has(RECOVERY_FILE)
+}
+
+pub fn forget_importers(options: &NodeOptions) {
+    let path = options.host.driver().resolve(RECOVERY_FILE);
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            tracing::warn!("cannot remove {}: {error}", path.display())
+        }
+        _ => {}
     }
 }
 

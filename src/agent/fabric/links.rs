@@ -70,22 +70,21 @@ impl Links {
     }
 }
 
-/// By line of the nodes file. The daemon's own connections say most; without them, each node's status serves.
+/// The daemon's own connections, by line of the nodes file. A node's `status` says only whether its command port
+/// answered, and the connections of one that did not are all `INVALID`. Neither says anything of the links.
 fn connections(reply: &str, own: usize) -> Option<BTreeMap<usize, bool>> {
     let report = serde_json::Deserializer::from_str(&reply[reply.find('{')?..])
         .into_iter::<Value>()
         .next()?
         .ok()?;
-    let nodes = by_line(&report["nodes"])?;
-    let direct = nodes.get(&own).and_then(|own| by_line(&own["connections"]));
-    let is_up = |node: &Value| Some(["READY", "CONNECTED"].contains(&node["status"].as_str()?));
-    Some(
-        direct
-            .unwrap_or(nodes)
-            .into_iter()
-            .filter_map(|(line, node)| Some((line, is_up(node)?)))
-            .collect(),
-    )
+    let direct = by_line(&by_line(&report["nodes"])?.get(&own)?["connections"])?;
+    let known = direct.into_iter().filter_map(|(line, connection)| {
+        let status = connection["status"]
+            .as_str()
+            .filter(|status| *status != "INVALID")?;
+        Some((line, status == "CONNECTED"))
+    });
+    Some(known.collect()).filter(|known: &BTreeMap<_, _>| !known.is_empty())
 }
 
 fn by_line(nodes: &Value) -> Option<BTreeMap<usize, &Value>> {
@@ -112,13 +111,14 @@ mod tests {
 
     #[test]
     fn every_plausible_form_of_the_reply_is_read() {
-        let (up, down) = (json!({"status": "READY"}), json!({"status": "UNAVAILABLE"}));
-        let direct =
-            json!({"connections": {"0": {"status": "CONNECTED"}, "1": {"status": "RECOVERING"}}});
+        let (up, down) = (
+            json!({"status": "CONNECTED"}),
+            json!({"status": "RECOVERING"}),
+        );
+        let other = json!({"status": "READY"});
         for nodes in [
-            json!([up, down]),
-            json!({"0": up, "1": down}),
-            json!({"0": direct, "1": up}),
+            json!([{"connections": [up, down]}, other]),
+            json!({"0": {"connections": {"0": up, "1": down}}, "1": other}),
         ] {
             let reply = format!(
                 "Connectivity:\n{}\nwarning",
@@ -141,6 +141,15 @@ mod tests {
     }
 
     #[test]
+    fn a_node_whose_command_port_does_not_answer_says_nothing_of_the_links() {
+        let node = |status, link| json!({"status": status, "connections": [{"status": link}, {"status": link}]});
+        let reply = json!({"nodes": [node("READY", "CONNECTED"), node("UNAVAILABLE", "INVALID")]})
+            .to_string();
+        assert_eq!(connections(&reply, 0), Some([(0, true), (1, true)].into()));
+        assert_eq!(connections(&reply, 1), None);
+    }
+
+    #[test]
     fn a_new_peer_has_longer_to_connect_than_a_known_one_to_come_back() {
         let peers = [0, 2]
             .map(|index| Peer {
@@ -157,16 +166,16 @@ mod tests {
             Links::default(),
         );
         let steps = [
-            (0, "UNAVAILABLE", 0),
-            (16, "UNAVAILABLE", 0),
-            (20, "UNAVAILABLE", 1),
-            (24, "READY", 0),
-            (28, "UNAVAILABLE", 0),
-            (32, "UNAVAILABLE", 1),
+            (0, "NEVER_CONNECTED", 0),
+            (16, "NEVER_CONNECTED", 0),
+            (20, "NEVER_CONNECTED", 1),
+            (24, "CONNECTED", 0),
+            (28, "RECOVERING", 0),
+            (32, "RECOVERING", 1),
         ];
         for (second, status, reported) in steps {
-            let reply = json!({"nodes": {"1": {"status": "UNAVAILABLE"}, "2": {"status": status}}})
-                .to_string();
+            let connections = json!({"1": {"status": "NEVER_CONNECTED"}, "2": {"status": status}});
+            let reply = json!({"nodes": {"0": {"connections": connections}}}).to_string();
             assert_eq!(
                 links.observe(&fabric, &reply, start + Duration::from_secs(second)),
                 vec![2; reported],
@@ -177,7 +186,7 @@ mod tests {
     }
 
     crate::fuzz::fuzz! {
-        fn no_reply_accuses_a_node_that_is_no_peer(reply in [r#"{"nodes":{"0":{"status":"READY"},"1":{"status":"DOWN"},"2":{"status":"DOWN"}}}"#]) {
+        fn no_reply_accuses_a_node_that_is_no_peer(reply in [r#"{"nodes":{"0":{"connections":{"0":{"status":"CONNECTED"},"1":{"status":"DOWN"},"2":{"status":"DOWN"}}}}}"#]) {
             let peers = [0, 2].map(|index| Peer { index, ip_address: [10, 0, 0, 1].into() }).into();
             let (fabric, now, mut links) = (FabricSpec { peers, ..FabricSpec::default() }, Instant::now(), Links::default());
             links.observe(&fabric, &reply, now);

@@ -40,11 +40,20 @@ impl State {
         current.filter(|_| node_clique(&self.devices) == Clique::None && self.fabric_in_use())
     }
 
+    /// What is wrong with the fabric itself, whatever the daemon says.
+    fn fabric_fault(&self) -> Option<&'static str> {
+        if node_clique(&self.devices) == Clique::Failed {
+            return Some("a GPU of the node has failed to register with the NVLink fabric");
+        }
+        self.lost_clique()
+            .map(|_| "the node's GPUs are no longer all in its clique")
+    }
+
     pub fn own_clique(&self) -> Option<String> {
         match node_clique(&self.devices) {
             Clique::Member(clique) => Some(clique),
             Clique::None => Some(self.lost_clique().cloned().unwrap_or_default()),
-            Clique::Pending => None,
+            Clique::Pending | Clique::Failed => None,
         }
     }
 
@@ -262,10 +271,11 @@ pub async fn run(agent: Arc<Agent>) {
                     .await
                     .unwrap_or_else(|error| Readiness::Failing(format!("{error:#}")))
             };
-            let split = agent.state.borrow().lost_clique().map(|_| {
-                Readiness::Failing("the node's GPUs are no longer all in its clique".into())
-            });
-            let health = split.unwrap_or(health);
+            let health = agent
+                .state
+                .borrow()
+                .fabric_fault()
+                .map_or(health, |why| Readiness::Failing(why.into()));
             let pause = if health == Readiness::Starting && !fabric.incomplete {
                 timers::IMEX_START_POLL.get()
             } else {

@@ -1,6 +1,6 @@
 //! `nvidia-imex` and `nvidia-imex-ctl`. The daemons connect to each other and compare their node maps.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{Write, read_to_string};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
@@ -10,8 +10,8 @@ use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use oarlock_hardware::{Fault, IMEX_CAPABILITY, NODE, Sim};
-use serde_json::{Value, json};
+use oarlock_hardware::{Fault, IMEX_CAPABILITY, IMEX_RECOVERY_FILE, NODE, Sim};
+use serde_json::{Map, Value, json};
 use signal_hook::consts::{SIGTERM, SIGUSR1};
 
 const START_TIME: Duration = Duration::from_millis(500);
@@ -55,25 +55,31 @@ impl Config {
             .with_context(|| format!("{key} is not set"))
     }
 
-    /// Simulated nodes share one network, so each uses its own address where a real one has 127.0.0.1.
-    fn command_address(&self) -> anyhow::Result<SocketAddr> {
+    fn command_port(&self) -> anyhow::Result<u16> {
         ensure!(
             self.get("IMEX_CMD_ENABLED")? == "1",
             "the command service is off"
         );
-        let given = self
-            .get("IMEX_CMD_BIND_INTERFACE_IP")?
-            .parse()
-            .unwrap_or(Ipv4Addr::UNSPECIFIED);
-        Ok((
-            if self.address.is_loopback() {
-                self.address
-            } else {
-                given
-            },
-            self.get("IMEX_CMD_PORT")?.parse()?,
-        )
-            .into())
+        Ok(self.get("IMEX_CMD_PORT")?.parse()?)
+    }
+
+    /// Simulated nodes share one network. So each has its own address for every interface, and for its loopback that
+    /// address with another port.
+    fn command_address(&self) -> anyhow::Result<SocketAddr> {
+        let (port, given) = (
+            self.command_port()?,
+            self.get("IMEX_CMD_BIND_INTERFACE_IP")?,
+        );
+        let given = given.parse().unwrap_or(Ipv4Addr::UNSPECIFIED);
+        Ok(if self.address.is_loopback() {
+            (self.address, port + u16::from(given.is_loopback())).into()
+        } else {
+            (given, port).into()
+        })
+    }
+
+    fn map(&self) -> anyhow::Result<String> {
+        Ok(std::fs::read_to_string(self.get("IMEX_NODE_CONFIG_FILE")?)?)
     }
 
     fn resolve(&self, names: &[&str]) -> Vec<Option<Ipv4Addr>> {
@@ -126,7 +132,7 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         config.root.join(IMEX_CAPABILITY).exists(),
         "[ERROR] cannot open /{IMEX_CAPABILITY}"
     );
-    let map = std::fs::read_to_string(config.get("IMEX_NODE_CONFIG_FILE")?)?;
+    let map = config.map()?;
     let names: Vec<&str> = map.lines().collect();
     ensure!(
         !sim.has(NODE, Fault::OldDriver)
@@ -148,15 +154,26 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     sim.stall(NODE, Fault::ImexStaysUnready);
     let reload = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(SIGUSR1, Arc::clone(&reload))?;
-    if sim.has(NODE, Fault::ImexIgnoresTerm) {
-        signal_hook::flag::register(SIGTERM, Arc::default())?;
-    }
-    let (greeting, report) = (
-        map.clone(),
-        Arc::new(Mutex::new(json!({"status": "DEGRADED", "nodes": {}}))),
-    );
-    let latest = Arc::clone(&report);
+    let greeting = map.clone();
     serve(peers, move || greeting.clone());
+    let connection = |address: &Option<Ipv4Addr>| {
+        let reachable = address.filter(|address| !sim.has(&address.to_string(), Fault::LinkCut));
+        match reachable.and_then(|address| fetch((address, port).into()).ok()) {
+            Some(theirs) if theirs == map => "CONNECTED",
+            Some(_) => "MISMATCH",
+            None => "RECOVERING",
+        }
+    };
+    let mut recovery = Recovery::read(&config, &map);
+    for line in &recovery.importers {
+        while connection(&config.resolve(&names)[*line]) != "CONNECTED" {
+            sleep(ROUND);
+        }
+    }
+    let stop = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(SIGTERM, Arc::clone(&stop))?;
+    let report = Arc::new(Mutex::new(json!({})));
+    let latest = Arc::clone(&report);
     sim.note("imex ready");
     serve(TcpListener::bind(config.command_address()?)?, move || {
         latest
@@ -166,35 +183,59 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     });
 
     let mut reloaded: Option<Instant> = None;
-    loop {
+    while !stop.load(Ordering::Relaxed) || sim.has(NODE, Fault::ImexIgnoresTerm) {
         if reload.swap(false, Ordering::Relaxed)
             && reloaded.is_none_or(|at| at.elapsed() >= RELOAD_WINDOW)
         {
             (addresses, reloaded) = (config.resolve(&names), Some(Instant::now()));
         }
-        let reachable = |address: &Ipv4Addr| !sim.has(&address.to_string(), Fault::LinkCut);
-        let status = |address: &Option<Ipv4Addr>| match address
-            .filter(reachable)
-            .and_then(|address| fetch((address, port).into()).ok())
-        {
-            Some(theirs) if theirs == map => "READY",
-            Some(_) => "MAP_MISMATCH",
-            None => "UNAVAILABLE",
-        };
-        let nodes: serde_json::Map<_, _> = addresses
-            .iter()
-            .enumerate()
-            .map(|(id, at)| {
-                (
-                    id.to_string(),
-                    json!({"host": names[id], "status": status(at)}),
-                )
-            })
-            .collect();
-        let up = nodes.values().all(|node| node["status"] == "READY");
-        *report.lock().unwrap_or_else(PoisonError::into_inner) =
-            json!({"status": if up { "UP" } else { "DEGRADED" }, "nodes": nodes});
+        let mut connections = Map::new();
+        for (line, address) in addresses.iter().enumerate() {
+            connections.insert(
+                line.to_string(),
+                json!({"host": names[line], "status": connection(address)}),
+            );
+            if address.is_some_and(|address| sim.has(&address.to_string(), Fault::Imports)) {
+                recovery.add_importer(line)?;
+            }
+        }
+        *report.lock().unwrap_or_else(PoisonError::into_inner) = connections.into();
         sleep(ROUND);
+    }
+    _ = std::fs::remove_file(recovery.path);
+    Ok(())
+}
+
+/// Who has imported this node's memory. Only a clean end removes the file, and another nodes file makes it void.
+struct Recovery<'a> {
+    path: PathBuf,
+    map: &'a str,
+    importers: BTreeSet<usize>,
+}
+
+impl<'a> Recovery<'a> {
+    fn read(config: &Config, map: &'a str) -> Self {
+        let path = config.root.join(IMEX_RECOVERY_FILE);
+        let text = std::fs::read_to_string(&path).unwrap_or_default();
+        let (old_map, importers): (String, _) = serde_json::from_str(&text).unwrap_or_default();
+        let importers = if old_map == map {
+            importers
+        } else {
+            BTreeSet::new()
+        };
+        Self {
+            path,
+            map,
+            importers,
+        }
+    }
+
+    fn add_importer(&mut self, line: usize) -> std::io::Result<()> {
+        if !self.importers.insert(line) {
+            return Ok(());
+        }
+        std::fs::create_dir_all(self.path.with_file_name(""))?;
+        std::fs::write(&self.path, json!([self.map, self.importers]).to_string())
     }
 }
 
@@ -203,14 +244,42 @@ pub fn control(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         bail!("usage: nvidia-imex-ctl -c <config> -q | -N -j")
     };
     sim.stall(NODE, Fault::ImexCtlHangs);
-    let report: Value = serde_json::from_str(
-        &fetch(Config::read(sim, path)?.command_address()?)
-            .context("cannot reach the IMEX daemon")?,
-    )?;
+    let config = Config::read(sim, path)?;
     match question {
-        ["-q"] => println!("READY"),
-        ["-N", "-j"] => println!("{report}"),
+        ["-q"] => {
+            fetch(config.command_address()?).context("cannot reach the IMEX daemon")?;
+            println!("READY");
+        }
+        ["-N", "-j"] => println!("{}", survey(sim, &config)?),
         _ => bail!("unknown options {question:?}"),
     }
     Ok(())
+}
+
+/// Calls the command port of every line, this node's own included.
+fn survey(sim: &Sim, config: &Config) -> anyhow::Result<Value> {
+    let (map, port) = (config.map()?, config.command_port()?);
+    let names: Vec<&str> = map.lines().collect();
+    let invalid = |line: usize| (line.to_string(), json!({"status": "INVALID"}));
+    let unknown: Map<_, _> = (0..names.len()).map(invalid).collect();
+    let mut nodes = Map::new();
+    for (line, address) in config.resolve(&names).into_iter().enumerate() {
+        let reply = address
+            .filter(|address| !sim.has(&address.to_string(), Fault::CommandPortHidden))
+            .and_then(|address| {
+                serde_json::from_str::<Value>(&fetch((address, port).into()).ok()?).ok()
+            });
+        let status = if reply.is_some() {
+            "READY"
+        } else {
+            "UNAVAILABLE"
+        };
+        let connections = reply.unwrap_or_else(|| unknown.clone().into());
+        nodes.insert(
+            line.to_string(),
+            json!({"host": names[line], "status": status, "connections": connections}),
+        );
+    }
+    let up = nodes.values().all(|node| node["status"] == "READY");
+    Ok(json!({"status": if up { "UP" } else { "DEGRADED" }, "nodes": nodes}))
 }
