@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::Agent;
 use super::devices::Device;
+use super::devices::gaudi::runtime;
 use super::options::{Injection, NodeOptions};
 use super::state::State;
 use super::store::write_atomically;
@@ -19,7 +20,6 @@ use crate::keeper::protocol::{Call, Program};
 use crate::timers;
 
 pub const GAUDI_KIND: &str = "intel.com/gaudi";
-pub const GAUDI_NETWORK: &str = "/etc/habanalabs/gaudinet.json";
 const NVIDIA_FILE: &str = "oarlock-nvidia.json";
 const GAUDI_FILE: &str = "oarlock-gaudi.json";
 
@@ -234,20 +234,23 @@ fn gaudi(options: &NodeOptions, cards: &[&Device]) -> anyhow::Result<()> {
             .collect();
         json!({"name": card.id, "containerEdits": {"deviceNodes": nodes}})
     };
-    let hook = json!({
-        "hookName": "createRuntime",
-        "path": options.gaudi_hook,
-        "args": ["habana-container-hook", "createRuntime"],
-        "env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"],
+    let hook = runtime::hook(options).map(|path| {
+        json!({
+            "hookName": "createRuntime",
+            "path": path,
+            "args": ["habana-container-hook", "createRuntime"],
+            "env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"],
+        })
     });
-    let network = json!({"hostPath": GAUDI_NETWORK, "containerPath": GAUDI_NETWORK, "options": ["bind", "ro"]});
+    let network = runtime::network_file(&root)
+        .map(|path| json!({"hostPath": path, "containerPath": path, "options": ["bind", "ro"]}));
     let spec = serde_json::to_vec_pretty(&json!({
         "cdiVersion": "0.5.0",
         "kind": GAUDI_KIND,
         "devices": cards.iter().map(device).collect::<Vec<_>>(),
         "containerEdits": {
-            "hooks": Vec::from_iter(root.has(&options.gaudi_hook).then_some(hook)),
-            "mounts": Vec::from_iter(root.has(GAUDI_NETWORK).then_some(network)),
+            "hooks": Vec::from_iter(hook),
+            "mounts": Vec::from_iter(network),
         },
     }))?;
     if std::fs::read(&file).is_ok_and(|current| current == spec) {

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use tokio::time::timeout;
 
+use super::devices::gaudi::runtime;
 use super::devices::health::HealthRecord;
 use super::devices::inventory::Inventory;
 use super::devices::{Clique, Device, monitor, node_clique};
@@ -80,18 +81,7 @@ pub async fn examine(options: &Options) -> Findings {
         nvidia_cdi(&options.node, &gpus, &mut findings);
     }
     if devices.iter().any(|device| device.vendor == Vendor::Intel) {
-        let present = options.node.host.root().has(&options.node.gaudi_hook);
-        findings.found(
-            "Gaudi hook",
-            if present {
-                options.node.gaudi_hook.display().to_string()
-            } else {
-                "not installed".into()
-            },
-        );
-        if !present {
-            findings.fix("Install Intel's container runtime, or containers will not get the cards' network ports.");
-        }
+        gaudi_runtime(&options.node, &mut findings);
     }
     kubelet(&options.node, &devices, &mut findings).await;
     findings
@@ -302,8 +292,26 @@ fn nvidia_cdi(options: &NodeOptions, gpus: &[&Device], findings: &mut Findings) 
     }
 }
 
+fn gaudi_runtime(options: &NodeOptions, findings: &mut Findings) {
+    let Some(hook) = runtime::hook(options) else {
+        findings.found("Gaudi hook", "not installed");
+        return findings.fix("Install Intel's container runtime, or containers will not get the cards' network ports.");
+    };
+    findings.found("Gaudi hook", hook.display());
+    if options.injection != Injection::Cdi {
+        return;
+    }
+    let path = runtime::CONFIG;
+    let config = std::fs::read_to_string(options.host.root().resolve(path)).unwrap_or_default();
+    match runtime::is_in_cdi_mode(&config) {
+        Ok(true) => {}
+        Ok(false) => findings.fix(format!("Set mode = \"cdi\" under [habana-container-runtime] in {path}, or containers will not get the cards' network ports.")),
+        Err(error) => findings.fix(format!("{path} is not valid TOML: {error}.")),
+    }
+}
+
 async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findings) {
-    let socket = kubelet::registration_socket(&options.kubelet_dir);
+    let socket = kubelet::registration_socket(options);
     let answer = match tokio::net::UnixStream::connect(&socket).await {
         Ok(_) => pod_resources::list(&options.kubelet_dir)
             .await
@@ -331,7 +339,7 @@ async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findi
         .into_keys()
     {
         if tokio::net::UnixStream::connect(
-            kubelet::plugin_dir(&options.kubelet_dir).join(registration::endpoint(&name)),
+            kubelet::plugin_dir(options).join(registration::endpoint(&name)),
         )
         .await
         .is_ok()
@@ -339,7 +347,7 @@ async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findi
             ours.push(name);
         }
     }
-    let rivals = rival::find(&options.kubelet_dir, devices, &ours).await;
+    let rivals = rival::find(options, devices, &ours).await;
     findings.found(
         "Other plugin",
         if rivals.is_empty() {

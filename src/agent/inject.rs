@@ -4,8 +4,9 @@
 use std::path::Path;
 
 use super::allocate::Grant;
-use super::cdi::{GAUDI_KIND, GAUDI_NETWORK, gaudi_nodes};
+use super::cdi::{GAUDI_KIND, gaudi_nodes};
 use super::devices::Device;
+use super::devices::gaudi::runtime;
 use super::fabric::CHANNEL_DEVICE;
 use super::kubelet::proto::plugin::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
 use super::options::{Injection, NodeOptions};
@@ -151,10 +152,10 @@ fn gaudi(cards: &[Device], all: bool, options: &NodeOptions) -> ContainerAllocat
                 .flat_map(|card| gaudi_nodes(card, &root))
                 .map(|path| node(&root, &path))
                 .collect();
-            reply.mounts.extend(
-                root.has(GAUDI_NETWORK)
-                    .then(|| mount(GAUDI_NETWORK.as_ref(), GAUDI_NETWORK, true)),
-            );
+            let network = runtime::network_file(&root);
+            reply
+                .mounts
+                .extend(network.map(|path| mount(path.as_ref(), path, true)));
         }
         Injection::Cdi => reply.cdi_devices = cdi_names(GAUDI_KIND, cards),
     }

@@ -32,7 +32,7 @@ pub struct NodeOptions {
     /// The CDI kind under which GPUs are named by UUID.
     #[arg(long, env = "OARLOCK_NVIDIA_CDI_KIND", default_value = "nvidia.com/gpu", value_parser = cdi_kind)]
     pub nvidia_cdi_kind: String,
-    /// The host's hook that gives a container Gaudi's network ports, under CDI.
+    /// The host's hook that gives a container Gaudi's network ports, under CDI. If it is not there, the one in /usr/local/habana/bin.
     #[arg(
         long,
         env = "OARLOCK_GAUDI_HOOK",

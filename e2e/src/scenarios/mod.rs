@@ -10,6 +10,7 @@ pub mod fixtures;
 mod frameworks;
 mod gangs;
 mod input;
+mod layouts;
 mod ledger;
 mod monitoring;
 mod operator;
@@ -78,6 +79,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     domains::ALL,
     domain_faults::ALL,
     devices::ALL,
+    layouts::ALL,
     ledger::ALL,
     sharing::ALL,
     packing::ALL,

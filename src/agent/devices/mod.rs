@@ -1,6 +1,6 @@
 //! The node's accelerators: one trait for the vendors' drivers, and the threads that call it.
 
-mod gaudi;
+pub mod gaudi;
 pub mod health;
 pub mod inventory;
 pub mod monitor;

@@ -33,9 +33,8 @@ struct Entry {
 }
 
 /// What these containers hold. Nothing, if the file cannot be read.
-pub fn holdings(kubelet_dir: &Path, of: &[Holder]) -> Vec<Holding> {
-    let file = std::fs::read(super::plugin_dir(kubelet_dir).join("kubelet_internal_checkpoint"))
-        .unwrap_or_default();
+pub fn holdings(plugin_dir: &Path, of: &[Holder]) -> Vec<Holding> {
+    let file = std::fs::read(plugin_dir.join(super::CHECKPOINT)).unwrap_or_default();
     let entries = serde_json::from_slice::<Checkpoint>(&file)
         .map(|file| file.data.pod_device_entries)
         .unwrap_or_default();

@@ -12,6 +12,8 @@ use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
+use super::options::NodeOptions;
+
 #[allow(clippy::pedantic, reason = "generated")]
 pub mod proto {
     pub mod plugin {
@@ -23,13 +25,29 @@ pub mod proto {
 }
 
 pub const SOCKET_PREFIX: &str = "oarlock-";
+const REGISTRATION_SOCKET: &str = "kubelet.sock";
+const CHECKPOINT: &str = "kubelet_internal_checkpoint";
+/// A kubelet keeps this path whatever its `--root-dir` says.
+const PLUGIN_DIR: &str = "/var/lib/kubelet/device-plugins";
 
-pub fn plugin_dir(kubelet_dir: &Path) -> PathBuf {
-    kubelet_dir.join("device-plugins")
+/// It is under the kubelet's root only where that is the usual one, or is linked or mounted there.
+pub fn plugin_dir(options: &NodeOptions) -> PathBuf {
+    let has_kubelet = |dir: &Path| {
+        [REGISTRATION_SOCKET, CHECKPOINT]
+            .iter()
+            .any(|file| dir.join(file).exists())
+    };
+    let under_root = options.kubelet_dir.join("device-plugins");
+    let usual = options.host.root().resolve(PLUGIN_DIR);
+    if !has_kubelet(&under_root) && has_kubelet(&usual) {
+        usual
+    } else {
+        under_root
+    }
 }
 
-pub fn registration_socket(kubelet_dir: &Path) -> PathBuf {
-    plugin_dir(kubelet_dir).join("kubelet.sock")
+pub fn registration_socket(options: &NodeOptions) -> PathBuf {
+    plugin_dir(options).join(REGISTRATION_SOCKET)
 }
 
 pub async fn connect(socket: PathBuf, deadline: Duration) -> anyhow::Result<Channel> {

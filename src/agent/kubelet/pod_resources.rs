@@ -95,7 +95,7 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
     };
     if !unrecorded.is_empty() {
         listing.holdings.extend(
-            super::checkpoint::holdings(kubelet_dir, &unrecorded)
+            super::checkpoint::holdings(&super::plugin_dir(&agent.options.node), &unrecorded)
                 .into_iter()
                 .filter(is_ours),
         );

@@ -3,17 +3,17 @@
 //! The rival is never called: a second ListAndWatch can take health events away from the kubelet's.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use tokio::net::UnixStream;
 use tokio::sync::MutexGuard;
 use tokio::time::Instant;
 
-use super::{SOCKET_PREFIX, pod_resources};
+use super::{REGISTRATION_SOCKET, SOCKET_PREFIX, pod_resources};
 use crate::agent::Agent;
 use crate::agent::devices::Device;
 use crate::agent::ledger::device_of;
+use crate::agent::options::NodeOptions;
 use crate::agent::state::Link;
 use crate::api::node_devices::Vendor;
 use crate::timers;
@@ -23,18 +23,18 @@ pub type Sightings = BTreeMap<Vendor, (String, Instant)>;
 
 /// The rivals' sockets, by the vendor whose devices they serve. `ours` are the resources that this agent has registered.
 pub async fn find(
-    kubelet_dir: &Path,
+    options: &NodeOptions,
     devices: &[Device],
     ours: &[String],
 ) -> BTreeMap<Vendor, String> {
     let (mut rivals, mut nvidia, mut strangers) = (BTreeMap::new(), Vec::new(), Vec::new());
-    for entry in std::fs::read_dir(super::plugin_dir(kubelet_dir))
+    for entry in std::fs::read_dir(super::plugin_dir(options))
         .into_iter()
         .flatten()
         .flatten()
     {
         let name = entry.file_name().to_string_lossy().into_owned();
-        if name == "kubelet.sock"
+        if name == REGISTRATION_SOCKET
             || name.starts_with(SOCKET_PREFIX)
             || UnixStream::connect(entry.path()).await.is_err()
         {
@@ -54,7 +54,7 @@ pub async fn find(
             .any(|name| name == device.vendor.whole_resource())
     };
     if !strangers.is_empty() && !devices.iter().all(is_ours) {
-        let served = pod_resources::allocatable(kubelet_dir)
+        let served = pod_resources::allocatable(&options.kubelet_dir)
             .await
             .unwrap_or_default();
         for (resource, ids) in served
@@ -90,7 +90,7 @@ pub async fn look(agent: &Agent) -> MutexGuard<'_, Sightings> {
             registered.map(|(name, _)| name.clone()).collect::<Vec<_>>(),
         )
     };
-    let found = find(&agent.options.node.kubelet_dir, &devices, &ours).await;
+    let found = find(&agent.options.node, &devices, &ours).await;
     seen.extend(
         found
             .into_iter()
@@ -98,7 +98,7 @@ pub async fn look(agent: &Agent) -> MutexGuard<'_, Sightings> {
     );
     // With the kubelet down, every plugin's socket is about to be wiped and made again.
     if !seen.is_empty()
-        && UnixStream::connect(super::registration_socket(&agent.options.node.kubelet_dir))
+        && UnixStream::connect(super::registration_socket(&agent.options.node))
             .await
             .is_err()
     {

@@ -101,10 +101,10 @@ async fn serve(
     resource: &str,
     session: &watch::Sender<Session>,
 ) -> anyhow::Result<&'static str> {
-    let kubelet_dir = &agent.options.node.kubelet_dir;
+    let node = &agent.options.node;
     // A starting kubelet wipes the folder before it listens, so the plugin's socket is made after this.
     let kubelet = kubelet::connect(
-        kubelet::registration_socket(kubelet_dir),
+        kubelet::registration_socket(node),
         timers::REGISTRATION_DEADLINE.get(),
     )
     .await?;
@@ -115,7 +115,7 @@ async fn serve(
     set_link(agent, resource, Link::Registering);
     drop(turn);
     let endpoint = endpoint(resource);
-    let socket = kubelet::plugin_dir(kubelet_dir).join(&endpoint);
+    let socket = kubelet::plugin_dir(node).join(&endpoint);
     _ = std::fs::remove_file(&socket);
     let listener = UnixListener::bind(&socket)
         .with_context(|| format!("cannot listen on {}", socket.display()))?;

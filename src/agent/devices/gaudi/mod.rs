@@ -1,6 +1,7 @@
 //! Gaudi cards: found in sysfs, where a card's index is its minor number, and asked through HLML.
 
 mod hlml;
+pub mod runtime;
 
 use std::path::{Path, PathBuf};
 
@@ -53,7 +54,7 @@ impl Gaudi {
             .clone()
             .or_else(|| options.host.root().library(LIBRARY));
         let path = path.ok_or_else(|| {
-            format!("the node has Gaudi cards, but {LIBRARY} is not in /usr/lib/habanalabs")
+            format!("the node has Gaudi cards, but {LIBRARY} is not in /usr/lib/habanalabs: install habanalabs-firmware-tools")
         })?;
         let hlml = Hlml::load(&path)
             .map_err(|error| format!("cannot start HLML from {}: {error}", path.display()))?;

@@ -1,0 +1,114 @@
+//! Nodes whose files are not where the defaults expect them.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use oarlock_hardware::Hardware;
+use serde_json::{Value, json};
+
+use super::fixtures::{GAUDI, GPU, pod, same};
+use super::{Test, scenarios};
+use crate::rig::kube::condition;
+use crate::rig::simulated::{Simulated, SimulatedNode};
+use crate::rig::until;
+
+scenarios! { Simulated:
+    the_plugins_folder_does_not_move_with_the_kubelets_root,
+    gaudi_containers_get_no_empty_network_file,
+    gaudi_under_cdi_finds_the_base_operators_hook_and_the_doctor_checks_its_mode,
+}
+
+fn the_plugins_folder_does_not_move_with_the_kubelets_root(test: &Test<Simulated>) -> Result<()> {
+    let mut node = test.bare_node("n", |address| Hardware::new(address, 2, None, 0))?;
+    let (own, moved) = (
+        node.machine.dir.join("kubelet"),
+        node.machine.dir.join("k0s"),
+    );
+    let usual = node.machine.root().join("var/lib/kubelet");
+    // The agent's own volume leaves an empty folder under the other root.
+    fs::create_dir_all(moved.join("device-plugins"))?;
+    std::os::unix::fs::symlink(own.join("pod-resources"), moved.join("pod-resources"))?;
+    fs::create_dir_all(&usual)?;
+    fs::rename(own.join("device-plugins"), usual.join("device-plugins"))?;
+    std::os::unix::fs::symlink(usual.join("device-plugins"), own.join("device-plugins"))?;
+    node.env
+        .push(("OARLOCK_KUBELET_DIR", moved.display().to_string()));
+    node.boot()?;
+    test.add(pod("p", &json!({GPU: 2})))?;
+    test.expect_phase("p", "Running").map(drop)
+}
+
+fn gaudi_node(test: &Test<Simulated>) -> Result<SimulatedNode> {
+    let mut node = test.bare_node("n", |address| Hardware::new(address, 0, None, 2))?;
+    node.install()?;
+    node.start_keeper().map(|()| node)
+}
+
+fn gaudi_containers_get_no_empty_network_file(test: &Test<Simulated>) -> Result<()> {
+    let mut node = gaudi_node(test)?;
+    let library = node.machine.root().join("usr/lib/habanalabs/libhlml.so");
+    fs::rename(&library, library.with_extension("away"))?;
+    node.start_agent()?;
+    node.expect(&condition(
+        "Ready",
+        false,
+        "NoDevices",
+        "habanalabs-firmware-tools",
+    ))?;
+    fs::rename(library.with_extension("away"), library)?;
+
+    let mounts_it = |name| {
+        test.add(pod(name, &json!({GAUDI: 1})))?;
+        anyhow::Ok(test.report(name, "main")?.0.contains("gaudinet.json"))
+    };
+    same(mounts_it("before")?, true)?;
+    fs::write(node.machine.root().join("etc/habanalabs/gaudinet.json"), "")?;
+    same(mounts_it("after")?, false)
+}
+
+fn gaudi_under_cdi_finds_the_base_operators_hook_and_the_doctor_checks_its_mode(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    const HOOK: &str = "usr/local/habana/bin/habana-container-hook";
+    let mut node = gaudi_node(test)?;
+    let root = node.machine.root();
+    fs::create_dir_all(root.join(HOOK).with_file_name(""))?;
+    fs::rename(root.join("usr/bin/habana-container-hook"), root.join(HOOK))?;
+    fs::write(root.join("etc/habanalabs/gaudinet.json"), "")?;
+    node.env.push(("OARLOCK_INJECTION", "cdi".into()));
+    node.start_agent()?;
+    let spec = until("the CDI spec", || {
+        let text = fs::read(node.machine.dir.join("cdi/oarlock-gaudi.json"))?;
+        Ok(serde_json::from_slice::<Value>(&text)?)
+    })?;
+    let edits = &spec["containerEdits"];
+    same(
+        (&edits["hooks"][0]["path"], &edits["mounts"]),
+        (&json!(format!("/{HOOK}")), &json!([])),
+    )?;
+
+    let config = root.join("etc/habana-container-runtime/config.toml");
+    fs::create_dir_all(config.with_file_name(""))?;
+    for (text, advice) in [
+        (
+            "[habana-container-runtime]\n#mode = \"cdi\"\n",
+            "Set mode = \"cdi\"",
+        ),
+        (
+            "[habana-container-runtime]\nmode = cdi\n",
+            "is not valid TOML",
+        ),
+        (
+            "\u{feff}[habana-container-runtime]\r\nmode = \"cdi\"\r\n",
+            "Nothing to fix",
+        ),
+    ] {
+        fs::write(&config, text)?;
+        let said = String::from_utf8(node.oarlock("doctor")?.output()?.stdout)?;
+        ensure!(
+            said.contains(advice),
+            "the doctor does not say {advice:?}:\n{said}"
+        );
+    }
+    Ok(())
+}
