@@ -473,6 +473,35 @@ spec:
                       - nvidia
                       - intel
                       type: string
+                    wiring:
+                      description: >-
+                        How it is connected to the others. Given only on a node with on-demand GPUs,
+                        where the scheduler chooses among them.
+                      nullable: true
+                      properties:
+                        board:
+                          description: The ID of its board, if it shares that with another GPU.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        bridges:
+                          description: The host bridge, and then each PCI bridge above it.
+                          items:
+                            type: string
+                          type: array
+                        nvlinks:
+                          description: The PCI address at the far end of each active NVLink.
+                          items:
+                            type: string
+                          type: array
+                        pciAddress:
+                          description: Its PCI address.
+                          type: string
+                      required:
+                      - pciAddress
+                      type: object
                   required:
                   - health
                   - id

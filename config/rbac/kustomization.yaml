@@ -3,6 +3,8 @@ kind: Kustomization
 resources:
 - namespace.yaml
 - operator.yaml
+- node-manager.yaml
 - agent.yaml
 - keeper.yaml
+- privileged.yaml
 - users.yaml

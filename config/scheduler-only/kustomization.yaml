@@ -11,7 +11,9 @@ configMapGenerator:
   literals:
   - OARLOCK_MANAGE_DAEMONSETS=false
 patches:
-- target: {name: oarlock-(agent|keeper)}
+- target: {name: oarlock-(agent|keeper|node-manager|privileged)}
+  patch: "{apiVersion: v1, kind: Any, metadata: {name: any}, $patch: delete}"
+- target: {kind: "ValidatingAdmissionPolicy(Binding)?"}
   patch: "{apiVersion: v1, kind: Any, metadata: {name: any}, $patch: delete}"
 # With no agents, nothing is privileged.
 - patch: |

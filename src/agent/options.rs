@@ -98,6 +98,9 @@ pub struct Options {
     /// Mount a tmpfs for each MPS daemon's shared memory. It needs root.
     #[arg(long, env = "OARLOCK_MOUNT_SHM", default_value_t = false, action = clap::ArgAction::Set)]
     pub mount_shm: bool,
+    /// The size of each such tmpfs. By default the node's GPUs divide half of its memory among them.
+    #[arg(long, env = "OARLOCK_SHM_MIB", value_parser = clap::value_parser!(u32).range(1..))]
+    pub shm_mib: Option<u32>,
     /// The longest random wait before the first API call, so that a fleet does not call at once.
     #[arg(long, env = "OARLOCK_START_JITTER_MS", default_value_t = 2000)]
     pub start_jitter_ms: u32,

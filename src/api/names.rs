@@ -68,12 +68,14 @@ pub mod annotation {
 
 /// Oarlock's own objects, in its namespace.
 pub mod object {
+    /// The Deployment, and the admission policy.
     pub const OPERATOR: &str = "oarlock-operator";
     /// The DaemonSet, and the admission policy.
     pub const AGENT: &str = "oarlock-agent";
     pub const KEEPER: &str = "oarlock-keeper";
     /// The ConfigMap whose keys become the environment of all three processes.
     pub const SETTINGS: &str = "oarlock-settings";
+    pub const QUOTA: &str = "oarlock-critical-pods";
     pub const LEASE: &str = "oarlock";
 }
 

@@ -37,9 +37,12 @@ pub struct Options {
     manage_daemonsets: bool,
     #[command(flatten)]
     daemon_sets: daemon_sets::Options,
-    /// Apply the admission policy that keeps each agent to its own node. An OLM bundle cannot hold it.
+    /// Apply the admission policies that keep each agent to its own node, and the operator to the devices' labels. An OLM bundle cannot hold them.
     #[arg(long, env = "OARLOCK_MANAGE_ADMISSION_POLICY", default_value_t = false, action = clap::ArgAction::Set)]
     manage_admission_policy: bool,
+    /// Apply the quota without which GKE refuses the DaemonSets' priority class. An OLM bundle cannot hold it.
+    #[arg(long, env = "OARLOCK_MANAGE_QUOTA", default_value_t = false, action = clap::ArgAction::Set)]
+    manage_quota: bool,
 }
 
 pub async fn run(
@@ -124,12 +127,21 @@ async fn start(
             options: options.daemon_sets.clone(),
             environments,
         };
-        let with_policy = options.manage_admission_policy;
+        let (with_policies, with_quota) = (options.manage_admission_policy, options.manage_quota);
         tasks.spawn(async move {
-            if with_policy {
-                admission::apply(&context.client, &settings.namespace).await;
-            }
-            daemon_sets::run(context, settings).await;
+            let (client, namespace) = (context.client.clone(), settings.namespace.clone());
+            let apply = async |is_wanted: bool, manifest: admission::Manifest| {
+                if is_wanted {
+                    manifest.apply(&client, &namespace).await;
+                }
+            };
+            let agents = async {
+                apply(with_policies, admission::AGENT_POLICY).await;
+                apply(with_quota, admission::QUOTA).await;
+                daemon_sets::run(context, settings).await;
+            };
+            // A role from release 0.1.0 does not cover this one, and the agents must not wait for it.
+            tokio::join!(agents, apply(with_policies, admission::OPERATOR_POLICY));
         });
     }
     Ok(())

@@ -1,8 +1,9 @@
-//! The policy that keeps each agent to its own node, for installs that cannot ship one.
+//! The admission policies and the quota, for an install that cannot ship them.
 
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
+use k8s_openapi::api::core::v1::ResourceQuota;
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
@@ -10,38 +11,53 @@ use crate::api::names::{label, object};
 use crate::client::request;
 use crate::timers;
 
-const POLICY: &str = include_str!("../../config/admission/policy.yaml");
-
-pub async fn apply(client: &Client, namespace: &str) {
-    while let Err(error) = try_apply(client, namespace).await {
-        tracing::warn!(
-            "cannot apply the admission policy {}: {error:#}",
-            object::AGENT
-        );
-        tokio::time::sleep(timers::RECONCILE_RETRY.get()).await;
-    }
+/// Objects of the kustomize install that share a name.
+#[derive(Clone, Copy)]
+pub struct Manifest {
+    name: &'static str,
+    text: &'static str,
 }
 
-async fn try_apply(client: &Client, namespace: &str) -> anyhow::Result<()> {
-    for mut part in
-        serde_saphyr::from_multiple::<Value>(&POLICY.replace("oarlock-system", namespace))?
-    {
-        part["metadata"]["labels"] = json!({label::DERIVED: "true"});
-        if part["kind"] == "ValidatingAdmissionPolicy" {
-            request::apply(
-                &Api::<ValidatingAdmissionPolicy>::all(client.clone()),
-                object::AGENT,
-                &part,
-            )
-            .await?;
-        } else {
-            request::apply(
-                &Api::<ValidatingAdmissionPolicyBinding>::all(client.clone()),
-                object::AGENT,
-                &part,
-            )
-            .await?;
+pub const AGENT_POLICY: Manifest = Manifest {
+    name: object::AGENT,
+    text: include_str!("../../config/admission/policy.yaml"),
+};
+pub const OPERATOR_POLICY: Manifest = Manifest {
+    name: object::OPERATOR,
+    text: include_str!("../../config/admission/operator.yaml"),
+};
+pub const QUOTA: Manifest = Manifest {
+    name: object::QUOTA,
+    text: include_str!("../../config/operator/quota.yaml"),
+};
+
+impl Manifest {
+    /// Returns once it is applied.
+    pub async fn apply(self, client: &Client, namespace: &str) {
+        while let Err(error) = self.try_apply(client, namespace).await {
+            tracing::warn!("cannot apply {}: {error:#}", self.name);
+            tokio::time::sleep(timers::RECONCILE_RETRY.get()).await;
         }
     }
-    Ok(())
+
+    async fn try_apply(self, client: &Client, namespace: &str) -> anyhow::Result<()> {
+        let text = self.text.replace("oarlock-system", namespace);
+        for mut part in serde_saphyr::from_multiple::<Value>(&text)? {
+            part["metadata"]["labels"] = json!({label::DERIVED: "true"});
+            let client = client.clone();
+            if part["kind"] == "ResourceQuota" {
+                // As text, since YAML reads a namespace called 123 as a number.
+                part["metadata"]["namespace"] = namespace.into();
+                let api = Api::<ResourceQuota>::namespaced(client, namespace);
+                request::apply(&api, self.name, &part).await?;
+            } else if part["kind"] == "ValidatingAdmissionPolicy" {
+                let api = Api::<ValidatingAdmissionPolicy>::all(client);
+                request::apply(&api, self.name, &part).await?;
+            } else {
+                let api = Api::<ValidatingAdmissionPolicyBinding>::all(client);
+                request::apply(&api, self.name, &part).await?;
+            }
+        }
+        Ok(())
+    }
 }

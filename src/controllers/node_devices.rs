@@ -64,14 +64,17 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
         )
     });
     let (step, labels) = read.await;
-    if let Some(patch) = labels {
-        request::patch_metadata(
-            &Api::<Node>::all(context.client.clone()),
-            &name,
-            &Patch::Merge(patch),
-        )
-        .await?;
-    }
+    // Someone's admission policy may refuse the labels. They are tried again, but nothing waits for them.
+    let labelled = match labels {
+        Some(patch) => {
+            let nodes = Api::<Node>::all(context.client.clone());
+            request::patch_metadata(&nodes, &name, &Patch::Merge(patch))
+                .await
+                .map(drop)
+        }
+        None => Ok(()),
+    };
+    let mut next = Action::await_change();
     match step {
         Step::Spec(spec) => {
             let updated = with_spec(&devices, *spec);
@@ -80,11 +83,12 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
             }
         }
         Step::Delete => write::delete(&api, &*devices).await?,
-        Step::AwaitAgent(left) => return Ok(Action::requeue(left)),
+        Step::AwaitAgent(left) => next = Action::requeue(left),
         Step::Release => write::set_finalizer(&api, &*devices, finalizer::DEVICES, false).await?,
         Step::AwaitNode => {}
     }
-    Ok(Action::await_change())
+    labelled?;
+    Ok(next)
 }
 
 fn decide(

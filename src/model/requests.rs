@@ -177,6 +177,7 @@ fn container_requests(pod: &Pod, container: &Container) -> Resources {
 }
 
 /// What the kubelet says of the size of a container, or of a whole pod.
+#[derive(Clone, Copy)]
 struct Resized<'a> {
     allocated: Option<&'a BTreeMap<String, Quantity>>,
     actual: Option<&'a ResourceRequirements>,

@@ -18,7 +18,7 @@ rules:
 - {apiGroups: [oarlock.dev], resources: [nodedevices, podgroups, computedomains], verbs: [list, patch, delete]}
 - apiGroups: [admissionregistration.k8s.io]
   resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-  resourceNames: [oarlock-agent]
+  resourceNames: [oarlock-agent, oarlock-operator]
   verbs: [get, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -41,6 +41,11 @@ rules:
 - {apiGroups: [apps], resources: [daemonsets], verbs: [get, delete]}
 - {apiGroups: [""], resources: [pods], verbs: [get, list, create, delete]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [oarlock], verbs: [delete]}
+- {apiGroups: [""], resources: [resourcequotas], resourceNames: [oarlock-critical-pods], verbs: [get]}
+{{- if .Values.agents.enabled }}
+# On OpenShift, for the pod that puts back a node whose agent does not answer.
+- {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

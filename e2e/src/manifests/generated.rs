@@ -24,10 +24,14 @@ const FOLDERS: [&str; 5] = [
 ];
 
 /// Manifests that the chart takes as they are, but for the namespace, and whether only agents need them.
-const SHARED_WITH_THE_CHART: [(&str, bool); 6] = [
+const SHARED_WITH_THE_CHART: [(&str, bool); 10] = [
     ("rbac/operator.yaml", false),
     ("rbac/users.yaml", false),
     ("operator/disruption-budget.yaml", false),
+    ("operator/quota.yaml", false),
+    ("rbac/node-manager.yaml", true),
+    ("rbac/privileged.yaml", true),
+    ("admission/operator.yaml", true),
     ("rbac/agent.yaml", true),
     ("rbac/keeper.yaml", true),
     ("admission/policy.yaml", true),

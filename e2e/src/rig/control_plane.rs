@@ -53,13 +53,17 @@ impl ControlPlane {
             "--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients} --listen-peer-urls={peers} \
              --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"
         );
-        let no_kubelets = if simulated {
+        fs::write(
+            dir.join("admission.yaml"),
+            include_str!("../../assets/gke-admission.yaml"),
+        )?;
+        let admission = if simulated {
             "--endpoint-reconciler-type=none --disable-admission-plugins=TaintNodesByCondition"
         } else {
-            ""
+            "--admission-control-config-file=admission.yaml"
         };
         let api = format!(
-            "--etcd-servers={clients} --bind-address={host} --advertise-address={host} --secure-port={} {no_kubelets} \
+            "--etcd-servers={clients} --bind-address={host} --advertise-address={host} --secure-port={} {admission} \
              --tls-cert-file=server.crt --tls-private-key-file=server.key --token-auth-file=tokens.csv --authorization-mode=RBAC \
              --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=accounts.pub \
              --service-account-signing-key-file=accounts.key --service-cluster-ip-range=10.96.0.0/24 --allow-privileged \

@@ -1,9 +1,10 @@
 //! Who may do what, and the bundle before the real API.
 
 use anyhow::{Result, ensure};
+use oarlock_hardware::Hardware;
 use serde_json::{Value, json};
 
-use super::fixtures::{ours, same};
+use super::fixtures::{GPU, SHARED, ours, pod, same};
 use super::{Test, scenarios};
 use crate::manifests;
 use crate::rig::kube::{Kind, Kube};
@@ -14,6 +15,9 @@ use crate::rig::until;
 scenarios! { Simulated:
     each_account_has_only_the_rights_that_it_needs,
     an_agent_can_write_only_its_own_nodes_objects,
+    the_operator_can_change_only_the_devices_labels_on_a_node,
+    refused_labels_hold_up_neither_a_nodes_rules_nor_its_finalizer,
+    the_scheduler_alone_needs_no_right_over_nodes_or_daemon_sets,
     a_namespaces_users_manage_its_gangs_and_domains_and_nothing_else,
     the_real_crd_accepts_the_bundles_csv_and_the_api_its_examples,
 }
@@ -117,6 +121,151 @@ fn an_agent_can_write_only_its_own_nodes_objects(test: &Test<Simulated>) -> Resu
         "empty spec",
     )?;
     refused(rewrite(&unbound, own.name()), "names no node")
+}
+
+/// Patches the Node with the operator's account.
+fn patch_as_operator(test: &Test<Simulated>, node: &str, patch: &Value) -> Result<()> {
+    Kube::connect(&test.cluster.operator_config)?
+        .patch(Kind::Node, node, patch)
+        .map(drop)
+}
+
+fn the_operator_can_change_only_the_devices_labels_on_a_node(test: &Test<Simulated>) -> Result<()> {
+    let node = test.add_plain_node("n", "r", 1)?;
+    let patch = |patch: Value| patch_as_operator(test, &node, &patch);
+    let metadata = |field: &str, value: Value| patch(json!({"metadata": {field: value}}));
+    for value in [json!("4"), json!("8"), Value::Null] {
+        metadata(
+            "labels",
+            json!({"nvidia.com/gpu.count": value, "habana.ai/gaudi.count": value}),
+        )?;
+        metadata("annotations", json!({"oarlock.dev/owned-labels": value}))?;
+    }
+    for labels in [
+        json!({"node-role.kubernetes.io/control-plane": ""}),
+        json!({"nvidia.com/gpu.deploy.driver": "false"}),
+        json!({"test": "another"}),
+        json!({"test": null}),
+        Value::Null,
+    ] {
+        refused(metadata("labels", labels), "only the labels that describe")?;
+    }
+    refused(
+        metadata("annotations", json!({"oarlock.dev/cordoned-devices": "x"})),
+        "no annotation",
+    )?;
+    refused(
+        metadata("finalizers", json!(["example.com/keep"])),
+        "finalizers or owners",
+    )?;
+    refused(
+        patch(json!({"spec": {"unschedulable": true}})),
+        "a Node's spec",
+    )?;
+    refused(
+        patch(json!({"spec": {"taints": [{"key": "k", "effect": "NoExecute"}]}})),
+        "a Node's spec",
+    )
+}
+
+fn refused_labels_hold_up_neither_a_nodes_rules_nor_its_finalizer(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.bare_node("n", |address| Hardware::new(address, 2, None, 0))?;
+    let name = &test.kube.namespace;
+    let nodes = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["nodes"]});
+    let policy = json!({
+        "matchConstraints": {"resourceRules": [nodes], "objectSelector": {"matchLabels": {"test": name}}},
+        "validations": [{"expression": "!('nvidia.com/gpu.count' in object.metadata.labels)", "message": "not here", "reason": "Forbidden"}],
+    });
+    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
+    for (kind, spec) in [
+        ("ValidatingAdmissionPolicy", policy),
+        ("ValidatingAdmissionPolicyBinding", binding),
+    ] {
+        let object = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        test.kube.apply(&object.to_string())?;
+    }
+    until("the policy to take effect", || {
+        let tried = test.kube.kubectl(&[
+            "label",
+            "node",
+            node.name(),
+            "nvidia.com/gpu.count=2",
+            "--dry-run=server",
+        ]);
+        same(
+            tried.is_err_and(|error| error.to_string().contains("not here")),
+            true,
+        )
+    })?;
+
+    node.boot()?;
+    node.expect_allocatable(GPU, 2)?;
+    test.share_on(
+        node.name(),
+        &json!([{"strategy": "TimeSlicing", "shares": 2}]),
+    )?;
+    node.expect_allocatable(SHARED, 4)?;
+    let uid = || anyhow::Ok(test.kube.get(Kind::Devices, node.name())?["metadata"]["uid"].take());
+    let first = uid()?;
+    test.kube.delete(Kind::Devices, node.name())?;
+    until("a new NodeDevices", || same(uid()? == first, false))?;
+
+    test.kube.kubectl(&[
+        "delete",
+        "validatingadmissionpolicy,validatingadmissionpolicybinding",
+        name,
+    ])?;
+    let labelled = json!({"metadata": {"labels": {"nvidia.com/gpu.count": "2"}}});
+    test.kube
+        .expect(Kind::Node, node.name(), &labelled)
+        .map(drop)
+}
+
+fn the_scheduler_alone_needs_no_right_over_nodes_or_daemon_sets(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    test.alone(|test| {
+        let system = test.kube.in_namespace(SYSTEM);
+        // All that config/scheduler-only leaves out of the operator's rights.
+        system.kubectl(&[
+            "delete",
+            "clusterrolebinding,rolebinding",
+            "oarlock-node-manager",
+        ])?;
+        for request in [
+            "patch nodes",
+            "update ndev",
+            "create daemonsets/oarlock-agent",
+            "delete pods",
+        ] {
+            let command = format!(
+                "auth can-i {request} --as=system:serviceaccount:{SYSTEM}:oarlock-operator"
+            );
+            until(&command, || {
+                same(
+                    system
+                        .kubectl(&command.split(' ').collect::<Vec<_>>())
+                        .is_ok(),
+                    false,
+                )
+            })?;
+        }
+        let _operator = test.cluster.operator_with(&[])?;
+        test.add_plain_node("n", "r", 2)?;
+        for name in ["a", "b"] {
+            test.add(
+                pod(name, &json!({GPU: 1}))
+                    .gang("g")
+                    .annotation("oarlock.dev/min-member", "2"),
+            )?;
+        }
+        test.node_of("a").and(test.node_of("b"))?;
+        let log = std::fs::read_to_string(test.cluster.control.dir.join("operator.log"))?;
+        ensure!(!log.contains("forbidden"), "it lacks a right:\n{log}");
+        Ok(())
+    })
 }
 
 fn a_namespaces_users_manage_its_gangs_and_domains_and_nothing_else(

@@ -146,6 +146,36 @@ fn expect_nothing_left(test: &Test<Real>) -> Result<()> {
     Ok(())
 }
 
+/// Asks what OpenShift asks before it admits a pod: only the accounts of privileged pods may use that SCC.
+fn expect_privileged_accounts(kube: &Kube, namespace: &str) -> Result<()> {
+    let pods = kube.in_namespace(namespace).list(Kind::Pod)?;
+    ensure!(pods.len() >= 5, "{namespace} has only {} pods", pods.len());
+    for pod in pods {
+        let account = pod["spec"]["serviceAccountName"]
+            .as_str()
+            .unwrap_or_default();
+        let review = json!({"spec": {
+            "user": format!("system:serviceaccount:{namespace}:{account}"),
+            "resourceAttributes": {
+                "namespace": namespace, "verb": "use", "name": "privileged",
+                "group": "security.openshift.io", "resource": "securitycontextconstraints",
+            },
+        }});
+        let answer = kube.send(
+            "POST",
+            "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+            Some(&review),
+        )?;
+        let answer: Value = serde_json::from_str(&answer)?;
+        let is_privileged = pod["spec"]["containers"][0]["securityContext"]["privileged"] == true;
+        same(
+            (account, answer["status"]["allowed"] == true),
+            (account, is_privileged),
+        )?;
+    }
+    Ok(())
+}
+
 fn privileged_namespace(kube: &Kube, name: &str) -> Result<()> {
     kube.create(
         Kind::Namespace,
@@ -158,7 +188,15 @@ fn each_way_of_installing_runs_a_gang_and_leaves_nothing_behind(test: &Test<Real
     let (kube, path) = (test.cluster.kube(), |folder| {
         source(folder).display().to_string()
     });
+    let critical =
+        pod("critical", &json!({})).spec("priorityClassName", json!("system-node-critical"));
+    ensure!(
+        test.add(&critical)
+            .is_err_and(|error| format!("{error:#}").contains("insufficient quota")),
+        "this API server does not ask for a quota, as GKE's does"
+    );
     put_to_work(test)?;
+    expect_privileged_accounts(kube, SYSTEM)?;
     kube.oarlock("uninstall -n elsewhere", "")?
         .expect(2, &["pass -n oarlock-system"])?;
     kube.oarlock("uninstall", "")?
@@ -197,6 +235,7 @@ fn through_helm(test: &Test<Real>) -> Result<()> {
         values,
     ])?;
     put_to_work(test)?;
+    expect_privileged_accounts(kube, "gpus")?;
     let agent = json!({"spec": {"runtimeClassName": "plain", "tolerations": [{"key": "gpu"}]}});
     same(
         kube.in_namespace("gpus")
@@ -225,7 +264,9 @@ fn through_olm(test: &Test<Real>) -> Result<()> {
         "get",
         "validatingadmissionpolicy/oarlock-agent",
         "validatingadmissionpolicybinding/oarlock-agent",
+        "validatingadmissionpolicybinding/oarlock-operator",
     ])?;
+    expect_privileged_accounts(kube, SYSTEM)?;
 
     kube.kubectl_with(&["delete", "-f", "-"], &list(false))?;
     kube.kubectl(&["delete", "namespace", SYSTEM, "--timeout=120s"])?;

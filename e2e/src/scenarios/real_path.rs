@@ -275,6 +275,15 @@ fn two_pods_share_a_gpu_under_the_limits_of_its_daemon(test: &Test<Real>) -> Res
             [0, 3],
         )?;
         test.expect_allocatable(node, GPU, 3)?;
+        let number = |script| anyhow::Ok(node.shell(script)?.trim().parse::<u64>()?);
+        let shm = number(
+            "awk '/oarlock.*shm/ { sub(/.*size=/, \"\"); sub(/k.*/, \"\"); print; exit }' /proc/mounts",
+        )?;
+        let memory = number("awk '/MemTotal/ { print $2 }' /proc/meminfo")?;
+        ensure!(
+            shm * 4 <= memory / 2,
+            "four tmpfs of {shm} KiB could take over half of {memory} KiB"
+        );
     }
     Ok(())
 }

@@ -160,7 +160,7 @@ pub fn forget_importers(options: &NodeOptions) {
     let path = options.host.driver().resolve(RECOVERY_FILE);
     match fs::remove_file(&path) {
         Err(error) if error.kind() != ErrorKind::NotFound => {
-            tracing::warn!("cannot remove {}: {error}", path.display())
+            tracing::warn!("cannot remove {}: {error}", path.display());
         }
         _ => {}
     }

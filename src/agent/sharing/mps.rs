@@ -1,5 +1,6 @@
 //! One GPU's MPS control daemon: its folders, its launch, and its limits.
 
+use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -19,6 +20,23 @@ const SELINUX_LABEL: &[u8] = b"system_u:object_r:container_file_t:s0";
 
 pub fn daemon_name(gpu: &str) -> String {
     format!("mps-{gpu}")
+}
+
+/// The limit on one daemon's tmpfs, which is also its containers' `/dev/shm`.
+#[derive(Clone, Copy)]
+pub enum ShmSize {
+    Mib(u32),
+    /// The kernel's default is half of the memory. This many GPUs share that half.
+    SharedBy(usize),
+}
+
+impl ShmSize {
+    fn mount_option(self) -> String {
+        match self {
+            Self::Mib(mib) => format!("size={mib}m"),
+            Self::SharedBy(gpus) => format!("size={}%", 50 / gpus.clamp(1, 50)),
+        }
+    }
 }
 
 pub struct Folders {
@@ -41,7 +59,7 @@ impl Folders {
     }
 
     /// Leaves what is there alone, since running containers have it mounted.
-    pub fn make(&self, mount_shm: bool, selinux: bool) -> anyhow::Result<()> {
+    pub fn make(&self, tmpfs: Option<ShmSize>, selinux: bool) -> anyhow::Result<()> {
         let socket = self.pipes.join("control_privileged");
         ensure!(
             socket.as_os_str().len() <= SOCKET_PATH_LIMIT,
@@ -52,9 +70,10 @@ impl Folders {
             fs::create_dir_all(folder)
                 .with_context(|| format!("cannot make {}", folder.display()))?;
         }
-        if mount_shm && !self.is_shm_mounted() {
+        if let Some(size) = tmpfs.filter(|_| !self.is_shm_mounted()) {
+            let options = CString::new(size.mount_option())?;
             let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-            rustix::mount::mount("tmpfs", &self.shm, "tmpfs", flags, None)
+            rustix::mount::mount("tmpfs", &self.shm, "tmpfs", flags, &*options)
                 .with_context(|| format!("cannot mount {}", self.shm.display()))?;
         }
         // Clients and servers of any UID go through every parent, up to the state folder.
@@ -251,7 +270,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         fs::set_permissions(dir.path(), Permissions::from_mode(0o700)).unwrap();
         let folders = Folders::of(dir.path(), "GPU-a");
-        folders.make(false, false).unwrap();
+        folders.make(None, false).unwrap();
         assert_eq!(fs::metadata(dir.path()).unwrap().mode() & 0o777, 0o755);
         fs::create_dir_all(dir.path().join("precious/inside")).unwrap();
         std::os::unix::fs::symlink(dir.path().join("precious"), folders.pipes.join("link"))

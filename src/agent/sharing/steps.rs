@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::mps::{self, Folders};
+use super::mps::{self, Folders, ShmSize};
 use crate::agent::Agent;
 use crate::agent::devices::ComputeMode;
 use crate::agent::state::GpuRecord;
@@ -74,9 +74,20 @@ impl Gpu {
         let daemon = self.folders.daemon(keeper, &self.id, limits).await?;
         self.store(|record| record.touched = true)?;
         self.make_exclusive().await?;
+        let gpus = self
+            .agent
+            .state
+            .borrow()
+            .devices
+            .iter()
+            .filter(|device| device.is_shareable())
+            .count();
+        let size = options
+            .shm_mib
+            .map_or(ShmSize::SharedBy(gpus), ShmSize::Mib);
         // A container's own /sys does not have this mount.
         self.folders.make(
-            options.mount_shm,
+            options.mount_shm.then_some(size),
             options.node.host.root().has("/sys/fs/selinux/enforce"),
         )?;
         let in_use = self.agent.state.borrow().ledger.is_held(&self.id);

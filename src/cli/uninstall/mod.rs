@@ -10,7 +10,7 @@ use k8s_openapi::api::admissionregistration::v1::{
 };
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
 use kube::api::{DeleteParams, ListParams, Patch};
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, ResourceExt};
@@ -267,9 +267,11 @@ impl Uninstall {
             )
             .await,
         )?;
-        self.delete_if_made::<ValidatingAdmissionPolicyBinding>()
-            .await?;
-        self.delete_if_made::<ValidatingAdmissionPolicy>().await
+        for name in [object::AGENT, object::OPERATOR] {
+            delete_if_made(Api::<ValidatingAdmissionPolicyBinding>::all(client()), name).await?;
+            delete_if_made(Api::<ValidatingAdmissionPolicy>::all(client()), name).await?;
+        }
+        delete_if_made(self.own::<ResourceQuota>(), object::QUOTA).await
     }
 
     /// Takes the finalizer off every object of the kind, and deletes those that are `ours`.
@@ -307,16 +309,14 @@ impl Uninstall {
         );
         Ok(())
     }
+}
 
-    async fn delete_if_made<K: Watchable>(&self) -> anyhow::Result<()> {
-        let api = Api::<K>::all(self.client.clone());
-        if let Some(object) =
-            done::<K, _>("get", request::get(&api, object::AGENT).await)?.filter(write::is_derived)
-        {
-            done::<K, _>("delete", write::delete(&api, &object).await)?;
-        }
-        Ok(())
+async fn delete_if_made<K: Watchable>(api: Api<K>, name: &str) -> anyhow::Result<()> {
+    let found = done::<K, _>("get", request::get(&api, name).await)?;
+    if let Some(object) = found.filter(write::is_derived) {
+        done::<K, _>("delete", write::delete(&api, &object).await)?;
     }
+    Ok(())
 }
 
 fn describe(outcome: &Outcome, page: &mut Page) {

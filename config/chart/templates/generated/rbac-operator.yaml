@@ -11,8 +11,7 @@ rules:
 - {apiGroups: [""], resources: [pods/binding, pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
-# It patches only labels, and its record of them.
-- {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 # What the scheduler must honour. It patches a claim or a volume to bind the two.
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch, patch]}
@@ -27,8 +26,7 @@ rules:
 - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
 - {apiGroups: [oarlock.dev], resources: [podgroups], verbs: [list, watch, create, update, patch, delete]}
 - {apiGroups: [oarlock.dev], resources: [computedomains], verbs: [list, watch, create, patch, delete]}
-- {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [list, watch, update, patch, delete]}
-- {apiGroups: [oarlock.dev], resources: [sharingpolicies], verbs: [list, watch]}
+- {apiGroups: [oarlock.dev], resources: [nodedevices, sharingpolicies], verbs: [list, watch]}
 - {apiGroups: [oarlock.dev], resources: [podgroups/status, computedomains/status, sharingpolicies/status], verbs: [update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -43,11 +41,6 @@ metadata: {name: oarlock-operator, namespace: "{{ .Release.Namespace }}"}
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [oarlock], verbs: [get, update]}
-- {apiGroups: [apps], resources: [deployments], resourceNames: [oarlock-operator], verbs: [get]}
-- {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
-- {apiGroups: [apps], resources: [daemonsets], resourceNames: [oarlock-agent, oarlock-keeper], verbs: [create, patch]}
-# It replaces an outdated keeper whose node has no daemon in use, and marks the others as pending.
-- {apiGroups: [""], resources: [pods], verbs: [patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -155,6 +155,22 @@ spec:
         - apiGroups:
           - ""
           resources:
+          - nodes
+          verbs:
+          - patch
+        - apiGroups:
+          - oarlock.dev
+          resources:
+          - nodedevices
+          verbs:
+          - update
+          - patch
+          - delete
+        serviceAccountName: oarlock-operator
+      - rules:
+        - apiGroups:
+          - ""
+          resources:
           - pods
           verbs:
           - get
@@ -186,7 +202,6 @@ spec:
           verbs:
           - list
           - watch
-          - patch
         - apiGroups:
           - ""
           resources:
@@ -281,15 +296,6 @@ spec:
           - oarlock.dev
           resources:
           - nodedevices
-          verbs:
-          - list
-          - watch
-          - update
-          - patch
-          - delete
-        - apiGroups:
-          - oarlock.dev
-          resources:
           - sharingpolicies
           verbs:
           - list
@@ -306,6 +312,7 @@ spec:
           - admissionregistration.k8s.io
           resourceNames:
           - oarlock-agent
+          - oarlock-operator
           resources:
           - validatingadmissionpolicies
           - validatingadmissionpolicybindings
@@ -341,6 +348,8 @@ spec:
                       fieldPath: metadata.namespace
                 - name: OARLOCK_MANAGE_ADMISSION_POLICY
                   value: "true"
+                - name: OARLOCK_MANAGE_QUOTA
+                  value: "true"
                 - name: OARLOCK_IMAGE
                   value: oarlock:0.1.0
                 envFrom:
@@ -374,7 +383,6 @@ spec:
                     drop:
                     - ALL
                   readOnlyRootFilesystem: true
-              priorityClassName: system-cluster-critical
               securityContext:
                 runAsNonRoot: true
                 seccompProfile:

@@ -1,0 +1,50 @@
+# RBAC gives the operator all of a Node or none of it. This leaves it the devices' labels, and its record of them.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: oarlock-operator}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [""]
+      apiVersions: [v1]
+      operations: [UPDATE]
+      resources: [nodes]
+  matchConditions:
+  - name: from-the-operator
+    expression: request.userInfo.username == 'system:serviceaccount:oarlock-system:oarlock-operator'
+  variables:
+  - name: old
+    expression: dyn(oldObject).metadata
+  - name: new
+    expression: dyn(object).metadata
+  - name: labels
+    expression: >-
+      variables.old.?labels.orValue({}).filter(key, !(key in variables.new.?labels.orValue({})))
+      + variables.new.?labels.orValue({}).filter(key, variables.old.?labels[?key] != variables.new.?labels[?key])
+  - name: annotations
+    expression: >-
+      variables.old.?annotations.orValue({}).filter(key, !(key in variables.new.?annotations.orValue({})))
+      + variables.new.?annotations.orValue({}).filter(key, variables.old.?annotations[?key] != variables.new.?annotations[?key])
+  validations:
+  - expression: dyn(object).?spec == dyn(oldObject).?spec
+    message: the operator may not change a Node's spec
+    reason: Forbidden
+  - expression: variables.new.?finalizers == variables.old.?finalizers && variables.new.?ownerReferences == variables.old.?ownerReferences
+    message: the operator may not change a Node's finalizers or owners
+    reason: Forbidden
+  - expression: >-
+      variables.labels.all(key, key.matches('^(nvidia[.]com/(gpu|cuda)|habana[.]ai/gaudi)[.]')
+      && !key.startsWith('nvidia.com/gpu.deploy.'))
+    message: the operator may change only the labels that describe a Node's devices
+    reason: Forbidden
+  - expression: variables.annotations.all(key, key == 'oarlock.dev/owned-labels')
+    message: the operator may change no annotation of a Node but oarlock.dev/owned-labels
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: oarlock-operator}
+spec:
+  policyName: oarlock-operator
+  validationActions: [Deny]
