@@ -140,6 +140,10 @@ fn on_demand_gpus_are_chosen_by_their_links_too(test: &Test<Simulated>) -> Resul
     let rule = json!({"strategy": "TimeSlicing", "shares": 2, "onDemand": true});
     test.share_on(node.name(), &json!([rule]))?;
     node.expect_allocatable("nvidia.com/gpu.shared", 8)?;
+    // The scheduler goes by the status, which follows the kubelet's list.
+    for index in 0..4 {
+        node.expect(&device(index, json!({"onDemand": true, "reason": null})))?;
+    }
     test.add(pod("gpus", &json!({GPU: 2})))?;
     same(
         test.report("gpus", "main")?.get("NVIDIA_VISIBLE_DEVICES"),
