@@ -234,9 +234,18 @@ impl Publisher {
             }
         }
         if let Some((object, previous)) = self.outdated() {
-            let written = request::replace_status(&api, &object)
+            let mut written = request::replace_status(&api, &object)
                 .await
                 .context("cannot write the NodeDevices status")?;
+            // An outdated CRD drops the fields that it does not know. Writing them again would never end.
+            let kept = std::mem::replace(&mut written.status, object.status.clone());
+            if kept.map(|kept| kept.devices).as_ref()
+                != object.status.as_ref().map(|sent| &sent.devices)
+            {
+                tracing::warn!(
+                    "the NodeDevices CRD is outdated and drops part of the status; apply the new CRDs"
+                );
+            }
             self.own.send_if_modified(|own| {
                 let unchanged =
                     matches!(own, Own::Present(cached) if cached.resource_version() == object.resource_version());

@@ -68,7 +68,7 @@ pub fn choose(
     best.map(|score| score.first.0)
 }
 
-fn combinations(of: usize, take: usize) -> u64 {
+pub fn combinations(of: usize, take: usize) -> u64 {
     let (of, take) = (of as u64, take.min(of - take) as u64);
     (0..take)
         .try_fold(1_u64, |ways, step| {

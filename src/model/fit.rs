@@ -3,7 +3,7 @@
 use super::constraints::{CORDON_TAINT, Constraints};
 use super::features::Feature;
 use super::node::{Imex, Node, NodeInfo};
-use super::on_demand::{self, Whole};
+use super::on_demand::Candidates;
 use super::requests::PodRequests;
 use super::shares::{self, Misfit};
 use super::volumes::VolumeConflict;
@@ -54,23 +54,8 @@ pub fn allows<'a>(constraints: &Constraints, node: &'a Node) -> Result<(), Filte
     Ok(())
 }
 
-/// Chooses the pod's GPUs, if the node has room for it.
+/// Chooses the pod's GPUs, if the node has room for it. Whole ones are the first that will do.
 pub fn assign_devices<'a>(
-    requests: &'a PodRequests,
-    node: &Node,
-    info: &NodeInfo,
-) -> Result<DeviceAssignment, FilterFailure<'a>> {
-    let mut gpus = assign_shares(requests, node, info)?;
-    if let Some((free, count)) = wholes_wanted(requests, info, &gpus) {
-        let chosen = on_demand::choose(&info.positions, &free, count)
-            .ok_or(FilterFailure::Short(resource::GPU))?;
-        gpus.insert(resource::GPU.into(), chosen.join("+"));
-    }
-    Ok(gpus)
-}
-
-/// Checks all the room, but leaves out the choice of whole GPUs, which costs most.
-fn assign_shares<'a>(
     requests: &'a PodRequests,
     node: &Node,
     info: &NodeInfo,
@@ -108,22 +93,27 @@ fn assign_shares<'a>(
             }
         })?;
     }
-    if wholes_wanted(requests, info, &gpus).is_some_and(|(free, count)| free.len() < count) {
-        return Err(FilterFailure::Short(resource::GPU));
+    if info.wholes.is_some() && total.get(resource::GPU) > 0 {
+        let wholes =
+            whole_gpus(requests, info, &gpus).ok_or(FilterFailure::Short(resource::GPU))?;
+        gpus.insert(resource::GPU.into(), wholes.first());
     }
     Ok(gpus)
 }
 
-/// The GPUs that the pod's own shares leave whole, and how many it needs. `None` unless the scheduler must choose them.
-fn wholes_wanted<'a>(
+/// The whole GPUs that the pod could have beside its own shares, where the scheduler must choose them.
+pub fn whole_gpus<'a>(
     requests: &PodRequests,
     info: &'a NodeInfo,
-    shares: &DeviceAssignment,
-) -> Option<(Vec<&'a Whole>, usize)> {
-    let count = usize::try_from(requests.total.get(resource::GPU)).unwrap_or(usize::MAX);
-    let wholes = info.wholes.as_ref().filter(|_| count > 0)?.iter();
-    let free = wholes.filter(|whole| shares.values().all(|shared| *shared != whole.gpu));
-    Some((free.collect(), count))
+    gpus: &DeviceAssignment,
+) -> Option<Candidates<'a>> {
+    let wholes = info.wholes.as_ref()?.iter();
+    let count = usize::try_from(requests.total.get(resource::GPU)).ok()?;
+    let is_shared = |gpu: &String| {
+        gpus.iter()
+            .any(|(holder, shared)| holder != resource::GPU && shared == gpu)
+    };
+    Candidates::new(wholes.filter(|whole| !is_shared(&whole.gpu)), count).filter(|_| count > 0)
 }
 
 fn asks_for_shares(requests: &PodRequests, info: &NodeInfo) -> bool {
@@ -163,7 +153,7 @@ pub fn capacity(requests: &PodRequests, node: &Node, info: &NodeInfo, limit: u64
         limit.min(1)
     };
     let most = requests.total.times_in(&info.free).min(limit);
-    if most == 0 || assign_shares(requests, node, info).is_err() {
+    if most == 0 || assign_devices(requests, node, info).is_err() {
         return 0;
     }
     if most == 1 || !asks_for_shares(requests, info) {

@@ -18,26 +18,62 @@ pub struct Whole {
     pub on_demand: bool,
 }
 
-/// Spends as few on-demand GPUs as it can, and within that chooses as the agent does.
-pub fn choose<'a>(
-    positions: &[Position],
-    free: &[&'a Whole],
-    count: usize,
-) -> Option<Vec<&'a str>> {
-    let (on_demand, fixed): (Vec<&Whole>, Vec<_>) = free.iter().partition(|whole| whole.on_demand);
-    let places = |wholes: &[&Whole]| wholes.iter().map(|whole| whole.at).collect_vec();
-    let (must, open) = if fixed.len() >= count {
-        (Vec::new(), places(&fixed))
-    } else {
-        (places(&fixed), places(&on_demand))
-    };
-    let chosen = if positions.len() <= MOST_GPUS_COMPARED {
-        choice::choose(&positions.iter().collect_vec(), &open, &must, count)?
-    } else {
-        [must, open].concat().get(..count)?.to_vec()
-    };
-    let wholes = free.iter().filter(|whole| chosen.contains(&whole.at));
-    Some(wholes.map(|whole| whole.gpu.as_str()).collect())
+/// The sets of GPUs that spend as few on-demand ones as can be.
+pub struct Candidates<'a> {
+    taken: Vec<&'a Whole>,
+    open: Vec<&'a Whole>,
+    /// How many of the open ones are needed.
+    more: usize,
+}
+
+impl<'a> Candidates<'a> {
+    /// `None` when too few are free.
+    pub fn new(free: impl Iterator<Item = &'a Whole>, count: usize) -> Option<Self> {
+        let (on_demand, fixed): (Vec<&Whole>, Vec<_>) = free.partition(|whole| whole.on_demand);
+        let (taken, open) = if fixed.len() >= count {
+            (Vec::new(), fixed)
+        } else {
+            (fixed, on_demand)
+        };
+        let more = count - taken.len();
+        (more <= open.len()).then_some(Self { taken, open, more })
+    }
+
+    /// The set with the lowest indices, which takes no search.
+    pub fn first(&self) -> String {
+        let chosen = self.taken.iter().chain(&self.open[..self.more]);
+        chosen.map(|whole| &whole.gpu).join("+")
+    }
+
+    /// Whether these GPUs, as an assignment names them, are one of the sets.
+    pub fn include(&self, assigned: &str) -> bool {
+        let is_named = |whole: &&&Whole| assigned.split('+').any(|gpu| gpu == whole.gpu);
+        assigned.split('+').count() == self.taken.len() + self.more
+            && self.taken.iter().filter(is_named).count() == self.taken.len()
+            && self.open.iter().filter(is_named).count() == self.more
+    }
+
+    /// How many sets there are.
+    pub fn count(&self) -> u64 {
+        choice::combinations(self.open.len(), self.more)
+    }
+
+    /// The set that the agent would choose.
+    pub fn closest(&self, positions: &[Position]) -> Option<String> {
+        if positions.len() > MOST_GPUS_COMPARED {
+            return None;
+        }
+        let places = |wholes: &[&Whole]| wholes.iter().map(|whole| whole.at).collect_vec();
+        let chosen = choice::choose(
+            &positions.iter().collect_vec(),
+            &places(&self.open),
+            &places(&self.taken),
+            self.taken.len() + self.more,
+        )?;
+        let all = self.taken.iter().chain(&self.open);
+        let chosen = all.filter(|whole| chosen.contains(&whole.at));
+        Some(chosen.map(|whole| &whole.gpu).join("+"))
+    }
 }
 
 #[cfg(test)]
@@ -56,19 +92,23 @@ mod tests {
             on_demand: gpu != 'f',
         };
         let gpus = "abcdef".chars().enumerate().map(whole).collect_vec();
-        let take = |from: usize, count| {
-            choose(&positions, &gpus[..from].iter().collect_vec(), count)
-                .map(|chosen| chosen.concat())
-        };
+        let take =
+            |from: usize, count| Candidates::new(gpus[..from].iter(), count)?.closest(&positions);
         assert_eq!(
             [take(6, 1), take(6, 3), take(5, 2), take(5, 4), take(5, 6)],
             [
                 Some("f".into()),
-                Some("def".into()),
-                Some("de".into()),
-                Some("abcd".into()),
+                Some("f+d+e".into()),
+                Some("d+e".into()),
+                Some("a+b+c+d".into()),
                 None
             ]
+        );
+        let three = Candidates::new(gpus.iter(), 3).unwrap();
+        assert_eq!((&*three.first(), three.count()), ("f+a+b", 10));
+        assert_eq!(
+            ["f+d+e", "a+b+c", "f+a", "f+a+z"].map(|assigned| three.include(assigned)),
+            [true, false, false, false]
         );
     }
 }

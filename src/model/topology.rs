@@ -70,22 +70,23 @@ pub fn matrix(devices: &[&Position]) -> Vec<Vec<Closeness>> {
             .filter(|end| devices.iter().all(|other| other.pci != **end))
             .count()
     };
-    let pair = |a: &Position, b: &Position| {
+    let switched: Vec<usize> = devices.iter().map(|device| switched(device)).collect();
+    let pair = |first: usize, second: usize| {
+        let (a, b) = (devices[first], devices[second]);
         let direct = |from: &Position, to: &Position| {
             from.nvlinks.iter().filter(|end| **end == to.pci).count()
         };
         let links = match a.module.zip(b.module) {
             Some((a, b)) => usize::from(a / 2 == b / 2) + usize::from(a / 4 == b / 4),
-            None => direct(a, b).min(direct(b, a)) + switched(a).min(switched(b)),
+            None => direct(a, b).min(direct(b, a)) + switched[first].min(switched[second]),
         };
         Closeness {
             links,
             path: path(a, b),
         }
     };
-    devices
-        .iter()
-        .map(|a| devices.iter().map(|b| pair(a, b)).collect())
+    (0..devices.len())
+        .map(|a| (0..devices.len()).map(|b| pair(a, b)).collect())
         .collect()
 }
 

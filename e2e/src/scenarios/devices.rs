@@ -30,6 +30,7 @@ scenarios! { Simulated:
     an_unreadable_sysfs_file_costs_only_its_own_card,
     a_gpu_is_offered_only_while_its_cdi_name_resolves,
     the_doctor_says_what_to_fix_and_changes_nothing,
+    the_doctor_describes_a_gpu_that_needs_a_reset,
 }
 
 fn unhealthy(index: usize, reason: &str) -> Value {
@@ -452,4 +453,17 @@ fn the_doctor_says_what_to_fix_and_changes_nothing(test: &Test<Simulated>) -> Re
             "Stop the device plugin at nvidia-gpu.sock",
         ],
     )
+}
+
+fn the_doctor_describes_a_gpu_that_needs_a_reset(test: &Test<Simulated>) -> Result<()> {
+    let node = test.bare_node("n", |address| Hardware::new(address, 1, None, 0))?;
+    node.install()?;
+    let gpu = node.machine.gpu(0);
+    node.machine.sim.inject(gpu, Fault::RemapPending)?;
+    let said = String::from_utf8(node.oarlock("doctor")?.output()?.stdout)?;
+    ensure!(
+        said.contains(gpu) && said.contains("waits to be remapped"),
+        "{said}"
+    );
+    Ok(())
 }

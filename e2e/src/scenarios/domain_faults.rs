@@ -113,8 +113,14 @@ fn a_killed_daemon_does_not_wait_for_ever_for_an_importer_that_has_left(
     test.remove("d1")?;
     test.expect_members("d", &[(&stays, 0)])?;
 
-    // The daemon dies with its keeper, under the container of d0.
+    // The daemon dies with its keeper, under the container of d0, and the agent that began the next one is replaced.
+    let old = daemons(&[&stays]);
     stays.start_keeper()?;
+    until("the next daemon", || {
+        let new = daemons(&[&stays]);
+        same(!new.is_empty() && new != old, true)
+    })?;
+    stays.start_agent()?;
     test.kube.expect(
         Kind::Domain,
         "d",

@@ -25,8 +25,10 @@ fn the_plugins_folder_does_not_move_with_the_kubelets_root(test: &Test<Simulated
         node.machine.dir.join("k0s"),
     );
     let usual = node.machine.root().join("var/lib/kubelet");
-    // The agent's own volume leaves an empty folder under the other root.
+    // The root was moved by copying it, long ago.
     fs::create_dir_all(moved.join("device-plugins"))?;
+    fs::File::create(moved.join("device-plugins/kubelet_internal_checkpoint"))?
+        .set_modified(std::time::UNIX_EPOCH)?;
     std::os::unix::fs::symlink(own.join("pod-resources"), moved.join("pod-resources"))?;
     fs::create_dir_all(&usual)?;
     fs::rename(own.join("device-plugins"), usual.join("device-plugins"))?;

@@ -18,6 +18,7 @@ scenarios! { Simulated:
     a_standby_takes_over_and_the_old_leader_stops,
     a_conflict_that_no_change_follows_is_tried_again,
     at_rest_nothing_is_written_but_the_lease,
+    an_outdated_crd_does_not_make_an_agent_write_for_ever,
     the_api_server_refuses_what_a_schema_can_see,
 }
 
@@ -134,6 +135,34 @@ fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> R
     })
 }
 
+fn an_outdated_crd_does_not_make_an_agent_write_for_ever(test: &Test<Simulated>) -> Result<()> {
+    test.alone(|test| {
+        let device_fields = "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties/devices/items/properties";
+        let patch = json!([{"op": "remove", "path": format!("{device_fields}/wiring")}]);
+        let crd = "crd/nodedevices.oarlock.dev";
+        test.kube.kubectl(&["patch", crd, "--type=json", "-p", &patch.to_string()])?;
+        let _operator = test.cluster.operator()?;
+        let node = test.node("n", None)?;
+        let rule = json!({"strategy": "TimeSlicing", "shares": 2, "onDemand": true});
+        test.share_on(node.name(), &json!([rule]))?;
+        node.expect(&device(0, json!({"onDemand": true, "wiring": null})))?;
+        expect_no_more_writes(test)?;
+        let log = std::fs::read_to_string(node.machine.dir.join("agent.log"))?;
+        ensure!(log.contains("CRD is outdated"), "no warning in:\n{log}");
+        Ok(())
+    })
+}
+
+fn expect_no_more_writes(test: &Test<Simulated>) -> Result<Vec<String>> {
+    until("the writes to end", || {
+        let before = writes(test)?;
+        throughout(Duration::from_secs(2), "no write", || {
+            same(&writes(test)?, &before)
+        })
+        .map(|()| before)
+    })
+}
+
 fn at_rest_nothing_is_written_but_the_lease(test: &Test<Simulated>) -> Result<()> {
     test.alone(|test| {
         let _operator = test.cluster.operator()?;
@@ -160,13 +189,7 @@ fn at_rest_nothing_is_written_but_the_lease(test: &Test<Simulated>) -> Result<()
         )?;
         test.expect_phase("running", "Running")?;
         test.expect_waiting("waiting", "Unschedulable", "too little free")?;
-        let quiet = until("the writes to end", || {
-            let before = writes(test)?;
-            throughout(Duration::from_secs(2), "no write", || {
-                same(&writes(test)?, &before)
-            })
-            .map(|()| before)
-        })?;
+        let quiet = expect_no_more_writes(test)?;
         ensure!(
             quiet.iter().any(|line| line.contains("nodedevices")),
             "the count of writes sees nothing"

@@ -124,7 +124,7 @@ impl Inventory {
             })
         };
         let seen = match seen {
-            Observation::Described(device) if twin(&device.id) => {
+            Observation::Described(device, _) if twin(&device.id) => {
                 self.tracked
                     .entry((vendor, index))
                     .and_modify(|entry| entry.device = None);
@@ -142,27 +142,28 @@ impl Inventory {
         let device = entry
             .device
             .get_or_insert_with(|| Device::unidentified(vendor, index));
-        match seen {
-            Observation::Described(described) => {
+        let symptom = match seen {
+            Observation::Described(described, symptom) => {
                 if !device.is_identified() {
                     health.rename(&device.id, &described.id);
                 }
                 health.known.insert(described.id.clone());
                 *device = *described;
+                symptom
             }
             Observation::Clean
                 if device.is_identified()
                     && (now - entry.troubled).as_secs() >= self.options.recovery_seconds.into() =>
             {
                 health.recover(&device.id);
+                None
             }
-            Observation::Clean | Observation::Used(_) => {}
-            Observation::Trouble(symptom) => {
-                if let Some(fault) = health::classify(&symptom, &self.options) {
-                    entry.troubled = now;
-                    health.add(&device.id, fault);
-                }
-            }
+            Observation::Clean | Observation::Used(_) => None,
+            Observation::Trouble(symptom) => Some(symptom),
+        };
+        if let Some(fault) = symptom.and_then(|symptom| health::classify(&symptom, &self.options)) {
+            entry.troubled = now;
+            health.add(&device.id, fault);
         }
     }
 }

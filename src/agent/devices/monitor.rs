@@ -24,7 +24,8 @@ pub enum Report {
 }
 
 pub enum Observation {
-    Described(Box<Device>),
+    /// With what is wrong with it, so that it is never on offer without its fault.
+    Described(Box<Device>, Option<Symptom>),
     Clean,
     Used(Usage),
     Trouble(Symptom),
@@ -116,11 +117,8 @@ fn watch_device(
                     } else {
                         timers::DEVICE_SCAN.get()
                     };
-                // The fault goes first, so that the device is never on offer without it.
-                if let Some(symptom) = checked.clone().err().or(defect.clone()) {
-                    send(Observation::Trouble(symptom));
-                }
-                send(Observation::Described(Box::new(device)));
+                let symptom = checked.clone().err().or(defect.clone());
+                send(Observation::Described(Box::new(device), symptom));
             }
             subscribed?;
             checked?;

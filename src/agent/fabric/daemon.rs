@@ -21,9 +21,8 @@ pub struct DaemonWatch {
     written: Option<FabricSpec>,
     /// The process that last answered, and when.
     answered: Option<(u32, Instant)>,
-    /// This agent has seen the process begin, and it has never answered. So it serves no container.
-    is_unproven: bool,
-    last_pid: Option<u32>,
+    /// The process that runs, and when this agent first saw it.
+    running: Option<(u32, Instant)>,
     silent_since: Instant,
     reloads_owed: u8,
     reload_at: Instant,
@@ -38,8 +37,7 @@ impl DaemonWatch {
         Self {
             written: None,
             answered: None,
-            is_unproven: false,
-            last_pid: None,
+            running: None,
             silent_since: now,
             reloads_owed: 0,
             reload_at: now,
@@ -67,7 +65,9 @@ impl DaemonWatch {
         let Some(pid) = status.pid else {
             return Ok(Readiness::Failing(why_ended(fabric, &status).await));
         };
-        self.is_unproven |= self.last_pid.replace(pid).is_some_and(|last| last != pid);
+        if self.running.is_none_or(|(running, _)| running != pid) {
+            self.running = Some((pid, Instant::now()));
+        }
         if self.answered.is_none_or(|(answered, at)| {
             answered != pid || at.elapsed() >= timers::IMEX_PROBE.get()
         }) {
@@ -81,7 +81,7 @@ impl DaemonWatch {
                 });
             if !reply.success || !reply.text.lines().any(|line| line.trim() == "READY") {
                 self.answered = None;
-                self.restart_if_hung(agent, fabric).await?;
+                self.restart_if_hung(agent, files, fabric).await?;
                 return Ok(match agent.state.borrow().imex.clone() {
                     // Between two exits the cause is still the last one's.
                     failing @ Readiness::Failing(_) if status.last_words.is_some() => failing,
@@ -94,9 +94,11 @@ impl DaemonWatch {
                     _ => Readiness::Starting,
                 });
             }
+            if self.answered.is_none_or(|(answered, _)| answered != pid) {
+                files.note_ready(Some(pid));
+            }
             (self.answered, self.silent_since, self.hangs) =
                 (Some((pid, Instant::now())), Instant::now(), 0);
-            self.is_unproven = false;
         }
         // Only now: the signal would kill a daemon that has not set up its handler.
         if self.reloads_owed > 0 && Instant::now() >= self.reload_at {
@@ -126,13 +128,21 @@ impl DaemonWatch {
     }
 
     /// Never one that may be serving a container. The patience doubles with each try.
-    async fn restart_if_hung(&mut self, agent: &Agent, fabric: &FabricSpec) -> anyhow::Result<()> {
+    async fn restart_if_hung(
+        &mut self,
+        agent: &Agent,
+        files: &Files,
+        fabric: &FabricSpec,
+    ) -> anyhow::Result<()> {
         let patience = timers::IMEX_START_DEADLINE.get() * (2 << self.hangs.min(16));
         if self.silent_since.elapsed() <= patience {
             return Ok(());
         }
         let in_use = agent.state.borrow().fabric_in_use();
-        if in_use && !(self.is_unproven && awaits_a_leaver(agent, fabric).await) {
+        let is_stuck_at_start = self.running.is_some_and(|(pid, since)| {
+            since.elapsed() > patience && files.has_never_been_ready(pid)
+        });
+        if in_use && !(is_stuck_at_start && awaits_a_leaver(agent, fabric).await) {
             return Ok(());
         }
         tracing::warn!("restarting the IMEX daemon, which does not become ready");
@@ -180,9 +190,9 @@ impl DaemonWatch {
         }
         *self = Self {
             written: self.written.take(),
-            is_unproven: true,
             ..Self::new()
         };
+        files.note_ready(None);
         if !agent.state.borrow().fabric_in_use() {
             imex::forget_importers(&agent.options.node);
         }

@@ -20,6 +20,7 @@ use crate::keeper::protocol::{Call, Daemon, Program};
 /// Where an empty slot's name points: no daemon answers there.
 const NOWHERE: &str = "127.0.0.2";
 const RECOVERY_FILE: &str = "/var/run/nvidia-imex/persist.dat";
+const READY_FILE: &str = "ready-pid";
 pub const PORT: u16 = 50000;
 /// The first driver whose daemon takes host names.
 const NAMES_SINCE: [u32; 3] = [570, 158, 1];
@@ -114,6 +115,20 @@ impl Files {
                 .and_then(|()| file.set_len(hosts.len() as u64))
         })
         .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Records which process has been ready, if any, so that the next agent knows it too.
+    pub fn note_ready(&self, pid: Option<u32>) {
+        let path = self.folder.join(READY_FILE);
+        let text = pid.map(|pid| pid.to_string()).unwrap_or_default();
+        if write_atomically(&path, text.as_bytes()).is_err() {
+            _ = fs::remove_file(path);
+        }
+    }
+
+    /// Without a record this is not known, and the process may be serving a container.
+    pub fn has_never_been_ready(&self, pid: u32) -> bool {
+        fs::read_to_string(self.folder.join(READY_FILE)).is_ok_and(|text| text != pid.to_string())
     }
 
     pub fn remove(&self) {

@@ -32,14 +32,14 @@ const PLUGIN_DIR: &str = "/var/lib/kubelet/device-plugins";
 
 /// It is under the kubelet's root only where that is the usual one, or is linked or mounted there.
 pub fn plugin_dir(options: &NodeOptions) -> PathBuf {
-    let has_kubelet = |dir: &Path| {
-        [REGISTRATION_SOCKET, CHECKPOINT]
-            .iter()
-            .any(|file| dir.join(file).exists())
+    // A root that was moved by copying holds a dead kubelet's files, so the later ones count.
+    let last_used = |dir: &Path| {
+        let changed = |file| dir.join(file).metadata().ok()?.modified().ok();
+        changed(REGISTRATION_SOCKET).max(changed(CHECKPOINT))
     };
     let under_root = options.kubelet_dir.join("device-plugins");
     let usual = options.host.root().resolve(PLUGIN_DIR);
-    if !has_kubelet(&under_root) && has_kubelet(&usual) {
+    if last_used(&usual) > last_used(&under_root) {
         usual
     } else {
         under_root

@@ -109,9 +109,11 @@ impl PlannedBinding {
             return false;
         }
         let request = PlacementRequest::alone(cache, pod);
-        let Ok(assignment) = Txn::new(&request, When::Now).check(0, node) else {
+        let txn = Txn::new(&request, When::Now);
+        let Ok(mut assignment) = txn.check(0, node) else {
             return false;
         };
+        txn.keep_whole_gpus(&mut assignment, &self.placed.gpus);
         if !assignment.volumes.is_empty() {
             return false;
         }

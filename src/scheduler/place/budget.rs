@@ -4,10 +4,13 @@ use std::cell::Cell;
 
 const BASE: usize = 600_000;
 const FOR_EACH_MEMBER_AND_NODE: usize = 200;
+const GPU_SETS: u64 = 50_000;
+const GPU_SETS_FOR_EACH_MEMBER: u64 = 100;
 
 pub struct Budget {
     spent: Cell<usize>,
     limit: usize,
+    gpu_sets_left: Cell<u64>,
 }
 
 impl Budget {
@@ -15,11 +18,18 @@ impl Budget {
         Self {
             spent: Cell::new(0),
             limit: BASE + FOR_EACH_MEMBER_AND_NODE * (members + nodes),
+            gpu_sets_left: Cell::new(GPU_SETS + GPU_SETS_FOR_EACH_MEMBER * members as u64),
         }
     }
 
     pub fn spend(&self, steps: usize) {
         self.spent.set(self.spent().saturating_add(steps));
+    }
+
+    /// Comparing sets of GPUs only makes a plan better. So it has an allowance of its own, and never costs a gang its plan.
+    pub fn may_compare(&self, gpu_sets: u64) -> bool {
+        let left = self.gpu_sets_left.get().checked_sub(gpu_sets);
+        left.inspect(|left| self.gpu_sets_left.set(*left)).is_some()
     }
 
     pub fn spent(&self) -> usize {

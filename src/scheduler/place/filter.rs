@@ -6,6 +6,8 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 
 use super::txn::{Assignment, Txn};
+use crate::api::names::resource;
+use crate::api::workload::DeviceAssignment;
 use crate::model::fit::{self, FilterFailure};
 use crate::model::node::Node;
 use crate::model::volumes::{self, ClaimNeed, Source, VolumeBinding, VolumeConflict};
@@ -45,6 +47,28 @@ impl<'a> Txn<'a> {
             gpus,
             volumes,
         })
+    }
+
+    /// Swaps the whole GPUs that `check` found for the best linked ones.
+    pub(super) fn choose_linked_gpus(&self, assignment: &mut Assignment) {
+        let (set, info) = (self.set_of(assignment.member), self.info(assignment.node));
+        let closest = fit::whole_gpus(set.requests, info, &assignment.gpus)
+            .filter(|sets| sets.count() > 1 && self.request.budget.may_compare(sets.count()))
+            .and_then(|sets| sets.closest(&info.positions));
+        assignment
+            .gpus
+            .extend(closest.map(|gpus| (resource::GPU.into(), gpus)));
+    }
+
+    /// Swaps the whole GPUs that `check` found for those of an earlier plan, if they still will do.
+    pub fn keep_whole_gpus(&self, assignment: &mut Assignment, planned: &DeviceAssignment) {
+        let (set, info) = (self.set_of(assignment.member), self.info(assignment.node));
+        if let Some(gpus) = planned.get(resource::GPU)
+            && fit::whole_gpus(set.requests, info, &assignment.gpus)
+                .is_some_and(|sets| sets.include(gpus))
+        {
+            assignment.gpus.insert(resource::GPU.into(), gpus.clone());
+        }
     }
 
     /// The part of `check` that neither the node's labels nor its free state can answer.

@@ -422,3 +422,35 @@ fn a_failing_daemon_rules_its_node_out_and_a_failed_one_puts_it_last() {
     assert_eq!((plan(&[1]).0, plan(&[8, 1]).0), (vec![2], vec![2, 1]));
     assert!(plan(&[8, 1, 1]).1.contains("1 has a failing IMEX daemon"));
 }
+
+#[test]
+fn comparing_gpus_has_a_bound_and_costs_no_member_its_place() {
+    // Taking 8 of 16 means comparing 12,870 sets, of which the even GPUs are the best.
+    let gpu = |index: usize| {
+        json!({
+            "id": index.to_string(), "index": index, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy",
+            "strategy": "MPS", "numaNode": index % 2, "onDemand": true, "offers": [{"resource": GPU, "units": 1}],
+        })
+    };
+    let devices = json!({"devices": (0..16).map(gpu).collect_vec()});
+    let mut fleet = fleet(&[]);
+    for number in 0..10 {
+        fleet
+            .nodes
+            .push(node(&format!("n{number}"), "", &[(GPU, 16)]));
+        fleet.agents.push((number, devices.clone()));
+    }
+    let mut cache = fleet.cache();
+    let gang = add_gang(&mut cache, "g", &pods(&[8; 20]), &anywhere());
+    let chosen = with_request(&cache, &gang, |request, _| {
+        let mut txn = Txn::new(request, When::Now);
+        assert!(search(&mut txn).is_enough);
+        let wholes = txn.assignments().iter().map(|own| own.gpus[GPU].clone());
+        wholes.counts()
+    });
+    let chosen = chosen.unwrap();
+    assert_eq!(
+        (chosen["0+2+4+6+8+10+12+14"], chosen["0+1+2+3+4+5+6+7"]),
+        (4, 6)
+    );
+}

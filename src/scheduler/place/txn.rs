@@ -249,7 +249,8 @@ impl<'a> Txn<'a> {
 
     /// Places the member on the node, if it fits there.
     pub fn assign(&mut self, member: usize, node: NodeId) -> Result<(), FilterFailure<'a>> {
-        let assignment = self.check(member, node)?;
+        let mut assignment = self.check(member, node)?;
+        self.choose_linked_gpus(&mut assignment);
         let (request, set) = (self.request, self.set_of(member));
         let mut info = self.info(node).clone();
         let doubled = set.domain.is_some_and(|own| info.domains.contains(own));
