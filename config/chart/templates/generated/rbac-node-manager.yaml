@@ -7,7 +7,7 @@ metadata: {name: oarlock-node-manager}
 rules:
 # The admission policy oarlock-operator holds this to the devices' labels, and its record of them.
 - {apiGroups: [""], resources: [nodes], verbs: [patch]}
-- {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [update, patch, delete]}
+- {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [update, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

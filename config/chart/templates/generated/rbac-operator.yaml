@@ -27,6 +27,8 @@ rules:
 - {apiGroups: [oarlock.dev], resources: [podgroups], verbs: [list, watch, create, update, patch, delete]}
 - {apiGroups: [oarlock.dev], resources: [computedomains], verbs: [list, watch, create, patch, delete]}
 - {apiGroups: [oarlock.dev], resources: [nodedevices, sharingpolicies], verbs: [list, watch]}
+# To take its finalizer off the reports that agents left before they were switched off.
+- {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [patch]}
 - {apiGroups: [oarlock.dev], resources: [podgroups/status, computedomains/status, sharingpolicies/status], verbs: [update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

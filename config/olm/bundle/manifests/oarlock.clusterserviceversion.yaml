@@ -164,7 +164,6 @@ spec:
           - nodedevices
           verbs:
           - update
-          - patch
           - delete
         serviceAccountName: oarlock-operator
       - rules:
@@ -300,6 +299,12 @@ spec:
           verbs:
           - list
           - watch
+        - apiGroups:
+          - oarlock.dev
+          resources:
+          - nodedevices
+          verbs:
+          - patch
         - apiGroups:
           - oarlock.dev
           resources:
