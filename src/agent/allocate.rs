@@ -40,7 +40,7 @@ pub enum Grant {
 impl State {
     /// Advice only. It falls back on any IDs, because an error here fails the pod without a good message.
     pub fn prefer(&self, wanted: &AllocationRequest, holder: Option<&Holder>) -> Vec<String> {
-        let shared = self.gpus.values().any(|gpu| {
+        let shared = self.shared.records.values().any(|gpu| {
             gpu.sharing
                 .as_ref()
                 .is_some_and(|sharing| sharing.resource == wanted.resource)
@@ -77,7 +77,7 @@ impl State {
         &'a self,
         holder: Option<&'a Holder>,
     ) -> impl Iterator<Item = (&'a Key, &'a LocalPod)> {
-        self.pods.iter().filter(move |(key, pod)| {
+        self.pods.all.iter().filter(move |(key, pod)| {
             pod.stage == Stage::Bound && holder.is_none_or(|holder| holder.pod != **key)
         })
     }
@@ -88,6 +88,7 @@ impl State {
         holder: Option<&Holder>,
     ) -> Option<Vec<String>> {
         let devices: Vec<&Device> = self
+            .hardware
             .devices
             .iter()
             .filter(|device| device.vendor.whole_resource() == wanted.resource)
@@ -107,7 +108,7 @@ impl State {
                 && self.off_offer(device).is_none()
                 && !self.is_spoken_for(&device.id, wanted.resource)
         };
-        let own = holder.and_then(|holder| self.pods.get(&holder.pod));
+        let own = holder.and_then(|holder| self.pods.all.get(&holder.pod));
         let assigned = |device: &Device| {
             own.is_some_and(|pod| whole_gpus(&pod.assignment).any(|gpu| gpu == device.id))
         };
@@ -143,7 +144,7 @@ impl State {
             })?;
             (!self.is_spoken_for(&gpu.id, wanted.resource)).then(|| SharedDevice {
                 units: sharing.units.into(),
-                idle: sharing.on_demand && !self.ledger.is_held(&gpu.id),
+                idle: sharing.on_demand && !self.allocations.ledger.is_held(&gpu.id),
                 gpu: gpu.id.clone(),
                 resource: sharing.resource.clone(),
                 free_units: wanted
@@ -157,7 +158,8 @@ impl State {
                 max_per_container: sharing.max_per_container.into(),
             })
         };
-        let shared_devices: Vec<SharedDevice> = self.devices.iter().filter_map(shared).collect();
+        let shared_devices: Vec<SharedDevice> =
+            self.hardware.devices.iter().filter_map(shared).collect();
         let has_room = |gpu: &&str| {
             shared_devices
                 .iter()
@@ -171,9 +173,9 @@ impl State {
             init: false,
         }];
         if let Some((holder, pod)) =
-            holder.and_then(|holder| Some((holder, self.pods.get(&holder.pod)?)))
+            holder.and_then(|holder| Some((holder, self.pods.all.get(&holder.pod)?)))
         {
-            let own = self.ledger.holdings().iter().filter(|held| {
+            let own = self.allocations.ledger.holdings().iter().filter(|held| {
                 held.resource == wanted.resource
                     && held.holder.as_ref().is_some_and(|h| h.uid == holder.uid)
             });
@@ -192,6 +194,7 @@ impl State {
                 return Some(gpu.into());
             }
             requests = self
+                .allocations
                 .ledger
                 .open_requests(&holder.pod, pod, wanted.resource)
                 .into_iter()
@@ -202,6 +205,7 @@ impl State {
         let mut unpromised = shared_devices.clone();
         for (key, pod) in self.nominated(holder) {
             let open: Vec<DeviceRequest> = self
+                .allocations
                 .ledger
                 .open_requests(key, pod, wanted.resource)
                 .into_iter()
@@ -235,7 +239,7 @@ impl State {
             {
                 Some(id) => Err(unknown(id)),
                 None => Ok(Grant::Channel {
-                    in_clique: matches!(node_clique(&self.devices), Clique::Member(_)),
+                    in_clique: matches!(node_clique(&self.hardware.devices), Clique::Member(_)),
                 }),
             };
         }
@@ -277,6 +281,7 @@ impl State {
         else {
             let all = devices.len()
                 == self
+                    .hardware
                     .devices
                     .iter()
                     .filter(|device| device.vendor.whole_resource() == name)
@@ -299,6 +304,7 @@ impl State {
             format!("a container's {units} of {name} must be on one GPU, and they are free only across GPUs {spread}: {ADVICE}")
         })?;
         let reuses = self
+            .allocations
             .ledger
             .on(&gpu.id)
             .any(|holding| ids.iter().any(|id| holding.ids.contains(id)));

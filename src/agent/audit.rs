@@ -5,17 +5,28 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kube::Client;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Agent;
 use super::kubelet::pod_resources;
-use super::publish::read_node;
-use super::state::{Link, State};
+use super::plugin::registration::Link;
+use super::publish::Publisher;
+use super::state::{Owner, State};
+use super::{Agent, allocations};
 use crate::api::condition::{Cause, Reason};
 use crate::model::list_of;
 use crate::model::resources::Resources;
 use crate::timers;
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Audit {
+    /// The state files that could not be read.
+    pub losses: Vec<String>,
+    pub finding: Option<Cause>,
+    /// The last request that was met.
+    pub audited: Option<String>,
+    /// How often the kubelet's list of each resource was found wrong. Registering again replaces it.
+    pub stale: BTreeMap<String, u64>,
+}
 
 type Offered = BTreeMap<String, BTreeSet<String>>;
 
@@ -40,65 +51,70 @@ fn offered(state: &State) -> Offered {
 }
 
 fn request(state: &State) -> Option<String> {
-    state.spec.as_ref()?.audit.clone()
+    state.orders.spec.as_ref()?.audit.clone()
 }
 
-pub async fn run(agent: Arc<Agent>, client: Client) {
+pub async fn run(agent: Arc<Agent>, publisher: Arc<Publisher>, own: Owner<Audit>) {
     let period = Duration::from_secs(agent.options.audit_seconds.into());
     let before_this_start = agent
-        .next(|state| state.spec.as_ref().map(|spec| spec.audit.clone()))
+        .state
+        .next(|state| state.orders.spec.as_ref().map(|spec| spec.audit.clone()))
         .await;
     let mut done = None;
     loop {
-        let pause = if agent.state.borrow().audit_finding.is_some() {
+        let pause = if agent.state.read().audit.finding.is_some() {
             timers::AUDIT_RECHECK.get()
         } else {
             period.mul_f64(rand::random_range(0.9..1.1))
         };
         _ = timeout(
             pause,
-            agent.until(|state| request(state).is_some_and(|new| Some(new) != done)),
+            agent
+                .state
+                .until(|state| request(state).is_some_and(|new| Some(new) != done)),
         )
         .await;
-        done = request(&agent.state.borrow());
-        let finding = audit(&agent, &client).await;
-        agent.update(|state| {
+        done = request(&agent.state.read());
+        let (finding, stale) = audit(&agent, &publisher).await.unzip();
+        own.edit(|audit| {
             // Asking for an audit accepts a lost state file: all that could be rebuilt has been.
             if done.is_some() && done != before_this_start {
-                state.losses.clear();
+                audit.losses.clear();
             }
-            state.audit_finding = finding;
-            state.audited.clone_from(&done);
+            audit.finding = finding;
+            audit.audited.clone_from(&done);
+            for resource in stale.into_iter().flatten() {
+                *audit.stale.entry(resource).or_default() += 1;
+            }
         });
     }
 }
 
 /// A difference counts once it has outlasted the lag with the offer unchanged.
-async fn audit(agent: &Agent, client: &Client) -> Option<Cause> {
-    let (mut offer, mut since) = (offered(&agent.state.borrow()), Instant::now());
+async fn audit(agent: &Agent, publisher: &Publisher) -> Option<(Cause, Vec<String>)> {
+    let (mut offer, mut since) = (offered(&agent.state.read()), Instant::now());
     loop {
-        let (finding, stale) = compare(agent, client, &offer).await?;
-        let now_offered = offered(&agent.state.borrow());
+        let found = compare(agent, publisher, &offer).await?;
+        let now_offered = offered(&agent.state.read());
         if now_offered != offer {
             offer = now_offered;
             since = Instant::now();
         } else if since.elapsed() >= timers::AUDIT_LAG.get() {
-            agent.update(|state| {
-                state
-                    .links
-                    .extend(stale.into_iter().map(|name| (name, Link::Stale)));
-            });
-            return Some(finding);
+            return Some(found);
         }
         sleep(timers::AUDIT_RECHECK.get()).await;
     }
 }
 
 /// What differs, and the resources that registering again would mend.
-async fn compare(agent: &Agent, client: &Client, offer: &Offered) -> Option<(Cause, Vec<String>)> {
+async fn compare(
+    agent: &Agent,
+    publisher: &Publisher,
+    offer: &Offered,
+) -> Option<(Cause, Vec<String>)> {
     let kubelet = async {
-        pod_resources::sync(agent).await?;
-        pod_resources::allocatable(&agent.options.node.kubelet_dir).await
+        allocations::sync(agent).await?;
+        pod_resources::allocatable(&agent.options.node).await
     };
     let kubelet = match kubelet.await {
         Ok(kubelet) => kubelet,
@@ -109,7 +125,8 @@ async fn compare(agent: &Agent, client: &Client, offer: &Offered) -> Option<(Cau
             ));
         }
     };
-    let node = read_node(agent, client)
+    let node = publisher
+        .read_node()
         .await
         .ok()
         .map(|node| Resources::of(node.status.and_then(|status| status.allocatable).as_ref()));

@@ -12,7 +12,7 @@ use super::Agent;
 use super::devices::Device;
 use super::devices::gaudi::runtime;
 use super::options::{Injection, NodeOptions};
-use super::state::State;
+use super::state::{Owner, State};
 use super::store::write_atomically;
 use crate::api::node_devices::Vendor;
 use crate::host::Root;
@@ -22,6 +22,13 @@ use crate::timers;
 pub const GAUDI_KIND: &str = "intel.com/gaudi";
 const NVIDIA_FILE: &str = "oarlock-nvidia.json";
 const GAUDI_FILE: &str = "oarlock-gaudi.json";
+
+#[derive(Clone, Default, PartialEq)]
+pub struct CdiNames {
+    pub required: bool,
+    /// The devices whose CDI names have been checked, with what is wrong.
+    pub checked: BTreeMap<String, Option<String>>,
+}
 
 /// A spec's kind and names. The rest of it is the runtime's business.
 #[derive(Deserialize)]
@@ -78,9 +85,15 @@ fn kind<'a>(options: &'a NodeOptions, device: &Device) -> &'a str {
 /// The devices whose names must resolve: all under CDI injection, and otherwise those given out under it earlier.
 pub fn needing_names(state: &State, injection: Injection) -> Vec<Device> {
     let needs = |device: &&Device| {
-        injection == Injection::Cdi || state.ledger.on(&device.id).any(|holding| holding.cdi)
+        injection == Injection::Cdi
+            || state
+                .allocations
+                .ledger
+                .on(&device.id)
+                .any(|holding| holding.cdi)
     };
     state
+        .hardware
         .devices
         .iter()
         .filter(|device| device.is_identified() && !device.mig)
@@ -89,13 +102,13 @@ pub fn needing_names(state: &State, injection: Injection) -> Vec<Device> {
         .collect()
 }
 
-pub async fn run(agent: Arc<Agent>) {
+pub async fn run(agent: Arc<Agent>, own: Owner<CdiNames>) {
     let options = &agent.options.node;
-    agent.until(|state| state.discovered).await;
+    agent.state.until(|state| state.hardware.discovered).await;
     // A spec from before this start may describe another driver's libraries.
     let mut generated = false;
     loop {
-        let devices = needing_names(&agent.state.borrow(), options.injection);
+        let devices = needing_names(&agent.state.read(), options.injection);
         let (gpus, cards): (Vec<&Device>, Vec<&Device>) = devices
             .iter()
             .partition(|device| device.vendor == Vendor::Nvidia);
@@ -121,10 +134,12 @@ pub async fn run(agent: Arc<Agent>) {
         } else {
             timers::CDI_RECHECK.get()
         };
-        agent.set(|state| &mut state.cdi, checked);
+        own.edit(|names| names.checked = checked);
         _ = tokio::time::timeout(
             pause,
-            agent.until(|state| needing_names(state, options.injection) != devices),
+            agent
+                .state
+                .until(|state| needing_names(state, options.injection) != devices),
         )
         .await;
     }

@@ -313,7 +313,7 @@ fn gaudi_runtime(options: &NodeOptions, findings: &mut Findings) {
 async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findings) {
     let socket = kubelet::registration_socket(options);
     let answer = match tokio::net::UnixStream::connect(&socket).await {
-        Ok(_) => pod_resources::list(&options.kubelet_dir)
+        Ok(_) => pod_resources::list(options)
             .await
             .map(|listing| listing.holdings.len())
             .map_err(|error| format!("{error:#}")),
@@ -333,7 +333,7 @@ async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findi
     }
     // Devices that Oarlock's own agent serves are no sign of a rival.
     let mut ours = Vec::new();
-    for name in pod_resources::allocatable(&options.kubelet_dir)
+    for name in pod_resources::allocatable(options)
         .await
         .unwrap_or_default()
         .into_keys()

@@ -8,13 +8,12 @@ use k8s_openapi::jiff::Timestamp;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
-use tokio::sync::watch;
 
 use super::ledger::device_of;
-use super::state::State;
+use super::state::{Shared, State};
 use crate::api::metrics::{self as names, Kind, Metric};
 
-pub struct Devices(pub watch::Receiver<State>);
+pub struct Devices(pub Shared);
 
 impl fmt::Debug for Devices {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -46,8 +45,8 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
         mut total,
         mut holders,
     ] = <[Rows; 7]>::default();
-    for device in &state.devices {
-        let (id, fault) = (device.id.as_str(), state.health.fault(&device.id));
+    for device in &state.hardware.devices {
+        let (id, fault) = (device.id.as_str(), state.hardware.health.fault(&device.id));
         let vendor = device.vendor.to_string().to_lowercase();
         healthy.push(row(
             &[id, &vendor, fault.map_or("", |fault| &fault.reason)],
@@ -55,6 +54,7 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
         ));
         for (resource, ids) in state.forms(device) {
             let held = state
+                .allocations
                 .ledger
                 .on(id)
                 .filter(|holding| holding.resource == resource)
@@ -75,7 +75,7 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
         );
         memory.extend(usage.memory_bytes.map(|bytes| row(&[id], bytes)));
         total.push(row(&[id], device.memory_mib << 20));
-        holders.extend(state.ledger.on(id).filter_map(|holding| {
+        holders.extend(state.allocations.ledger.on(id).filter_map(|holding| {
             let holder = holding.holder.as_ref()?;
             let labels = [
                 id,
@@ -87,10 +87,12 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
             Some(row(&labels, holding.units_on(id) as u64))
         }));
     }
-    let restarts = state.restarts.iter().map(|(gpu, count)| match gpu {
-        Some(gpu) => row(&["mps", gpu], *count),
-        None => row(&["imex", ""], *count),
-    });
+    let mps = state
+        .shared
+        .restarts
+        .iter()
+        .map(|(gpu, count)| row(&["mps", gpu], *count));
+    let restarts = mps.chain(state.domain.restarts.map(|count| row(&["imex", ""], count)));
     let conditions = state.status(None, Timestamp::now()).conditions;
     let conditions = conditions.iter().map(|condition| {
         row(
@@ -113,7 +115,7 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
 
 impl Collector for Devices {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        for (metric, rows) in series(&self.0.borrow()) {
+        for (metric, rows) in series(&self.0.read()) {
             let counts = metric.kind == Kind::Counter;
             let kind = if counts {
                 MetricType::Counter

@@ -1,7 +1,8 @@
-//! The node agent. Its tasks share one `State` in a watch channel: each waits for the part that
-//! concerns it, decides in a pure function, acts, and writes back what it found.
+//! The node agent. Its tasks share one `State`: each waits for the parts that concern it, decides in a pure function,
+//! acts, and writes what it found into the part that it owns.
 
 mod allocate;
+mod allocations;
 mod audit;
 mod cdi;
 mod devices;
@@ -13,6 +14,7 @@ mod ledger;
 mod metrics;
 mod offers;
 pub mod options;
+mod orders;
 mod plugin;
 mod pods;
 mod publish;
@@ -29,88 +31,34 @@ use std::time::Duration;
 
 use anyhow::bail;
 use kube::Client;
-use tokio::sync::{Mutex, Notify, watch};
+
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use self::allocations::Bookkeeper;
 use self::devices::Driver;
+use self::kubelet::rival::Lookout;
 use self::options::Options;
 use self::publish::Publisher;
-use self::state::{Mode, State};
+use self::state::{Shared, State};
 use self::store::Store;
-use crate::keeper::protocol::{DaemonStatus, Keeper};
+use crate::keeper::protocol::Keeper;
 use crate::telemetry;
 use crate::timers;
 
 struct Agent {
     options: Options,
-    state: watch::Sender<State>,
+    state: Shared,
     store: Store,
     keeper: Keeper,
     nvidia: OnceLock<Arc<dyn Driver>>,
-    ledger_due: Notify,
-    ledger_turn: Mutex<()>,
-    rivals_seen: Mutex<kubelet::rival::Sightings>,
+    bookkeeper: Bookkeeper,
+    lookout: Lookout,
 }
 
 impl Agent {
-    /// Changes the state and wakes every task. A loop that waits on the state uses `set`.
-    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let mut result = None;
-        self.state.send_modify(|state| result = Some(change(state)));
-        result.unwrap_or_else(|| unreachable!("send_modify calls its closure"))
-    }
-
-    /// Sets one field, and wakes the tasks only if that changed it.
-    fn set<T: PartialEq>(&self, field: impl FnOnce(&mut State) -> &mut T, value: T) {
-        self.state.send_if_modified(|state| {
-            let field = field(state);
-            std::mem::replace(field, value) != *field
-        });
-    }
-
-    /// Waits until the state yields a value.
-    async fn next<T>(&self, mut find: impl FnMut(&State) -> Option<T>) -> T {
-        let mut states = self.state.subscribe();
-        loop {
-            if let Some(found) = find(&states.borrow_and_update()) {
-                return found;
-            }
-            // The sender is `self`, so the channel cannot close.
-            _ = states.changed().await;
-        }
-    }
-
-    async fn until(&self, holds: impl Fn(&State) -> bool) {
-        self.next(|state| holds(state).then_some(())).await;
-    }
-
-    /// Adds the keeper's restarts of a daemon since it was `seen` last. Those before the first look are not this agent's to count.
-    fn count_restarts(
-        &self,
-        gpu: Option<&str>,
-        seen: &mut Option<u32>,
-        status: Option<&DaemonStatus>,
-    ) {
-        let now = status.map_or(0, |status| status.restarts);
-        self.add_restarts(gpu, now.saturating_sub(seen.replace(now).unwrap_or(now)));
-    }
-
-    fn add_restarts(&self, gpu: Option<&str>, more: u32) {
-        // Only a scrape reads it, so no task is woken.
-        self.state.send_if_modified(|state| {
-            *state.restarts.entry(gpu.map(String::from)).or_default() += u64::from(more);
-            false
-        });
-    }
-
-    fn leave(&self) {
-        self.update(|state| state.mode = Mode::Leaving);
-        self.save_or_warn();
-    }
-
     fn save(&self) -> anyhow::Result<()> {
-        self.state.borrow().save(&self.store)
+        self.state.read().save(&self.store)
     }
 
     fn save_or_warn(&self) {
@@ -131,25 +79,53 @@ pub async fn run(
         "--state-dir must be an absolute path, since containers mount folders in it"
     );
     let (store, keeper) = (Store::new(state_dir), Keeper::new(state_dir));
+    let (state, owners) = State::load(&store, &options.node).share();
     let agent = Arc::new(Agent {
-        state: watch::Sender::new(State::load(&store, &options.node)),
         options,
+        state,
         store,
         keeper,
         nvidia: OnceLock::new(),
-        ledger_due: Notify::new(),
-        ledger_turn: Mutex::default(),
-        rivals_seen: Mutex::default(),
+        bookkeeper: Bookkeeper::new(owners.allocations),
+        lookout: Lookout::new(owners.rivals),
     });
-    let publisher = Arc::new(Publisher::new(Arc::clone(&agent), client.clone()));
-    let mut tasks = start(&agent, &client, &publisher);
+    let publisher = Arc::new(Publisher::new(
+        Arc::clone(&agent),
+        client.clone(),
+        owners.orders,
+    ));
+    let mut tasks = JoinSet::new();
+    let handle = || Arc::clone(&agent);
+    tasks.spawn(devices::inventory::run(
+        handle(),
+        owners.hardware,
+        owners.usage,
+    ));
+    tasks.spawn(allocations::run(handle()));
+    tasks.spawn(kubelet::rival::run(handle()));
+    tasks.spawn(plugin::registration::run(handle(), owners.links));
+    tasks.spawn(cdi::run(handle(), owners.injection));
+    tasks.spawn(sharing::run(handle(), owners.shared));
+    tasks.spawn(fabric::run(handle(), owners.domain));
+    let jitter =
+        Duration::from_millis(rand::random_range(0..=agent.options.start_jitter_ms).into());
+    tracing::info!("first API call in {jitter:?}");
+    let with_the_api = futures::future::join3(
+        Arc::clone(&publisher).run(),
+        pods::run(handle(), client, owners.pods),
+        audit::run(handle(), Arc::clone(&publisher), owners.audit),
+    );
+    tasks.spawn(async move {
+        sleep(jitter).await;
+        with_the_api.await;
+    });
 
     let mut registry = telemetry::registry();
-    registry.register_collector(Box::new(metrics::Devices(agent.state.subscribe())));
+    registry.register_collector(Box::new(metrics::Devices(agent.state.clone())));
     // A node with no device is ready too, or it would hold up a rolling update for ever.
-    let states = agent.state.subscribe();
+    let published = Arc::clone(&publisher);
     let ready = move || {
-        if states.borrow().published {
+        if published.has_published() {
             Ok(())
         } else {
             Err("the NodeDevices is not published yet".into())
@@ -160,50 +136,22 @@ pub async fn run(
         ended = tasks.join_next() => bail!("a task ended: {ended:?}"),
         () = shutdown => {}
     }
-    stop(&agent, &client, &publisher).await;
+    stop(&agent, &publisher).await;
     Ok(())
 }
 
-fn start(agent: &Arc<Agent>, client: &Client, publisher: &Arc<Publisher>) -> JoinSet<()> {
-    let mut tasks = JoinSet::new();
-    tasks.spawn(devices::inventory::run(Arc::clone(agent)));
-    tasks.spawn(kubelet::pod_resources::run(Arc::clone(agent)));
-    tasks.spawn(kubelet::rival::run(Arc::clone(agent)));
-    tasks.spawn(plugin::registration::run(Arc::clone(agent)));
-    tasks.spawn(cdi::run(Arc::clone(agent)));
-    tasks.spawn(sharing::run(Arc::clone(agent)));
-    tasks.spawn(fabric::run(Arc::clone(agent)));
-    let jitter =
-        Duration::from_millis(rand::random_range(0..=agent.options.start_jitter_ms).into());
-    let (agent, client, publisher) = (Arc::clone(agent), client.clone(), Arc::clone(publisher));
-    tasks.spawn(async move {
-        tracing::info!("first API call in {jitter:?}");
-        sleep(jitter).await;
-        tokio::join!(
-            publisher.run(),
-            pods::run(Arc::clone(&agent), client.clone()),
-            audit::run(agent, client)
-        );
-    });
-    tasks
-}
-
 /// Tells the scheduler first. A restart changes nothing else; a node that is leaving is put back as it was.
-async fn stop(agent: &Agent, client: &Client, publisher: &Publisher) {
-    agent.update(|state| state.stopping = true);
+async fn stop(agent: &Agent, publisher: &Publisher) {
+    publisher.announce_stop();
     if !agent.options.leave_unless_labelled.is_empty()
-        && let Ok(Ok(node)) = timeout(
-            timers::AGENT_STOP_STEP.get(),
-            publish::read_node(agent, client),
-        )
-        .await
+        && let Ok(Ok(node)) = timeout(timers::AGENT_STOP_STEP.get(), publisher.read_node()).await
         && !publish::belongs(agent, &node)
     {
         tracing::info!("this node is leaving Oarlock");
-        agent.leave();
+        publisher.leave();
         if timeout(
             timers::LEAVE_DEADLINE.get(),
-            agent.until(State::is_released),
+            agent.state.until(State::is_released),
         )
         .await
         .is_err()

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use super::devices::{Device, node_clique};
 use super::ledger::{device_of, unit_id};
+use super::orders::Mode;
 use super::pods::Stage;
-use super::state::{Mode, Readiness, State};
+use super::state::{Readiness, State};
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
 use crate::api::workload::noted_gpus;
@@ -83,6 +84,7 @@ impl State {
     pub fn is_spoken_for(&self, gpu: &str, resource: &str) -> bool {
         self.is_on_demand(gpu)
             && self
+                .allocations
                 .ledger
                 .on(gpu)
                 .any(|holding| holding.resource != resource)
@@ -104,7 +106,7 @@ impl State {
     fn why_unusable(&self, device: &Device) -> Option<OffOffer> {
         let id = &device.id;
         let listed = device.is_identified() && !device.mig && self.rival(device.vendor).is_none();
-        if let Some(fault) = self.health.fault(id) {
+        if let Some(fault) = self.hardware.health.fault(id) {
             return off(
                 if listed { Extent::Down } else { Extent::Hidden },
                 &fault.reason,
@@ -138,7 +140,7 @@ impl State {
     /// The causes that keep a sound device off offer.
     fn why_withheld(&self, device: &Device) -> Option<OffOffer> {
         let id = &device.id;
-        let activity = self.activity.get(id).cloned().unwrap_or_default();
+        let activity = self.shared.activity.get(id).cloned().unwrap_or_default();
         if activity.changing || self.has_leftovers(id) {
             return off(
                 Extent::Withdrawn,
@@ -146,9 +148,9 @@ impl State {
                 "its sharing is being changed",
             );
         }
-        match self.cdi.get(id) {
+        match self.injection.checked.get(id) {
             Some(Some(problem)) => return off(Extent::Down, "CdiUnresolved", problem),
-            None if self.injects_by_cdi => {
+            None if self.injection.required => {
                 return off(
                     Extent::Down,
                     "CdiUnresolved",
@@ -167,7 +169,7 @@ impl State {
             }
             Readiness::Failing(why) => return off(Extent::Withdrawn, "MpsDown", &why),
         }
-        if self.mode != Mode::Serving {
+        if self.orders.mode != Mode::Serving {
             return off(
                 Extent::Withdrawn,
                 "Released",
@@ -175,6 +177,7 @@ impl State {
             );
         }
         if self
+            .orders
             .spec
             .as_ref()
             .is_some_and(|spec| spec.cordoned.contains(id))
@@ -212,7 +215,8 @@ impl State {
             .into_iter()
             .any(|(resource, ids)| {
                 let known = |id: &String| device_of(id) != device.id || ids.contains(id);
-                self.ledger
+                self.allocations
+                    .ledger
                     .on(&device.id)
                     .all(|holding| holding.resource == resource && holding.ids.iter().all(known))
             })
@@ -221,7 +225,7 @@ impl State {
     /// How many more containers the GPU's MPS daemon can take. Init containers have ended by the time others run.
     pub fn free_clients(&self, gpu: &str) -> Option<usize> {
         let limit = self.sharing(gpu)?.mps.as_ref()?.max_clients as usize;
-        let mut clients: Vec<_> = self.ledger.on(gpu).collect();
+        let mut clients: Vec<_> = self.allocations.ledger.on(gpu).collect();
         // A container that took over an init container's units took its place too.
         clients.sort_by_key(|holding| holding.ids.first());
         clients.dedup_by(|a, b| !a.ids.is_disjoint(&b.ids));
@@ -230,7 +234,7 @@ impl State {
 
     /// The resources that there is reason to register.
     pub fn resources(&self) -> BTreeSet<&str> {
-        let usable = self.devices.iter().filter(|device| {
+        let usable = self.hardware.devices.iter().filter(|device| {
             device.is_identified() && !device.mig && self.rival(device.vendor).is_none()
         });
         let names = usable.flat_map(|device| {
@@ -242,7 +246,7 @@ impl State {
         names
             .flatten()
             .chain(
-                node_clique(&self.devices)
+                node_clique(&self.hardware.devices)
                     .is_settled()
                     .then_some(resource::CHANNEL),
             )
@@ -273,7 +277,8 @@ impl State {
     pub fn needs_pre_start(&self, name: &str) -> bool {
         ![resource::GPU, resource::GAUDI].contains(&name)
             || self
-                .gpus
+                .shared
+                .records
                 .values()
                 .filter_map(|gpu| gpu.sharing.as_ref())
                 .any(|sharing| {
@@ -285,16 +290,17 @@ impl State {
 
     pub fn units(&self, name: &str) -> Vec<Unit> {
         let holdings = self
+            .allocations
             .ledger
             .holdings()
             .iter()
             .filter(|holding| holding.resource == name);
         let held: BTreeSet<&String> = holdings.flat_map(|holding| &holding.ids).collect();
         if name == resource::CHANNEL {
-            let healthy = node_clique(&self.devices).is_settled();
+            let healthy = node_clique(&self.hardware.devices).is_settled();
             let ids = (0..CHANNELS)
                 .map(|channel| format!("channel-{channel}"))
-                .filter(|id| self.mode == Mode::Serving || held.contains(id));
+                .filter(|id| self.orders.mode == Mode::Serving || held.contains(id));
             return ids
                 .map(|id| Unit {
                     id,
@@ -304,7 +310,7 @@ impl State {
                 .collect();
         }
         let mut units = Vec::new();
-        for device in &self.devices {
+        for device in &self.hardware.devices {
             let Some((_, mut ids)) = self
                 .forms(device)
                 .into_iter()
@@ -317,7 +323,7 @@ impl State {
             .then_some(Extent::Withdrawn);
             // Pods that were planned on the GPU would be refused for good, and can wait for its daemon instead.
             let awaited = || {
-                self.pods.values().any(|pod| {
+                self.pods.all.values().any(|pod| {
                     pod.stage == Stage::Bound
                         && noted_gpus(&pod.assignment).any(|gpu| gpu == device.id)
                 })

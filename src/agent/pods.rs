@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 
 use super::Agent;
+use super::state::Owner;
 use crate::api::key::Key;
 
 use crate::api::workload::{self, DeviceAssignment};
@@ -15,6 +16,13 @@ use crate::client::watch::{self, Change};
 use crate::model::requests::{DeviceRequest, PodRequests};
 
 pub type Pods = BTreeMap<Key, LocalPod>;
+
+#[derive(Clone, Default, PartialEq)]
+pub struct LocalPods {
+    pub all: Pods,
+    /// The watch has told of all that exist.
+    pub synced: bool,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LocalPod {
@@ -58,20 +66,20 @@ impl LocalPod {
     }
 }
 
-pub async fn run(agent: Arc<Agent>, client: Client) {
-    let own = format!("spec.nodeName={}", agent.options.node_name);
-    let mut changes = std::pin::pin!(watch::changes::<Pod>(Api::all(client), Some(&own)));
+pub async fn run(agent: Arc<Agent>, client: Client, own: Owner<LocalPods>) {
+    let here = format!("spec.nodeName={}", agent.options.node_name);
+    let mut changes = std::pin::pin!(watch::changes::<Pod>(Api::all(client), Some(&here)));
     while let Some(change) = changes.next().await {
-        let changed = agent.state.send_if_modified(|state| match change {
+        let changed = own.edit(|pods| match change {
             Change::Apply(pod) => {
                 let (key, pod) = (Key::of(&pod.metadata), LocalPod::of(&pod));
-                state.pods.insert(key, pod.clone()).as_ref() != Some(&pod)
+                pods.all.insert(key, pod.clone()).as_ref() != Some(&pod)
             }
-            Change::Delete(key) => state.pods.remove(&key).is_some(),
-            Change::Synced => !std::mem::replace(&mut state.pods_synced, true),
+            Change::Delete(key) => pods.all.remove(&key).is_some(),
+            Change::Synced => !std::mem::replace(&mut pods.synced, true),
         });
         if changed {
-            agent.ledger_due.notify_one();
+            agent.bookkeeper.recheck();
         }
     }
 }

@@ -1,21 +1,22 @@
 //! The agent's NodeDevices: creating it, following its spec, and writing its status.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 
-use kube::core::FinalizerExt;
 use kube::{Api, Client, Resource, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Agent;
-use super::state::Mode;
+use super::orders::{Mode, Orders};
+use super::state::Owner;
 use crate::api::condition::{READY, Reason};
-use crate::api::names::{annotation, finalizer};
+
 use crate::api::node_devices::{
     DeviceStatus, Health, NodeDevices, NodeDevicesSpec, NodeDevicesStatus,
 };
@@ -38,19 +39,8 @@ pub struct Publisher {
     agent: Arc<Agent>,
     client: Client,
     own: watch::Sender<Own>,
-}
-
-/// Reads this agent's Node, and takes its address from it.
-pub async fn read_node(agent: &Agent, client: &Client) -> anyhow::Result<Node> {
-    let name = &agent.options.node_name;
-    let node = request::get(&Api::<Node>::all(client.clone()), name)
-        .await
-        .with_context(|| format!("cannot read the Node {name} (--node-name)"))?;
-    agent.set(
-        |state| &mut state.address,
-        workload::internal_address(&node),
-    );
-    Ok(node)
+    orders: Owner<Orders>,
+    published: AtomicBool,
 }
 
 pub fn belongs(agent: &Agent, node: &Node) -> bool {
@@ -61,12 +51,38 @@ pub fn belongs(agent: &Agent, node: &Node) -> bool {
 }
 
 impl Publisher {
-    pub fn new(agent: Arc<Agent>, client: Client) -> Self {
+    pub fn new(agent: Arc<Agent>, client: Client, orders: Owner<Orders>) -> Self {
         Self {
             agent,
             client,
             own: watch::Sender::default(),
+            orders,
+            published: AtomicBool::new(false),
         }
+    }
+
+    pub fn has_published(&self) -> bool {
+        self.published.load(Ordering::Relaxed)
+    }
+
+    pub fn announce_stop(&self) {
+        self.orders.edit(|orders| orders.stopping = true);
+    }
+
+    pub fn leave(&self) {
+        self.orders.edit(|orders| orders.mode = Mode::Leaving);
+        self.agent.save_or_warn();
+    }
+
+    /// Reads this agent's Node, and takes its address from it.
+    pub async fn read_node(&self) -> anyhow::Result<Node> {
+        let name = &self.agent.options.node_name;
+        let node = request::get(&Api::<Node>::all(self.client.clone()), name)
+            .await
+            .with_context(|| format!("cannot read the Node {name} (--node-name)"))?;
+        self.orders
+            .edit(|orders| orders.address = workload::internal_address(&node));
+        Ok(node)
     }
 
     pub async fn run(self: Arc<Self>) {
@@ -82,48 +98,14 @@ impl Publisher {
         while let Some(change) = changes.next().await {
             match change {
                 Change::Apply(object) => {
-                    self.take_spec(&object);
+                    self.orders.edit(|orders| orders.take(&object));
+                    self.agent.save_or_warn();
                     self.own.send_replace(Own::Present(Box::new(object)));
                 }
                 Change::Synced if !matches!(*self.own.borrow(), Own::Unknown) => {}
                 Change::Delete(_) | Change::Synced => _ = self.own.send_replace(Own::Missing),
             }
         }
-    }
-
-    fn take_spec(&self, object: &NodeDevices) {
-        // A new object's spec is empty until the operator fills it, and says nothing about the node's rules.
-        let filled =
-            object.has_finalizer(finalizer::DEVICES) || object.spec != NodeDevicesSpec::default();
-        let mut spec = object.spec.clone();
-        if let Some(fabric) = &mut spec.fabric {
-            fabric.hold &=
-                object.annotations().get(annotation::DOMAIN_STARTED) != Some(&fabric.domain_uid);
-        }
-        let told_to_leave = object.annotations().contains_key(annotation::LEAVE);
-        if told_to_leave {
-            self.agent
-                .update(|state| _ = state.spec.get_or_insert_default());
-            self.agent.leave();
-        }
-        self.agent.update(|state| {
-            if state.mode == Mode::Leaving && (told_to_leave || state.stopping) {
-                return;
-            }
-            state.mode = if object.metadata.deletion_timestamp.is_some() {
-                Mode::Releasing
-            } else {
-                Mode::Serving
-            };
-            if filled {
-                state.spec = Some(spec.clone());
-            }
-            state.generation = object
-                .metadata
-                .generation
-                .filter(|_| state.spec.as_ref() == Some(&spec));
-        });
-        self.agent.save_or_warn();
     }
 
     async fn join_without_operator(&self) {
@@ -134,7 +116,7 @@ impl Publisher {
             .await;
         if timeout(
             timers::OPERATOR_PATIENCE.get(),
-            self.agent.until(|state| state.spec.is_some()),
+            self.agent.state.until(|state| state.orders.spec.is_some()),
         )
         .await
         .is_err()
@@ -142,17 +124,23 @@ impl Publisher {
             tracing::warn!(
                 "the operator has not given this node its rules; offering every device whole"
             );
-            self.agent
-                .update(|state| state.spec = Some(NodeDevicesSpec::default()));
+            self.orders
+                .edit(|orders| orders.spec = Some(NodeDevicesSpec::default()));
         }
     }
 
     async fn write(&self) {
-        self.agent.until(|state| state.discovered).await;
-        let (mut state, mut own) = (self.agent.state.subscribe(), self.own.subscribe());
+        self.agent
+            .state
+            .until(|state| state.hardware.discovered)
+            .await;
+        let mut own = self.own.subscribe();
         let (mut node, mut last_error) = (None, String::new());
         loop {
-            state.mark_unchanged();
+            let (_, sources) = self
+                .agent
+                .state
+                .observe(|state| state.status(None, Timestamp::now()));
             own.mark_unchanged();
             if let Err(error) = self.write_once(&mut node).await {
                 // After a conflict the watch usually has a newer object at once, but nothing promises one.
@@ -173,14 +161,15 @@ impl Publisher {
             }
             last_error.clear();
             tokio::select! {
-                _ = state.changed() => {}
+                () = sources.changed() => {}
                 _ = own.changed() => {}
             }
             sleep(timers::STATUS_COALESCE.get()).await;
             _ = timeout(
                 timers::JOIN_PATIENCE.get(),
                 self.agent
-                    .until(|state| !state.is_joining() || state.stopping),
+                    .state
+                    .until(|state| !state.is_joining() || state.orders.stopping),
             )
             .await;
         }
@@ -194,7 +183,7 @@ impl Publisher {
         let status = Some(
             self.agent
                 .state
-                .borrow()
+                .read()
                 .status(object.status.as_ref(), Timestamp::now()),
         );
         let previous = std::mem::replace(&mut object.status, status);
@@ -213,11 +202,11 @@ impl Publisher {
         let name = &self.agent.options.node_name;
         let missing = matches!(*self.own.borrow(), Own::Missing);
         if missing || node.is_none() {
-            let own_node = read_node(&self.agent, &self.client).await?;
+            let own_node = self.read_node().await?;
             *node = Some(Subject::of(&own_node));
             if missing {
                 anyhow::ensure!(
-                    self.agent.state.borrow().mode != Mode::Leaving,
+                    self.agent.state.read().orders.mode != Mode::Leaving,
                     "this node has left Oarlock"
                 );
                 anyhow::ensure!(
@@ -259,7 +248,7 @@ impl Publisher {
             }
         }
         let present = matches!(*self.own.borrow(), Own::Present(_));
-        self.agent.set(|state| &mut state.published, present);
+        self.published.store(present, Ordering::Relaxed);
         Ok(())
     }
 

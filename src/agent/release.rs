@@ -6,8 +6,8 @@ use anyhow::{Context, anyhow, ensure};
 
 use super::devices;
 use super::options::NodeOptions;
+use super::sharing::GpuRecord;
 use super::sharing::mps::Folders;
-use super::state::GpuRecord;
 use super::store::Store;
 use crate::api::node_devices::{FabricSpec, NodeDevicesSpec, Vendor};
 use crate::keeper::protocol;

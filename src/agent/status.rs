@@ -4,7 +4,10 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::devices::Device;
 
-use super::state::{Link, Mode, Readiness, State};
+use super::orders::Mode;
+use super::plugin::registration::Link;
+use super::sharing::GpuRecord;
+use super::state::{Readiness, State};
 use crate::api::condition::{CONFIGURED, CONSISTENT, Cause, Conditions, READY, Reason};
 use crate::api::node_devices::{
     Allocation, DeviceStatus, FabricStatus, Health, NodeDevicesStatus, Offer, Vendor,
@@ -19,6 +22,7 @@ impl State {
         now: Timestamp,
     ) -> NodeDevicesStatus {
         let devices: Vec<_> = self
+            .hardware
             .devices
             .iter()
             .map(|device| self.device_status(device))
@@ -39,7 +43,7 @@ impl State {
             previous: previous
                 .map(|status| &status.conditions[..])
                 .unwrap_or_default(),
-            generation: self.generation,
+            generation: self.orders.generation,
             now,
         };
         let condition = |kind, problem: Option<Cause>, reason: Reason, message: &str| {
@@ -50,13 +54,17 @@ impl State {
             )
         };
         NodeDevicesStatus {
-            observed_generation: self.generation,
+            observed_generation: self.orders.generation,
             healthy: format!("{healthy}/{}", devices.len()),
-            nvidia_driver_version: self.nvidia_version.clone(),
+            nvidia_driver_version: self.hardware.nvidia_version.clone(),
             resources: resources.into_iter().map(String::from).collect(),
             devices,
             fabric: self.fabric_status(previous.and_then(|status| status.fabric.as_ref())),
-            audited: self.audited.clone().or_else(|| previous?.audited.clone()),
+            audited: self
+                .audit
+                .audited
+                .clone()
+                .or_else(|| previous?.audited.clone()),
             conditions: vec![
                 condition(
                     READY,
@@ -99,24 +107,28 @@ impl State {
             });
         let (mut dormant, offers): (Vec<_>, Vec<_>) =
             offers.partition(|offer| self.is_spoken_for(&device.id, &offer.resource));
-        let allocations = self.ledger.on(&device.id).map(|holding| Allocation {
-            pod: holding
-                .holder
-                .as_ref()
-                .map(|holder| holder.pod.to_string())
-                .unwrap_or_default(),
-            pod_uid: holding
-                .holder
-                .as_ref()
-                .and_then(|holder| holder.uid.clone()),
-            container: holding
-                .holder
-                .as_ref()
-                .map(|holder| holder.container.clone())
-                .unwrap_or_default(),
-            resource: holding.resource.clone(),
-            units: count(holding.units_on(&device.id)),
-        });
+        let allocations = self
+            .allocations
+            .ledger
+            .on(&device.id)
+            .map(|holding| Allocation {
+                pod: holding
+                    .holder
+                    .as_ref()
+                    .map(|holder| holder.pod.to_string())
+                    .unwrap_or_default(),
+                pod_uid: holding
+                    .holder
+                    .as_ref()
+                    .and_then(|holder| holder.uid.clone()),
+                container: holding
+                    .holder
+                    .as_ref()
+                    .map(|holder| holder.container.clone())
+                    .unwrap_or_default(),
+                resource: holding.resource.clone(),
+                units: count(holding.units_on(&device.id)),
+            });
         let mut allocations: Vec<_> = allocations.collect();
         allocations.sort_by(|a, b| (&a.pod, &a.container).cmp(&(&b.pod, &b.container)));
         DeviceStatus {
@@ -127,6 +139,7 @@ impl State {
             memory_mib: device.memory_mib,
             numa_node: device.position.numa,
             wiring: self
+                .hardware
                 .devices
                 .iter()
                 .any(|gpu| self.is_on_demand(&gpu.id))
@@ -134,7 +147,7 @@ impl State {
             compute_capability: device
                 .compute_capability
                 .map(|(major, minor)| format!("{major}.{minor}")),
-            health: if self.health.fault(&device.id).is_some() {
+            health: if self.hardware.health.fault(&device.id).is_some() {
                 Health::Unhealthy
             } else {
                 Health::Healthy
@@ -154,26 +167,32 @@ impl State {
         let clique_id = self
             .own_clique()
             .or_else(|| Some(previous?.clique_id.clone()))?;
-        let imex = self.fabric.as_ref().map(|_| &self.imex);
+        let imex = self.domain.fabric.as_ref().map(|_| &self.domain.imex);
         // The operator hears of a new address first.
         let own = self
+            .domain
             .fabric
             .as_ref()
             .and_then(|fabric| fabric.peers.iter().find(|peer| peer.index == fabric.index));
         Some(FabricStatus {
-            ip_address: own.map(|own| own.ip_address).or(self.address),
-            domain_uid: self.fabric.as_ref().map(|fabric| fabric.domain_uid.clone()),
+            ip_address: own.map(|own| own.ip_address).or(self.orders.address),
+            domain_uid: self
+                .domain
+                .fabric
+                .as_ref()
+                .map(|fabric| fabric.domain_uid.clone()),
             ready: imex == Some(&Readiness::Ready)
                 && self
+                    .domain
                     .fabric
                     .as_ref()
                     .is_some_and(|fabric| fabric.clique_id == clique_id),
             message: match imex {
                 Some(Readiness::Failing(why)) => Some(why.clone()),
                 Some(_) => None,
-                None => self.imex_failure.clone(),
+                None => self.domain.imex_failure.clone(),
             },
-            unreachable: self.unreachable.clone(),
+            unreachable: self.domain.unreachable.clone(),
             held: self.fabric_is_held(),
             clique_id,
         })
@@ -181,18 +200,19 @@ impl State {
 
     /// All that can be given back has been.
     pub fn is_released(&self) -> bool {
-        let done = |(gpu, record): (&String, &super::state::GpuRecord)| {
-            let in_use = self.ledger.is_held(gpu);
+        let done = |(gpu, record): (&String, &GpuRecord)| {
+            let in_use = self.allocations.ledger.is_held(gpu);
             self.device(gpu).is_none()
-                || (in_use && (self.mode == Mode::Releasing || record.original_mode.is_none()))
+                || (in_use
+                    && (self.orders.mode == Mode::Releasing || record.original_mode.is_none()))
         };
-        self.mode != Mode::Serving
-            && self.gpus.iter().all(done)
-            && (self.fabric.is_none() || self.fabric_in_use())
+        self.orders.mode != Mode::Serving
+            && self.shared.records.iter().all(done)
+            && (self.domain.fabric.is_none() || self.fabric_in_use())
     }
 
     fn why_not_ready(&self) -> Option<Cause> {
-        if self.is_released() && self.mode == Mode::Leaving {
+        if self.is_released() && self.orders.mode == Mode::Leaving {
             return Some(
                 Reason::Left
                     .because("every compute mode is restored, and the daemons end with the keeper"),
@@ -204,7 +224,7 @@ impl State {
                     .because("idle daemons are stopped and their compute modes restored"),
             );
         }
-        if self.mode != Mode::Serving || self.stopping {
+        if self.orders.mode != Mode::Serving || self.orders.stopping {
             return Some(Reason::AgentStopping.because("the agent is stopping"));
         }
         let resources = self.resources();
@@ -213,6 +233,7 @@ impl State {
             .all(|name| *name == crate::api::names::resource::CHANNEL)
         {
             let mut rivals = self
+                .hardware
                 .devices
                 .iter()
                 .filter_map(|device| self.rival(device.vendor));
@@ -223,7 +244,7 @@ impl State {
             }
         }
         if resources.is_empty() {
-            let problem = self.driver_problems.values().next().map_or(
+            let problem = self.hardware.driver_problems.values().next().map_or(
                 "no NVIDIA or Gaudi device can be offered yet",
                 String::as_str,
             );
@@ -249,9 +270,9 @@ impl State {
         }
         let unsettled =
             |gpu: &&Device| self.pending_sharing(&gpu.id).is_some() || self.has_leftovers(&gpu.id);
-        let pending: Vec<&Device> = self.devices.iter().filter(unsettled).collect();
+        let pending: Vec<&Device> = self.hardware.devices.iter().filter(unsettled).collect();
         let failure = pending.iter().find_map(|gpu| {
-            let (failed, why) = self.activity.get(&gpu.id)?.failure.as_ref()?;
+            let (failed, why) = self.shared.activity.get(&gpu.id)?.failure.as_ref()?;
             let current = self
                 .pending_sharing(&gpu.id)
                 .is_none_or(|wanted| wanted == *failed);
@@ -259,7 +280,7 @@ impl State {
         });
         let obstacle = if self.rival(Vendor::Nvidia).is_some() {
             "the other device plugin has gone"
-        } else if self.ledger_synced {
+        } else if self.allocations.synced {
             "no pod holds them"
         } else {
             "the kubelet has said who holds them"
@@ -283,19 +304,20 @@ impl State {
             ),
             (
                 Reason::UnknownHolder,
-                self.unknown_holders
+                self.allocations
+                    .unknown_holders
                     .iter()
                     .map(|held| format!("{held}, and is not in the API"))
                     .collect(),
             ),
-            (Reason::StateLost, self.losses.clone()),
+            (Reason::StateLost, self.audit.losses.clone()),
         ];
         let found = findings
             .into_iter()
             .filter(|(_, items): &(_, Vec<String>)| !items.is_empty());
         let mut causes = found
             .map(|(reason, items)| reason.because(list_of(items)))
-            .chain(self.audit_finding.clone());
+            .chain(self.audit.finding.clone());
         let first = causes.next()?;
         Some(
             first

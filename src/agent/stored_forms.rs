@@ -101,7 +101,7 @@ fn the_agents_state_files_are_read_whole() {
         std::fs::write(random.join("boot_id"), "first").unwrap();
         let flags = Flags::parse_from(["", "--proc-root", old.path().to_str().unwrap()]);
         let state = State::load(&Store::new(old.path()), &flags.node);
-        assert_eq!((&state.losses[..], files.len()), (&[][..], 5));
+        assert_eq!((&state.audit.losses[..], files.len()), (&[][..], 5));
         state.save(&Store::new(new.path())).unwrap();
         for file in files {
             assert_kept(

@@ -98,6 +98,19 @@ pub struct DaemonStatus {
     pub last_words: Option<String>,
 }
 
+/// Follows the keeper's count of one daemon's restarts.
+#[derive(Default)]
+pub struct RestartCount(Option<u32>);
+
+impl RestartCount {
+    /// How many there have been since the last look. Those before the first look are not counted.
+    pub fn more(&mut self, status: Option<&DaemonStatus>) -> u64 {
+        let now = status.map_or(0, |status| status.restarts);
+        now.saturating_sub(self.0.replace(now).unwrap_or(now))
+            .into()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
     pub success: bool,

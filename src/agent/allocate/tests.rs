@@ -4,7 +4,8 @@ use super::*;
 use crate::agent::devices::health::Fault;
 use crate::agent::ledger::Holding;
 
-use crate::agent::state::{GpuActivity, GpuRecord, Readiness};
+use crate::agent::sharing::{GpuActivity, GpuRecord};
+use crate::agent::state::Readiness;
 use crate::api::names::resource::{GPU, GPU_SHARED};
 
 /// GPUs `a` and `b` in four MPS shares each, and `c` and `d` whole.
@@ -18,14 +19,12 @@ fn node() -> State {
     };
     let rule = json!({"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 3});
     let spec = serde_json::from_value(json!({"sharing": [rule]})).unwrap();
-    let mut state = State {
-        devices: (0..).zip(["a", "b", "c", "d"]).map(gpu).collect(),
-        spec,
-        ..State::default()
-    };
+    let mut state = State::default();
+    state.hardware.devices = (0..).zip(["a", "b", "c", "d"]).map(gpu).collect();
+    state.orders.spec = spec;
     for id in ["a", "b"] {
         let sharing = state.pending_sharing(id).unwrap();
-        state.gpus.insert(
+        state.shared.records.insert(
             id.into(),
             GpuRecord {
                 sharing,
@@ -33,7 +32,7 @@ fn node() -> State {
                 original_mode: None,
             },
         );
-        state.activity.insert(
+        state.shared.activity.insert(
             id.into(),
             GpuActivity {
                 daemon: Readiness::Ready,
@@ -49,7 +48,7 @@ fn ids(text: &str) -> Vec<String> {
 }
 
 fn hold(state: &mut State, resource: &str, held: &str) {
-    state.ledger.record(Holding {
+    state.allocations.ledger.record(Holding {
         resource: resource.into(),
         ids: ids(held).into_iter().collect(),
         ..Holding::default()
@@ -78,7 +77,7 @@ fn add_pod(state: &mut State, name: &str, requests: &[(&str, u64)], assignment: 
         assignment: crate::api::workload::parse_pairs(assignment),
         ..LocalPod::default()
     };
-    state.pods.insert(Key::new("ns", name), pod);
+    state.pods.all.insert(Key::new("ns", name), pod);
     Holder {
         pod: Key::new("ns", name),
         uid: Some(name.into()),
@@ -102,7 +101,7 @@ fn prefer_one(state: &State, holder: &Holder) -> Vec<String> {
 fn a_cordon_withdraws_only_free_ids() {
     let mut state = node();
     hold(&mut state, GPU_SHARED, "a::1");
-    state.spec.as_mut().unwrap().cordoned = ids("a c");
+    state.orders.spec.as_mut().unwrap().cordoned = ids("a c");
     assert_eq!(
         (listed(&state, GPU_SHARED), listed(&state, GPU)),
         ("a::1 b::0 b::1 b::2 b::3".into(), "d".into())
@@ -124,7 +123,7 @@ fn a_cordon_withdraws_only_free_ids() {
 #[test]
 fn one_fault_takes_all_the_shares_of_its_gpu() {
     let mut state = node();
-    state.health.add(
+    state.hardware.health.add(
         "a",
         Fault {
             reason: "Xid79".into(),
@@ -146,7 +145,7 @@ fn one_fault_takes_all_the_shares_of_its_gpu() {
 fn a_dead_daemon_strands_no_other_gpus_shares() {
     let mut state = node();
     hold(&mut state, GPU_SHARED, "a::1");
-    state.activity.get_mut("a").unwrap().daemon = Readiness::Failing(String::new());
+    state.shared.activity.get_mut("a").unwrap().daemon = Readiness::Failing(String::new());
     assert_eq!(listed(&state, GPU_SHARED), "a::1 b::0 b::1 b::2 b::3");
 }
 
@@ -178,9 +177,10 @@ fn an_init_container_goes_to_a_gpu_with_room_for_its_whole_pod() {
 #[test]
 fn the_first_use_of_an_on_demand_gpu_withdraws_and_refuses_the_other() {
     let mut state = node();
-    state.spec.as_mut().unwrap().sharing[0].on_demand = Some(true);
+    state.orders.spec.as_mut().unwrap().sharing[0].on_demand = Some(true);
     state
-        .gpus
+        .shared
+        .records
         .values_mut()
         .for_each(|gpu| gpu.sharing.as_mut().unwrap().on_demand = true);
     let whole = |state: &State, holder: &Holder| {
@@ -246,8 +246,8 @@ fn bad_sets_of_ids_are_refused_with_the_cause() {
 #[test]
 fn the_cap_on_mps_clients_withdraws_the_remaining_units() {
     let mut state = node();
-    state.spec.as_mut().unwrap().sharing[0].shares = Some(20);
-    state.gpus.get_mut("a").unwrap().sharing = state.pending_sharing("a").unwrap();
+    state.orders.spec.as_mut().unwrap().sharing[0].shares = Some(20);
+    state.shared.records.get_mut("a").unwrap().sharing = state.pending_sharing("a").unwrap();
     (0..16).for_each(|unit| hold(&mut state, GPU_SHARED, &format!("a::{unit}")));
     assert_eq!(state.units(GPU_SHARED).len(), 16);
     assert!(

@@ -8,11 +8,25 @@ use tokio::time::{Instant, timeout};
 
 use super::health::{self, HealthRecord};
 use super::monitor::{self, Observation, Report, VENDORS};
-use super::{Device, Symptom};
+use super::{Device, Symptom, Usage};
 use crate::agent::Agent;
 use crate::agent::options::HealthOptions;
+use crate::agent::state::Owner;
 use crate::api::node_devices::Vendor;
 use crate::timers;
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Hardware {
+    /// Every vendor and device has reported, or has been given up on.
+    pub discovered: bool,
+    pub devices: Vec<Device>,
+    pub health: HealthRecord,
+    pub driver_problems: BTreeMap<Vendor, String>,
+    pub nvidia_version: Option<String>,
+}
+
+/// By vendor and index.
+pub type Usages = BTreeMap<(Vendor, u32), Usage>;
 
 struct Tracked {
     /// Absent until the device's first report.
@@ -168,7 +182,7 @@ impl Inventory {
     }
 }
 
-pub async fn run(agent: Arc<Agent>) {
+pub async fn run(agent: Arc<Agent>, own: Owner<Hardware>, usages: Owner<Usages>) {
     let mut reports = monitor::start(&agent.options.node);
     let mut inventory = Inventory::new(agent.options.health.clone());
     loop {
@@ -181,45 +195,41 @@ pub async fn run(agent: Arc<Agent>) {
         if let Some(Report::Loaded(Vendor::Nvidia, driver, _)) = &report {
             _ = agent.nvidia.set(Arc::clone(driver));
         }
-        let changed = agent.state.send_if_modified(|state| {
-            // Only a scrape reads it, so it is no change.
-            if let Some(Report::Device(vendor, index, Observation::Used(usage))) = report {
-                state.usage.insert((vendor, index), usage);
-            }
-            let before = state.health.clone();
-            inventory.take(report, &mut state.health);
-            let devices = inventory.devices();
-            if !state.discovered && !inventory.is_settled() {
+        if let Some(Report::Device(vendor, index, Observation::Used(usage))) = report {
+            usages.edit(|usages| usages.insert((vendor, index), usage));
+        }
+        let changed = own.update(|state, hardware| {
+            inventory.take(report, &mut hardware.health);
+            if !hardware.discovered && !inventory.is_settled() {
                 return false;
             }
-            if let Some(spec) = &state.spec {
-                state.health.clear(
-                    spec.clear_faults.as_ref(),
-                    &devices.iter().map(|device| device.id.clone()).collect(),
-                );
+            hardware.discovered = true;
+            hardware.devices = inventory.devices();
+            hardware.driver_problems.clone_from(&inventory.problems);
+            hardware.nvidia_version = inventory.versions.get(&Vendor::Nvidia).cloned();
+            if let Some(spec) = &state.orders.spec {
+                let present = hardware.devices.iter().map(|device| device.id.clone());
+                hardware
+                    .health
+                    .clear(spec.clear_faults.as_ref(), &present.collect());
             }
-            for device in &devices {
-                match (before.fault(&device.id), state.health.fault(&device.id)) {
-                    (old, Some(fault)) if old != Some(fault) => {
-                        tracing::warn!("{} is unhealthy: {}", device.id, fault.message);
-                    }
-                    (Some(_), None) => tracing::info!("{} is healthy again", device.id),
-                    _ => {}
-                }
-            }
-            let same = state.discovered
-                && state.health == before
-                && state.devices == devices
-                && state.driver_problems == inventory.problems;
-            if !same {
-                (state.discovered, state.devices, state.driver_problems) =
-                    (true, devices, inventory.problems.clone());
-                state.nvidia_version = inventory.versions.get(&Vendor::Nvidia).cloned();
-            }
-            !same
+            log_changes(&state.hardware.health, hardware);
+            *hardware != *state.hardware
         });
         if changed {
             agent.save_or_warn();
+        }
+    }
+}
+
+fn log_changes(before: &HealthRecord, hardware: &Hardware) {
+    for device in &hardware.devices {
+        match (before.fault(&device.id), hardware.health.fault(&device.id)) {
+            (old, Some(fault)) if old != Some(fault) => {
+                tracing::warn!("{} is unhealthy: {}", device.id, fault.message);
+            }
+            (Some(_), None) => tracing::info!("{} is healthy again", device.id),
+            _ => {}
         }
     }
 }

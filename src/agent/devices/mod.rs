@@ -129,7 +129,7 @@ pub enum ComputeMode {
 }
 
 /// Each part is absent where the driver does not say.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub busy_percent: Option<u32>,
     pub memory_bytes: Option<u64>,

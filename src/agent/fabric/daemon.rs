@@ -7,17 +7,18 @@ use futures::future::join_all;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
-use super::DAEMON;
 use super::imex::{self, Files};
 use super::links::Links;
+use super::{DAEMON, Membership};
 use crate::agent::Agent;
-use crate::agent::state::Readiness;
+use crate::agent::state::{Owner, Readiness};
 use crate::api::compute_domain::PeerMode;
 use crate::api::node_devices::{FabricSpec, Peer};
-use crate::keeper::protocol::{DaemonStatus, Output, Request};
+use crate::keeper::protocol::{DaemonStatus, Output, Request, RestartCount};
 use crate::timers;
 
-pub struct DaemonWatch {
+pub struct DaemonWatch<'a> {
+    own: &'a Owner<Membership>,
     written: Option<FabricSpec>,
     /// The process that last answered, and when.
     answered: Option<(u32, Instant)>,
@@ -27,14 +28,15 @@ pub struct DaemonWatch {
     reloads_owed: u8,
     reload_at: Instant,
     links: Links,
-    restarts: Option<u32>,
+    restarts: RestartCount,
     hangs: u32,
 }
 
-impl DaemonWatch {
-    pub fn new() -> Self {
+impl<'a> DaemonWatch<'a> {
+    pub fn new(own: &'a Owner<Membership>) -> Self {
         let now = Instant::now();
         Self {
+            own,
             written: None,
             answered: None,
             running: None,
@@ -42,7 +44,7 @@ impl DaemonWatch {
             reloads_owed: 0,
             reload_at: now,
             links: Links::default(),
-            restarts: None,
+            restarts: RestartCount::default(),
             hangs: 0,
         }
     }
@@ -54,7 +56,8 @@ impl DaemonWatch {
         fabric: &FabricSpec,
     ) -> anyhow::Result<Readiness> {
         let mut status = agent.keeper.status(DAEMON).await?;
-        agent.count_restarts(None, &mut self.restarts, status.as_ref());
+        let restarts = self.restarts.more(status.as_ref());
+        self.add_restarts(restarts);
         // While a list of addresses lacks a member, a daemon that runs keeps the list that it has.
         if !fabric.incomplete {
             status = self.configure(agent, files, fabric, status).await?;
@@ -82,7 +85,7 @@ impl DaemonWatch {
             if !reply.success || !reply.text.lines().any(|line| line.trim() == "READY") {
                 self.answered = None;
                 self.restart_if_hung(agent, files, fabric).await?;
-                return Ok(match agent.state.borrow().imex.clone() {
+                return Ok(match agent.state.read().domain.imex.clone() {
                     // Between two exits the cause is still the last one's.
                     failing @ Readiness::Failing(_) if status.last_words.is_some() => failing,
                     _ if self.silent_since.elapsed() > timers::IMEX_START_DEADLINE.get() => {
@@ -119,12 +122,15 @@ impl DaemonWatch {
                 .await
                 .map(|reply| reply.text)
                 .unwrap_or_default();
-            agent.set(
-                |state| &mut state.unreachable,
-                self.links.observe(fabric, &reply, Instant::now()),
-            );
+            let unreachable = self.links.observe(fabric, &reply, Instant::now());
+            self.own.edit(|own| own.unreachable = unreachable);
         }
         Ok(Readiness::Ready)
+    }
+
+    fn add_restarts(&self, more: u64) {
+        self.own
+            .edit(|own| *own.restarts.get_or_insert_default() += more);
     }
 
     /// Never one that may be serving a container. The patience doubles with each try.
@@ -138,7 +144,7 @@ impl DaemonWatch {
         if self.silent_since.elapsed() <= patience {
             return Ok(());
         }
-        let in_use = agent.state.borrow().fabric_in_use();
+        let in_use = agent.state.read().fabric_in_use();
         let is_stuck_at_start = self.running.is_some_and(|(pid, since)| {
             since.elapsed() > patience && files.has_never_been_ready(pid)
         });
@@ -147,7 +153,7 @@ impl DaemonWatch {
         }
         tracing::warn!("restarting the IMEX daemon, which does not become ready");
         self.hangs += 1;
-        agent.add_restarts(None, 1);
+        self.add_restarts(1);
         imex::forget_importers(&agent.options.node);
         let name = DAEMON.into();
         agent.keeper.ask(Request::Restart { name }).await?;
@@ -171,7 +177,7 @@ impl DaemonWatch {
         ensure!(is_own, "the Node has no InternalIP for its peers to reach");
         let by_name = fabric.peer_mode == PeerMode::HostNames;
         if by_name {
-            imex::check_driver(agent.state.borrow().nvidia_version.as_deref())?;
+            imex::check_driver(agent.state.read().hardware.nvidia_version.as_deref())?;
         }
         imex::make_device_nodes(&agent.options.node)?;
         files.write(fabric)?;
@@ -190,10 +196,10 @@ impl DaemonWatch {
         }
         *self = Self {
             written: self.written.take(),
-            ..Self::new()
+            ..Self::new(self.own)
         };
         files.note_ready(None);
-        if !agent.state.borrow().fabric_in_use() {
+        if !agent.state.read().fabric_in_use() {
             imex::forget_importers(&agent.options.node);
         }
         agent

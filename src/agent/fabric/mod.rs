@@ -12,11 +12,11 @@ use tokio::time::timeout;
 
 use self::daemon::DaemonWatch;
 pub use self::imex::Files;
-use super::Agent;
 use super::devices::{Clique, node_clique};
-use super::kubelet::pod_resources;
+use super::orders::Mode;
 use super::pods::Stage;
-use super::state::{Mode, Readiness, State};
+use super::state::{Owner, Readiness, State};
+use super::{Agent, allocations};
 use crate::api::key::Key;
 use crate::api::names::resource::CHANNEL;
 use crate::api::node_devices::FabricSpec;
@@ -24,6 +24,18 @@ use crate::timers;
 
 pub const CHANNEL_DEVICE: &str = "/dev/nvidia-caps-imex-channels/channel0";
 pub const DAEMON: &str = "imex";
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Membership {
+    /// The domain that the node is set up for, which trails the spec's.
+    pub fabric: Option<FabricSpec>,
+    pub imex: Readiness,
+    /// Why the last IMEX daemon failed, unless one has been ready since.
+    pub imex_failure: Option<String>,
+    pub unreachable: Vec<u32>,
+    /// Absent until the node has had a daemon.
+    pub restarts: Option<u64>,
+}
 
 fn same_seat(a: &FabricSpec, b: &FabricSpec) -> bool {
     (&a.domain_uid, &a.clique_id, a.index) == (&b.domain_uid, &b.clique_id, b.index)
@@ -33,16 +45,18 @@ impl State {
     /// One GPU that drops out of the fabric must not take the daemon from the containers on the others.
     pub fn lost_clique(&self) -> Option<&String> {
         let current = self
+            .domain
             .fabric
             .as_ref()
             .map(|fabric| &fabric.clique_id)
             .filter(|clique| !clique.is_empty());
-        current.filter(|_| node_clique(&self.devices) == Clique::None && self.fabric_in_use())
+        current
+            .filter(|_| node_clique(&self.hardware.devices) == Clique::None && self.fabric_in_use())
     }
 
     /// What is wrong with the fabric itself, whatever the daemon says.
     fn fabric_fault(&self) -> Option<&'static str> {
-        if node_clique(&self.devices) == Clique::Failed {
+        if node_clique(&self.hardware.devices) == Clique::Failed {
             return Some("a GPU of the node has failed to register with the NVLink fabric");
         }
         self.lost_clique()
@@ -50,7 +64,7 @@ impl State {
     }
 
     pub fn own_clique(&self) -> Option<String> {
-        match node_clique(&self.devices) {
+        match node_clique(&self.hardware.devices) {
             Clique::Member(clique) => Some(clique),
             Clique::None => Some(self.lost_clique().cloned().unwrap_or_default()),
             Clique::Pending | Clique::Failed => None,
@@ -59,17 +73,18 @@ impl State {
 
     /// Whether a container has been started in the domain that the node is set up for.
     pub fn fabric_in_use(&self) -> bool {
-        let Some(fabric) = &self.fabric else {
+        let Some(fabric) = &self.domain.fabric else {
             return false;
         };
         let key = Key::new(&fabric.namespace, &fabric.name);
-        self.ledger
+        self.allocations
+            .ledger
             .holdings()
             .iter()
             .filter(|holding| holding.resource == CHANNEL)
             .any(|holding| match &holding.domain {
                 Some(domain) => *domain == fabric.domain_uid,
-                None => holding.live_pod(&self.pods).is_some_and(|pod| {
+                None => holding.live_pod(&self.pods.all).is_some_and(|pod| {
                     pod.stage == Stage::Running && pod.domain.as_ref() == Some(&key)
                 }),
             })
@@ -77,12 +92,13 @@ impl State {
 
     /// Whether a container keeps the node in a domain that it is asked to leave, or that another pod here is not in.
     pub fn fabric_is_held(&self) -> bool {
-        let Some(current) = &self.fabric else {
+        let Some(current) = &self.domain.fabric else {
             return false;
         };
         let own = Key::new(&current.namespace, &current.name);
         let mut domains = self
             .pods
+            .all
             .values()
             .filter(|pod| pod.stage != Stage::Finished)
             .filter_map(|pod| pod.domain.as_ref());
@@ -95,17 +111,18 @@ impl State {
     /// The node is about to have news of its domain, which its status should wait for.
     pub fn is_joining(&self) -> bool {
         let due = self.due_fabric();
-        due != self.fabric
-            || due.is_some_and(|due| !due.incomplete && self.imex == Readiness::Starting)
+        due != self.domain.fabric
+            || due.is_some_and(|due| !due.incomplete && self.domain.imex == Readiness::Starting)
     }
 
     fn assigned_fabric(&self) -> Option<&FabricSpec> {
         let assigned = self
+            .orders
             .spec
             .as_ref()?
             .fabric
             .as_ref()
-            .filter(|_| self.mode == Mode::Serving)?;
+            .filter(|_| self.orders.mode == Mode::Serving)?;
         self.own_clique()
             .is_none_or(|own| own == assigned.clique_id)
             .then_some(assigned)
@@ -113,7 +130,7 @@ impl State {
 
     /// What the node should be set up for now. A daemon is never stopped under a container.
     fn due_fabric(&self) -> Option<FabricSpec> {
-        match (&self.fabric, self.assigned_fabric()) {
+        match (&self.domain.fabric, self.assigned_fabric()) {
             (Some(current), Some(assigned)) if same_seat(current, assigned) => Some(FabricSpec {
                 slots: current.slots,
                 ..assigned.clone()
@@ -132,6 +149,7 @@ impl State {
     /// The domain's UID when the holder of these channel IDs may start, or else what it waits for.
     fn admission(&self, ids: &BTreeSet<String>) -> Result<String, String> {
         let holders = self
+            .allocations
             .ledger
             .holdings()
             .iter()
@@ -139,7 +157,7 @@ impl State {
         let domains: Vec<_> = holders
             .map(|holding| {
                 holding
-                    .live_pod(&self.pods)
+                    .live_pod(&self.pods.all)
                     .and_then(|pod| pod.domain.as_ref())
             })
             .collect();
@@ -152,13 +170,14 @@ impl State {
         let is_its = |fabric: &&FabricSpec| Key::new(&fabric.namespace, &fabric.name) == *domain;
         let due = self.due_fabric();
         let Some(fabric) = self
+            .domain
             .fabric
             .as_ref()
             .filter(is_its)
             .filter(|fabric| due.as_ref().is_some_and(|due| same_seat(due, fabric)))
         else {
             return Err(
-                match self.fabric.as_ref().filter(|fabric| !is_its(fabric)) {
+                match self.domain.fabric.as_ref().filter(|fabric| !is_its(fabric)) {
                     Some(_) => format!(
                         "this node belongs to another ComputeDomain, so it cannot join {domain} yet"
                     ),
@@ -168,7 +187,7 @@ impl State {
                 },
             );
         };
-        match &self.imex {
+        match &self.domain.imex {
             Readiness::Failing(why) => Err(format!(
                 "this node's IMEX daemon for ComputeDomain {domain} is failing: {why}"
             )),
@@ -189,75 +208,75 @@ impl State {
 /// Lets a container with these channel IDs start.
 pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> {
     // The kubelet's own record of the holder counts, not the guess made during Allocate.
-    pod_resources::sync(agent).await?;
+    allocations::sync(agent).await?;
     _ = timeout(
         timers::CHANNEL_ADMIT_DEADLINE.get(),
-        agent.until(|state| state.admission(ids).is_ok()),
+        agent.state.until(|state| state.admission(ids).is_ok()),
     )
     .await;
-    let admitted = agent.update(|state| {
-        state
-            .admission(ids)
-            .map(|domain| state.ledger.join_domain(CHANNEL, ids, &domain))
-    });
+    let admitted = agent
+        .bookkeeper
+        .join_domain(ids, |state| state.admission(ids));
     agent.save_or_warn();
     admitted.map_err(|why| anyhow!(why))
 }
 
-pub async fn run(agent: Arc<Agent>) {
-    let record_lost = !agent.state.borrow().losses.is_empty();
+pub async fn run(agent: Arc<Agent>, own: Owner<Membership>) {
+    let record_lost = !agent.state.read().audit.losses.is_empty();
     agent
-        .until(|state| state.discovered && state.spec.is_some() && state.ledger_synced)
+        .state
+        .until(|state| {
+            state.hardware.discovered && state.orders.spec.is_some() && state.allocations.synced
+        })
         .await;
     // With no record of a daemon, only the pods can show that one is in use.
     if record_lost {
-        agent.until(|state| state.pods_synced).await;
+        agent.state.until(|state| state.pods.synced).await;
     }
     let files = Files::new(&agent.options.node.host.state_dir);
-    let mut daemon = DaemonWatch::new();
+    let mut daemon = DaemonWatch::new(&own);
     // A daemon that is running with no record is kept for the assigned domain, and otherwise stopped.
-    agent.update(|state| {
-        state.fabric = state
+    own.update(|state, own| {
+        own.fabric = own
             .fabric
             .take()
             .or_else(|| state.assigned_fabric().filter(|_| record_lost).cloned());
     });
-    let mut stray = agent.state.borrow().fabric.is_none();
+    let mut stray = agent.state.read().domain.fabric.is_none();
     loop {
         // In one step with the decision, so that no container is admitted to a daemon that is about to stop.
-        let (leaving, due) = agent.update(|state| {
+        let (leaving, due) = own.update(|state, own| {
             let due = state.due_fabric();
             let leaving = state
+                .domain
                 .fabric
                 .as_ref()
                 .is_some_and(|current| due.as_ref().is_none_or(|due| !same_seat(current, due)));
             let relisted = state
+                .domain
                 .fabric
                 .as_ref()
                 .zip(due.as_ref())
                 .is_some_and(|(current, due)| imex::needs_restart(current, due));
             if leaving || relisted {
-                state.imex = Readiness::Starting;
-                state.unreachable.clear();
+                own.imex = Readiness::Starting;
+                own.unreachable.clear();
             }
             (leaving, due)
         });
         if leaving || stray {
             if let Err(error) = agent.keeper.stop(DAEMON).await {
-                agent.set(
-                    |state| &mut state.imex,
-                    Readiness::Failing(format!("cannot stop it: {error:#}")),
-                );
+                own.edit(|own| own.imex = Readiness::Failing(format!("cannot stop it: {error:#}")));
                 tokio::time::sleep(timers::IMEX_POLL.get()).await;
                 continue;
             }
             files.remove();
             stray = false;
-            daemon = DaemonWatch::new();
+            daemon = DaemonWatch::new(&own);
         }
-        agent.set(|state| &mut state.fabric, due.clone());
+        own.edit(|own| own.fabric.clone_from(&due));
         agent.save_or_warn();
-        let changed = || agent.until(|state| state.due_fabric() != due);
+        let changed = || agent.state.until(|state| state.due_fabric() != due);
         let Some(fabric) = &due else {
             changed().await;
             continue;
@@ -273,7 +292,7 @@ pub async fn run(agent: Arc<Agent>) {
             };
             let health = agent
                 .state
-                .borrow()
+                .read()
                 .fabric_fault()
                 .map_or(health, |why| Readiness::Failing(why.into()));
             let pause = if health == Readiness::Starting && !fabric.incomplete {
@@ -281,14 +300,14 @@ pub async fn run(agent: Arc<Agent>) {
             } else {
                 timers::IMEX_POLL.get()
             };
-            match &health {
-                Readiness::Starting => {}
-                Readiness::Ready => agent.set(|state| &mut state.imex_failure, None),
-                Readiness::Failing(why) => {
-                    agent.set(|state| &mut state.imex_failure, Some(why.clone()));
+            own.edit(|own| {
+                match &health {
+                    Readiness::Starting => {}
+                    Readiness::Ready => own.imex_failure = None,
+                    Readiness::Failing(why) => own.imex_failure = Some(why.clone()),
                 }
-            }
-            agent.set(|state| &mut state.imex, health);
+                own.imex = health;
+            });
             if timeout(pause, changed()).await.is_ok() {
                 break;
             }
@@ -318,17 +337,15 @@ mod tests {
             fabric: Some(domain("ours", "1")),
             ..NodeDevicesSpec::default()
         });
-        let mut state = State {
-            spec,
-            fabric: Some(domain("ours", "1")),
-            imex: Readiness::Ready,
-            ..State::default()
-        };
+        let mut state = State::default();
+        state.orders.spec = spec;
+        state.domain.fabric = Some(domain("ours", "1"));
+        state.domain.imex = Readiness::Ready;
         let (pod, ids) = (
             Key::new(namespace, "p"),
             BTreeSet::from(["channel-0".to_owned()]),
         );
-        state.pods.insert(
+        state.pods.all.insert(
             pod.clone(),
             LocalPod {
                 domain: Some(Key::new(namespace, "d")),
@@ -340,7 +357,7 @@ mod tests {
             uid: None,
             container: "c".into(),
         });
-        state.ledger.record(Holding {
+        state.allocations.ledger.record(Holding {
             resource: CHANNEL.into(),
             ids: ids.clone(),
             holder,
@@ -353,7 +370,7 @@ mod tests {
     fn a_channel_goes_only_to_a_known_pod_of_the_domains_namespace() {
         let (mut state, ids) = node("ours");
         assert_eq!(state.admission(&ids), Ok("1".into()));
-        state.pods.clear();
+        state.pods.all.clear();
         assert!(state.admission(&ids).unwrap_err().contains("not known"));
         assert!(
             node("theirs")
@@ -367,9 +384,9 @@ mod tests {
     #[test]
     fn the_daemon_stays_while_a_container_of_its_domain_runs() {
         let (mut state, ids) = node("ours");
-        state.spec.as_mut().unwrap().fabric = Some(domain("next", "2"));
+        state.orders.spec.as_mut().unwrap().fabric = Some(domain("next", "2"));
         assert_eq!(state.due_fabric(), Some(domain("next", "2")));
-        state.ledger.join_domain(CHANNEL, &ids, "1");
+        state.allocations.ledger.join_domain(CHANNEL, &ids, "1");
         assert_eq!(state.due_fabric(), Some(domain("ours", "1")));
     }
 }

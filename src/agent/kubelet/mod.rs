@@ -1,6 +1,6 @@
 //! The kubelet's gRPC API, its sockets, and what it knows of devices.
 
-mod checkpoint;
+pub mod checkpoint;
 pub mod pod_resources;
 pub mod rival;
 
@@ -48,6 +48,10 @@ pub fn plugin_dir(options: &NodeOptions) -> PathBuf {
 
 pub fn registration_socket(options: &NodeOptions) -> PathBuf {
     plugin_dir(options).join(REGISTRATION_SOCKET)
+}
+
+pub fn pod_resources_socket(options: &NodeOptions) -> PathBuf {
+    options.kubelet_dir.join("pod-resources/kubelet.sock")
 }
 
 pub async fn connect(socket: PathBuf, deadline: Duration) -> anyhow::Result<Channel> {

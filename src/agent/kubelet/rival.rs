@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::net::UnixStream;
-use tokio::sync::MutexGuard;
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::{REGISTRATION_SOCKET, SOCKET_PREFIX, pod_resources};
@@ -14,19 +14,33 @@ use crate::agent::Agent;
 use crate::agent::devices::Device;
 use crate::agent::ledger::device_of;
 use crate::agent::options::NodeOptions;
-use crate::agent::state::Link;
+use crate::agent::plugin::registration::Link;
+use crate::agent::state::Owner;
 use crate::api::node_devices::Vendor;
 use crate::timers;
 
 /// Each rival's socket, and when it last answered.
-pub type Sightings = BTreeMap<Vendor, (String, Instant)>;
+type Sightings = BTreeMap<Vendor, (String, Instant)>;
 
-/// The rivals' sockets, by the vendor whose devices they serve. `ours` are the resources that this agent has registered.
-pub async fn find(
-    options: &NodeOptions,
-    devices: &[Device],
-    ours: &[String],
-) -> BTreeMap<Vendor, String> {
+/// The rivals' sockets, by the vendor whose devices they serve.
+pub type Rivals = BTreeMap<Vendor, String>;
+
+pub struct Lookout {
+    own: Owner<Option<Rivals>>,
+    seen: Mutex<Sightings>,
+}
+
+impl Lookout {
+    pub fn new(own: Owner<Option<Rivals>>) -> Self {
+        Self {
+            own,
+            seen: Mutex::default(),
+        }
+    }
+}
+
+/// `ours` are the resources that this agent has registered.
+pub async fn find(options: &NodeOptions, devices: &[Device], ours: &[String]) -> Rivals {
     let (mut rivals, mut nvidia, mut strangers) = (BTreeMap::new(), Vec::new(), Vec::new());
     for entry in std::fs::read_dir(super::plugin_dir(options))
         .into_iter()
@@ -54,7 +68,7 @@ pub async fn find(
             .any(|name| name == device.vendor.whole_resource())
     };
     if !strangers.is_empty() && !devices.iter().all(is_ours) {
-        let served = pod_resources::allocatable(&options.kubelet_dir)
+        let served = pod_resources::allocatable(options)
             .await
             .unwrap_or_default();
         for (resource, ids) in served
@@ -78,15 +92,15 @@ pub async fn find(
 /// Updates the state. While the returned turn is held no other look runs, so a resource that is marked
 /// as registering under it cannot pass for a rival's.
 pub async fn look(agent: &Agent) -> MutexGuard<'_, Sightings> {
-    let mut seen = agent.rivals_seen.lock().await;
+    let mut seen = agent.lookout.seen.lock().await;
     let (devices, ours) = {
-        let state = agent.state.borrow();
+        let state = agent.state.read();
         let registered = state
             .links
             .iter()
             .filter(|(_, link)| !matches!(link, Link::Down(_)));
         (
-            state.devices.clone(),
+            state.hardware.devices.clone(),
             registered.map(|(name, _)| name.clone()).collect::<Vec<_>>(),
         )
     };
@@ -105,19 +119,18 @@ pub async fn look(agent: &Agent) -> MutexGuard<'_, Sightings> {
         seen.values_mut().for_each(|(_, at)| *at = Instant::now());
     }
     seen.retain(|_, (_, at)| at.elapsed() < timers::RIVAL_LINGER.get());
-    agent.set(
-        |state| &mut state.rivals,
-        Some(
-            seen.iter()
-                .map(|(vendor, (socket, _))| (*vendor, socket.clone()))
-                .collect(),
-        ),
-    );
+    let sockets = seen
+        .iter()
+        .map(|(vendor, (socket, _))| (*vendor, socket.clone()));
+    agent
+        .lookout
+        .own
+        .edit(|rivals| *rivals = Some(sockets.collect()));
     seen
 }
 
 pub async fn run(agent: Arc<Agent>) {
-    agent.until(|state| state.discovered).await;
+    agent.state.until(|state| state.hardware.discovered).await;
     loop {
         drop(look(&agent).await);
         tokio::time::sleep(timers::RIVAL_POLL.get()).await;

@@ -1,6 +1,6 @@
 //! Keeps each resource registered with the kubelet.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
@@ -15,32 +15,50 @@ use crate::agent::kubelet::proto::plugin::device_plugin_server::DevicePluginServ
 use crate::agent::kubelet::proto::plugin::registration_client::RegistrationClient;
 use crate::agent::kubelet::proto::plugin::{DevicePluginOptions, RegisterRequest};
 use crate::agent::kubelet::{self, SOCKET_PREFIX, rival};
-use crate::agent::state::{Link, Mode, Readiness, State};
+use crate::agent::orders::Mode;
+use crate::agent::state::{Owner, Readiness, State};
 use crate::agent::{Agent, cdi};
 use crate::api::key::digest;
 use crate::timers;
+
+/// One resource's connection to the kubelet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Link {
+    Down(String),
+    Registering,
+    Serving,
+}
+
+/// By resource.
+pub type Links = BTreeMap<String, Link>;
 
 pub fn endpoint(resource: &str) -> String {
     format!("{SOCKET_PREFIX}{}.sock", digest(resource))
 }
 
-pub async fn run(agent: Arc<Agent>) {
+pub async fn run(agent: Arc<Agent>, links: Owner<Links>) {
+    let links = Arc::new(links);
     // A node that has never joined offers nothing.
     agent
-        .until(|state| state.discovered && state.spec.is_some() && state.rivals.is_some())
+        .state
+        .until(|state| {
+            state.hardware.discovered && state.orders.spec.is_some() && state.rivals.is_some()
+        })
         .await;
     let injection = agent.options.node.injection;
     agent
+        .state
         .until(|state| {
             cdi::needing_names(state, injection)
                 .iter()
-                .all(|device| state.cdi.contains_key(&device.id))
+                .all(|device| state.injection.checked.contains_key(&device.id))
         })
         .await;
-    _ = timeout(timers::WARM_UP.get(), agent.until(is_warm)).await;
+    _ = timeout(timers::WARM_UP.get(), agent.state.until(is_warm)).await;
     let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
     loop {
         let name = agent
+            .state
             .next(|state| {
                 state
                     .resources()
@@ -50,54 +68,62 @@ pub async fn run(agent: Arc<Agent>) {
             })
             .await;
         started.insert(name.clone());
-        tasks.spawn(keep_registered(Arc::clone(&agent), name));
+        tasks.spawn(keep_registered(
+            Arc::clone(&agent),
+            Arc::clone(&links),
+            name,
+        ));
     }
 }
 
 fn is_warm(state: &State) -> bool {
     let probed = |gpu: &str| {
         state
+            .shared
             .activity
             .get(gpu)
             .is_some_and(|activity| activity.daemon != Readiness::Starting)
     };
     let mut daemons = state
+        .hardware
         .devices
         .iter()
         .filter(|gpu| state.due_daemon(&gpu.id).is_some());
-    state.ledger_synced && state.pods_synced && daemons.all(|gpu| probed(&gpu.id))
+    state.allocations.synced && state.pods.synced && daemons.all(|gpu| probed(&gpu.id))
 }
 
-async fn keep_registered(agent: Arc<Agent>, resource: String) {
+async fn keep_registered(agent: Arc<Agent>, links: Arc<Owner<Links>>, resource: String) {
     let mut last_error = String::new();
     loop {
         agent
-            .until(|state| state.rival_for(&resource).is_none() && state.mode != Mode::Leaving)
+            .state
+            .until(|state| {
+                state.rival_for(&resource).is_none() && state.orders.mode != Mode::Leaving
+            })
             .await;
         let session = watch::Sender::new(Session::default());
-        let why = match serve(&agent, &resource, &session).await {
+        let why = match serve(&agent, &links, &resource, &session).await {
             Ok(why) => why.to_owned(),
             Err(error) => format!("{error:#}"),
         };
         session.send_modify(|session| session.ended = true);
-        if agent.state.borrow().links.get(&resource) == Some(&Link::Serving) || why != last_error {
+        if agent.state.read().links.get(&resource) == Some(&Link::Serving) || why != last_error {
             tracing::warn!("{resource}: {why}");
         }
-        set_link(&agent, &resource, Link::Down(why.clone()));
+        set_link(&links, &resource, Link::Down(why.clone()));
         last_error = why;
         sleep(timers::REGISTRATION_RETRY.get()).await;
     }
 }
 
-fn set_link(agent: &Agent, resource: &str, link: Link) {
-    agent
-        .state
-        .send_if_modified(|state| state.links.insert(resource.into(), link.clone()) != Some(link));
+fn set_link(links: &Owner<Links>, resource: &str, link: Link) {
+    links.edit(|links| links.insert(resource.into(), link));
 }
 
 /// Registers, and returns why it must be done again.
 async fn serve(
     agent: &Arc<Agent>,
+    links: &Owner<Links>,
     resource: &str,
     session: &watch::Sender<Session>,
 ) -> anyhow::Result<&'static str> {
@@ -109,10 +135,10 @@ async fn serve(
     )
     .await?;
     let turn = rival::look(agent).await;
-    if agent.state.borrow().rival_for(resource).is_some() {
+    if agent.state.read().rival_for(resource).is_some() {
         bail!("another plugin serves it");
     }
-    set_link(agent, resource, Link::Registering);
+    set_link(links, resource, Link::Registering);
     drop(turn);
     let endpoint = endpoint(resource);
     let socket = kubelet::plugin_dir(node).join(&endpoint);
@@ -120,7 +146,7 @@ async fn serve(
     let listener = UnixListener::bind(&socket)
         .with_context(|| format!("cannot listen on {}", socket.display()))?;
     let options = DevicePluginOptions {
-        pre_start_required: agent.state.borrow().needs_pre_start(resource),
+        pre_start_required: agent.state.read().needs_pre_start(resource),
         get_preferred_allocation_available: true,
     };
     let plugin = Plugin {
@@ -156,7 +182,7 @@ async fn serve(
         .await
         .context("the kubelet did not ask for the device list")?;
         tracing::info!("{resource}: registered");
-        set_link(agent, resource, Link::Serving);
+        set_link(links, resource, Link::Serving);
         let wiped = async {
             while socket.exists() {
                 sleep(timers::SOCKET_POLL.get()).await;
@@ -164,18 +190,26 @@ async fn serve(
         };
         // Hanging up while a rival is registered would make the kubelet drop the rival.
         let rival_left = async {
-            agent.until(|state| state.is_contested(resource)).await;
-            agent.until(|state| !state.is_contested(resource)).await;
+            agent
+                .state
+                .until(|state| state.is_contested(resource))
+                .await;
+            agent
+                .state
+                .until(|state| !state.is_contested(resource))
+                .await;
         };
-        let outdated = agent.until(|state| {
+        let found_stale = |state: &State| state.audit.stale.get(resource).copied();
+        let stale_before = found_stale(&agent.state.read());
+        let outdated = agent.state.until(|state| {
             let changed = state.needs_pre_start(resource) != options.pre_start_required
-                || state.links.get(resource) == Some(&Link::Stale);
+                || found_stale(state) != stale_before;
             changed && !state.is_contested(resource)
         });
         Ok(tokio::select! {
             _ = streams.wait_for(|session| session.streams == 0) => "the kubelet hung up",
             // At once, so that the hang-up comes before the vendor's plugin registers and cannot take it along.
-            () = agent.until(|state| state.mode == Mode::Leaving) => "the node is leaving",
+            () = agent.state.until(|state| state.orders.mode == Mode::Leaving) => "the node is leaving",
             () = wiped => "the socket was removed",
             () = rival_left => "another plugin came and went",
             () = outdated => "the kubelet's view is out of date",

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use tonic::{Request, Response, Status};
 
 use crate::agent::allocate::AllocationRequest;
-use crate::agent::kubelet::pod_resources;
+
 use crate::agent::kubelet::proto::plugin::device_plugin_server::DevicePlugin;
 use crate::agent::kubelet::proto::plugin::{
     AllocateRequest, AllocateResponse, ContainerAllocateResponse,
@@ -20,7 +20,7 @@ use crate::agent::kubelet::proto::plugin::{
     TopologyInfo,
 };
 use crate::agent::ledger::{Holder, Holding, device_of};
-use crate::agent::{Agent, fabric, inject, offers, sharing};
+use crate::agent::{Agent, allocations, fabric, inject, offers, sharing};
 use crate::api::key::Key;
 use crate::api::names::resource;
 use crate::timers;
@@ -55,13 +55,14 @@ impl Plugin {
         let began = Instant::now();
         loop {
             let mut deadline = timers::IDENTIFY_DEADLINE.get();
-            if let Ok(listing) = &pod_resources::sync(&self.agent).await {
-                let state = self.agent.state.borrow();
-                if let Some(holder) =
-                    state
-                        .ledger
-                        .admitting(listing, &state.pods, &self.resource, size)
-                {
+            if let Ok(listing) = &allocations::sync(&self.agent).await {
+                let state = self.agent.state.read();
+                if let Some(holder) = state.allocations.ledger.admitting(
+                    listing,
+                    &state.pods.all,
+                    &self.resource,
+                    size,
+                ) {
                     return Some(holder);
                 }
                 let has_devices = |key: &Key| {
@@ -71,11 +72,11 @@ impl Plugin {
                             .is_some_and(|holder| holder.pod == *key)
                     })
                 };
-                if state.pods_synced
+                if state.pods.synced
                     && listing
                         .pods
                         .iter()
-                        .any(|key| !state.pods.contains_key(key) && !has_devices(key))
+                        .any(|key| !state.pods.all.contains_key(key) && !has_devices(key))
                 {
                     deadline = timers::POD_WATCH_PATIENCE.get();
                 }
@@ -99,7 +100,7 @@ impl Plugin {
         let shared = available.first().is_some_and(|id| device_of(id) != id);
         let on_demand = available
             .iter()
-            .any(|id| self.agent.state.borrow().is_on_demand(id));
+            .any(|id| self.agent.state.read().is_on_demand(id));
         let holder = if shared || on_demand {
             self.identify(size).await
         } else {
@@ -111,37 +112,36 @@ impl Plugin {
             must_include: &container.must_include_device_ids,
             size,
         };
-        Ok(self.agent.state.borrow().prefer(&wanted, holder.as_ref()))
+        Ok(self.agent.state.read().prefer(&wanted, holder.as_ref()))
     }
 
     async fn allocate_container(
         &self,
         ids: Vec<String>,
     ) -> Result<ContainerAllocateResponse, String> {
-        self.agent.state.borrow().grant(&self.resource, &ids)?;
+        self.agent.state.read().grant(&self.resource, &ids)?;
         let holder = self.identify(ids.len()).await;
-        // Checked again and recorded in one step, so that no change to the GPU can begin in between.
-        let response = self.agent.update(|state| {
+        let response = self.agent.bookkeeper.record(|state| {
             let pod = holder
                 .as_ref()
-                .and_then(|holder| state.pods.get(&holder.pod));
+                .and_then(|holder| state.pods.all.get(&holder.pod));
             if let Some(mistake) = pod.and_then(|pod| pod.mistake.clone()) {
                 return Err(mistake);
             }
             let grant = state.grant(&self.resource, &ids)?;
             let response = inject::reply(&grant, &self.agent.options.node);
-            state.ledger.record(Holding {
+            let holding = Holding {
                 resource: self.resource.clone(),
                 ids: ids.into_iter().collect(),
                 holder,
                 cdi: !response.cdi_devices.is_empty(),
                 ..Holding::default()
-            });
-            Ok(response)
+            };
+            Ok((holding, response))
         })?;
         // Failing the pod for good over a full disk would be worse than a record that a crash could lose.
         self.agent.save_or_warn();
-        self.agent.ledger_due.notify_one();
+        self.agent.bookkeeper.recheck();
         Ok(response)
     }
 
@@ -182,7 +182,7 @@ impl DevicePlugin for Plugin {
             OpenStream(self.session.clone()),
         );
         let lists = futures::stream::unfold(start, async |(agent, resource, sent, open)| {
-            let news = agent.next(|state| {
+            let news = agent.state.next(|state| {
                 Some(state.units(&resource))
                     .filter(|units| !state.is_contested(&resource) && sent.as_ref() != Some(units))
             });

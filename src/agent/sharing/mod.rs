@@ -2,6 +2,8 @@
 //! Every GPU has its own task, so that one GPU's trouble delays no other.
 
 pub mod mps;
+mod probe;
+mod record;
 mod steps;
 
 use std::collections::BTreeSet;
@@ -12,16 +14,18 @@ use backon::BackoffBuilder;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
+use self::probe::Probe;
+pub use self::record::{GpuActivity, GpuRecord, SharedGpus};
 use self::steps::Gpu;
-use super::Agent;
 use super::devices::ComputeMode;
-use super::kubelet::pod_resources;
 use super::ledger::device_of;
+use super::orders::Mode;
 use super::pods::Stage;
-use super::state::{GpuActivity, GpuRecord, Mode, Readiness, State};
+use super::state::{Owner, Readiness, State};
+use super::{Agent, allocations};
 use crate::api::node_devices::Vendor;
-use crate::keeper::protocol::Request;
-use crate::model::sharing::{Limits, SharingConfig};
+
+use crate::model::sharing::SharingConfig;
 use crate::timers;
 
 #[derive(Debug, PartialEq)]
@@ -34,24 +38,30 @@ enum Work {
 }
 
 fn needs_rest(state: &State, gpu: &str) -> bool {
-    let touched = state.gpus.get(gpu).is_some_and(|record| record.touched);
+    let touched = state
+        .shared
+        .records
+        .get(gpu)
+        .is_some_and(|record| record.touched);
     let stirred = state
+        .shared
         .activity
         .get(gpu)
         .is_some_and(|activity| activity.daemon != Readiness::Starting);
     state.is_on_demand(gpu)
         && state.due_daemon(gpu).is_none()
         && (touched || stirred)
-        && state.ledger_synced
-        && state.pods_synced
+        && state.allocations.synced
+        && state.pods.synced
 }
 
 fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     let device = state.device(gpu)?;
-    let in_use = state.ledger.is_held(gpu);
-    if state.mode == Mode::Leaving && in_use {
+    let in_use = state.allocations.ledger.is_held(gpu);
+    if state.orders.mode == Mode::Leaving && in_use {
         return state
-            .gpus
+            .shared
+            .records
             .get(gpu)?
             .original_mode
             .filter(|_| may_retry)
@@ -59,6 +69,7 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     }
     let leftovers = state.has_leftovers(gpu);
     let failed = state
+        .shared
         .activity
         .get(gpu)
         .and_then(|activity| activity.failure.as_ref());
@@ -72,6 +83,7 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     let admitting = || {
         state
             .pods
+            .all
             .values()
             .any(|pod| pod.stage == Stage::Bound && !pod.requests.is_empty())
     };
@@ -82,34 +94,37 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     let adoptable = state.sharing(gpu).is_none()
         && wanted.as_ref().is_some_and(|sharing| {
             let shares_held = state
+                .allocations
                 .ledger
                 .on(gpu)
                 .any(|holding| holding.resource == sharing.resource);
             let has_daemon = sharing.mps.is_some() && (!sharing.on_demand || shares_held);
             has_daemon == leftovers && state.holders_fit(device, Some(sharing))
         });
-    let free_to_act = state.ledger_synced
-        && state.pods_synced
-        && state.spec.is_some()
+    let free_to_act = state.allocations.synced
+        && state.pods.synced
+        && state.orders.spec.is_some()
         && state.rivals.is_some()
         && (wanted.is_none() || state.rival(Vendor::Nvidia).is_none());
     (free_to_act && (!in_use || adoptable)).then_some(Work::Change(wanted))
 }
 
-pub async fn run(agent: Arc<Agent>) {
+pub async fn run(agent: Arc<Agent>, own: Owner<SharedGpus>) {
+    let own = Arc::new(own);
     let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
     loop {
         let new = |state: &State| {
             let mut gpus = state
+                .hardware
                 .devices
                 .iter()
                 .filter(|device| device.vendor == Vendor::Nvidia && device.is_identified());
             gpus.find(|gpu| !started.contains(&gpu.id))
                 .map(|gpu| gpu.id.clone())
         };
-        let id = agent.next(new).await;
+        let id = agent.state.next(new).await;
         started.insert(id.clone());
-        tasks.spawn(tend(Gpu::new(Arc::clone(&agent), id)));
+        tasks.spawn(tend(Gpu::new(Arc::clone(&agent), Arc::clone(&own), id)));
     }
 }
 
@@ -118,13 +133,14 @@ async fn tend(gpu: Gpu) {
     // A daemon with no record means that the record was lost, or could not be written.
     let recorded = agent
         .state
-        .borrow()
-        .gpus
+        .read()
+        .shared
+        .records
         .get(id)
         .is_some_and(|record| record.touched);
     if !recorded && matches!(agent.keeper.status(&gpu.daemon_name).await, Ok(Some(_))) {
-        agent.update(|state| {
-            let record = state.gpus.entry(id.clone()).or_default();
+        gpu.own.edit(|own| {
+            let record = own.records.entry(id.clone()).or_default();
             record.touched = true;
             record.original_mode = agent
                 .options
@@ -137,10 +153,10 @@ async fn tend(gpu: Gpu) {
     let mut retry_at = Instant::now();
     let mut probe = Probe::default();
     loop {
-        let limits = agent.state.borrow().due_daemon(id);
-        if let Some(limits) = limits.filter(|_| agent.state.borrow().mode != Mode::Leaving) {
+        let limits = agent.state.read().due_daemon(id);
+        if let Some(limits) = limits.filter(|_| agent.state.read().orders.mode != Mode::Leaving) {
             let health = probe.check(&gpu, limits).await;
-            set_activity(&gpu, |activity| activity.daemon = health);
+            gpu.set_activity(|activity| activity.daemon = health);
         }
         let may_retry = Instant::now() >= retry_at;
         let pause = if limits.is_some() || !may_retry {
@@ -148,7 +164,7 @@ async fn tend(gpu: Gpu) {
         } else {
             timers::LONGEST_SHARING_RETRY.get()
         };
-        let news = agent.next(|state| {
+        let news = agent.state.next(|state| {
             next_work(state, id, may_retry)
                 .map(Some)
                 .or((state.due_daemon(id) != limits).then_some(None))
@@ -177,21 +193,12 @@ async fn tend(gpu: Gpu) {
     }
 }
 
-fn set_activity(gpu: &Gpu, edit: impl FnOnce(&mut GpuActivity)) {
-    gpu.agent.state.send_if_modified(|state| {
-        let activity = state.activity.entry(gpu.id.clone()).or_default();
-        let before = activity.clone();
-        edit(activity);
-        *activity != before
-    });
-}
-
 /// The GPU stays on offer both ways meanwhile. Whoever takes it waits in PreStartContainer.
 async fn rest(gpu: &Gpu) -> bool {
     // In one step with the decision, so that no container is admitted to a daemon that is about to stop.
-    let due = gpu.agent.update(|state| {
+    let due = gpu.own.update(|state, own| {
         let due = needs_rest(state, &gpu.id);
-        if let Some(activity) = state
+        if let Some(activity) = own
             .activity
             .get_mut(&gpu.id)
             .filter(|activity| due && activity.daemon == Readiness::Ready)
@@ -209,7 +216,7 @@ async fn rest(gpu: &Gpu) -> bool {
         |error| Readiness::Failing(format!("{error:#}")),
         |()| Readiness::Starting,
     );
-    set_activity(gpu, |activity| activity.daemon = daemon);
+    gpu.set_activity(|activity| activity.daemon = daemon);
     stopped.is_ok()
 }
 
@@ -225,31 +232,29 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     };
     if let Err(error) = check.await {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
-        set_activity(gpu, |activity| {
+        gpu.set_activity(|activity| {
             activity.failure = Some((wanted, format!("{error:#}")));
         });
         return false;
     }
     // The ledger can be seconds old, and another plugin may have given the GPU out since.
-    _ = pod_resources::sync(agent).await;
+    _ = allocations::sync(agent).await;
     // From this step on Allocate refuses the GPU, so it stays idle.
-    let old = agent.update(|state| {
+    let old = gpu.own.update(|state, own| {
         (next_work(state, id, true) == Some(Work::Change(wanted.clone()))).then(|| {
-            state.activity.entry(id.clone()).or_default().changing = true;
+            own.activity.entry(id.clone()).or_default().changing = true;
             state.sharing(id).cloned()
         })
     });
     let Some(old) = old else { return true };
     let commit = |sharing: &Option<SharingConfig>| {
-        agent.update(|state| {
-            state
-                .gpus
+        gpu.own.edit(|own| {
+            own.records
                 .entry(id.clone())
                 .or_default()
                 .sharing
                 .clone_from(sharing);
-            state
-                .gpus
+            own.records
                 .retain(|_, record| *record != GpuRecord::default());
         });
         agent.save()
@@ -257,7 +262,7 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     let (mut failure, mut daemon) = (None, Readiness::Ready);
     // A daemon that is adopted for an on-demand GPU has clients, and stays.
     let adopted = wanted.as_ref().is_some_and(|sharing| sharing.on_demand)
-        && agent.state.borrow().ledger.is_held(id);
+        && agent.state.read().allocations.ledger.is_held(id);
     let converged = if adopted {
         Ok(())
     } else {
@@ -267,7 +272,7 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
         tracing::warn!("{id}: cannot change its sharing: {error:#}");
         failure = Some((wanted, format!("{error:#}")));
         // A daemon that was being adopted has clients, and must be left as it is.
-        let in_use = agent.state.borrow().ledger.is_held(id);
+        let in_use = agent.state.read().allocations.ledger.is_held(id);
         if !in_use && let Err(error) = gpu.converge(old.as_ref()).await {
             tracing::error!("{id}: cannot go back to how it was shared: {error:#}");
             daemon = Readiness::Failing(format!("{error:#}"));
@@ -283,7 +288,7 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
         );
     }
     let succeeded = failure.is_none();
-    set_activity(gpu, |activity| {
+    gpu.set_activity(|activity| {
         *activity = GpuActivity {
             changing: false,
             daemon,
@@ -291,84 +296,6 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
         }
     });
     succeeded
-}
-
-/// Watches a running daemon. The keeper restarts one that exits; this restarts one that hangs.
-#[derive(Default)]
-struct Probe {
-    /// The process whose limits were last read back, and when.
-    verified: Option<(u32, Instant)>,
-    /// The process that is failing its probes, and since when.
-    failing: Option<(u32, Instant)>,
-    restarts: u32,
-    /// The keeper's count of them.
-    exits: Option<u32>,
-}
-
-impl Probe {
-    async fn check(&mut self, gpu: &Gpu, limits: Limits) -> Readiness {
-        let keeper = &gpu.agent.keeper;
-        let status = keeper.status(&gpu.daemon_name).await.ok().flatten();
-        gpu.agent
-            .count_restarts(Some(&gpu.id), &mut self.exits, status.as_ref());
-        let pid = status.as_ref().and_then(|status| status.pid);
-        if self.verified.is_some_and(|(verified, at)| {
-            Some(verified) == pid && at.elapsed() < timers::MPS_PROBE.get()
-        }) {
-            return Readiness::Ready;
-        }
-        if self
-            .verified
-            .take()
-            .is_some_and(|(verified, _)| Some(verified) != pid)
-        {
-            set_activity(gpu, |activity| activity.daemon = Readiness::Starting);
-        }
-        let result = match status {
-            Some(status) if status.pid.is_none() => Err(anyhow::anyhow!(
-                "the MPS daemon ended, {}",
-                status.last_words.unwrap_or_default()
-            )),
-            Some(_) => gpu.folders.enforce(keeper, limits).await,
-            None => gpu.start_mps(limits).await,
-        };
-        let since = |pid| {
-            self.failing
-                .filter(|(failing, _)| *failing == pid)
-                .unwrap_or((pid, Instant::now()))
-        };
-        self.failing = pid.filter(|_| result.is_err()).map(since);
-        if self.failing.is_some_and(|(_, since)| {
-            since.elapsed() > timers::MPS_PATIENCE.get() * (1 << self.restarts.min(4))
-        }) {
-            tracing::warn!(
-                "{}: restarting its MPS daemon, which fails its probes",
-                gpu.id
-            );
-            self.restarts += 1;
-            gpu.agent.add_restarts(Some(&gpu.id), 1);
-            _ = keeper
-                .ask(Request::Restart {
-                    name: gpu.daemon_name.clone(),
-                })
-                .await;
-        }
-        // A reset of the GPU puts its compute mode back to the default.
-        let result = match result {
-            Ok(()) => {
-                self.restarts = 0;
-                gpu.make_exclusive().await
-            }
-            failed => failed,
-        };
-        self.verified = pid
-            .filter(|_| result.is_ok())
-            .map(|pid| (pid, Instant::now()));
-        result.map_or_else(
-            |error| Readiness::Failing(format!("{error:#}")),
-            |()| Readiness::Ready,
-        )
-    }
 }
 
 /// Lets a container on these IDs start. A sharer that could not reach its daemon would run with no limits, and the
@@ -381,15 +308,21 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
     if ids.contains(gpu) {
         let lingering = |state: &State| {
             ids.iter()
-                .find(|id| state.gpus.get(*id).is_some_and(|record| record.touched))
+                .find(|id| {
+                    state
+                        .shared
+                        .records
+                        .get(*id)
+                        .is_some_and(|record| record.touched)
+                })
                 .cloned()
         };
         _ = timeout(
             timers::SHARE_ADMIT_DEADLINE.get(),
-            agent.until(|state| lingering(state).is_none()),
+            agent.state.until(|state| lingering(state).is_none()),
         )
         .await;
-        return lingering(&agent.state.borrow()).map_or(Ok(()), |gpu| {
+        return lingering(&agent.state.read()).map_or(Ok(()), |gpu| {
             Err(anyhow::anyhow!(
                 "waiting for the MPS daemon of {gpu} to stop"
             ))
@@ -397,27 +330,31 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
     }
     let limits = agent
         .state
-        .borrow()
+        .read()
         .sharing(gpu)
         .map(SharingConfig::daemon_limits);
     let limits = limits.with_context(|| format!("{gpu} is not shared by Oarlock on this node"))?;
     let Some(limits) = limits else { return Ok(()) };
     let health = |state: &State| {
         state
+            .shared
             .activity
             .get(gpu)
             .map(|activity| activity.daemon.clone())
             .unwrap_or_default()
     };
     let up = async {
-        agent.until(|state| health(state) == Readiness::Ready).await;
+        agent
+            .state
+            .until(|state| health(state) == Readiness::Ready)
+            .await;
         mps::Folders::of(&agent.options.node.host.state_dir, gpu)
             .enforce(&agent.keeper, limits)
             .await
     };
     timeout(timers::SHARE_ADMIT_DEADLINE.get(), up)
         .await
-        .unwrap_or_else(|_| match health(&agent.state.borrow()) {
+        .unwrap_or_else(|_| match health(&agent.state.read()) {
             Readiness::Failing(why) => Err(anyhow::anyhow!(why)),
             _ => Err(anyhow::anyhow!("it has not answered yet")),
         })

@@ -9,14 +9,16 @@ use anyhow::{Context, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::mps::{self, Folders, ShmSize};
+use super::{GpuActivity, GpuRecord, SharedGpus};
 use crate::agent::Agent;
 use crate::agent::devices::ComputeMode;
-use crate::agent::state::GpuRecord;
+use crate::agent::state::Owner;
 use crate::model::sharing::{Limits, SharingConfig};
 use crate::timers;
 
 pub struct Gpu {
     pub agent: Arc<Agent>,
+    pub own: Arc<Owner<SharedGpus>>,
     pub id: String,
     pub daemon_name: String,
     pub folders: Folders,
@@ -25,12 +27,13 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    pub fn new(agent: Arc<Agent>, id: String) -> Self {
+    pub fn new(agent: Arc<Agent>, own: Arc<Owner<SharedGpus>>, id: String) -> Self {
         let folders = Folders::of(&agent.options.node.host.state_dir, &id);
         Self {
             daemon_name: mps::daemon_name(&id),
             folders,
             agent,
+            own,
             id,
             in_driver: Arc::default(),
         }
@@ -46,19 +49,30 @@ impl Gpu {
         }
     }
 
+    pub fn set_activity(&self, edit: impl FnOnce(&mut GpuActivity)) {
+        self.own
+            .edit(|own| edit(own.activity.entry(self.id.clone()).or_default()));
+    }
+
+    pub fn add_restarts(&self, more: u64) {
+        self.own
+            .edit(|own| *own.restarts.entry(self.id.clone()).or_default() += more);
+    }
+
     fn record(&self) -> GpuRecord {
         self.agent
             .state
-            .borrow()
-            .gpus
+            .read()
+            .shared
+            .records
             .get(&self.id)
             .cloned()
             .unwrap_or_default()
     }
 
     fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
-        self.agent
-            .update(|state| edit(state.gpus.entry(self.id.clone()).or_default()));
+        self.own
+            .edit(|own| edit(own.records.entry(self.id.clone()).or_default()));
         // A GPU whose sharing config has MPS has its record on disk already, and must get its daemon back even if the disk has failed since.
         self.agent.save().or_else(|error| {
             self.record()
@@ -77,7 +91,8 @@ impl Gpu {
         let gpus = self
             .agent
             .state
-            .borrow()
+            .read()
+            .hardware
             .devices
             .iter()
             .filter(|device| device.is_shareable())
@@ -90,7 +105,7 @@ impl Gpu {
             options.mount_shm.then_some(size),
             options.node.host.root().has("/sys/fs/selinux/enforce"),
         )?;
-        let in_use = self.agent.state.borrow().ledger.is_held(&self.id);
+        let in_use = self.agent.state.read().allocations.ledger.is_held(&self.id);
         if !in_use || keeper.status(&self.daemon_name).await?.is_none() {
             keeper.ensure(&self.daemon_name, daemon).await?;
         }

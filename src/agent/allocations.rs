@@ -1,0 +1,131 @@
+//! Keeps the ledger: records what the agent gives out, and brings that in line with the kubelet's own record.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use k8s_openapi::jiff::Timestamp;
+use tokio::sync::{Mutex, Notify};
+
+use super::Agent;
+use super::kubelet::{self, checkpoint, pod_resources};
+use super::ledger::{Holding, Ledger, Listing};
+use super::state::{Owner, State};
+use crate::api::names::resource::CHANNEL;
+use crate::model::list_of;
+use crate::timers;
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Allocations {
+    pub ledger: Ledger,
+    /// The kubelet has answered since the agent started.
+    pub synced: bool,
+    pub unknown_holders: Vec<String>,
+}
+
+pub struct Bookkeeper {
+    own: Owner<Allocations>,
+    due: Notify,
+    turn: Mutex<()>,
+}
+
+impl Bookkeeper {
+    pub fn new(own: Owner<Allocations>) -> Self {
+        Self {
+            own,
+            due: Notify::new(),
+            turn: Mutex::default(),
+        }
+    }
+
+    /// Has the kubelet asked soon.
+    pub fn recheck(&self) {
+        self.due.notify_one();
+    }
+
+    /// Checks and records in one step, so that no change to the device can begin in between.
+    pub fn record<T>(
+        &self,
+        grant: impl FnOnce(&State) -> Result<(Holding, T), String>,
+    ) -> Result<T, String> {
+        self.own.update(|state, own| {
+            let (holding, reply) = grant(state)?;
+            own.ledger.record(holding);
+            Ok(reply)
+        })
+    }
+
+    /// Notes the domain that `admit` lets the holder of these channel IDs start in, in one step with that decision.
+    pub fn join_domain(
+        &self,
+        ids: &BTreeSet<String>,
+        admit: impl FnOnce(&State) -> Result<String, String>,
+    ) -> Result<(), String> {
+        self.own.update(|state, own| {
+            admit(state).map(|domain| own.ledger.join_domain(CHANNEL, ids, &domain))
+        })
+    }
+}
+
+/// Asks the kubelet, corrects the ledger, and returns the answer.
+pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
+    // One at a time, so that an older answer cannot undo a newer one.
+    let _turn = agent.bookkeeper.turn.lock().await;
+    let options = &agent.options.node;
+    let mut listing = pod_resources::list(options).await?;
+    let unrecorded = {
+        let state = agent.state.read();
+        let ledger = &state.allocations.ledger;
+        ledger.unrecorded_init_containers(&state.pods.all, |_| true)
+    };
+    if !unrecorded.is_empty() {
+        let held = checkpoint::holdings(&kubelet::plugin_dir(options), &unrecorded);
+        listing
+            .holdings
+            .extend(held.into_iter().filter(pod_resources::is_ours));
+    }
+    let now = Timestamp::now().as_second();
+    let changed = agent.bookkeeper.own.update(|state, own| {
+        let pods = state.pods.synced.then_some(&state.pods.all);
+        own.ledger.reconcile(&listing, pods, now);
+        own.synced = true;
+        let holdings = own.ledger.holdings().iter();
+        own.unknown_holders = holdings
+            .filter(|holding| holding.is_overdue(now))
+            .map(describe)
+            .collect();
+        *own != *state.allocations
+    });
+    if changed {
+        agent.save_or_warn();
+    } else {
+        // It writes only what an earlier try could not.
+        _ = agent.save();
+    }
+    Ok(listing)
+}
+
+fn describe(holding: &Holding) -> String {
+    let who = holding.holder.as_ref().map_or_else(
+        || "an unknown container".into(),
+        |holder| format!("pod {}", holder.pod),
+    );
+    format!("{who} holds {}", list_of(&holding.ids))
+}
+
+/// The kubelet has no watch, so this asks when a pod changes, and now and then.
+pub async fn run(agent: Arc<Agent>) {
+    loop {
+        let answered = sync(&agent).await.is_ok();
+        let now = Timestamp::now().as_second();
+        let is_unsettled =
+            |held: &Holding| held.unexplained_since.is_some() && !held.is_overdue(now);
+        let unsettled = (agent.state.read().allocations.ledger.holdings().iter()).any(is_unsettled);
+        let pause = if unsettled || !answered {
+            timers::LEDGER_POLL_UNSETTLED
+        } else {
+            timers::LEDGER_POLL_AT_REST
+        };
+        tokio::time::sleep(timers::POD_RESOURCES_SPACING.get()).await;
+        _ = tokio::time::timeout(pause.get(), agent.bookkeeper.due.notified()).await;
+    }
+}

@@ -1,0 +1,60 @@
+//! What the cluster wants of this node.
+
+use std::net::IpAddr;
+
+use kube::ResourceExt;
+use kube::core::FinalizerExt;
+
+use crate::api::names::{annotation, finalizer};
+use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Orders {
+    /// Absent until the node has joined for the first time.
+    pub spec: Option<NodeDevicesSpec>,
+    pub generation: Option<i64>,
+    pub mode: Mode,
+    pub stopping: bool,
+    pub address: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Serving,
+    /// The NodeDevices is being deleted: what is idle is given back.
+    Releasing,
+    /// The node is leaving Oarlock, and its keeper with it.
+    Leaving,
+}
+
+impl Orders {
+    pub fn take(&mut self, object: &NodeDevices) {
+        if object.annotations().contains_key(annotation::LEAVE) {
+            self.spec.get_or_insert_default();
+            self.mode = Mode::Leaving;
+            return;
+        }
+        if self.mode == Mode::Leaving && self.stopping {
+            return;
+        }
+        self.mode = if object.metadata.deletion_timestamp.is_some() {
+            Mode::Releasing
+        } else {
+            Mode::Serving
+        };
+        let mut spec = object.spec.clone();
+        if let Some(fabric) = &mut spec.fabric {
+            fabric.hold &=
+                object.annotations().get(annotation::DOMAIN_STARTED) != Some(&fabric.domain_uid);
+        }
+        // A new object's spec is empty until the operator fills it, and says nothing about the node's rules.
+        if object.has_finalizer(finalizer::DEVICES) || object.spec != NodeDevicesSpec::default() {
+            self.spec = Some(spec.clone());
+        }
+        self.generation = object
+            .metadata
+            .generation
+            .filter(|_| self.spec.as_ref() == Some(&spec));
+    }
+}

@@ -1,0 +1,103 @@
+//! How each GPU is shared, and how the rules want it shared.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::agent::devices::ComputeMode;
+use crate::agent::orders::Mode;
+use crate::agent::state::{Readiness, State};
+use crate::api::node_devices::Vendor;
+use crate::model::sharing::{self, Outcome, SharingConfig};
+
+/// Each map is by the GPU's ID.
+#[derive(Clone, Default, PartialEq)]
+pub struct SharedGpus {
+    pub records: BTreeMap<String, GpuRecord>,
+    pub activity: BTreeMap<String, GpuActivity>,
+    pub restarts: BTreeMap<String, u64>,
+}
+
+/// A GPU that is shared, or that may still have something of MPS on it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GpuRecord {
+    #[serde(rename = "split")]
+    pub sharing: Option<SharingConfig>,
+    /// Set before the first step towards MPS, and cleared after the last step away from it.
+    pub touched: bool,
+    pub original_mode: Option<ComputeMode>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GpuActivity {
+    pub changing: bool,
+    pub daemon: Readiness,
+    /// The last change that failed, and why.
+    pub failure: Option<(Option<SharingConfig>, String)>,
+}
+
+impl State {
+    pub fn sharing(&self, gpu: &str) -> Option<&SharingConfig> {
+        self.shared.records.get(gpu)?.sharing.as_ref()
+    }
+
+    /// How the rules would divide each GPU that can be shared, or why they do not suit this node.
+    pub fn wanted_splits(&self) -> Result<BTreeMap<&str, Outcome>, String> {
+        let rules = self
+            .orders
+            .spec
+            .as_ref()
+            .filter(|_| self.orders.mode == Mode::Serving)
+            .map(|spec| &spec.sharing[..])
+            .unwrap_or_default();
+        let present: Vec<u32> = self
+            .hardware
+            .devices
+            .iter()
+            .filter(|device| device.vendor == Vendor::Nvidia)
+            .map(|gpu| gpu.index)
+            .collect();
+        let shareable = self
+            .hardware
+            .devices
+            .iter()
+            .filter(|device| device.is_shareable())
+            .map(|gpu| sharing::Gpu {
+                id: &gpu.id,
+                index: gpu.index,
+                product: &gpu.product,
+                memory_mib: gpu.memory_mib,
+                compute_major: gpu.compute_capability.map_or(0, |(major, _)| major),
+            });
+        let gpus: Vec<_> = shareable.collect();
+        // A policy with no selector also covers nodes that have no GPU.
+        let outcomes = if present.is_empty() {
+            Vec::new()
+        } else {
+            sharing::resolve(rules, &gpus, &present)?
+        };
+        Ok(gpus.iter().map(|gpu| gpu.id).zip(outcomes).collect())
+    }
+
+    /// The sharing config that a GPU should change to. A bad rule leaves it as it is.
+    #[allow(clippy::option_option, reason = "no change, or a change to no sharing")]
+    pub fn pending_sharing(&self, gpu: &str) -> Option<Option<SharingConfig>> {
+        let wanted = match self.device(gpu)? {
+            device if device.mig => None,
+            _ => self.wanted_splits().ok()?.remove(gpu)?.ok()?,
+        };
+        (wanted.as_ref() != self.sharing(gpu)).then_some(wanted)
+    }
+
+    /// A GPU that a crash or a failed step left with part of MPS.
+    pub fn has_leftovers(&self, gpu: &str) -> bool {
+        self.shared.records.get(gpu).is_some_and(|record| {
+            record.touched
+                && record
+                    .sharing
+                    .as_ref()
+                    .is_none_or(|sharing| sharing.mps.is_none())
+        })
+    }
+}

@@ -1,0 +1,211 @@
+//! All that the agent knows, in parts. Each part's type is in the module that owns it.
+
+mod shared;
+
+use std::collections::BTreeSet;
+
+use self::shared::Signal;
+pub use self::shared::{Owner, Part, Shared};
+use super::allocations::Allocations;
+use super::audit::Audit;
+use super::cdi::CdiNames;
+use super::devices::Device;
+use super::devices::health::HealthRecord;
+use super::devices::inventory::{Hardware, Usages};
+use super::fabric::Membership;
+use super::kubelet::rival::Rivals;
+use super::options::{Injection, NodeOptions};
+use super::orders::{Mode, Orders};
+use super::plugin::registration::Links;
+use super::pods::LocalPods;
+use super::sharing::SharedGpus;
+use super::store::Store;
+use crate::api::node_devices::Vendor;
+
+#[derive(Default)]
+pub struct State {
+    pub orders: Part<Orders>,
+    pub pods: Part<LocalPods>,
+    pub hardware: Part<Hardware>,
+    pub usage: Part<Usages>,
+    pub injection: Part<CdiNames>,
+    pub allocations: Part<Allocations>,
+    pub links: Part<Links>,
+    /// Absent until the first look.
+    pub rivals: Part<Option<Rivals>>,
+    pub shared: Part<SharedGpus>,
+    pub domain: Part<Membership>,
+    pub audit: Part<Audit>,
+}
+
+/// Each goes to one task.
+pub struct Owners {
+    pub orders: Owner<Orders>,
+    pub pods: Owner<LocalPods>,
+    pub hardware: Owner<Hardware>,
+    pub usage: Owner<Usages>,
+    pub injection: Owner<CdiNames>,
+    pub allocations: Owner<Allocations>,
+    pub links: Owner<Links>,
+    pub rivals: Owner<Option<Rivals>>,
+    pub shared: Owner<SharedGpus>,
+    pub domain: Owner<Membership>,
+    pub audit: Owner<Audit>,
+}
+
+/// How one of the node's daemons is doing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Readiness {
+    #[default]
+    Starting,
+    Ready,
+    Failing(String),
+}
+
+pub fn boot_id(options: &NodeOptions) -> String {
+    std::fs::read_to_string(options.proc_root.join("sys/kernel/random/boot_id"))
+        .unwrap_or_default()
+        .trim()
+        .into()
+}
+
+impl State {
+    pub fn load(store: &Store, options: &NodeOptions) -> Self {
+        let mut losses = Vec::new();
+        let mut health: HealthRecord = store.load("health.json", &mut losses);
+        health.booted(boot_id(options));
+        let orders = Orders {
+            spec: store.load("spec.json", &mut losses),
+            ..Orders::default()
+        };
+        let hardware = Hardware {
+            health,
+            ..Hardware::default()
+        };
+        let allocations = Allocations {
+            ledger: store.load("ledger.json", &mut losses),
+            ..Allocations::default()
+        };
+        let shared = SharedGpus {
+            records: store.load("gpus.json", &mut losses),
+            ..SharedGpus::default()
+        };
+        let domain = Membership {
+            fabric: store.load("fabric.json", &mut losses),
+            ..Membership::default()
+        };
+        Self {
+            orders: orders.into(),
+            hardware: hardware.into(),
+            allocations: allocations.into(),
+            shared: shared.into(),
+            domain: domain.into(),
+            injection: CdiNames {
+                required: options.injection == Injection::Cdi,
+                ..CdiNames::default()
+            }
+            .into(),
+            audit: Audit {
+                losses,
+                ..Audit::default()
+            }
+            .into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn share(self) -> (Shared, Owners) {
+        let shared = Shared::new(self);
+        let owners = Owners {
+            orders: shared.owner(|s| &mut s.orders),
+            pods: shared.owner(|s| &mut s.pods),
+            hardware: shared.owner(|s| &mut s.hardware),
+            usage: shared.owner(|s| &mut s.usage),
+            injection: shared.owner(|s| &mut s.injection),
+            allocations: shared.owner(|s| &mut s.allocations),
+            links: shared.owner(|s| &mut s.links),
+            rivals: shared.owner(|s| &mut s.rivals),
+            shared: shared.owner(|s| &mut s.shared),
+            domain: shared.owner(|s| &mut s.domain),
+            audit: shared.owner(|s| &mut s.audit),
+        };
+        (shared, owners)
+    }
+
+    fn signals(&self) -> [&Signal; 11] {
+        // Taken apart, so that a new part cannot be forgotten here.
+        let Self {
+            orders,
+            pods,
+            hardware,
+            usage,
+            injection,
+            allocations,
+            links,
+            rivals,
+            shared,
+            domain,
+            audit,
+        } = self;
+        [
+            &orders.signal,
+            &pods.signal,
+            &hardware.signal,
+            &usage.signal,
+            &injection.signal,
+            &allocations.signal,
+            &links.signal,
+            &rivals.signal,
+            &shared.signal,
+            &domain.signal,
+            &audit.signal,
+        ]
+    }
+
+    pub fn save(&self, store: &Store) -> anyhow::Result<()> {
+        let results = [
+            // A node that has left must join afresh, and not under rules that may be long out of date.
+            store.save(
+                "spec.json",
+                &self
+                    .orders
+                    .spec
+                    .as_ref()
+                    .filter(|_| self.orders.mode != Mode::Leaving),
+            ),
+            store.save("health.json", &self.hardware.health),
+            store.save("ledger.json", &self.allocations.ledger),
+            store.save("gpus.json", &self.shared.records),
+            store.save("fabric.json", &self.domain.fabric),
+        ];
+        results.into_iter().collect()
+    }
+
+    pub fn device(&self, id: &str) -> Option<&Device> {
+        self.hardware.devices.iter().find(|device| device.id == id)
+    }
+
+    pub fn rival(&self, vendor: Vendor) -> Option<&String> {
+        self.rivals.as_ref()?.get(&vendor)
+    }
+
+    /// Devices that this node had, or that a pod holds, and that the driver no longer shows.
+    pub fn vanished(&self) -> BTreeSet<&str> {
+        let held = self
+            .allocations
+            .ledger
+            .holdings()
+            .iter()
+            .filter(|holding| holding.resource != crate::api::names::resource::CHANNEL);
+        let held =
+            held.flat_map(|holding| holding.ids.iter().map(|id| super::ledger::device_of(id)));
+        self.hardware
+            .health
+            .known
+            .iter()
+            .map(String::as_str)
+            .chain(held)
+            .filter(|id| self.device(id).is_none())
+            .collect()
+    }
+}
