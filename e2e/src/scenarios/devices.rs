@@ -322,8 +322,15 @@ fn gaudi_faults_count_and_the_reset_after_a_job_does_not(test: &Test<Simulated>)
         test.kube
             .check(Kind::Devices, node.name(), &card(3, Some("CriticalError")))
     })?;
-    test.kube
-        .check(Kind::Devices, node.name(), &card(0, None))?;
+    throughout(
+        Duration::from_secs(2),
+        "the first two cards to keep their reasons",
+        || {
+            [card(0, None), card(1, Some("NotOperational"))]
+                .iter()
+                .try_for_each(|card| test.kube.check(Kind::Devices, node.name(), card).map(drop))
+        },
+    )?;
     sim.set_card_status(1, "operational")?;
     node.expect(&json!({"status": {"healthy": "3/4"}}))
         .map(drop)

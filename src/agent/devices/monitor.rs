@@ -110,7 +110,10 @@ fn watch_device(
                 describe_at = Instant::now();
             }
             if Instant::now() >= describe_at {
-                let device = driver.describe(index)?;
+                // A device that is not working fails other calls too, and its check says best why.
+                let device = driver
+                    .describe(index)
+                    .map_err(|error| checked.clone().err().unwrap_or(error))?;
                 describe_at = Instant::now()
                     + if device.clique.is_settled() {
                         timers::DEVICE_DESCRIBE.get()
@@ -120,8 +123,8 @@ fn watch_device(
                 let symptom = checked.clone().err().or(defect.clone());
                 send(Observation::Described(Box::new(device), symptom));
             }
-            subscribed?;
             checked?;
+            subscribed?;
             send(
                 defect
                     .clone()
