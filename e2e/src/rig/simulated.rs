@@ -8,17 +8,17 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use oarlock_hardware::{Hardware, IMEX_CAPABILITY};
 use serde_json::{Value, json};
 
-use super::built;
 use super::control_plane::ControlPlane;
-use super::kube::{Kind, Kube, condition};
+use super::kube::{Kind, Kube, condition, items};
 use super::kubelet::Kubelet;
 use super::machine::{self, Machine};
 use super::process::{Process, run};
 use super::proxy::Proxy;
+use super::{built, until};
 
 pub struct Simulated {
     pub control: ControlPlane,
@@ -253,6 +253,25 @@ impl SimulatedNode {
                 &json!({"status": {"allocatable": {resource: units.to_string()}}}),
             )
             .map(drop)
+    }
+
+    /// The status trails the kubelet's list, and shows the node as not ready while a new resource registers. This waits
+    /// until it has caught up with the spec, and shows every device on offer and held by no one.
+    pub fn expect_idle(&self) -> Result<()> {
+        until("the agent's status to come to rest", || {
+            let ready = condition("Ready", true, "Serving", "");
+            let object = self.kube.check(Kind::Devices, self.name(), &ready)?;
+            let status = &object["status"];
+            let is_idle =
+                |device: &Value| device["reason"].is_null() && device["allocations"].is_null();
+            ensure!(
+                status["observedGeneration"] == object["metadata"]["generation"]
+                    && status["fabric"]["domainUID"].is_null()
+                    && items(&status["devices"]).iter().all(is_idle),
+                "it is {status}"
+            );
+            Ok(())
+        })
     }
 
     /// This node's processes of one vendor program, as in `nvidia-imex -c`.

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::domains::worker;
-use super::fixtures::{CHANNEL, GPU, MPS_DAEMON, Pod, SHARED, device, pod, same};
+use super::fixtures::{GPU, MPS_DAEMON, SHARED, device, pod, same};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, Kube, contains, items, text};
 use crate::rig::process::{Outcome, outcome};
@@ -16,7 +16,7 @@ use crate::rig::until;
 scenarios! { Simulated:
     status_and_idlest_show_the_fleet_and_no_terminal_escape,
     explain_names_the_gate_the_rival_and_the_nodes_that_refuse,
-    capacity_counts_what_the_scheduler_then_binds,
+
     a_bad_file_or_cluster_gets_one_clear_line,
     audit_finds_a_stale_ledger_and_fix_rebuilds_it,
     a_device_is_cordoned_and_cleared_by_its_index,
@@ -159,8 +159,11 @@ fn explain_names_the_gate_the_rival_and_the_nodes_that_refuse(
         ("intruder", &["NodeContested", &rival, "/theirs0"]),
     ];
     for (target, parts) in cases {
-        test.oarlock(&format!("explain {target} --exit-code"))?
-            .expect(1, parts)?;
+        // The answer goes by the agent's status, which trails the pods.
+        until("the explanation", || {
+            test.oarlock(&format!("explain {target} --exit-code"))?
+                .expect(1, parts)
+        })?;
     }
     let refusal = json!({"refusals": [{"cause": "~the taint maintenance", "nodes": [tainted]}]});
     ensure!(
@@ -176,128 +179,6 @@ fn explain_names_the_gate_the_rival_and_the_nodes_that_refuse(
         .oarlock("explain avoider", "")?
         .expect(2, &["no gang or pod avoider in namespace default"])
         .map(drop)
-}
-
-fn capacity_counts_what_the_scheduler_then_binds(test: &Test<Simulated>) -> Result<()> {
-    let node = test.node("shared", Some(1))?;
-    test.share_on(
-        node.name(),
-        &json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 5, "maxPerContainer": 3}]),
-    )?;
-    node.expect_allocatable(SHARED, 10)?;
-    let plain = [("a", "x", 8), ("b", "x", 2), ("c", "y", 6)]
-        .map(|(name, rack, gpus)| test.add_plain_node(name, rack, gpus));
-    let plain = plain.into_iter().collect::<Result<Vec<_>>>()?;
-    test.add(pod("tenant", &json!({GPU: 1, "cpu": 20})).on(&plain[0]))?;
-    test.node_of("tenant")?;
-
-    let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "shy"}}}]}});
-    let gang = pod("", &json!({GPU: 2}))
-        .annotation("oarlock.dev/min-member", "all")
-        .annotation("oarlock.dev/topology-required", "rack");
-    let cases: [(&str, &str, u64, Pod, u64); 5] = [
-        ("Pod", "plain", 1, pod("", &json!({GPU: 1, "cpu": 15})), 10),
-        ("Pod", "pieces", 1, pod("", &json!({SHARED: 3})), 2),
-        ("Pod", "channel", 1, pod("", &json!({CHANNEL: 1})), 1),
-        (
-            "Deployment",
-            "shy",
-            2,
-            pod("", &json!({GPU: 1}))
-                .label("app", "shy")
-                .spec("affinity", apart)
-                .spec("restartPolicy", json!("Always")),
-            4,
-        ),
-        ("Job", "gang", 3, gang, 6),
-    ];
-    for (kind, name, size, mut template, pods) in cases {
-        template.0["spec"]["nodeSelector"] = json!({"test": test.kube.namespace});
-        let copy = |name: &str| {
-            let mut object = match kind {
-                "Pod" => {
-                    json!({"apiVersion": "v1", "metadata": template.0["metadata"], "spec": template.0["spec"]})
-                }
-                "Job" => {
-                    json!({"apiVersion": "batch/v1", "spec": {"parallelism": size, "template": template.0}})
-                }
-                _ => {
-                    json!({"apiVersion": "apps/v1", "spec": {"replicas": size, "selector": {"matchLabels": {"app": "shy"}}, "template": template.0}})
-                }
-            };
-            (object["kind"], object["metadata"]["name"]) = (json!(kind), json!(name));
-            object.to_string()
-        };
-        let report = test
-            .kube
-            .oarlock(
-                &format!("capacity -f - -o json -n {}", test.kube.namespace),
-                &copy(name),
-            )?
-            .expect(0, &[])?;
-        let count = serde_json::from_str::<Value>(&report.stdout)?["workloads"][0].take();
-        same(
-            (name, count["pods"].as_u64(), count["copies"].as_u64()),
-            (name, Some(pods), Some(pods / size)),
-        )?;
-        if name == "plain" {
-            let nodes = json!([{"name": plain[0], "pods": 2, "limitedBy": "cpu"}, {"name": plain[1], "pods": 2, "limitedBy": GPU}]);
-            ensure!(contains(&count["nodes"], &nodes), "{count}");
-        }
-
-        (0..=pods / size)
-            .try_for_each(|number| test.kube.apply(&copy(&format!("{name}-{number}"))))?;
-        expect_bound_as_counted(test, &count, size)?;
-        test.kube
-            .oarlock(
-                &format!("capacity -f - --exit-code -n {}", test.kube.namespace),
-                &copy(name),
-            )?
-            .expect(1, &["0 more copies fit"])?;
-        delete_copies(test)?;
-    }
-    Ok(())
-}
-
-/// Each node has the pods that the report gave it, and one copy of `size` pods waits.
-fn expect_bound_as_counted(test: &Test<Simulated>, count: &Value, size: u64) -> Result<()> {
-    until("every copy but one to be bound", || {
-        let all = test.kube.list(Kind::Pod)?;
-        let copies = || all.iter().filter(|pod| pod["metadata"]["name"] != "tenant");
-        same(
-            copies()
-                .filter(|pod| pod["status"]["conditions"][0]["reason"] == "Unschedulable")
-                .count() as u64,
-            size,
-        )?;
-        let on = |node: &Value| {
-            Some(
-                copies()
-                    .filter(|pod| pod["spec"]["nodeName"] == node["name"])
-                    .count() as u64,
-            )
-        };
-        items(&count["nodes"]).iter().try_for_each(|node| {
-            same(
-                (&node["name"], on(node)),
-                (&node["name"], node["pods"].as_u64()),
-            )
-        })
-    })
-}
-
-fn delete_copies(test: &Test<Simulated>) -> Result<()> {
-    test.kube
-        .kubectl(&["delete", "jobs,deployments", "--all"])?;
-    until("the copies to go", || {
-        test.kube.kubectl(&[
-            "delete",
-            "pods",
-            "--field-selector=metadata.name!=tenant",
-            "--force",
-        ])?;
-        same(test.kube.list(Kind::Pod)?.len(), 1)
-    })
 }
 
 fn a_bad_file_or_cluster_gets_one_clear_line(test: &Test<Simulated>) -> Result<()> {

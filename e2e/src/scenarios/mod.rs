@@ -1,6 +1,7 @@
 //! The cluster tests. Those of one kind share a cluster, and each has a namespace of its own.
 
 mod access;
+mod capacity;
 mod cli;
 mod devices;
 pub mod differential;
@@ -84,6 +85,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     sharing::ALL,
     packing::ALL,
     cli::ALL,
+    capacity::ALL,
     input::ALL,
     access::ALL,
     monitoring::ALL,
@@ -159,8 +161,9 @@ fn run<C: Send + Sync + 'static>(
             let tidied = tidy(&test).map_err(|error| format!("while tidying up: {error:#}"));
             _ = test.unshare();
             _ = test.kube.delete(Kind::Namespace, &test.kube.namespace);
-            _ = timed.send((began.elapsed(), name));
-            Ok(result.and(tidied)?)
+            let result = result.and(tidied);
+            _ = timed.send((began.elapsed(), name, result.clone().err()));
+            Ok(result?)
         })
     };
     let arguments = Arguments {
@@ -169,15 +172,21 @@ fn run<C: Send + Sync + 'static>(
     };
     let trials = scenarios.iter().enumerate().map(trial).collect();
     let conclusion = libtest_mimic::run(&arguments, trials);
-    print_slowest(times.try_iter().collect());
+    print_summary(times.try_iter().collect());
     !conclusion.has_failed()
 }
 
-fn print_slowest(mut times: Vec<(Duration, &str)>) {
-    times.sort_unstable();
+/// The causes come last, since the end of a long log may be all that is kept.
+fn print_summary(mut runs: Vec<(Duration, &str, Option<String>)>) {
+    runs.sort_unstable();
     println!("The slowest:");
-    for (time, name) in times.iter().rev().take(10) {
+    for (time, name, _) in runs.iter().rev().take(5) {
         println!("{:>5} s  {name}", time.as_secs());
+    }
+    for (_, name, failure) in &runs {
+        if let Some(cause) = failure.as_ref().and_then(|text| text.lines().next()) {
+            println!("{name} failed: {cause:.600}");
+        }
     }
 }
 

@@ -194,6 +194,7 @@ fn no_pod_is_bound_for_an_offer_that_a_new_rule_or_cordon_is_about_to_withdraw(
     waits_for_the_agent("all", 4, json!({"sharing": [{"shares": 2}]}))?;
     test.expect_waiting("all", "Unschedulable", "too little free nvidia.com/gpu")?;
     test.remove("all")?;
+    node.expect_idle()?;
     node.signal_agent(Signal::STOP)?;
     test.kube.annotate_node(
         node.name(),
