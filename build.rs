@@ -1,6 +1,13 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["device_plugin.proto", "pod_resources.proto"], ["proto"])?;
+    let files = protox::compile(
+        [
+            "device_plugin.proto",
+            "pod_resources.proto",
+            "runtime.proto",
+        ],
+        ["proto"],
+    )?;
     Ok(tonic_prost_build::configure()
         .btree_map(".")
         .compile_fds(files)?)

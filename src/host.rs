@@ -3,7 +3,8 @@
 use std::path::{Component, Path, PathBuf};
 
 pub const NVML: &str = "libnvidia-ml.so.1";
-const DRIVER_CONTAINER_ROOT: &str = "/run/nvidia/driver";
+pub const DRIVER_CONTAINER_ROOT: &str = "/run/nvidia/driver";
+const GKE_DRIVER_ROOT: &str = "/home/kubernetes/bin/nvidia";
 const PROGRAM_DIRS: [&str; 8] = [
     "/usr/bin",
     "/usr/sbin",
@@ -25,7 +26,7 @@ pub struct Host {
     /// Where this process sees the host's root folder.
     #[arg(long, env = "OARLOCK_HOST_ROOT", default_value = "/")]
     pub host_root: PathBuf,
-    /// The host folder that holds NVIDIA's driver. By default /run/nvidia/driver if the driver is there, else /.
+    /// The host folder that holds NVIDIA's driver. By default /run/nvidia/driver or /home/kubernetes/bin/nvidia if the driver is there, else /.
     #[arg(long, env = "OARLOCK_DRIVER_ROOT")]
     pub driver_root: Option<PathBuf>,
     /// The folder for state files, daemon folders and the keeper's socket. It has the same path on the host.
@@ -56,10 +57,19 @@ impl Host {
         };
         match &self.driver_root {
             Some(path) => at(path),
-            None => Some(at(DRIVER_CONTAINER_ROOT.as_ref()))
-                .filter(|root| root.library(NVML).is_some())
+            None => [DRIVER_CONTAINER_ROOT, GKE_DRIVER_ROOT]
+                .into_iter()
+                .map(|path| at(path.as_ref()))
+                .find(|root| root.library(NVML).is_some())
                 .unwrap_or_else(|| self.root()),
         }
+    }
+
+    /// The root whose `/dev` and `/run` the driver's programs use.
+    pub fn of_daemons(&self) -> Root {
+        Some(self.driver())
+            .filter(|root| !root.is_bare())
+            .unwrap_or_else(|| self.root())
     }
 
     /// The root whose `/dev` has NVIDIA's device nodes. A driver container makes them in its own.
@@ -99,6 +109,14 @@ impl Root {
 
     pub fn has(&self, path: impl AsRef<Path>) -> bool {
         self.resolve(path).exists()
+    }
+
+    /// A folder of programs and libraries alone. Nothing can run with it as its root.
+    pub fn is_bare(&self) -> bool {
+        self.on_host != Path::new("/")
+            && self.has("/lib64")
+            && !self.has("/dev")
+            && !self.has("/etc")
     }
 
     /// What the host calls `path`.

@@ -14,5 +14,6 @@ mod model;
 mod scheduler;
 mod telemetry;
 mod timers;
+mod vendors;
 
 pub use cli::main;

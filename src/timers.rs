@@ -116,8 +116,9 @@ pub const DEVICE_CHECK: Timer = Timer::millis(500);
 pub const DEVICE_DESCRIBE: Timer = Timer::seconds(30).shrinkable();
 pub const DEVICE_MEASURE: Timer = Timer::seconds(5).shrinkable();
 pub const DRIVER_HANG_POLL: Timer = Timer::millis(500);
-pub const CDI_RECHECK: Timer = Timer::seconds(10).shrinkable();
-pub const CDI_RETRY: Timer = Timer::seconds(2).shrinkable();
+pub const RUNTIME_DEADLINE: Timer = Timer::seconds(5);
+pub const INJECTION_RECHECK: Timer = Timer::seconds(10).shrinkable();
+pub const INJECTION_RETRY: Timer = Timer::seconds(2).shrinkable();
 
 // Sharing.
 

@@ -23,7 +23,7 @@ spec:
         - |
           echo STARTED=$(date +%s)
           echo CHANNEL=$(stat -c '%F %t:%T %a' /dev/nvidia-caps-imex-channels/channel0)
-          env
+          echo CUDA=$(cuda-app --open 2>&1)
           sleep 3
           echo DEVICES=$(ls -d /dev/nvidia[0-9])
         resources:

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use super::devices::{Clique, Device, node_clique};
 use super::ledger::{Holder, device_of};
 use super::offers::Extent;
 use super::pods::{LocalPod, Stage};
@@ -14,6 +13,7 @@ use crate::model::requests::DeviceRequest;
 use crate::model::shares::{self, SharedDevice};
 use crate::model::sharing::SharingConfig;
 use crate::model::{choice, count, list_of};
+use crate::vendors::{Clique, Device, node_clique};
 
 const ADVICE: &str = "set schedulerName: oarlock, which counts the room on each GPU";
 

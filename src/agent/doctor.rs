@@ -1,27 +1,20 @@
 //! `oarlock doctor`: what the agent would find on this node, and what to fix. It changes nothing.
 
-use std::collections::BTreeSet;
-use std::fmt::Display;
-
 use tokio::time::timeout;
 
-use super::devices::gaudi::runtime;
 use super::devices::health::HealthRecord;
 use super::devices::inventory::Inventory;
-use super::devices::{Clique, Device, monitor, node_clique};
+use super::devices::monitor;
+use super::injection::{self, cdi, runtime};
 use super::kubelet::{self, pod_resources, rival};
-use super::options::{HealthOptions, Injection, NodeOptions};
 use super::plugin::registration;
-use super::{cdi, store};
+use super::store;
 use crate::api::node_devices::Vendor;
-use crate::keeper::protocol::Program;
 use crate::model::topology::{self, Path};
 use crate::timers;
-
-const TOOLKIT_CONFIGS: [&str; 2] = [
-    "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml",
-    "/etc/nvidia-container-runtime/config.toml",
-];
+use crate::vendors::injection::{CdiSource, ContainerRuntime, Method};
+use crate::vendors::options::{HealthOptions, NodeOptions};
+use crate::vendors::{self, Device, Findings};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -31,57 +24,34 @@ pub struct Options {
     health: HealthOptions,
 }
 
-#[derive(Default)]
-pub struct Findings {
-    lines: Vec<String>,
-    fixes: Vec<String>,
-}
-
-impl Findings {
-    fn found(&mut self, topic: &str, what: impl Display) {
-        self.lines.push(format!("{topic:<14}{what}"));
-    }
-
-    fn fix(&mut self, what: impl Into<String>) {
-        self.fixes.push(what.into());
-    }
-
-    pub fn is_clean(&self) -> bool {
-        self.fixes.is_empty()
-    }
-}
-
-impl Display for Findings {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        writeln!(
-            f,
-            "{}\n\n{}",
-            self.lines.join("\n"),
-            if self.is_clean() {
-                "Nothing to fix."
-            } else {
-                "To fix:"
-            }
-        )?;
-        self.fixes.iter().try_for_each(|fix| writeln!(f, "- {fix}"))
-    }
-}
-
 pub async fn examine(options: &Options) -> Findings {
     let mut findings = Findings::default();
     let devices = hardware(options, &mut findings).await;
     links(&devices, &mut findings);
-    let gpus: Vec<&Device> = devices
-        .iter()
-        .filter(|device| device.is_shareable())
-        .collect();
-    if !gpus.is_empty() {
-        let clique = node_clique(&devices);
-        nvidia_programs(&options.node, &clique, &mut findings);
-        nvidia_cdi(&options.node, &gpus, &mut findings);
-    }
-    if devices.iter().any(|device| device.vendor == Vendor::Intel) {
-        gaudi_runtime(&options.node, &mut findings);
+    let runtime = runtime::ask(&options.node).await;
+    findings.found(
+        "Runtime",
+        runtime.as_ref().map_or_else(
+            || "no containerd has described itself".into(),
+            |runtime| {
+                format!(
+                    "containerd, with the default runtime {} and CDI {}",
+                    runtime.default.name,
+                    if runtime.has_cdi { "on" } else { "off" }
+                )
+            },
+        ),
+    );
+    for vendor in Vendor::ALL {
+        let own: Vec<Device> = devices
+            .iter()
+            .filter(|device| device.vendor == vendor && device.is_servable())
+            .cloned()
+            .collect();
+        if !own.is_empty() {
+            vendors::of(vendor).examine(&options.node, &own, runtime.as_ref(), &mut findings);
+            injection(&options.node, &own, vendor, runtime.as_ref(), &mut findings);
+        }
     }
     kubelet(&options.node, &devices, &mut findings).await;
     findings
@@ -107,11 +77,7 @@ async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
         );
     }
     for (vendor, version) in &inventory.versions {
-        let root = if *vendor == Vendor::Nvidia {
-            options.node.host.driver()
-        } else {
-            options.node.host.root()
-        };
+        let root = vendors::of(*vendor).driver_root(&options.node);
         findings.found(
             "Driver",
             format!("{vendor} {version}, under {}", root.on_host.display()),
@@ -126,15 +92,7 @@ async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
             .position
             .numa
             .map_or_else(|| "no NUMA node".into(), |node| format!("NUMA {node}"));
-        let topic = format!(
-            "{} {}",
-            if device.vendor == Vendor::Nvidia {
-                "GPU"
-            } else {
-                "Gaudi"
-            },
-            device.index
-        );
+        let topic = format!("{} {}", vendors::of(device.vendor).noun(), device.index);
         if device.is_identified() {
             findings.found(
                 &topic,
@@ -164,7 +122,7 @@ async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
 }
 
 fn links(devices: &[Device], findings: &mut Findings) {
-    for vendor in monitor::VENDORS {
+    for vendor in Vendor::ALL {
         let own: Vec<&Device> = devices
             .iter()
             .filter(|device| device.vendor == vendor && device.is_identified())
@@ -176,11 +134,9 @@ fn links(devices: &[Device], findings: &mut Findings) {
         );
         for (row, device) in own.iter().enumerate().filter(|_| own.len() > 1) {
             let cells = matrix[row].iter().enumerate().map(|(column, pair)| {
-                match (pair.links, vendor, pair.path) {
+                match (pair.links, pair.path) {
                     _ if column == row => "-".into(),
-                    (links @ 1.., Vendor::Nvidia, _) => format!("NV{links}"),
-                    (2.., ..) => "pair".into(),
-                    (1, ..) => "quad".into(),
+                    (links @ 1.., _) => vendors::of(vendor).link_name(links),
                     (.., Path::SameBoard) => "board".into(),
                     (.., Path::OneSwitch | Path::SeveralSwitches) => "switch".into(),
                     (.., Path::HostBridge) => "bridge".into(),
@@ -197,116 +153,55 @@ fn links(devices: &[Device], findings: &mut Findings) {
     }
 }
 
-fn nvidia_programs(options: &NodeOptions, clique: &Clique, findings: &mut Findings) {
-    match clique {
-        Clique::Member(name) => findings.found("Clique", name),
-        Clique::None => findings.found("Clique", "none: no multi-node NVLink"),
-        Clique::Failed => findings.found("Clique", "a GPU has failed to register with the fabric"),
-        Clique::Pending => {
-            findings.found("Clique", "not set up yet");
-            findings.fix("The NVLink fabric is not ready. Check the fabric manager.");
-        }
-    }
-    let in_clique = matches!(clique, Clique::Member(_));
-    let root = options.host.driver();
-    for (topic, program, needed) in [
-        ("MPS", Program::MpsControl, true),
-        ("IMEX", Program::Imex, in_clique),
-        ("IMEX", Program::ImexCtl, in_clique),
-    ] {
-        let (name, path) = (program.file_name(), root.program(program.file_name()));
-        findings.found(
-            topic,
-            path.as_ref().map_or_else(
-                || format!("{name} is not installed"),
-                |path| path.display().to_string(),
-            ),
-        );
-        if path.is_none() && needed {
-            findings.fix(format!(
-                "Install {name} with the driver, or {topic} cannot be used here."
-            ));
-        }
-    }
-    let config = TOOLKIT_CONFIGS.into_iter().find_map(|path| {
-        Some((
-            path,
-            std::fs::read_to_string(options.host.root().resolve(path)).ok()?,
-        ))
-    });
-    let Some((path, text)) = config else {
-        return findings.found("Toolkit", "no configuration of NVIDIA's container toolkit");
-    };
-    let ignores = ignores_channel_requests(&text);
-    findings.found(
-        "Toolkit",
-        format!(
-            "{path}: {}",
-            ignores.as_ref().map_or("unreadable".into(), |on| format!(
-                "ignore-imex-channel-requests = {on}"
-            ))
-        ),
-    );
-    match ignores {
-        Err(error) => findings.fix(format!("{path} is not valid TOML: {error}.")),
-        Ok(false) if in_clique => {
-            findings.fix(format!("Set features.ignore-imex-channel-requests = true in {path}, or any pod can give itself an IMEX channel."));
-        }
-        Ok(_) => {}
-    }
-}
-
-fn ignores_channel_requests(config: &str) -> Result<bool, String> {
-    let config: toml::Table = config
-        .parse()
-        .map_err(|error: toml::de::Error| error.message().to_owned())?;
-    Ok(config
-        .get("features")
-        .and_then(|features| features.get("ignore-imex-channel-requests")?.as_bool())
-        .unwrap_or(false))
-}
-
-fn nvidia_cdi(options: &NodeOptions, gpus: &[&Device], findings: &mut Findings) {
-    let kind = &options.nvidia_cdi_kind;
-    let names: BTreeSet<String> = cdi::foreign_names(options, kind);
-    let defined = gpus.iter().filter(|gpu| names.contains(&gpu.id)).count();
-    let toolkit = options
-        .host
-        .root()
-        .program(Program::Toolkit.file_name())
-        .is_some();
-    let rest = match (defined < gpus.len(), toolkit) {
-        (false, _) => "",
-        (true, true) => "; nvidia-ctk can write the rest",
-        (true, false) => "; nvidia-ctk is not installed",
-    };
+/// What the agent would do, short of having a spec written.
+fn injection(
+    options: &NodeOptions,
+    devices: &[Device],
+    vendor: Vendor,
+    runtime: Option<&ContainerRuntime>,
+    findings: &mut Findings,
+) {
+    let (backend, root) = (vendors::of(vendor), options.host.root());
+    let names = cdi::foreign_names(options, backend);
+    let mut named = devices.iter().filter_map(|device| names.get(&device.id));
+    let (defined, noun) = (named.clone().count(), backend.noun());
     findings.found(
         "CDI",
         format!(
-            "the host's specs name {defined} of {} GPUs as {kind}{rest}",
-            gpus.len()
+            "the host's specs name {defined} of {} {noun}s as {}",
+            devices.len(),
+            backend.cdi_kind(options)
         ),
     );
-    if defined < gpus.len() && !toolkit && options.injection == Injection::Cdi {
-        findings.fix("Install NVIDIA's container toolkit, so that a CDI spec can be written.");
-    }
-}
-
-fn gaudi_runtime(options: &NodeOptions, findings: &mut Findings) {
-    let Some(hook) = runtime::hook(options) else {
-        findings.found("Gaudi hook", "not installed");
-        return findings.fix("Install Intel's container runtime, or containers will not get the cards' network ports.");
+    let methods = match injection::methods(options, vendor, runtime) {
+        Ok(methods) => methods,
+        Err(why) => {
+            findings.found("Injection", format!("none for a {noun}"));
+            return findings.fix(format!("The node will not be ready: {why}."));
+        }
     };
-    findings.found("Gaudi hook", hook.display());
-    if options.injection != Injection::Cdi {
+    let listed: Vec<_> = methods.iter().map(Method::to_string).collect();
+    findings.found(
+        "Injection",
+        format!("{} for a {noun}", listed.join(", or else ")),
+    );
+    if !methods.contains(&Method::Cdi) {
         return;
     }
-    let path = runtime::CONFIG;
-    let config = std::fs::read_to_string(options.host.root().resolve(path)).unwrap_or_default();
-    match runtime::is_in_cdi_mode(&config) {
-        Ok(true) => {}
-        Ok(false) => findings.fix(format!("Set mode = \"cdi\" under [habana-container-runtime] in {path}, or containers will not get the cards' network ports.")),
-        Err(error) => findings.fix(format!("{path} is not valid TOML: {error}.")),
+    if runtime.is_some_and(|runtime| !runtime.has_cdi) {
+        findings.fix("Set enable_cdi in containerd, or containers will not get their devices.");
+    }
+    if let Some(why) = named.find_map(|state| state.as_ref().err()) {
+        findings.fix(format!("No container can start with CDI: {why}."));
+    }
+    if let CdiSource::Program(call) = backend.cdi_source(options, &[], "".as_ref())
+        && defined < devices.len()
+        && root.program(call.program.file_name()).is_none()
+    {
+        findings.fix(format!(
+            "Install {}, so that a CDI spec can be written.",
+            call.program.file_name()
+        ));
     }
 }
 
@@ -322,7 +217,11 @@ async fn kubelet(options: &NodeOptions, devices: &[Device], findings: &mut Findi
     match answer {
         Ok(held) => findings.found(
             "Kubelet",
-            format!("{} answers; allocations: {held}", socket.display()),
+            format!(
+                "{} answers, and {} lists {held} allocations",
+                socket.display(),
+                kubelet::pod_resources_socket(options).display()
+            ),
         ),
         Err(error) => {
             findings.found("Kubelet", error);

@@ -4,11 +4,11 @@
 mod allocate;
 mod allocations;
 mod audit;
-mod cdi;
+
 mod devices;
 pub mod doctor;
 mod fabric;
-mod inject;
+mod injection;
 mod kubelet;
 mod ledger;
 mod metrics;
@@ -36,7 +36,6 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use self::allocations::Bookkeeper;
-use self::devices::Driver;
 use self::kubelet::rival::Lookout;
 use self::options::Options;
 use self::publish::Publisher;
@@ -45,6 +44,7 @@ use self::store::Store;
 use crate::keeper::protocol::Keeper;
 use crate::telemetry;
 use crate::timers;
+use crate::vendors::Driver;
 
 struct Agent {
     options: Options,
@@ -104,7 +104,7 @@ pub async fn run(
     tasks.spawn(allocations::run(handle()));
     tasks.spawn(kubelet::rival::run(handle()));
     tasks.spawn(plugin::registration::run(handle(), owners.links));
-    tasks.spawn(cdi::run(handle(), owners.injection));
+    tasks.spawn(injection::run(handle(), owners.injection));
     tasks.spawn(sharing::run(handle(), owners.shared));
     tasks.spawn(fabric::run(handle(), owners.domain));
     let jitter =

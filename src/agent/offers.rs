@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use super::devices::{Device, node_clique};
 use super::ledger::{device_of, unit_id};
 use super::orders::Mode;
 use super::pods::Stage;
@@ -11,6 +10,7 @@ use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
 use crate::api::workload::noted_gpus;
 use crate::model::sharing::{Limits, SharingConfig};
+use crate::vendors::{Device, node_clique};
 
 /// How many containers of one node can be in its domain at once.
 const CHANNELS: u32 = 256;
@@ -105,7 +105,7 @@ impl State {
     /// The causes that lie in the device itself, or in another plugin.
     fn why_unusable(&self, device: &Device) -> Option<OffOffer> {
         let id = &device.id;
-        let listed = device.is_identified() && !device.mig && self.rival(device.vendor).is_none();
+        let listed = device.is_servable() && self.rival(device.vendor).is_none();
         if let Some(fault) = self.hardware.health.fault(id) {
             return off(
                 if listed { Extent::Down } else { Extent::Hidden },
@@ -148,16 +148,10 @@ impl State {
                 "its sharing is being changed",
             );
         }
-        match self.injection.checked.get(id) {
-            Some(Some(problem)) => return off(Extent::Down, "CdiUnresolved", problem),
-            None if self.injection.required => {
-                return off(
-                    Extent::Down,
-                    "CdiUnresolved",
-                    "its CDI name is being checked",
-                );
-            }
-            _ => {}
+        match self.injection.get(id) {
+            Some(Ok(_)) => {}
+            Some(Err(cause)) => return off(Extent::Down, &cause.reason.name(), &cause.message),
+            None => return off(Extent::Down, "Starting", "its injection is being checked"),
         }
         match activity.daemon {
             _ if self.sharing(id).is_none_or(|sharing| sharing.mps.is_none()) => {}
@@ -234,9 +228,11 @@ impl State {
 
     /// The resources that there is reason to register.
     pub fn resources(&self) -> BTreeSet<&str> {
-        let usable = self.hardware.devices.iter().filter(|device| {
-            device.is_identified() && !device.mig && self.rival(device.vendor).is_none()
-        });
+        let usable = self
+            .hardware
+            .devices
+            .iter()
+            .filter(|device| device.is_servable() && self.rival(device.vendor).is_none());
         let names = usable.flat_map(|device| {
             [
                 Some(device.vendor.whole_resource()),
@@ -253,29 +249,24 @@ impl State {
             .collect()
     }
 
-    /// The sockets of another plugin for the devices behind this resource.
+    /// The sockets of another plugin for the devices behind this resource. Only NVIDIA's are shared.
     pub fn rival_for(&self, name: &str) -> Option<&String> {
-        self.rival(if name == resource::GAUDI {
-            Vendor::Intel
-        } else {
-            Vendor::Nvidia
-        })
-        .filter(|_| name != resource::CHANNEL)
+        self.rival(Vendor::of_whole(name).unwrap_or(Vendor::Nvidia))
+            .filter(|_| name != resource::CHANNEL)
     }
 
     /// Whether that plugin serves this very resource, so that any list from here would overwrite its own.
     /// NVIDIA's names each socket after its resource.
     pub fn is_contested(&self, name: &str) -> bool {
         let socket = format!("-{}.sock", name.rsplit('/').next().unwrap_or(name));
-        self.rival_for(name).is_some_and(|sockets| {
-            [resource::GPU, resource::GAUDI].contains(&name) || sockets.contains(&socket)
-        })
+        self.rival_for(name)
+            .is_some_and(|sockets| Vendor::of_whole(name).is_some() || sockets.contains(&socket))
     }
 
     /// Whole devices do without PreStartContainer, so that their containers can restart while the agent is down,
     /// unless an MPS daemon may have to go first.
     pub fn needs_pre_start(&self, name: &str) -> bool {
-        ![resource::GPU, resource::GAUDI].contains(&name)
+        Vendor::of_whole(name).is_none()
             || self
                 .shared
                 .records

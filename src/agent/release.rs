@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, ensure};
 
-use super::devices;
-use super::options::NodeOptions;
 use super::sharing::GpuRecord;
 use super::sharing::mps::Folders;
 use super::store::Store;
 use crate::api::node_devices::{FabricSpec, NodeDevicesSpec, Vendor};
 use crate::keeper::protocol;
+use crate::vendors;
+use crate::vendors::options::NodeOptions;
 
 pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
     let state_dir = &options.host.state_dir;
@@ -23,7 +23,8 @@ pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
     let mut gpus: BTreeMap<String, GpuRecord> = store
         .read("gpus.json")
         .context("cannot read the agent's gpus.json")?;
-    let driver = devices::load(Vendor::Nvidia, options)
+    let driver = vendors::of(Vendor::Nvidia)
+        .load(options)
         .and_then(|driver| driver.ok_or("NVIDIA's driver is not installed".into()));
     let release = |gpu: &str, record: &GpuRecord| {
         if let Some(mode) = record.original_mode {

@@ -2,7 +2,7 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::devices::Device;
+use crate::vendors::Device;
 
 use super::orders::Mode;
 use super::plugin::registration::Link;
@@ -152,6 +152,10 @@ impl State {
             } else {
                 Health::Healthy
             },
+            injection: self
+                .injection
+                .get(&device.id)
+                .and_then(|found| found.as_ref().ok().copied()),
             strategy: sharing.map(SharingConfig::strategy).unwrap_or_default(),
             on_demand: self.is_on_demand(&device.id),
             offers,
@@ -249,6 +253,11 @@ impl State {
                 String::as_str,
             );
             return Some(Reason::NoDevices.because(problem));
+        }
+        if self.injection.values().all(Result::is_err)
+            && let Some(Err(cause)) = self.injection.values().next()
+        {
+            return Some(cause.clone());
         }
         resources
             .into_iter()

@@ -7,7 +7,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::options::NodeOptions;
 use super::state::State;
 use super::store::Store;
 use crate::api::compute_domain::ComputeDomain;
@@ -16,6 +15,7 @@ use crate::api::pod_group::PodGroup;
 use crate::api::sharing_policy::SharingPolicy;
 use crate::api::workload::{self, Attempt};
 use crate::keeper::protocol::{self, Reply, Request};
+use crate::vendors::options::NodeOptions;
 
 fn releases() -> Vec<PathBuf> {
     let all: Vec<_> = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures"))

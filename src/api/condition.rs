@@ -48,6 +48,8 @@ pub enum Reason {
     Serving,
     Starting,
     NoDevices,
+    NoInjection,
+    CdiUnresolved,
     RivalPlugin,
     NotRegistered,
     AgentStopping,

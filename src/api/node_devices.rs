@@ -181,6 +181,9 @@ pub struct DeviceStatus {
     /// The same, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// How it gets into a container: by variables for the vendor's runtime, by its CDI name, or with the driver's folder mounted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub injection: Option<InjectionMethod>,
     /// How it is shared now.
     #[serde(default)]
     pub strategy: Strategy,
@@ -237,12 +240,30 @@ pub enum Vendor {
 }
 
 impl Vendor {
+    pub const ALL: [Self; 2] = [Self::Nvidia, Self::Intel];
+
+    /// The vendor whose whole devices this resource is.
+    pub fn of_whole(resource: &str) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|vendor| vendor.whole_resource() == resource)
+    }
+
     pub fn whole_resource(self) -> &'static str {
         match self {
             Self::Nvidia => resource::GPU,
             Self::Intel => resource::GAUDI,
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum InjectionMethod {
+    Env,
+    Cdi,
+    Mounts,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -25,7 +25,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::{agent, keeper, timers};
+use crate::{agent, keeper, timers, vendors};
 
 const EXIT_CODES: &str = "\
 Exit codes: 0 for success; 1 when a check finds something wrong, or a daemon fails; 2 for bad arguments, a bad file, \
@@ -79,7 +79,7 @@ enum Command {
     /// Show what is on this node and what to fix. Needs no cluster and changes nothing. Exits with 1 when something needs fixing.
     Doctor(agent::doctor::Options),
     /// Put this node's GPUs back as the agent found them. Needs no cluster; the agent and the keeper must have stopped.
-    Release(agent::options::NodeOptions),
+    Release(vendors::options::NodeOptions),
     /// Run the scheduler and the controllers.
     Operator(operator::Options),
     /// Serve this node's devices to its kubelet.

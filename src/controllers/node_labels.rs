@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use crate::api::names::{annotation, label};
 use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus, Vendor};
-use crate::api::sharing_policy::Strategy;
 use crate::api::workload;
 use crate::model::Labels;
+use crate::vendors;
 
 pub fn wanted(status: &NodeDevicesStatus) -> Labels {
     let mut labels = Labels::new();
@@ -19,42 +19,17 @@ pub fn wanted(status: &NodeDevicesStatus) -> Labels {
                 .map(|value| (key.into(), value)),
         );
     };
-    for (vendor, prefix) in [
-        (Vendor::Nvidia, "nvidia.com/gpu"),
-        (Vendor::Intel, "habana.ai/gaudi"),
-    ] {
+    for vendor in Vendor::ALL {
         let devices: Vec<&DeviceStatus> = status
             .devices
             .iter()
             .filter(|device| device.vendor == vendor)
             .collect();
         // A device that never answered has no product.
-        let Some(first) = devices.iter().find(|device| !device.product.is_empty()) else {
-            continue;
-        };
-        set(&format!("{prefix}.product"), &first.product);
-        set(&format!("{prefix}.count"), &devices.len().to_string());
-        set(&format!("{prefix}.memory"), &first.memory_mib.to_string());
-        if vendor == Vendor::Nvidia {
-            let (major, minor) = first
-                .compute_capability
-                .as_deref()
-                .and_then(|both| both.split_once('.'))
-                .unwrap_or_default();
-            set("nvidia.com/gpu.compute.major", major);
-            set("nvidia.com/gpu.compute.minor", minor);
-            let uses = |strategy| devices.iter().any(|device| device.strategy == strategy);
-            let strategies = [
-                (Strategy::Mps, "mps"),
-                (Strategy::TimeSlicing, "time-slicing"),
-            ];
-            set(
-                "nvidia.com/gpu.sharing-strategy",
-                strategies
-                    .iter()
-                    .find(|(s, _)| uses(*s))
-                    .map_or("none", |(_, name)| name),
-            );
+        if let Some(first) = devices.iter().find(|device| !device.product.is_empty()) {
+            for (key, value) in vendors::of(vendor).labels(first, &devices, status) {
+                set(key, &value);
+            }
         }
     }
     set(
@@ -63,10 +38,6 @@ pub fn wanted(status: &NodeDevicesStatus) -> Labels {
             .fabric
             .as_ref()
             .map_or("", |fabric| &fabric.clique_id),
-    );
-    set(
-        "nvidia.com/cuda.driver-version.full",
-        status.nvidia_driver_version.as_deref().unwrap_or_default(),
     );
     labels
 }

@@ -62,9 +62,14 @@ impl Launcher {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("oarlock").arg("keeper-exec");
         if self.isolate {
+            let (flag, folder) = if root.is_bare() {
+                ("--host", &self.host.host_root)
+            } else {
+                ("--root", &root.seen)
+            };
             command
-                .arg("--root")
-                .arg(&root.seen)
+                .arg(flag)
+                .arg(folder)
                 .arg("--state-dir")
                 .arg(state_dir);
             command.args(
@@ -76,7 +81,7 @@ impl Launcher {
         }
         command
             .arg("--")
-            .arg(if self.isolate {
+            .arg(if self.isolate && !root.is_bare() {
                 program
             } else {
                 root.resolve(program)
@@ -84,17 +89,8 @@ impl Launcher {
             .args(&call.args);
         command
             .env_clear()
-            .env(
-                "PATH",
-                "/usr/local/nvidia/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-            )
+            .envs(search_paths(&root))
             .envs(&call.env);
-        // Outside a chroot, the driver's libraries may be on this process's own search path.
-        command.envs(
-            std::env::var_os("LD_LIBRARY_PATH")
-                .filter(|_| root.seen == Path::new("/"))
-                .map(|path| ("LD_LIBRARY_PATH", path)),
-        );
         command
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
@@ -133,10 +129,34 @@ impl Launcher {
     }
 }
 
+/// Where a program of this root finds other programs, and libraries.
+fn search_paths(root: &Root) -> Vec<(&'static str, OsString)> {
+    const PATH: &str = "/usr/local/nvidia/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    if root.is_bare() {
+        let mut path = root.resolve("bin").into_os_string();
+        path.push(format!(":{PATH}"));
+        return vec![
+            ("PATH", path),
+            ("LD_LIBRARY_PATH", root.resolve("lib64").into()),
+        ];
+    }
+    // Outside a chroot, the driver's libraries may be on this process's own search path.
+    let own = std::env::var_os("LD_LIBRARY_PATH").filter(|_| root.seen == Path::new("/"));
+    let libraries = own.map(|path| ("LD_LIBRARY_PATH", path));
+    [("PATH", PATH.into())]
+        .into_iter()
+        .chain(libraries)
+        .collect()
+}
+
 #[derive(Debug, clap::Args)]
 pub struct Exec {
+    /// The folder to run in, as its root.
     #[arg(long, requires = "state_dir")]
     root: Option<PathBuf>,
+    /// Run in the keeper's own root, with the devices and sockets of the host that is seen here.
+    #[arg(long, requires = "state_dir", conflicts_with = "root")]
+    host: Option<PathBuf>,
     #[arg(long)]
     state_dir: Option<PathBuf>,
     #[arg(long)]
@@ -154,11 +174,12 @@ impl Exec {
     pub fn run(self) -> anyhow::Result<()> {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
             .context("cannot tie the program to the keeper")?;
-        if let Some((root, state_dir)) = self.root.clone().zip(self.state_dir.as_ref()) {
+        if let Some(state_dir) = &self.state_dir {
+            let seen = self.root.clone().unwrap_or_else(|| "/".into());
             self.enter(
                 &Root {
                     on_host: PathBuf::new(),
-                    seen: root,
+                    seen,
                 },
                 state_dir,
             )?;
@@ -183,6 +204,11 @@ impl Exec {
             mount::mount_bind_recursive(from, root.resolve(to))
                 .with_context(|| format!("cannot mount {} on {}", from.display(), to.display()))
         };
+        // The keeper's own /dev is a copy, which lacks the nodes of a driver that came after it.
+        if let Some(host) = self.host.as_ref().filter(|host| *host != Path::new("/")) {
+            bind(&host.join("dev"), "/dev".as_ref())?;
+            bind(&host.join("run"), "/run".as_ref())?;
+        }
         std::fs::create_dir_all(root.resolve(state_dir))
             .context("cannot make the state folder in the driver root")?;
         bind(state_dir, state_dir)?;

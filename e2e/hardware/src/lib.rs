@@ -1,7 +1,9 @@
-//! Simulated accelerators. Built as a shared library this is NVML and HLML; its one program is every
+//! Simulated accelerators. Built as a shared library this is NVML, CUDA and HLML; its one program is every
 //! vendor program. They and the tests meet in a `sim` folder, which holds the hardware's description,
 //! its state and the faults that a test has injected.
 
+mod cuda;
+mod driver;
 mod hlml;
 mod nvml;
 mod tree;
@@ -142,16 +144,28 @@ impl Sim {
     }
 
     /// For the libraries, which know where they are only from the process's memory map.
+    fn library_file(names: &[&str]) -> Option<PathBuf> {
+        let maps = fs::read_to_string("/proc/self/maps").ok()?;
+        let line = maps
+            .lines()
+            .find(|line| names.iter().any(|name| line.contains(name)))?;
+        Some(line[line.find('/')?..].into())
+    }
+
     fn of_library() -> Option<&'static Self> {
         static SIM: OnceLock<Option<Sim>> = OnceLock::new();
-        let locate = || {
-            let maps = fs::read_to_string("/proc/self/maps").ok()?;
-            let mut paths = maps
-                .lines()
-                .filter(|line| line.contains("/libnvidia-ml") || line.contains("/libhlml"));
-            paths.find_map(|line| Self::near(line[line.find('/')?..].as_ref()).ok())
-        };
-        SIM.get_or_init(locate).as_ref()
+        SIM.get_or_init(|| Self::near(&Self::library_file(&["/libnvidia-ml", "/libhlml"])?).ok())
+            .as_ref()
+    }
+
+    /// The folder that a program which has found this hardware takes for `/`.
+    pub fn root(&self) -> &Path {
+        let root = self
+            .0
+            .ancestors()
+            .nth(2)
+            .filter(|_| self.0.ends_with("usr/sim"));
+        root.unwrap_or(Path::new("/"))
     }
 
     pub fn hardware(&self) -> anyhow::Result<Hardware> {

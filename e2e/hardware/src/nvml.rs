@@ -72,6 +72,20 @@ fn sim() -> Result<&'static Sim, i32> {
         .ok_or(DRIVER_NOT_LOADED)
 }
 
+fn init() -> Result<(), i32> {
+    sim()?.open_driver(NODE).map_err(|_| DRIVER_NOT_LOADED)
+}
+
+/// That of the library which this process has loaded.
+fn version() -> Result<String, i32> {
+    if sim()?.has(NODE, Fault::OldDriver) {
+        return Ok("565.57.01".into());
+    }
+    let file = Sim::library_file(&["/libnvidia-ml"]).ok_or(UNKNOWN)?;
+    let file = file.to_string_lossy();
+    Ok(file.rsplit_once(".so.").ok_or(UNKNOWN)?.1.into())
+}
+
 fn gpus() -> Result<Vec<Gpu>, i32> {
     Ok(sim()?.hardware().map_err(|_| UNKNOWN)?.gpus)
 }
@@ -111,10 +125,10 @@ fn fits(written: bool) -> Result<(), i32> {
 }
 
 export! {
-    fn nvmlInit_v2() { sim().map(drop) }
-    fn nvmlInitWithFlags(_flags: u32) { sim().map(drop) }
+    fn nvmlInit_v2() { init() }
+    fn nvmlInitWithFlags(_flags: u32) { init() }
     fn nvmlShutdown() { Ok(()) }
-    fn nvmlSystemGetDriverVersion(text: *mut u8, size: u32) { fits(write_text(if sim()?.has(NODE, Fault::OldDriver) { "565.57.01" } else { "580.178.04" }, text, size)) }
+    fn nvmlSystemGetDriverVersion(text: *mut u8, size: u32) { fits(write_text(&version()?, text, size)) }
     fn nvmlDeviceGetCount_v2(count: *mut u32) { Ok(count.write(gpus()?.len().try_into().map_err(|_| UNKNOWN)?)) }
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: *mut usize) { gpu(index as usize + 1).map(|_| handle.write(index as usize + 1)) }
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, handle: *mut usize) {

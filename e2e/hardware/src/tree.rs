@@ -101,6 +101,7 @@ impl Sim {
     pub fn plug(&self, hardware: &Hardware) -> anyhow::Result<()> {
         for (position, gpu) in hardware.gpus.iter().enumerate() {
             self.pci_device(position, gpu.bus, gpu.numa)?;
+            fs::write(self.users_file(&gpu.uuid), "")?;
         }
         for card in &hardware.cards {
             let folder = self.pci_device(
@@ -140,6 +141,7 @@ impl Sim {
                 .join("driver/nvidia/capabilities/fabric-imex-mgmt"),
             "DeviceFileMinor: 4323\nDeviceFileMode: 256\nDeviceFileModify: 1",
         )?;
+        fs::write(self.users_file(crate::NODE), "")?;
         Ok(write(
             &self.0.join("hardware.json"),
             serde_json::to_string(hardware)?,

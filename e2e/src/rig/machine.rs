@@ -8,6 +8,8 @@ use oarlock_hardware::{Hardware, Sim};
 
 use super::built;
 
+pub const DRIVER_VERSION: &str = "580.178.04";
+
 pub struct Machine {
     pub name: String,
     pub dir: PathBuf,
@@ -23,6 +25,8 @@ pub fn place(file: &str, at: &Path) -> Result<()> {
         // Another process copies it, since a file that this one has open for writing cannot be run.
         super::process::run(std::process::Command::new("cp").arg(&file).arg(&draft))?;
     }
+    // A rename onto another link of the same file would leave the draft behind.
+    _ = fs::remove_file(at);
     Ok(fs::rename(draft, at)?)
 }
 
@@ -49,25 +53,41 @@ impl Machine {
         &self.hardware.gpus[index].uuid
     }
 
-    pub fn install_nvidia_driver(root: &Path) -> Result<()> {
-        for program in ["nvidia-cuda-mps-control", "nvidia-imex", "nvidia-imex-ctl"] {
-            place("vendor-program", &root.join("usr/bin").join(program))?;
-        }
+    /// As Debian's packages lay it out.
+    pub fn install_nvidia_driver(root: &Path, version: &str) -> Result<()> {
         let libraries = root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
-        place(
-            "liboarlock_hardware.so",
-            &libraries.join("libnvidia-ml.so.580.178.04"),
-        )?;
-        Ok(std::os::unix::fs::symlink(
-            "libnvidia-ml.so.580.178.04",
-            libraries.join("libnvidia-ml.so.1"),
-        )?)
+        Self::place_nvidia_driver(&root.join("usr/bin"), &libraries, version)
     }
 
-    /// NVIDIA's container toolkit, and Gaudi's software where there are cards.
-    pub fn install_host_software(&self) -> Result<()> {
+    /// Removes the libraries of another version that is there.
+    pub fn place_nvidia_driver(programs: &Path, libraries: &Path, version: &str) -> Result<()> {
+        for program in ["nvidia-cuda-mps-control", "nvidia-imex", "nvidia-imex-ctl"] {
+            place("vendor-program", &programs.join(program))?;
+        }
+        for library in ["libcuda", "libnvidia-ml"] {
+            let (file, link) = (
+                format!("{library}.so.{version}"),
+                libraries.join(format!("{library}.so.1")),
+            );
+            if let Ok(old) = fs::read_link(&link) {
+                fs::remove_file(libraries.join(old))?;
+                fs::remove_file(&link)?;
+            }
+            place("liboarlock_hardware.so", &libraries.join(&file))?;
+            std::os::unix::fs::symlink(file, link)?;
+        }
+        Ok(())
+    }
+
+    pub fn install_toolkit(folder: &Path) -> Result<()> {
+        ["nvidia-ctk", "nvidia-cdi-hook", "nvidia-container-runtime"]
+            .into_iter()
+            .try_for_each(|program| place("vendor-program", &folder.join(program)))
+    }
+
+    /// Only where there are cards.
+    pub fn install_gaudi_software(&self) -> Result<()> {
         let root = self.root();
-        place("vendor-program", &root.join("usr/bin/nvidia-ctk"))?;
         fs::create_dir_all(root.join("etc/habanalabs"))?;
         if !self.hardware.cards.is_empty() {
             place(

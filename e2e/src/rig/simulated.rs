@@ -174,9 +174,10 @@ impl SimulatedNode {
 
     pub fn install(&self) -> Result<()> {
         if !self.machine.hardware.gpus.is_empty() {
-            Machine::install_nvidia_driver(&self.machine.root())?;
+            Machine::install_nvidia_driver(&self.machine.root(), machine::DRIVER_VERSION)?;
         }
-        self.machine.install_host_software()
+        Machine::install_toolkit(&self.machine.root().join("usr/bin"))?;
+        self.machine.install_gaudi_software()
     }
 
     pub fn oarlock(&self, verb: &str) -> Result<Command> {

@@ -28,7 +28,7 @@ scenarios! { Simulated:
     a_hung_gpu_blocks_nothing_else,
     gaudi_faults_count_and_the_reset_after_a_job_does_not,
     an_unreadable_sysfs_file_costs_only_its_own_card,
-    a_gpu_is_offered_only_while_its_cdi_name_resolves,
+
     the_doctor_says_what_to_fix_and_changes_nothing,
     the_doctor_describes_a_gpu_that_needs_a_reset,
 }
@@ -354,45 +354,6 @@ fn an_unreadable_sysfs_file_costs_only_its_own_card(test: &Test<Simulated>) -> R
         json!({"vendor": "intel", "message": "~module_id \"N/A\""}),
     ))?;
     node.expect_allocatable(GAUDI, 2)
-}
-
-fn a_gpu_is_offered_only_while_its_cdi_name_resolves(test: &Test<Simulated>) -> Result<()> {
-    let mut node = test.bare_node("n", |address| Hardware::new(address, 2, None, 0))?;
-    node.env.push(("OARLOCK_INJECTION", "cdi".into()));
-    node.machine.sim.inject(NODE, Fault::ToolkitFails)?;
-    node.boot()?;
-    node.expect(&device(
-        1,
-        json!({"reason": "CdiUnresolved", "message": "~failed to initialize NVML"}),
-    ))?;
-    node.expect_allocatable(GPU, 0)?;
-
-    // The host's own spec has one of the two GPUs.
-    let (theirs, ours) = (
-        node.machine.root().join("etc/cdi/nvidia.yaml"),
-        node.machine.dir.join("cdi/oarlock-nvidia.json"),
-    );
-    let spec = |gpus: usize| {
-        format!(
-            "kind: nvidia.com/gpu\ndevices:\n{}",
-            (0..gpus)
-                .map(|n| format!("- name: {}\n", node.machine.gpu(n)))
-                .collect::<Vec<_>>()
-                .concat()
-        )
-    };
-    fs::create_dir_all(theirs.with_file_name(""))?;
-    fs::write(&theirs, spec(1))?;
-    node.expect_allocatable(GPU, 1)?;
-    node.machine.sim.clear(NODE, Fault::ToolkitFails)?;
-    node.expect_allocatable(GPU, 2)?;
-    let written = fs::read_to_string(&ours)?;
-    same(
-        [0, 1].map(|index| written.contains(node.machine.gpu(index))),
-        [false, true],
-    )?;
-    fs::write(&theirs, spec(2))?;
-    until("Oarlock's spec to give way", || same(ours.exists(), false))
 }
 
 fn the_doctor_says_what_to_fix_and_changes_nothing(test: &Test<Simulated>) -> Result<()> {

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::Test;
 use crate::rig::kube::{Kind, condition, text};
 use crate::rig::kubelet::node_object;
+use crate::rig::machine::Machine;
 use crate::rig::real::images::WORKLOAD;
 use crate::rig::simulated::{Simulated, SimulatedNode};
 use crate::rig::until;
@@ -20,8 +21,7 @@ pub const MPS_DAEMON: &str = "nvidia-cuda-mps-control -f";
 pub const IMEX_DAEMON: &str = "nvidia-imex -c";
 
 /// Prints what the container was given, as `NAME=value` lines.
-pub const REPORT: &str =
-    "env; echo DEVICES=$(find /dev -type c | grep -E 'nvidia|accel|uverbs' | sort)";
+pub const REPORT: &str = "env; echo CUDA=$(cuda-app --open 2>&1); echo DEVICES=$(find /dev -type c | grep -E 'nvidia|accel|uverbs' | sort)";
 pub const STAY: &str = "trap exit TERM; sleep 3600 & wait";
 
 pub fn container(name: &str, limits: &Value, script: &str) -> Value {
@@ -123,6 +123,15 @@ pub fn device(index: usize, mut fields: Value) -> Value {
 pub struct Report(pub String);
 
 impl Report {
+    /// The indices of the GPUs that a real container can use: it has their device nodes, and has opened the driver's library.
+    pub fn gpus(&self, machine: &Machine) -> Result<Vec<usize>> {
+        same((&machine.name, self.get("CUDA")), (&machine.name, "opened"))?;
+        let nodes: Vec<_> = self.get("DEVICES").split(' ').collect();
+        let all = machine.hardware.gpus.iter().enumerate();
+        let given = all.filter(|(_, gpu)| nodes.contains(&&*format!("/dev/nvidia{}", gpu.minor)));
+        Ok(given.map(|(index, _)| index).collect())
+    }
+
     pub fn get(&self, name: &str) -> &str {
         self.0
             .lines()

@@ -3,10 +3,10 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use oarlock_hardware::Hardware;
+use oarlock_hardware::{Fault, Hardware, NODE};
 use serde_json::{Value, json};
 
-use super::fixtures::{GAUDI, GPU, pod, same};
+use super::fixtures::{GAUDI, GPU, device, pod, same};
 use super::{Test, scenarios};
 use crate::rig::kube::condition;
 use crate::rig::simulated::{Simulated, SimulatedNode};
@@ -14,6 +14,8 @@ use crate::rig::until;
 
 scenarios! { Simulated:
     the_plugins_folder_does_not_move_with_the_kubelets_root,
+    a_gpu_is_offered_only_while_its_cdi_name_resolves,
+    variables_serve_while_cdi_fails_on_a_node_that_may_have_a_runtime_class,
     gaudi_containers_get_no_empty_network_file,
     gaudi_under_cdi_finds_the_base_operators_hook_and_the_doctor_checks_its_mode,
 }
@@ -113,4 +115,81 @@ fn gaudi_under_cdi_finds_the_base_operators_hook_and_the_doctor_checks_its_mode(
         );
     }
     Ok(())
+}
+
+fn a_gpu_is_offered_only_while_its_cdi_name_resolves(test: &Test<Simulated>) -> Result<()> {
+    let mut node = test.bare_node("n", |address| Hardware::new(address, 2, None, 0))?;
+    node.env.push(("OARLOCK_INJECTION", "cdi".into()));
+    node.machine.sim.inject(NODE, Fault::ToolkitFails)?;
+    node.boot()?;
+    node.expect(&device(
+        1,
+        json!({"reason": "CdiUnresolved", "message": "~failed to initialize NVML"}),
+    ))?;
+    node.expect(&condition(
+        "Ready",
+        false,
+        "CdiUnresolved",
+        "nvidia-ctk failed",
+    ))?;
+    node.expect_allocatable(GPU, 0)?;
+
+    // The host's own spec has one of the two GPUs.
+    let (theirs, ours) = (
+        node.machine.root().join("etc/cdi/nvidia.yaml"),
+        node.machine.dir.join("cdi/oarlock-nvidia.json"),
+    );
+    let spec = |gpus: usize| {
+        format!(
+            "kind: nvidia.com/gpu\ndevices:\n{}",
+            (0..gpus)
+                .map(|n| format!("- name: {}\n", node.machine.gpu(n)))
+                .collect::<Vec<_>>()
+                .concat()
+        )
+    };
+    fs::create_dir_all(theirs.with_file_name(""))?;
+    fs::write(&theirs, spec(1))?;
+    node.expect_allocatable(GPU, 1)?;
+    node.machine.sim.clear(NODE, Fault::ToolkitFails)?;
+    node.expect_allocatable(GPU, 2)?;
+    let written = fs::read_to_string(&ours)?;
+    same(
+        [0, 1].map(|index| written.contains(node.machine.gpu(index))),
+        [false, true],
+    )?;
+    fs::write(&theirs, spec(2))?;
+    until("Oarlock's spec to give way", || same(ours.exists(), false))?;
+
+    // As after an upgrade of the driver.
+    let library = "containerEdits:\n  mounts:\n  - hostPath: /usr/lib/libcuda.so.550.54.15\n";
+    fs::write(&theirs, spec(2) + library)?;
+    let why = "nvidia.yaml mounts /usr/lib/libcuda.so.550.54.15, which does not exist";
+    node.expect(&condition("Ready", false, "CdiUnresolved", why))
+        .map(drop)
+}
+
+fn variables_serve_while_cdi_fails_on_a_node_that_may_have_a_runtime_class(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.bare_node("n", |address| Hardware::new(address, 2, None, 0))?;
+    fs::create_dir_all(node.machine.dir.join("cdi"))?;
+    fs::write(
+        node.machine.dir.join("cdi/management.nvidia.com-gpu.yaml"),
+        "",
+    )?;
+    node.machine.sim.inject(NODE, Fault::ToolkitFails)?;
+    node.install()?;
+    node.start_agent()?;
+    node.expect(&condition(
+        "Ready",
+        false,
+        "CdiUnresolved",
+        "keeper is not running",
+    ))?;
+    node.start_keeper()?;
+    node.expect(&device(0, json!({"injection": "env"})))?;
+    node.machine.sim.clear(NODE, Fault::ToolkitFails)?;
+    node.expect(&device(0, json!({"injection": "cdi"})))
+        .map(drop)
 }

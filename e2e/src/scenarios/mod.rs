@@ -24,6 +24,7 @@ mod real_faults;
 mod real_install;
 mod real_node;
 mod real_path;
+mod real_profiles;
 mod real_sharing;
 mod real_workloads;
 mod rollouts;
@@ -95,6 +96,7 @@ const REAL: &[&[Scenario<Real>]] = &[
     real_path::ALL,
     real_workloads::ALL,
     real_node::ALL,
+    real_profiles::ALL,
     real_sharing::ALL,
     real_faults::ALL,
     real_churn::ALL,

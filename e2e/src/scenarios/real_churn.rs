@@ -30,7 +30,8 @@ fn churn_pod(number: usize, random: &mut StdRng, other: (&str, u32), last: bool)
         other
     };
     let probe = if resource == GPU {
-        "echo MODES=$(for gpu in $(echo $NVIDIA_VISIBLE_DEVICES | tr , ' '); do tail -n 1 /sim/mode.$gpu; done)"
+        // A GPU's UUID ends in its index, and the minors run the other way.
+        "echo MODES=$(for node in /dev/nvidia[0-9]; do tail -n 1 /sim/mode.*$((3 - ${node#/dev/nvidia})); done)"
     } else {
         "echo APP=$(cuda-app)"
     };
@@ -137,8 +138,13 @@ fn churn(test: &Test<Real>, random: &mut StdRng, other: (&str, u32)) -> Result<(
             .chain(items(&pod["spec"]["initContainers"]))
         {
             let report = test.report(name, text(&container["name"]))?;
+            let machine = &test.cluster.node_of(pod)?.machine;
+            let gpus = report
+                .gpus(machine)?
+                .into_iter()
+                .map(|index| machine.gpu(index));
             let (gpu, limit) = (
-                report.get("NVIDIA_VISIBLE_DEVICES"),
+                gpus.collect::<Vec<_>>().join(","),
                 report
                     .get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
                     .trim_start_matches("0="),

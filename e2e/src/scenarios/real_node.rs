@@ -34,6 +34,14 @@ impl Test<'_, Real> {
         self.report(name, "main")
     }
 
+    /// The agent after it has the default again.
+    fn replace_agent_with(&self, node: &RealNode, injection: &str) -> Result<()> {
+        self.cluster
+            .set_settings(&json!({"OARLOCK_INJECTION": injection}))?;
+        let replaced = self.cluster.replace_agent(node);
+        self.cluster.set_settings(&json!({})).and(replaced)
+    }
+
     pub fn expect_undisturbed(&self, pod: &str) -> Result<()> {
         let running = json!({"status": {"phase": "Running", "containerStatuses": [{"restartCount": 0, "state": {"running": {}}}]}});
         self.kube.check(Kind::Pod, pod, &running).map(drop)
@@ -79,16 +87,16 @@ fn check_gaudi(test: &Test<Real>, node: &RealNode) -> Result<()> {
 }
 
 fn both_vendors_pods_run_with_variables_and_device_nodes(test: &Test<Real>) -> Result<()> {
-    for node in &test.cluster.nodes {
-        let report = test.run_on(node, node.name(), &json!({GPU: 1}))?;
-        same(
-            (report.get("NVIDIA_VISIBLE_DEVICES"), report.get("DEVICES")),
-            (
-                node.machine.gpu(0),
-                "/dev/nvidia-uvm /dev/nvidia3 /dev/nvidiactl",
-            ),
-        )?;
-    }
+    let host = &test.cluster.nodes[0];
+    let report = test.run_on(host, "gpu", &json!({GPU: 1}))?;
+    same(
+        ["NVIDIA_VISIBLE_DEVICES", "DEVICES", "CUDA"].map(|name| report.get(name)),
+        [
+            host.machine.gpu(0),
+            "/dev/nvidia-uvm /dev/nvidia3 /dev/nvidiactl",
+            "opened",
+        ],
+    )?;
     let node = &test.cluster.nodes[1];
     check_gaudi(test, node)?;
     test.remove("gaudi")?;
@@ -104,11 +112,7 @@ fn both_vendors_pods_run_with_variables_and_device_nodes(test: &Test<Real>) -> R
 
 fn both_vendors_pods_run_with_cdi_and_its_names_outlast_a_wipe(test: &Test<Real>) -> Result<()> {
     let node = &test.cluster.nodes[1];
-    test.cluster
-        .set_settings(&json!({"OARLOCK_INJECTION": "cdi"}))?;
-    let replaced = test.cluster.replace_agent(node);
-    test.cluster.set_settings(&json!({}))?;
-    replaced?;
+    test.replace_agent_with(node, "cdi")?;
     test.expect_allocatable(node, GPU, 4)?;
     check_gaudi(test, node)?;
     same(node.machine.sim.noted("gaudi hook").len(), 1)?;
@@ -119,22 +123,36 @@ fn both_vendors_pods_run_with_cdi_and_its_names_outlast_a_wipe(test: &Test<Real>
     let check = || {
         let report = test.report("gpu", "main")?;
         same(
-            ["SIMULATED_CDI", "NVIDIA_VISIBLE_DEVICES", "DEVICES"].map(|name| report.get(name)),
-            ["1", "void", "/dev/nvidia3 /dev/nvidiactl"],
+            ["CUDA", "NVIDIA_VISIBLE_DEVICES", "DEVICES"].map(|name| report.get(name)),
+            ["opened", "void", "/dev/nvidia3 /dev/nvidiactl"],
         )
     };
     check()?;
 
-    // The new agent is back on variables, and must still keep the old replies' names alive.
-    node.shell("rm /var/run/cdi/*")?;
-    test.cluster.replace_agent(node)?;
+    // The new agent is on variables, and must still keep the old replies' names alive.
+    node.shell("rm /var/run/cdi/oarlock-*")?;
+    test.replace_agent_with(node, "env")?;
     node.shell("for p in /proc/[0-9]*; do if [ \"$(tr '\\0' ' ' < $p/cmdline)\" = 'sleep 7777 ' ]; then kill ${p#/proc/}; fi; done 2> /dev/null || true")?;
     test.kube.expect(
         Kind::Pod,
         "gpu",
         &json!({"status": {"containerStatuses": [{"restartCount": 1, "state": {"running": {}}}]}}),
     )?;
-    check()
+    check()?;
+
+    // On this node variables give a container its device nodes, and no library.
+    let bare = test.run_on(node, "bare", &json!({GPU: 1}))?;
+    test.cluster.replace_agent(node)?;
+    same(
+        bare.get("DEVICES"),
+        "/dev/nvidia-uvm /dev/nvidia2 /dev/nvidiactl",
+    )?;
+    ensure!(
+        bare.get("CUDA").contains("cannot open shared object"),
+        "{}",
+        bare.0
+    );
+    Ok(())
 }
 
 fn a_gpu_with_no_numa_node_is_offered(test: &Test<Real>) -> Result<()> {

@@ -127,13 +127,7 @@ fn run_train_job(
             .find(|pod| pod["spec"]["nodeName"] == node.name())
             .context("a node got no worker")?;
         let report = test.report(text(&pod["metadata"]["name"]), "worker")?;
-        same(
-            report.get("NVIDIA_VISIBLE_DEVICES"),
-            (0..4)
-                .map(|index| node.machine.gpu(index))
-                .collect::<Vec<_>>()
-                .join(","),
-        )?;
+        same(report.gpus(&node.machine)?, [0, 1, 2, 3])?;
         same(
             report.get("DEVICES"),
             "/dev/nvidia0 /dev/nvidia1 /dev/nvidia2 /dev/nvidia3",
@@ -254,13 +248,13 @@ fn two_pods_share_a_gpu_under_the_limits_of_its_daemon(test: &Test<Real>) -> Res
         let gpu = node.machine.gpu(1);
         for user in [0, 1000] {
             let report = test.report(&name(user), "main")?;
+            same(report.gpus(&node.machine)?, [1])?;
             let given = [
-                "NVIDIA_VISIBLE_DEVICES",
                 "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
                 "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
             ]
             .map(|name| report.get(name));
-            same(given, [gpu, "0=18432M", "25"])?;
+            same(given, ["0=18432M", "25"])?;
             same(
                 (report.get("MEMORY"), report.get("THREADS")),
                 ("18G", "25.0"),

@@ -44,7 +44,8 @@ fn roll_out(test: &Test<Real>) -> Result<()> {
     test.expect_rolled_out("serve", || Ok(()))?;
     for pod in test.expect_all_bound(2)? {
         let report = test.report(&pod, "main")?;
-        same(report.get("NVIDIA_VISIBLE_DEVICES").split(',').count(), 2)?;
+        let node = test.cluster.node_of(&test.kube.get(Kind::Pod, &pod)?)?;
+        same(report.gpus(&node.machine)?.len(), 2)?;
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
 use serde_json::json;
 
 use super::*;
-use crate::agent::devices::health::Fault;
 use crate::agent::ledger::Holding;
+use crate::vendors::Fault;
+use crate::vendors::injection::Method;
 
 use crate::agent::sharing::{GpuActivity, GpuRecord};
 use crate::agent::state::Readiness;
@@ -22,6 +23,9 @@ fn node() -> State {
     let mut state = State::default();
     state.hardware.devices = (0..).zip(["a", "b", "c", "d"]).map(gpu).collect();
     state.orders.spec = spec;
+    state
+        .injection
+        .extend(["a", "b", "c", "d"].map(|id| (id.into(), Ok(Method::Env))));
     for id in ["a", "b"] {
         let sharing = state.pending_sharing(id).unwrap();
         state.shared.records.insert(

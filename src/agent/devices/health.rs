@@ -4,48 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::Symptom;
-use super::xids::{self, Severity};
-use crate::agent::options::HealthOptions;
+use crate::api::node_devices::Vendor;
 use crate::api::workload::comma_list;
+use crate::vendors::options::HealthOptions;
+use crate::vendors::{self, Fault, Symptom};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fault {
-    pub reason: String,
-    pub message: String,
-    /// Lasts until a reboot or an admin clears it. Any other ends after clean checks.
-    pub fatal: bool,
-}
-
-pub fn classify(symptom: &Symptom, options: &HealthOptions) -> Option<Fault> {
+pub fn classify(vendor: Vendor, symptom: &Symptom, options: &HealthOptions) -> Option<Fault> {
     let (reason, fatal) = match symptom {
         Symptom::Resetting => return None,
-        Symptom::Xid(xid) => match xids::severity(*xid, options) {
-            Severity::Harmless => return None,
-            severity => (format!("Xid{xid}"), severity == Severity::Fatal),
-        },
-        // The driver goes on saying these for as long as they hold, so they need no record that outlasts them.
-        Symptom::RemapPending => ("RowRemapPending".into(), false),
-        Symptom::RemapFailed => ("RowRemapFailed".into(), false),
-        Symptom::NeedsRecovery(_) => ("NeedsRecovery".into(), false),
-        Symptom::FabricFailed => ("FabricFailed".into(), false),
-        Symptom::Ecc => ("UncorrectableEcc".into(), true),
-        Symptom::Lost => ("DeviceLost".into(), true),
-        Symptom::Critical => ("CriticalError".into(), false),
-        Symptom::Status(_) => ("NotOperational".into(), false),
-        Symptom::Hung => ("DriverHung".into(), false),
-        Symptom::Failed(_) => ("DriverError".into(), false),
+        Symptom::Event(code) => return vendors::of(vendor).judge_event(*code, options),
+        Symptom::Defect { reason, .. } => (*reason, false),
+        Symptom::Ecc => ("UncorrectableEcc", true),
+        Symptom::Lost => ("DeviceLost", true),
+        Symptom::Critical => ("CriticalError", false),
+        Symptom::Hung => ("DriverHung", false),
+        Symptom::Failed(_) => ("DriverError", false),
     };
-    let remedy = if fatal {
-        "; reset it and set oarlock.dev/clear-faults on the node, or reboot"
-    } else {
-        ""
-    };
-    Some(Fault {
-        reason,
-        message: format!("{symptom}{remedy}"),
-        fatal,
-    })
+    Some(Fault::new(reason, &symptom.to_string(), fatal))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,7 +97,7 @@ mod tests {
         let mut record = HealthRecord::default();
         for (id, xid) in faults {
             record.known.insert((*id).into());
-            if let Some(fault) = classify(&Symptom::Xid(*xid), &options) {
+            if let Some(fault) = classify(Vendor::Nvidia, &Symptom::Event(*xid), &options) {
                 record.add(id, fault);
             }
         }

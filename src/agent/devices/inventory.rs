@@ -7,13 +7,13 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::health::{self, HealthRecord};
-use super::monitor::{self, Observation, Report, VENDORS};
-use super::{Device, Symptom, Usage};
+use super::monitor::{self, Observation, Report};
 use crate::agent::Agent;
-use crate::agent::options::HealthOptions;
 use crate::agent::state::Owner;
 use crate::api::node_devices::Vendor;
 use crate::timers;
+use crate::vendors::options::HealthOptions;
+use crate::vendors::{Device, Symptom, Usage};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Hardware {
@@ -69,7 +69,7 @@ impl Inventory {
 
     /// Every vendor and device has reported, or has been given up on.
     pub fn is_settled(&self) -> bool {
-        self.scanned.len() == VENDORS.len()
+        self.scanned.len() == Vendor::ALL.len()
             && self.tracked.values().all(|entry| entry.device.is_some())
     }
 
@@ -113,7 +113,7 @@ impl Inventory {
             self.observe(at, Observation::Trouble(Symptom::Hung), health, now);
         }
         if now - self.began > self.patience() {
-            for vendor in VENDORS
+            for vendor in Vendor::ALL
                 .into_iter()
                 .filter(|vendor| self.scanned.insert(*vendor))
             {
@@ -175,7 +175,9 @@ impl Inventory {
             Observation::Clean | Observation::Used(_) => None,
             Observation::Trouble(symptom) => Some(symptom),
         };
-        if let Some(fault) = symptom.and_then(|symptom| health::classify(&symptom, &self.options)) {
+        if let Some(fault) =
+            symptom.and_then(|symptom| health::classify(vendor, &symptom, &self.options))
+        {
             entry.troubled = now;
             health.add(&device.id, fault);
         }

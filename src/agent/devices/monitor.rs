@@ -8,12 +8,10 @@ use std::time::Instant;
 
 use tokio::sync::mpsc;
 
-use super::{Device, Driver, Symptom, Usage};
-use crate::agent::options::NodeOptions;
 use crate::api::node_devices::Vendor;
 use crate::timers;
-
-pub const VENDORS: [Vendor; 2] = [Vendor::Nvidia, Vendor::Intel];
+use crate::vendors::options::NodeOptions;
+use crate::vendors::{self, Device, Driver, Symptom, Usage};
 
 pub enum Report {
     /// The vendor has no driver here, and why if that is unexpected.
@@ -34,7 +32,7 @@ pub enum Observation {
 /// The threads end when the receiver is dropped.
 pub fn start(options: &NodeOptions) -> mpsc::Receiver<Report> {
     let (reports, receiver) = mpsc::channel(64);
-    for vendor in VENDORS {
+    for vendor in Vendor::ALL {
         let (options, reports) = (options.clone(), reports.clone());
         std::thread::spawn(move || watch_vendor(vendor, &options, &reports));
     }
@@ -48,7 +46,7 @@ fn watch_vendor(
 ) -> Option<()> {
     let send = |report| reports.blocking_send(report).ok();
     let driver = loop {
-        match super::load(vendor, options).transpose() {
+        match vendors::of(vendor).load(options).transpose() {
             Some(Ok(driver)) => break driver,
             other => send(Report::Absent(vendor, other.and_then(Result::err)))?,
         }

@@ -10,12 +10,12 @@ use anyhow::Context;
 use rustix::fs::{CWD, FileType, Mode};
 
 use super::CHANNEL_DEVICE;
-use crate::agent::options::NodeOptions;
 use crate::agent::store::write_atomically;
 use crate::api::compute_domain::PeerMode;
 use crate::api::key::digest;
 use crate::api::node_devices::FabricSpec;
 use crate::keeper::protocol::{Call, Daemon, Program};
+use crate::vendors::options::NodeOptions;
 
 /// Where an empty slot's name points: no daemon answers there.
 const NOWHERE: &str = "127.0.0.2";
@@ -168,11 +168,11 @@ impl Files {
 
 /// After an unclean end the daemon waits for every node that had imported its memory, even one that has left for good.
 pub fn remembers_importers(options: &NodeOptions) -> bool {
-    options.host.driver().has(RECOVERY_FILE)
+    options.host.of_daemons().has(RECOVERY_FILE)
 }
 
 pub fn forget_importers(options: &NodeOptions) {
-    let path = options.host.driver().resolve(RECOVERY_FILE);
+    let path = options.host.of_daemons().resolve(RECOVERY_FILE);
     match fs::remove_file(&path) {
         Err(error) if error.kind() != ErrorKind::NotFound => {
             tracing::warn!("cannot remove {}: {error}", path.display());
@@ -203,7 +203,7 @@ pub fn make_device_nodes(options: &NodeOptions) -> anyhow::Result<()> {
         (
             options
                 .host
-                .driver()
+                .of_daemons()
                 .resolve(format!("/dev/nvidia-caps/nvidia-cap{minor}")),
             "nvidia-caps",
             minor,

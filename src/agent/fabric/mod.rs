@@ -12,7 +12,6 @@ use tokio::time::timeout;
 
 use self::daemon::DaemonWatch;
 pub use self::imex::Files;
-use super::devices::{Clique, node_clique};
 use super::orders::Mode;
 use super::pods::Stage;
 use super::state::{Owner, Readiness, State};
@@ -21,6 +20,7 @@ use crate::api::key::Key;
 use crate::api::names::resource::CHANNEL;
 use crate::api::node_devices::FabricSpec;
 use crate::timers;
+use crate::vendors::{Clique, node_clique};
 
 pub const CHANNEL_DEVICE: &str = "/dev/nvidia-caps-imex-channels/channel0";
 pub const DAEMON: &str = "imex";

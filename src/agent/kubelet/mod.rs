@@ -12,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
-use super::options::NodeOptions;
+use crate::vendors::options::NodeOptions;
 
 #[allow(clippy::pedantic, reason = "generated")]
 pub mod proto {
@@ -27,22 +27,34 @@ pub mod proto {
 pub const SOCKET_PREFIX: &str = "oarlock-";
 const REGISTRATION_SOCKET: &str = "kubelet.sock";
 const CHECKPOINT: &str = "kubelet_internal_checkpoint";
-/// A kubelet keeps this path whatever its `--root-dir` says.
-const PLUGIN_DIR: &str = "/var/lib/kubelet/device-plugins";
+const POD_RESOURCES_SOCKET: &str = "kubelet.sock";
+const USUAL_ROOT: &str = "/var/lib/kubelet";
 
-/// It is under the kubelet's root only where that is the usual one, or is linked or mounted there.
+/// A kubelet keeps it under the usual root whatever its `--root-dir` says, unless it is linked or mounted elsewhere.
 pub fn plugin_dir(options: &NodeOptions) -> PathBuf {
-    // A root that was moved by copying holds a dead kubelet's files, so the later ones count.
+    folder_in_use(
+        options,
+        "device-plugins",
+        &[REGISTRATION_SOCKET, CHECKPOINT],
+    )
+}
+
+/// Of the folder under the kubelet's given root and the one under its usual root, that whose files were written last.
+/// A root that was moved by copying holds a dead kubelet's.
+fn folder_in_use(options: &NodeOptions, name: &str, files: &[&str]) -> PathBuf {
     let last_used = |dir: &Path| {
         let changed = |file| dir.join(file).metadata().ok()?.modified().ok();
-        changed(REGISTRATION_SOCKET).max(changed(CHECKPOINT))
+        files.iter().filter_map(changed).max()
     };
-    let under_root = options.kubelet_dir.join("device-plugins");
-    let usual = options.host.root().resolve(PLUGIN_DIR);
-    if last_used(&usual) > last_used(&under_root) {
+    let given = options.kubelet_dir.join(name);
+    let usual = options
+        .host
+        .root()
+        .resolve(Path::new(USUAL_ROOT).join(name));
+    if last_used(&usual) > last_used(&given) {
         usual
     } else {
-        under_root
+        given
     }
 }
 
@@ -50,8 +62,9 @@ pub fn registration_socket(options: &NodeOptions) -> PathBuf {
     plugin_dir(options).join(REGISTRATION_SOCKET)
 }
 
+/// This one moves with the root, but the setting is the whole cluster's, and some nodes may have the usual root.
 pub fn pod_resources_socket(options: &NodeOptions) -> PathBuf {
-    options.kubelet_dir.join("pod-resources/kubelet.sock")
+    folder_in_use(options, "pod-resources", &[POD_RESOURCES_SOCKET]).join(POD_RESOURCES_SOCKET)
 }
 
 pub async fn connect(socket: PathBuf, deadline: Duration) -> anyhow::Result<Channel> {

@@ -7,10 +7,11 @@ use tonic::transport::Channel;
 use super::proto::pods::pod_resources_lister_client::PodResourcesListerClient;
 use super::proto::pods::{AllocatableResourcesRequest, ContainerDevices, ListPodResourcesRequest};
 use crate::agent::ledger::{Holder, Holding, Listing};
-use crate::agent::options::NodeOptions;
 use crate::api::key::Key;
 use crate::api::names::resource;
+use crate::api::node_devices::Vendor;
 use crate::timers;
+use crate::vendors::options::NodeOptions;
 
 async fn lister(options: &NodeOptions) -> anyhow::Result<PodResourcesListerClient<Channel>> {
     super::connect(
@@ -47,7 +48,8 @@ pub async fn allocatable(
 }
 
 pub fn is_ours(holding: &Holding) -> bool {
-    [resource::GPU, resource::GAUDI, resource::CHANNEL].contains(&holding.resource.as_str())
+    Vendor::of_whole(&holding.resource).is_some()
+        || holding.resource == resource::CHANNEL
         || holding.ids.iter().any(|id| id.starts_with("GPU-"))
 }
 

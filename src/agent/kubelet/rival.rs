@@ -11,13 +11,13 @@ use tokio::time::Instant;
 
 use super::{REGISTRATION_SOCKET, SOCKET_PREFIX, pod_resources};
 use crate::agent::Agent;
-use crate::agent::devices::Device;
 use crate::agent::ledger::device_of;
-use crate::agent::options::NodeOptions;
 use crate::agent::plugin::registration::Link;
 use crate::agent::state::Owner;
 use crate::api::node_devices::Vendor;
 use crate::timers;
+use crate::vendors::options::NodeOptions;
+use crate::vendors::{self, Device};
 
 /// Each rival's socket, and when it last answered.
 type Sightings = BTreeMap<Vendor, (String, Instant)>;
@@ -41,7 +41,7 @@ impl Lookout {
 
 /// `ours` are the resources that this agent has registered.
 pub async fn find(options: &NodeOptions, devices: &[Device], ours: &[String]) -> Rivals {
-    let (mut rivals, mut nvidia, mut strangers) = (BTreeMap::new(), Vec::new(), Vec::new());
+    let mut strangers = Vec::new();
     for entry in std::fs::read_dir(super::plugin_dir(options))
         .into_iter()
         .flatten()
@@ -54,14 +54,16 @@ pub async fn find(options: &NodeOptions, devices: &[Device], ours: &[String]) ->
         {
             continue;
         }
-        match name {
-            _ if name.starts_with("nvidia-gpu") || name == "nvidia.sock" => nvidia.push(name),
-            _ if name.contains("habana") => _ = rivals.insert(Vendor::Intel, name),
-            _ => strangers.push(name),
-        }
+        strangers.push(name);
     }
-    nvidia.sort();
-    rivals.extend((!nvidia.is_empty()).then(|| (Vendor::Nvidia, nvidia.join(" and "))));
+    strangers.sort();
+    let mut rivals = Rivals::new();
+    for vendor in Vendor::ALL {
+        let own: Vec<_> = strangers
+            .extract_if(.., |name| vendors::of(vendor).is_own_plugin(name))
+            .collect();
+        rivals.extend((!own.is_empty()).then(|| (vendor, own.join(" and "))));
+    }
     // A plugin under any other name shows by its devices, which the kubelet lists only while it is connected.
     let is_ours = |device: &Device| {
         ours.iter()

@@ -11,13 +11,13 @@ use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnixListenerStream;
 
 use super::service::{Plugin, Session};
+use crate::agent::Agent;
 use crate::agent::kubelet::proto::plugin::device_plugin_server::DevicePluginServer;
 use crate::agent::kubelet::proto::plugin::registration_client::RegistrationClient;
 use crate::agent::kubelet::proto::plugin::{DevicePluginOptions, RegisterRequest};
 use crate::agent::kubelet::{self, SOCKET_PREFIX, rival};
 use crate::agent::orders::Mode;
 use crate::agent::state::{Owner, Readiness, State};
-use crate::agent::{Agent, cdi};
 use crate::api::key::digest;
 use crate::timers;
 
@@ -45,15 +45,7 @@ pub async fn run(agent: Arc<Agent>, links: Owner<Links>) {
             state.hardware.discovered && state.orders.spec.is_some() && state.rivals.is_some()
         })
         .await;
-    let injection = agent.options.node.injection;
-    agent
-        .state
-        .until(|state| {
-            cdi::needing_names(state, injection)
-                .iter()
-                .all(|device| state.injection.checked.contains_key(&device.id))
-        })
-        .await;
+    agent.state.until(State::are_injections_known).await;
     _ = timeout(timers::WARM_UP.get(), agent.state.until(is_warm)).await;
     let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
     loop {

@@ -11,6 +11,7 @@ use tonic::{Request, Response, Status};
 
 use crate::agent::allocate::AllocationRequest;
 
+use crate::agent::injection::reply;
 use crate::agent::kubelet::proto::plugin::device_plugin_server::DevicePlugin;
 use crate::agent::kubelet::proto::plugin::{
     AllocateRequest, AllocateResponse, ContainerAllocateResponse,
@@ -20,7 +21,7 @@ use crate::agent::kubelet::proto::plugin::{
     TopologyInfo,
 };
 use crate::agent::ledger::{Holder, Holding, device_of};
-use crate::agent::{Agent, allocations, fabric, inject, offers, sharing};
+use crate::agent::{Agent, allocations, fabric, offers, sharing};
 use crate::api::key::Key;
 use crate::api::names::resource;
 use crate::timers;
@@ -129,7 +130,7 @@ impl Plugin {
                 return Err(mistake);
             }
             let grant = state.grant(&self.resource, &ids)?;
-            let response = inject::reply(&grant, &self.agent.options.node);
+            let response = reply::to(&grant, &state.injection, &self.agent.options.node);
             let holding = Holding {
                 resource: self.resource.clone(),
                 ids: ids.into_iter().collect(),

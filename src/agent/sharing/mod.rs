@@ -17,13 +17,13 @@ use tokio::time::{Instant, timeout};
 use self::probe::Probe;
 pub use self::record::{GpuActivity, GpuRecord, SharedGpus};
 use self::steps::Gpu;
-use super::devices::ComputeMode;
 use super::ledger::device_of;
 use super::orders::Mode;
 use super::pods::Stage;
 use super::state::{Owner, Readiness, State};
 use super::{Agent, allocations};
 use crate::api::node_devices::Vendor;
+use crate::vendors::ComputeMode;
 
 use crate::model::sharing::SharingConfig;
 use crate::timers;

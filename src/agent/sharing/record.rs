@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::agent::devices::ComputeMode;
 use crate::agent::orders::Mode;
 use crate::agent::state::{Readiness, State};
 use crate::api::node_devices::Vendor;
 use crate::model::sharing::{self, Outcome, SharingConfig};
+use crate::vendors::ComputeMode;
 
 /// Each map is by the GPU's ID.
 #[derive(Clone, Default, PartialEq)]

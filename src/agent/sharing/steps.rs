@@ -11,10 +11,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::mps::{self, Folders, ShmSize};
 use super::{GpuActivity, GpuRecord, SharedGpus};
 use crate::agent::Agent;
-use crate::agent::devices::ComputeMode;
 use crate::agent::state::Owner;
 use crate::model::sharing::{Limits, SharingConfig};
 use crate::timers;
+use crate::vendors::ComputeMode;
 
 pub struct Gpu {
     pub agent: Arc<Agent>,

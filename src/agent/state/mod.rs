@@ -8,19 +8,19 @@ use self::shared::Signal;
 pub use self::shared::{Owner, Part, Shared};
 use super::allocations::Allocations;
 use super::audit::Audit;
-use super::cdi::CdiNames;
-use super::devices::Device;
 use super::devices::health::HealthRecord;
 use super::devices::inventory::{Hardware, Usages};
 use super::fabric::Membership;
+use super::injection::Injections;
 use super::kubelet::rival::Rivals;
-use super::options::{Injection, NodeOptions};
 use super::orders::{Mode, Orders};
 use super::plugin::registration::Links;
 use super::pods::LocalPods;
 use super::sharing::SharedGpus;
 use super::store::Store;
 use crate::api::node_devices::Vendor;
+use crate::vendors::Device;
+use crate::vendors::options::NodeOptions;
 
 #[derive(Default)]
 pub struct State {
@@ -28,7 +28,7 @@ pub struct State {
     pub pods: Part<LocalPods>,
     pub hardware: Part<Hardware>,
     pub usage: Part<Usages>,
-    pub injection: Part<CdiNames>,
+    pub injection: Part<Injections>,
     pub allocations: Part<Allocations>,
     pub links: Part<Links>,
     /// Absent until the first look.
@@ -44,7 +44,7 @@ pub struct Owners {
     pub pods: Owner<LocalPods>,
     pub hardware: Owner<Hardware>,
     pub usage: Owner<Usages>,
-    pub injection: Owner<CdiNames>,
+    pub injection: Owner<Injections>,
     pub allocations: Owner<Allocations>,
     pub links: Owner<Links>,
     pub rivals: Owner<Option<Rivals>>,
@@ -100,11 +100,6 @@ impl State {
             allocations: allocations.into(),
             shared: shared.into(),
             domain: domain.into(),
-            injection: CdiNames {
-                required: options.injection == Injection::Cdi,
-                ..CdiNames::default()
-            }
-            .into(),
             audit: Audit {
                 losses,
                 ..Audit::default()

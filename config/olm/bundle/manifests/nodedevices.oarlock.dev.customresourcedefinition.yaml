@@ -399,6 +399,14 @@ spec:
                       maximum: 2147483647
                       minimum: 0
                       type: integer
+                    injection:
+                      description: "How it gets into a container: by variables for the vendor's runtime, by its CDI name, or with the driver's folder mounted."
+                      enum:
+                      - env
+                      - cdi
+                      - mounts
+                      nullable: true
+                      type: string
                     memoryMiB:
                       description: Its memory.
                       format: int64

@@ -72,7 +72,8 @@ pub fn build(out: &Path) -> Result<()> {
     image(
         WORKLOAD,
         "workload",
-        "FROM localhost/base\nCOPY . /usr/local/bin/\n",
+        // CUDA's images have this search path.
+        "FROM localhost/base\nCOPY . /usr/local/bin/\nENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64\n",
     )?;
     place("oarlock", &work.join("binary/oarlock"))?;
     image(
@@ -109,9 +110,10 @@ pub fn build(out: &Path) -> Result<()> {
 /// busybox, and the libraries of this machine that the programs need.
 fn fill_base(root: &Path) -> Result<()> {
     let busybox = tools::BUSYBOX.main()?;
-    for folder in ["bin", "tmp", "etc"] {
+    for folder in ["bin", "tmp", "etc", "run", "var"] {
         fs::create_dir_all(root.join(folder))?;
     }
+    std::os::unix::fs::symlink("/run", root.join("var/run"))?;
     fs::copy(&busybox, root.join("bin/busybox"))?;
     for applet in run(Command::new(&busybox).arg("--list"))?
         .lines()

@@ -2,6 +2,7 @@
 //! It needs root, and runs inside the guard's own network, which has no route out.
 
 pub mod images;
+pub mod profile;
 
 use std::fs;
 use std::net::Ipv4Addr;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use oarlock_hardware::Hardware;
 use serde_json::{Value, json};
 
+use self::profile::Profile;
 use super::control_plane::ControlPlane;
 use super::kube::{Kind, Kube, condition, contains, text};
 use super::machine::Machine;
@@ -25,13 +27,14 @@ const GATEWAY: &str = "10.88.0.1";
 pub const SYSTEM: &str = "oarlock-system";
 
 pub struct Real {
-    /// The first has NVIDIA's driver at `/`. The second has it in a driver container, and Gaudi cards too.
+    /// The first has a host driver. The second is the GPU Operator's, and has Gaudi cards too.
     pub nodes: [RealNode; 2],
     pub control: ControlPlane,
 }
 
 pub struct RealNode {
     pub machine: Machine,
+    pub profile: Profile,
     number: u8,
     process: Mutex<Option<Process>>,
 }
@@ -84,7 +87,10 @@ impl Real {
         });
         images.ok().context("building the images")??;
         let cluster = Self {
-            nodes: [RealNode::new(dir, 1, false)?, RealNode::new(dir, 2, true)?],
+            nodes: [
+                RealNode::new(dir, 1, Profile::HostDriver)?,
+                RealNode::new(dir, 2, Profile::GpuOperator)?,
+            ],
             control: control?,
         };
         cluster.nodes.iter().try_for_each(RealNode::power_on)?;
@@ -100,13 +106,37 @@ impl Real {
     pub fn install(&self) -> Result<()> {
         self.kube().apply_folder("config/default")?;
         self.set_settings(&json!({}))?;
-        for node in &self.nodes {
-            until("the node to register", || {
-                self.kube()
-                    .kubectl(&["label", "node", node.name(), "oarlock.dev/agent=true"])
-            })?;
-        }
+        self.nodes.iter().try_for_each(|node| self.join(node))?;
         self.expect_serving()
+    }
+
+    pub fn node_of(&self, pod: &Value) -> Result<&RealNode> {
+        let mut nodes = self.nodes.iter();
+        nodes
+            .find(|node| pod["spec"]["nodeName"] == node.name())
+            .context("the pod is on neither node")
+    }
+
+    /// Labels the node for an agent.
+    pub fn join(&self, node: &RealNode) -> Result<()> {
+        let label = ["label", "node", node.name(), "oarlock.dev/agent=true"];
+        until("the node to register", || self.kube().kubectl(&label)).map(drop)
+    }
+
+    /// One more node, which the scenario removes again.
+    pub fn add_node(&self, number: u8, profile: Profile) -> Result<RealNode> {
+        let node = RealNode::new(&self.control.dir, number, profile)?;
+        node.power_on().map(|()| node)
+    }
+
+    pub fn remove_node(&self, node: RealNode) -> Result<()> {
+        let name = node.name().to_owned();
+        drop(node);
+        self.kube().delete(Kind::Node, &name)?;
+        let its_pods = format!("--field-selector=spec.nodeName={name}");
+        self.kube()
+            .kubectl(&["delete", "pods", "--all-namespaces", &its_pods, "--force"])?;
+        self.kube().expect_gone(Kind::Devices, &name)
     }
 
     /// Agents take these at their next start.
@@ -167,22 +197,21 @@ impl Real {
 }
 
 impl RealNode {
-    fn new(cluster_dir: &Path, number: u8, driver_container: bool) -> Result<Self> {
+    fn new(cluster_dir: &Path, number: u8, profile: Profile) -> Result<Self> {
         let name = format!("node-{number}");
         let hardware = Hardware::new(
             Ipv4Addr::new(10, 88, 0, 10 + number),
             4,
             Some(0xaa),
-            if driver_container { 8 } else { 0 },
+            if profile == Profile::GpuOperator {
+                8
+            } else {
+                0
+            },
         );
         let machine = Machine::new(&name, &cluster_dir.join(&name), hardware)?;
         let dir = &machine.dir;
-        Machine::install_nvidia_driver(&if driver_container {
-            dir.join("driver")
-        } else {
-            machine.root()
-        })?;
-        machine.install_host_software()?;
+        profile.install(&machine)?;
         for (file, nodes) in [
             ("nvidia.nodes", machine.hardware.nvidia_nodes()),
             ("gaudi.nodes", machine.hardware.gaudi_nodes()),
@@ -205,11 +234,16 @@ impl RealNode {
                 "{cni_programs}",
                 &tools::CNI.main()?.with_file_name("").display().to_string(),
             )
+            .replace("{cdi}", &profile.has_cdi().to_string())
             .replace("{cni_config}", &dir.join("cni").display().to_string());
-        fs::write(dir.join("containerd.toml"), containerd)?;
+        fs::write(
+            dir.join("containerd.toml"),
+            containerd + &profile.runtimes(),
+        )?;
         fs::write(dir.join("kubelet.json"), kubelet_config().to_string())?;
         Ok(Self {
             machine,
+            profile,
             number,
             process: Mutex::default(),
         })
@@ -254,7 +288,8 @@ impl RealNode {
             .env("PATH", path)
             .env("NAME", link)
             .env("ADDRESS", address.to_string())
-            .env("GATEWAY", GATEWAY);
+            .env("GATEWAY", GATEWAY)
+            .env("KUBELET_ROOT", self.profile.kubelet_root());
         let pid = process
             .insert(Process::start(
                 command.current_dir(&self.machine.dir),

@@ -33,7 +33,7 @@ impl Config {
             .filter_map(|line| line.split_once('='))
             .map(|(key, value)| (key.into(), value.into()))
             .collect();
-        let root: PathBuf = sim.0.ancestors().nth(2).context("no root")?.into();
+        let root: PathBuf = sim.root().into();
         // Without root nothing can be mounted over /etc/hosts, so the file is read where the agent wrote it.
         let hosts = if root == Path::new("/") {
             "/etc/hosts".into()
@@ -132,6 +132,7 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         config.root.join(IMEX_CAPABILITY).exists(),
         "[ERROR] cannot open /{IMEX_CAPABILITY}"
     );
+    crate::cuda::attach(sim, NODE)?;
     let map = config.map()?;
     let names: Vec<&str> = map.lines().collect();
     ensure!(

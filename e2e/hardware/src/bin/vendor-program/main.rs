@@ -1,5 +1,6 @@
 //! Every simulated vendor program. The name that it is called by says which.
 
+mod cuda;
 mod imex;
 mod mps;
 mod toolkit;
@@ -22,10 +23,13 @@ fn main() -> ExitCode {
     {
         "nvidia-cuda-mps-control" if args.is_empty() => mps::control(),
         "nvidia-cuda-mps-control" => sim().and_then(|sim| mps::daemon(&sim, &args)),
+        "cuda-app" if args == ["--open"] => cuda::init().map(|()| println!("opened")),
         "cuda-app" => mps::application(),
         "nvidia-imex" => sim().and_then(|sim| imex::daemon(&sim, &args)),
         "nvidia-imex-ctl" => sim().and_then(|sim| imex::control(&sim, &args)),
         "nvidia-ctk" => sim().and_then(|sim| toolkit::generate(&sim, &args)),
+        "nvidia-cdi-hook" => Ok(()),
+        "nvidia-container-runtime" => toolkit::runtime(&args),
         "habana-container-hook" => sim().and_then(|sim| toolkit::gaudi_hook(&sim, &args)),
         other => Err(anyhow::anyhow!("{other} is not a simulated program")),
     };

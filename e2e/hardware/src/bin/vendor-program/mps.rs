@@ -113,6 +113,7 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         UnixStream::connect(socket()).is_err(),
         "An instance of this daemon is already running"
     );
+    crate::cuda::attach(sim, &gpu)?;
     if sim.has(&gpu, Fault::MpsIgnoresQuit) {
         signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::default())?;
     }

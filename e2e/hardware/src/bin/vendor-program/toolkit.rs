@@ -1,10 +1,52 @@
 //! The vendors' container tools.
 
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, ensure};
 use oarlock_hardware::{Fault, NODE, Sim};
-use serde_json::json;
+use serde_json::{Value, json};
 
-/// `nvidia-ctk cdi generate`. `SIMULATED_CDI` stands for the driver's libraries.
+fn library_folder() -> String {
+    format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH)
+}
+
+/// The host's path of the driver's `libcuda`, whose name has its version.
+fn find_library(host: &Path, driver_root: &str) -> anyhow::Result<PathBuf> {
+    let folders =
+        [library_folder(), "lib64".into()].map(|folder| Path::new(driver_root).join(folder));
+    let found = folders.into_iter().find_map(|folder| {
+        let link = host
+            .join(folder.strip_prefix("/").ok()?)
+            .join("libcuda.so.1");
+        Some(folder.join(std::fs::read_link(link).ok()?))
+    });
+    found.context("failed to locate libcuda.so")
+}
+
+/// `nvidia-container-runtime`: adds the library to a container that asks for GPUs, and becomes runc.
+pub fn runtime(args: &[&str]) -> anyhow::Result<()> {
+    let bundle = args.iter().skip_while(|arg| **arg != "--bundle").nth(1);
+    if let Some(file) = bundle.map(|bundle| Path::new(bundle).join("config.json")) {
+        let mut config: Value = serde_json::from_slice(&std::fs::read(&file)?)?;
+        let mut variables = config["process"]["env"].as_array().into_iter().flatten();
+        if variables.any(|set| {
+            set.as_str()
+                .is_some_and(|set| set.starts_with("NVIDIA_VISIBLE_DEVICES=GPU-"))
+        }) {
+            let mount = json!({"source": find_library("/".as_ref(), "/")?, "destination": format!("/{}/libcuda.so.1", library_folder()), "options": ["bind", "ro"]});
+            config["mounts"]
+                .as_array_mut()
+                .context("no mounts")?
+                .push(mount);
+            std::fs::write(file, config.to_string())?;
+        }
+    }
+    Err(std::process::Command::new("runc").args(args).exec().into())
+}
+
+/// `nvidia-ctk cdi generate`. Like the real one it takes the devices to be under the driver root, and its hook to be
+/// in /usr/bin.
 pub fn generate(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     ensure!(args.starts_with(&["cdi", "generate"]), "unknown command");
     ensure!(
@@ -12,9 +54,15 @@ pub fn generate(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         "failed to generate CDI spec: failed to initialize NVML"
     );
     let option = |name: &str| args.iter().find_map(|arg| arg.strip_prefix(name));
-    let root = option("--driver-root=")
-        .unwrap_or("/")
+    let driver_root = option("--driver-root=").unwrap_or("/");
+    let root = option("--dev-root=")
+        .unwrap_or(driver_root)
         .trim_end_matches('/');
+    sim.open_driver(NODE)?;
+    ensure!(
+        sim.root().join(format!(".{root}/dev/nvidiactl")).exists(),
+        "failed to generate CDI spec: no device nodes under {root}/dev"
+    );
     let node = |name: &str| json!({"path": format!("/dev/{name}"), "hostPath": format!("{root}/dev/{name}")});
     let gpus = sim.hardware()?.gpus;
     let nodes: Vec<_> = gpus
@@ -28,7 +76,10 @@ pub fn generate(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     let devices: Vec<_> = each
         .chain([json!({"name": "all", "containerEdits": {"deviceNodes": nodes}})])
         .collect();
-    let edits = json!({"env": ["SIMULATED_CDI=1"], "deviceNodes": [node("nvidiactl")]});
+    let library = json!({"hostPath": find_library(sim.root(), driver_root)?, "containerPath": format!("/{}/libcuda.so.1", library_folder()), "options": ["bind", "ro"]});
+    let hook = option("--nvidia-cdi-hook-path=").unwrap_or("/usr/bin/nvidia-cdi-hook");
+    let hook = json!({"hookName": "createContainer", "path": hook, "args": ["nvidia-cdi-hook", "update-ldcache"]});
+    let edits = json!({"env": ["NVIDIA_VISIBLE_DEVICES=void"], "deviceNodes": [node("nvidiactl")], "mounts": [library], "hooks": [hook]});
     let spec = json!({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices, "containerEdits": edits});
     Ok(std::fs::write(
         option("--output=").context("no --output")?,

@@ -1,19 +1,17 @@
 //! Gaudi cards: found in sysfs, where a card's index is its minor number, and asked through HLML.
 
-mod hlml;
-pub mod runtime;
-
 use std::path::{Path, PathBuf};
 
-use self::hlml::{Handle, Hlml};
-use super::{Device, Driver, Events, Symptom, Usage, checked_id, sysfs};
-use crate::agent::options::NodeOptions;
+use super::hlml::{Handle, Hlml};
 use crate::api::node_devices::Vendor;
+use crate::vendors::device::checked_id;
+use crate::vendors::options::NodeOptions;
+use crate::vendors::{Device, Driver, Events, Symptom, Usage, sysfs};
 
 const PCI_VENDOR: &str = "0x1da3";
 const LIBRARY: &str = "libhlml.so";
 
-pub struct Gaudi {
+pub struct Cards {
     hlml: Hlml,
     sysfs: PathBuf,
 }
@@ -44,7 +42,7 @@ fn minors(sysfs: &Path) -> Vec<u32> {
     all.filter(is_gaudi).collect()
 }
 
-impl Gaudi {
+impl Cards {
     pub fn load(options: &NodeOptions) -> Result<Option<Self>, String> {
         if minors(&options.sysfs_root).is_empty() {
             return Ok(None);
@@ -93,7 +91,7 @@ fn is_routine_reset(status: &str) -> bool {
     status.eq_ignore_ascii_case("in reset after device release")
 }
 
-impl Driver for Gaudi {
+impl Driver for Cards {
     fn version(&self) -> Option<String> {
         minors(&self.sysfs)
             .into_iter()
@@ -143,7 +141,10 @@ impl Driver for Gaudi {
     fn check(&self, minor: u32) -> Result<(), Symptom> {
         match attribute(&self.sysfs, minor, "status")? {
             status if is_routine_reset(&status) => Ok(()),
-            status if !status.eq_ignore_ascii_case("operational") => Err(Symptom::Status(status)),
+            status if !status.eq_ignore_ascii_case("operational") => Err(Symptom::defect(
+                "NotOperational",
+                format!("the device's status is {status:?}"),
+            )),
             _ => self.excused(minor, || self.hlml.memory(self.card(minor)?.1).map(drop)),
         }
     }

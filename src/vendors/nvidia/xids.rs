@@ -1,6 +1,6 @@
 //! What each XID says of the GPU, by the action that NVIDIA's catalog gives for it.
 
-use crate::agent::options::HealthOptions;
+use crate::vendors::options::HealthOptions;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use libloading::Library;
 
-use crate::agent::devices::Symptom;
+use crate::vendors::Symptom;
 
 const TIMEOUT: c_int = 10;
 const LOST: c_int = 15;

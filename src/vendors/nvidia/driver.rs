@@ -1,3 +1,5 @@
+//! NVIDIA's GPUs, through NVML.
+
 use std::fmt::Write;
 use std::path::PathBuf;
 
@@ -13,12 +15,13 @@ use nvml_wrapper_sys::bindings::{
     NVML_NVLINK_MAX_LINKS, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t,
 };
 
-use super::{Clique, ComputeMode, Device, Driver, Events, Symptom, Usage, checked_id, sysfs};
-use crate::agent::options::NodeOptions;
 use crate::api::node_devices::Vendor;
 use crate::host::NVML;
+use crate::vendors::device::checked_id;
+use crate::vendors::options::NodeOptions;
+use crate::vendors::{Clique, ComputeMode, Device, Driver, Events, Symptom, Usage, sysfs};
 
-pub struct Nvidia {
+pub struct Gpus {
     nvml: Nvml,
     sysfs: PathBuf,
 }
@@ -45,7 +48,7 @@ fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, Symptom> {
     }
 }
 
-impl Nvidia {
+impl Gpus {
     pub fn load(options: &NodeOptions) -> Result<Option<Self>, String> {
         let Some(path) = options
             .nvml_library
@@ -130,8 +133,14 @@ impl Nvidia {
         nvml_try(status).ok()?;
         match (failed, pending) {
             (0, 0) => None,
-            (0, _) => Some(Symptom::RemapPending),
-            _ => Some(Symptom::RemapFailed),
+            (0, _) => Some(Symptom::defect(
+                "RowRemapPending",
+                "a row of its memory waits to be remapped; reset the GPU",
+            )),
+            _ => Some(Symptom::defect(
+                "RowRemapFailed",
+                "a row of its memory could not be remapped; reset the GPU, and replace it if this stays",
+            )),
         }
     }
 }
@@ -144,13 +153,17 @@ fn recovery_action(gpu: &nvml_wrapper::Device) -> Option<Symptom> {
         SampleValue::U64(action) => action,
         _ => return None,
     };
-    Some(Symptom::NeedsRecovery(match action {
+    let action = match action {
         1 => "a reset of the GPU",
         2 => "a reboot of the node",
         3 => "an end to its peer-to-peer traffic",
         4 => "a reset of the GPU, once its work has ended",
         _ => return None,
-    }))
+    };
+    Some(Symptom::defect(
+        "NeedsRecovery",
+        format!("the driver asks for {action}"),
+    ))
 }
 
 fn clique_name(uuid: [u8; 16], number: u32) -> String {
@@ -165,7 +178,7 @@ fn clique_name(uuid: [u8; 16], number: u32) -> String {
     format!("{name}.{number}")
 }
 
-impl Driver for Nvidia {
+impl Driver for Gpus {
     fn version(&self) -> Option<String> {
         self.nvml.sys_driver_version().ok()
     }
@@ -219,7 +232,12 @@ impl Driver for Nvidia {
     /// A question that fails says nothing: many GPUs and drivers have no answer, and `check` finds one that is lost.
     fn defect(&self, index: u32) -> Option<Symptom> {
         let gpu = self.nvml.device_by_index(index).ok()?;
-        let fabric = || (self.clique(&gpu) == Ok(Clique::Failed)).then_some(Symptom::FabricFailed);
+        let refused =
+            "it has failed to register with the NVLink fabric; see the fabric manager's log";
+        let fabric = || {
+            (self.clique(&gpu) == Ok(Clique::Failed))
+                .then(|| Symptom::defect("FabricFailed", refused))
+        };
         self.remapped_rows(&gpu)
             .or_else(|| recovery_action(&gpu))
             .or_else(fabric)
@@ -254,7 +272,7 @@ impl Driver for Nvidia {
         Ok(Some(Box::new(move |wait| {
             match set.wait(wait.as_millis().try_into().unwrap_or(u32::MAX)) {
                 Ok(event) => Ok(match event.event_data {
-                    Some(XidError::Value(xid)) => Some(Symptom::Xid(xid)),
+                    Some(XidError::Value(xid)) => Some(Symptom::Event(xid)),
                     Some(XidError::Unknown) => Some(Symptom::Critical),
                     None => event
                         .event_type

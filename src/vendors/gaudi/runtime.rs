@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::agent::options::NodeOptions;
 use crate::host::Root;
+use crate::vendors::options::NodeOptions;
+use crate::vendors::{read_toml, setting};
 
 const NETWORK_FILE: &str = "/etc/habanalabs/gaudinet.json";
 /// Where Intel's Base Operator puts the hook.
@@ -23,12 +24,8 @@ pub fn hook(options: &NodeOptions) -> Option<PathBuf> {
 }
 
 /// Called from a CDI spec, the hook describes the ports to a container only in this mode.
-pub fn is_in_cdi_mode(config: &str) -> Result<bool, String> {
-    let config: toml::Table = config
-        .parse()
-        .map_err(|error: toml::de::Error| error.message().to_owned())?;
-    let mode = config
-        .get("habana-container-runtime")
-        .and_then(|runtime| runtime.get("mode")?.as_str());
-    Ok(mode == Some("cdi"))
+pub fn is_in_cdi_mode(root: &Root) -> Result<bool, String> {
+    let config = read_toml(root, CONFIG)?;
+    let mode = setting(&config, "habana-container-runtime.mode");
+    Ok(mode.and_then(toml::Value::as_str) == Some("cdi"))
 }

@@ -1,0 +1,196 @@
+//! Each kind of node that people run, on real kubelets.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::fixtures::{CHANNEL, GPU, REPORT, SHARED, STAY, device, pod, same};
+use super::real_path::{MPS_REPORT, expect_untouched};
+use super::{Test, scenarios};
+use crate::rig::kube::{Kind, condition};
+use crate::rig::real::profile::{MOVED_ROOT, Profile};
+use crate::rig::real::{Real, RealNode, SYSTEM};
+use crate::rig::until;
+
+scenarios! { Real:
+    whole_gpus_shares_and_a_domain_run_on_every_profile,
+    a_node_where_no_injection_can_work_is_not_ready_and_says_why,
+gpus_wait_for_the_gpu_operators_toolkit,
+}
+
+impl Test<'_, Real> {
+    fn doctor(&self, node: &RealNode) -> Result<String> {
+        let agent = until("the agent", || self.cluster.system_pod(node, "agent"))?;
+        let script = "oarlock doctor --host-root=/host || true";
+        let system = self.kube.in_namespace(SYSTEM);
+        system.kubectl(&["exec", &agent, "--", "sh", "-c", script])
+    }
+
+    /// Returns once every agent has the settings.
+    fn roll_out_settings(&self, settings: &Value) -> Result<()> {
+        let system = self.kube.in_namespace(SYSTEM);
+        let agents = self
+            .cluster
+            .nodes
+            .iter()
+            .map(|node| until("the agent", || self.cluster.system_pod(node, "agent")));
+        let old = agents.collect::<Result<Vec<_>>>()?;
+        self.cluster.set_settings(settings)?;
+        system.kubectl(&["rollout", "restart", "deployment/oarlock-operator"])?;
+        old.iter()
+            .try_for_each(|agent| system.expect_gone(Kind::Pod, agent))?;
+        system.kubectl(&[
+            "rollout",
+            "status",
+            "deployment/oarlock-operator",
+            "--timeout=90s",
+        ])?;
+        self.cluster.expect_serving()
+    }
+}
+
+fn whole_gpus_shares_and_a_domain_run_on_every_profile(test: &Test<Real>) -> Result<()> {
+    test.roll_out_settings(&json!({"OARLOCK_KUBELET_DIR": MOVED_ROOT}))?;
+    let cos = test.cluster.add_node(3, Profile::Cos)?;
+    let moved = test.cluster.add_node(4, Profile::MovedKubelet)?;
+    let [host, operator] = &test.cluster.nodes;
+    let ran = run_everything(
+        test,
+        &[
+            (
+                host,
+                "env",
+                "a host driver, with NVIDIA's runtime as the default",
+            ),
+            (
+                operator,
+                "cdi",
+                "the GPU Operator's driver container, with no NVIDIA runtime",
+            ),
+            (&cos, "mounts", "a bare driver folder"),
+            (
+                &moved,
+                "cdi",
+                "a host driver, with NVIDIA's runtime for pods that name its class",
+            ),
+        ],
+    );
+    let cleared = super::real_path::clear(test)
+        .and(expect_untouched(&cos))
+        .and(expect_untouched(&moved));
+    [cos, moved]
+        .into_iter()
+        .try_for_each(|node| test.cluster.remove_node(node))?;
+    test.roll_out_settings(&json!({}))?;
+    ran.and(cleared)
+}
+
+fn run_everything(test: &Test<Real>, nodes: &[(&RealNode, &str, &str)]) -> Result<()> {
+    test.share(
+        &json!({}),
+        &json!([{"devices": {"indices": [3]}, "strategy": "MPS", "shares": 2}]),
+    )?;
+    test.add_domain("all", 4)?;
+    for (node, ..) in nodes {
+        test.cluster.join(node)?;
+        let named = |role| format!("{}-{role}", node.name());
+        let whole = format!("echo VULKAN=$(ls /etc/vulkan/icd.d); {REPORT}; {STAY}");
+        for pod in [
+            pod(&named("whole"), &json!({GPU: 1})).script(&whole),
+            pod(&named("share"), &json!({SHARED: 1}))
+                .script(&format!("{MPS_REPORT}; {REPORT}; {STAY}")),
+            pod(&named("member"), &json!({GPU: 2, CHANNEL: 1})).domain("all"),
+        ] {
+            test.add(&pod.on(node.name()))?;
+        }
+    }
+    test.kube.expect(
+        Kind::Domain,
+        "all",
+        &json!({"status": {"status": "Ready", "readyNodes": 4}}),
+    )?;
+    for (node, method, profile) in nodes {
+        let report = |role| test.report(&format!("{}-{role}", node.name()), "main");
+        let (whole, share, member) = (report("whole")?, report("share")?, report("member")?);
+        let mut given = [whole.gpus(&node.machine)?, member.gpus(&node.machine)?].concat();
+        given.sort_unstable();
+        same(given, [0, 1, 2])?;
+        same(share.gpus(&node.machine)?, [3])?;
+        same(
+            share.get("APP"),
+            format!("attached to {} with 40779M and 50%", node.machine.gpu(3)),
+        )?;
+        ensure!(
+            member.get("DEVICES").contains("channel0"),
+            "the member on {} has no channel",
+            node.name()
+        );
+        same(
+            whole.get("VULKAN") == "nvidia_icd.json",
+            *method == "mounts",
+        )?;
+        test.kube.check(
+            Kind::Devices,
+            node.name(),
+            &device(0, json!({"injection": method})),
+        )?;
+
+        let said = test.doctor(node)?;
+        let socket = format!(
+            "{}/pod-resources/kubelet.sock lists 4",
+            node.profile.kubelet_root()
+        );
+        for part in [profile, &*format!("Injection     {method}"), &socket] {
+            ensure!(
+                said.contains(part),
+                "the doctor does not say {part:?}:\n{said}"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn a_node_where_no_injection_can_work_is_not_ready_and_says_why(test: &Test<Real>) -> Result<()> {
+    let node = test.cluster.add_node(5, Profile::Unprepared)?;
+    let said = (|| {
+        test.cluster.join(&node)?;
+        let why = condition(
+            "Ready",
+            false,
+            "NoInjection",
+            "set enable_cdi in containerd",
+        );
+        test.kube.expect(Kind::Devices, node.name(), &why)?;
+        let none = json!({"status": {"capacity": {GPU: "4"}, "allocatable": {GPU: "0"}}});
+        test.kube.expect(Kind::Node, node.name(), &none)?;
+        test.doctor(&node)
+    })();
+    test.cluster.remove_node(node)?;
+    let said = said?;
+    ensure!(said.contains("The node will not be ready"), "{said}");
+    Ok(())
+}
+
+/// The toolkit can come long after the driver.
+fn gpus_wait_for_the_gpu_operators_toolkit(test: &Test<Real>) -> Result<()> {
+    let node = &test.cluster.nodes[1];
+    node.shell(
+        "mount -t tmpfs empty /usr/local/nvidia/toolkit; rm /var/run/cdi/oarlock-nvidia.json",
+    )?;
+    let refused = (|| {
+        let why = json!({"reason": "CdiUnresolved", "message": "~nvidia-ctk is not installed"});
+        test.kube
+            .expect(Kind::Devices, node.name(), &device(0, why))?;
+        test.expect_allocatable(node, GPU, 0)?;
+        test.doctor(node)
+    })();
+    node.shell("umount /usr/local/nvidia/toolkit")?;
+    let said = refused?;
+    ensure!(said.contains("Install nvidia-ctk"), "{said}");
+    test.kube.expect(
+        Kind::Devices,
+        node.name(),
+        &condition("Ready", true, "Serving", ""),
+    )?;
+    test.add(&pod("p", &json!({GPU: 4})).on(node.name()))?;
+    same(test.report("p", "main")?.gpus(&node.machine)?, [0, 1, 2, 3])
+}

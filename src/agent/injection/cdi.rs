@@ -1,0 +1,182 @@
+//! Keeps the CDI names that Oarlock hands out resolvable.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::agent::Agent;
+use crate::agent::store::write_atomically;
+use crate::keeper::protocol::{Call, Keeper};
+use crate::vendors::injection::CdiSource;
+use crate::vendors::options::NodeOptions;
+use crate::vendors::{Backend, Device};
+
+/// What Oarlock reads of a spec. The rest of it is the runtime's business.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec {
+    kind: String,
+    devices: Vec<Named>,
+    container_edits: Option<CommonEdits>,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct CommonEdits {
+    mounts: Option<Vec<Mount>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Mount {
+    host_path: PathBuf,
+}
+
+/// Each name, with the reason if no container can start with it.
+pub type Names = BTreeMap<String, Result<(), String>>;
+
+fn names_in(options: &NodeOptions, file: &Path, kind: &str) -> Names {
+    let spec = std::fs::read(file)
+        .ok()
+        .and_then(|bytes| match file.extension()?.to_str()? {
+            "json" => serde_json::from_slice::<Spec>(&bytes).ok(),
+            "yaml" => serde_saphyr::from_slice::<Spec>(&bytes).ok(),
+            _ => None,
+        });
+    let Some(spec) = spec.filter(|spec| spec.kind == kind) else {
+        return Names::new();
+    };
+    // A spec names each library by its version, so it does not outlast an upgrade of the driver.
+    let root = options.host.root();
+    let mounts = spec.container_edits.and_then(|edits| edits.mounts);
+    let missing = mounts
+        .into_iter()
+        .flatten()
+        .find(|mount| !root.has(&mount.host_path));
+    let state = missing.map_or(Ok(()), |mount| {
+        Err(format!(
+            "the CDI spec {} mounts {}, which does not exist: generate that spec again, or delete it",
+            file.file_name().unwrap_or_default().display(),
+            mount.host_path.display()
+        ))
+    });
+    let names = spec.devices.into_iter();
+    names.map(|device| (device.name, state.clone())).collect()
+}
+
+/// The names that specs other than Oarlock's define. As in the runtime, the later folder wins.
+pub fn foreign_names(options: &NodeOptions, backend: &dyn Backend) -> Names {
+    let folders = [
+        options.host.root().resolve("/etc/cdi"),
+        options.cdi_dir.clone(),
+    ];
+    let files = folders
+        .iter()
+        .filter_map(|folder| std::fs::read_dir(folder).ok())
+        .flatten()
+        .flatten();
+    files
+        .filter(|file| file.file_name() != backend.cdi_file())
+        .flat_map(|file| names_in(options, &file.path(), backend.cdi_kind(options)))
+        .collect()
+}
+
+/// Oarlock's own spec for one vendor.
+#[derive(Default)]
+pub struct OwnSpec {
+    /// One from before this start may describe another driver.
+    is_fresh: bool,
+}
+
+impl OwnSpec {
+    /// Writes the spec for the devices that no other names, since two specs with one name make it unresolvable.
+    pub async fn keep(
+        &mut self,
+        agent: &Agent,
+        backend: &dyn Backend,
+        devices: &[&Device],
+    ) -> anyhow::Result<()> {
+        let options = &agent.options.node;
+        let (kind, file) = (
+            backend.cdi_kind(options),
+            options.cdi_dir.join(backend.cdi_file()),
+        );
+        if devices.is_empty() {
+            return match std::fs::remove_file(&file) {
+                Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                    Err(error).with_context(|| format!("cannot remove {}", file.display()))
+                }
+                _ => Ok(()),
+            };
+        }
+        let wanted: BTreeSet<String> = devices.iter().map(|device| device.id.clone()).collect();
+        let draft = options.host.state_dir.join("cdi-draft.json");
+        let spec = match backend.cdi_source(options, devices, &draft) {
+            CdiSource::Spec(spec) => spec,
+            CdiSource::Program(call) => {
+                let mut working = names_in(options, &file, kind);
+                working.retain(|_, state| state.is_ok());
+                if self.is_fresh && working.keys().eq(&wanted) {
+                    return Ok(());
+                }
+                match generate(&agent.keeper, call, &draft, kind, &wanted).await {
+                    // One lost GPU can make the program fail, while the names of the others still resolve.
+                    Err(_) if wanted.iter().all(|name| working.contains_key(name)) => return Ok(()),
+                    spec => spec.with_context(|| {
+                        format!("no CDI spec defines {kind} by UUID, and none could be written")
+                    })?,
+                }
+            }
+        };
+        let bytes = serde_json::to_vec_pretty(&spec)?;
+        if !std::fs::read(&file).is_ok_and(|current| current == bytes) {
+            write_atomically(&file, &bytes)?;
+        }
+        self.is_fresh = true;
+        Ok(())
+    }
+}
+
+async fn generate(
+    keeper: &Keeper,
+    call: Call,
+    draft: &Path,
+    kind: &str,
+    names: &BTreeSet<String>,
+) -> anyhow::Result<Value> {
+    let program = call.program.file_name();
+    let output = keeper.run(call).await?;
+    ensure!(
+        output.success,
+        "{program} failed: {}",
+        output.text.lines().last().unwrap_or_default()
+    );
+    let mut spec: serde_json::Map<String, Value> =
+        serde_json::from_slice(&std::fs::read(draft)?)
+            .with_context(|| format!("{program}'s output"))?;
+    _ = std::fs::remove_file(draft);
+    let devices = spec
+        .get_mut("devices")
+        .and_then(Value::as_array_mut)
+        .with_context(|| format!("{program} listed no devices"))?;
+    devices.retain(|device| {
+        device["name"]
+            .as_str()
+            .is_some_and(|name| names.contains(name))
+    });
+    ensure!(
+        devices.len() == names.len(),
+        "{program} listed {} of the {} devices",
+        devices.len(),
+        names.len()
+    );
+    spec.insert("kind".into(), json!(kind));
+    Ok(spec.into())
+}

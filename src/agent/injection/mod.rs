@@ -1,0 +1,148 @@
+//! Finds out how each device can get into a container. A device is offered only while it can.
+
+pub mod cdi;
+pub mod reply;
+pub mod runtime;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use self::cdi::OwnSpec;
+use super::Agent;
+use super::state::{Owner, State};
+use crate::api::condition::{Cause, Reason};
+use crate::api::node_devices::Vendor;
+use crate::keeper::protocol::Absent;
+use crate::timers;
+use crate::vendors::injection::{ContainerRuntime, Method};
+use crate::vendors::options::{Injection, NodeOptions};
+use crate::vendors::{self, Device};
+
+/// By device. One that has not been looked at yet has no entry.
+pub type Injections = BTreeMap<String, Result<Method, Cause>>;
+
+/// The methods to try, best first, or why there is none.
+pub fn methods(
+    options: &NodeOptions,
+    vendor: Vendor,
+    runtime: Option<&ContainerRuntime>,
+) -> Result<Vec<Method>, String> {
+    match options.injection {
+        Injection::Auto => vendors::of(vendor).methods(options, runtime),
+        Injection::Env => Ok(vec![Method::Env]),
+        Injection::Cdi => Ok(vec![Method::Cdi]),
+    }
+}
+
+#[derive(PartialEq)]
+struct Candidate {
+    device: Device,
+    /// A container has its CDI name, and needs that again whenever it restarts.
+    is_held_by_name: bool,
+}
+
+fn candidates(state: &State) -> Vec<Candidate> {
+    let candidate = |device: &Device| Candidate {
+        device: device.clone(),
+        is_held_by_name: state.allocations.ledger.on(&device.id).any(|held| held.cdi),
+    };
+    let devices = state.hardware.devices.iter();
+    devices
+        .filter(|device| device.is_servable())
+        .map(candidate)
+        .collect()
+}
+
+impl State {
+    pub fn are_injections_known(&self) -> bool {
+        let is_known = |candidate: &Candidate| self.injection.contains_key(&candidate.device.id);
+        candidates(self).iter().all(is_known)
+    }
+}
+
+pub async fn run(agent: Arc<Agent>, own: Owner<Injections>) {
+    let options = &agent.options.node;
+    agent.state.until(|state| state.hardware.discovered).await;
+    let (mut specs, mut runtime) = (BTreeMap::<Vendor, OwnSpec>::new(), None);
+    loop {
+        let all = candidates(&agent.state.read());
+        if options.injection == Injection::Auto && !all.is_empty() {
+            // A toolkit's installer restarts the runtime with a new configuration. Meanwhile the last answer holds.
+            runtime = runtime::ask(options).await.or(runtime);
+        }
+        let mut injections = Injections::new();
+        for vendor in Vendor::ALL {
+            let own: Vec<_> = all
+                .iter()
+                .filter(|one| one.device.vendor == vendor)
+                .collect();
+            if !own.is_empty() {
+                let methods = methods(options, vendor, runtime.as_ref());
+                let spec = specs.entry(vendor).or_default();
+                injections.extend(settle(&agent, vendor, methods, &own, spec).await);
+            }
+        }
+        let pause = if injections.values().any(Result::is_err) {
+            timers::INJECTION_RETRY
+        } else {
+            timers::INJECTION_RECHECK
+        };
+        own.edit(|own| *own = injections);
+        let changed = agent.state.until(|state| candidates(state) != all);
+        _ = tokio::time::timeout(pause.get(), changed).await;
+    }
+}
+
+/// Makes the CDI names resolve where they are needed, and gives each device the first method that works.
+async fn settle(
+    agent: &Agent,
+    vendor: Vendor,
+    methods: Result<Vec<Method>, String>,
+    candidates: &[&Candidate],
+    spec: &mut OwnSpec,
+) -> Injections {
+    let backend = vendors::of(vendor);
+    let prefers_cdi = methods
+        .as_ref()
+        .is_ok_and(|all| all.first() == Some(&Method::Cdi));
+    let named: Vec<&Device> = candidates
+        .iter()
+        .filter(|candidate| prefers_cdi || candidate.is_held_by_name)
+        .map(|candidate| &candidate.device)
+        .collect();
+    let (mut names, mut is_early) = (cdi::Names::new(), false);
+    if !named.is_empty() {
+        names = cdi::foreign_names(&agent.options.node, backend);
+        let unnamed: Vec<&Device> = named
+            .iter()
+            .copied()
+            .filter(|device| !names.contains_key(&device.id))
+            .collect();
+        let written = spec.keep(agent, backend, &unnamed).await;
+        // A keeper that has yet to start is no reason to settle for less.
+        is_early = written.as_ref().is_err_and(anyhow::Error::is::<Absent>);
+        let written = written.map_err(|error| format!("{error:#}"));
+        names.extend(
+            unnamed
+                .iter()
+                .map(|device| (device.id.clone(), written.clone())),
+        );
+    }
+    let choose = |device: &Device| {
+        let methods = methods
+            .as_ref()
+            .map_err(|why| Reason::NoInjection.because(why))?;
+        let problem = names.get(&device.id).and_then(|state| state.as_ref().err());
+        let works = |method: &&Method| match (method, problem) {
+            (_, None) => true,
+            (Method::Cdi, Some(_)) => false,
+            (_, Some(_)) => !is_early,
+        };
+        let method = methods.iter().find(works).copied();
+        method.ok_or_else(|| Reason::CdiUnresolved.because(problem.cloned().unwrap_or_default()))
+    };
+    let devices = candidates.iter().map(|candidate| &candidate.device);
+    devices
+        .map(|device| (device.id.clone(), choose(device)))
+        .collect()
+}

@@ -1,0 +1,110 @@
+//! NVIDIA's GPUs.
+
+mod doctor;
+mod driver;
+mod injection;
+mod profile;
+mod xids;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::injection::{CdiSource, ContainerRuntime, Edits, Method};
+use super::options::{HealthOptions, NodeOptions};
+use super::{Backend, Device, Driver, Fault, Findings};
+use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus};
+use crate::api::sharing_policy::Strategy;
+use crate::host::Root;
+
+pub struct Nvidia;
+
+impl Backend for Nvidia {
+    fn noun(&self) -> &'static str {
+        "GPU"
+    }
+
+    fn driver_root(&self, options: &NodeOptions) -> Root {
+        options.host.driver()
+    }
+
+    fn load(&self, options: &NodeOptions) -> Result<Option<Arc<dyn Driver>>, String> {
+        Ok(driver::Gpus::load(options)?.map(|driver| Arc::new(driver) as _))
+    }
+
+    fn judge_event(&self, xid: u64, options: &HealthOptions) -> Option<Fault> {
+        let severity = xids::severity(xid, options);
+        let fatal = severity == xids::Severity::Fatal;
+        (severity != xids::Severity::Harmless)
+            .then(|| Fault::new(&format!("Xid{xid}"), &format!("XID {xid}"), fatal))
+    }
+
+    fn methods(
+        &self,
+        options: &NodeOptions,
+        runtime: Option<&ContainerRuntime>,
+    ) -> Result<Vec<Method>, String> {
+        profile::Profile::find(options, runtime).methods()
+    }
+
+    fn edits(&self, options: &NodeOptions, method: Method, gpus: &[Device], _all: bool) -> Edits {
+        injection::edits(&options.host, method, gpus)
+    }
+
+    fn cdi_kind<'a>(&self, options: &'a NodeOptions) -> &'a str {
+        &options.nvidia_cdi_kind
+    }
+
+    fn cdi_file(&self) -> &'static str {
+        "oarlock-nvidia.json"
+    }
+
+    fn cdi_source(&self, options: &NodeOptions, _gpus: &[&Device], output: &Path) -> CdiSource {
+        CdiSource::Program(injection::generate_spec(&options.host, output))
+    }
+
+    fn labels(
+        &self,
+        first: &DeviceStatus,
+        gpus: &[&DeviceStatus],
+        status: &NodeDevicesStatus,
+    ) -> Vec<(&'static str, String)> {
+        let capability = first.compute_capability.as_deref().unwrap_or_default();
+        let (major, minor) = capability.split_once('.').unwrap_or_default();
+        let uses = |strategy| gpus.iter().any(|gpu| gpu.strategy == strategy);
+        let strategy = if uses(Strategy::Mps) {
+            "mps"
+        } else if uses(Strategy::TimeSlicing) {
+            "time-slicing"
+        } else {
+            "none"
+        };
+        let version = status.nvidia_driver_version.clone().unwrap_or_default();
+        vec![
+            ("nvidia.com/gpu.product", first.product.clone()),
+            ("nvidia.com/gpu.count", gpus.len().to_string()),
+            ("nvidia.com/gpu.memory", first.memory_mib.to_string()),
+            ("nvidia.com/gpu.compute.major", major.into()),
+            ("nvidia.com/gpu.compute.minor", minor.into()),
+            ("nvidia.com/gpu.sharing-strategy", strategy.into()),
+            ("nvidia.com/cuda.driver-version.full", version),
+        ]
+    }
+
+    fn is_own_plugin(&self, socket: &str) -> bool {
+        socket.starts_with("nvidia-gpu") || socket == "nvidia.sock"
+    }
+
+    fn link_name(&self, links: usize) -> String {
+        format!("NV{links}")
+    }
+
+    fn examine(
+        &self,
+        options: &NodeOptions,
+        gpus: &[Device],
+        runtime: Option<&ContainerRuntime>,
+        findings: &mut Findings,
+    ) {
+        doctor::examine(options, gpus, runtime, findings);
+    }
+}
