@@ -115,6 +115,9 @@ pub const DEVICE_CHECK: Timer = Timer::millis(500);
 /// MIG mode, links and the clique can change under a running driver.
 pub const DEVICE_DESCRIBE: Timer = Timer::seconds(30).shrinkable();
 pub const DEVICE_MEASURE: Timer = Timer::seconds(5).shrinkable();
+/// The status may delay a pause this long. The GPU Operator does not wait before it unloads the driver.
+pub const PAUSE_NOTICE: Timer = Timer::millis(500);
+pub const PAUSE_POLL: Timer = Timer::millis(250);
 pub const DRIVER_HANG_POLL: Timer = Timer::millis(500);
 pub const RUNTIME_DEADLINE: Timer = Timer::seconds(5);
 pub const INJECTION_RECHECK: Timer = Timer::seconds(10).shrinkable();
@@ -168,6 +171,7 @@ pub const DAEMON_SETUP_POLL: Timer = Timer::millis(20);
 
 // The command line.
 
+pub const PAUSE_DEADLINE: Timer = Timer::minutes(1);
 pub const DOCTOR_POLL: Timer = Timer::millis(200);
 /// A pod that starts or ends is a difference for a moment.
 pub const AUDIT_SECOND_LOOK: Timer = Timer::seconds(2);

@@ -1,5 +1,6 @@
 //! `oarlock doctor`: what the agent would find on this node, and what to fix. It changes nothing.
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::time::timeout;
 
 use super::devices::health::HealthRecord;
@@ -7,6 +8,7 @@ use super::devices::inventory::Inventory;
 use super::devices::monitor;
 use super::injection::{self, cdi, runtime};
 use super::kubelet::{self, pod_resources, rival};
+use super::orders::Orders;
 use super::plugin::registration;
 use super::store;
 use crate::api::node_devices::Vendor;
@@ -26,6 +28,12 @@ pub struct Options {
 
 pub async fn examine(options: &Options) -> Findings {
     let mut findings = Findings::default();
+    let spec = store::Store::new(&options.node.host.state_dir).read("spec.json");
+    if let Some(pause) = Orders::stored(spec.unwrap_or_default(), Timestamp::now()).pause() {
+        findings.found("Paused", &pause.cause);
+        findings.fix("Run this again after the pause. Until then it leaves the driver alone too.");
+        return findings;
+    }
     let devices = hardware(options, &mut findings).await;
     links(&devices, &mut findings);
     let runtime = runtime::ask(&options.node).await;

@@ -15,6 +15,7 @@ mod metrics;
 mod offers;
 pub mod options;
 mod orders;
+mod pause;
 mod plugin;
 mod pods;
 mod publish;
@@ -117,7 +118,7 @@ pub async fn run(
     );
     tasks.spawn(async move {
         sleep(jitter).await;
-        with_the_api.await;
+        Box::pin(with_the_api).await;
     });
 
     let mut registry = telemetry::registry();
@@ -135,6 +136,12 @@ pub async fn run(
         result = telemetry::serve(agent.options.metrics_addr, registry, ready) => return result,
         ended = tasks.join_next() => bail!("a task ended: {ended:?}"),
         () = shutdown => {}
+        () = agent.state.until(State::must_restart) => {
+            tracing::info!("starting again, to let go of the drivers");
+            _ = timeout(timers::PAUSE_NOTICE.get(), publisher.flushed()).await;
+            agent.save_or_warn();
+            return pause::restart();
+        }
     }
     stop(&agent, &publisher).await;
     Ok(())

@@ -92,6 +92,9 @@ impl State {
 
     /// The limits of the MPS daemon that the GPU should have now.
     pub fn due_daemon(&self, gpu: &str) -> Option<Limits> {
+        if self.is_gpu_suspended(gpu) && !self.allocations.ledger.is_held(gpu) {
+            return None;
+        }
         self.sharing(gpu)
             .filter(|sharing| !sharing.on_demand || self.is_spoken_for(gpu, resource::GPU))?
             .daemon_limits()
@@ -140,6 +143,13 @@ impl State {
     /// The causes that keep a sound device off offer.
     fn why_withheld(&self, device: &Device) -> Option<OffOffer> {
         let id = &device.id;
+        if self.is_suspended(device) {
+            return off(
+                Extent::Down,
+                "Paused",
+                "the agent does not have its driver open",
+            );
+        }
         let activity = self.shared.activity.get(id).cloned().unwrap_or_default();
         if activity.changing || self.has_leftovers(id) {
             return off(

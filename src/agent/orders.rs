@@ -2,11 +2,12 @@
 
 use std::net::IpAddr;
 
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::core::FinalizerExt;
 
 use crate::api::names::{annotation, finalizer};
-use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
+use crate::api::node_devices::{NodeDevices, NodeDevicesSpec, Pause};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Orders {
@@ -14,6 +15,8 @@ pub struct Orders {
     pub spec: Option<NodeDevicesSpec>,
     pub generation: Option<i64>,
     pub mode: Mode,
+    /// The time of the spec's pause has passed.
+    pause_is_over: bool,
     pub stopping: bool,
     pub address: Option<IpAddr>,
 }
@@ -29,7 +32,30 @@ pub enum Mode {
 }
 
 impl Orders {
-    pub fn take(&mut self, object: &NodeDevices) {
+    pub fn stored(spec: Option<NodeDevicesSpec>, now: Timestamp) -> Self {
+        let mut orders = Self {
+            spec,
+            ..Self::default()
+        };
+        orders.note_time(now);
+        orders
+    }
+
+    /// A node that is giving its devices back needs the drivers for that.
+    pub fn pause(&self) -> Option<&Pause> {
+        let pause = self.spec.as_ref()?.pause.as_ref();
+        pause.filter(|_| self.mode == Mode::Serving && !self.pause_is_over)
+    }
+
+    pub fn note_time(&mut self, now: Timestamp) {
+        let end = self
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.pause.as_ref()?.until.as_ref());
+        self.pause_is_over = end.is_some_and(|end| end.0 <= now);
+    }
+
+    pub fn take(&mut self, object: &NodeDevices, now: Timestamp) {
         if object.annotations().contains_key(annotation::LEAVE) {
             self.spec.get_or_insert_default();
             self.mode = Mode::Leaving;
@@ -51,6 +77,7 @@ impl Orders {
         // A new object's spec is empty until the operator fills it, and says nothing about the node's rules.
         if object.has_finalizer(finalizer::DEVICES) || object.spec != NodeDevicesSpec::default() {
             self.spec = Some(spec.clone());
+            self.note_time(now);
         }
         self.generation = object
             .metadata

@@ -86,7 +86,25 @@ impl Publisher {
     }
 
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.follow(), self.write(), self.join_without_operator());
+        tokio::join!(
+            self.follow(),
+            self.write(),
+            self.join_without_operator(),
+            self.end_pause()
+        );
+    }
+
+    /// By the node's own clock, so that it needs neither the operator nor the API server.
+    async fn end_pause(&self) {
+        loop {
+            self.agent
+                .state
+                .until(|state| state.orders.pause().is_some())
+                .await;
+            sleep(timers::PAUSE_POLL.get()).await;
+            self.orders
+                .edit(|orders| orders.note_time(Timestamp::now()));
+        }
     }
 
     async fn follow(&self) {
@@ -98,7 +116,8 @@ impl Publisher {
         while let Some(change) = changes.next().await {
             match change {
                 Change::Apply(object) => {
-                    self.orders.edit(|orders| orders.take(&object));
+                    self.orders
+                        .edit(|orders| orders.take(&object, Timestamp::now()));
                     self.agent.save_or_warn();
                     self.own.send_replace(Own::Present(Box::new(object)));
                 }

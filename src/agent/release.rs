@@ -9,8 +9,8 @@ use super::sharing::mps::Folders;
 use super::store::Store;
 use crate::api::node_devices::{FabricSpec, NodeDevicesSpec, Vendor};
 use crate::keeper::protocol;
-use crate::vendors;
 use crate::vendors::options::NodeOptions;
+use crate::vendors::{self, Device};
 
 pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
     let state_dir = &options.host.state_dir;
@@ -44,6 +44,7 @@ pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
     super::fabric::Files::new(state_dir).remove();
     store.save("gpus.json", &gpus)?;
     store.save("fabric.json", &None::<FabricSpec>)?;
+    store.save("paused.json", &Vec::<Device>::new())?;
     store.save("spec.json", &None::<NodeDevicesSpec>)?;
     ensure!(
         gpus.is_empty(),

@@ -56,7 +56,12 @@ impl State {
         NodeDevicesStatus {
             observed_generation: self.orders.generation,
             healthy: format!("{healthy}/{}", devices.len()),
-            nvidia_driver_version: self.hardware.nvidia_version.clone(),
+            nvidia_driver_version: self.hardware.nvidia_version.clone().or_else(|| {
+                previous
+                    .filter(|_| self.hardware.is_awaited(Vendor::Nvidia))?
+                    .nvidia_driver_version
+                    .clone()
+            }),
             resources: resources.into_iter().map(String::from).collect(),
             devices,
             fabric: self.fabric_status(previous.and_then(|status| status.fabric.as_ref())),
@@ -231,6 +236,9 @@ impl State {
         if self.orders.mode != Mode::Serving || self.orders.stopping {
             return Some(Reason::AgentStopping.because("the agent is stopping"));
         }
+        if let Some(cause) = self.why_suspended() {
+            return Some(cause);
+        }
         let resources = self.resources();
         if resources
             .iter()
@@ -253,6 +261,9 @@ impl State {
                 String::as_str,
             );
             return Some(Reason::NoDevices.because(problem));
+        }
+        if !self.are_injections_known() {
+            return Some(Reason::Starting.because("checking how containers can get the devices"));
         }
         if self.injection.values().all(Result::is_err)
             && let Some(Err(cause)) = self.injection.values().next()
@@ -289,6 +300,8 @@ impl State {
         });
         let obstacle = if self.rival(Vendor::Nvidia).is_some() {
             "the other device plugin has gone"
+        } else if self.why_suspended().is_some() {
+            "the driver is back"
         } else if self.allocations.synced {
             "no pod holds them"
         } else {

@@ -59,6 +59,8 @@ pub mod annotation {
     pub const REVISION: &str = "oarlock.dev/revision";
     /// On a keeper's pod that is out of date and has daemons in use.
     pub const UPGRADE: &str = "oarlock.dev/upgrade";
+    /// On a Node: the time until which its agent lets go of the drivers.
+    pub const PAUSE: &str = "oarlock.dev/pause";
     pub const CORDONED_DEVICES: &str = "oarlock.dev/cordoned-devices";
     pub const CLEAR_FAULTS: &str = "oarlock.dev/clear-faults";
     pub const AUDIT: &str = "oarlock.dev/audit";

@@ -1,11 +1,13 @@
 use std::net::IpAddr;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::Timestamp;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::compute_domain::PeerMode;
+use super::names::annotation::PAUSE;
 use super::names::resource;
 use super::sharing_policy::{SharingRule, Strategy};
 
@@ -72,6 +74,43 @@ pub struct NodeDevicesSpec {
     /// The ComputeDomain that the node belongs to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fabric: Option<FabricSpec>,
+    /// While this holds, the agent offers nothing and keeps no driver open. From the Node's annotation oarlock.dev/pause, or the labels of a driver upgrade.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause: Option<Pause>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pause {
+    /// What has asked for it, in words.
+    pub cause: String,
+    /// When it ends by itself, by the node's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<Time>,
+}
+
+impl Pause {
+    /// A value that is neither a time nor a truth value pauses too, since a GPU may be about to be reset.
+    pub fn of_annotation(value: &str) -> Option<Self> {
+        let value = value.trim();
+        // The API keeps whole seconds, and the spec must read back as it was written.
+        let time = value.parse::<Timestamp>().ok();
+        let until = time
+            .filter(|time| time.as_second() >= 0)
+            .and_then(|time| Timestamp::from_second(time.as_second()).ok());
+        let cause = match (value.to_lowercase().as_str(), until) {
+            ("" | "false", _) => return None,
+            (_, Some(time)) => format!("until {time}, as {PAUSE} asks"),
+            ("true", None) => format!("until {PAUSE} is removed"),
+            (_, None) => format!(
+                "until {PAUSE} is removed, since \"{value:.40}\" is no time like 2026-01-31T12:00:00Z"
+            ),
+        };
+        Some(Self {
+            cause,
+            until: until.map(Time),
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -9,6 +9,7 @@ mod idlest;
 mod manifest;
 mod operator;
 mod output;
+mod pause;
 #[cfg(test)]
 mod reference;
 mod replay;
@@ -127,6 +128,12 @@ enum Verb {
     /// Return a device to service after a fatal fault, or forget one that has gone.
     #[command(after_help = "Example:\n  oarlock clear-fault node-1 3")]
     ClearFault(device::Options),
+    /// Have a node's agent let go of the driver, so that a GPU can be reset. Its pods stay, and it takes no new ones. Exits with 1 when the agent has not done so in a minute.
+    #[command(after_help = "Example:\n  oarlock pause node-1 --minutes 5")]
+    Pause(pause::Options),
+    /// End a node's pause early. Exits with 1 when the driver is not back in a minute.
+    #[command(after_help = "Example:\n  oarlock resume node-1")]
+    Resume(pause::Target),
     /// Stop Oarlock, and undo all that it did to the nodes and to its objects. Exits with 1 when a node could not be reached.
     #[command(
         after_help = "Examples:\n  oarlock uninstall --dry-run\n  oarlock uninstall -n oarlock-system"
@@ -233,6 +240,8 @@ async fn ask(verb: Verb, connection: &connection::Options) -> anyhow::Result<boo
             )
             .await
         }
+        Verb::Pause(options) => pause::pause(options, connection.open().await?).await,
+        Verb::Resume(target) => pause::resume(target, connection.open().await?).await,
         Verb::Uninstall(options) => {
             Box::pin(uninstall::run(options, connection.open().await?)).await
         }

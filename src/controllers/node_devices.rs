@@ -125,6 +125,7 @@ fn decide(
             cordoned: node.cordoned_devices.clone(),
             clear_faults: node.clear_faults.clone(),
             audit: node.audit.clone(),
+            pause: node.pause.as_deref().cloned(),
             fabric: cache.fabric(&node.node.name, slots),
         })),
     }

@@ -1,9 +1,12 @@
 //! How close two devices of one node are.
 
+use serde::{Deserialize, Serialize};
+
 use crate::api::node_devices::{DeviceStatus, Wiring};
 
 /// Where a device sits.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Position {
     /// Its PCI address as sysfs writes it.
     pub pci: String,

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::api::node_devices::Vendor;
 use crate::model::topology::Position;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// It is stored during a pause.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct Device {
     pub id: String,
     pub index: u32,
@@ -48,7 +50,7 @@ impl Device {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Clique {
     #[default]
     None,
@@ -131,7 +133,7 @@ pub struct Fault {
 impl Fault {
     pub fn new(reason: &str, what: &str, fatal: bool) -> Self {
         let remedy = if fatal {
-            "; reset it and set oarlock.dev/clear-faults on the node, or reboot"
+            "; run oarlock pause, reset it, and run oarlock clear-fault, or else reboot"
         } else {
             ""
         };

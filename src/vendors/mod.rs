@@ -19,6 +19,7 @@ use self::injection::{CdiSource, ContainerRuntime, Edits, Method};
 use self::options::{HealthOptions, NodeOptions};
 use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus, Vendor};
 use crate::host::Root;
+use crate::model::Labels;
 
 /// Each method that takes devices is given only this vendor's.
 pub trait Backend: Sync {
@@ -65,6 +66,11 @@ pub trait Backend: Sync {
         devices: &[&DeviceStatus],
         status: &NodeDevicesStatus,
     ) -> Vec<(&'static str, String)>;
+
+    /// The Node's label by which the vendor's operator says that it is replacing the driver, if there is one.
+    fn upgrade_label(&self, _labels: &Labels) -> Option<&'static str> {
+        None
+    }
 
     /// Whether a socket in the kubelet's folder has a name that the vendor's own plugin uses.
     fn is_own_plugin(&self, socket: &str) -> bool;

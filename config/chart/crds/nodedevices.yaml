@@ -142,6 +142,23 @@ spec:
                 - namespace
                 - slots
                 type: object
+              pause:
+                description: >-
+                  While this holds, the agent offers nothing and keeps no driver open. From the
+                  Node's annotation oarlock.dev/pause, or the labels of a driver upgrade.
+                nullable: true
+                properties:
+                  cause:
+                    description: What has asked for it, in words.
+                    type: string
+                  until:
+                    description: When it ends by itself, by the node's clock.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - cause
+                type: object
               sharing:
                 description: The rules of the SharingPolicy that applies.
                 items:

@@ -16,6 +16,7 @@ mod ledger;
 mod monitoring;
 mod operator;
 mod packing;
+mod pauses;
 mod placement;
 mod preemption;
 mod queue;
@@ -82,6 +83,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     domain_faults::ALL,
     devices::ALL,
     layouts::ALL,
+    pauses::ALL,
     ledger::ALL,
     sharing::ALL,
     packing::ALL,

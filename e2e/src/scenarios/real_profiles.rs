@@ -1,20 +1,23 @@
 //! Each kind of node that people run, on real kubelets.
 
 use anyhow::{Result, ensure};
+use oarlock_hardware::{Fault, NODE};
 use serde_json::{Value, json};
 
 use super::fixtures::{CHANNEL, GPU, REPORT, SHARED, STAY, device, pod, same};
 use super::real_path::{MPS_REPORT, expect_untouched};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition};
+use crate::rig::machine::{DRIVER_VERSION, Machine};
 use crate::rig::real::profile::{MOVED_ROOT, Profile};
 use crate::rig::real::{Real, RealNode, SYSTEM};
-use crate::rig::until;
+use crate::rig::{source, until};
 
 scenarios! { Real:
     whole_gpus_shares_and_a_domain_run_on_every_profile,
     a_node_where_no_injection_can_work_is_not_ready_and_says_why,
 gpus_wait_for_the_gpu_operators_toolkit,
+    the_gpu_operator_upgrades_the_driver_under_the_agent,
 }
 
 impl Test<'_, Real> {
@@ -193,4 +196,83 @@ fn gpus_wait_for_the_gpu_operators_toolkit(test: &Test<Real>) -> Result<()> {
     )?;
     test.add(&pod("p", &json!({GPU: 4})).on(node.name()))?;
     same(test.report("p", "main")?.gpus(&node.machine)?, [0, 1, 2, 3])
+}
+
+/// The steps of NVIDIA's driver manager, which puts its labels back before there is a new driver.
+/// It does not wait for the agent as this does: an unload that comes too early fails, and its pod tries again.
+fn upgrade_driver(test: &Test<Real>, node: &RealNode, version: &str) -> Result<()> {
+    let label = |value: Value| {
+        let labels = json!({"nvidia.com/gpu.deploy.client": value, "nvidia.com/gpu.deploy.operator-validator": value});
+        test.kube.patch(
+            Kind::Node,
+            node.name(),
+            &json!({"metadata": {"labels": labels}}),
+        )
+    };
+    let on_node = |step: &str| {
+        let (folder, steps) = (node.machine.dir.display(), source("e2e/assets/mounts.sh"));
+        node.shell(&format!("cd '{folder}'; . '{}'; {step}", steps.display()))
+    };
+    let sim = &node.machine.sim;
+    ensure!(sim.unload_driver().is_err(), "the unload was not refused");
+    label(json!("paused-for-driver-upgrade"))?;
+    let unloaded = (|| {
+        test.kube
+            .kubectl(&["delete", "pods", "--all", "--timeout=60s"])?;
+        until("the daemons to stop", || {
+            let status = test.kube.get(Kind::Devices, node.name())?["status"].to_string();
+            same(
+                (status.contains("has let go"), status.contains("still use")),
+                (true, false),
+            )
+        })?;
+        sim.unload_driver()
+    })();
+    label(Value::Null)?;
+    unloaded?;
+    on_node("stop_driver_container")?;
+    let waited = test.kube.expect(
+        Kind::Devices,
+        node.name(),
+        &condition("Ready", false, "Resuming", ""),
+    );
+    Machine::install_nvidia_driver(&node.machine.dir.join(version), version)?;
+    sim.clear(NODE, Fault::DriverNotLoaded)?;
+    on_node(&format!("start_driver_container {version}"))?;
+    waited?;
+    let label = json!({"metadata": {"labels": {"nvidia.com/cuda.driver-version.full": version}}});
+    test.kube.expect(Kind::Node, node.name(), &label)?;
+    test.cluster.expect_serving()
+}
+
+fn the_gpu_operator_upgrades_the_driver_under_the_agent(test: &Test<Real>) -> Result<()> {
+    let node = &test.cluster.nodes[1];
+    test.share_on(
+        node.name(),
+        &json!([{"devices": {"indices": [0, 1]}, "strategy": "MPS", "shares": 2}]),
+    )?;
+    let run_a_pod = || {
+        let script = format!("{MPS_REPORT}; {REPORT}; {STAY}");
+        test.add(
+            &pod("p", &json!({SHARED: 1, CHANNEL: 1}))
+                .on(node.name())
+                .script(&script),
+        )?;
+        let report = test.report("p", "main")?;
+        same(
+            (report.gpus(&node.machine)?.len(), report.get("THREADS")),
+            (1, "50.0"),
+        )
+    };
+    let agent = test.cluster.system_pod(node, "agent")?;
+    // The way back leaves the node as the other scenarios expect it.
+    for version in ["590.44.01", DRIVER_VERSION] {
+        run_a_pod()?;
+        upgrade_driver(test, node, version)?;
+    }
+    let undisturbed = json!({"status": {"containerStatuses": [{"restartCount": 0}]}});
+    test.kube
+        .in_namespace(SYSTEM)
+        .check(Kind::Pod, &agent, &undisturbed)
+        .map(drop)
 }

@@ -39,11 +39,13 @@ impl HealthRecord {
         self.faults.get(id)
     }
 
-    /// A reboot resets every device.
-    pub fn booted(&mut self, boot_id: String) {
-        if std::mem::replace(&mut self.boot_id, boot_id) != self.boot_id {
+    /// A reboot resets every device. True when there has been one.
+    pub fn booted(&mut self, boot_id: String) -> bool {
+        let is_new = std::mem::replace(&mut self.boot_id, boot_id) != self.boot_id;
+        if is_new {
             self.faults.clear();
         }
+        is_new
     }
 
     /// The first fatal fault is the one that explains the rest.

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 use super::health::{self, HealthRecord};
 use super::monitor::{self, Observation, Report};
 use crate::agent::Agent;
-use crate::agent::state::Owner;
+use crate::agent::state::{Owner, State};
 use crate::api::node_devices::Vendor;
 use crate::timers;
 use crate::vendors::options::HealthOptions;
@@ -23,6 +23,28 @@ pub struct Hardware {
     pub health: HealthRecord,
     pub driver_problems: BTreeMap<Vendor, String>,
     pub nvidia_version: Option<String>,
+    /// This process may have a driver open.
+    pub has_drivers: bool,
+    /// The devices from before a pause. They stand in for the real ones until their driver is back.
+    pub awaited: Vec<Device>,
+}
+
+impl Hardware {
+    pub fn is_awaited(&self, vendor: Vendor) -> bool {
+        self.awaited.iter().any(|device| device.vendor == vendor)
+    }
+
+    fn follow(&mut self, inventory: &Inventory) {
+        self.discovered = true;
+        self.awaited
+            .retain(|device| !inventory.has_all_of(device.vendor));
+        let mut devices = inventory.devices();
+        devices.retain(|device| !self.is_awaited(device.vendor));
+        devices.extend(self.awaited.iter().cloned());
+        self.devices = devices;
+        self.driver_problems.clone_from(&inventory.problems);
+        self.nvidia_version = inventory.versions.get(&Vendor::Nvidia).cloned();
+    }
 }
 
 /// By vendor and index.
@@ -71,6 +93,15 @@ impl Inventory {
     pub fn is_settled(&self) -> bool {
         self.scanned.len() == Vendor::ALL.len()
             && self.tracked.values().all(|entry| entry.device.is_some())
+    }
+
+    fn has_all_of(&self, vendor: Vendor) -> bool {
+        let mut own = self
+            .tracked
+            .iter()
+            .filter(|((own, _), _)| *own == vendor)
+            .peekable();
+        own.peek().is_some() && own.all(|(_, entry)| entry.device.is_some())
     }
 
     /// Takes a report, or with none just notices the time.
@@ -185,8 +216,28 @@ impl Inventory {
 }
 
 pub async fn run(agent: Arc<Agent>, own: Owner<Hardware>, usages: Owner<Usages>) {
-    let mut reports = monitor::start(&agent.options.node);
-    let mut inventory = Inventory::new(agent.options.health.clone());
+    let fresh = || Inventory::new(agent.options.health.clone());
+    // No driver is loaded during a pause, but faults can be cleared.
+    loop {
+        let paused_by = own.update(|state, hardware| {
+            hardware.has_drivers = state.orders.pause().is_none();
+            if hardware.has_drivers {
+                return None;
+            }
+            hardware.follow(&fresh());
+            clear_faults(state, hardware);
+            state.orders.spec.clone()
+        });
+        if paused_by.is_none() {
+            break;
+        }
+        agent.save_or_warn();
+        agent
+            .state
+            .until(|state| state.orders.pause().is_none() || state.orders.spec != paused_by)
+            .await;
+    }
+    let (mut inventory, mut reports) = (fresh(), monitor::start(&agent.options.node));
     loop {
         let Some(report) = timeout(timers::DRIVER_HANG_POLL.get(), reports.recv())
             .await
@@ -205,22 +256,23 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Hardware>, usages: Owner<Usages>)
             if !hardware.discovered && !inventory.is_settled() {
                 return false;
             }
-            hardware.discovered = true;
-            hardware.devices = inventory.devices();
-            hardware.driver_problems.clone_from(&inventory.problems);
-            hardware.nvidia_version = inventory.versions.get(&Vendor::Nvidia).cloned();
-            if let Some(spec) = &state.orders.spec {
-                let present = hardware.devices.iter().map(|device| device.id.clone());
-                hardware
-                    .health
-                    .clear(spec.clear_faults.as_ref(), &present.collect());
-            }
+            hardware.follow(&inventory);
+            clear_faults(state, hardware);
             log_changes(&state.hardware.health, hardware);
             *hardware != *state.hardware
         });
         if changed {
             agent.save_or_warn();
         }
+    }
+}
+
+fn clear_faults(state: &State, hardware: &mut Hardware) {
+    if let Some(spec) = &state.orders.spec {
+        let present = hardware.devices.iter().map(|device| device.id.clone());
+        hardware
+            .health
+            .clear(spec.clear_faults.as_ref(), &present.collect());
     }
 }
 

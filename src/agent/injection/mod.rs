@@ -41,6 +41,7 @@ struct Candidate {
     is_held_by_name: bool,
 }
 
+/// A vendor's tool would open the driver of a suspended device.
 fn candidates(state: &State) -> Vec<Candidate> {
     let candidate = |device: &Device| Candidate {
         device: device.clone(),
@@ -48,7 +49,7 @@ fn candidates(state: &State) -> Vec<Candidate> {
     };
     let devices = state.hardware.devices.iter();
     devices
-        .filter(|device| device.is_servable())
+        .filter(|device| device.is_servable() && !state.is_suspended(device))
         .map(candidate)
         .collect()
 }

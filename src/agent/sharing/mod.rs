@@ -35,6 +35,8 @@ enum Work {
     RestoreMode,
     /// An on-demand GPU has lost its last share.
     Rest,
+    /// The node is paused, and the daemon would keep the driver open.
+    Suspend,
 }
 
 fn needs_rest(state: &State, gpu: &str) -> bool {
@@ -57,6 +59,9 @@ fn needs_rest(state: &State, gpu: &str) -> bool {
 
 fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
     let device = state.device(gpu)?;
+    if state.is_suspended(device) {
+        return state.has_idle_daemon(gpu).then_some(Work::Suspend);
+    }
     let in_use = state.allocations.ledger.is_held(gpu);
     if state.orders.mode == Mode::Leaving && in_use {
         return state
@@ -180,6 +185,7 @@ async fn tend(gpu: Gpu) {
                 .is_ok(),
             Work::Change(wanted) => change(&gpu, wanted).await,
             Work::Rest => rest(&gpu).await,
+            Work::Suspend => suspend(&gpu).await,
         };
         probe = Probe::default();
         retry_at = Instant::now();
@@ -191,6 +197,18 @@ async fn tend(gpu: Gpu) {
                 .unwrap_or(timers::LONGEST_SHARING_RETRY.get());
         }
     }
+}
+
+/// The record and the folders stay, so the daemon comes back as it was.
+async fn suspend(gpu: &Gpu) -> bool {
+    gpu.set_activity(|activity| activity.daemon = Readiness::Starting);
+    if let Err(error) = gpu.agent.keeper.stop(&gpu.daemon_name).await {
+        tracing::warn!("{}: cannot stop its MPS daemon: {error:#}", gpu.id);
+        tokio::time::sleep(timers::MPS_POLL.get()).await;
+        return false;
+    }
+    gpu.set_activity(|activity| activity.suspended = true);
+    true
 }
 
 /// The GPU stays on offer both ways meanwhile. Whoever takes it waits in PreStartContainer.
@@ -290,9 +308,9 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     let succeeded = failure.is_none();
     gpu.set_activity(|activity| {
         *activity = GpuActivity {
-            changing: false,
             daemon,
             failure,
+            ..GpuActivity::default()
         }
     });
     succeeded

@@ -32,6 +32,8 @@ pub struct GpuRecord {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GpuActivity {
     pub changing: bool,
+    /// Its daemon has been stopped for a pause.
+    pub suspended: bool,
     pub daemon: Readiness,
     /// The last change that failed, and why.
     pub failure: Option<(Option<SharingConfig>, String)>,

@@ -129,7 +129,10 @@ impl Gpu {
     }
 
     pub async fn make_exclusive(&self) -> anyhow::Result<()> {
-        if !self.agent.options.set_compute_mode {
+        // A later probe sets it once the driver is back.
+        if !self.agent.options.set_compute_mode
+            || self.agent.state.read().is_gpu_suspended(&self.id)
+        {
             return Ok(());
         }
         if self.record().original_mode.is_none() {

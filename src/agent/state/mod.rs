@@ -4,6 +4,8 @@ mod shared;
 
 use std::collections::BTreeSet;
 
+use k8s_openapi::jiff::Timestamp;
+
 use self::shared::Signal;
 pub use self::shared::{Owner, Part, Shared};
 use super::allocations::Allocations;
@@ -73,13 +75,14 @@ impl State {
     pub fn load(store: &Store, options: &NodeOptions) -> Self {
         let mut losses = Vec::new();
         let mut health: HealthRecord = store.load("health.json", &mut losses);
-        health.booted(boot_id(options));
-        let orders = Orders {
-            spec: store.load("spec.json", &mut losses),
-            ..Orders::default()
-        };
+        let mut awaited: Vec<Device> = store.load("paused.json", &mut losses);
+        if health.booted(boot_id(options)) {
+            awaited.clear();
+        }
+        let orders = Orders::stored(store.load("spec.json", &mut losses), Timestamp::now());
         let hardware = Hardware {
             health,
+            awaited,
             ..Hardware::default()
         };
         let allocations = Allocations {
@@ -158,7 +161,14 @@ impl State {
     }
 
     pub fn save(&self, store: &Store) -> anyhow::Result<()> {
+        let paused = if self.must_restart() {
+            &self.hardware.devices
+        } else {
+            &self.hardware.awaited
+        };
         let results = [
+            // Before the spec, so that an agent which finds itself paused still knows its devices.
+            store.save("paused.json", paused),
             // A node that has left must join afresh, and not under rules that may be long out of date.
             store.save(
                 "spec.json",

@@ -5,17 +5,19 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as core;
+use kube::api::ObjectMeta;
 
 use super::pod::{PodEntry, PodId};
 use crate::api::key::Key;
 use crate::api::names::{annotation, resource};
-use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus};
+use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus, Pause, Vendor};
 use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload;
 use crate::model::Labels;
 use crate::model::node::{Node, NodeInfo};
 
 use crate::model::resources::Resources;
+use crate::vendors;
 
 /// Everything known under one node name. Pods and domains can name a node that does not exist.
 #[derive(Default)]
@@ -31,7 +33,7 @@ pub struct NodeEntry {
     departed: Vec<Departed>,
     /// The last pods that the agent has shown to leave, whose own watch may say so later.
     released: Vec<String>,
-    /// The generation of the NodeDevices in which its rules or cordons last changed.
+    /// The generation of the NodeDevices in which its rules, cordons or pause last changed.
     reconfigured: Option<i64>,
 }
 
@@ -53,6 +55,7 @@ pub struct NodeObject {
     pub cordoned_devices: Vec<String>,
     pub clear_faults: Option<String>,
     pub audit: Option<String>,
+    pub pause: Option<Box<Pause>>,
     pub owned_labels: Labels,
 }
 
@@ -89,10 +92,26 @@ impl NodeObject {
                 .unwrap_or_default(),
             clear_faults: annotation(annotation::CLEAR_FAULTS).map(String::from),
             audit: annotation(annotation::AUDIT).map(String::from),
+            pause: pause(&node.metadata).map(Box::new),
             owned_labels: annotation(annotation::OWNED_LABELS)
                 .map(workload::parse_pairs)
                 .unwrap_or_default(),
         }
+    }
+}
+
+/// An upgrade comes first, since the annotation's time may be long past.
+fn pause(node: &ObjectMeta) -> Option<Pause> {
+    let labels = node.labels.as_ref();
+    let upgrade = Vendor::ALL
+        .into_iter()
+        .find_map(|vendor| vendors::of(vendor).upgrade_label(labels?));
+    match upgrade {
+        Some(label) => Some(Pause {
+            cause: format!("for its upgrade, as the label {label} asks"),
+            until: None,
+        }),
+        None => Pause::of_annotation(workload::annotation(node, annotation::PAUSE)?),
     }
 }
 
@@ -141,7 +160,7 @@ impl NodeEntry {
         self.agent()?.fabric.as_ref()
     }
 
-    /// The agent's offers are from before these rules, or before the Node's cordons. The kubelet would refuse a pod
+    /// The agent's offers are from before these rules, or before the Node's cordons or pause. The kubelet would refuse a pod
     /// that was bound for an offer that the agent then withdrew.
     pub(super) fn trails(&self, rules: &[SharingRule]) -> bool {
         let Some((devices, object)) = self.devices.as_ref().zip(self.object.as_ref()) else {
@@ -150,6 +169,7 @@ impl NodeEntry {
         let observed = self.agent().and_then(|agent| agent.observed_generation);
         devices.spec.sharing != rules
             || devices.spec.cordoned != object.cordoned_devices
+            || devices.spec.pause.as_ref() != object.pause.as_deref()
             || observed.is_some_and(|observed| Some(observed) < self.reconfigured)
     }
 
@@ -198,7 +218,8 @@ impl NodeEntry {
             .collect();
         if let Some(new) = &devices
             && self.devices.as_ref().is_none_or(|old| {
-                (&old.spec.sharing, &old.spec.cordoned) != (&new.spec.sharing, &new.spec.cordoned)
+                (&old.spec.sharing, &old.spec.cordoned, &old.spec.pause)
+                    != (&new.spec.sharing, &new.spec.cordoned, &new.spec.pause)
             })
         {
             self.reconfigured = new.metadata.generation;

@@ -183,7 +183,7 @@ pub fn describe(failure: &FilterFailure, nodes: usize) -> String {
             format!("{are} still handing out {resource} to another scheduler's pod")
         }
         FilterFailure::Changing => {
-            format!("{have} yet to take up a change of SharingPolicy or cordons")
+            format!("{have} yet to take up a change of SharingPolicy, cordons or pause")
         }
         FilterFailure::OverLimit(resource, limit) => {
             format!("give{s} a container at most {limit} {resource}")

@@ -135,11 +135,11 @@ impl Gpus {
             (0, 0) => None,
             (0, _) => Some(Symptom::defect(
                 "RowRemapPending",
-                "a row of its memory waits to be remapped; reset the GPU",
+                "a row of its memory waits to be remapped; run oarlock pause and reset the GPU",
             )),
             _ => Some(Symptom::defect(
                 "RowRemapFailed",
-                "a row of its memory could not be remapped; reset the GPU, and replace it if this stays",
+                "a row of its memory could not be remapped; run oarlock pause and reset the GPU, and replace it if this stays",
             )),
         }
     }
@@ -154,10 +154,10 @@ fn recovery_action(gpu: &nvml_wrapper::Device) -> Option<Symptom> {
         _ => return None,
     };
     let action = match action {
-        1 => "a reset of the GPU",
+        1 => "a reset of the GPU; run oarlock pause first",
         2 => "a reboot of the node",
         3 => "an end to its peer-to-peer traffic",
-        4 => "a reset of the GPU, once its work has ended",
+        4 => "a reset of the GPU, once its work has ended; run oarlock pause first",
         _ => return None,
     };
     Some(Symptom::defect(

@@ -15,6 +15,7 @@ use super::{Backend, Device, Driver, Fault, Findings};
 use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus};
 use crate::api::sharing_policy::Strategy;
 use crate::host::Root;
+use crate::model::Labels;
 
 pub struct Nvidia;
 
@@ -88,6 +89,24 @@ impl Backend for Nvidia {
             ("nvidia.com/gpu.sharing-strategy", strategy.into()),
             ("nvidia.com/cuda.driver-version.full", version),
         ]
+    }
+
+    /// The GPU Operator's upgrade controller sets the first before it restarts the driver's pod. That pod sets the others
+    /// just before it unloads the module, also where there is no such controller.
+    fn upgrade_label(&self, labels: &Labels) -> Option<&'static str> {
+        const PAUSED: &str = "paused-for-driver-upgrade";
+        let signs = [
+            (
+                "nvidia.com/gpu-driver-upgrade-state",
+                "pod-restart-required",
+            ),
+            ("nvidia.com/gpu.deploy.client", PAUSED),
+            ("nvidia.com/gpu.deploy.operator-validator", PAUSED),
+        ];
+        let is_set = |(key, sign): &(&str, &str)| {
+            labels.get(*key).is_some_and(|value| value.ends_with(sign))
+        };
+        signs.into_iter().find(is_set).map(|(key, _)| key)
     }
 
     fn is_own_plugin(&self, socket: &str) -> bool {
