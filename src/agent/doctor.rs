@@ -202,7 +202,8 @@ fn injection(
     if let Some(why) = named.find_map(|state| state.as_ref().err()) {
         findings.fix(format!("No container can start with CDI: {why}."));
     }
-    if let CdiSource::Program(call) = backend.cdi_source(options, &[], "".as_ref())
+    if let CdiSource::Program(call) | CdiSource::Unprepared { call, .. } =
+        backend.cdi_source(options, &[], "".as_ref())
         && defined < devices.len()
         && root.program(call.program.file_name()).is_none()
     {

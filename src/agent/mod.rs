@@ -136,15 +136,20 @@ pub async fn run(
         result = telemetry::serve(agent.options.metrics_addr, registry, ready) => return result,
         ended = tasks.join_next() => bail!("a task ended: {ended:?}"),
         () = shutdown => {}
-        () = agent.state.until(State::must_restart) => {
-            tracing::info!("starting again, to let go of the drivers");
-            _ = timeout(timers::PAUSE_NOTICE.get(), publisher.flushed()).await;
-            agent.save_or_warn();
-            return pause::restart();
-        }
+        result = let_go(&agent, &publisher) => return result,
     }
     stop(&agent, &publisher).await;
     Ok(())
+}
+
+/// Waits for a pause, and returns only on failure.
+async fn let_go(agent: &Agent, publisher: &Publisher) -> anyhow::Result<()> {
+    agent.state.until(State::must_restart).await;
+    tracing::info!("starting again, to let go of the drivers");
+
+    agent.save_or_warn();
+    _ = timeout(timers::PAUSE_NOTICE.get(), publisher.flushed()).await;
+    pause::restart()
 }
 
 /// Tells the scheduler first. A restart changes nothing else; a node that is leaving is put back as it was.

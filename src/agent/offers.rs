@@ -92,7 +92,7 @@ impl State {
 
     /// The limits of the MPS daemon that the GPU should have now.
     pub fn due_daemon(&self, gpu: &str) -> Option<Limits> {
-        if self.is_gpu_suspended(gpu) && !self.allocations.ledger.is_held(gpu) {
+        if self.are_gpus_suspended() && !self.allocations.ledger.is_held(gpu) {
             return None;
         }
         self.sharing(gpu)

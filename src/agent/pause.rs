@@ -13,6 +13,7 @@ use rustix::io::FdFlags;
 use super::state::State;
 use crate::api::condition::{Cause, Reason};
 
+use crate::api::node_devices::Vendor;
 use crate::model::list_of;
 use crate::vendors::Device;
 
@@ -22,8 +23,9 @@ impl State {
         self.orders.pause().is_some() || self.hardware.is_awaited(device.vendor)
     }
 
-    pub fn is_gpu_suspended(&self, id: &str) -> bool {
-        self.device(id).is_some_and(|gpu| self.is_suspended(gpu))
+    /// The same for the MPS and IMEX daemons' driver, also when no GPU is known.
+    pub fn are_gpus_suspended(&self) -> bool {
+        self.orders.pause().is_some() || self.hardware.is_awaited(Vendor::Nvidia)
     }
 
     fn may_have_daemon(&self, gpu: &str) -> bool {
@@ -46,8 +48,9 @@ impl State {
             && !self.allocations.ledger.is_held(gpu)
     }
 
+    /// Not before the devices are known, since the next process cannot find them.
     pub fn must_restart(&self) -> bool {
-        self.orders.pause().is_some() && self.hardware.has_drivers
+        self.orders.pause().is_some() && self.hardware.has_drivers && self.hardware.discovered
     }
 
     pub fn why_suspended(&self) -> Option<Cause> {
@@ -62,14 +65,17 @@ impl State {
         };
         let pause = &pause.cause;
         let (mut busy, mut stopping) = (Vec::new(), false);
-        for gpu in self
-            .hardware
-            .devices
-            .iter()
-            .filter(|gpu| self.may_have_daemon(&gpu.id))
+        for id in self
+            .shared
+            .records
+            .keys()
+            .filter(|id| self.may_have_daemon(id))
         {
-            if self.allocations.ledger.is_held(&gpu.id) {
-                busy.push(format!("the MPS daemon of GPU {}", gpu.index));
+            if self.allocations.ledger.is_held(id) {
+                let name = self
+                    .device(id)
+                    .map_or_else(|| id.clone(), |gpu| format!("GPU {}", gpu.index));
+                busy.push(format!("the MPS daemon of {name}"));
             } else {
                 stopping = true;
             }

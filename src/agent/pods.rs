@@ -33,6 +33,7 @@ pub struct LocalPod {
     /// Why its requests cannot be served.
     pub mistake: Option<String>,
     pub domain: Option<Key>,
+    pub runtime_class: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +61,10 @@ impl LocalPod {
             domain: requests
                 .wants_channel()
                 .then(|| workload::domain(&pod.metadata).key),
+            runtime_class: pod
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.runtime_class_name.clone()),
             mistake: requests.mistake(),
             requests: requests.devices,
         }

@@ -160,7 +160,7 @@ impl State {
             injection: self
                 .injection
                 .get(&device.id)
-                .and_then(|found| found.as_ref().ok().copied()),
+                .and_then(|found| found.as_ref().ok()?.first().copied()),
             strategy: sharing.map(SharingConfig::strategy).unwrap_or_default(),
             on_demand: self.is_on_demand(&device.id),
             offers,

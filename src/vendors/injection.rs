@@ -14,6 +14,7 @@ pub struct ContainerRuntime {
     /// For pods that name no runtime class.
     pub default: Handler,
     pub others: Vec<Handler>,
+    /// It reads the specs in the folder that the agent writes to.
     pub has_cdi: bool,
 }
 
@@ -69,6 +70,11 @@ pub enum CdiSource {
     Spec(serde_json::Value),
     /// The vendor's tool writes one for all the devices.
     Program(Call),
+    /// The tool would leave out something that this call must make first.
+    Unprepared {
+        call: Call,
+        missing: &'static str,
+    },
 }
 
 /// One value for each device, with commas.

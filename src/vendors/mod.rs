@@ -47,6 +47,9 @@ pub trait Backend: Sync {
         runtime: Option<&ContainerRuntime>,
     ) -> Result<Vec<Method>, String>;
 
+    /// A word in the names of the runtime classes that lead to the vendor's own runtime.
+    fn runtime_word(&self) -> &'static str;
+
     /// What a container is given for these devices, but for their CDI names. With `all`, the node has no others.
     fn edits(&self, options: &NodeOptions, method: Method, devices: &[Device], all: bool) -> Edits;
 

@@ -27,7 +27,7 @@ pub struct NodeOptions {
     /// How containers get their devices.
     #[arg(long, env = "OARLOCK_INJECTION", value_enum, default_value = "auto")]
     pub injection: Injection,
-    /// The host's socket of the container runtime, which `auto` asks how it is configured. By default those of k3s, RKE2, k0s, MicroK8s, CRI-O and containerd are tried.
+    /// The host's socket of the container runtime, which `auto` asks how it is configured. By default those of cri-dockerd, k3s, RKE2, k0s, MicroK8s, CRI-O and containerd are tried.
     #[arg(long, env = "OARLOCK_RUNTIME_SOCKET")]
     pub runtime_socket: Option<PathBuf>,
     /// The folder where CDI specs are written. The host's /etc/cdi is read as well.

@@ -16,6 +16,7 @@ scenarios! { Simulated:
     the_plugins_folder_does_not_move_with_the_kubelets_root,
     a_gpu_is_offered_only_while_its_cdi_name_resolves,
     variables_serve_while_cdi_fails_on_a_node_that_may_have_a_runtime_class,
+    no_cdi_spec_is_written_without_the_device_node_that_cuda_needs,
     gaudi_containers_get_no_empty_network_file,
     gaudi_under_cdi_finds_the_base_operators_hook_and_the_doctor_checks_its_mode,
 }
@@ -191,5 +192,24 @@ fn variables_serve_while_cdi_fails_on_a_node_that_may_have_a_runtime_class(
     node.expect(&device(0, json!({"injection": "env"})))?;
     node.machine.sim.clear(NODE, Fault::ToolkitFails)?;
     node.expect(&device(0, json!({"injection": "cdi"})))
+        .map(drop)
+}
+
+fn no_cdi_spec_is_written_without_the_device_node_that_cuda_needs(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.bare_node("n", |address| Hardware::new(address, 1, None, 0))?;
+    node.env.push(("OARLOCK_INJECTION", "cdi".into()));
+    // As after a boot.
+    fs::remove_file(node.machine.root().join("dev/nvidia-uvm"))?;
+    node.boot()?;
+    node.expect_ready()?;
+    let spec = fs::read_to_string(node.machine.dir.join("cdi/oarlock-nvidia.json"))?;
+    ensure!(spec.contains("/dev/nvidia-uvm"), "{spec}");
+
+    node.machine.sim.inject(NODE, Fault::ToolkitFails)?;
+    fs::remove_file(node.machine.root().join("dev/nvidia-uvm"))?;
+    let why = "/dev/nvidia-uvm is missing, and could not be made: failed to load";
+    node.expect(&condition("Ready", false, "CdiUnresolved", why))
         .map(drop)
 }

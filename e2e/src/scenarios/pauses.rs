@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::Timestamp;
 use oarlock_hardware::{Event, Fault, NODE};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -19,6 +19,7 @@ scenarios! { Simulated:
     the_advised_reset_goes_through_while_the_other_gpus_pods_run_on,
     a_pause_ends_by_itself_and_outlasts_the_agent_and_a_hung_call,
     an_upgrade_of_the_driver_waits_only_for_the_pods_that_use_daemons,
+    a_pause_that_comes_before_the_devices_are_known_stops_the_daemons_too,
     no_pod_is_bound_to_a_node_that_is_about_to_pause,
 }
 
@@ -99,7 +100,7 @@ fn a_pause_ends_by_itself_and_outlasts_the_agent_and_a_hung_call(
     })?;
     sim.clear(&gpu, Fault::CallsHang)?;
 
-    let soon = Timestamp::now() + SignedDuration::from_secs(3);
+    let soon = Timestamp::from_second(Timestamp::now().as_second() + 3)?;
     test.kube
         .annotate_node(node.name(), PAUSE, Some(&soon.to_string()))?;
     node.expect_ready()?;
@@ -166,4 +167,21 @@ fn no_pod_is_bound_to_a_node_that_is_about_to_pause(test: &Test<Simulated>) -> R
     test.expect_waiting("p", "Unschedulable", "an agent that is not ready")?;
     test.kube.annotate_node(node.name(), PAUSE, Some("false"))?;
     test.expect_phase("p", "Running").map(drop)
+}
+
+fn a_pause_that_comes_before_the_devices_are_known_stops_the_daemons_too(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.node("n", None)?;
+    share_two(test, &node)?;
+    let (sim, hung) = (node.machine.sim.clone(), node.machine.gpu(3).to_owned());
+    node.stop_agent()?;
+    sim.inject(&hung, Fault::CallsHang)?;
+    test.kube.annotate_node(node.name(), PAUSE, Some("true"))?;
+    node.expect(&json!({"spec": {"pause": {}}}))?;
+    node.start_agent()?;
+    node.expect(&paused(""))?;
+    same(node.daemons(MPS_DAEMON).len(), 0)?;
+    node.expect(&device(0, json!({"id": node.machine.gpu(0)})))?;
+    sim.unload_driver()
 }

@@ -124,7 +124,11 @@ fn both_vendors_pods_run_with_cdi_and_its_names_outlast_a_wipe(test: &Test<Real>
         let report = test.report("gpu", "main")?;
         same(
             ["CUDA", "NVIDIA_VISIBLE_DEVICES", "DEVICES"].map(|name| report.get(name)),
-            ["opened", "void", "/dev/nvidia3 /dev/nvidiactl"],
+            [
+                "opened",
+                "void",
+                "/dev/nvidia-uvm /dev/nvidia3 /dev/nvidiactl",
+            ],
         )
     };
     check()?;

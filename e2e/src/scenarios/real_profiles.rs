@@ -77,6 +77,7 @@ fn whole_gpus_shares_and_a_domain_run_on_every_profile(test: &Test<Real>) -> Res
             ),
         ],
     );
+    let ran = ran.and_then(|()| run_in_nvidias_class(test, &moved));
     let cleared = super::real_path::clear(test)
         .and(expect_untouched(&cos))
         .and(expect_untouched(&moved));
@@ -85,6 +86,24 @@ fn whole_gpus_shares_and_a_domain_run_on_every_profile(test: &Test<Real>) -> Res
         .try_for_each(|node| test.cluster.remove_node(node))?;
     test.roll_out_settings(&json!({}))?;
     ran.and(cleared)
+}
+
+/// Such a pod ran by variables before there was a choice, and its own other variables count only beside them.
+fn run_in_nvidias_class(test: &Test<Real>, node: &RealNode) -> Result<()> {
+    let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}, "handler": "nvidia"});
+    test.kube.apply(&class.to_string())?;
+    test.remove(&format!("{}-whole", node.name()))?;
+    let pod = pod("classed", &json!({GPU: 1})).on(node.name());
+    test.add(&pod.spec("runtimeClassName", json!("nvidia")))?;
+    let report = test.report("classed", "main")?;
+    let given = report
+        .gpus(&node.machine)?
+        .into_iter()
+        .map(|index| node.machine.gpu(index));
+    same(
+        given.collect::<Vec<_>>(),
+        [report.get("NVIDIA_VISIBLE_DEVICES")],
+    )
 }
 
 fn run_everything(test: &Test<Real>, nodes: &[(&RealNode, &str, &str)]) -> Result<()> {

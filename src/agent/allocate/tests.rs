@@ -25,7 +25,7 @@ fn node() -> State {
     state.orders.spec = spec;
     state
         .injection
-        .extend(["a", "b", "c", "d"].map(|id| (id.into(), Ok(Method::Env))));
+        .extend(["a", "b", "c", "d"].map(|id| (id.into(), Ok(vec![Method::Env]))));
     for id in ["a", "b"] {
         let sharing = state.pending_sharing(id).unwrap();
         state.shared.records.insert(

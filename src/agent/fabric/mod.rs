@@ -18,7 +18,7 @@ use super::state::{Owner, Readiness, State};
 use super::{Agent, allocations};
 use crate::api::key::Key;
 use crate::api::names::resource::CHANNEL;
-use crate::api::node_devices::{FabricSpec, Vendor};
+use crate::api::node_devices::FabricSpec;
 use crate::timers;
 use crate::vendors::{Clique, node_clique};
 
@@ -117,9 +117,7 @@ impl State {
 
     fn assigned_fabric(&self) -> Option<&FabricSpec> {
         // An idle daemon would keep the driver open.
-        let is_suspended =
-            self.orders.pause().is_some() || self.hardware.is_awaited(Vendor::Nvidia);
-        if is_suspended && !self.fabric_in_use() {
+        if self.are_gpus_suspended() && !self.fabric_in_use() {
             return None;
         }
         let assigned = self

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -118,7 +118,17 @@ impl OwnSpec {
         }
         let wanted: BTreeSet<String> = devices.iter().map(|device| device.id.clone()).collect();
         let draft = options.host.state_dir.join("cdi-draft.json");
-        let spec = match backend.cdi_source(options, devices, &draft) {
+        let source = || backend.cdi_source(options, devices, &draft);
+        let mut said = String::new();
+        if let CdiSource::Unprepared { call, .. } = source() {
+            self.is_fresh = false;
+            said = agent.keeper.run(call).await?.text;
+        }
+        let spec = match source() {
+            CdiSource::Unprepared { missing, .. } => bail!(
+                "{missing} is missing, and could not be made: {}",
+                said.lines().last().unwrap_or_default()
+            ),
             CdiSource::Spec(spec) => spec,
             CdiSource::Program(call) => {
                 let mut working = names_in(options, &file, kind);

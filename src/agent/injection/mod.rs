@@ -18,8 +18,8 @@ use crate::vendors::injection::{ContainerRuntime, Method};
 use crate::vendors::options::{Injection, NodeOptions};
 use crate::vendors::{self, Device};
 
-/// By device. One that has not been looked at yet has no entry.
-pub type Injections = BTreeMap<String, Result<Method, Cause>>;
+/// The methods that work for each device, best first. One that has not been looked at yet has no entry.
+pub type Injections = BTreeMap<String, Result<Vec<Method>, Cause>>;
 
 /// The methods to try, best first, or why there is none.
 pub fn methods(
@@ -94,7 +94,7 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Injections>) {
     }
 }
 
-/// Makes the CDI names resolve where they are needed, and gives each device the first method that works.
+/// Makes the CDI names resolve where they are needed, and finds the methods that work for each device.
 async fn settle(
     agent: &Agent,
     vendor: Vendor,
@@ -139,8 +139,24 @@ async fn settle(
             (Method::Cdi, Some(_)) => false,
             (_, Some(_)) => !is_early,
         };
-        let method = methods.iter().find(works).copied();
-        method.ok_or_else(|| Reason::CdiUnresolved.because(problem.cloned().unwrap_or_default()))
+        let working: Vec<Method> = methods.iter().filter(works).copied().collect();
+        match problem {
+            Some(problem) if working.is_empty() => {
+                return Err(Reason::CdiUnresolved.because(problem));
+            }
+            Some(problem)
+                if prefers_cdi
+                    && agent.state.read().injection.get(&device.id)
+                        != Some(&Ok(working.clone())) =>
+            {
+                tracing::warn!(
+                    "{}: only pods that name the vendor's runtime class get all that they need, since CDI fails: {problem}",
+                    device.id
+                );
+            }
+            _ => {}
+        }
+        Ok(working)
     };
     let devices = candidates.iter().map(|candidate| &candidate.device);
     devices

@@ -18,17 +18,26 @@ const PIPES_IN_CONTAINER: &str = "/mps/pipe";
 
 pub fn to(
     grant: &Grant,
+    runtime_class: Option<&str>,
     injections: &Injections,
     options: &NodeOptions,
 ) -> ContainerAllocateResponse {
+    let for_devices = |devices: &[Device], all| {
+        for_devices(
+            devices,
+            all,
+            choose(devices, runtime_class, injections),
+            options,
+        )
+    };
     match grant {
-        Grant::Whole { devices, all } => for_devices(devices, *all, injections, options),
+        Grant::Whole { devices, all } => for_devices(devices, *all),
         Grant::Shares {
             gpu,
             sharing,
             units,
         } => {
-            let mut reply = for_devices(std::slice::from_ref(gpu), false, injections, options);
+            let mut reply = for_devices(std::slice::from_ref(gpu), false);
             if let Some(limits) = sharing.limits(*units) {
                 let folders = Folders::of(&options.host.state_dir, &gpu.id);
                 let variables = [
@@ -60,23 +69,41 @@ pub fn to(
     }
 }
 
+/// A pod that names the vendor's runtime gets the variables where they work, since that runtime acts on others of the
+/// pod's own, such as `NVIDIA_MOFED`, only beside them. Any other gets the best method that suits all its devices.
+fn choose(devices: &[Device], runtime_class: Option<&str>, injections: &Injections) -> Method {
+    let working = |device: &Device| {
+        injections
+            .get(&device.id)
+            .and_then(|found| found.as_deref().ok())
+            .unwrap_or_default()
+    };
+    let Some(first) = devices.first() else {
+        return Method::Env;
+    };
+    let names_it =
+        runtime_class.is_some_and(|class| class.contains(vendors::of(first.vendor).runtime_word()));
+    let mut wanted = names_it
+        .then_some(&Method::Env)
+        .into_iter()
+        .chain(working(first));
+    let suits_all = |method: &&Method| {
+        devices
+            .iter()
+            .all(|device| working(device).contains(method))
+    };
+    wanted.find(suits_all).copied().unwrap_or(Method::Env)
+}
+
 fn for_devices(
     devices: &[Device],
     all: bool,
-    injections: &Injections,
+    method: Method,
     options: &NodeOptions,
 ) -> ContainerAllocateResponse {
     let Some(first) = devices.first() else {
         return ContainerAllocateResponse::default();
     };
-    // Only CDI can fail for one device alone, and the method that it then falls back on suits the others too.
-    let methods = devices
-        .iter()
-        .filter_map(|device| injections.get(&device.id)?.as_ref().ok());
-    let method = methods
-        .copied()
-        .find(|method| *method != Method::Cdi)
-        .unwrap_or(Method::Cdi);
     let backend = vendors::of(first.vendor);
     let edits = backend.edits(options, method, devices, all);
     let name = |device: &Device| CdiDevice {

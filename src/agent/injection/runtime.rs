@@ -1,7 +1,7 @@
 //! Asks containerd how it is configured. Its files differ with each distribution and version, and its answer does not.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -18,7 +18,9 @@ mod proto {
 }
 
 /// The usual containerd comes last, since it may be there for Docker alone.
-const SOCKETS: [&str; 5] = [
+const SOCKETS: [&str; 7] = [
+    "/run/cri-dockerd.sock",
+    "/run/k3s/cri-dockerd/cri-dockerd.sock",
     "/run/k3s/containerd/containerd.sock",
     "/run/k0s/containerd.sock",
     "/var/snap/microk8s/common/run/containerd.sock",
@@ -64,13 +66,13 @@ pub async fn ask(options: &NodeOptions) -> Option<ContainerRuntime> {
         if let Ok(channel) = kubelet::connect(socket, timers::RUNTIME_DEADLINE.get()).await {
             let mut client = RuntimeServiceClient::new(channel);
             let status = client.status(StatusRequest { verbose: true }).await.ok()?;
-            return describe(status.get_ref().info.get("config")?);
+            return describe(status.get_ref().info.get("config")?, &options.cdi_dir);
         }
     }
     None
 }
 
-fn describe(config: &str) -> Option<ContainerRuntime> {
+fn describe(config: &str, cdi_dir: &Path) -> Option<ContainerRuntime> {
     let config: Config = serde_json::from_str(config).ok()?;
     let handlers = config
         .containerd
@@ -89,8 +91,22 @@ fn describe(config: &str) -> Option<ContainerRuntime> {
         default: default.pop()?,
         others,
         // Versions before 1.7 have neither field, and later ones may come to drop the switch.
-        has_cdi: config.enable_cdi.unwrap_or(config.cdi_spec_dirs.is_some()),
+        has_cdi: config.enable_cdi != Some(false)
+            && config
+                .cdi_spec_dirs
+                .iter()
+                .flatten()
+                .any(|dir| is_same_folder(dir, cdi_dir)),
     })
+}
+
+fn is_same_folder(a: &Path, b: &Path) -> bool {
+    let in_run = |path: &Path| {
+        ["/var/run", "/run"]
+            .into_iter()
+            .find_map(|run| Some(path.strip_prefix(run).ok()?.to_owned()))
+    };
+    a == b || in_run(a).is_some_and(|rest| Some(rest) == in_run(b))
 }
 
 #[cfg(test)]
@@ -101,17 +117,28 @@ mod tests {
     fn each_containerd_is_read_and_another_runtime_is_not_guessed_at() {
         let has_cdi = |rest: &str| {
             let handlers = r#""containerd":{"defaultRuntimeName":"runc","runtimes":{"runc":{"options":null}}}"#;
-            describe(&format!("{{{handlers}{rest}}}")).map(|runtime| runtime.has_cdi)
+            describe(&format!("{{{handlers}{rest}}}"), "/var/run/cdi".as_ref())
+                .map(|runtime| runtime.has_cdi)
         };
         assert_eq!(has_cdi(""), Some(false));
         assert_eq!(
-            has_cdi(r#","enableCDI":false,"cdiSpecDirs":["/etc/cdi"]"#),
+            has_cdi(r#","enableCDI":true,"cdiSpecDirs":["/etc/cdi"]"#),
             Some(false)
         );
         assert_eq!(
-            has_cdi(r#","enableCDI":null,"cdiSpecDirs":["/etc/cdi"]"#),
+            has_cdi(r#","enableCDI":false,"cdiSpecDirs":["/etc/cdi","/run/cdi/"]"#),
+            Some(false)
+        );
+        assert_eq!(
+            has_cdi(r#","enableCDI":null,"cdiSpecDirs":["/etc/cdi","/run/cdi/"]"#),
             Some(true)
         );
-        assert_eq!(describe(r#"{"sandboxImage":"pause","crio":{}}"#), None);
+        assert_eq!(
+            describe(
+                r#"{"sandboxImage":"pause","crio":{}}"#,
+                "/var/run/cdi".as_ref()
+            ),
+            None
+        );
     }
 }

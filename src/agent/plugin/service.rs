@@ -130,7 +130,8 @@ impl Plugin {
                 return Err(mistake);
             }
             let grant = state.grant(&self.resource, &ids)?;
-            let response = reply::to(&grant, &state.injection, &self.agent.options.node);
+            let class = pod.and_then(|pod| pod.runtime_class.as_deref());
+            let response = reply::to(&grant, class, &state.injection, &self.agent.options.node);
             let holding = Holding {
                 resource: self.resource.clone(),
                 ids: ids.into_iter().collect(),

@@ -58,10 +58,10 @@ fn needs_rest(state: &State, gpu: &str) -> bool {
 }
 
 fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
-    let device = state.device(gpu)?;
-    if state.is_suspended(device) {
+    if state.are_gpus_suspended() {
         return state.has_idle_daemon(gpu).then_some(Work::Suspend);
     }
+    let device = state.device(gpu)?;
     let in_use = state.allocations.ledger.is_held(gpu);
     if state.orders.mode == Mode::Leaving && in_use {
         return state
@@ -119,13 +119,19 @@ pub async fn run(agent: Arc<Agent>, own: Owner<SharedGpus>) {
     let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
     loop {
         let new = |state: &State| {
-            let mut gpus = state
-                .hardware
-                .devices
-                .iter()
-                .filter(|device| device.vendor == Vendor::Nvidia && device.is_identified());
-            gpus.find(|gpu| !started.contains(&gpu.id))
-                .map(|gpu| gpu.id.clone())
+            let devices = state.hardware.devices.iter();
+            let gpus = devices
+                .filter(|device| device.vendor == Vendor::Nvidia && device.is_identified())
+                .map(|gpu| &gpu.id);
+            // An agent that starts in a pause may know of a daemon only by its record.
+            let recorded = state
+                .shared
+                .records
+                .keys()
+                .filter(|_| state.orders.pause().is_some());
+            gpus.chain(recorded)
+                .find(|id| !started.contains(*id))
+                .cloned()
         };
         let id = agent.state.next(new).await;
         started.insert(id.clone());

@@ -130,9 +130,7 @@ impl Gpu {
 
     pub async fn make_exclusive(&self) -> anyhow::Result<()> {
         // A later probe sets it once the driver is back.
-        if !self.agent.options.set_compute_mode
-            || self.agent.state.read().is_gpu_suspended(&self.id)
-        {
+        if !self.agent.options.set_compute_mode || self.agent.state.read().are_gpus_suspended() {
             return Ok(());
         }
         if self.record().original_mode.is_none() {

@@ -166,10 +166,16 @@ impl NodeEntry {
         let Some((devices, object)) = self.devices.as_ref().zip(self.object.as_ref()) else {
             return false;
         };
+        // One with a time stays on the Node after that, and an outdated CRD would never take it into the spec.
+        let awaits_pause = devices.spec.pause.is_none()
+            && object
+                .pause
+                .as_ref()
+                .is_some_and(|pause| pause.until.is_none());
         let observed = self.agent().and_then(|agent| agent.observed_generation);
         devices.spec.sharing != rules
             || devices.spec.cordoned != object.cordoned_devices
-            || devices.spec.pause.as_ref() != object.pause.as_deref()
+            || awaits_pause
             || observed.is_some_and(|observed| Some(observed) < self.reconfigured)
     }
 

@@ -42,6 +42,10 @@ impl Backend for Gaudi {
         })
     }
 
+    fn runtime_word(&self) -> &'static str {
+        "habana"
+    }
+
     fn edits(&self, options: &NodeOptions, method: Method, cards: &[Device], all: bool) -> Edits {
         injection::edits(&options.host.root(), method, cards, all)
     }

@@ -49,10 +49,26 @@ pub fn edits(host: &Host, method: Method, gpus: &[Device]) -> Edits {
     edits
 }
 
-/// The flags that older toolkits lack are given only where the defaults are wrong.
+/// CUDA cannot start without this one. It is made on first use, which a CDI spec and a mount do not count as.
+pub fn has_control_nodes(host: &Host) -> bool {
+    host.nvidia_devices().has("/dev/nvidia-uvm")
+}
+
+pub fn make_control_nodes(host: &Host) -> Call {
+    toolkit(
+        host,
+        &[
+            "system",
+            "create-device-nodes",
+            "--control-devices",
+            "--load-kernel-modules",
+        ],
+    )
+}
+
 pub fn generate_spec(host: &Host, output: &Path) -> Call {
-    let mut call = Call::new(
-        Program::Toolkit,
+    let mut call = toolkit(
+        host,
         &[
             "cdi",
             "generate",
@@ -60,21 +76,23 @@ pub fn generate_spec(host: &Host, output: &Path) -> Call {
             "--device-name-strategy=uuid",
         ],
     );
+    // The toolkit takes its hook to be in /usr/bin, and the GPU Operator puts it elsewhere.
+    let hook = host.root().program(CDI_HOOK);
+    call.args
+        .extend(hook.map(|path| format!("--nvidia-cdi-hook-path={}", path.display())));
+    call.args.push(format!("--output={}", output.display()));
+    call
+}
+
+fn toolkit(host: &Host, args: &[&str]) -> Call {
+    let mut call = Call::new(Program::Toolkit, args);
     call.timeout_seconds = 60;
     let (driver, devices) = (host.driver().on_host, host.nvidia_devices().on_host);
-    // The toolkit takes its hook to be in /usr/bin, and the GPU Operator puts it elsewhere.
-    let paths = [
-        (
-            "--dev-root",
-            Some(devices).filter(|devices| *devices != driver),
-        ),
-        ("--driver-root", Some(driver)),
-        ("--nvidia-cdi-hook-path", host.root().program(CDI_HOOK)),
-        ("--output", Some(output.into())),
-    ];
-    for (flag, path) in paths {
-        call.args
-            .extend(path.map(|path| format!("{flag}={}", path.display())));
+    call.args
+        .push(format!("--driver-root={}", driver.display()));
+    // Older toolkits lack this flag, so it is given only where its default is wrong.
+    if devices != driver {
+        call.args.push(format!("--dev-root={}", devices.display()));
     }
     call
 }

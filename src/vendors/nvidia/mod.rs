@@ -47,6 +47,10 @@ impl Backend for Nvidia {
         profile::Profile::find(options, runtime).methods()
     }
 
+    fn runtime_word(&self) -> &'static str {
+        "nvidia"
+    }
+
     fn edits(&self, options: &NodeOptions, method: Method, gpus: &[Device], _all: bool) -> Edits {
         injection::edits(&options.host, method, gpus)
     }
@@ -60,7 +64,15 @@ impl Backend for Nvidia {
     }
 
     fn cdi_source(&self, options: &NodeOptions, _gpus: &[&Device], output: &Path) -> CdiSource {
-        CdiSource::Program(injection::generate_spec(&options.host, output))
+        let host = &options.host;
+        if injection::has_control_nodes(host) {
+            CdiSource::Program(injection::generate_spec(host, output))
+        } else {
+            CdiSource::Unprepared {
+                call: injection::make_control_nodes(host),
+                missing: "/dev/nvidia-uvm",
+            }
+        }
     }
 
     fn labels(

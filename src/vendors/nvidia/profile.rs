@@ -19,6 +19,7 @@ pub struct Profile {
     pub driver: DriverPlace,
     pub nvidias_runtime: NvidiasRuntime,
     pub has_cdi: bool,
+    pub has_control_nodes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,9 +50,7 @@ impl Profile {
         };
         let nvidias_runtime = match runtime {
             Some(runtime) => reach_of_nvidias(runtime, |handler| takes_uuids(&root, handler)),
-            None if driver == DriverPlace::BareFolder && root.program(RUNTIME).is_none() => {
-                NvidiasRuntime::None
-            }
+            None if lacks_a_runtime(&root, driver) => NvidiasRuntime::None,
             // The GPU Operator writes this spec where it relies on CDI.
             None if options.cdi_dir.join(MANAGEMENT_SPEC).exists() => {
                 NvidiasRuntime::ThoseOfItsClass
@@ -64,25 +63,38 @@ impl Profile {
             nvidias_runtime,
             // Of the runtimes that do not say, CRI-O is the usual one, and it always has CDI.
             has_cdi: runtime.is_none_or(|runtime| runtime.has_cdi),
+            has_control_nodes: super::injection::has_control_nodes(&options.host),
         }
     }
 
     pub fn methods(self) -> Result<Vec<Method>, String> {
         match (self.nvidias_runtime, self.has_cdi) {
-            // CDI serves the pods that name no runtime class too.
+            // CDI is for the pods that do not name the class.
             (NvidiasRuntime::ThoseOfItsClass, true) => Ok(vec![Method::Cdi, Method::Env]),
             (NvidiasRuntime::All | NvidiasRuntime::ThoseOfItsClass, _) => Ok(vec![Method::Env]),
             (NvidiasRuntime::None, _) if self.driver == DriverPlace::BareFolder => {
-                Ok(vec![Method::Mounts])
-            }
+if self.has_control_nodes { Ok(vec![Method::Mounts]) } else { Err("the driver's installer has not made /dev/nvidia-uvm yet".into()) } }
             (NvidiasRuntime::None, true) => Ok(vec![Method::Cdi]),
             (NvidiasRuntime::None, false) => Err(
                 "containers would get no driver libraries, since containerd has CDI off and no NVIDIA runtime that takes GPUs by UUID: \
-                 set enable_cdi in containerd, or run nvidia-ctk runtime configure --set-as-default"
+                 set enable_cdi in containerd, with the agent's CDI folder among its cdi_spec_dirs, or run nvidia-ctk runtime configure --set-as-default"
                     .into(),
             ),
         }
     }
+}
+
+/// What the files show, where the container runtime does not describe itself.
+fn lacks_a_runtime(root: &Root, driver: DriverPlace) -> bool {
+    let operators = Handler {
+        program: Path::new(OPERATORS_TOOLKIT).join(RUNTIME),
+        ..Handler::default()
+    };
+    if root.has(&operators.program) {
+        return !takes_uuids(root, &operators);
+    }
+    // The GPU Operator's toolkit comes after its driver, and GKE has none.
+    driver != DriverPlace::Host && root.program(RUNTIME).is_none()
 }
 
 fn reach_of_nvidias(
@@ -140,6 +152,8 @@ mod tests {
     const ON_HOST: &str = "/usr/bin/nvidia-container-runtime";
     const OPERATORS: &str = "/usr/local/nvidia/toolkit/nvidia-container-runtime";
     const COS: (&str, &str) = ("home/kubernetes/bin/nvidia/lib64/libnvidia-ml.so.1", "");
+    const UVM: (&str, &str) = ("dev/nvidia-uvm", "");
+    const DRIVER_CONTAINER: (&str, &str) = ("run/nvidia/driver/usr/lib64/libnvidia-ml.so.1", "");
     const MANAGEMENT: (&str, &str) = ("cdi/management.nvidia.com-gpu.yaml", "");
     const OPERATORS_CONFIG: &str =
         "usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml";
@@ -216,9 +230,25 @@ mod tests {
     }
 
     #[test]
+    fn the_gpu_operators_node_is_known_without_an_answer_from_the_runtime() {
+        let program = (&OPERATORS[1..], "");
+        assert_eq!(methods(&[DRIVER_CONTAINER], &[], true), [Cdi]);
+        assert_eq!(
+            methods(&[DRIVER_CONTAINER, program, CDI_MODE], &[], true),
+            [Cdi]
+        );
+        assert_eq!(methods(&[program, CDI_MODE, MANAGEMENT], &[], true), [Cdi]);
+        assert_eq!(
+            methods(&[DRIVER_CONTAINER, program, AUTO_MODE], &[], true),
+            [Env]
+        );
+    }
+
+    #[test]
     fn only_a_bare_folder_can_do_without_both() {
-        assert_eq!(methods(&[COS], &[""], true), [Mounts]);
-        assert_eq!(methods(&[COS], &[], false), [Mounts]);
+        assert_eq!(methods(&[COS, UVM], &[""], true), [Mounts]);
+        assert_eq!(methods(&[COS, UVM], &[], false), [Mounts]);
+        assert_eq!(methods(&[COS], &[""], true), []);
         assert_eq!(methods(&[], &[""], false), []);
     }
 }

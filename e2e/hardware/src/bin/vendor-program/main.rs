@@ -27,7 +27,7 @@ fn main() -> ExitCode {
         "cuda-app" => mps::application(),
         "nvidia-imex" => sim().and_then(|sim| imex::daemon(&sim, &args)),
         "nvidia-imex-ctl" => sim().and_then(|sim| imex::control(&sim, &args)),
-        "nvidia-ctk" => sim().and_then(|sim| toolkit::generate(&sim, &args)),
+        "nvidia-ctk" => sim().and_then(|sim| toolkit::ctk(&sim, &args)),
         "nvidia-cdi-hook" => Ok(()),
         "nvidia-container-runtime" => toolkit::runtime(&args),
         "habana-container-hook" => sim().and_then(|sim| toolkit::gaudi_hook(&sim, &args)),

@@ -45,9 +45,16 @@ pub fn runtime(args: &[&str]) -> anyhow::Result<()> {
     Err(std::process::Command::new("runc").args(args).exec().into())
 }
 
-/// `nvidia-ctk cdi generate`. Like the real one it takes the devices to be under the driver root, and its hook to be
+/// `nvidia-ctk`. Like the real one it takes the devices to be under the driver root, and its hook to be
 /// in /usr/bin.
-pub fn generate(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
+pub fn ctk(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
+    if args.starts_with(&["system", "create-device-nodes", "--control-devices"]) {
+        ensure!(
+            !sim.has(NODE, Fault::ToolkitFails),
+            "failed to load NVIDIA kernel modules"
+        );
+        return Ok(std::fs::write(sim.root().join("dev/nvidia-uvm"), "")?);
+    }
     ensure!(args.starts_with(&["cdi", "generate"]), "unknown command");
     ensure!(
         !sim.has(NODE, Fault::ToolkitFails),
@@ -79,7 +86,12 @@ pub fn generate(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     let library = json!({"hostPath": find_library(sim.root(), driver_root)?, "containerPath": format!("/{}/libcuda.so.1", library_folder()), "options": ["bind", "ro"]});
     let hook = option("--nvidia-cdi-hook-path=").unwrap_or("/usr/bin/nvidia-cdi-hook");
     let hook = json!({"hookName": "createContainer", "path": hook, "args": ["nvidia-cdi-hook", "update-ldcache"]});
-    let edits = json!({"env": ["NVIDIA_VISIBLE_DEVICES=void"], "deviceNodes": [node("nvidiactl")], "mounts": [library], "hooks": [hook]});
+    // One that is missing is passed over.
+    let control = ["nvidiactl", "nvidia-uvm"]
+        .into_iter()
+        .filter(|name| sim.root().join(format!(".{root}/dev/{name}")).exists());
+    let control: Vec<_> = control.map(node).collect();
+    let edits = json!({"env": ["NVIDIA_VISIBLE_DEVICES=void"], "deviceNodes": control, "mounts": [library], "hooks": [hook]});
     let spec = json!({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices, "containerEdits": edits});
     Ok(std::fs::write(
         option("--output=").context("no --output")?,
