@@ -3,6 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 pub const NVML: &str = "libnvidia-ml.so.1";
+pub const IMEX_RECOVERY_FILE: &str = "/var/run/nvidia-imex/persist.dat";
 pub const DRIVER_CONTAINER_ROOT: &str = "/run/nvidia/driver";
 const GKE_DRIVER_ROOT: &str = "/home/kubernetes/bin/nvidia";
 const PROGRAM_DIRS: [&str; 8] = [

@@ -1,5 +1,8 @@
 //! `oarlock doctor`: what the agent would find on this node, and what to fix. It changes nothing.
 
+use std::fs::DirEntry;
+use std::path::PathBuf;
+
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::timeout;
 
@@ -28,6 +31,7 @@ pub struct Options {
 
 pub async fn examine(options: &Options) -> Findings {
     let mut findings = Findings::default();
+    driver_users(&options.node, &mut findings);
     let spec = store::Store::new(&options.node.host.state_dir).read("spec.json");
     if let Some(pause) = Orders::stored(spec.unwrap_or_default(), Timestamp::now()).pause() {
         findings.found("Paused", &pause.cause);
@@ -61,8 +65,40 @@ pub async fn examine(options: &Options) -> Findings {
             injection(&options.node, &own, vendor, runtime.as_ref(), &mut findings);
         }
     }
+    for problem in cdi::unreadable(&options.node) {
+        findings.fix(format!("The CDI spec {problem}."));
+    }
     kubelet(&options.node, &devices, &mut findings).await;
     findings
+}
+
+/// Each of them would make a reset or an unload fail. This runs before the doctor opens a driver itself.
+fn driver_users(options: &NodeOptions, findings: &mut Findings) {
+    let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let is_device = |file: DirEntry| {
+        let target = std::fs::read_link(file.path()).unwrap_or_default();
+        let mut prefixes = Vendor::ALL
+            .into_iter()
+            .map(|vendor| vendors::of(vendor).node_prefix());
+        prefixes.any(|prefix| target.to_string_lossy().contains(prefix))
+    };
+    let users = entries(options.host.root().resolve("/proc")).filter_map(|process| {
+        let pid: u32 = process.file_name().to_str()?.parse().ok()?;
+        entries(process.path().join("fd"))
+            .any(is_device)
+            .then_some(())?;
+        let name = std::fs::read_to_string(process.path().join("comm")).ok()?;
+        Some(format!("{} ({pid})", name.trim().escape_debug()))
+    });
+    let users: Vec<_> = users.collect();
+    findings.found(
+        "Driver users",
+        if users.is_empty() {
+            "none".into()
+        } else {
+            crate::model::list_of(users)
+        },
+    );
 }
 
 async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {

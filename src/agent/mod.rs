@@ -74,6 +74,8 @@ pub async fn run(
     client: Client,
     shutdown: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
+    // After a pause the kernel would call the process "exe", by the link that started it.
+    _ = rustix::thread::set_name(c"oarlock");
     let state_dir = &options.node.host.state_dir;
     anyhow::ensure!(
         state_dir.is_absolute(),

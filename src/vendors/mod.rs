@@ -26,6 +26,9 @@ pub trait Backend: Sync {
     /// What one device is called, such as "GPU".
     fn noun(&self) -> &'static str;
 
+    /// What the paths of its device nodes start with.
+    fn node_prefix(&self) -> &'static str;
+
     /// Where the vendor's driver is installed.
     fn driver_root(&self, options: &NodeOptions) -> Root {
         options.host.root()

@@ -365,6 +365,12 @@ fn the_doctor_says_what_to_fix_and_changes_nothing(test: &Test<Simulated>) -> Re
         .join("etc/nvidia-container-runtime/config.toml");
     fs::create_dir_all(config.with_file_name(""))?;
     fs::write(&config, "[features]\nignore-imex-channel-requests = true\n")?;
+    let recovery = node
+        .machine
+        .root()
+        .join(oarlock_hardware::IMEX_RECOVERY_FILE);
+    fs::create_dir_all(recovery.with_file_name(""))?;
+    fs::write(recovery, "")?;
     let doctor = || {
         let files = || {
             run(Command::new("find")
@@ -399,6 +405,7 @@ fn the_doctor_says_what_to_fix_and_changes_nothing(test: &Test<Simulated>) -> Re
         "abababab-abab",
         "/usr/bin/nvidia-imex-ctl",
         "0 of 2 GPUs",
+        "persist.dat lists earlier importers",
         "kubelet.sock answers",
         "Nothing to fix",
     ];
@@ -412,12 +419,18 @@ fn the_doctor_says_what_to_fix_and_changes_nothing(test: &Test<Simulated>) -> Re
         .sim
         .inject(node.machine.gpu(0), Fault::CallsFail)?;
     let _rival = pose_as_plugin(&node.kubelet, "nvidia-gpu.sock", GPU, &[])?;
+    fs::create_dir(node.machine.dir.join("cdi"))?;
+    fs::write(
+        node.machine.dir.join("cdi/mine.yaml"),
+        "devices:\n\t- name: x\n",
+    )?;
     expect(
         1,
         &[
             "Set features.ignore-imex-channel-requests",
             "Install nvidia-cuda-mps-control",
             "GPU 0 is unhealthy",
+            "mine.yaml cannot be read",
             "Stop the device plugin at nvidia-gpu.sock",
         ],
     )

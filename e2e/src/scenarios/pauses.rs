@@ -93,8 +93,15 @@ fn a_pause_ends_by_itself_and_outlasts_the_agent_and_a_hung_call(
         3,
         json!({"id": node.machine.gpu(3), "reason": "Paused"}),
     ))?;
+    let monitor = node.machine.root().join("proc/77");
+    std::fs::create_dir_all(monitor.join("fd"))?;
+    std::fs::write(monitor.join("comm"), "dcgm-exporter\n")?;
+    std::os::unix::fs::symlink("/dev/nvidiactl", monitor.join("fd/5"))?;
     let said = String::from_utf8(node.oarlock("doctor")?.output()?.stdout)?;
-    ensure!(said.starts_with("Paused"), "{said}");
+    ensure!(
+        said.starts_with("Driver users  dcgm-exporter (77)\nPaused"),
+        "{said}"
+    );
     throughout(Duration::from_secs(2), "the driver to stay free", || {
         sim.reset_gpu(&gpu)
     })?;

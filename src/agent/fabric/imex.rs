@@ -14,12 +14,13 @@ use crate::agent::store::write_atomically;
 use crate::api::compute_domain::PeerMode;
 use crate::api::key::digest;
 use crate::api::node_devices::FabricSpec;
+use crate::host::IMEX_RECOVERY_FILE;
 use crate::keeper::protocol::{Call, Daemon, Program};
 use crate::vendors::options::NodeOptions;
 
 /// Where an empty slot's name points: no daemon answers there.
 const NOWHERE: &str = "127.0.0.2";
-const RECOVERY_FILE: &str = "/var/run/nvidia-imex/persist.dat";
+
 const READY_FILE: &str = "ready-pid";
 pub const PORT: u16 = 50000;
 /// The first driver whose daemon takes host names.
@@ -168,11 +169,11 @@ impl Files {
 
 /// After an unclean end the daemon waits for every node that had imported its memory, even one that has left for good.
 pub fn remembers_importers(options: &NodeOptions) -> bool {
-    options.host.of_daemons().has(RECOVERY_FILE)
+    options.host.of_daemons().has(IMEX_RECOVERY_FILE)
 }
 
 pub fn forget_importers(options: &NodeOptions) {
-    let path = options.host.of_daemons().resolve(RECOVERY_FILE);
+    let path = options.host.of_daemons().resolve(IMEX_RECOVERY_FILE);
     match fs::remove_file(&path) {
         Err(error) if error.kind() != ErrorKind::NotFound => {
             tracing::warn!("cannot remove {}: {error}", path.display());

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -42,15 +42,47 @@ struct Mount {
 /// Each name, with the reason if no container can start with it.
 pub type Names = BTreeMap<String, Result<(), String>>;
 
+/// `None` for a file that the runtime would not take for a spec either.
+fn read(file: &Path) -> Option<anyhow::Result<Spec>> {
+    let parse: fn(&[u8]) -> anyhow::Result<Spec> = match file.extension()?.to_str()? {
+        "json" => |bytes| Ok(serde_json::from_slice(bytes)?),
+        "yaml" => |bytes| {
+            serde_saphyr::from_slice(bytes).map_err(|error| anyhow!("{}", error.without_snippet()))
+        },
+        _ => return None,
+    };
+    Some(
+        std::fs::read(file)
+            .map_err(Into::into)
+            .and_then(|bytes| parse(&bytes)),
+    )
+}
+
+/// As in the runtime, a later folder's names win.
+fn files(options: &NodeOptions) -> impl Iterator<Item = PathBuf> {
+    let folders = [
+        options.host.root().resolve("/etc/cdi"),
+        options.cdi_dir.clone(),
+    ];
+    let entries = folders
+        .into_iter()
+        .filter_map(|folder| std::fs::read_dir(folder).ok());
+    entries.flatten().flatten().map(|entry| entry.path())
+}
+
+/// What is wrong with each spec that cannot be read. Such a one defines no name.
+pub fn unreadable(options: &NodeOptions) -> impl Iterator<Item = String> {
+    files(options).filter_map(|file| {
+        let error = read(&file)?.err()?;
+        Some(format!("{} cannot be read: {error}", file.display()))
+    })
+}
+
 fn names_in(options: &NodeOptions, file: &Path, kind: &str) -> Names {
-    let spec = std::fs::read(file)
-        .ok()
-        .and_then(|bytes| match file.extension()?.to_str()? {
-            "json" => serde_json::from_slice::<Spec>(&bytes).ok(),
-            "yaml" => serde_saphyr::from_slice::<Spec>(&bytes).ok(),
-            _ => None,
-        });
-    let Some(spec) = spec.filter(|spec| spec.kind == kind) else {
+    let Some(spec) = read(file)
+        .and_then(Result::ok)
+        .filter(|spec| spec.kind == kind)
+    else {
         return Names::new();
     };
     // A spec names each library by its version, so it does not outlast an upgrade of the driver.
@@ -71,20 +103,11 @@ fn names_in(options: &NodeOptions, file: &Path, kind: &str) -> Names {
     names.map(|device| (device.name, state.clone())).collect()
 }
 
-/// The names that specs other than Oarlock's define. As in the runtime, the later folder wins.
+/// The names that specs other than Oarlock's define.
 pub fn foreign_names(options: &NodeOptions, backend: &dyn Backend) -> Names {
-    let folders = [
-        options.host.root().resolve("/etc/cdi"),
-        options.cdi_dir.clone(),
-    ];
-    let files = folders
-        .iter()
-        .filter_map(|folder| std::fs::read_dir(folder).ok())
-        .flatten()
-        .flatten();
-    files
-        .filter(|file| file.file_name() != backend.cdi_file())
-        .flat_map(|file| names_in(options, &file.path(), backend.cdi_kind(options)))
+    files(options)
+        .filter(|file| !file.ends_with(backend.cdi_file()))
+        .flat_map(|file| names_in(options, &file, backend.cdi_kind(options)))
         .collect()
 }
 

@@ -20,6 +20,10 @@ impl Backend for Gaudi {
         "Gaudi"
     }
 
+    fn node_prefix(&self) -> &'static str {
+        "/dev/accel/"
+    }
+
     fn load(&self, options: &NodeOptions) -> Result<Option<Arc<dyn Driver>>, String> {
         Ok(driver::Cards::load(options)?.map(|driver| Arc::new(driver) as _))
     }

@@ -1,6 +1,7 @@
 //! The doctor's look at NVIDIA's software.
 
 use super::profile::{self, DriverPlace, NvidiasRuntime, Profile};
+use crate::host::IMEX_RECOVERY_FILE;
 use crate::keeper::protocol::Program;
 use crate::vendors::injection::ContainerRuntime;
 use crate::vendors::options::NodeOptions;
@@ -27,6 +28,9 @@ pub fn examine(
     findings.found("Profile", format!("{driver}, {nvidias}"));
     let clique = node_clique(gpus);
     programs(options, &clique, findings);
+    if options.host.of_daemons().has(IMEX_RECOVERY_FILE) {
+        findings.found("IMEX", format!("{IMEX_RECOVERY_FILE} lists earlier importers; the agent clears it where it would block"));
+    }
     toolkit(options, &clique, findings);
 }
 

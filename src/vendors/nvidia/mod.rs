@@ -24,6 +24,10 @@ impl Backend for Nvidia {
         "GPU"
     }
 
+    fn node_prefix(&self) -> &'static str {
+        "/dev/nvidia"
+    }
+
     fn driver_root(&self, options: &NodeOptions) -> Root {
         options.host.driver()
     }
