@@ -33,7 +33,7 @@ agents:
   kubeletDir: ""
   # /var/lib/oarlock
   stateDir: ""
-  # How devices reach a container: env, or else cdi.
+  # How devices reach a container: auto, or else env or cdi.
   injection: ""
   # The cluster's default runtime, for the agent's and the keeper's pods.
   runtimeClass: ""
