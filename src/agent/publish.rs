@@ -156,11 +156,15 @@ impl Publisher {
         let mut own = self.own.subscribe();
         let (mut node, mut last_error) = (None, String::new());
         loop {
+            // Which parts the status reads depends on the last one too.
+            let last = match &*own.borrow_and_update() {
+                Own::Present(object) => object.status.clone(),
+                Own::Unknown | Own::Missing => None,
+            };
             let (_, sources) = self
                 .agent
                 .state
-                .observe(|state| state.status(None, Timestamp::now()));
-            own.mark_unchanged();
+                .observe(|state| state.status(last.as_ref(), Timestamp::now()));
             if let Err(error) = self.write_once(&mut node).await {
                 // After a conflict the watch usually has a newer object at once, but nothing promises one.
                 let expected = error.downcast_ref().is_some_and(client::Error::is_conflict);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use anyhow::Result;
 use oarlock_hardware::{Fault, Hardware, IMEX_RECOVERY_FILE, NODE};
 use rustix::process::Signal;
@@ -148,7 +149,20 @@ fn a_failed_fabric_registration_is_a_fault_and_not_a_node_without_a_clique(
     node.expect_allocatable(GPU, 2)?;
     test.form("d", &[&node])?;
     let daemon = daemons(&[&node]);
+    // With the keeper stopped, the GPU's fault is published well before the domain's.
+    let keeper = node.keeper.as_ref().context("no keeper is running")?;
+    keeper.signal(Signal::STOP)?;
+    let stays = || {
+        node.expect(&json!({"status": {"fabric": {"ready": true}}}))
+            .map(drop)
+    };
+    throughout(Duration::from_secs(1), "a ready node", stays)?;
     sim.inject(&gpu, Fault::FabricFails)?;
+    node.expect(&failed)?;
+    throughout(Duration::from_secs(1), "the GPU's fault", || {
+        node.expect(&failed).map(drop)
+    })?;
+    keeper.signal(Signal::CONT)?;
     test.kube.expect(
         Kind::Domain,
         "d",
