@@ -14,7 +14,8 @@ use crate::rig::simulated::{Simulated, SimulatedNode, scrape};
 const GPUS: u8 = 8;
 const ROUNDS: usize = 20;
 const REST: Duration = Duration::from_secs(30);
-const MEMORY_TARGET_MIB: f64 = 15.0;
+/// For the private memory. The rest is code, which the page cache shares and can drop.
+const MEMORY_TARGET_MIB: f64 = 4.0;
 
 pub fn run(dir: &Path) -> Result<()> {
     let cluster = Simulated::start(dir)?;
@@ -60,7 +61,7 @@ pub fn run(dir: &Path) -> Result<()> {
 fn report_memory(node: &SimulatedNode, when: &str) -> Result<()> {
     let agent = node.agent.as_ref().context("no agent")?;
     let (resident, private) = (mebibytes(agent, "VmRSS:")?, mebibytes(agent, "RssAnon:")?);
-    let share = resident / MEMORY_TARGET_MIB;
+    let share = private / MEMORY_TARGET_MIB;
     println!(
         "\nThe agent with {GPUS} GPUs, {when}: {resident:.1} MiB resident, {private:.1} of it private ({share:.2} of the {MEMORY_TARGET_MIB} MiB target)"
     );
