@@ -69,6 +69,12 @@ pub const REVIEW_FOR_EACH_NODE: Timer = Timer::millis(2);
 pub const REVIEW_INTERVAL: Timer = Timer::millis(100);
 /// Between two gangs behind a backlog of Bindings that are told whether they would fit.
 pub const PREVIEW_INTERVAL: Timer = Timer::millis(20);
+/// How long after its newest pod a gang of several owners waits for another owner. A pod's time has whole seconds.
+pub const OWNERS_SETTLE: Timer = Timer::seconds(2);
+/// How often the ProvisioningRequests are held against the waiting gangs. That reads only the cache.
+pub const PROVISIONING_POLL: Timer = Timer::seconds(2).shrinkable();
+/// How long a ProvisioningRequest that has failed or expired stands, before it is made again.
+pub const PROVISIONING_RETRY: Timer = Timer::minutes(1).shrinkable();
 pub const OPTIONAL_KIND_POLL: Timer = Timer::seconds(5).shrinkable();
 
 // The agent and the API server.

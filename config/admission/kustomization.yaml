@@ -3,3 +3,4 @@ kind: Kustomization
 resources:
 - policy.yaml
 - operator.yaml
+- workloads.yaml

@@ -13,7 +13,7 @@ configMapGenerator:
 patches:
 - target: {name: oarlock-(agent|keeper|node-manager|privileged)}
   patch: "{apiVersion: v1, kind: Any, metadata: {name: any}, $patch: delete}"
-- target: {kind: "ValidatingAdmissionPolicy(Binding)?"}
+- target: {kind: "ValidatingAdmissionPolicy(Binding)?", name: oarlock-operator}
   patch: "{apiVersion: v1, kind: Any, metadata: {name: any}, $patch: delete}"
 # With no agents, nothing is privileged.
 - patch: |

@@ -6,6 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 pub const READY: &str = "Ready";
 pub const SCHEDULED: &str = "Scheduled";
 pub const DEGRADED: &str = "Degraded";
+pub const HONOURED: &str = "Honoured";
 pub const CONFIGURED: &str = "Configured";
 pub const CONSISTENT: &str = "Consistent";
 
@@ -22,6 +23,7 @@ pub enum Reason {
     Unschedulable,
     WaitingForMembers,
     WaitingForVolumes,
+    ResourceQuotaExceeded,
     Preempting,
     PodGroupMissing,
     ComputeDomainMissing,
@@ -33,6 +35,7 @@ pub enum Reason {
     EvictionRefused,
     MembersMissing,
     Whole,
+    NotHonoured,
     // Domains
     NodesReady,
     NoMembers,

@@ -21,7 +21,7 @@ pub mod label {
     pub const DERIVED: &str = "oarlock.dev/derived";
     /// A LeaderWorkerSet's comes first, since its pods have a StatefulSet's too.
     pub const RANKS: [&str; 4] = [
-        "leaderworkerset.sigs.k8s.io/worker-index",
+        super::leader_worker::INDEX,
         "batch.kubernetes.io/job-completion-index",
         "training.kubeflow.org/replica-index",
         "apps.kubernetes.io/pod-index",
@@ -29,7 +29,6 @@ pub mod label {
     pub const CLIQUE: &str = "nvidia.com/gpu.clique";
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
     pub const COSCHEDULING_GROUP: &str = "scheduling.x-k8s.io/pod-group";
-    pub const LEADER_WORKER_GROUP: &str = "leaderworkerset.sigs.k8s.io/group-key";
 }
 
 pub mod annotation {
@@ -40,7 +39,6 @@ pub mod annotation {
     pub const TOPOLOGY_SEGMENT: &str = "oarlock.dev/topology-segment";
     pub const PLACEMENT: &str = "oarlock.dev/placement";
     pub const ON_MEMBER_LOSS: &str = "oarlock.dev/on-member-loss";
-    pub const LEADER_WORKER_SIZE: &str = "leaderworkerset.sigs.k8s.io/size";
 
     /// On a pod, from its Binding: the start that it belongs to.
     pub const ATTEMPT: &str = "oarlock.dev/attempt";
@@ -49,6 +47,8 @@ pub mod annotation {
     pub const NEXT_MEMBER: &str = "oarlock.dev/next-member";
     /// On a pod, from its Binding: the GPUs chosen for its containers.
     pub const GPUS: &str = "oarlock.dev/gpus";
+    /// On a pod, from its Binding: the ComputeDomain that is derived for its gang.
+    pub const DERIVED_DOMAIN: &str = "oarlock.dev/derived-domain";
 
     /// On a NodeDevices: the UID of the domain whose numNodes have been ready. Unlike a change of the spec, it needs
     /// no answer from the agent.
@@ -68,12 +68,63 @@ pub mod annotation {
     pub const OWNED_LABELS: &str = "oarlock.dev/owned-labels";
 }
 
+pub mod jobset {
+    pub const NAME: &str = "jobset.sigs.k8s.io/jobset-name";
+    pub const UID: &str = "jobset.sigs.k8s.io/jobset-uid";
+    pub const ATTEMPT: &str = "jobset.sigs.k8s.io/restart-attempt";
+    pub const REPLICATED_JOB: &str = "jobset.sigs.k8s.io/replicatedjob-name";
+    pub const JOB_INDEX: &str = "jobset.sigs.k8s.io/job-global-index";
+    pub const JOB_KEY: &str = "jobset.sigs.k8s.io/job-key";
+    pub const EXCLUSIVE: &str = "alpha.jobset.sigs.k8s.io/exclusive-topology";
+    pub const NODE_SELECTOR: &str = "alpha.jobset.sigs.k8s.io/node-selector";
+}
+
+pub mod leader_worker {
+    pub const NAME: &str = "leaderworkerset.sigs.k8s.io/name";
+    pub const GROUP: &str = "leaderworkerset.sigs.k8s.io/group-key";
+    pub const INDEX: &str = "leaderworkerset.sigs.k8s.io/worker-index";
+    pub const SIZE: &str = "leaderworkerset.sigs.k8s.io/size";
+    pub const EXCLUSIVE: &str = "leaderworkerset.sigs.k8s.io/exclusive-topology";
+}
+
+pub mod kubeflow {
+    pub const OPERATOR: &str = "training.kubeflow.org/operator-name";
+    pub const JOB: &str = "training.kubeflow.org/job-name";
+    pub const REPLICA_TYPE: &str = "training.kubeflow.org/replica-type";
+    pub const ROLE: &str = "training.kubeflow.org/job-role";
+}
+
+pub mod ray {
+    pub const GROUP: &str = "ray.io/group";
+}
+
+pub mod volcano {
+    pub const SCHEDULER: &str = "volcano";
+    pub const GROUP_NAMES: [&str; 2] = [
+        "scheduling.k8s.io/group-name",
+        "scheduling.volcano.sh/group-name",
+    ];
+    pub const TASK: &str = "volcano.sh/task-spec";
+    pub const NOT_HONOURED: [&str; 3] = [
+        "scheduling.volcano.sh/group-min-member",
+        "scheduling.volcano.sh/group-min-resources",
+        "volcano.sh/preemptable",
+    ];
+}
+
+pub mod autoscaler {
+    pub const CONSUME: &str = "autoscaling.x-k8s.io/consume-provisioning-request";
+    pub const CLASS: &str = "autoscaling.x-k8s.io/provisioning-class-name";
+}
+
 /// Oarlock's own objects, in its namespace.
 pub mod object {
     /// The Deployment, and the admission policy.
     pub const OPERATOR: &str = "oarlock-operator";
     /// The DaemonSet, and the admission policy.
     pub const AGENT: &str = "oarlock-agent";
+    /// The admission policy that warns of mistakes in workloads.
+    pub const WORKLOADS: &str = "oarlock-workloads";
     pub const KEEPER: &str = "oarlock-keeper";
     /// The ConfigMap whose keys become the environment of all three processes.
     pub const SETTINGS: &str = "oarlock-settings";

@@ -153,6 +153,7 @@ pub struct PodGroupStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reservation: Option<Reservation>,
     /// Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members.
+    /// Honoured, only when false: the group that it is derived from has fields with no effect.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -219,7 +220,7 @@ pub enum Phase {
 #[serde(rename_all = "camelCase")]
 pub struct Reservation {
     /// Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
-    /// Starting: some members are bound, and the Bindings of the rest are being tried again.
+    /// Starting: some members are bound, and the rest are being tried again or belong to a later stage.
     pub reason: ReservationReason,
     /// When the room is given up if the gang has not started.
     pub until: Time,

@@ -50,14 +50,16 @@ struct Explanation {
 }
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
-    let (cache, stores) = ingest::snapshot(
+    let (mut cache, stores) = ingest::snapshot(
         &connection.client,
         options.schedulers.names,
         Extent::Everything,
     )
     .await?;
     let namespace = (!connection.all_namespaces).then(|| connection.workload_namespace());
-    let explanation = explain(&cache, &stores, &find(&cache, &options.target, namespace)?);
+    let id = find(&cache, &options.target, namespace)?;
+    offline::expect_later_stages(&mut cache, &id);
+    let explanation = explain(&cache, &stores, &id);
     options.output.print(&explanation, describe)?;
     Ok(!(options.exit_code && explanation.waiting))
 }

@@ -13,6 +13,7 @@ use serde_saphyr::Spanned;
 
 const SIZE_LIMIT: u64 = 64 << 20;
 
+#[derive(Clone)]
 enum Tree {
     Scalar(Value),
     List(Vec<Spanned<Tree>>),
@@ -20,6 +21,7 @@ enum Tree {
 }
 
 /// One object of a file.
+#[derive(Clone)]
 pub struct Document {
     file: String,
     tree: Spanned<Tree>,
@@ -70,7 +72,13 @@ fn separated(text: &str) -> String {
 
 fn parse(file: &str, bytes: &[u8]) -> anyhow::Result<Vec<Document>> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let options = serde_saphyr::options! { legacy_octal_numbers: true };
+    // The size limit bounds what is written out. The parser's own limits stay for what aliases can multiply.
+    let most = bytes.len().saturating_mul(2).max(1_000_000);
+    let budget = serde_saphyr::budget! {
+        max_documents: most, max_nodes: most, max_events: most * 2, max_anchors: most, max_aliases: most, max_merge_keys: most,
+        max_recorded_anchor_events: most, enforce_alias_anchor_ratio: false,
+    };
+    let options = serde_saphyr::options! { legacy_octal_numbers: true, budget: budget };
     let trees: Vec<Spanned<Tree>> =
         serde_saphyr::from_multiple_with_options(&separated(&text), options).map_err(|error| {
             let line = error.location().map_or(1, |at| at.line());
@@ -136,6 +144,12 @@ impl Document {
         self.value["kind"].as_str().unwrap_or_default()
     }
 
+    /// Empty for the core group, and absent when it has no apiVersion.
+    pub fn group(&self) -> Option<&str> {
+        let version = self.value["apiVersion"].as_str()?;
+        Some(version.split_once('/').map_or("", |(group, _)| group))
+    }
+
     pub fn name(&self) -> &str {
         let metadata = &self.value["metadata"];
         metadata["name"]
@@ -160,11 +174,19 @@ impl Document {
     }
 
     fn at(&self, path: &[String]) -> &Value {
-        path.iter().fold(&self.value, |value, step| &value[step])
+        path.iter()
+            .fold(&self.value, |value, step| match step.parse::<usize>() {
+                Ok(index) if value.is_array() => &value[index],
+                _ => &value[step],
+            })
     }
 
-    pub fn has(&self, path: &[String]) -> bool {
+    fn has(&self, path: &[String]) -> bool {
         !self.at(path).is_null()
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, path: &[String]) -> anyhow::Result<Option<T>> {
+        self.has(path).then(|| self.typed(path)).transpose()
     }
 
     pub fn typed<T: DeserializeOwned>(&self, path: &[String]) -> anyhow::Result<T> {
@@ -294,6 +316,29 @@ mod tests {
                 ]
             );
         }
+    }
+
+    #[test]
+    fn a_file_is_read_however_many_documents_and_values_it_has() {
+        let document = "---\nkind: ConfigMap\nmetadata: &own {name: n}\ndata: {<<: *own, a: [1, 2, 3, 4, 5, 6]}\n";
+        for count in [1101, 20_000] {
+            assert_eq!(
+                parse("f", document.repeat(count).as_bytes()).unwrap().len(),
+                count
+            );
+        }
+    }
+
+    #[test]
+    fn aliases_that_multiply_are_refused() {
+        let level = |number: usize| {
+            format!(
+                "a{number}: &a{number} [{}]\n",
+                vec![format!("*a{}", number - 1); 9].join(",")
+            )
+        };
+        let text: String = (1..12).map(level).collect();
+        assert!(parse("f", format!("kind: Pod\na0: &a0 x\n{text}").as_bytes()).is_err());
     }
 
     #[test]

@@ -13,7 +13,7 @@ use crate::client::{self, Fence};
 use crate::scheduler::metrics::Metrics;
 
 use crate::controllers::leader::Election;
-use crate::controllers::{self, admission, compute_domain, daemon_sets};
+use crate::controllers::{self, admission, compute_domain, daemon_sets, provisioning};
 use crate::scheduler::{self, Scheduler};
 use crate::telemetry;
 
@@ -26,7 +26,9 @@ pub struct Options {
     schedulers: Schedulers,
     #[command(flatten)]
     scheduling: scheduler::Settings,
-
+    /// Have a gang that lacks room ask the cluster's autoscaler for it, through a ProvisioningRequest of this class.
+    #[arg(long, env = "OARLOCK_PROVISIONING_CLASS")]
+    provisioning_class: Option<String>,
     #[command(flatten)]
     domains: compute_domain::Settings,
     /// How long a standby waits for a silent leader. The leader stops after two thirds of it.
@@ -37,7 +39,7 @@ pub struct Options {
     manage_daemonsets: bool,
     #[command(flatten)]
     daemon_sets: daemon_sets::Options,
-    /// Apply the admission policies that keep each agent to its own node, and the operator to the devices' labels. An OLM bundle cannot hold them.
+    /// Apply the admission policies that keep each agent to its own node and the operator to the devices' labels, and that warn of mistakes in workloads. An OLM bundle cannot hold them.
     #[arg(long, env = "OARLOCK_MANAGE_ADMISSION_POLICY", default_value_t = false, action = clap::ArgAction::Set)]
     manage_admission_policy: bool,
     /// Apply the quota without which GKE refuses the DaemonSets' priority class. An OLM bundle cannot hold it.
@@ -106,8 +108,19 @@ async fn start(
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<()> {
     let names = options.schedulers.names.clone();
-    let (scheduler, stores) =
-        Scheduler::start(&client, options.scheduling, names, metrics, tasks).await?;
+    let class = options
+        .provisioning_class
+        .clone()
+        .filter(|class| !class.is_empty());
+    let (scheduler, stores) = Scheduler::start(
+        &client,
+        options.scheduling,
+        names,
+        class.clone(),
+        metrics,
+        tasks,
+    )
+    .await?;
     let agent_selector = options
         .manage_daemonsets
         .then(|| options.daemon_sets.agent_node_selector.clone());
@@ -120,6 +133,22 @@ async fn start(
         agent_selector,
     });
     controllers::start(&context, stores, tasks);
+    if let Some(class) = class {
+        tasks.spawn(provisioning::run(Arc::clone(&context), class));
+    }
+    if options.manage_admission_policy {
+        let (client, namespace, names) = (
+            context.client.clone(),
+            namespace.to_owned(),
+            options.schedulers.names.clone(),
+        );
+        tasks.spawn(async move {
+            admission::WORKLOADS_POLICY
+                .apply(&client, &namespace, &names)
+                .await;
+            std::future::pending::<()>().await;
+        });
+    }
     if options.manage_daemonsets {
         let environments = ["agent", "keeper"].map(super::settings_of);
         let settings = daemon_sets::Settings {
@@ -132,7 +161,7 @@ async fn start(
             let (client, namespace) = (context.client.clone(), settings.namespace.clone());
             let apply = async |is_wanted: bool, manifest: admission::Manifest| {
                 if is_wanted {
-                    manifest.apply(&client, &namespace).await;
+                    manifest.apply(&client, &namespace, &[]).await;
                 }
             };
             let agents = async {

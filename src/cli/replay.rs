@@ -16,7 +16,8 @@ use crate::api::node_devices::NodeDevices;
 use crate::api::workload::DeviceAssignment;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeObject;
-use crate::scheduler::cache::pod::{PodEntry, RecentParts};
+use crate::scheduler::cache::pod::PodEntry;
+use crate::scheduler::cache::recent_parts::RecentParts;
 use crate::scheduler::offline;
 
 #[derive(Deserialize)]

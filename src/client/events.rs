@@ -12,6 +12,7 @@ use kube::{Api, Client, Resource};
 
 use super::request;
 use crate::api::key::{Key, digest};
+use crate::api::workload;
 
 /// The API server refuses a longer note.
 const NOTE_LIMIT: usize = 1024;
@@ -49,6 +50,16 @@ impl Subject {
             &Key::of(object.meta()),
             object.meta().uid.as_deref().unwrap_or_default(),
         )
+    }
+
+    pub fn controller_of(object: &ObjectMeta) -> Option<Self> {
+        let owner = workload::controller(object)?;
+        Some(Self {
+            api_version: owner.api_version.clone(),
+            kind: owner.kind.clone(),
+            key: Key::new(object.namespace.as_deref().unwrap_or_default(), &owner.name),
+            uid: owner.uid.clone(),
+        })
     }
 
     fn namespace(&self) -> Option<&str> {

@@ -9,6 +9,7 @@ mod keepers;
 pub mod leader;
 mod node_devices;
 pub mod node_labels;
+pub mod provisioning;
 mod sharing_policy;
 
 use std::sync::Arc;

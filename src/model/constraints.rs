@@ -1,8 +1,8 @@
 //! Which nodes a pod may use and which it likes, apart from room.
 
 use k8s_openapi::api::core::v1::{
-    NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm,
-    Taint, Toleration, Volume,
+    Affinity, NodeAffinity, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec,
+    PreferredSchedulingTerm, Taint, Toleration, Volume,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
@@ -39,7 +39,6 @@ impl Constraints {
                 spec.resource_claims.iter().any(|claims| !claims.is_empty()),
                 "a DRA resource claim",
             ),
-            (spec.scheduling_group.is_some(), "spec.schedulingGroup"),
         ];
         if let Some((_, what)) = unsupported.into_iter().find(|(used, _)| *used) {
             return Err(what);
@@ -79,6 +78,23 @@ impl Constraints {
             selector: self.selector.clone(),
             affinity: self.affinity.clone(),
             ..Self::default()
+        }
+    }
+
+    /// A spec that may use the same nodes.
+    pub fn node_rules(&self) -> PodSpec {
+        let node_affinity = NodeAffinity {
+            required_during_scheduling_ignored_during_execution: self.affinity.clone(),
+            ..NodeAffinity::default()
+        };
+        PodSpec {
+            node_selector: Some(self.selector.clone()),
+            affinity: Some(Affinity {
+                node_affinity: Some(node_affinity),
+                ..Affinity::default()
+            }),
+            tolerations: Some(self.tolerations.clone()),
+            ..PodSpec::default()
         }
     }
 
@@ -347,7 +363,6 @@ mod tests {
             constraints(json!({"volumes": [{"name": "v", "gcePersistentDisk": {"pdName": "d"}}]}))
                 .is_err()
         );
-        assert!(constraints(json!({"schedulingGroup": {}})).is_err());
         assert!(constraints(json!({"volumes": [{"name": "v", "emptyDir": {}}]})).is_ok());
     }
 

@@ -11,6 +11,7 @@ pub mod on_demand;
 pub mod packing;
 pub mod policy;
 pub mod quantity;
+pub mod quota;
 pub mod requests;
 pub mod resources;
 pub mod shares;

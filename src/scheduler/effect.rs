@@ -58,6 +58,8 @@ pub struct Binding {
     pub index: usize,
     pub pod: PodRef,
     pub placed: Placed,
+    /// The name of the ComputeDomain that is derived for it.
+    pub domain: Option<String>,
     pub dry_run: bool,
 }
 

@@ -23,6 +23,7 @@ mod runtime;
 mod settings;
 #[cfg(test)]
 mod simulation;
+pub mod source;
 pub mod work_queue;
 
 pub use self::runtime::Scheduler;

@@ -37,11 +37,19 @@ pub(super) fn with_request<T>(
     Ok(ask(&request_for(&gang, &admission)?, &admission))
 }
 
+/// Has the gang's later stages planned with it, as the scheduler does.
+pub fn expect_later_stages(cache: &mut Cache, id: &GangId) {
+    let pods = GangView::of(cache, id).stand_ins();
+    cache.expect(id, pods);
+}
+
 #[derive(Default)]
 pub struct Plan {
     pub places: Vec<(PodId, Placed)>,
     /// The pods that must go first.
     pub victims: Vec<Key>,
+    /// The existing volumes that its unbound claims get.
+    pub volumes: Vec<String>,
 }
 
 /// Where the scheduler would put the gang's waiting members. An error says why too few fit.
@@ -61,7 +69,11 @@ pub fn plan(cache: &Cache, id: &GangId, may_preempt: bool) -> Result<Plan, Cause
         let mut txn = Txn::new(request, When::Now);
         let placement = search(&mut txn);
         if placement.is_enough {
+            let bindings = txn.assignments().iter().flat_map(|own| &own.volumes);
             return Ok(Plan {
+                volumes: bindings
+                    .filter_map(|binding| binding.volume.clone())
+                    .collect(),
                 places: places(txn.assignments()),
                 victims: Vec::new(),
             });
@@ -85,11 +97,11 @@ pub fn plan(cache: &Cache, id: &GangId, may_preempt: bool) -> Result<Plan, Cause
             return Ok(Plan {
                 places: places(&found.assignments),
                 victims,
+                volumes: Vec::new(),
             });
         }
-        Err(Diagnosis::of(&txn, &placement)
-            .unwrap_or(Diagnosis::TooComplex)
-            .cause())
+        let diagnosis = Diagnosis::of(&txn, &placement).unwrap_or(Diagnosis::TooComplex);
+        Err(request.with_later_stages(diagnosis.cause()))
     })?
 }
 
@@ -186,7 +198,7 @@ pub fn diagnose(cache: &Cache, id: &GangId) -> Findings {
             }
         };
         Findings {
-            cause: Some(diagnosis.cause()),
+            cause: Some(request.with_later_stages(diagnosis.cause())),
             refusals: diagnosis.failures().iter().map(refused).collect(),
             in_the_way: in_the_way(request, id),
         }

@@ -61,11 +61,16 @@ impl Scheduler {
         client: &Client,
         settings: Settings,
         names: Vec<String>,
+        provisioning_class: Option<String>,
         metrics: Arc<Metrics>,
         tasks: &mut JoinSet<()>,
     ) -> anyhow::Result<(Arc<Self>, Stores)> {
         let (inbox, messages) = mpsc::channel(INBOX);
-        let executor = Arc::new(Executor::new(client.clone(), Arc::clone(&metrics)));
+        let executor = Arc::new(Executor::new(
+            client.clone(),
+            Arc::clone(&metrics),
+            provisioning_class,
+        ));
         let scheduler = Arc::new(Self {
             inbox,
             queues: WorkQueues::default(),

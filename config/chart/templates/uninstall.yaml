@@ -18,7 +18,7 @@ rules:
 - {apiGroups: [oarlock.dev], resources: [nodedevices, podgroups, computedomains], verbs: [list, patch, delete]}
 - apiGroups: [admissionregistration.k8s.io]
   resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-  resourceNames: [oarlock-agent, oarlock-operator]
+  resourceNames: [oarlock-agent, oarlock-operator, oarlock-workloads]
   verbs: [get, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

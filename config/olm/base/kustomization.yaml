@@ -30,5 +30,5 @@ patches:
       value:
         apiGroups: [admissionregistration.k8s.io]
         resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-        resourceNames: [oarlock-agent, oarlock-operator]
+        resourceNames: [oarlock-agent, oarlock-operator, oarlock-workloads]
         verbs: [create, patch]

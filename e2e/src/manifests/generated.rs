@@ -24,7 +24,8 @@ const FOLDERS: [&str; 5] = [
 ];
 
 /// Manifests that the chart takes as they are, but for the namespace, and whether only agents need them.
-const SHARED_WITH_THE_CHART: [(&str, bool); 10] = [
+const SHARED_WITH_THE_CHART: [(&str, bool); 11] = [
+    ("admission/workloads.yaml", false),
     ("rbac/operator.yaml", false),
     ("rbac/users.yaml", false),
     ("operator/disruption-budget.yaml", false),
@@ -155,6 +156,9 @@ fn template(path: &str, for_agents: bool) -> Result<String> {
     let quoted =
         read_text(&path)?.replace("namespace: oarlock-system", "namespace: \"oarlock-system\"");
     let body = header(&path) + &quoted.replace("oarlock-system", "{{ .Release.Namespace }}");
+    let names =
+        "'scheduler-plugins-scheduler'{{ range .Values.schedulerNames }}, {{ toJson . }}{{ end }}]";
+    let body = body.replace("'scheduler-plugins-scheduler']", names);
     Ok(if for_agents {
         ["{{- if .Values.agents.enabled }}\n", &body, "{{- end }}\n"].concat()
     } else {

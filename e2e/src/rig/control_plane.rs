@@ -58,7 +58,8 @@ impl ControlPlane {
             include_str!("../../assets/gke-admission.yaml"),
         )?;
         let admission = if simulated {
-            "--endpoint-reconciler-type=none --disable-admission-plugins=TaintNodesByCondition"
+            "--endpoint-reconciler-type=none --disable-admission-plugins=TaintNodesByCondition \
+             --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true"
         } else {
             "--admission-control-config-file=admission.yaml"
         };

@@ -32,6 +32,9 @@ pub enum Kind {
     CsiNode,
     CsiDriver,
     Capacity,
+    StatefulSet,
+    /// Any other namespaced kind, by the path of its API and its plural.
+    Other(&'static str, &'static str),
 }
 
 /// A client whose namespaced calls go to one namespace.
@@ -98,6 +101,8 @@ impl Kube {
             Kind::CsiDriver => (storage, "csidrivers", false),
             Kind::Capacity => (storage, "csistoragecapacities", true),
             Kind::ForeignGroup => ("apis/scheduling.x-k8s.io/v1alpha1", "podgroups", true),
+            Kind::Other(api, plural) => (api, plural, true),
+            Kind::StatefulSet => ("apis/apps/v1", "statefulsets", true),
             Kind::Job => ("apis/batch/v1", "jobs", true),
             Kind::Deployment => ("apis/apps/v1", "deployments", true),
             Kind::Budget => ("apis/policy/v1", "poddisruptionbudgets", true),
@@ -262,6 +267,16 @@ impl Kube {
     }
 
     pub fn kubectl_with(&self, args: &[&str], input: &str) -> Result<String> {
+        run_with(&mut self.kubectl_command(args), input)
+    }
+
+    /// What the API server warns of when the manifest is applied as a dry run.
+    pub fn warnings(&self, manifest: &str) -> Result<String> {
+        let mut command = self.kubectl_command(&["apply", "--dry-run=server", "-f", "-"]);
+        Ok(outcome(&mut command, manifest)?.expect(0, &[])?.stderr)
+    }
+
+    fn kubectl_command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(&self.kubectl);
         command
             .env("KUBECONFIG", &self.kubeconfig)
@@ -270,7 +285,8 @@ impl Kube {
         if self.namespace != "default" {
             command.args(["--namespace", &self.namespace]);
         }
-        run_with(command.args(args), input)
+        command.args(args);
+        command
     }
 
     /// Runs `oarlock` as a person would, with these words as its arguments.

@@ -43,6 +43,10 @@ pub struct Faults {
     pub write_limit: Option<usize>,
     /// The writes that reached the API server, but the Lease's.
     pub writes: Vec<String>,
+    /// Changes each object that is read, as a newer API server would have it.
+    pub rewrite: Option<fn(&mut serde_json::Value)>,
+    /// The alpha and beta versions of the first API group are served by the second, and appear under the first's name.
+    pub alias: Option<(&'static str, &'static str)>,
     random: StdRng,
 }
 
@@ -76,6 +80,8 @@ impl Proxy {
             relists: 0,
             write_limit: None,
             writes: Vec::new(),
+            rewrite: None,
+            alias: None,
             random,
         };
         let faults = watch::Sender::new(calm);
@@ -185,6 +191,39 @@ async fn unstalled(faults: &watch::Sender<Faults>, path: &str) {
         .await;
 }
 
+/// `body` is a list, an object, or a watch's events.
+fn rewritten(faults: &watch::Sender<Faults>, body: Vec<u8>) -> Vec<u8> {
+    let Some(rewrite) = faults.borrow().rewrite else {
+        return body;
+    };
+    let mut lines = String::new();
+    for mut value in serde_json::Deserializer::from_slice(&body)
+        .into_iter::<serde_json::Value>()
+        .flatten()
+    {
+        if let Some(items) = value
+            .get_mut("items")
+            .and_then(|items| items.as_array_mut())
+        {
+            items.iter_mut().for_each(rewrite);
+        }
+        // As from the API server, an event's type comes first.
+        let line = match value.get_mut("object").map(serde_json::Value::take) {
+            Some(mut object) => {
+                rewrite(&mut object);
+                format!(r#"{{"type":{},"object":{object}}}"#, value["type"])
+            }
+            None => value.to_string(),
+        };
+        lines.push_str(&line);
+        lines.push('\n');
+    }
+    match faults.borrow().alias {
+        Some((group, served_by)) => lines.replace(served_by, group).into_bytes(),
+        None => lines.into_bytes(),
+    }
+}
+
 /// An error hangs up on the caller.
 async fn forward(
     request: Request<Incoming>,
@@ -199,6 +238,9 @@ async fn forward(
     );
     let (body, relists) = (body.collect().await?.to_bytes(), faults.borrow().relists);
     head.headers.remove("host");
+    if let Some((group, served_by)) = faults.borrow().alias.filter(|_| !path.contains("/v1/")) {
+        head.uri = head.uri.to_string().replace(group, served_by).parse()?;
+    }
     if head.method == Method::GET {
         unstalled(faults, &path).await;
     }
@@ -209,7 +251,7 @@ async fn forward(
     let fate =
         quietly(faults, |faults| Some(faults.fate(&head.method, &path))).unwrap_or(Fate::Pass);
     let send = upstream.send(Request::from_parts(head, body.into()));
-    let (head, body) = match fate {
+    let (mut head, body) = match fate {
         Fate::Pass => send.await?.into_parts(),
         Fate::Refuse(code) => {
             return Ok(Response::builder()
@@ -230,10 +272,9 @@ async fn forward(
         }
     };
     if !is_watch || !head.status.is_success() {
-        return Ok(Response::from_parts(
-            head,
-            Full::new(body.collect().await?.to_bytes()).boxed_unsync(),
-        ));
+        let body = rewritten(faults, body.collect().await?.to_bytes().into());
+        head.headers.remove("content-length");
+        return Ok(Response::from_parts(head, Full::from(body).boxed_unsync()));
     }
     let next = move |state: Option<(kube::client::Body, Vec<u8>)>| {
         let (faults, path) = (shared.1.clone(), path.clone());
@@ -259,7 +300,7 @@ async fn forward(
                     .rposition(|byte| *byte == b'\n')
                     .map_or(0, |end| end + 1),
             );
-            Some((held, Some((body, rest))))
+            Some((rewritten(&faults, held), Some((body, rest))))
         }
     };
     let events = stream::unfold(Some((body, Vec::new())), next)

@@ -1,20 +1,26 @@
 //! The cluster tests. Those of one kind share a cluster, and each has a namespace of its own.
 
 mod access;
+mod autoscaler;
 mod capacity;
+mod capacity_files;
 mod cli;
 mod devices;
 pub mod differential;
 mod domain_faults;
 mod domains;
 pub mod fixtures;
+mod framework_steps;
 mod frameworks;
 mod gangs;
+mod guard_rails;
 mod input;
+mod kubernetes_groups;
 mod layouts;
 mod ledger;
 mod monitoring;
 mod operator;
+mod owners;
 mod packing;
 mod pauses;
 mod placement;
@@ -30,11 +36,14 @@ mod real_sharing;
 mod real_workloads;
 mod rollouts;
 mod runs;
+mod samples;
 mod selection;
 mod sharing;
+mod stages;
 mod steps;
 mod tenants;
 mod upgrade;
+mod volcano;
 
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -79,6 +88,14 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     upgrade::ALL,
     frameworks::ALL,
     differential::ALL,
+    kubernetes_groups::ALL,
+    autoscaler::ALL,
+    samples::ALL,
+    owners::ALL,
+    stages::ALL,
+    volcano::ALL,
+    guard_rails::ALL,
+    capacity_files::ALL,
     domains::ALL,
     domain_faults::ALL,
     devices::ALL,
@@ -119,7 +136,11 @@ pub fn run_simulated(dir: &Path, selection: &Selection) -> Result<bool> {
     let chosen = selection.choose(SIMULATED)?;
     let cluster = Simulated::start(dir)?;
     // Nothing restarts this operator, so it must keep its Lease however busy the machine is.
-    let _operator = cluster.operator_with(&["--domain-leave-seconds=6", "--lease-seconds=60"])?;
+    let _operator = cluster.operator_with(&[
+        "--domain-leave-seconds=6",
+        "--lease-seconds=60",
+        "--scheduler-names=oarlock,volcano",
+    ])?;
     Ok(run(
         cluster,
         |cluster| &cluster.control,

@@ -265,6 +265,7 @@ fn through_olm(test: &Test<Real>) -> Result<()> {
         "validatingadmissionpolicy/oarlock-agent",
         "validatingadmissionpolicybinding/oarlock-agent",
         "validatingadmissionpolicybinding/oarlock-operator",
+        "validatingadmissionpolicybinding/oarlock-workloads",
     ])?;
     expect_privileged_accounts(kube, SYSTEM)?;
 

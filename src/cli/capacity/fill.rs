@@ -4,41 +4,150 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use itertools::Itertools;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpec};
 
-use super::workload::Workload;
+use super::unit::{self, Gang, PodSet, Unit};
 use super::{Count, NodeCount};
-use crate::api::condition::{Cause, Reason};
+use crate::api::condition::Cause;
 use crate::api::key::Key;
 use crate::api::pod_group::{PodGroup, PodGroupSpec};
 use crate::api::workload::Membership;
 use crate::cli::usage;
-use crate::scheduler::cache::Cache;
+use crate::model::{count as as_count, list_of};
 use crate::scheduler::cache::index::NodeId;
-use crate::scheduler::cache::owner::Owner;
-use crate::scheduler::cache::pod::PodEntry;
+use crate::scheduler::cache::pod::VolumeClaim;
+use crate::scheduler::cache::storage::{ClaimEntry, StorageUpdate, VolumeEntry};
+use crate::scheduler::cache::{Cache, Update};
+use crate::scheduler::gang::colocate;
+use crate::scheduler::offline;
 use crate::scheduler::order::GangId;
-use crate::scheduler::{GANG_LIMIT, offline};
 
 /// Where the pods must be placed one gang at a time, the count stops here.
 const PLACING_LIMIT: usize = 20_000;
-/// No real object has a slash in its name or its UID.
-const OWNER: &str = "capacity/owner";
+/// Stands for the label by which a framework tells the pods that share an exclusive domain.
+const EXCLUSIVE: &str = "capacity/exclusive";
 
-pub fn count(cache: &mut Cache, workload: &Workload, pod: Pod) -> Count {
+/// How many copies a namespace's ResourceQuotas allow.
+struct QuotaLimit {
+    copies: u64,
+    /// For pods that are alike, and start one by one.
+    pods: u64,
+    name: String,
+    note: String,
+}
+
+pub fn count(cache: &mut Cache, mut unit: Unit) -> Count {
+    let gangs = unit.gangs(cache);
+    let (kind, name) = title(&mut unit);
     let mut count = Count {
-        kind: workload.document.kind().into(),
-        name: workload.document.name().into(),
-        pods_per_copy: workload.size,
+        kind,
+        name,
+        pods_per_copy: unit.size(),
         copies: 0,
         pods: 0,
-        notes: Vec::new(),
+        notes: unit.notes.clone(),
         nodes: Vec::new(),
     };
-    let Some(template) = template(pod, &mut count.notes) else {
+    let Some(largest) = unit.sets.iter().position_max_by_key(|set| {
+        (
+            set.entry.requests.accelerators(),
+            set.entry.requests.total.get("cpu"),
+        )
+    }) else {
         return count;
     };
+    if unit
+        .sets
+        .iter()
+        .flat_map(|set| &set.claims)
+        .any(|claim| !is_planned(cache, claim))
+    {
+        count
+            .notes
+            .push("its claims are taken to get volumes that every node can reach".into());
+    }
+    let (quota, usages) = (quota_limit(cache, &unit), usages(cache));
+    let is_loose = unit.sets.len() == 1
+        && gangs
+            .as_ref()
+            .is_ok_and(|gangs| gangs.iter().all(|(spec, _)| spec.is_none()));
+    let most = quota.as_ref().map_or(
+        u64::MAX,
+        |quota| if is_loose { quota.pods } else { quota.copies },
+    );
+
+    let mut filler = Filler {
+        cache,
+        sets: &unit.sets,
+        added: Vec::new(),
+        taken: Vec::new(),
+        placed: BTreeMap::new(),
+        copies: 0,
+        singly: false,
+    };
+    let filled = gangs.and_then(|gangs| {
+        if is_loose {
+            filler.fill_with_pods(most)
+        } else {
+            filler.fill_with_copies(&gangs, most)
+        }
+    });
+    if let Err(cause) = filled
+        && filler.copies == 0
+    {
+        count.notes.push(cause.message);
+    }
+    if filler.added.len() >= PLACING_LIMIT {
+        count
+            .notes
+            .push(format!("the count stopped at {PLACING_LIMIT} pods"));
+    }
+    count.nodes = filler.count_nodes(largest, &usages);
+    let mut left = if is_loose { most } else { u64::MAX };
+    for node in &mut count.nodes {
+        let room = node.pods;
+        node.pods = room.min(left);
+        left -= node.pods;
+        count.pods = count.pods.saturating_add(node.pods);
+        if let Some(quota) = quota
+            .as_ref()
+            .filter(|_| node.pods < room || (!filler.singly && filler.copies == most))
+        {
+            node.limited_by = format!("the ResourceQuota {}", quota.name);
+        }
+    }
+    count.copies = if is_loose {
+        count.pods / u64::from(count.pods_per_copy)
+    } else {
+        filler.copies
+    };
+    count.notes.extend(
+        quota
+            .filter(|quota| quota.copies == count.copies)
+            .map(|quota| quota.note),
+    );
+    count.notes = count.notes.into_iter().unique().collect();
+    filler.empty();
+    count
+}
+
+/// Its kind and name. Several workloads are listed in a note.
+fn title(unit: &mut Unit) -> (String, String) {
+    match unit.workloads.as_slice() {
+        [only] => only.clone(),
+        several => {
+            let members = list_of(several.iter().map(|(kind, name)| format!("{kind} {name}")));
+            unit.notes.insert(0, format!("{members} are one gang"));
+            (
+                "Gang".into(),
+                several.iter().map(|(_, name)| name).join("+"),
+            )
+        }
+    }
+}
+
+fn usages(cache: &Cache) -> HashMap<NodeId, f64> {
     let usage = |id: NodeId| {
         Some((
             id,
@@ -48,150 +157,203 @@ pub fn count(cache: &mut Cache, workload: &Workload, pod: Pod) -> Count {
             ),
         ))
     };
-    let usages: HashMap<NodeId, f64> = cache.existing_nodes().iter().filter_map(usage).collect();
-
-    let mut filler = Filler {
-        cache,
-        template: &template,
-        added: Vec::new(),
-        placed: BTreeMap::new(),
-        whole_gangs: None,
-    };
-    let singly = filler
-        .fill(&mut count.pods_per_copy)
-        .unwrap_or_else(|cause| {
-            count
-                .notes
-                .extend(filler.placed.is_empty().then_some(cause.message));
-            false
-        });
-    if filler.added.len() >= PLACING_LIMIT {
-        count
-            .notes
-            .push(format!("the count stopped at {PLACING_LIMIT} pods"));
-    }
-    count.nodes = filler.count_nodes(singly, &usages);
-    count.pods = count
-        .nodes
-        .iter()
-        .map(|node| node.pods)
-        .fold(0, u64::saturating_add);
-    count.copies = filler
-        .whole_gangs
-        .unwrap_or(count.pods / u64::from(count.pods_per_copy));
-    filler.empty();
-    count
+    cache.existing_nodes().iter().filter_map(usage).collect()
 }
 
-fn template(mut pod: Pod, notes: &mut Vec<String>) -> Option<PodEntry> {
-    (pod.metadata.name, pod.metadata.uid) = (Some("copy".into()), Some(OWNER.into()));
-    pod.metadata.owner_references = Some(vec![OwnerReference {
-        uid: OWNER.into(),
-        controller: Some(true),
-        ..OwnerReference::default()
-    }]);
-    let scheduler = pod
-        .spec
-        .as_mut()?
-        .scheduler_name
-        .get_or_insert_default()
-        .clone();
-    let mut template = PodEntry::of(&pod, &[scheduler])?;
-    if template
-        .claims
-        .extract_if(.., |claim| claim.ephemeral)
-        .count()
-        > 0
-    {
-        notes.push("its ephemeral volumes are not counted".into());
+fn quota_limit(cache: &Cache, unit: &Unit) -> Option<QuotaLimit> {
+    let usages = unit.sets.iter().map(PodSet::usage).collect_vec();
+    let pods = usages
+        .iter()
+        .zip(&unit.sets)
+        .map(|(usage, set)| (usage, set.count as usize))
+        .collect_vec();
+    let mut limits = Vec::new();
+    for (name, quota) in cache.quotas(&unit.sets.first()?.entry.key.namespace) {
+        for (limit, amount) in quota.demands(&pods) {
+            let [left, hard, needed] =
+                [limit.left(), limit.hard, amount].map(|amount| limit.show(amount));
+            limits.push(QuotaLimit {
+                copies: limit.left() / amount,
+                pods: limit.left() / amount.div_ceil(unit.size().into()),
+                name: name.clone(),
+                note: format!("limited by the ResourceQuota {name}: {left} of {hard} {} are left, and a copy needs {needed}", limit.name),
+            });
+        }
     }
-    Some(template)
+    // The API server also knows the quotas that the user may not list, and the defaults that a refused pod does not show.
+    limits.extend(unit.over_quota.as_ref().map(|message| QuotaLimit {
+        copies: 0,
+        pods: 0,
+        name: "that refuses its pods".into(),
+        note: format!("limited by a ResourceQuota: {message}"),
+    }));
+    limits.into_iter().min_by_key(|limit| limit.pods)
+}
+
+/// Any other claim is bound before its pod is placed, to a volume that is not known yet.
+fn is_planned(cache: &Cache, claim: &PersistentVolumeClaimSpec) -> bool {
+    claim
+        .storage_class_name
+        .as_ref()
+        .is_some_and(|class| cache.storage().waits_for_consumer(class))
 }
 
 struct Filler<'a> {
     cache: &'a mut Cache,
-    template: &'a PodEntry,
+    sets: &'a [PodSet],
     added: Vec<Key>,
+    /// The volumes that the copies' claims have got.
+    taken: Vec<(String, VolumeEntry)>,
     /// By node.
     placed: BTreeMap<String, u64>,
-    /// For gangs, those of which every member fits.
-    whole_gangs: Option<u64>,
+    /// Those of which every pod fits.
+    copies: u64,
+    /// The pods are free of each other, so that each node can be counted by itself.
+    singly: bool,
 }
 
 impl Filler<'_> {
-    /// True when the pods are free of each other, so that each node can be counted by itself. Otherwise it places
-    /// copies until one fails, and the error says why. A gang may make `size` larger.
-    fn fill(&mut self, size: &mut u32) -> Result<bool, Cause> {
-        let spec = match self.template.membership.as_deref() {
-            Some(membership @ (Membership::Named(key) | Membership::Derived(key, _))) => {
-                self.cache
-                    .set_owner(&key.namespace, OWNER, Some(Owner::Replicas(*size as usize)));
-                Some(self.cache.spec_of(key, membership)?)
+    /// For alike pods that are no gang. The error says why the next one does not fit.
+    fn fill_with_pods(&mut self, most: u64) -> Result<(), Cause> {
+        while self.added.len() < PLACING_LIMIT && self.copies < most && !self.singly {
+            let id = self.add_gang(None, &[(0, 1)]);
+            let is_independent =
+                self.sets[0].entry.domain.is_none() && offline::is_independent(self.cache, &id);
+            self.place(&id)?;
+            (self.copies, self.singly) = (self.copies + 1, is_independent);
+        }
+        Ok(())
+    }
+
+    fn fill_with_copies(&mut self, gangs: &[Gang], most: u64) -> Result<(), Cause> {
+        let mut is_whole = true;
+        for _ in 0..most {
+            if self.added.len() >= PLACING_LIMIT {
+                break;
             }
-            _ => None,
-        };
-        *size = spec
-            .as_ref()
-            .map_or(*size, |spec| spec.min_member.max(*size));
-        let members = spec.as_ref().map_or(1, |_| *size as usize);
-        if members > GANG_LIMIT {
-            return Err(
-                Reason::InvalidGang.because(format!("a gang may have at most {GANG_LIMIT} pods"))
+            for (spec, sets) in gangs {
+                let sets = sets
+                    .iter()
+                    .map(|&set| (set, self.sets[set].count))
+                    .collect_vec();
+                let pods: u32 = sets.iter().map(|(_, count)| count).sum();
+                if spec.is_some() {
+                    let id = self.add_gang(spec.as_ref(), &sets);
+                    is_whole &= self.place(&id)? == pods as usize;
+                    continue;
+                }
+                for _ in 0..pods.min(as_count(PLACING_LIMIT)) {
+                    let id = self.add_gang(None, &[(sets[0].0, 1)]);
+                    self.place(&id)?;
+                }
+            }
+            self.copies += u64::from(is_whole);
+        }
+        Ok(())
+    }
+
+    /// Returns how many of its pods got a node.
+    fn place(&mut self, id: &GangId) -> Result<usize, Cause> {
+        let plan = offline::plan(self.cache, id, false)?;
+        for (_, place) in &plan.places {
+            *self.placed.entry(place.node.clone()).or_default() += 1;
+        }
+        for name in plan.volumes {
+            self.taken.extend(
+                self.cache
+                    .storage()
+                    .volume(&name)
+                    .map(|volume| (name.clone(), volume.clone())),
+            );
+            self.cache.apply(
+                &Key::new("", &name),
+                Update::Storage(StorageUpdate::Volume(None)),
             );
         }
-        while self.added.len() < PLACING_LIMIT {
-            let id = self.add_copy(spec.as_ref(), members);
-            let is_independent = spec.is_none()
-                && self.template.domain.is_none()
-                && offline::is_independent(self.cache, &id);
-            let places = offline::plan(self.cache, &id, false)?.places;
-            if spec.is_some() {
-                *self.whole_gangs.get_or_insert(0) += u64::from(places.len() == members);
-            }
-            for (_, place) in &places {
-                *self.placed.entry(place.node.clone()).or_default() += 1;
-            }
-            self.cache
-                .assume(places.into_iter().map(|(pod, place)| (pod, Some(place))));
-            self.cache.take_events();
-            if is_independent {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        let placed = plan.places.len();
+        self.cache.assume(
+            plan.places
+                .into_iter()
+                .map(|(pod, place)| (pod, Some(place))),
+        );
+        self.cache.take_events();
+        Ok(placed)
     }
 
-    fn add_copy(&mut self, spec: Option<&PodGroupSpec>, members: usize) -> GangId {
-        let namespace = &self.template.key.namespace;
-        let copy = Key::new(namespace, &format!("capacity/{}", self.added.len()));
-        let mut pod = self.template.clone();
+    /// Adds so many pods of each of these sets.
+    fn add_gang(&mut self, spec: Option<&PodGroupSpec>, sets: &[(usize, u32)]) -> GangId {
+        let namespace = &self.sets[0].entry.key.namespace;
+        let gang = Key::new(namespace, &format!("capacity/{}", self.added.len()));
+        let mut id = GangId::Group(gang.clone());
         if let Some(spec) = spec {
             self.cache
-                .set_group(&copy, Some(Arc::new(PodGroup::new("", spec.clone()))));
-            pod.membership = Some(Arc::new(Membership::Named(copy.clone())));
+                .set_group(&gang, Some(Arc::new(PodGroup::new("", spec.clone()))));
         }
-        if let Some(link) = pod.domain.as_mut().filter(|link| link.derived) {
-            link.key = copy.clone();
+        for &(index, count) in sets {
+            let set = &self.sets[index];
+            let mut model = set.entry.clone();
+            if let Some((key, own)) = &set.exclusive {
+                let mut pod = set.pod.clone();
+                colocate(
+                    &mut pod,
+                    key,
+                    EXCLUSIVE,
+                    &format!("{}-{own}", self.copies),
+                    true,
+                );
+                model = unit::entry(&pod).unwrap_or(model);
+            }
+            if spec.is_some() {
+                model.membership = Some(Arc::new(Membership::Named(gang.clone())));
+            }
+            if let Some(link) = model.domain.as_mut().filter(|link| link.derived) {
+                link.key = gang.clone();
+            }
+            for rank in 0..count {
+                let mut pod = model.clone();
+                pod.key = Key::new(namespace, &format!("{}/{index}/{rank:05}", gang.name));
+                (pod.uid, pod.tier, pod.rank) = (pod.key.name.clone(), as_count(index), Some(rank));
+                pod.claims.extend(self.add_claims(&pod.key, set));
+                id = pod.gang().unwrap_or(id);
+                self.added.push(pod.key.clone());
+                self.cache.observe_pod(&pod.key.clone(), Some(pod));
+            }
         }
-        for rank in 0..members {
-            pod.key = Key::new(namespace, &format!("{}/{rank:05}", copy.name));
-            pod.uid.clone_from(&pod.key.name);
-            self.cache.observe_pod(&pod.key, Some(pod.clone()));
-            self.added.push(pod.key.clone());
-        }
-        pod.gang().unwrap_or(GangId::Group(copy))
+        id
     }
 
-    /// The nodes that take the most come first.
-    fn count_nodes(&mut self, singly: bool, usages: &HashMap<NodeId, f64>) -> Vec<NodeCount> {
-        self.add_copy(None, 1);
+    fn add_claims(&mut self, pod: &Key, set: &PodSet) -> Vec<VolumeClaim> {
+        let mut claims = Vec::new();
+        for (index, spec) in set.claims.iter().enumerate() {
+            if is_planned(self.cache, spec) {
+                let key = Key::new(&pod.namespace, &format!("{}/{index}", pod.name));
+                let claim = ClaimEntry::of(PersistentVolumeClaim {
+                    spec: Some(spec.clone()),
+                    ..PersistentVolumeClaim::default()
+                });
+                self.cache.apply(
+                    &key,
+                    Update::Storage(StorageUpdate::Claim(Some(Box::new(claim)))),
+                );
+                claims.push(VolumeClaim {
+                    key,
+                    ephemeral: false,
+                });
+            }
+        }
+        claims
+    }
+
+    /// Each node's limit is what stops the next pod of this set. The nodes that take the most come first.
+    fn count_nodes(&mut self, set: usize, usages: &HashMap<NodeId, f64>) -> Vec<NodeCount> {
+        self.add_gang(None, &[(set, 1)]);
         let cache = &*self.cache;
         let next = self
             .added
             .last()
             .and_then(|key| cache.find(&cache.pod(key)?.reference()));
         let limits = next
-            .map(|pod| offline::limits(cache, pod, singly, PLACING_LIMIT as u64))
+            .map(|pod| offline::limits(cache, pod, self.singly, PLACING_LIMIT as u64))
             .unwrap_or_default();
         let count = |(id, more, limited_by): (NodeId, u64, String)| {
             let node = cache[id].node()?;
@@ -200,7 +362,7 @@ impl Filler<'_> {
                 pods: more + self.placed.get(&node.name).unwrap_or(&0),
                 limited_by,
                 usage: *usages.get(&id)?,
-                share: usage::part(&self.template.requests.total, &node.allocatable),
+                share: usage::part(&self.sets[set].entry.requests.total, &node.allocatable),
             })
         };
         let mut nodes: Vec<_> = limits.into_iter().filter_map(count).collect();
@@ -217,6 +379,12 @@ impl Filler<'_> {
                 .and_then(|pod| self.cache.find(&pod.reference()));
             self.cache.assume(pod.map(|pod| (pod, None)));
             self.cache.observe_pod(key, None);
+        }
+        for (name, volume) in self.taken {
+            self.cache.apply(
+                &Key::new("", &name),
+                Update::Storage(StorageUpdate::Volume(Some(Box::new(volume)))),
+            );
         }
         self.cache.take_events();
     }

@@ -1,23 +1,25 @@
 //! `oarlock capacity`.
 
+mod companions;
 mod fill;
+mod template;
+mod train_job;
+mod unit;
 mod workload;
 
 use std::path::PathBuf;
 
 use anyhow::ensure;
+use itertools::Itertools;
 use serde::Serialize;
 
+use self::unit::Unit;
 use self::workload::{KINDS, Workload};
+use super::connection::{self, Connection};
+use super::manifest;
 use super::output::{Output, Page, counted, percent};
-use super::{connection, manifest};
-use crate::api::compute_domain::ComputeDomain;
-use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
-use crate::api::pod_group::PodGroup;
-use crate::scheduler::cache::domain::DomainEntry;
-
-use crate::scheduler::cache::Cache;
+use crate::model::list_of;
 use crate::scheduler::ingest::{self, Extent};
 
 /// Nodes beyond this many are listed only by `-o wide`.
@@ -25,7 +27,7 @@ const ROWS: usize = 50;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// A manifest, or - for standard input. Each of its workloads is counted by itself.
+    /// A manifest, or - for standard input. Each of its workloads is counted by itself, unless several are one gang.
     #[arg(
         short,
         long,
@@ -44,6 +46,24 @@ pub struct Options {
 #[derive(Serialize)]
 struct Report {
     workloads: Vec<Count>,
+    skipped: Vec<Skipped>,
+}
+
+#[derive(Serialize)]
+struct Skipped {
+    kind: String,
+    name: String,
+    reason: String,
+}
+
+impl Skipped {
+    fn new(document: &manifest::Document, reason: &str) -> Self {
+        Self {
+            kind: document.kind().into(),
+            name: document.name().into(),
+            reason: reason.into(),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -77,89 +97,124 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
         .map(|file| manifest::read(file))
         .collect::<anyhow::Result<Vec<_>>>()?;
     let documents: Vec<_> = documents.into_iter().flatten().collect();
-    let workloads = documents
+    // A mistake in the file is named before any cluster is asked.
+    let (mut workloads, mut others) = (Vec::new(), Vec::new());
+    for document in documents
         .iter()
-        .filter_map(|document| Workload::of(document).transpose())
-        .collect::<anyhow::Result<Vec<_>>>()?;
-    let files = crate::model::list_of(options.filename.iter().map(|file| file.display()));
-    let others = crate::model::list_of(documents.iter().map(|document| &document.value["kind"]));
+        .filter(|document| document.kind() != "TrainJob")
+    {
+        match Workload::of(document)? {
+            Some(workload) => workloads.push(workload),
+            None => others.push(document),
+        }
+    }
+    let train_jobs = documents
+        .iter()
+        .filter(|document| document.kind() == "TrainJob")
+        .collect_vec();
+    let files = list_of(options.filename.iter().map(|file| file.display()));
+    let kinds = list_of(
+        others
+            .iter()
+            .map(|document| &document.value["kind"])
+            .unique(),
+    );
     ensure!(
-        !workloads.is_empty(),
-        "{files} has no {KINDS}{}{others}",
-        if others.is_empty() { "" } else { ", only " }
+        !workloads.is_empty() || !train_jobs.is_empty(),
+        "{files} has no {KINDS}{}{kinds}",
+        if kinds.is_empty() { "" } else { ", only " }
     );
 
     let connection = connection.open().await?;
-    let namespace = |document: &manifest::Document| {
-        let own = document.value["metadata"]["namespace"]
-            .as_str()
-            .filter(|_| connection.namespace.is_none());
-        own.unwrap_or(connection.workload_namespace()).to_owned()
-    };
     let (mut cache, _) =
         ingest::snapshot(&connection.client, Vec::new(), Extent::Everything).await?;
-    for document in &documents {
-        add_companion(
-            &mut cache,
-            &Key::new(&namespace(document), document.name()),
-            document,
-        )?;
-    }
-    let reserved = cache.groups().any(|(_, group)| {
+    let is_reserved = cache.groups().any(|(_, group)| {
         group
             .status
             .as_ref()
             .is_some_and(|status| status.reservation.is_some())
     });
-    let mut report = Report {
-        workloads: Vec::new(),
-    };
-    for workload in workloads {
-        let (pod, note) = workload
-            .admitted(&connection.client, &namespace(workload.document))
-            .await?;
-        let mut count = fill::count(&mut cache, &workload, pod);
-        count.notes.extend(
-            note.into_iter().chain(
-                reserved.then(|| "some of this room is reserved for a gang that waits".into()),
-            ),
-        );
-        report.workloads.push(count);
+    let (mut skipped, mut job_sets) = (Vec::new(), Vec::new());
+    for job in train_jobs {
+        match train_job::as_job_set(
+            job,
+            &namespace(job, &connection),
+            &documents,
+            &connection.client,
+        )
+        .await
+        {
+            Ok(set) => job_sets.push(set),
+            Err(reason) => skipped.push(Skipped::new(job, &reason)),
+        }
     }
+    for set in &job_sets {
+        match Workload::of(set)? {
+            Some(workload) => workloads.push(workload),
+            None => others.push(set),
+        }
+    }
+    ensure!(
+        !workloads.is_empty(),
+        "{files} has nothing to count: {}",
+        list_of(
+            skipped
+                .iter()
+                .map(|job| format!("for TrainJob {}, {}", job.name, job.reason))
+        )
+    );
+    for document in others {
+        if !companions::add(
+            &mut cache,
+            &Key::new(&namespace(document, &connection), document.name()),
+            document,
+        )? {
+            skipped.push(Skipped::new(
+                document,
+                "it makes no pods that Oarlock can count",
+            ));
+        }
+    }
+
+    let units = units(workloads, &connection).await?;
+    let mut workloads = units
+        .into_iter()
+        .map(|unit| fill::count(&mut cache, unit))
+        .collect_vec();
+    for count in workloads.iter_mut().filter(|_| is_reserved) {
+        count
+            .notes
+            .push("some of this room is reserved for a gang that waits".into());
+    }
+    let report = Report { workloads, skipped };
     options.output.print(&report, describe)?;
     Ok(!options.exit_code || report.workloads.iter().all(|count| count.copies > 0))
 }
 
-/// A group or a domain that is in the file counts as if it had been applied.
-fn add_companion(
-    cache: &mut Cache,
-    key: &Key,
-    document: &manifest::Document,
-) -> anyhow::Result<()> {
-    let (group, spec) = (
-        document.value["apiVersion"]
-            .as_str()
-            .and_then(|text| text.split('/').next()),
-        ["spec".into()],
-    );
-    match (group, document.kind()) {
-        (Some("oarlock.dev"), "PodGroup") => {
-            cache.set_group(key, Some(PodGroup::new("", document.typed(&spec)?).into()));
+fn namespace(document: &manifest::Document, connection: &Connection) -> String {
+    let own = document.value["metadata"]["namespace"]
+        .as_str()
+        .filter(|_| connection.namespace.is_none());
+    own.unwrap_or(connection.workload_namespace()).to_owned()
+}
+
+async fn units(workloads: Vec<Workload<'_>>, connection: &Connection) -> anyhow::Result<Vec<Unit>> {
+    let mut units = Vec::new();
+    for (number, workload) in workloads.into_iter().enumerate() {
+        let mut admitted = Vec::new();
+        for template in &workload.templates {
+            admitted.push(
+                template
+                    .admitted(
+                        &connection.client,
+                        &namespace(workload.document, connection),
+                    )
+                    .await?,
+            );
         }
-        (Some("oarlock.dev"), "ComputeDomain") if cache.domain(key).is_none() => {
-            let spec = document
-                .has(&spec)
-                .then(|| document.typed(&spec))
-                .transpose()?
-                .unwrap_or_default();
-            cache.set_domain(key, Some(DomainEntry::of(&ComputeDomain::new("", spec))));
-        }
-        (Some("scheduling.x-k8s.io"), "PodGroup") => {
-            cache.set_foreign_group(key, Some(ForeignGroup::new("", document.typed(&spec)?)));
-        }
-        _ => {}
+        Unit::of(number, workload, &admitted).join(&mut units);
     }
-    Ok(())
+    Ok(units)
 }
 
 fn describe(report: &Report, page: &mut Page) {
@@ -205,5 +260,19 @@ fn describe(report: &Report, page: &mut Page) {
                 count.nodes.len() - shown.len()
             ));
         }
+    }
+    let by_reason = report
+        .skipped
+        .iter()
+        .into_group_map_by(|skipped| (&skipped.kind, &skipped.reason));
+    for ((kind, reason), all) in by_reason.into_iter().sorted_by_key(|(key, _)| *key) {
+        let mut names = all.iter().map(|skipped| &skipped.name);
+        let names = if page.wide {
+            names.join(", ")
+        } else {
+            list_of(names)
+        };
+        page.gap();
+        page.say(format!("Skipped {kind} {names}: {reason}"));
     }
 }

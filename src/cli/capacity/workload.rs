@@ -1,200 +1,238 @@
-//! The pod that a manifest's object would make, as the API server would store it.
+//! The pods that a manifest's object would make.
 
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
-use kube::Client;
-use kube::api::ObjectMeta;
-use serde_json::{Value, json};
+use std::cmp::Reverse;
 
-use crate::api::names::label;
+use itertools::Itertools;
+
+use super::template::{Template, path};
+use crate::api::names::annotation;
+use crate::api::workload;
 use crate::cli::manifest::Document;
-use crate::client::{Error, call};
-use crate::model::quantity;
+use crate::model::resources::Resources;
+use crate::scheduler::GANG_LIMIT;
+use crate::scheduler::gang::phases_of;
+use crate::scheduler::source::{
+    Blueprint, Colocation, Description, GangSource, Object, Role, jobset, kubeflow, leader_worker,
+    ray,
+};
 
-pub const KINDS: &str = "Pod, Job, CronJob, Deployment, StatefulSet or ReplicaSet";
+pub const KINDS: &str = "JobSet, LeaderWorkerSet, PyTorchJob, TrainJob, MPIJob, RayCluster, RayJob, Pod, Job, CronJob, Deployment, StatefulSet or ReplicaSet";
 
 pub struct Workload<'a> {
     pub document: &'a Document,
-    /// Where the pod, or its template, is in the document.
-    path: Vec<String>,
-    /// How many pods run at once.
-    pub size: u32,
-    pod: Pod,
+    pub templates: Vec<Template<'a>>,
+    pub parts: Vec<Part>,
+    pub notes: Vec<String>,
 }
 
-fn path(base: &[String], steps: &str) -> Vec<String> {
-    base.iter()
-        .cloned()
-        .chain(
-            steps
-                .split('.')
-                .filter(|step| !step.is_empty())
-                .map(String::from),
-        )
-        .collect()
+/// Pods from one template that run at once.
+#[derive(Clone, Default)]
+pub struct Part {
+    /// An index into the workload's templates.
+    pub template: usize,
+    pub count: u32,
+    /// Parts with the same number are one gang, if they ask for one and name no group.
+    pub owner: usize,
+    /// The node label of which its pods have one value to themselves, and a number for those that share that.
+    pub exclusive: Option<(String, usize)>,
 }
 
 impl<'a> Workload<'a> {
-    /// `None` for a kind that makes no pods.
+    /// `None` for a kind that makes no pods that Oarlock can count.
     pub fn of(document: &'a Document) -> anyhow::Result<Option<Self>> {
-        let (spec, sizes): (_, &[_]) = match document.kind() {
-            "Pod" => ("", &[]),
-            "Job" => ("spec", &["parallelism", "completions"]),
-            "CronJob" => ("spec.jobTemplate.spec", &["parallelism", "completions"]),
-            "Deployment" | "StatefulSet" | "ReplicaSet" => ("spec", &["replicas"]),
+        let is = |group: &str| document.group().is_none_or(|own| own == group);
+        let job = ["parallelism", "completions"];
+        let workload = match document.kind() {
+            "Pod" if is("") => Self::plain(document, "", &[]),
+            "Job" if is("batch") => Self::plain(document, "spec", &job),
+            "CronJob" if is("batch") => Self::plain(document, "spec.jobTemplate.spec", &job),
+            "Deployment" | "StatefulSet" | "ReplicaSet" if is("apps") => {
+                Self::plain(document, "spec", &["replicas"])
+            }
+            // By now a TrainJob has its JobSet's spec.
+            "JobSet" | "TrainJob" => Self::framework::<jobset::JobSet>(document, "spec", 1),
+            "LeaderWorkerSet" => {
+                let groups = document.optional(&path(&[], "spec.replicas"))?.unwrap_or(1);
+                Self::framework::<leader_worker::LeaderWorkerSet>(document, "spec", groups)
+            }
+            "PyTorchJob" => Self::framework::<kubeflow::PyTorchJob>(document, "spec", 1),
+            "MPIJob" => Self::framework::<kubeflow::MpiJob>(document, "spec", 1),
+            "RayCluster" => Self::ray(document, "spec"),
+            "RayJob" if !document.value["spec"]["rayClusterSpec"].is_null() => {
+                Self::ray(document, "spec.rayClusterSpec")
+            }
             _ => return Ok(None),
-        };
-        let spec = path(&[], spec);
-        let given = |field: &str| {
-            document
-                .has(&path(&spec, field))
-                .then(|| document.typed::<u32>(&path(&spec, field)))
-                .transpose()
-        };
-        let sizes = sizes
-            .iter()
-            .map(|field| given(field))
-            .collect::<anyhow::Result<Vec<_>>>()?;
-        let size = sizes.iter().skip(1).flatten().fold(
-            sizes.first().copied().flatten().unwrap_or(1),
-            |size, cap| size.min(*cap),
-        );
-
-        let at = if spec.is_empty() {
-            spec
-        } else {
-            path(&spec, "template")
-        };
-        let metadata = document
-            .has(&path(&at, "metadata"))
-            .then(|| document.typed::<ObjectMeta>(&path(&at, "metadata")))
-            .transpose()?;
-        let pod = Pod {
-            metadata: metadata.unwrap_or_default(),
-            spec: Some(document.typed::<PodSpec>(&path(&at, "spec"))?),
-            status: None,
-        };
-        let workload = Self {
-            document,
-            path: at,
-            size: size.max(1),
-            pod,
-        };
-        workload.check().map(|()| Some(workload))
+        }?;
+        Ok(Some(workload).filter(|workload| !workload.parts.is_empty()))
     }
 
-    fn check(&self) -> anyhow::Result<()> {
-        let spec = self.pod.spec.clone().unwrap_or_default();
-        if spec.containers.is_empty() {
-            return Err(self.document.error(
-                &path(&self.path, "spec.containers"),
-                "a pod needs a container",
+    /// The first of the `sizes` gives the number of pods, and the others cap it.
+    fn plain(document: &'a Document, spec: &str, sizes: &[&str]) -> anyhow::Result<Self> {
+        let (spec, mut count) = (path(&[], spec), 1);
+        for (index, field) in sizes.iter().enumerate() {
+            if let Some(given) = document.optional::<u32>(&path(&spec, field))? {
+                count = if index == 0 { given } else { count.min(given) };
+            }
+        }
+        let mut template = Template::at(
+            document,
+            if spec.is_empty() {
+                spec
+            } else {
+                path(&spec, "template")
+            },
+        )?;
+        if document.kind() == "Job" {
+            let labels = ["job-name", "batch.kubernetes.io/job-name"]
+                .map(|key| (key.into(), document.name().into()));
+            template
+                .metadata
+                .labels
+                .get_or_insert_default()
+                .extend(labels);
+        }
+        template.claims = document
+            .optional(&path(&[], "spec.volumeClaimTemplates"))?
+            .unwrap_or_default();
+        Ok(Self {
+            document,
+            templates: vec![template],
+            parts: vec![Part {
+                count: count.max(1),
+                ..Part::default()
+            }],
+            notes: Vec::new(),
+        })
+    }
+
+    fn ray(document: &'a Document, spec: &str) -> anyhow::Result<Self> {
+        let mut workload = Self::framework::<ray::RayCluster>(document, spec, 1)?;
+        if document.optional(&path(&path(&[], spec), "enableInTreeAutoscaling"))? == Some(true) {
+            workload
+                .notes
+                .push("counted at its minReplicas, and without the autoscaler's container".into());
+        }
+        let mode = document.value["spec"]["submissionMode"].as_str();
+        if document.kind() == "RayJob"
+            && mode.is_none_or(|mode| ["K8sJobMode", "SidecarMode"].contains(&mode))
+        {
+            workload.notes.push("its submitter is not counted".into());
+        }
+        Ok(workload)
+    }
+
+    fn framework<S: GangSource>(
+        document: &'a Document,
+        spec: &str,
+        groups: u32,
+    ) -> anyhow::Result<Self> {
+        let object = Object::<S> {
+            metadata: document
+                .optional(&path(&[], "metadata"))?
+                .unwrap_or_default(),
+            spec: document.typed(&path(&[], spec))?,
+            status: Default::default(),
+        };
+        let mut workload = Self {
+            document,
+            templates: Vec::new(),
+            parts: Vec::new(),
+            notes: Vec::new(),
+        };
+        let Description::Workload(blueprint) = S::describe(object) else {
+            return Ok(workload);
+        };
+        let roles = at_the_peak(&blueprint);
+        if roles.len()
+            < blueprint
+                .roles
+                .iter()
+                .filter(|role| role.count() > 0)
+                .count()
+        {
+            let names = crate::model::list_of(roles.iter().map(|role| &role.name));
+            workload
+                .notes
+                .push(format!("counted at its largest stage, with {names}"));
+        }
+        let (groups, pods) = (
+            groups.max(1) as usize,
+            roles
+                .iter()
+                .map(|role| role.count())
+                .fold(0, usize::saturating_add),
+        );
+        if pods.saturating_mul(groups) > GANG_LIMIT {
+            return Err(document.error(
+                &path(&[], spec),
+                format!("it has more than {GANG_LIMIT} pods, which is too many to count"),
             ));
         }
-        for (list, containers) in [
-            ("containers", spec.containers),
-            ("initContainers", spec.init_containers.unwrap_or_default()),
-        ] {
-            for (at, resources) in containers
-                .into_iter()
-                .enumerate()
-                .filter_map(|(at, container)| Some((at, container.resources?)))
-            {
-                for (kind, amounts) in [
-                    ("requests", resources.requests),
-                    ("limits", resources.limits),
-                ] {
-                    for (name, amount) in amounts.into_iter().flatten() {
-                        let place = [
-                            path(&self.path, &format!("spec.{list}.{at}.resources.{kind}")),
-                            vec![name],
-                        ]
-                        .concat();
-                        quantity::units(&amount.0)
-                            .map_err(|error| self.document.error(&place, error))?;
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// A dry run adds what admission would: default requests, a runtime class's overhead, tolerations. Where the
-    /// user may not create pods, only the limits become requests, and the second value says so.
-    pub async fn admitted(
-        &self,
-        client: &Client,
-        namespace: &str,
-    ) -> anyhow::Result<(Pod, Option<String>)> {
-        let mut labels = self.pod.metadata.labels.clone().unwrap_or_default();
-        labels.retain(|key, _| !label::RANKS.contains(&key.as_str()));
-        if self.document.kind() == "Job" {
-            labels.extend(
-                ["job-name", "batch.kubernetes.io/job-name"]
-                    .map(|key| (key.into(), self.document.name().into())),
-            );
-        }
-        let annotations = self.pod.metadata.annotations.clone();
-        let metadata = ObjectMeta {
-            generate_name: Some("capacity-".into()),
-            labels: Some(labels),
-            annotations,
-            ..ObjectMeta::default()
-        };
-        let mut spec = self.document.typed::<Value>(&path(&self.path, "spec"))?;
-        if let Some(fields) = spec.as_object_mut() {
-            // A pod that was saved from a cluster has these, and a new one must not.
-            fields.retain(|name, _| {
-                !["nodeName", "schedulingGates", "ephemeralContainers"].contains(&name.as_str())
-            });
-        }
-        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec});
-        let url = format!(
-            "{}?dryRun=All&fieldValidation=Strict",
-            <Pod as kube::Resource>::url_path(&(), Some(namespace))
-        );
-        let request = http::Request::post(url)
-            .header("content-type", "application/json")
-            .body(serde_json::to_vec(&pod)?);
-        match call(client.request::<Pod>(
-            request.map_err(|_| anyhow::anyhow!("{namespace:?} is not a namespace's name"))?,
-        ))
-        .await
-        {
-            Ok(pod) => Ok((pod, None)),
-            Err(Error::Refused {
-                code: 400, message, ..
-            }) => Err(self.document.error(&path(&self.path, "spec"), message)),
-            Err(Error::Refused {
-                code: 403 | 404 | 422,
-                message,
-                ..
-            }) => {
-                let mut pod: Pod = serde_json::from_value(pod)?;
-                pod.metadata.namespace = Some(namespace.into());
-                let containers = pod.spec.iter_mut().flat_map(|spec| {
-                    spec.containers
-                        .iter_mut()
-                        .chain(spec.init_containers.iter_mut().flatten())
+        let with_leader = roles.iter().find_map(|role| match &role.colocation {
+            Some(Colocation::WithLeader(key)) => Some(key),
+            _ => None,
+        });
+        for role in &roles {
+            let template = Template::at(document, path(&[], &role.path.replacen("spec", spec, 1)))?;
+            // With a number, each of a JobSet's Jobs is a gang.
+            let is_by_job = S::KIND == workload::SourceKind::JobSet && !role.asks_for_all;
+            for (group, job) in (0..groups).cartesian_product(0..role.jobs) {
+                let own = groups + (role.first_tier + job) as usize;
+                let exclusive = match &role.colocation {
+                    Some(Colocation::EachJob(key)) => Some((key.clone(), own)),
+                    _ => with_leader.map(|key| (key.clone(), group)),
+                };
+                workload.parts.push(Part {
+                    template: workload.templates.len(),
+                    count: role.size,
+                    owner: if is_by_job { own } else { group },
+                    exclusive,
                 });
-                for resources in containers.filter_map(|container| container.resources.as_mut()) {
-                    resources.requests = Some(
-                        resources
-                            .limits
-                            .clone()
-                            .into_iter()
-                            .chain(resources.requests.take())
-                            .flatten()
-                            .collect(),
-                    );
-                }
-                Ok((
-                    pod,
-                    Some(format!(
-                        "counted without the cluster's defaults, since a dry run of the pod failed: {message}"
-                    )),
-                ))
             }
-            Err(error) => Err(error.about::<Pod>("try")),
+            workload.templates.push(template);
         }
+        // Its controller gives the pods labels that their template does not have, and each sets it apart.
+        for Template { metadata, .. } in &mut workload.templates {
+            let key = workload::annotation(metadata, annotation::GROUP_BY);
+            if key.is_some_and(|key| workload::label(metadata, key).is_none()) {
+                metadata
+                    .annotations
+                    .get_or_insert_default()
+                    .remove(annotation::GROUP_BY);
+            }
+        }
+        Ok(workload)
     }
+}
+
+/// The roles that run together when the workload takes the most.
+fn at_the_peak(blueprint: &Blueprint) -> Vec<&Role> {
+    let phases = phases_of(blueprint);
+    let in_phase = |phase: u32| {
+        let roles = blueprint.roles.iter().zip(&phases);
+        roles
+            .filter(|(role, own)| role.count() > 0 && own.contains(&phase))
+            .map(|(role, _)| role)
+            .collect_vec()
+    };
+    let size = |roles: &Vec<&Role>| {
+        let sum = |amount: fn(&Resources) -> u64| {
+            let amounts = roles
+                .iter()
+                .map(|role| amount(&role.usage.requests).saturating_mul(role.count() as u64));
+            amounts.fold(0, u64::saturating_add)
+        };
+        Reverse((
+            sum(Resources::accelerators),
+            sum(|own| own.get("cpu")),
+            sum(|own| own.get("memory")),
+        ))
+    };
+    phases
+        .iter()
+        .map(|own| own.start)
+        .unique()
+        .map(in_phase)
+        .min_by_key(size)
+        .unwrap_or_default()
 }

@@ -267,7 +267,7 @@ impl Uninstall {
             )
             .await,
         )?;
-        for name in [object::AGENT, object::OPERATOR] {
+        for name in [object::AGENT, object::OPERATOR, object::WORKLOADS] {
             delete_if_made(Api::<ValidatingAdmissionPolicyBinding>::all(client()), name).await?;
             delete_if_made(Api::<ValidatingAdmissionPolicy>::all(client()), name).await?;
         }

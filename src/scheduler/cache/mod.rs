@@ -2,6 +2,7 @@
 
 pub mod budget;
 pub mod domain;
+pub mod expected;
 pub mod gangs;
 pub mod index;
 pub mod node;
@@ -9,9 +10,11 @@ mod nodes;
 pub mod owner;
 pub mod pod;
 mod pods;
+pub mod recent_parts;
+mod sources;
 pub mod storage;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use slab::Slab;
@@ -23,19 +26,24 @@ use self::node::{NodeEntry, NodeObject};
 pub use self::nodes::When;
 use self::owner::Owners;
 use self::pod::{PodEntry, PodId, Presence};
+pub use self::sources::PriorityClass;
+use self::sources::Sources;
 use self::storage::{Storage, StorageUpdate};
 use super::order::GangId;
+use super::source::Description;
 use crate::api::compute_domain::ComputeDomain;
-use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::api::sharing_policy::SharingPolicySpec;
+use crate::api::workload::SourceKind;
+use crate::client::events::Event;
 use crate::model::Labels;
 use crate::model::inter_pod_affinity::PodIdentity;
 use crate::model::node::Node;
 use crate::model::packing::WorkloadHistogram;
 use crate::model::policy::Policies;
+use crate::model::quota::Quota;
 
 /// An object as its watch gives it. `None` is one that has gone.
 pub enum Update {
@@ -43,7 +51,11 @@ pub enum Update {
     Node(Option<Box<NodeObject>>),
     Devices(Option<Arc<NodeDevices>>),
     Group(Option<Arc<PodGroup>>),
-    ForeignGroup(Option<Box<ForeignGroup>>),
+    Source(SourceKind, Option<Description>),
+    PriorityClass(Option<PriorityClass>),
+    Quota(Option<Quota>),
+    /// A pod has shown a mistake that its owner is to hear of.
+    Mistake(Box<Event>),
     Domain(Option<Arc<ComputeDomain>>),
     /// From the reply to a write, which the watch may not have shown yet.
     WrittenDomain(Box<ComputeDomain>),
@@ -51,6 +63,8 @@ pub enum Update {
     Owner {
         uid: String,
         owner: Option<owner::Owner>,
+        /// The gang whose size it adds to, by the label on its template.
+        adds_to: Option<Key>,
     },
     Namespace(Option<Labels>),
     Budget(Option<DisruptionBudget>),
@@ -88,6 +102,7 @@ pub enum ClusterEvent {
     },
     Changed(Subject),
     Reconcile(Reconcile),
+    Mistake(Box<Event>),
 }
 
 /// Something that a gang can wait for, apart from room and from other pods.
@@ -99,6 +114,8 @@ pub enum Subject {
     Attachments,
     Budgets,
     Namespaces,
+    /// The ResourceQuotas of this namespace.
+    Quotas(String),
     Domain(Key),
     /// This label, on any node.
     NodeLabel(String),
@@ -129,8 +146,11 @@ pub struct Cache {
     priorities: BTreeMap<i32, usize>,
     members: HashMap<GangId, BTreeSet<PodId>>,
     groups: HashMap<Key, Arc<PodGroup>>,
-    /// `scheduling.x-k8s.io` groups, by the PodGroup that is derived from each.
-    foreign_groups: HashMap<Key, ForeignGroup>,
+    /// The stand-ins for pods that do not exist yet. They are no members.
+    expected: HashMap<GangId, BTreeSet<PodId>>,
+    /// The gangs that may have such stand-ins with no room.
+    expecting: HashSet<GangId>,
+    sources: Sources,
     owners: Owners,
     domains: HashMap<Key, DomainEntry>,
     /// The pods that ask for a channel, by the domain that they belong to.
@@ -141,6 +161,7 @@ pub struct Cache {
     namespaces: HashMap<String, Labels>,
     /// By namespace, then by name.
     budgets: HashMap<String, BTreeMap<String, DisruptionBudget>>,
+    quotas: HashMap<String, BTreeMap<String, Quota>>,
     storage: Storage,
     histogram: WorkloadHistogram,
     indexes: Indexes,
@@ -158,7 +179,10 @@ impl Cache {
             Update::Node(node) => self.set_node(&key.name, node.map(|node| *node)),
             Update::Devices(devices) => self.set_devices(&key.name, devices),
             Update::Group(group) => self.set_group(key, group),
-            Update::ForeignGroup(group) => self.set_foreign_group(key, group.map(|group| *group)),
+            Update::Source(kind, description) => self.set_source(kind, key, description),
+            Update::PriorityClass(class) => self.set_priority_class(&key.name, class),
+            Update::Quota(quota) => self.set_quota(key, quota),
+            Update::Mistake(event) => self.events.push(ClusterEvent::Mistake(event)),
             Update::Domain(domain) => self.set_domain(key, domain.as_deref().map(DomainEntry::of)),
             Update::WrittenDomain(domain) => {
                 if self
@@ -169,7 +193,16 @@ impl Cache {
                 }
             }
             Update::Policy(spec) => self.set_policy(&key.name, spec),
-            Update::Owner { uid, owner } => self.set_owner(&key.namespace, &uid, owner),
+            Update::Owner {
+                uid,
+                owner,
+                adds_to,
+            } => {
+                self.set_owner(&key.namespace, &uid, owner);
+                let gangs = self.owners.declare(&uid, adds_to);
+                self.events
+                    .extend(gangs.into_iter().map(ClusterEvent::Gang));
+            }
             Update::Namespace(labels) => self.set_namespace(&key.name, labels),
             Update::Budget(budget) => self.set_budget(key, budget),
             Update::Storage(update) => {
@@ -210,6 +243,24 @@ impl Cache {
         namespace: &str,
     ) -> impl Iterator<Item = (&String, &DisruptionBudget)> + use<'_> {
         self.budgets.get(namespace).into_iter().flatten()
+    }
+
+    pub fn quotas(&self, namespace: &str) -> impl Iterator<Item = (&String, &Quota)> + use<'_> {
+        self.quotas.get(namespace).into_iter().flatten()
+    }
+
+    fn set_quota(&mut self, key: &Key, quota: Option<Quota>) {
+        let own = self.quotas.entry(key.namespace.clone()).or_default();
+        match quota {
+            Some(quota) => own.insert(key.name.clone(), quota),
+            None => own.remove(&key.name),
+        };
+        if own.is_empty() {
+            self.quotas.remove(&key.namespace);
+        }
+        self.events.push(ClusterEvent::Changed(Subject::Quotas(
+            key.namespace.clone(),
+        )));
     }
 
     fn set_namespace(&mut self, name: &str, labels: Option<Labels>) {

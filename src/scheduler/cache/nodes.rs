@@ -75,12 +75,13 @@ impl Cache {
         let Some(node) = entry.node() else {
             return NodeInfo::default();
         };
-        let pods: Vec<PodInfo> = entry
-            .pods()
-            .iter()
-            .filter(|pod| is_there(**pod))
-            .map(|pod| self[*pod].info())
-            .collect();
+        let present = entry.pods().iter().filter(|pod| is_there(**pod));
+        let present: Vec<&PodEntry> = present.map(|pod| &self[*pod]).collect();
+        let net = super::expected::net_requests(&present);
+        let mut pods: Vec<PodInfo> = present.iter().map(|pod| pod.info()).collect();
+        for (at, requests) in &net {
+            pods[*at].requests = requests;
+        }
         let mut info = match entry.devices() {
             Some(devices) if when == When::Eventually && entry.info().wholes.is_some() => {
                 let (node, devices) = as_if_idle(node, devices);

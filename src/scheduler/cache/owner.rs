@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use k8s_openapi::api::apps::v1::{ReplicaSet, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
 
+use crate::api::key::Key;
 use crate::api::workload;
-use crate::scheduler::collections::tally;
+use crate::scheduler::collections::{enlist, tally};
 use crate::scheduler::order::GangId;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -129,6 +130,9 @@ pub(super) struct Owners {
     revisions: HashMap<String, BTreeSet<String>>,
     /// For each owner, how many of its pods each gang has.
     gangs: HashMap<String, BTreeMap<GangId, usize>>,
+    /// The gang that an owner's template names, and the other way round.
+    adds_to: HashMap<String, Key>,
+    declared: HashMap<Key, BTreeSet<String>>,
 }
 
 impl Owners {
@@ -175,7 +179,28 @@ impl Owners {
             .iter()
             .flat_map(|uid| self.gangs(uid))
             .cloned()
+            .chain(self.adds_to.get(uid).cloned().map(GangId::Group))
             .collect()
+    }
+
+    pub fn declared(&self, gang: &Key) -> impl Iterator<Item = &String> + use<'_> {
+        self.declared.get(gang).into_iter().flatten()
+    }
+
+    /// Returns the gangs that the change concerns.
+    pub fn declare(&mut self, uid: &str, gang: Option<Key>) -> Vec<GangId> {
+        if self.adds_to.get(uid) == gang.as_ref() {
+            return Vec::new();
+        }
+        let old = self.adds_to.remove(uid);
+        if let Some(old) = &old {
+            enlist(&mut self.declared, old, uid.to_owned(), false);
+        }
+        if let Some(new) = &gang {
+            enlist(&mut self.declared, new, uid.to_owned(), true);
+            self.adds_to.insert(uid.into(), new.clone());
+        }
+        old.into_iter().chain(gang).map(GangId::Group).collect()
     }
 
     pub fn count_member(&mut self, uid: &str, gang: &GangId, present: bool) {

@@ -1,20 +1,22 @@
 //! The little that the cache keeps of a pod.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec};
 use k8s_openapi::jiff::Timestamp;
 
+use super::expected::Expected;
 use super::index::NodeId;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
-use crate::api::names::annotation;
-use crate::api::workload::{self, Attempt, DeviceAssignment, Link, Membership};
+use crate::api::names::{annotation, autoscaler, volcano};
+use crate::api::workload::{self, Attempt, DeviceAssignment, Link, Membership, Template};
+use crate::client::events::Subject;
 use crate::model::Labels;
 use crate::model::constraints::Constraints;
 use crate::model::inter_pod_affinity::Term;
 use crate::model::node::PodInfo;
+use crate::model::quota::Usage;
 use crate::model::requests::PodRequests;
 use crate::scheduler::order::{GangId, QueueOrder};
 
@@ -42,7 +44,10 @@ pub struct PodEntry {
     pub labels: Arc<Labels>,
     pub required_anti_affinity: Arc<[Arc<Term>]>,
     pub claims: Vec<VolumeClaim>,
+    /// Its place among the gang's members is its tier, and then its rank.
+    pub tier: u32,
     pub rank: Option<u32>,
+    pub role: Option<Arc<str>>,
     pub never_preempts: bool,
     pub origin: Origin,
     /// A keeper that is out of date.
@@ -53,6 +58,8 @@ pub struct PodEntry {
     pub membership: Option<Arc<Membership>>,
     /// Set while it is Oarlock's to bind.
     pub unbound: Option<Box<Unbound>>,
+    /// Set when it only stands for a pod that does not exist yet.
+    pub expected: Option<Arc<Expected>>,
 }
 
 /// What the pod says that it is. Its author can write any owner, so see `Cache::is_permanent`.
@@ -103,7 +110,15 @@ pub struct Reserved {
 pub struct Unbound {
     pub gates: Vec<String>,
     pub constraints: Result<Arc<Constraints>, Cause>,
+    pub details: Arc<Details>,
     pub report: Report,
+}
+
+/// What is needed only to tell a waiting pod's owner what is wrong.
+#[derive(Debug, PartialEq)]
+pub struct Details {
+    pub controller: Option<Subject>,
+    pub usage: Usage,
 }
 
 /// The pod's `PodScheduled` condition. Writing it is no reason to plan again, so any two compare equal.
@@ -112,6 +127,8 @@ pub struct Report {
     pub resource_version: Option<String>,
     pub reason: Option<String>,
     pub message: Option<String>,
+    /// The ProvisioningRequest that its annotation names.
+    pub provisioned_by: Option<String>,
 }
 
 impl PartialEq for Report {
@@ -169,6 +186,33 @@ fn volume_claims(key: &Key, spec: &PodSpec) -> Vec<VolumeClaim> {
     claims
 }
 
+fn membership(pod: &Pod, scheduler_names: &[String]) -> Membership {
+    let group = pod
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.scheduling_group.as_ref());
+    let name = group.and_then(|group| group.pod_group_name.as_deref());
+    workload::membership(&pod.metadata, name, serves_volcano(scheduler_names))
+}
+
+pub fn serves_volcano(scheduler_names: &[String]) -> bool {
+    scheduler_names
+        .iter()
+        .any(|name| name == volcano::SCHEDULER)
+}
+
+/// A pod that Oarlock is yet to bind joins the domain of its whole gang. Its Binding records that.
+fn domain(pod: &Pod, to_bind: Option<&Membership>) -> Link {
+    let link = workload::domain(&pod.metadata);
+    match to_bind {
+        Some(Membership::Derived(gang, _)) if link.derived => Link {
+            key: gang.clone(),
+            derived: true,
+        },
+        _ => link,
+    }
+}
+
 impl Unbound {
     fn of(pod: &Pod, spec: &PodSpec, key: &Key, labels: &Labels, requests: &PodRequests) -> Self {
         let name = &key.name;
@@ -193,7 +237,13 @@ impl Unbound {
                 .map(|gate| gate.name.clone())
                 .collect(),
             constraints,
+            details: Arc::new(Details {
+                controller: Subject::controller_of(&pod.metadata),
+                usage: Usage::of(pod),
+            }),
             report: Report {
+                provisioned_by: workload::annotation(&pod.metadata, autoscaler::CONSUME)
+                    .map(String::from),
                 resource_version: pod.metadata.resource_version.clone(),
                 reason: scheduled.and_then(|condition| condition.reason.clone()),
                 message: scheduled.and_then(|condition| condition.message.clone()),
@@ -237,6 +287,7 @@ impl PodEntry {
         };
         let nominated = status.and_then(|status| status.nominated_node_name.clone());
         let is_ours_to_bind = ours && placed.is_none();
+        let membership = ours.then(|| membership(pod, scheduler_names));
         Some(Self {
             uid: meta.uid.clone()?,
             owner: workload::controller_uid(meta)
@@ -260,12 +311,17 @@ impl PodEntry {
             reserved: None,
             required_anti_affinity: Term::required_anti_affinity(spec, &key.namespace),
             claims: volume_claims(&key, spec),
+            tier: workload::tier(meta),
             rank: workload::rank(meta),
+            role: workload::role(meta).filter(|_| ours).map(Arc::from),
+            expected: None,
             upgrade_pending: workload::annotation(meta, annotation::UPGRADE).is_some(),
             never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
             origin,
-            domain: requests.wants_channel().then(|| workload::domain(meta)),
-            membership: ours.then(|| Arc::new(workload::membership(meta))),
+            domain: requests
+                .wants_channel()
+                .then(|| domain(pod, membership.as_ref().filter(|_| is_ours_to_bind))),
+            membership: membership.map(Arc::new),
             unbound: is_ours_to_bind
                 .then(|| Box::new(Unbound::of(pod, spec, &key, &labels, &requests))),
             labels: labels.into(),
@@ -273,6 +329,15 @@ impl PodEntry {
             placed,
             key,
         })
+    }
+
+    pub fn template(&self) -> Option<&Template> {
+        self.membership.as_ref()?.template()
+    }
+
+    /// Empty when it has none.
+    pub fn role(&self) -> &str {
+        self.role.as_deref().unwrap_or_default()
     }
 
     pub fn reference(&self) -> PodRef {
@@ -343,41 +408,5 @@ impl PodEntry {
             }
             Membership::Alone | Membership::Invalid(_) => GangId::Pod(self.key.clone()),
         })
-    }
-}
-
-/// The parts of recent pods. A gang's members come together and mostly have equal ones, which they then share.
-#[derive(Default)]
-pub struct RecentParts {
-    requests: VecDeque<Arc<PodRequests>>,
-    labels: VecDeque<Arc<Labels>>,
-    terms: VecDeque<Arc<[Arc<Term>]>>,
-    memberships: VecDeque<Arc<Membership>>,
-    constraints: VecDeque<Arc<Constraints>>,
-}
-
-impl RecentParts {
-    pub fn share(&mut self, mut pod: PodEntry) -> PodEntry {
-        share(&mut self.requests, &mut pod.requests);
-        share(&mut self.labels, &mut pod.labels);
-        share(&mut self.terms, &mut pod.required_anti_affinity);
-        if let Some(membership) = &mut pod.membership {
-            share(&mut self.memberships, membership);
-        }
-        if let Some(Ok(constraints)) = pod.unbound.as_mut().map(|unbound| &mut unbound.constraints)
-        {
-            share(&mut self.constraints, constraints);
-        }
-        pod
-    }
-}
-
-fn share<T: PartialEq + ?Sized>(recent: &mut VecDeque<Arc<T>>, part: &mut Arc<T>) {
-    const KEPT: usize = 48;
-    if let Some(equal) = recent.iter().find(|known| *known == part) {
-        *part = Arc::clone(equal);
-    } else {
-        recent.push_front(Arc::clone(part));
-        recent.truncate(KEPT);
     }
 }

@@ -81,7 +81,10 @@ impl Cache {
     }
 
     /// Takes a pod from its watch.
-    pub fn observe_pod(&mut self, key: &Key, pod: Option<PodEntry>) {
+    pub fn observe_pod(&mut self, key: &Key, mut pod: Option<PodEntry>) {
+        if let Some(pod) = &mut pod {
+            self.give_group_priority(pod);
+        }
         let known = self.pod_ids.get(key).copied();
         match (known, pod) {
             (Some(id), Some(pod)) if self[id].uid == pod.uid => self.observe_change(id, pod),
@@ -191,8 +194,10 @@ impl Cache {
         }
     }
 
-    fn add_pod(&mut self, pod: PodEntry) {
-        self.observe_requests(&pod);
+    pub(super) fn add_pod(&mut self, pod: PodEntry) {
+        if pod.expected.is_none() {
+            self.observe_requests(&pod);
+        }
         let id = PodId(self.pods.vacant_key());
         self.pod_ids.insert(pod.key.clone(), id);
         self.link_gang(id, &pod, true);
@@ -207,7 +212,7 @@ impl Cache {
         self.pods.insert(pod);
     }
 
-    fn remove_pod(&mut self, id: PodId) {
+    pub(super) fn remove_pod(&mut self, id: PodId) {
         let pod = self.pods.remove(id.0);
         self.pod_ids.remove(&pod.key);
         self.note_presence(id, self.presence(&pod), None);
@@ -217,10 +222,12 @@ impl Cache {
         self.link_gang(id, &pod, false);
     }
 
-    fn replace_pod(&mut self, id: PodId, new: &PodEntry) {
+    pub(super) fn replace_pod(&mut self, id: PodId, new: &PodEntry) {
         let old = std::mem::replace(&mut self.pods[id.0], new.clone());
         let before = self.presence(&old);
-        if old.membership == new.membership && old.owner == new.owner {
+        if new.expected.is_some() {
+            self.expecting.extend(new.gang());
+        } else if old.membership == new.membership && old.owner == new.owner {
             self.events.extend(new.gang().map(ClusterEvent::Gang));
         } else {
             self.link_gang(id, &old, false);
@@ -276,7 +283,11 @@ impl Cache {
 
     fn link_gang(&mut self, id: PodId, pod: &PodEntry, present: bool) {
         let Some(gang) = pod.gang() else { return };
+        if pod.expected.is_some() {
+            return enlist(&mut self.expected, &gang, id, present);
+        }
         enlist(&mut self.members, &gang, id, present);
+        self.sources.count_member(pod, &gang, present);
         if let Some(owner) = &pod.owner {
             self.owners.count_member(owner, &gang, present);
         }
@@ -315,6 +326,9 @@ impl Cache {
     }
 
     fn link_domain(&mut self, id: PodId, pod: &PodEntry, present: bool) {
+        if pod.expected.is_some() {
+            return;
+        }
         if let Some(domain) = pod.domain_key() {
             enlist(&mut self.domain_pods, domain, id, present);
             self.events
@@ -364,4 +378,6 @@ fn takes_the_same_room(old: &PodEntry, new: &PodEntry) -> bool {
         && old.info().assignment == new.info().assignment
         && old.domain == new.domain
         && old.origin == new.origin
+        && old.priority == new.priority
+        && old.expected == new.expected
 }

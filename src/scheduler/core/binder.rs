@@ -230,6 +230,11 @@ impl Binder {
                     index: start.sent,
                     pod: pod.clone(),
                     placed: placed.clone(),
+                    domain: cache
+                        .find(pod)
+                        .and_then(|pod| cache[pod].domain.clone())
+                        .filter(|link| link.derived)
+                        .map(|link| link.key.name),
                     dry_run: start.dry_run,
                 });
                 start.sent += 1;

@@ -13,6 +13,7 @@ use super::decision::{Action, Decision, Hold, Place};
 use crate::api::pod_group::Reservation;
 use crate::api::workload::Attempt;
 use crate::model::volumes::VolumeBinding;
+use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::pod::{Placed, PodId, Reserved};
 use crate::scheduler::effect::{
     Binding, ClaimBinding, ClaimTarget, Effect, Eviction, EvictionCause, Milestone, Write,
@@ -37,6 +38,7 @@ impl Core {
                     wake_at,
                     hint,
                     steps,
+                    later_nodes,
                     ..
                 },
             order,
@@ -47,7 +49,11 @@ impl Core {
         if let Some(time) = wake_at {
             self.deadlines.set(Alarm::Replan(id.clone()), time);
         }
+        let releases = matches!(hold, Hold::Release);
         self.hold(id, &order, hold);
+        if releases && action.is_none() {
+            self.hold_only_later_stages(id, &NodeSet::default(), now);
+        }
         let record = self.gangs.entry(id.clone()).or_default();
         // While a write is tried again, why it failed last time is the best that is known.
         let keeps_its_reason = record.failures > 0 && action.is_some();
@@ -55,6 +61,7 @@ impl Core {
         match action {
             Some(Action::Bind { places, need }) => {
                 self.start(&order, places, need, attempt.as_ref(), now);
+                self.hold_only_later_stages(id, &later_nodes, now);
             }
             Some(Action::Preempt(victims)) => self.evict_for(id, &victims),
             Some(Action::BindClaims(claims)) => {
@@ -92,20 +99,22 @@ impl Core {
             record.backoff_until = record.rests_until;
         }
         if record.reservation.is_some() {
-            let reserved = self
-                .cache
-                .members(id)
-                .map(|pod| &self.cache[pod])
-                .filter(|pod| pod.reserved.is_some());
-            hint.reserved = reserved.filter_map(|pod| self.cache.node_of(pod)).collect();
+            hint.reserved = self.held_nodes(id);
         }
         self.unschedulable.insert(id, hint);
     }
 
+    pub(super) fn held_nodes(&self, id: &GangId) -> NodeSet {
+        self.cache
+            .holders(id)
+            .filter_map(|pod| self.cache.node_of(&self.cache[pod]))
+            .collect()
+    }
+
     fn hold(&mut self, id: &GangId, order: &QueueOrder, hold: Hold) {
         match hold {
-            Hold::Keep => {}
-            Hold::Release => self.release(id),
+            // What is released depends on the action, since its later stages keep their room.
+            Hold::Keep | Hold::Release => {}
             Hold::BackOff(until) => {
                 self.release(id);
                 self.gangs
@@ -158,12 +167,8 @@ impl Core {
         reservation: Option<Reservation>,
         rooms: Vec<(PodId, Reserved)>,
     ) {
-        let mut changes: BTreeMap<PodId, Option<Reserved>> = self
-            .cache
-            .members(id)
-            .filter(|pod| self.cache[*pod].reserved.is_some())
-            .map(|pod| (pod, None))
-            .collect();
+        let mut changes: BTreeMap<PodId, Option<Reserved>> =
+            self.cache.holders(id).map(|pod| (pod, None)).collect();
         changes.extend(rooms.into_iter().map(|(pod, room)| (pod, Some(room))));
         self.cache.reserve(changes);
         if self.reservers.remove(id) {
@@ -265,6 +270,7 @@ impl Core {
                     gpus: room.gpus.clone(),
                     ..Placed::default()
                 },
+                domain: None,
                 dry_run: true,
             });
         let (why, pods) = (

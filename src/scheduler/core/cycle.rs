@@ -10,9 +10,12 @@ use super::decide::SchedulingCycle;
 use super::decision::{Decision, Hold};
 use super::record::{GangRecord, UnschedulableReason};
 use crate::api::condition::Cause;
-use crate::api::pod_group::GangState;
+use crate::api::pod_group::{GangState, Reservation, ReservationReason};
 use crate::api::workload::Attempt;
+use crate::model::Signature;
+use crate::scheduler::cache::Subject;
 use crate::scheduler::cache::index::NodeSet;
+use crate::scheduler::effect::Effect;
 use crate::scheduler::gang::{GangView, Lifecycle};
 use crate::scheduler::order::{GangId, QueueOrder};
 use crate::scheduler::queue::{Due, QueueingHint};
@@ -92,7 +95,10 @@ impl Core {
         {
             return;
         }
-        let not_before = record.backoff_until.max(record.rests_until);
+        let not_before = record
+            .backoff_until
+            .max(record.rests_until)
+            .max(gang.settles_at(now));
         if now < not_before {
             return self.deadlines.set(Alarm::Replan(id.clone()), not_before);
         }
@@ -107,6 +113,15 @@ impl Core {
                         .set(Alarm::Preview, after(now, timers::REPORT_SETTLE.get()));
                 }
                 self.active.push(&admission.order, Due::Always);
+                // A new leader must not give a stage's room to the gangs whose turn comes first.
+                let is_held = |held: &Reservation| held.reason == ReservationReason::Starting;
+                if gang.has_begun()
+                    && !record.lifecycle.is_half_started()
+                    && record.reservation.as_ref().is_none_or(is_held)
+                    && self.may_have_stages(id)
+                {
+                    self.hold_only_later_stages(id, &NodeSet::default(), now);
+                }
             }
             Ok(None) => self.set_aside(id, None, now),
             Err(cause) => self.set_aside(id, Some(cause), now),
@@ -119,7 +134,11 @@ impl Core {
             self.binder.contains(id) || self.gangs.get(id).is_some_and(|record| record.is_writing);
         let mut members = self.cache.members(id).map(|pod| &self.cache[pod]);
         let is_wanted = match id {
-            GangId::Group(_) => members.len() > 0 || self.cache.group(id).is_some(),
+            GangId::Group(_) => {
+                members.len() > 0
+                    || self.cache.group(id).is_some()
+                    || self.cache.reported_group(id).is_some()
+            }
             GangId::Pod(_) => members.any(|pod| pod.placed.is_none() && pod.is_active()),
         };
         !is_busy && !is_wanted
@@ -144,10 +163,17 @@ impl Core {
         self.active.remove(id);
         self.unschedulable.remove(id);
         self.deadlines.cancel(&Alarm::Replan(id.clone()));
-        self.release(id);
-        if cause.is_some() {
-            self.unschedulable
-                .insert(id, QueueingHint::for_claims(&GangView::of(&self.cache, id)));
+        self.hold_only_later_stages(id, &NodeSet::default(), now);
+        let holds = self
+            .gangs
+            .get(id)
+            .is_some_and(|record| record.reservation.is_some());
+        if cause.is_some() || holds {
+            let mut hint = QueueingHint::for_claims(&GangView::of(&self.cache, id));
+            hint.subjects
+                .push(Subject::Quotas(id.key().namespace.clone()));
+            hint.reserved = self.held_nodes(id);
+            self.unschedulable.insert(id, hint);
         }
         self.set_reason(id, cause.map(Into::into), now);
     }
@@ -173,13 +199,14 @@ impl Core {
 
     /// `Ok(None)` when no member waits.
     pub(super) fn decide(
-        &self,
+        &mut self,
         id: &GangId,
         fresh_attempt: &str,
         avoided: &NodeSet,
         may_clear: bool,
         now: Timestamp,
     ) -> Result<Option<CycleResult>, Cause> {
+        self.expect_later_stages(id);
         let (Some(record), gang) = (self.gangs.get(id), GangView::of(&self.cache, id)) else {
             return Ok(None);
         };
@@ -216,11 +243,14 @@ impl Core {
                 .set(Alarm::Replan(id.clone()), record.backoff_until);
         }
         // A large gang's changes may still be waiting to be counted.
-        record
-            .lifecycle
-            .advance(&GangView::of(&self.cache, id), &self.settings, now);
-        if record.lifecycle.state() == GangState::Evicting {
+        let gang = GangView::of(&self.cache, id);
+        record.lifecycle.advance(&gang, &self.settings, now);
+        if record.lifecycle.state() == GangState::Evicting || now < gang.settles_at(now) {
             return self.touch(id.clone(), true);
+        }
+        let advice = gang.advice();
+        if std::mem::replace(&mut record.advised, Signature::of(&advice)) != record.advised {
+            self.effects.extend(advice.into_iter().map(Effect::Record));
         }
         // Nodes that have refused its Bindings are tried again only when no others will do.
         let refused = std::mem::take(&mut record.refused_nodes);

@@ -47,7 +47,7 @@ impl<'a> SchedulingCycle<'a> {
         } else {
             let diagnosis = Diagnosis::of(&txn, &placement).unwrap_or(Diagnosis::TooComplex);
             let reason = UnschedulableReason {
-                cause: diagnosis.cause(),
+                cause: request.with_later_stages(diagnosis.cause()),
                 gist: diagnosis.gist(),
             };
             if may_clear && self.admission.need > 0 && !request.budget.is_exhausted() {
@@ -99,7 +99,9 @@ impl<'a> SchedulingCycle<'a> {
         {
             return self.await_volumes(txn.request, txn.assignments());
         }
+        let is_real = |own: &Assignment| txn.request.members[own.member].member.expected.is_none();
         let mut assignments = minimum(txn);
+        assignments.retain(is_real);
         let need = assignments.len().min(self.admission.need);
         let first: BTreeSet<usize> = assignments
             .iter()
@@ -108,10 +110,14 @@ impl<'a> SchedulingCycle<'a> {
         assignments.extend(
             txn.assignments()
                 .iter()
-                .filter(|assignment| !first.contains(&assignment.member))
+                .filter(|assignment| is_real(assignment) && !first.contains(&assignment.member))
                 .cloned(),
         );
+        let stand_ins = txn.assignments().iter().filter(|own| !is_real(own));
+        let mut later_nodes: NodeSet = stand_ins.map(|own| own.node).collect();
+        later_nodes |= &txn.request.later_nodes;
         Decision {
+            later_nodes,
             action: Some(Action::Bind {
                 places: places(txn.request, &assignments),
                 need,
@@ -242,7 +248,9 @@ impl<'a> SchedulingCycle<'a> {
                 return Some(kept(held, &preempting));
             }
             // Room is kept only for a rollout's pods that exist, so others can take the rest, and would again.
-            if request.members.len() > self.admission.members.len() {
+            if self.admission.rollout.is_some()
+                && request.members.len() > self.admission.members.len()
+            {
                 return Some(match place_without(request, leaving.iter().copied()) {
                     Some(_) => kept(held, &preempting),
                     None => self.back_off(timers::FUTILE_PREEMPTION_BACKOFF.get(), reason.clone()),
@@ -304,10 +312,8 @@ impl<'a> SchedulingCycle<'a> {
         let mut assignments = None;
         if !pool.is_subset(&closed) {
             let passing = reserve::passing_pods(request, self.gang.id, self.now);
-            let reserved: NodeSet = self
-                .admission
-                .members
-                .iter()
+            let members = || request.members.iter().map(|own| &own.member);
+            let reserved: NodeSet = members()
                 .filter_map(|member| cache.node_of(member))
                 .collect();
             let is_placed_as_before = |member: &Member| {
@@ -318,7 +324,7 @@ impl<'a> SchedulingCycle<'a> {
             };
             if let Some(held) = held
                 && !(&reserved & &pool).intersects(&closed)
-                && self.admission.members.iter().all(is_placed_as_before)
+                && members().all(is_placed_as_before)
                 && reserve::still_holds(request, &passing)
             {
                 return Ok(kept(held, &reason));

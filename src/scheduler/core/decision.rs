@@ -55,6 +55,8 @@ pub struct Decision {
     pub hint: Option<QueueingHint>,
     /// The pool in which a gang ahead keeps it from reserving.
     pub awaited_pool: Option<NodeSet>,
+    /// Where its later stages fit, beside the pods that it binds.
+    pub later_nodes: NodeSet,
     pub steps: usize,
 }
 

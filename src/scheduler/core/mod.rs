@@ -6,6 +6,7 @@ mod cycle;
 mod deadlines;
 mod decide;
 mod decision;
+mod later_stages;
 mod outcomes;
 mod publish;
 pub mod record;
@@ -162,6 +163,7 @@ impl Core {
         if let Some(gang) = self.next_gang() {
             self.run_cycle(&gang, now);
         }
+        self.cache.forget_idle_stand_ins();
         self.dispatch(now);
         self.publish(now);
     }
@@ -224,6 +226,10 @@ impl Core {
                         Alarm::Departed { node, uid },
                         after(now, timers::DEPARTURE_LAG.get()),
                     );
+                    continue;
+                }
+                ClusterEvent::Mistake(event) => {
+                    self.effects.push(Effect::Record(*event));
                     continue;
                 }
                 ClusterEvent::Reconcile(object) => {

@@ -94,7 +94,7 @@ impl Core {
         self.touch(id.clone(), true);
         let Some(ending) = ending else {
             let record = self.gangs.entry(id.clone()).or_default();
-            (record.failures, record.has_preempted) = (0, false);
+            (record.failures, record.has_preempted, record.was_preempted) = (0, false, false);
             let took = now
                 .duration_since(planned_at)
                 .try_into()
@@ -162,8 +162,13 @@ impl Core {
         now: Timestamp,
     ) {
         for pod in evicted {
-            if let Some(pod) = self.cache.find(pod) {
-                self.cache.assume_evicted(pod, now);
+            let Some(pod) = self.cache.find(pod) else {
+                continue;
+            };
+            self.cache.assume_evicted(pod, now);
+            let victim = self.cache[pod].gang().filter(|gang| gang != id);
+            if let Some(record) = victim.and_then(|gang| self.gangs.get_mut(&gang)) {
+                record.was_preempted = true;
             }
         }
         let record = self.gangs.entry(id.clone()).or_default();

@@ -144,12 +144,13 @@ impl Core {
 
     fn write_group(&mut self, id: GangId, lane: Lane, now: Timestamp) {
         let versions = [
-            self.cache.group(&id).map(|group| &group.metadata),
             self.cache
-                .foreign_group(id.key())
-                .map(|group| &group.metadata),
+                .group(&id)
+                .and_then(|group| group.metadata.resource_version.clone()),
+            self.cache
+                .reported_group(&id)
+                .and_then(|group| group.version().cloned()),
         ];
-        let versions = versions.map(|metadata| metadata?.resource_version.clone());
         let is_written = self.publisher.writing.iter().any(|lane| lane.contains(&id))
             || self.publisher.based_on.get(&id) == Some(&versions);
         // The end of its start notes the gang again.
@@ -172,6 +173,7 @@ impl Core {
                 .map(|reason| &reason.cause),
             reservation: record.reservation.as_ref(),
             crd_is_old: self.publisher.crd_is_old,
+            was_preempted: record.was_preempted,
         };
         if let Some(write) = record.lifecycle.next_write(&gang, remarks, now) {
             self.publisher.writing[lane as usize].insert(id.clone());

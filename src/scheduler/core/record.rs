@@ -26,6 +26,10 @@ impl From<Cause> for UnschedulableReason {
 }
 
 #[derive(Default)]
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "the flags are independent of each other"
+)]
 pub struct GangRecord {
     pub lifecycle: Lifecycle,
     pub reservation: Option<Reservation>,
@@ -34,6 +38,10 @@ pub struct GangRecord {
     pub waiting_pods: usize,
     /// The reason of its last Event.
     pub announced: Option<Reason>,
+    /// Stands for what its owner was last told of wishes that have no effect.
+    pub advised: Signature,
+    /// Members of it were evicted for another gang, and it has not been bound since.
+    pub was_preempted: bool,
     /// Evictions or claims of its are being written.
     pub is_writing: bool,
     /// Writes that failed since it was last bound. After one, its Bindings are tried as dry runs first.

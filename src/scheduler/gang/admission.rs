@@ -1,24 +1,32 @@
 //! Which of a gang's waiting members may be placed now, and how many of them must be.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
 
 use super::Lifecycle;
 use super::members::{GangView, Member};
+use super::roles::RoleNeed;
 use super::run::Run;
 use crate::api::condition::{Cause, Reason};
 use crate::api::names::annotation;
-use crate::api::workload::{Membership, Size};
+use crate::api::workload::Size;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::owner::Owner;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::order::QueueOrder;
-use crate::scheduler::settings::GANG_LIMIT;
+use crate::scheduler::settings::{GANG_LIMIT, after};
+use crate::timers;
 
 pub struct Admission<'a> {
     /// Never empty.
     pub members: Vec<Member<'a>>,
     /// How many must be placed together. With none, each is placed as room allows.
     pub need: usize,
+    /// The UIDs of the members that its roles make a part of the minimum, where it has others to spare.
+    pub required: HashSet<&'a str>,
     /// The lowest among the members that make up the minimum. It decides whom the gang may preempt.
     pub priority: i32,
     pub order: QueueOrder,
@@ -114,6 +122,9 @@ fn rollout(gang: &GangView, min: usize) -> Option<Rollout> {
 
 /// How many members must be placed together, and the most that may be.
 fn demand(lifecycle: &Lifecycle, gang: &GangView, min: usize) -> (usize, usize) {
+    if gang.composition.source.is_some_and(|group| group.is_basic) {
+        return (1, usize::MAX);
+    }
     let (target, live) = (gang.owners.target(min), gang.live.len());
     let Some(run) = lifecycle.current_run(gang) else {
         let carried = lifecycle.run.as_ref().map_or(0, |run| run.carried(gang));
@@ -168,7 +179,9 @@ fn outnumbers_its_owner(gang: &GangView) -> bool {
     let Some(first) = gang.pending.first() else {
         return false;
     };
-    let is_all = matches!(first.membership.as_deref(), Some(Membership::Derived(_, template)) if matches!(template.size, Size::OfOwner(_)));
+    let is_all = first
+        .template()
+        .is_some_and(|template| matches!(template.size, Size::OfOwner(_) | Size::OfOwners));
     let most = match gang.cache.owner_of(first).filter(|_| is_all) {
         Some(Owner::Revision(revision)) => Some(revision.desired.max(revision.replicas)),
         owner => owner.and_then(Owner::size),
@@ -205,22 +218,20 @@ impl Lifecycle {
         }
 
         let (mut members, mut held_back) = plannable(gang);
-        let gated = gang
-            .pending
-            .iter()
-            .filter(|member| {
-                member
-                    .unbound
-                    .as_ref()
-                    .is_some_and(|unbound| !unbound.gates.is_empty())
-            })
-            .count();
         let rollout = rollout(gang, min).filter(|_| run.is_none_or(|run| run.started));
         let (need, most) = if rollout.is_some() {
             (1, usize::MAX)
         } else {
             demand(self, gang, min)
         };
+        // Half a start is finished, and lost members are replaced, whatever else the roles lack.
+        let is_mending = run.is_some_and(|run| !run.started) || most != usize::MAX;
+        let roles = if is_mending {
+            &[][..]
+        } else {
+            &gang.composition.roles
+        };
+        let need = need.max(roles.iter().map(|role| role.short).sum());
         let ready = members.len();
         if let Some(run) = run {
             members.retain(|member| !is_of_a_later_wave(run, gang, member, min));
@@ -234,27 +245,41 @@ impl Lifecycle {
             held_back = held_back.or(Some(Reason::WaitingForMembers.because(wave)));
         }
         if members.len() < need.max(1) {
-            return Err(held_back
-                .unwrap_or_else(|| too_few(min.saturating_sub(need) + members.len(), min, gated)));
+            return Err(
+                held_back.unwrap_or_else(|| too_few(gang, need - members.len().min(need), min, ""))
+            );
+        }
+        let required = required_members(gang, roles, &members)
+            .map_err(|cause| held_back.clone().unwrap_or(cause))?;
+        if !gang.has_begun()
+            && let Some(cause) = gang.quota_against_later_stages()
+        {
+            return Err(cause);
         }
 
-        let mut priorities: Vec<i32> = members.iter().map(|member| member.priority).collect();
-        priorities.sort_unstable_by_key(|priority| Reverse(*priority));
+        let is_required = |member: &Member| required.contains(member.uid.as_str());
+        let in_order = members
+            .iter()
+            .sorted_unstable_by_key(|member| Reverse((is_required(member), member.priority)));
         // Members below those that make up the minimum get a later turn, at their own priority.
-        let priority = priorities[if need == 0 {
-            priorities.len() - 1
-        } else {
-            need - 1
-        }];
+        let minimum = in_order
+            .take(if need == 0 { usize::MAX } else { need })
+            .map(|member| member.priority);
+        let (priority, highest) = minimum.minmax().into_option().unwrap_or_default();
         members.retain(|member| member.priority >= priority);
         let order = QueueOrder {
             half_started: Reverse(run.is_some_and(|run| !run.started)),
-            priority: Reverse(if need == 0 { priority } else { priorities[0] }),
+            priority: Reverse(if need == 0 { priority } else { highest }),
             short: Reverse(run.is_some_and(|run| run.lost(gang) > 0)),
             queued_at: self.queued_at(),
             gang: gang.id.clone(),
         };
         Ok(Some(Admission {
+            required: if members.len() > need {
+                required
+            } else {
+                HashSet::new()
+            },
             members,
             need,
             priority,
@@ -265,13 +290,95 @@ impl Lifecycle {
     }
 }
 
-fn too_few(exist: usize, min: usize, gated: usize) -> Cause {
-    let rest = match gated {
-        0 => format!(
+/// The first members of each role that must be placed. The error names a role that has too few.
+fn required_members<'a>(
+    gang: &GangView,
+    roles: &[RoleNeed],
+    members: &[Member<'a>],
+) -> Result<HashSet<&'a str>, Cause> {
+    let mut required = HashSet::new();
+    if roles.is_empty() {
+        return Ok(required);
+    }
+    let in_order = members.iter().sorted_by_key(|member| {
+        (
+            Reverse(member.priority),
+            member.tier,
+            member.rank,
+            &member.pod.key,
+        )
+    });
+    let by_role = in_order.into_group_map_by(|member| member.pod.role());
+    for role in roles {
+        let own = by_role.get(role.name).map_or(&[][..], Vec::as_slice);
+        if own.len() < role.short {
+            return Err(too_few(
+                gang,
+                role.short - own.len(),
+                role.short,
+                &format!(" with the role {}", role.name),
+            ));
+        }
+        required.extend(
+            own[..role.short]
+                .iter()
+                .map(|member| member.pod.uid.as_str()),
+        );
+    }
+    Ok(required)
+}
+
+fn too_few(gang: &GangView, missing: usize, wanted: usize, which: &str) -> Cause {
+    let is_gated = |member: &&Member| {
+        member
+            .unbound
+            .as_ref()
+            .is_some_and(|unbound| !unbound.gates.is_empty())
+    };
+    let count = format!(
+        "{} of {wanted} pods{which} exist",
+        wanted.saturating_sub(missing)
+    );
+    let gated = gang.pending.iter().filter(is_gated).count();
+    if let Some(cause) = gang
+        .quota_against_missing(missing.saturating_sub(gated))
+        .filter(|_| missing > gated)
+    {
+        return cause.reason.because(format!("{count}: {}", cause.message));
+    }
+    let rest = if gated > 0 {
+        format!(", and {gated} more have scheduling gates")
+    } else if gang.composition.roles.is_empty() {
+        format!(
             "; if the rest are created only once these run, set {} to fewer",
             annotation::MIN_MEMBER
-        ),
-        _ => format!(", and {gated} more have scheduling gates"),
+        )
+    } else {
+        String::new()
     };
-    Reason::WaitingForMembers.because(format!("{exist} of {min} pods exist{rest}"))
+    Reason::WaitingForMembers.because(count + &rest)
+}
+
+impl GangView<'_> {
+    /// The owners that share a label are created one after another, and the first one's pods can come before the next
+    /// owner does. So a gang that is their sum waits a moment.
+    pub fn settles_at(&self, now: Timestamp) -> Timestamp {
+        let is_a_sum = |member: &&Member| {
+            member
+                .template()
+                .is_some_and(|template| template.size == Size::OfOwners)
+        };
+        let newest = self
+            .pending
+            .iter()
+            .filter(|_| self.live.is_empty())
+            .filter(is_a_sum)
+            .map(|member| member.created)
+            .max();
+        let settle = timers::OWNERS_SETTLE.get();
+        // A time that lies ahead is another clock's, and says nothing.
+        newest
+            .filter(|time| *time <= after(now, settle))
+            .map_or(Timestamp::MIN, |time| after(time, settle))
+    }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::owners::OwnerSummary;
-use crate::api::condition::{Cause, Reason};
+use super::terms::{Composition, TermsReader};
+use crate::api::condition::Cause;
 use crate::api::pod_group::{PodGroup, PodGroupSpec};
-use crate::api::workload::Membership;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::order::GangId;
@@ -33,6 +33,7 @@ pub struct GangView<'a> {
     /// On a node, or being bound to one, and neither finished nor terminating.
     pub live: Vec<Member<'a>>,
     pub spec: Result<PodGroupSpec, Cause>,
+    pub composition: Composition<'a>,
     pub(super) owners: OwnerSummary<'a>,
 }
 
@@ -54,7 +55,15 @@ impl<'a> GangView<'a> {
             .into_iter()
             .find(|members| !members.is_empty())
             .unwrap_or(&all);
-        let spec = agreed_spec(cache, id, voters);
+        let reader = TermsReader {
+            cache,
+            key: id.key(),
+            all: &all,
+        };
+        let (spec, composition) = match reader.agreed(voters) {
+            Ok((spec, composition)) => (Ok(spec), composition),
+            Err(cause) => (Err(cause), Composition::default()),
+        };
         Self {
             owners: OwnerSummary::of(cache, &all),
             cache,
@@ -63,6 +72,7 @@ impl<'a> GangView<'a> {
             pending,
             live,
             spec,
+            composition,
         }
     }
 
@@ -89,26 +99,23 @@ impl<'a> GangView<'a> {
         self.live.iter().any(|member| member.bound().is_none())
     }
 
-    pub fn is_over(&self) -> bool {
-        !self.all.is_empty() && self.all.iter().all(|member| member.finished())
+    /// An earlier stage of it is on nodes, or has done its work.
+    pub fn has_begun(&self) -> bool {
+        let has_successes = || {
+            self.all
+                .iter()
+                .any(|member| self.cache.has_succeeded(member))
+        };
+        !self.live.is_empty() || (self.composition.stages.is_some() && has_successes())
     }
-}
 
-fn agreed_spec(cache: &Cache, id: &GangId, voters: &[Member]) -> Result<PodGroupSpec, Cause> {
-    let key = id.key();
-    let mut wishes = voters
-        .iter()
-        .filter_map(|member| Some((&member.key.name, member.membership.as_ref()?)));
-    let Some((first, wish)) = wishes.next() else {
-        return cache.spec_of(key, &Membership::Named(key.clone()));
-    };
-    let agreed = cache.spec_of(key, wish)?;
-    for (other, own) in wishes {
-        if !Arc::ptr_eq(own, wish) && own != wish && cache.spec_of(key, own).as_ref() != Ok(&agreed)
-        {
-            let (first, other) = (first.min(other), first.max(other));
-            return Err(Reason::InvalidGang.because(format!("pods {first} and {other} disagree about their gang: give them the same oarlock.dev annotations")));
-        }
+    pub fn is_over(&self) -> bool {
+        let goes_on = self
+            .composition
+            .stages
+            .as_ref()
+            .is_some_and(|stages| !stages.later.is_empty())
+            && self.has_begun();
+        !self.all.is_empty() && self.all.iter().all(|member| member.finished()) && !goes_on
     }
-    Ok(agreed)
 }

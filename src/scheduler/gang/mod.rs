@@ -1,10 +1,15 @@
 //! A gang's state machine. All that a new leader needs of it is in the PodGroup's status and on the bound pods.
 
 mod admission;
+mod advice;
 mod members;
 mod owners;
+mod quota;
+mod roles;
 mod run;
+mod stand_ins;
 pub mod status;
+mod terms;
 
 use std::time::Duration;
 
@@ -12,7 +17,10 @@ use k8s_openapi::jiff::Timestamp;
 
 pub use self::admission::Admission;
 pub use self::members::{GangView, Member};
+pub use self::roles::phases_of;
 use self::run::Run;
+pub use self::stand_ins::colocate;
+pub use self::terms::spec_of;
 use super::settings::{Settings, after};
 use crate::api::condition::{self, DEGRADED};
 use crate::api::pod_group::{GangState, OnMemberLoss, PodGroupStatus};

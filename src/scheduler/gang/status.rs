@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::Lifecycle;
 use super::members::GangView;
-use crate::api::condition::{Cause, Conditions, DEGRADED, Reason, SCHEDULED};
-use crate::api::coscheduling::ForeignStatus;
-use crate::api::key::Key;
+use crate::api::condition::{Cause, Conditions, DEGRADED, HONOURED, Reason, SCHEDULED};
 use crate::api::names::{finalizer, label};
 use crate::api::pod_group::{
     Phase, PodGroup, PodGroupSpec, PodGroupStatus, PodSetStatus, Reservation,
@@ -19,6 +17,7 @@ use crate::api::workload::Membership;
 use crate::model::count;
 use crate::model::resources::Resources;
 use crate::scheduler::cache::pod::PodPhase;
+use crate::scheduler::source::{Progress, StatusPatch};
 
 const POD_SETS_LISTED: usize = 16;
 
@@ -30,8 +29,8 @@ pub enum GroupWrite {
     Delete(Arc<PodGroup>),
     Spec(Box<PodGroup>),
     Status(Box<PodGroup>),
-    /// For the `scheduling.x-k8s.io` group that it is derived from.
-    Foreign(Key, ForeignStatus),
+    /// For the other API's group that it is derived from.
+    Source(StatusPatch),
 }
 
 /// What the scheduler has to say of a gang, beside its state.
@@ -41,6 +40,7 @@ pub struct Remarks<'a> {
     pub reservation: Option<&'a Reservation>,
     /// The installed CRD is that of release 0.1.0, and the API server drops the fields that it lacks.
     pub crd_is_old: bool,
+    pub was_preempted: bool,
 }
 
 impl Lifecycle {
@@ -60,7 +60,8 @@ impl Lifecycle {
                 .clone()
                 .ok()
                 .filter(|_| is_wanted)
-                .map(|spec| GroupWrite::Create(Box::new(spec)));
+                .map(|spec| GroupWrite::Create(Box::new(spec)))
+                .or_else(|| source_write(gang, None, remarks, now));
         };
         let has_finalizer = group.finalizers().iter().any(|own| own == finalizer::GANG);
         if gang.is_deleting() {
@@ -94,7 +95,7 @@ impl Lifecycle {
             };
         }
         if group.status.as_ref() == Some(&status) {
-            return foreign_write(gang, &status);
+            return source_write(gang, Some(&status), remarks, now);
         }
         Some(GroupWrite::Status(Box::new(PodGroup {
             metadata: group.metadata.clone(),
@@ -147,6 +148,14 @@ impl Lifecycle {
             generation: group.metadata.generation,
             now,
         };
+        let mut all_conditions = vec![
+            self.scheduled(&conditions, gang, remarks, min),
+            self.degraded(&conditions, gang, remarks, min),
+        ];
+        all_conditions.extend(
+            gang.not_honoured()
+                .map(|cause| conditions.make(HONOURED, false, cause)),
+        );
         PodGroupStatus {
             observed_generation: group.metadata.generation,
             phase,
@@ -167,10 +176,7 @@ impl Lifecycle {
             queued_by: self.place.as_ref().and_then(|place| place.holder.clone()),
             started_attempt: self.started_attempt.clone(),
             reservation: remarks.reservation.cloned(),
-            conditions: vec![
-                self.scheduled(&conditions, gang, remarks, min),
-                self.degraded(&conditions, gang, remarks, min),
-            ],
+            conditions: all_conditions,
         }
     }
 
@@ -270,19 +276,22 @@ fn pod_sets(gang: &GangView) -> Vec<PodSetStatus> {
         .collect()
 }
 
-fn foreign_write(gang: &GangView, own: &PodGroupStatus) -> Option<GroupWrite> {
-    let foreign = gang.cache.foreign_group(gang.id.key())?;
-    let old = foreign.status.clone().unwrap_or_default();
-    let status = ForeignStatus {
-        phase: Some(own.phase.to_string()),
-        running: own.running.try_into().ok(),
-        succeeded: own.succeeded.try_into().ok(),
-        failed: own.failed.try_into().ok(),
-        schedule_start_time: old
-            .schedule_start_time
-            .clone()
-            .or_else(|| own.queued_at.as_ref().map(|time| Time(time.0))),
-        ..old.clone()
+fn source_write(
+    gang: &GangView,
+    status: Option<&PodGroupStatus>,
+    remarks: Remarks,
+    now: Timestamp,
+) -> Option<GroupWrite> {
+    let progress = Progress {
+        status,
+        cause: remarks
+            .unschedulable_reason
+            .map(|cause| cause.message.as_str()),
+        was_preempted: remarks.was_preempted,
+        now,
     };
-    (status != old).then(|| GroupWrite::Foreign(Key::of(&foreign.metadata), status))
+    gang.cache
+        .reported_group(gang.id)?
+        .next_write(progress)
+        .map(GroupWrite::Source)
 }

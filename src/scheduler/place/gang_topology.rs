@@ -142,6 +142,20 @@ impl GangTopology {
     }
 }
 
+/// What is added to the ranks of each tier, so that they follow on from those of the tier before.
+fn tier_offsets<'a, 'm: 'a>(members: impl Iterator<Item = &'a Member<'m>>) -> BTreeMap<u32, u32> {
+    let mut tiers = BTreeMap::new();
+    for member in members {
+        let size = tiers.entry(member.tier).or_insert(0);
+        *size = member.rank.unwrap_or(0).saturating_add(1).max(*size);
+    }
+    let mut next = 0_u32;
+    for size in tiers.values_mut() {
+        (*size, next) = (next, next.saturating_add(*size));
+    }
+    tiers
+}
+
 impl Segments {
     fn new(
         gang: &GangView,
@@ -152,9 +166,16 @@ impl Segments {
     ) -> Self {
         let domain_of = |member: &Member| key.level.domain_of(gang.cache.node_of(member)?);
         let placed = || gang.live.iter().filter(|member| !is_exempt(member));
+        let offsets = tier_offsets(
+            gang.all
+                .iter()
+                .chain(waiting)
+                .filter(|member| !is_exempt(member)),
+        );
+        let rank = |member: &Member| Some(member.rank?.saturating_add(*offsets.get(&member.tier)?));
         let ranks: Vec<_> = placed()
             .chain(waiting.iter().filter(|member| !is_exempt(member)))
-            .map(|member| member.rank)
+            .map(rank)
             .collect();
         let distinct: BTreeSet<u32> = ranks.iter().flatten().copied().collect();
 
@@ -166,7 +187,7 @@ impl Segments {
                 .any(|member| member.rank == Some(0) && is_exempt(member));
             let first = u32::from(leader_is_exempt && !distinct.contains(&0));
             let number =
-                |member: &Member| member.rank.unwrap_or(0).saturating_sub(first) as usize / size;
+                |member: &Member| rank(member).unwrap_or(0).saturating_sub(first) as usize / size;
             let mut pins: BTreeMap<usize, Option<DomainId>> = waiting
                 .iter()
                 .filter(|member| !is_exempt(member))

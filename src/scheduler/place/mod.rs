@@ -17,6 +17,7 @@ mod picker;
 mod request;
 mod rollout;
 mod search;
+mod stages;
 #[cfg(test)]
 mod tests;
 mod txn;
@@ -27,4 +28,5 @@ pub use self::nodes::most_per_node;
 pub use self::request::{PlacementRequest, PodSet, overrules};
 pub use self::rollout::request_for;
 pub use self::search::search;
+pub use self::stages::{at_the_peak, room_for_later_stages};
 pub use self::txn::{Assignment, Txn};

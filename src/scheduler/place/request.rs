@@ -72,6 +72,8 @@ pub struct PlacementRequest<'a> {
     pub min_resources: Resources,
     /// The pods whose room counts as free: those that the gang overrules or replaces, and its own reserved members.
     pub ignored: Vec<PodId>,
+    /// The nodes on which its later phases were found to fit.
+    pub later_nodes: NodeSet,
     pub budget: Budget,
 }
 
@@ -101,10 +103,19 @@ impl<'a> PlacementRequest<'a> {
         let uses_accelerators = gang
             .all
             .iter()
+            .chain(&members)
             .any(|member| member.requests.accelerators() > 0);
-        let mut request = Self::build(cache, members, uses_accelerators, |pod| {
-            need > 0 && pod.priority > admission.priority
-        });
+        let has_spare_members = members.len() > need;
+        let is_mandatory = |pod: &PodEntry| {
+            if pod.expected.is_some() {
+                has_spare_members && need > 0
+            } else if admission.required.is_empty() {
+                need > 0 && pod.priority > admission.priority
+            } else {
+                admission.required.contains(pod.uid.as_str())
+            }
+        };
+        let mut request = Self::build(cache, members, uses_accelerators, is_mandatory);
         let is_own =
             |pod: &PodEntry| pod.reserved.is_some() && pod.gang().as_ref() == Some(gang.id);
         request.ignored = cache
@@ -116,8 +127,15 @@ impl<'a> PlacementRequest<'a> {
             .collect();
         request.need = need.max(1);
         request.placement = spec.placement;
+        // What is held is planned as stand-ins, which says more than a sum.
+        let is_held = gang
+            .composition
+            .source
+            .is_some_and(|group| group.holds_min_resources);
         if gang.live.is_empty() {
-            request.min_resources = min_resources(spec)?;
+            request.min_resources = Some(min_resources(spec)?)
+                .filter(|_| !is_held)
+                .unwrap_or_default();
         }
         let waiting: Vec<_> = request.members.iter().map(|own| own.member).collect();
         request.topology = GangTopology::new(gang, spec, &waiting, uses_accelerators);
@@ -159,7 +177,7 @@ impl<'a> PlacementRequest<'a> {
         uses_accelerators: bool,
         is_mandatory: impl Fn(&PodEntry) -> bool,
     ) -> Self {
-        members.sort_by_key(|member| (member.rank, &member.pod.key));
+        members.sort_by_key(|member| (member.tier, member.rank, &member.pod.key));
         let members: Vec<(Member, &Arc<Constraints>)> = members
             .into_iter()
             .filter_map(|member| {
@@ -189,6 +207,7 @@ impl<'a> PlacementRequest<'a> {
             placement: Placement::Pack,
             min_resources: Resources::default(),
             ignored: Vec::new(),
+            later_nodes: NodeSet::default(),
             budget,
         };
 

@@ -18,7 +18,7 @@ pub fn request_for<'a>(
     admission: &Admission<'a>,
 ) -> Result<PlacementRequest<'a>, Cause> {
     let Some(rollout) = &admission.rollout else {
-        return PlacementRequest::new(gang, admission);
+        return super::stages::request_for(gang, admission);
     };
     let members = admission
         .members

@@ -111,10 +111,12 @@ impl<'a> Candidates<'a> {
                 continue;
             };
             let gang = GangView::of(cache, &id);
-            let in_order = gang
-                .live
-                .iter()
-                .sorted_by_key(|member| (member.priority, Reverse((member.rank, &member.key))));
+            let in_order = gang.live.iter().sorted_by_key(|member| {
+                (
+                    member.priority,
+                    Reverse((member.tier, member.rank, &member.key)),
+                )
+            });
             let live = in_order.map(|member| member.id).collect_vec();
             membership.extend(
                 live.iter()
@@ -123,10 +125,13 @@ impl<'a> Candidates<'a> {
             );
             let may_go_whole = gang.live.iter().all(|member| policy.allows(cache, member))
                 && over_budget(cache, &live).is_empty();
+            let is_divisible = !gang
+                .composition
+                .source
+                .is_some_and(|group| group.is_indivisible);
+            let least = gang.min_member().filter(|_| is_divisible);
             gangs.push(VictimGang {
-                spare: live
-                    .len()
-                    .saturating_sub(gang.min_member().unwrap_or(usize::MAX)),
+                spare: live.len().saturating_sub(least.unwrap_or(usize::MAX)),
                 whole: gang
                     .live
                     .iter()

@@ -8,6 +8,7 @@ mod preemption_cases;
 mod queue_cases;
 mod scene;
 mod seeded;
+mod stage_cases;
 mod wake_cases;
 mod workloads;
 mod world;

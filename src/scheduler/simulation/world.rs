@@ -15,7 +15,7 @@ use crate::api::key::Key;
 use crate::api::names::{annotation, finalizer, label};
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
-use crate::api::workload::format_pairs;
+use crate::api::workload::{SourceKind, format_pairs};
 use crate::scheduler::cache::Update;
 use crate::scheduler::cache::budget::DisruptionBudget;
 use crate::scheduler::cache::node::NodeObject;
@@ -24,12 +24,14 @@ use crate::scheduler::cache::pod::PodEntry;
 use crate::scheduler::cache::storage::{ClaimEntry, SELECTED_NODE, StorageUpdate, VolumeEntry};
 use crate::scheduler::effect::{Binding, ClaimBinding, ClaimTarget};
 use crate::scheduler::gang::status::GroupWrite;
+use crate::scheduler::source::Description;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Node,
     Devices,
     Owner,
+    Source,
     Group,
     Budget,
     Volume,
@@ -42,6 +44,7 @@ pub enum Object {
     Node(Arc<Node>),
     Devices(Arc<NodeDevices>),
     Owner(Owner),
+    Source(SourceKind, Description),
     Group(Arc<PodGroup>),
     Budget(Arc<PodDisruptionBudget>),
     Volume(Arc<PersistentVolume>),
@@ -55,6 +58,7 @@ impl Object {
             Self::Node(_) => Kind::Node,
             Self::Devices(_) => Kind::Devices,
             Self::Owner(_) => Kind::Owner,
+            Self::Source(..) => Kind::Source,
             Self::Group(_) => Kind::Group,
             Self::Budget(_) => Kind::Budget,
             Self::Volume(_) => Kind::Volume,
@@ -70,7 +74,11 @@ impl Object {
             Self::Owner(owner) => Update::Owner {
                 uid: name.into(),
                 owner: exists.then(|| owner.clone()),
+                adds_to: None,
             },
+            Self::Source(kind, description) => {
+                Update::Source(*kind, exists.then(|| description.clone()))
+            }
             Self::Group(group) => Update::Group(exists.then(|| Arc::clone(group))),
             Self::Budget(budget) => {
                 Update::Budget(DisruptionBudget::of((**budget).clone()).filter(|_| exists))

@@ -17,11 +17,23 @@ rules:
 - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch, patch]}
 - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments], verbs: [list, watch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+# Other APIs' groups. Volcano's has no status subresource.
+- {apiGroups: [scheduling.k8s.io], resources: [podgroups, priorityclasses, workloads], verbs: [list, watch]}
 - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
-- {apiGroups: [scheduling.x-k8s.io], resources: [podgroups/status], verbs: [patch]}
+- {apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io], resources: [podgroups/status], verbs: [patch]}
+- {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch, patch]}
 # For the size and the progress of a gang.
 - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
 - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+- {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
+- {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
+- {apiGroups: [kubeflow.org], resources: [mpijobs, pytorchjobs], verbs: [list, watch]}
+- {apiGroups: [ray.io], resources: [rayclusters], verbs: [list, watch]}
+# To tell a gang why its other pods are not created.
+- {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+# Used only with OARLOCK_PROVISIONING_CLASS.
+- {apiGroups: [autoscaling.x-k8s.io], resources: [provisioningrequests], verbs: [list, watch, create, delete]}
+- {apiGroups: [""], resources: [podtemplates], verbs: [create, delete]}
 # To tell a DaemonSet's pod, which is never preempted, from one that only says so.
 - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
 - {apiGroups: [oarlock.dev], resources: [podgroups], verbs: [list, watch, create, update, patch, delete]}

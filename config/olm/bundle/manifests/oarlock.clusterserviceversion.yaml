@@ -236,6 +236,15 @@ spec:
           - list
           - watch
         - apiGroups:
+          - scheduling.k8s.io
+          resources:
+          - podgroups
+          - priorityclasses
+          - workloads
+          verbs:
+          - list
+          - watch
+        - apiGroups:
           - scheduling.x-k8s.io
           resources:
           - podgroups
@@ -243,10 +252,19 @@ spec:
           - list
           - watch
         - apiGroups:
+          - scheduling.k8s.io
           - scheduling.x-k8s.io
           resources:
           - podgroups/status
           verbs:
+          - patch
+        - apiGroups:
+          - scheduling.volcano.sh
+          resources:
+          - podgroups
+          verbs:
+          - list
+          - watch
           - patch
         - apiGroups:
           - batch
@@ -263,6 +281,58 @@ spec:
           verbs:
           - list
           - watch
+        - apiGroups:
+          - jobset.x-k8s.io
+          resources:
+          - jobsets
+          verbs:
+          - list
+          - watch
+        - apiGroups:
+          - leaderworkerset.x-k8s.io
+          resources:
+          - leaderworkersets
+          verbs:
+          - list
+          - watch
+        - apiGroups:
+          - kubeflow.org
+          resources:
+          - mpijobs
+          - pytorchjobs
+          verbs:
+          - list
+          - watch
+        - apiGroups:
+          - ray.io
+          resources:
+          - rayclusters
+          verbs:
+          - list
+          - watch
+        - apiGroups:
+          - ""
+          resources:
+          - resourcequotas
+          verbs:
+          - list
+          - watch
+        - apiGroups:
+          - autoscaling.x-k8s.io
+          resources:
+          - provisioningrequests
+          verbs:
+          - list
+          - watch
+          - create
+          - delete
+        - apiGroups:
+          - ""
+          resources:
+          - podtemplates
+          verbs:
+          - create
+          - delete
         - apiGroups:
           - apps
           resources:
@@ -318,6 +388,7 @@ spec:
           resourceNames:
           - oarlock-agent
           - oarlock-operator
+          - oarlock-workloads
           resources:
           - validatingadmissionpolicies
           - validatingadmissionpolicybindings

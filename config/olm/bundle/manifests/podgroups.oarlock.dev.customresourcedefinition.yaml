@@ -136,7 +136,9 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members."
+                description: |-
+                  Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members.
+                  Honoured, only when false: the group that it is derived from has fields with no effect.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -261,7 +263,7 @@ spec:
                   reason:
                     description: |-
                       Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
-                      Starting: some members are bound, and the Bindings of the rest are being tried again.
+                      Starting: some members are bound, and the rest are being tried again or belong to a later stage.
                     enum:
                     - Waited
                     - Preemption

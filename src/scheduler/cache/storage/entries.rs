@@ -82,7 +82,7 @@ impl ClaimEntry {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct VolumeEntry {
     pub version: Version,
     pub(super) spec: PersistentVolumeSpec,

@@ -134,6 +134,13 @@ impl Storage {
         self.volumes.get(name).map(|volume| &**volume)
     }
 
+    /// Whether the class binds a claim only once its pod has a node.
+    pub fn waits_for_consumer(&self, class: &str) -> bool {
+        self.classes
+            .get(class)
+            .is_some_and(|class| class.waits_for_consumer)
+    }
+
     /// How many volumes and capacities an unbound claim is held against.
     pub fn offers(&self) -> usize {
         self.volumes_by_claim.get(&None).map_or(0, BTreeSet::len) + self.capacities.len()

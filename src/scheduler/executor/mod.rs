@@ -1,5 +1,7 @@
 //! Carries out the core's writes. The core bounds how many there are, so each is sent at once.
 
+mod status;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -8,8 +10,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{
     self as core, ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod,
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, EvictParams, ObjectMeta, Patch, PostParams, Preconditions};
 use kube::{Api, Client};
 use serde::de::IgnoredAny;
@@ -17,23 +17,20 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
-use super::cache::pod::{PodRef, Report};
+use super::cache::pod::PodRef;
 use super::cache::storage::SELECTED_NODE;
 use super::effect::{
     BindError, Binding, ClaimBinding, ClaimTarget, EvictError, Eviction, EvictionCause, Milestone,
     Outcome, Write,
 };
-use super::gang::status::GroupWrite;
 use super::metrics::Metrics;
 use super::order::GangId;
 use crate::api::condition::{Cause, Reason};
-use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
-use crate::api::names::{annotation, finalizer, label};
-use crate::api::pod_group::PodGroup;
+use crate::api::names::annotation;
 use crate::api::workload;
 use crate::client::events::{Event, Subject};
-use crate::client::{Error, call, request, write};
+use crate::client::{Error, call, request};
 use crate::timers;
 
 /// How many evictions and writes to claims are on their way at once, for one gang and for all.
@@ -44,6 +41,8 @@ pub struct Executor {
     client: Client,
     metrics: Arc<Metrics>,
     permits: Semaphore,
+    /// Set when gangs that lack room ask for it through ProvisioningRequests.
+    provisioning_class: Option<String>,
 }
 
 /// Repeats a call for a few seconds.
@@ -54,8 +53,9 @@ fn retries() -> ExponentialBuilder {
 }
 
 impl Executor {
-    pub fn new(client: Client, metrics: Arc<Metrics>) -> Self {
+    pub fn new(client: Client, metrics: Arc<Metrics>, provisioning_class: Option<String>) -> Self {
         Self {
+            provisioning_class,
             client,
             metrics,
             permits: Semaphore::new(CALLS),
@@ -117,7 +117,7 @@ impl Executor {
                 }
             }
             Write::Report { gang, pods, cause } => Outcome::Reported {
-                failed: !Box::pin(self.report(&pods, &cause)).await,
+                failed: !Box::pin(self.report(&gang, &pods, &cause)).await,
                 gang,
             },
         }
@@ -159,6 +159,7 @@ impl Executor {
         Binding {
             pod,
             placed,
+            domain,
             dry_run,
             ..
         }: &Binding,
@@ -169,6 +170,7 @@ impl Executor {
                 placed.attempt.as_ref().map(ToString::to_string),
             ),
             (annotation::NEXT_MEMBER, placed.next_member.clone()),
+            (annotation::DERIVED_DOMAIN, domain.clone()),
             (
                 annotation::GPUS,
                 (!placed.gpus.is_empty()).then(|| workload::format_pairs(&placed.gpus)),
@@ -362,71 +364,5 @@ impl Executor {
                 claim.name
             ))
         })
-    }
-
-    /// True when the API server dropped the gang's state from its status.
-    async fn write_group(&self, key: &Key, change: GroupWrite) -> Result<bool, Error> {
-        let groups = Api::<PodGroup>::namespaced(self.client.clone(), &key.namespace);
-        match change {
-            GroupWrite::Create(spec) => {
-                let mut group = PodGroup::new(&key.name, *spec);
-                group.metadata.labels = Some([(label::DERIVED.into(), "true".into())].into());
-                group.metadata.finalizers = Some(vec![finalizer::GANG.into()]);
-                request::create(&groups, &group).await?;
-            }
-            GroupWrite::Finalizer(group, wanted) => {
-                write::set_finalizer(&groups, &*group, finalizer::GANG, wanted).await?;
-            }
-            GroupWrite::Delete(group) => write::delete(&groups, &*group).await?,
-            GroupWrite::Spec(group) => _ = request::replace(&groups, &*group).await?,
-            GroupWrite::Status(group) => {
-                let has_state = |group: &PodGroup| {
-                    group
-                        .status
-                        .as_ref()
-                        .is_some_and(|status| status.state.is_some())
-                };
-                let stored = request::replace_status(&groups, &*group).await?;
-                if has_state(&group) && !has_state(&stored) {
-                    tracing::warn!(
-                        "the PodGroup CRD is out of date, so gangs' states are not stored: apply the CRDs and restart the operator"
-                    );
-                    return Ok(true);
-                }
-            }
-            GroupWrite::Foreign(foreign, status) => {
-                let api = Api::<ForeignGroup>::namespaced(self.client.clone(), &foreign.namespace);
-                request::patch_status(
-                    &api,
-                    &foreign.name,
-                    &Patch::Merge(json!({"status": status})),
-                )
-                .await?;
-            }
-        }
-        Ok(false)
-    }
-
-    /// False when some pod could not be told.
-    async fn report(&self, pods: &[(Key, Report)], cause: &Cause) -> bool {
-        let mut told_all = true;
-        for (key, old) in pods {
-            let mut condition = json!({"type": "PodScheduled", "status": "False", "reason": cause.reason.name(), "message": cause.message});
-            if old.reason.is_none() {
-                condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
-            }
-            // The version keeps this from landing on a pod that has been bound meanwhile.
-            let patch = json!({"metadata": {"resourceVersion": old.resource_version}, "status": {"conditions": [condition]}});
-            match request::patch_status(&self.pods(key), &key.name, &Patch::Strategic(patch)).await
-            {
-                Err(error) if error.is_conflict() => told_all = false,
-                Err(error) if !error.is_not_found() => {
-                    tracing::warn!("cannot tell pod {key} why it waits: {error}");
-                    return false;
-                }
-                _ => {}
-            }
-        }
-        told_all
     }
 }

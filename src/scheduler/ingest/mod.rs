@@ -1,13 +1,19 @@
 //! One watch for each kind. Objects are cut down to what the cache keeps here, and not on the core's thread.
 
+mod any_pod;
+mod optional;
+mod pods;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures::StreamExt;
 use k8s_openapi::api::apps::v1::{DaemonSet, ReplicaSet, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, PodTemplateSpec, ResourceQuota};
+use k8s_openapi::api::scheduling::v1 as scheduling;
 use k8s_openapi::api::storage::v1::VolumeAttachment;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ListParams;
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::Event;
@@ -15,24 +21,27 @@ use kube::{Api, Client};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
+pub use self::any_pod::AnyPod;
+use self::optional::OptionalKinds;
+use self::pods::PodReader;
 use super::cache::budget::DisruptionBudget;
 use super::cache::node::NodeObject;
 use super::cache::owner::Owner;
-use super::cache::pod::{PodEntry, RecentParts};
+use super::cache::pod::serves_volcano;
 use super::cache::storage::{
     Attachment, CapacityEntry, ClaimEntry, ClassEntry, DriverEntry, NodeDrivers, StorageUpdate,
     VolumeEntry,
 };
-use super::cache::{Cache, Update};
+use super::cache::{Cache, PriorityClass, Update};
+use super::source;
 use crate::api::compute_domain::ComputeDomain;
-use crate::api::coscheduling::ForeignGroup;
 use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::api::sharing_policy::SharingPolicy;
-use crate::client::request;
+use crate::api::workload::{self, Membership, Size};
 use crate::client::watch::{self, Change, Watchable};
-use crate::timers;
+use crate::model::quota::Quota;
 
 /// Oarlock's own objects, whole, for their controllers.
 pub struct Stores {
@@ -125,10 +134,10 @@ impl<M: Message> Feed<'_, M> {
             }),
         };
         self.kind(|_, group: Option<PodGroup>| Update::Group(group.map(Arc::new)));
-        let mut recent = RecentParts::default();
-        self.kind(move |_, pod: Option<Pod>| {
-            let entry = pod.and_then(|pod| PodEntry::of(&pod, &scheduler_names));
-            Update::Pod(entry.map(|entry| Box::new(recent.share(entry))))
+        let mut optional = OptionalKinds::new(self.once || serves_volcano(&scheduler_names));
+        let mut reader = PodReader::new(scheduler_names);
+        self.kind_with_several(move |_, pod: Option<AnyPod>| {
+            reader.read(pod.map(Pod::from).as_ref())
         });
         self.kind(|_, node: Option<Node>| {
             Update::Node(node.map(|node| Box::new(NodeObject::of(&node))))
@@ -136,27 +145,45 @@ impl<M: Message> Feed<'_, M> {
         if extent == Extent::Fleet {
             return stores;
         }
-        self.owners::<Job>(Owner::of_job);
-        self.owners::<StatefulSet>(Owner::of_stateful_set);
-        self.owners::<ReplicaSet>(Owner::of_replica_set);
+        self.owners::<Job>(Owner::of_job, template_of_unfinished);
+        self.owners::<StatefulSet>(Owner::of_stateful_set, |set| Some(&set.spec.template));
+        // A Deployment's old ReplicaSets stay, at no replicas.
+        self.owners::<ReplicaSet>(Owner::of_replica_set, |set| {
+            set.spec
+                .template
+                .as_ref()
+                .filter(|_| set.spec.replicas != Some(0))
+        });
         self.kind(|_, namespace: Option<Namespace>| {
             Update::Namespace(namespace.and_then(|namespace| namespace.metadata.labels))
         });
         self.kind(|_, budget| Update::Budget(Option::and_then(budget, DisruptionBudget::of)));
         self.storage();
-        // The CRD may be installed at any time, and a role from release 0.1.0 does not cover DaemonSets.
-        self.optional::<ForeignGroup>(|feed| {
-            feed.kind(|_, group: Option<ForeignGroup>| Update::ForeignGroup(group.map(Box::new)));
-        })
-        .await;
-        self.optional::<DaemonSet>(|feed| feed.owners::<DaemonSet>(|_| Some(Owner::DaemonSet)))
-            .await;
+        // An earlier release's role does not cover these.
+        optional.add::<DaemonSet>(|feed| {
+            feed.owners::<DaemonSet>(|_| Some(Owner::DaemonSet), |_| None);
+        });
+        optional.add::<ResourceQuota>(|feed| {
+            feed.kind(|_, quota| Update::Quota(Option::map(quota, Quota::of)));
+        });
+        optional.add::<scheduling::PriorityClass>(|feed| {
+            feed.kind(|_, class| Update::PriorityClass(Option::map(class, priority_class)));
+        });
+        source::visit_all(&mut optional);
+        optional.follow(self).await;
         stores
     }
 
     fn kind<K: Watchable>(
         &mut self,
         mut convert: impl FnMut(&Key, Option<K>) -> Update + Send + 'static,
+    ) {
+        self.kind_with_several(move |key, object| vec![convert(key, object)]);
+    }
+
+    fn kind_with_several<K: Watchable>(
+        &mut self,
+        mut convert: impl FnMut(&Key, Option<K>) -> Vec<Update> + Send + 'static,
     ) {
         let (synced, receiver) = oneshot::channel();
         self.synced.push(receiver);
@@ -166,14 +193,14 @@ impl<M: Message> Feed<'_, M> {
             self.once,
         );
         let mut convert = move |key: Key, object: Option<K>| {
-            let update = convert(&key, object);
-            M::from((key, update))
+            let updates = convert(&key, object).into_iter();
+            updates.map(move |update| M::from((key.clone(), update)))
         };
         self.tasks.spawn(async move {
             if once {
                 let mut listed = Vec::new();
                 let result = watch::list(api, ListParams::default(), |object: K| {
-                    listed.push(convert(Key::of(object.meta()), Some(object)));
+                    listed.extend(convert(Key::of(object.meta()), Some(object)));
                 })
                 .await;
                 _ = synced.send(result);
@@ -184,14 +211,16 @@ impl<M: Message> Feed<'_, M> {
             }
             let (mut changes, mut synced) = (watch::changes::<K>(api, None).boxed(), Some(synced));
             while let Some(change) = changes.next().await {
-                match change {
-                    Change::Apply(object) => {
-                        _ = updates
-                            .send(convert(Key::of(object.meta()), Some(object)))
-                            .await;
+                let messages = match change {
+                    Change::Apply(object) => convert(Key::of(object.meta()), Some(object)),
+                    Change::Delete(key) => convert(key, None),
+                    Change::Synced => {
+                        _ = synced.take().map(|synced| synced.send(Ok(())));
+                        continue;
                     }
-                    Change::Delete(key) => _ = updates.send(convert(key, None)).await,
-                    Change::Synced => _ = synced.take().map(|synced| synced.send(Ok(()))),
+                };
+                for message in messages {
+                    _ = updates.send(message).await;
                 }
             }
         });
@@ -233,33 +262,11 @@ impl<M: Message> Feed<'_, M> {
         self.kind(move |_, object| Update::Storage(update(Option::and_then(object, keep))));
     }
 
-    /// Follows a kind from when it can be listed.
-    async fn optional<K: Watchable>(&mut self, follow: fn(&mut Feed<M>)) {
-        let (client, updates) = (self.client.clone(), self.updates.clone());
-        let api = Api::<K>::all(client.clone());
-        if request::probe(&api).await.is_ok() {
-            return follow(self);
-        }
-        if self.once {
-            return;
-        }
-        self.tasks.spawn(async move {
-            while request::probe(&api).await.is_err() {
-                tokio::time::sleep(timers::OPTIONAL_KIND_POLL.get()).await;
-            }
-            let mut tasks = JoinSet::new();
-            follow(&mut Feed {
-                client: &client,
-                updates,
-                tasks: &mut tasks,
-                once: false,
-                synced: Vec::new(),
-            });
-            tasks.join_next().await;
-        });
-    }
-
-    fn owners<K: Watchable>(&mut self, read: fn(K) -> Option<Owner>) {
+    fn owners<K: Watchable>(
+        &mut self,
+        read: fn(K) -> Option<Owner>,
+        template: fn(&K) -> Option<&PodTemplateSpec>,
+    ) {
         let mut uids: HashMap<Key, String> = HashMap::new();
         self.kind(move |key, object: Option<K>| {
             let uid = match object.as_ref().and_then(|object| object.meta().uid.clone()) {
@@ -268,6 +275,10 @@ impl<M: Message> Feed<'_, M> {
             };
             Update::Owner {
                 uid,
+                adds_to: object
+                    .as_ref()
+                    .and_then(template)
+                    .and_then(|template| summed_gang(key, template)),
                 owner: object.and_then(read),
             }
         });
@@ -290,6 +301,42 @@ impl<M: Message> Feed<'_, M> {
             update(reader.get(&reference(key)))
         });
         store
+    }
+}
+
+fn template_of_unfinished(job: &Job) -> Option<&PodTemplateSpec> {
+    let mut conditions = job
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    let has_ended =
+        conditions.any(|own| own.status == "True" && ["Complete", "Failed"].contains(&&*own.type_));
+    let is_going = has_ended || job.metadata.deletion_timestamp.is_some();
+    Some(&job.spec.as_ref().filter(|_| !is_going)?.template)
+}
+
+/// The gang of which this owner's pods will be a part, if that is the sum of several owners.
+fn summed_gang(owner: &Key, template: &PodTemplateSpec) -> Option<Key> {
+    let mut meta = template.metadata.clone()?;
+    meta.namespace = Some(owner.namespace.clone());
+    meta.owner_references
+        .insert(Vec::new())
+        .push(OwnerReference {
+            controller: Some(true),
+            ..OwnerReference::default()
+        });
+    match workload::membership(&meta, None, true) {
+        Membership::Derived(gang, template) if template.size == Size::OfOwners => Some(gang),
+        _ => None,
+    }
+}
+
+fn priority_class(class: scheduling::PriorityClass) -> PriorityClass {
+    PriorityClass {
+        value: class.value.unwrap_or(0),
+        never_preempts: class
+            .preemption_policy
+            .is_some_and(|policy| policy == "Never"),
     }
 }
 

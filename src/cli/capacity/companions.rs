@@ -1,0 +1,67 @@
+//! The objects in a file that make no pods, and that count as if they had been applied.
+
+use super::template::path;
+use crate::api::compute_domain::ComputeDomain;
+use crate::api::key::Key;
+use crate::api::pod_group::PodGroup;
+use crate::cli::manifest::Document;
+use crate::model::quota::Quota;
+use crate::scheduler::cache::domain::DomainEntry;
+use crate::scheduler::cache::{Cache, Update};
+use crate::scheduler::source::{self, GangSource, Object, SourceVisitor};
+
+/// False when the document is no such object.
+pub fn add(cache: &mut Cache, key: &Key, document: &Document) -> anyhow::Result<bool> {
+    let spec = path(&[], "spec");
+    match (document.group(), document.kind()) {
+        (Some("oarlock.dev"), "PodGroup") => {
+            cache.set_group(key, Some(PodGroup::new("", document.typed(&spec)?).into()));
+        }
+        (Some("oarlock.dev"), "ComputeDomain") => {
+            let domain = ComputeDomain::new("", document.optional(&spec)?.unwrap_or_default());
+            if cache.domain(key).is_none() {
+                cache.set_domain(key, Some(DomainEntry::of(&domain)));
+            }
+        }
+        (Some(""), "ResourceQuota") => {
+            let before = cache
+                .quotas(&key.namespace)
+                .find(|(name, _)| **name == key.name);
+            let quota = Quota::after_applying(document.typed(&[])?, before.map(|(_, quota)| quota));
+            cache.apply(key, Update::Quota(Some(quota)));
+        }
+        (Some("trainer.kubeflow.org"), "TrainingRuntime" | "ClusterTrainingRuntime") => {}
+        _ => {
+            let mut reader = GroupReader {
+                document,
+                update: None,
+            };
+            source::visit_all(&mut reader);
+            let Some(update) = reader.update else {
+                return Ok(false);
+            };
+            cache.apply(key, update?);
+        }
+    }
+    Ok(true)
+}
+
+struct GroupReader<'a> {
+    document: &'a Document,
+    update: Option<anyhow::Result<Update>>,
+}
+
+impl SourceVisitor for GroupReader<'_> {
+    fn visit<S: GangSource>(&mut self) {
+        let (document, version) = (
+            self.document,
+            format!("{}/{}", S::API.group, S::API.version),
+        );
+        let is_a_group = ["PodGroup", "Workload"].contains(&S::API.kind);
+        if is_a_group && document.kind() == S::API.kind && document.value["apiVersion"] == version {
+            let object = document.typed::<Object<S>>(&[]);
+            self.update =
+                Some(object.map(|object| Update::Source(S::KIND, Some(S::describe(object)))));
+        }
+    }
+}

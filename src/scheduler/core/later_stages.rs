@@ -1,0 +1,147 @@
+//! Holds room for the pods that a gang's later stages will make, until a deadline.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::Core;
+use super::deadlines::Alarm;
+use super::decision::{Place, places};
+use crate::api::pod_group::{Reservation, ReservationReason};
+use crate::api::workload::Size;
+use crate::scheduler::cache::index::NodeSet;
+use crate::scheduler::gang::{Admission, GangView, Member};
+use crate::scheduler::order::{GangId, QueueOrder};
+use crate::scheduler::place::room_for_later_stages;
+use crate::scheduler::settings::after;
+use crate::timers;
+
+impl Core {
+    /// A quick test that spares most gangs the rest of this module.
+    pub(super) fn may_have_stages(&self, id: &GangId) -> bool {
+        let template = self
+            .cache
+            .members(id)
+            .next()
+            .and_then(|pod| self.cache[pod].template());
+        template
+            .is_some_and(|template| matches!(template.size, Size::OfWorkload | Size::OfGroup(_)))
+    }
+
+    /// Brings the gang's stand-ins up to date.
+    pub(super) fn expect_later_stages(&mut self, id: &GangId) {
+        let pods = if self.may_have_stages(id) {
+            GangView::of(&self.cache, id).stand_ins()
+        } else {
+            Vec::new()
+        };
+        self.cache.expect(id, pods);
+    }
+
+    /// Gives up the gang's reservation, but for the room of its later stages. That is on the `planned` nodes, or where
+    /// it was, if it can be.
+    pub(super) fn hold_only_later_stages(
+        &mut self,
+        id: &GangId,
+        planned: &NodeSet,
+        now: Timestamp,
+    ) {
+        if !self.may_have_stages(id) {
+            return self.release(id);
+        }
+        let Some(until) = self.end_of_hold(id, now) else {
+            return self.release(id);
+        };
+        let before = self.held_nodes(id);
+        self.expect_later_stages(id);
+        let places = self.room_to_hold(id, planned, before);
+        if places.is_empty() {
+            return self.release(id);
+        }
+        let reservation = Reservation::new(
+            ReservationReason::Starting,
+            places.iter().map(|place| &place.room.node),
+            until,
+        );
+        let rooms = places.into_iter().map(|place| (place.pod, place.room));
+        self.reserve(id, Some(reservation), rooms.collect());
+        self.deadlines.set(Alarm::Replan(id.clone()), until);
+        // Its own reservation is no news to it.
+        let was_changed = self.changed.contains_key(id);
+        self.take_cluster_events(now);
+        if !was_changed {
+            self.changed.swap_remove(id);
+        }
+    }
+
+    /// `None` when it may hold nothing. The time follows from its Bindings, so a new leader finds the same.
+    fn end_of_hold(&self, id: &GangId, now: Timestamp) -> Option<Timestamp> {
+        let gang = GangView::of(&self.cache, id);
+        let began = gang
+            .all
+            .iter()
+            .filter_map(|member| Some(member.attempt()?.time))
+            .max()?;
+        let until = after(began, self.settings.reserve_for());
+        // A pod's author can write any time.
+        let is_running = began <= after(now, timers::CLOCK_SKEW.get()) && now < until;
+        (is_running
+            && gang.has_begun()
+            && !gang.is_deleting()
+            && gang.quota_against_later_stages().is_none())
+        .then_some(until)
+    }
+
+    fn room_to_hold(&self, id: &GangId, planned: &NodeSet, mut before: NodeSet) -> Vec<Place> {
+        let (cache, gang) = (&self.cache, GangView::of(&self.cache, id));
+        let (Some(record), Some(priority)) = (
+            self.gangs.get(id),
+            gang.all.iter().map(|member| member.priority).min(),
+        ) else {
+            return Vec::new();
+        };
+        // After a restart, only the status knows where the room was.
+        let listed = record.reservation.iter().flat_map(|held| &held.nodes);
+        before |= &listed
+            .filter_map(|node| cache.node_id(node))
+            .collect::<NodeSet>();
+        let own: NodeSet = gang
+            .live
+            .iter()
+            .filter_map(|member| cache.node_of(member))
+            .collect();
+
+        // A stage that has come in part keeps the room of all its pods.
+        let has_come = |member: &&Member| {
+            gang.composition.stages.is_some()
+                && member
+                    .unbound
+                    .as_ref()
+                    .is_some_and(|unbound| unbound.constraints.is_ok())
+        };
+        let admission = Admission {
+            members: gang.pending.iter().filter(has_come).copied().collect(),
+            need: 0,
+            required: HashSet::new(),
+            priority,
+            order: QueueOrder {
+                half_started: Reverse(false),
+                priority: Reverse(priority),
+                short: Reverse(false),
+                queued_at: record.lifecycle.queued_at(),
+                gang: id.clone(),
+            },
+            held_back: None,
+            rollout: None,
+        };
+        let preferred = if planned.is_empty() {
+            [before, NodeSet::default()]
+        } else {
+            [own, planned.clone()]
+        };
+        room_for_later_stages(&gang, &admission, &preferred)
+            .map(|(request, assignments)| places(&request, &assignments))
+            .unwrap_or_default()
+    }
+}

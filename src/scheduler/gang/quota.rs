@@ -1,0 +1,113 @@
+//! Tells when a ResourceQuota keeps a gang's missing pods from being created.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use super::members::{GangView, Member};
+use crate::api::condition::{Cause, Reason};
+use crate::model::quota::{Limit, Usage};
+
+fn usage<'a>(member: &Member<'a>) -> Option<&'a Usage> {
+    Some(&member.pod.unbound.as_ref()?.details.usage)
+}
+
+impl GangView<'_> {
+    /// For a gang that waits for so many pods. Those whose template is not known are taken to be like the ones that exist.
+    pub(super) fn quota_against_missing(&self, missing: usize) -> Option<Cause> {
+        self.cache.quotas(&self.id.key().namespace).next()?;
+        let waiting = self.pending.iter().counts_by(|member| member.pod.role());
+        let mut pods = Vec::new();
+        for role in &self.composition.roles {
+            let lacking = role
+                .short
+                .saturating_sub(waiting.get(role.name).copied().unwrap_or(0));
+            pods.extend(role.usage.map(|usage| (usage, lacking)));
+        }
+        let (like, unclaimed) = (
+            self.pending.iter().filter_map(usage).next_back()?,
+            self.unclaimed(),
+        );
+        let (quantity, known) = (
+            like.with_requests(unclaimed),
+            pods.iter().map(|(_, count)| count).sum(),
+        );
+        if quantity.requests.is_empty() {
+            pods.push((like, missing.saturating_sub(known)));
+        } else {
+            pods.push((&quantity, 1));
+        }
+        self.quota_against(&pods, true)
+    }
+
+    /// Room is neither taken nor held for later stages that could not be created.
+    pub fn quota_against_later_stages(&self) -> Option<Cause> {
+        self.cache.quotas(&self.id.key().namespace).next()?;
+        let Some(stages) = &self.composition.stages else {
+            let like = self
+                .pending
+                .iter()
+                .find_map(usage)
+                .cloned()
+                .unwrap_or_default();
+            // Its waiting pods are in the quota's sum already.
+            let mut quantity = self.unclaimed();
+            for member in self.pending.iter().filter(|_| !self.live.is_empty()) {
+                quantity.subtract(&member.requests.total);
+            }
+            return self.quota_against(&[(&like.with_requests(quantity), 1)], true);
+        };
+        let mut by_phase: BTreeMap<u32, Vec<_>> = BTreeMap::new();
+        for later in &stages.later {
+            by_phase
+                .entry(later.phases.start)
+                .or_default()
+                .push((&later.role.usage, later.ranks.len()));
+        }
+        by_phase
+            .into_iter()
+            .find_map(|(phase, pods)| self.quota_against(&pods, phase == 0))
+    }
+
+    /// Pods that come only after others have ended need not fit `beside` what is used now.
+    fn quota_against(&self, missing: &[(&Usage, usize)], beside: bool) -> Option<Cause> {
+        let existing = self
+            .pending
+            .iter()
+            .filter(|_| beside)
+            .filter_map(usage)
+            .map(|usage| (usage, 1))
+            .collect_vec();
+        for (name, quota) in self.cache.quotas(&self.id.key().namespace) {
+            let is_over = |(limit, amount): &(&Limit, u64)| {
+                *amount > if beside { limit.left() } else { limit.hard }
+            };
+            let Some((limit, amount)) = quota.demands(missing).into_iter().find(is_over) else {
+                continue;
+            };
+            let own = quota
+                .demands(&existing)
+                .into_iter()
+                .find(|(own, _)| own.name == limit.name);
+            let whole = amount.saturating_add(own.map_or(0, |(_, amount)| amount));
+            let advice = if whole > limit.hard {
+                format!(
+                    "the whole gang needs {}, so raise the quota or make the gang smaller",
+                    limit.show(whole)
+                )
+            } else {
+                "pods that wait count against it too, so gangs that each have some of their pods can wait for ever: \
+                 suspend or delete another workload, or raise the quota"
+                    .into()
+            };
+            return Some(Reason::ResourceQuotaExceeded.because(format!(
+                "the ResourceQuota {name} has {} of {} {} left, and the pods that are still to be created need {}; {advice}",
+                limit.show(limit.left()),
+                limit.show(limit.hard),
+                limit.name,
+                limit.show(amount),
+            )));
+        }
+        None
+    }
+}
