@@ -167,13 +167,20 @@ fn groups(
         .expect(kind, "gang", &condition(scheduled, true, "Scheduled", ""))?;
 
     // It could spare a member, but for its disruption mode.
+    test.kube.force_delete("g2")?;
     add_group(
         "urgent",
         json!({"schedulingPolicy": {"gang": {"minCount": 2}}, "priority": 9}),
     )?;
-    ["u0", "u1"]
-        .into_iter()
-        .try_for_each(|name| add(name, "urgent"))?;
+    // One of them takes the free GPU.
+    add("u0", "urgent")?;
+    test.add(
+        member(
+            "u1",
+            &json!({"schedulingGroup": {"podGroupName": "urgent"}}),
+        )
+        .in_rack("a"),
+    )?;
     until("the victims' eviction", || {
         same(test.terminating()?, ["g0", "g1"])
     })?;
@@ -182,6 +189,8 @@ fn groups(
         "gang",
         &condition("DisruptionTarget", true, "PreemptionByScheduler", ""),
     )?;
+    test.add(member("g3", &json!({"schedulingGroup": {"podGroupName": "gang"}})).in_rack("none"))?;
+    test.expect_turn("g3")?;
     test.kube.expect(kind, "gang", &json!({"status": {"conditions": [{"type": scheduled, "status": if kind == GROUP_1_37 { "True" } else { "False" }}]}}))?;
     clear(test)
 }
