@@ -73,8 +73,10 @@ pub const PREVIEW_INTERVAL: Timer = Timer::millis(20);
 pub const OWNERS_SETTLE: Timer = Timer::seconds(2);
 /// How often the ProvisioningRequests are held against the waiting gangs. That reads only the cache.
 pub const PROVISIONING_POLL: Timer = Timer::seconds(2).shrinkable();
-/// How long a ProvisioningRequest that has failed or expired stands, before it is made again.
+/// How long a ProvisioningRequest that has failed stands, or one that was refused waits, before it is made again.
 pub const PROVISIONING_RETRY: Timer = Timer::minutes(1).shrinkable();
+/// And one whose room the gang could not use. The next would likely book the same.
+pub const UNUSED_BOOKING_RETRY: Timer = Timer::minutes(30);
 pub const OPTIONAL_KIND_POLL: Timer = Timer::seconds(5).shrinkable();
 
 // The agent and the API server.

@@ -57,7 +57,8 @@ spec:
       : request.kind.group in ['apps', 'batch'] ? [variables.spec.template]
       : variables.kind == 'LeaderWorkerSet' ? ['leaderTemplate', 'workerTemplate'].map(field, dyn(variables.spec.leaderWorkerTemplate[?field].orValue({})))
       : request.kind.group == 'kubeflow.org' ? variables.replicas.map(role, dyn(variables.replicas[role].?template.orValue({})))
-      : request.kind.group == 'ray.io' ? ([variables.ray.?headGroupSpec.orValue({})] + variables.ray.?workerGroupSpecs.orValue([])).map(group, dyn(group.?template.orValue({})))
+      : request.kind.group == 'ray.io' ? ([variables.ray.?headGroupSpec.orValue({})] + variables.ray.?workerGroupSpecs.orValue([])
+      + [dyn({'template': variables.spec.?submitterPodTemplate.orValue({})})]).map(group, dyn(group.?template.orValue({})))
       : variables.kind == 'TrainJob' ? variables.spec.?podTemplateOverrides.orValue([]) + variables.jobs.map(job, dyn(job.?template.?spec.?template.orValue({})))
       : variables.jobs.map(job, dyn(job.?template.?spec.?template.orValue({})))
   # This and the next findings are lists of keys, one for each template that has any.
@@ -74,7 +75,9 @@ spec:
     expression: >-
       ([dyn(object).metadata] + variables.jobs.map(job, dyn(job.?template.?metadata.orValue({})))).map(own,
       own.?annotations.orValue({}).filter(key, key.startsWith('oarlock.dev/') && !(key in variables.records)
-      && !variables.templates.exists(template, key in template.?metadata.?annotations.orValue({})))).filter(keys, size(keys) > 0)
+      && !variables.templates.exists(template, key in template.?metadata.?annotations.orValue({})))
+      + own.?labels.orValue({}).filter(key, key.startsWith('oarlock.dev/') && key != 'oarlock.dev/derived'
+      && !variables.templates.exists(template, key in template.?metadata.?labels.orValue({})))).filter(keys, size(keys) > 0)
   - name: setsScheduler
     expression: namespaceObject != null && namespaceObject.metadata.?labels[?'oarlock.dev/schedule-accelerators'].orValue('') == 'true'
   # A TrainJob cannot name a scheduler, and a labelled namespace gives Oarlock's to the pods that ask for accelerators.
@@ -108,7 +111,7 @@ spec:
       : 'Oarlock does not know the label ' + string(variables.unknownLabels[0][0]) + '; it knows oarlock.dev/pod-group and oarlock.dev/compute-domain'
   - expression: size(variables.misplaced) == 0
     messageExpression: >-
-      string(variables.misplaced[0][0]) + ' has no effect there: Oarlock reads only the annotations of the pod template'
+      string(variables.misplaced[0][0]) + ' has no effect there: Oarlock reads only the labels and annotations of the pod template'
   - expression: size(variables.idle) == 0
     messageExpression: >-
       string(variables.idle[0][0]) + ' has no effect under another scheduler, so the pods can start in part: set schedulerName to oarlock'

@@ -187,8 +187,8 @@ impl Quota {
         }
     }
 
-    /// The quota as it will be once this manifest of it is applied.
-    pub fn after_applying(manifest: ResourceQuota, before: Option<&Self>) -> Self {
+    /// The quota as it will be once this manifest of it is applied. A new line starts at what the `pods` take.
+    pub fn after_applying(manifest: ResourceQuota, before: Option<&Self>, pods: &Usage) -> Self {
         let mut quota = Self::of(ResourceQuota {
             status: None,
             ..manifest
@@ -196,7 +196,7 @@ impl Quota {
         for limit in &mut quota.limits {
             let known = before
                 .and_then(|before| before.limits.iter().find(|known| known.name == limit.name));
-            limit.used = known.map_or(0, |known| known.used);
+            limit.used = known.map_or(limit.taken_by(pods), |known| known.used);
         }
         quota
     }

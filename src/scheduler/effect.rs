@@ -27,9 +27,17 @@ pub enum Write {
     /// Tells waiting pods why, in their `PodScheduled` conditions.
     Report {
         gang: GangId,
-        pods: Vec<(Key, Report)>,
+        pods: Vec<(Key, Report, Provisioning)>,
         cause: Cause,
     },
+}
+
+/// What becomes of the annotations that keep the autoscaler from growing the cluster for a pod by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provisioning {
+    Unchanged,
+    JoinsTheRequest,
+    LeavesTheRequest,
 }
 
 #[derive(Debug)]

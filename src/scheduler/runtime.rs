@@ -65,6 +65,10 @@ impl Scheduler {
         metrics: Arc<Metrics>,
         tasks: &mut JoinSet<()>,
     ) -> anyhow::Result<(Arc<Self>, Stores)> {
+        let settings = Settings {
+            asks_for_room: provisioning_class.is_some(),
+            ..settings
+        };
         let (inbox, messages) = mpsc::channel(INBOX);
         let executor = Arc::new(Executor::new(
             client.clone(),

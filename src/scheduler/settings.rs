@@ -27,6 +27,9 @@ pub struct Settings {
     /// How many Bindings may be on their way at once.
     #[arg(long, env = "OARLOCK_BIND_CONCURRENCY", default_value_t = Settings::default().bind_concurrency, value_parser = clap::value_parser!(u16).range(1..))]
     pub bind_concurrency: u16,
+    /// A gang that lacks room gets a ProvisioningRequest.
+    #[arg(skip)]
+    pub asks_for_room: bool,
 }
 
 impl Default for Settings {
@@ -37,6 +40,7 @@ impl Default for Settings {
             reserve_for_seconds: 1800,
             preemption: true,
             bind_concurrency: 256,
+            asks_for_room: false,
         }
     }
 }

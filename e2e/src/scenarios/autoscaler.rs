@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::fixtures::{GPU, same};
+use super::fixtures::{GPU, pod, same};
 use super::framework_steps::workload;
-use super::steps::gpu_pod;
+use super::steps::{gpu_pod, is_bound, name_of};
 use super::volcano::{group, member};
 use super::{Test, scenarios};
 use crate::rig::frameworks::Controller;
@@ -19,6 +19,7 @@ scenarios! { Simulated:
 }
 
 const CLASS: &str = "best-effort-atomic-scale-up.autoscaling.x-k8s.io";
+const CONSUME: &str = "autoscaling.x-k8s.io/consume-provisioning-request";
 const TEMPLATES: Kind = Kind::Other("api/v1", "podtemplates");
 
 fn an_operator_with_a_provisioning_class_asks_for_whole_gangs_and_leaves_volcano_alone(
@@ -93,19 +94,47 @@ fn expect_withdrawn(test: &Test<Simulated>) -> Result<()> {
 
 fn a_gang_asks_and_withdraws(test: &Test<Simulated>) -> Result<()> {
     test.add_gang("g", &json!({"minMember": 3}))?;
-    for (name, gpus) in [("launcher", 1), ("w0", 4), ("w1", 4)] {
-        test.add(gpu_pod(name, gpus).gang("g"))?;
+    for (name, gpus) in [
+        ("launcher", 0),
+        ("small", 2),
+        ("w0", 4),
+        ("w1", 4),
+        ("w2", 4),
+    ] {
+        test.add(
+            if gpus == 0 {
+                pod(name, &json!({"cpu": 1}))
+            } else {
+                gpu_pod(name, gpus)
+            }
+            .gang("g"),
+        )?;
     }
-    expect_request(test, &[(1, 1), (2, 4)])?;
-    let annotations = json!({"autoscaling.x-k8s.io/consume-provisioning-request": "g", "autoscaling.x-k8s.io/provisioning-class-name": CLASS});
+    // Only the minimum, and of that only the pods with accelerators.
+    expect_request(test, &[(1, 2), (1, 4)])?;
+    let annotations = json!({CONSUME: "g", "autoscaling.x-k8s.io/provisioning-class-name": CLASS});
     test.kube.expect(
         Kind::Pod,
-        "w1",
+        "w2",
         &json!({"metadata": {"annotations": annotations}}),
     )?;
+    same(
+        test.kube.get(Kind::Pod, "launcher")?["metadata"]["annotations"][CONSUME].is_null(),
+        true,
+    )?;
 
-    test.add(gpu_pod("w2", 4).gang("g"))?;
-    let (name, uid) = expect_request(test, &[(1, 1), (3, 4)])?;
+    test.kube
+        .patch(Kind::Gang, "g", &json!({"spec": {"minMember": 4}}))?;
+    let (name, uid) = expect_request(test, &[(1, 2), (2, 4)])?;
+    let none = json!({"type": "Provisioned", "status": "False", "reason": "CapacityIsNotFound", "message": "none yet", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+    test.kube.patch(
+        PROVISIONING,
+        &format!("{name}/status"),
+        &json!({"status": {"conditions": [none]}}),
+    )?;
+    test.kube
+        .expect_event("g", "ProvisioningFailed", "Provisioned=False: none yet")?;
+    same(&expect_request(test, &[(1, 2), (2, 4)])?.1, &uid)?;
     let failed = json!({"type": "Failed", "status": "True", "reason": "OutOfStock", "message": "no such machines", "lastTransitionTime": "2020-01-01T00:00:00Z"});
     test.kube.patch(
         PROVISIONING,
@@ -115,33 +144,34 @@ fn a_gang_asks_and_withdraws(test: &Test<Simulated>) -> Result<()> {
     test.kube
         .expect_event("g", "ProvisioningFailed", "no such machines")?;
     until("another try", || {
-        same(expect_request(test, &[(1, 1), (3, 4)])?.1 == uid, false)
+        same(expect_request(test, &[(1, 2), (2, 4)])?.1 == uid, false)
     })?;
 
-    test.add_plain_node("bought", "r", 12)?;
-    test.expect_all_bound(4)?;
-    expect_withdrawn(test)
+    test.add_plain_node("bought", "r", 10)?;
+    until("the minimum to be bound", || same(test.bound()?.len(), 4))?;
+    expect_withdrawn(test)?;
+    // The spare pod is the autoscaler's to buy for by itself.
+    let mut pods = test.active()?;
+    pods.retain(|pod| !is_bound(pod));
+    until("the annotation to go", || {
+        same(
+            test.kube.get(Kind::Pod, name_of(&pods[0]))?["metadata"]["annotations"][CONSUME]
+                .is_null(),
+            true,
+        )
+    })?;
+    test.kube.force_delete(name_of(&pods[0]))
 }
 
 fn a_later_stage_is_asked_for_too(test: &Test<Simulated>) -> Result<()> {
     crds::install(&test.kube, LEADER_WORKER_SET, "LeaderWorkerSet")?;
-    test.kube.create(
-        LEADER_WORKER_SET,
-        &test.confined(workload("leader-worker-set")?),
-    )?;
+    let mut set = workload("leader-worker-set")?;
+    let templates = &mut set["spec"]["leaderWorkerTemplate"];
+    templates["leaderTemplate"] = templates["workerTemplate"].clone();
+    templates["workerTemplate"]["spec"]["containers"][0]["resources"]["limits"][GPU] = json!("8");
+    test.kube.create(LEADER_WORKER_SET, &test.confined(set))?;
     Controller::new(&test.kube, LEADER_WORKER_SET, "serve").sync()?;
-    until("a request for four pods", || {
-        let request = test
-            .kube
-            .get(PROVISIONING, &test.kube.only(PROVISIONING)?)?;
-        same(
-            items(&request["spec"]["podSets"])
-                .iter()
-                .filter_map(|set| set["count"].as_u64())
-                .sum::<u64>(),
-            4,
-        )
-    })?;
+    expect_request(test, &[(1, 1), (3, 8)])?;
     test.kube.force_delete("serve-0")?;
     expect_withdrawn(test)
 }

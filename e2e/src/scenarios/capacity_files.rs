@@ -44,8 +44,9 @@ fn every_workload_is_counted_and_the_rest_is_named(test: &Test<Simulated>) -> Re
         lost,
         volcano_job,
     ];
-    let skipped = json!([{"kind": "SparkApplication", "name": "pi"}, {"kind": "TrainJob", "reason": "~absent"}, {"kind": "Job", "name": "tasks"}]);
-    let counted = json!([{"kind": "Job", "copies": 8}, {"kind": "PyTorchJob", "copies": 2, "podsPerCopy": 4}]);
+    let skipped =
+        json!([{"kind": "TrainJob", "reason": "~absent"}, {"kind": "Job", "name": "tasks"}]);
+    let counted = json!([{"kind": "Job", "copies": 8}, {"kind": "SparkApplication", "copies": 2}, {"kind": "PyTorchJob", "copies": 2, "podsPerCopy": 4}]);
     expect(
         test,
         &objects,
@@ -66,7 +67,7 @@ fn every_workload_is_counted_and_the_rest_is_named(test: &Test<Simulated>) -> Re
             0,
             &[
                 "PyTorchJob train: 2 more copies fit",
-                "Skipped SparkApplication pi",
+                "Skipped Job tasks",
                 "Skipped ConfigMap c0, c1, c2, c3, c4 and 1091 more",
             ],
         )
@@ -111,7 +112,17 @@ fn exclusive_placement_takes_a_rack_for_each_copy(test: &Test<Simulated>) -> Res
         json!({"leaderworkerset.sigs.k8s.io/exclusive-topology": "rack"});
     let counted =
         json!([{"kind": "JobSet", "copies": 2}, {"kind": "LeaderWorkerSet", "copies": 2}]);
-    expect(test, &[set, groups], &json!({"workloads": counted}))?;
+    expect(test, &[set, groups.clone()], &json!({"workloads": counted}))?;
+    let running = pod("running", &json!({"cpu": "1m"}))
+        .label("leaderworkerset.sigs.k8s.io/group-key", "other");
+    test.run_pods(&[running.in_rack("b")])?;
+    expect(test, &[groups], &json!({"workloads": [{"copies": 1}]}))?;
+
+    let mut by_name = two_jobs()?;
+    let wishes = json!({"oarlock.dev/min-member": "4", "oarlock.dev/group-by": "jobset.sigs.k8s.io/jobset-name"});
+    by_name["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["metadata"]["annotations"] =
+        wishes;
+    expect(test, &[by_name], &json!({"workloads": [{"copies": 9}]}))?;
 
     test.with_frameworks()?;
     let mut objects = sample("train-job")?;
@@ -146,7 +157,21 @@ fn a_quota_limits_the_copies(test: &Test<Simulated>) -> Result<()> {
         {"name": "loose", "copies": 1, "pods": 4, "nodes": by_quota},
         {"name": "refused", "copies": 0, "notes": ["~ResourceQuota team"]},
     ]);
-    expect(test, &objects, &json!({"workloads": counted})).map(drop)
+    expect(test, &objects, &json!({"workloads": counted}))?;
+
+    // A quota in the file counts as applied, whether it is raised or new.
+    let quota = |name, gpus| json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": name}, "spec": {"hard": {"requests.nvidia.com/gpu": gpus}}});
+    expect(
+        test,
+        &[objects[3].clone(), quota("team", "24")],
+        &json!({"workloads": [{"copies": 2}]}),
+    )?;
+    expect(
+        test,
+        &[objects[1].clone(), quota("new", "10")],
+        &json!({"workloads": [{"copies": 1}]}),
+    )
+    .map(drop)
 }
 
 fn a_stateful_set_gets_its_defaults_and_its_claims(test: &Test<Simulated>) -> Result<()> {

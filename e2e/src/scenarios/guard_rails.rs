@@ -120,7 +120,13 @@ fn kubectl_warns_of_a_mistake_in_any_kinds_template(test: &Test<Simulated>) -> R
     expect_warning(
         test,
         &misplaced,
-        "Oarlock reads only the annotations of the pod template",
+        "oarlock.dev/min-member has no effect there",
+    )?;
+    misplaced["metadata"] = json!({"name": "w", "labels": {"oarlock.dev/pod-group": "g"}});
+    expect_warning(
+        test,
+        &misplaced,
+        "oarlock.dev/pod-group has no effect there",
     )
 }
 

@@ -32,13 +32,12 @@ fn starts_whole(test: &Test<Simulated>, name: &str, first: usize, all: usize) ->
     let node = test.add_plain_node("n", "r", 4)?;
     let mut objects = sample(name)?;
     same(test.kube.warnings(&list(&objects))?, "")?;
-    if name != "spark-application" {
-        let count = &test.capacity(&objects)?["workloads"][0];
-        same(
-            (&count["copies"], &count["podsPerCopy"]),
-            (&json!(1), &json!(all)),
-        )?;
-    }
+    let count = &test.capacity(&objects)?["workloads"][0];
+    same(
+        (&count["copies"], &count["podsPerCopy"]),
+        (&json!(1), &json!(all)),
+    )?;
+
     test.run_pods(&[pod("other", &json!({GPU: 1})).on(&node)])?;
     let own = objects.pop().context("the sample is empty")?;
     for object in objects {

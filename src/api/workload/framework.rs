@@ -70,20 +70,26 @@ pub(super) fn workload(meta: &ObjectMeta) -> Option<SourceRef> {
         .or_else(|| by_label(SourceKind::LeaderWorkerSet, leader_worker::NAME))
 }
 
+const ROLE_LABELS: [&str; 4] = [
+    jobset::REPLICATED_JOB,
+    kubeflow::REPLICA_TYPE,
+    kubeflow::ROLE,
+    ray::GROUP,
+];
+
+/// Whether the label has one value for each role of a workload.
+pub fn is_role_label(key: &str) -> bool {
+    ROLE_LABELS.contains(&key)
+}
+
 /// The part that the pod plays in its gang, such as `worker`.
 pub fn role(meta: &ObjectMeta) -> Option<&str> {
     let of_leader_worker = || match label(meta, leader_worker::INDEX)? {
         "0" => Some("leader"),
         _ => Some("worker"),
     };
-    let keys = [
-        jobset::REPLICATED_JOB,
-        kubeflow::REPLICA_TYPE,
-        kubeflow::ROLE,
-        ray::GROUP,
-    ];
     annotation(meta, volcano::TASK)
-        .or_else(|| keys.into_iter().find_map(|key| label(meta, key)))
+        .or_else(|| ROLE_LABELS.into_iter().find_map(|key| label(meta, key)))
         .or_else(of_leader_worker)
 }
 

@@ -43,6 +43,8 @@ pub enum Size {
     OfOwners,
     /// That of the template's workload. A LeaderWorkerSet's pod also gives it in the spec.
     OfWorkload,
+    /// That of this role of the template's workload.
+    OfRole(String),
     /// That of another API's group, with its other fields.
     OfGroup(SourceRef),
 }
@@ -140,6 +142,12 @@ fn by_annotation(
     if let Some(text) = annotation(meta, leader_worker::SIZE) {
         let size = count(text).ok_or_else(|| bad(leader_worker::SIZE, text, "a number"))?;
         return derive(meta, &name, size, Size::OfWorkload);
+    }
+    let by_role = annotation(meta, annotation::GROUP_BY).filter(|key| {
+        workload.is_some() && group_label(meta).is_none() && framework::is_role_label(key)
+    });
+    if let Some(role) = by_role.and(framework::role(meta)) {
+        return derive(meta, &name, 0, Size::OfRole(role.into()));
     }
     let size = match controller_uid(meta) {
         _ if workload.is_some() && chosen.is_none() => Size::OfWorkload,

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
 
-pub use self::framework::{SourceKind, SourceRef, role, tier};
+pub use self::framework::{SourceKind, SourceRef, is_role_label, role, tier};
 pub use self::membership::{
     Link, Membership, Size, Template, derived_from, domain, foreign_group_name, membership,
 };

@@ -5,7 +5,8 @@ use crate::api::compute_domain::ComputeDomain;
 use crate::api::key::Key;
 use crate::api::pod_group::PodGroup;
 use crate::cli::manifest::Document;
-use crate::model::quota::Quota;
+use crate::model::quota::{Quota, Usage};
+use crate::model::resources::Resources;
 use crate::scheduler::cache::domain::DomainEntry;
 use crate::scheduler::cache::{Cache, Update};
 use crate::scheduler::source::{self, GangSource, Object, SourceVisitor};
@@ -27,7 +28,16 @@ pub fn add(cache: &mut Cache, key: &Key, document: &Document) -> anyhow::Result<
             let before = cache
                 .quotas(&key.namespace)
                 .find(|(name, _)| **name == key.name);
-            let quota = Quota::after_applying(document.typed(&[])?, before.map(|(_, quota)| quota));
+            let mut requests = Resources::default();
+            for (_, pod) in cache
+                .pods()
+                .filter(|(_, pod)| pod.key.namespace == key.namespace && !pod.finished())
+            {
+                requests.add(&pod.requests.total);
+            }
+            let pods = Usage::default().with_requests(requests);
+            let quota =
+                Quota::after_applying(document.typed(&[])?, before.map(|(_, quota)| quota), &pods);
             cache.apply(key, Update::Quota(Some(quota)));
         }
         (Some("trainer.kubeflow.org"), "TrainingRuntime" | "ClusterTrainingRuntime") => {}

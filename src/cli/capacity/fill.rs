@@ -8,6 +8,7 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpec};
 
 use super::unit::{self, Gang, PodSet, Unit};
+use super::workload::Exclusive;
 use super::{Count, NodeCount};
 use crate::api::condition::Cause;
 use crate::api::key::Key;
@@ -25,8 +26,6 @@ use crate::scheduler::order::GangId;
 
 /// Where the pods must be placed one gang at a time, the count stops here.
 const PLACING_LIMIT: usize = 20_000;
-/// Stands for the label by which a framework tells the pods that share an exclusive domain.
-const EXCLUSIVE: &str = "capacity/exclusive";
 
 /// How many copies a namespace's ResourceQuotas allow.
 struct QuotaLimit {
@@ -292,13 +291,13 @@ impl Filler<'_> {
         for &(index, count) in sets {
             let set = &self.sets[index];
             let mut model = set.entry.clone();
-            if let Some((key, own)) = &set.exclusive {
+            if let Some(Exclusive { key, label, value }) = &set.exclusive {
                 let mut pod = set.pod.clone();
                 colocate(
                     &mut pod,
                     key,
-                    EXCLUSIVE,
-                    &format!("{}-{own}", self.copies),
+                    label,
+                    &format!("{}-{value}", self.copies),
                     true,
                 );
                 model = unit::entry(&pod).unwrap_or(model);

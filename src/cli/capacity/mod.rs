@@ -2,6 +2,7 @@
 
 mod companions;
 mod fill;
+mod spark;
 mod template;
 mod train_job;
 mod unit;
@@ -20,6 +21,7 @@ use super::manifest;
 use super::output::{Output, Page, counted, percent};
 use crate::api::key::Key;
 use crate::model::list_of;
+use crate::scheduler::cache::Cache;
 use crate::scheduler::ingest::{self, Extent};
 
 /// Nodes beyond this many are listed only by `-o wide`.
@@ -36,7 +38,7 @@ pub struct Options {
         value_name = "FILE"
     )]
     filename: Vec<PathBuf>,
-    /// Exit with 1 when no copy of some workload fits.
+    /// Exit with 1 when no copy of some workload fits, or a TrainJob or a SparkApplication cannot be counted.
     #[arg(long, env = "OARLOCK_EXIT_CODE")]
     exit_code: bool,
     #[command(flatten)]
@@ -101,16 +103,16 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
     let (mut workloads, mut others) = (Vec::new(), Vec::new());
     for document in documents
         .iter()
-        .filter(|document| document.kind() != "TrainJob")
+        .filter(|document| !has_no_template(document))
     {
         match Workload::of(document)? {
             Some(workload) => workloads.push(workload),
             None => others.push(document),
         }
     }
-    let train_jobs = documents
+    let indirect = documents
         .iter()
-        .filter(|document| document.kind() == "TrainJob")
+        .filter(|document| has_no_template(document))
         .collect_vec();
     let files = list_of(options.filename.iter().map(|file| file.display()));
     let kinds = list_of(
@@ -120,7 +122,7 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
             .unique(),
     );
     ensure!(
-        !workloads.is_empty() || !train_jobs.is_empty(),
+        !workloads.is_empty() || !indirect.is_empty(),
         "{files} has no {KINDS}{}{kinds}",
         if kinds.is_empty() { "" } else { ", only " }
     );
@@ -134,20 +136,7 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
             .as_ref()
             .is_some_and(|status| status.reservation.is_some())
     });
-    let (mut skipped, mut job_sets) = (Vec::new(), Vec::new());
-    for job in train_jobs {
-        match train_job::as_job_set(
-            job,
-            &namespace(job, &connection),
-            &documents,
-            &connection.client,
-        )
-        .await
-        {
-            Ok(set) => job_sets.push(set),
-            Err(reason) => skipped.push(Skipped::new(job, &reason)),
-        }
-    }
+    let (job_sets, mut skipped) = as_job_sets(&indirect, &documents, &connection).await;
     for set in &job_sets {
         match Workload::of(set)? {
             Some(workload) => workloads.push(workload),
@@ -160,9 +149,10 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
         list_of(
             skipped
                 .iter()
-                .map(|job| format!("for TrainJob {}, {}", job.name, job.reason))
+                .map(|job| format!("for {} {}, {}", job.kind, job.name, job.reason))
         )
     );
+    let has_counted_all = skipped.is_empty();
     for document in others {
         if !companions::add(
             &mut cache,
@@ -176,7 +166,7 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
         }
     }
 
-    let units = units(workloads, &connection).await?;
+    let units = units(workloads, &documents, &cache, &connection).await?;
     let mut workloads = units
         .into_iter()
         .map(|unit| fill::count(&mut cache, unit))
@@ -188,7 +178,39 @@ pub async fn run(options: Options, connection: &connection::Options) -> anyhow::
     }
     let report = Report { workloads, skipped };
     options.output.print(&report, describe)?;
-    Ok(!options.exit_code || report.workloads.iter().all(|count| count.copies > 0))
+    Ok(!options.exit_code
+        || (has_counted_all && report.workloads.iter().all(|count| count.copies > 0)))
+}
+
+async fn as_job_sets(
+    indirect: &[&manifest::Document],
+    documents: &[manifest::Document],
+    connection: &Connection,
+) -> (Vec<manifest::Document>, Vec<Skipped>) {
+    let (mut skipped, mut job_sets) = (Vec::new(), Vec::new());
+    for job in indirect {
+        let set = match job.kind() {
+            "TrainJob" => {
+                train_job::as_job_set(
+                    job,
+                    &namespace(job, connection),
+                    documents,
+                    &connection.client,
+                )
+                .await
+            }
+            _ => spark::as_job_set(job),
+        };
+        match set {
+            Ok(set) => job_sets.push(set),
+            Err(reason) => skipped.push(Skipped::new(job, &reason)),
+        }
+    }
+    (job_sets, skipped)
+}
+
+fn has_no_template(document: &manifest::Document) -> bool {
+    ["TrainJob", "SparkApplication"].contains(&document.kind())
 }
 
 fn namespace(document: &manifest::Document, connection: &Connection) -> String {
@@ -198,8 +220,19 @@ fn namespace(document: &manifest::Document, connection: &Connection) -> String {
     own.unwrap_or(connection.workload_namespace()).to_owned()
 }
 
-async fn units(workloads: Vec<Workload<'_>>, connection: &Connection) -> anyhow::Result<Vec<Unit>> {
-    let mut units = Vec::new();
+async fn units(
+    workloads: Vec<Workload<'_>>,
+    documents: &[manifest::Document],
+    cache: &Cache,
+    connection: &Connection,
+) -> anyhow::Result<Vec<Unit>> {
+    let quotas = documents
+        .iter()
+        .filter(|document| document.kind() == "ResourceQuota");
+    let (quotas, mut units) = (
+        quotas.map(manifest::Document::name).collect_vec(),
+        Vec::new(),
+    );
     for (number, workload) in workloads.into_iter().enumerate() {
         let mut admitted = Vec::new();
         for template in &workload.templates {
@@ -212,7 +245,9 @@ async fn units(workloads: Vec<Workload<'_>>, connection: &Connection) -> anyhow:
                     .await?,
             );
         }
-        Unit::of(number, workload, &admitted).join(&mut units);
+        let mut unit = Unit::of(number, workload, &admitted, &quotas);
+        unit.leave_missing_volcano_groups(cache);
+        unit.join(&mut units);
     }
     Ok(units)
 }

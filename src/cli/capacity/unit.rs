@@ -7,12 +7,12 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaimSpec, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use super::template::Admitted;
-use super::workload::Workload;
+use super::workload::{Exclusive, Workload};
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::volcano;
 use crate::api::pod_group::{PodGroupSpec, Segment};
-use crate::api::workload::{Membership, Size};
+use crate::api::workload::{Membership, Size, SourceKind, Template};
 use crate::model::quota::Usage;
 use crate::scheduler::GANG_LIMIT;
 use crate::scheduler::cache::Cache;
@@ -34,8 +34,7 @@ pub struct PodSet {
     pub entry: PodEntry,
     pub count: u32,
     pub claims: Vec<PersistentVolumeClaimSpec>,
-    /// The node label of which its pods have one value to themselves, and a name for those that share that.
-    pub exclusive: Option<(String, String)>,
+    pub exclusive: Option<Exclusive>,
 }
 
 /// Pod sets that are placed together, by their indices. With no spec, each pod is placed by itself.
@@ -72,8 +71,14 @@ impl PodSet {
 }
 
 impl Unit {
-    /// `number` differs for each workload.
-    pub fn of(number: usize, workload: Workload, admitted: &[Admitted]) -> Self {
+    /// `number` differs for each workload. `quotas` are those that the file replaces.
+    pub fn of(number: usize, workload: Workload, admitted: &[Admitted], quotas: &[&str]) -> Self {
+        let is_over_quota = |message: &str| {
+            message.contains("exceeded quota")
+                && !quotas
+                    .iter()
+                    .any(|name| message.contains(&format!("exceeded quota: {name},")))
+        };
         let document = workload.document;
         let mut unit = Self {
             workloads: vec![(document.kind().into(), document.name().into())],
@@ -91,7 +96,7 @@ impl Unit {
                     .push("its ephemeral volumes are not counted".into());
             }
             match &own.refusal {
-                Some(message) if message.contains("exceeded quota") => unit.over_quota = Some(message.clone()),
+                Some(message) if is_over_quota(message) => unit.over_quota = Some(message.clone()),
                 Some(message) => unit.notes.push(format!("counted without the cluster's defaults, since a dry run of the pod failed: {message}")),
                 None => {}
             }
@@ -110,9 +115,10 @@ impl Unit {
                 .get_or_insert_default()
                 .scheduler_name
                 .get_or_insert_default();
-            let exclusive = part
-                .exclusive
-                .map(|(key, own)| (key, format!("{number}-{own}")));
+            let exclusive = part.exclusive.map(|own| Exclusive {
+                value: format!("{number}-{}", own.value),
+                ..own
+            });
             let set = entry(&pod).map(|entry| PodSet {
                 pod,
                 entry,
@@ -123,6 +129,31 @@ impl Unit {
             unit.sets.extend(set);
         }
         unit
+    }
+
+    /// An operator that does not answer to `volcano` runs such pods one by one.
+    pub fn leave_missing_volcano_groups(&mut self, cache: &Cache) {
+        for set in &mut self.sets {
+            let group = set
+                .entry
+                .template()
+                .and_then(Template::group)
+                .filter(|group| group.kind == SourceKind::VolcanoGroup);
+            let is_volcanos = set
+                .pod
+                .spec
+                .as_ref()
+                .is_some_and(|spec| spec.scheduler_name.as_deref() == Some(volcano::SCHEDULER));
+            if let Some(group) =
+                group.filter(|_| !is_volcanos && cache.group_of(&set.entry).is_none())
+            {
+                self.notes.push(format!(
+                    "counted without Volcano's PodGroup {}, which does not exist",
+                    group.name
+                ));
+                set.entry.membership = Some(Membership::Alone.into());
+            }
+        }
     }
 
     /// Adds it to the units, as a part of the first that shares a gang with it.
@@ -170,7 +201,7 @@ impl Unit {
             let mut spec = match membership.template() {
                 Some(template) if !matches!(template.size, Size::Given | Size::OfGroup(_)) => {
                     PodGroupSpec {
-                        min_member: size,
+                        min_member: size.max(template.spec.min_member),
                         ..template.spec.clone()
                     }
                 }
@@ -197,13 +228,14 @@ impl Unit {
     /// As the scheduler does, it looks for domains that hold all the pods that must share one.
     fn keep_exclusive(&self, sets: &[usize], spec: &mut PodGroupSpec) {
         let sets = || sets.iter().map(|&set| &self.sets[set]);
-        if let Ok(Some((key, _))) = sets().map(|set| &set.exclusive).all_equal_value() {
+        if let Ok(Some(Exclusive { key, .. })) = sets().map(|set| &set.exclusive).all_equal_value()
+        {
             spec.topology
                 .get_or_insert_default()
                 .required
                 .get_or_insert_with(|| key.clone());
         } else if let Ok((Some(key), size)) = sets()
-            .map(|set| (set.exclusive.as_ref().map(|(key, _)| key), set.count))
+            .map(|set| (set.exclusive.as_ref().map(|own| &own.key), set.count))
             .all_equal_value()
         {
             spec.topology

@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 
 use itertools::Itertools;
+use kube::api::ObjectMeta;
 
 use super::template::{Template, path};
-use crate::api::names::annotation;
+use crate::api::names::{self, annotation};
 use crate::api::workload;
 use crate::cli::manifest::Document;
 use crate::model::resources::Resources;
@@ -16,7 +17,7 @@ use crate::scheduler::source::{
     ray,
 };
 
-pub const KINDS: &str = "JobSet, LeaderWorkerSet, PyTorchJob, TrainJob, MPIJob, RayCluster, RayJob, Pod, Job, CronJob, Deployment, StatefulSet or ReplicaSet";
+pub const KINDS: &str = "JobSet, LeaderWorkerSet, PyTorchJob, TrainJob, MPIJob, RayCluster, RayJob, SparkApplication, Pod, Job, CronJob, Deployment, StatefulSet or ReplicaSet";
 
 pub struct Workload<'a> {
     pub document: &'a Document,
@@ -31,10 +32,61 @@ pub struct Part {
     /// An index into the workload's templates.
     pub template: usize,
     pub count: u32,
-    /// Parts with the same number are one gang, if they ask for one and name no group.
-    pub owner: usize,
-    /// The node label of which its pods have one value to themselves, and a number for those that share that.
-    pub exclusive: Option<(String, usize)>,
+    /// Parts with the same one are one gang, if they ask for one and name no group.
+    pub owner: String,
+    pub exclusive: Option<Exclusive>,
+}
+
+/// Pods that have one domain to themselves.
+#[derive(Clone, PartialEq)]
+pub struct Exclusive {
+    /// The node label.
+    pub key: String,
+    /// The framework's pod label that tells them from others, and what stands for their value of it.
+    pub label: &'static str,
+    pub value: String,
+}
+
+/// Which of a framework's pods make one gang.
+#[derive(Clone, Copy, PartialEq)]
+enum Grouping {
+    Whole,
+    ByRole,
+    ByJob,
+}
+
+/// Takes off a `group-by` that names a label which the controller adds, and returns what that comes to.
+fn take_grouping(metadata: &mut ObjectMeta, by_default: Grouping) -> Grouping {
+    let Some(key) = workload::annotation(metadata, annotation::GROUP_BY) else {
+        return by_default;
+    };
+    let prefixes = [
+        "jobset.sigs.k8s.io/",
+        "leaderworkerset.sigs.k8s.io/",
+        "training.kubeflow.org/",
+        "ray.io/",
+    ];
+    let grouping = if workload::is_role_label(key) {
+        Grouping::ByRole
+    } else if [
+        names::jobset::JOB_KEY,
+        names::jobset::JOB_INDEX,
+        "job-name",
+        "batch.kubernetes.io/job-name",
+    ]
+    .contains(&key)
+    {
+        Grouping::ByJob
+    } else if prefixes.iter().any(|prefix| key.starts_with(prefix)) {
+        Grouping::Whole
+    } else {
+        return by_default;
+    };
+    metadata
+        .annotations
+        .get_or_insert_default()
+        .remove(annotation::GROUP_BY);
+    grouping
 }
 
 impl<'a> Workload<'a> {
@@ -49,8 +101,10 @@ impl<'a> Workload<'a> {
             "Deployment" | "StatefulSet" | "ReplicaSet" if is("apps") => {
                 Self::plain(document, "spec", &["replicas"])
             }
-            // By now a TrainJob has its JobSet's spec.
-            "JobSet" | "TrainJob" => Self::framework::<jobset::JobSet>(document, "spec", 1),
+            // By now the other two have a JobSet's spec.
+            "JobSet" | "TrainJob" | "SparkApplication" => {
+                Self::framework::<jobset::JobSet>(document, "spec", 1)
+            }
             "LeaderWorkerSet" => {
                 let groups = document.optional(&path(&[], "spec.replicas"))?.unwrap_or(1);
                 Self::framework::<leader_worker::LeaderWorkerSet>(document, "spec", groups)
@@ -163,43 +217,52 @@ impl<'a> Workload<'a> {
                 .fold(0, usize::saturating_add),
         );
         if pods.saturating_mul(groups) > GANG_LIMIT {
-            return Err(document.error(
-                &path(&[], spec),
-                format!("it has more than {GANG_LIMIT} pods, which is too many to count"),
-            ));
+            return Ok(workload);
         }
         let with_leader = roles.iter().find_map(|role| match &role.colocation {
             Some(Colocation::WithLeader(key)) => Some(key),
             _ => None,
         });
         for role in &roles {
-            let template = Template::at(document, path(&[], &role.path.replacen("spec", spec, 1)))?;
+            let mut template =
+                Template::at(document, path(&[], &role.path.replacen("spec", spec, 1)))?;
             // With a number, each of a JobSet's Jobs is a gang.
             let is_by_job = S::KIND == workload::SourceKind::JobSet && !role.asks_for_all;
+            let grouping = take_grouping(
+                &mut template.metadata,
+                if is_by_job {
+                    Grouping::ByJob
+                } else {
+                    Grouping::Whole
+                },
+            );
+            let index = workload.templates.len();
             for (group, job) in (0..groups).cartesian_product(0..role.jobs) {
-                let own = groups + (role.first_tier + job) as usize;
+                let of_job = format!("{group}-{index}-{job}");
                 let exclusive = match &role.colocation {
-                    Some(Colocation::EachJob(key)) => Some((key.clone(), own)),
-                    _ => with_leader.map(|key| (key.clone(), group)),
+                    Some(Colocation::EachJob(key)) => {
+                        Some((key, names::jobset::JOB_KEY, of_job.clone()))
+                    }
+                    _ => {
+                        with_leader.map(|key| (key, names::leader_worker::GROUP, group.to_string()))
+                    }
                 };
                 workload.parts.push(Part {
-                    template: workload.templates.len(),
+                    template: index,
                     count: role.size,
-                    owner: if is_by_job { own } else { group },
-                    exclusive,
+                    owner: match grouping {
+                        Grouping::Whole => group.to_string(),
+                        Grouping::ByRole => format!("{group}-{index}"),
+                        Grouping::ByJob => of_job,
+                    },
+                    exclusive: exclusive.map(|(key, label, value)| Exclusive {
+                        key: key.clone(),
+                        label,
+                        value,
+                    }),
                 });
             }
             workload.templates.push(template);
-        }
-        // Its controller gives the pods labels that their template does not have, and each sets it apart.
-        for Template { metadata, .. } in &mut workload.templates {
-            let key = workload::annotation(metadata, annotation::GROUP_BY);
-            if key.is_some_and(|key| workload::label(metadata, key).is_none()) {
-                metadata
-                    .annotations
-                    .get_or_insert_default()
-                    .remove(annotation::GROUP_BY);
-            }
         }
         Ok(workload)
     }

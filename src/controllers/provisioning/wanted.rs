@@ -1,14 +1,17 @@
 //! Which gangs lack room, and for which pods.
 
-use k8s_openapi::api::core::v1::PodSpec;
+use std::cmp::Reverse;
 
-use crate::api::condition::{self, Reason, SCHEDULED};
-use crate::api::key::Key;
-use crate::api::pod_group::PodGroup;
-use crate::model::Signature;
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+use kube::api::ObjectMeta;
+
+use crate::api::condition::Reason;
+use crate::api::key::{Key, digest};
+use crate::api::pod_group::{GangState, PodGroup};
+use crate::model::constraints::Constraints;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::PodEntry;
-use crate::scheduler::gang::GangView;
+use crate::scheduler::gang::{GangView, Member};
 use crate::scheduler::order::GangId;
 use crate::scheduler::place::at_the_peak;
 
@@ -26,13 +29,15 @@ pub struct Wanted {
 pub struct PodSet {
     pub count: usize,
     pub model: Model,
+    /// All its pods have the same claims, so a template can have them too.
+    pub shares_claims: bool,
     shape: String,
 }
 
 pub enum Model {
     Pod(String),
     /// For pods of a later stage.
-    Spec(Box<PodSpec>),
+    Template(Box<PodTemplateSpec>),
 }
 
 impl Wanted {
@@ -43,7 +48,7 @@ impl Wanted {
             .iter()
             .map(|set| (set.count, &set.shape))
             .collect();
-        crate::api::key::digest(&format!("{}{sets:?}", self.gang_uid))
+        digest(&format!("{}{sets:?}", self.gang_uid))
     }
 }
 
@@ -55,57 +60,85 @@ pub fn all(cache: &Cache) -> Vec<Wanted> {
 }
 
 fn of(cache: &Cache, key: &Key, group: &PodGroup) -> Option<Wanted> {
-    let scheduled = condition::find(&group.status.as_ref()?.conditions, SCHEDULED)?;
+    if group.status.as_ref()?.state != Some(GangState::Queued) {
+        return None;
+    }
     let id = GangId::Group(key.clone());
-    let lacks_room = |pod: &PodEntry| {
-        let report = pod
-            .unbound
-            .as_ref()
-            .filter(|_| pod.placed.is_none() && pod.is_active())
-            .map(|unbound| &unbound.report);
-        // Kueue, for one, makes requests of its own.
-        report.is_some_and(|report| report.provisioned_by.as_ref() == Some(&key.name))
+    let gang = GangView::of(cache, &id);
+    // A pod's condition outlasts a change of leader. Its annotation may also name another's request, such as Kueue's.
+    let lacks_room = |member: &Member| {
+        member.unbound.as_ref().is_some_and(|unbound| {
+            unbound.report.reason == Some(Reason::Unschedulable.name())
+                && unbound.report.provisioned_by.as_ref() == Some(&key.name)
+        })
     };
-    // A started gang's replacements and spare members carry the annotation too, so nothing else would ask for them.
-    let is_waiting = scheduled.reason == Reason::Unschedulable.name() || scheduled.status == "True";
-    if !is_waiting || !cache.members(&id).any(|pod| lacks_room(&cache[pod])) {
+    if !gang.live.is_empty() || !gang.pending.iter().any(lacks_room) {
         return None;
     }
 
-    let gang = GangView::of(cache, &id);
+    // The request is all or nothing, so it is for the minimum alone.
+    let is_asked_for = gang.provisioned_members();
     let mut waiting: Vec<&PodEntry> = gang.pending.iter().map(|member| member.pod).collect();
-    waiting.sort_by_key(|pod| &pod.key);
-    let later = if gang.has_begun() {
-        Vec::new()
-    } else {
-        gang.stand_ins()
-    };
-    let mut sets: Vec<(Signature, PodSet)> = Vec::new();
-    for pod in at_the_peak(&gang, waiting.iter().copied().chain(&later).collect()) {
-        let constraints = pod.unbound.as_ref()?.constraints.as_ref().ok()?;
-        let signature = Signature::of(&(&pod.requests, constraints.signature));
-        if let Some((_, set)) = sets.iter_mut().find(|(own, _)| *own == signature) {
+    waiting.retain(|pod| {
+        pod.unbound
+            .as_ref()
+            .is_some_and(|unbound| unbound.gates.is_empty())
+    });
+    waiting.sort_by_key(|pod| {
+        (
+            is_asked_for(pod),
+            Reverse(pod.priority),
+            pod.tier,
+            pod.rank,
+            &pod.key,
+        )
+    });
+    let others = waiting.iter().filter(|pod| !is_asked_for(pod)).count();
+    waiting.truncate(gang.min_member()?.max(others + 1));
+    let later = gang.stand_ins();
+    let mut pods = at_the_peak(&gang, waiting.iter().copied().chain(&later).collect());
+    pods.retain(|pod| is_asked_for(pod));
+    Some(Wanted {
+        gang: key.clone(),
+        gang_uid: group.metadata.uid.clone()?,
+        sample: waiting.first()?.key.name.clone(),
+        sets: pod_sets(&pods).filter(|sets| !sets.is_empty())?,
+    })
+}
+
+fn pod_sets(pods: &[&PodEntry]) -> Option<Vec<PodSet>> {
+    let mut sets: Vec<(&PodEntry, &Constraints, PodSet)> = Vec::new();
+    for &pod in pods {
+        let constraints: &Constraints = pod.unbound.as_ref()?.constraints.as_ref().ok()?;
+        let alike = sets
+            .iter_mut()
+            .find(|(first, own, _)| first.requests == pod.requests && *own == constraints);
+        if let Some((first, _, set)) = alike {
             set.count += 1;
+            set.shares_claims &= first.claims == pod.claims;
         } else if sets.len() < MOST_POD_SETS {
             let model = match &pod.expected {
-                Some(expected) => Model::Spec(Box::new(expected.spec.clone())),
+                Some(expected) => Model::Template(Box::new(PodTemplateSpec {
+                    metadata: Some(ObjectMeta {
+                        labels: Some((*pod.labels).clone()),
+                        ..ObjectMeta::default()
+                    }),
+                    spec: Some(expected.spec.clone()),
+                })),
                 None => Model::Pod(pod.key.name.clone()),
             };
             let shape = format!("{:?}{:?}", pod.requests.total, constraints.node_rules());
             sets.push((
-                signature,
+                pod,
+                constraints,
                 PodSet {
                     count: 1,
                     model,
+                    shares_claims: true,
                     shape,
                 },
             ));
         }
     }
-    Some(Wanted {
-        gang: key.clone(),
-        gang_uid: group.metadata.uid.clone()?,
-        sample: waiting.first()?.key.name.clone(),
-        sets: sets.into_iter().map(|(_, set)| set).collect(),
-    })
+    Some(sets.into_iter().map(|(.., set)| set).collect())
 }

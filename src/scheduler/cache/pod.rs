@@ -5,6 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec};
 use k8s_openapi::jiff::Timestamp;
 
+use super::PriorityClass;
 use super::expected::Expected;
 use super::index::NodeId;
 use crate::api::condition::{Cause, Reason};
@@ -49,6 +50,8 @@ pub struct PodEntry {
     pub rank: Option<u32>,
     pub role: Option<Arc<str>>,
     pub never_preempts: bool,
+    /// What its own spec says of those two, which its group may overrule.
+    pub own_class: PriorityClass,
     pub origin: Origin,
     /// A keeper that is out of date.
     pub upgrade_pending: bool,
@@ -111,6 +114,8 @@ pub struct Unbound {
     pub gates: Vec<String>,
     pub constraints: Result<Arc<Constraints>, Cause>,
     pub details: Arc<Details>,
+    /// The domain that it would have if its Binding named none.
+    pub plain_domain: Option<Box<Link>>,
     pub report: Report,
 }
 
@@ -237,6 +242,9 @@ impl Unbound {
                 .map(|gate| gate.name.clone())
                 .collect(),
             constraints,
+            plain_domain: requests
+                .wants_channel()
+                .then(|| Box::new(workload::domain(&pod.metadata))),
             details: Arc::new(Details {
                 controller: Subject::controller_of(&pod.metadata),
                 usage: Usage::of(pod),
@@ -287,6 +295,10 @@ impl PodEntry {
         };
         let nominated = status.and_then(|status| status.nominated_node_name.clone());
         let is_ours_to_bind = ours && placed.is_none();
+        let own_class = PriorityClass {
+            value: spec.priority.unwrap_or(0),
+            never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
+        };
         let membership = ours.then(|| membership(pod, scheduler_names));
         Some(Self {
             uid: meta.uid.clone()?,
@@ -298,7 +310,8 @@ impl PodEntry {
                 .as_ref()
                 .map(|time| time.0)
                 .unwrap_or_default(),
-            priority: spec.priority.unwrap_or(0),
+            priority: own_class.value,
+            own_class,
             phase: match status.and_then(|status| status.phase.as_deref()) {
                 Some("Running") => PodPhase::Running,
                 Some("Succeeded") => PodPhase::Succeeded,
@@ -316,7 +329,7 @@ impl PodEntry {
             role: workload::role(meta).filter(|_| ours).map(Arc::from),
             expected: None,
             upgrade_pending: workload::annotation(meta, annotation::UPGRADE).is_some(),
-            never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
+            never_preempts: own_class.never_preempts,
             origin,
             domain: requests
                 .wants_channel()

@@ -84,6 +84,7 @@ impl Cache {
     pub fn observe_pod(&mut self, key: &Key, mut pod: Option<PodEntry>) {
         if let Some(pod) = &mut pod {
             self.give_group_priority(pod);
+            self.follow_peers_into_their_domain(pod);
         }
         let known = self.pod_ids.get(key).copied();
         match (known, pod) {
@@ -98,6 +99,22 @@ impl Cache {
             }
         }
         self.refresh_stale_nodes();
+    }
+
+    /// Release 0.1.0 gave each of a JobSet's Jobs a domain, and a replacement must be able to reach such peers.
+    fn follow_peers_into_their_domain(&self, pod: &mut PodEntry) {
+        let plain = pod
+            .unbound
+            .as_ref()
+            .and_then(|unbound| unbound.plain_domain.as_deref());
+        let is_peer = |other: &PodEntry| {
+            other.bound().is_some() && other.is_active() && other.owner == pod.owner
+        };
+        if let Some(plain) = plain.filter(|plain| pod.domain.as_ref() != Some(plain))
+            && self.pods_of(&plain.key).any(is_peer)
+        {
+            pod.domain = Some(plain.clone());
+        }
     }
 
     fn observe_change(&mut self, id: PodId, mut new: PodEntry) {

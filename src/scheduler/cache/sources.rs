@@ -165,10 +165,12 @@ impl Cache {
 
     /// A group's priority stands in for its pods', in the queue and against preemption.
     pub(super) fn give_group_priority(&self, pod: &mut PodEntry) {
-        if let Some(class) = self.group_of(pod).and_then(|group| self.priority_of(group)) {
-            pod.priority = class.value;
-            pod.never_preempts |= class.never_preempts;
-        }
+        let class = self
+            .group_of(pod)
+            .and_then(|group| self.priority_of(group))
+            .unwrap_or(pod.own_class);
+        pod.priority = class.value;
+        pod.never_preempts = class.never_preempts || pod.own_class.never_preempts;
     }
 
     /// The other API's group that gives the pod's gang its terms.

@@ -76,7 +76,7 @@ impl<'a> SchedulingCycle<'a> {
             hint.awaited_pool = decision.awaited_pool.take();
             decision.hint = Some(hint);
         }
-        decision.steps = request.budget.spent();
+        decision.steps = request.earlier_steps + request.budget.spent();
         Ok(decision)
     }
 

@@ -9,7 +9,6 @@ use super::Core;
 use super::deadlines::Alarm;
 use super::decision::{Place, places};
 use crate::api::pod_group::{Reservation, ReservationReason};
-use crate::api::workload::Size;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::gang::{Admission, GangView, Member};
 use crate::scheduler::order::{GangId, QueueOrder};
@@ -25,8 +24,7 @@ impl Core {
             .members(id)
             .next()
             .and_then(|pod| self.cache[pod].template());
-        template
-            .is_some_and(|template| matches!(template.size, Size::OfWorkload | Size::OfGroup(_)))
+        template.is_some_and(|template| template.sources().next().is_some())
     }
 
     /// Brings the gang's stand-ins up to date.
@@ -55,7 +53,8 @@ impl Core {
         };
         let before = self.held_nodes(id);
         self.expect_later_stages(id);
-        let places = self.room_to_hold(id, planned, before);
+        let (places, steps) = self.room_to_hold(id, planned, before).unwrap_or_default();
+        self.rest(id, steps, now);
         if places.is_empty() {
             return self.release(id);
         }
@@ -89,18 +88,22 @@ impl Core {
         (is_running
             && gang.has_begun()
             && !gang.is_deleting()
-            && gang.quota_against_later_stages().is_none())
+            && gang.quota_against_later_stages(false).is_none())
         .then_some(until)
     }
 
-    fn room_to_hold(&self, id: &GangId, planned: &NodeSet, mut before: NodeSet) -> Vec<Place> {
+    /// With the steps that it took.
+    fn room_to_hold(
+        &self,
+        id: &GangId,
+        planned: &NodeSet,
+        mut before: NodeSet,
+    ) -> Option<(Vec<Place>, usize)> {
         let (cache, gang) = (&self.cache, GangView::of(&self.cache, id));
-        let (Some(record), Some(priority)) = (
-            self.gangs.get(id),
-            gang.all.iter().map(|member| member.priority).min(),
-        ) else {
-            return Vec::new();
-        };
+        let (record, priority) = (
+            self.gangs.get(id)?,
+            gang.all.iter().map(|member| member.priority).min()?,
+        );
         // After a restart, only the status knows where the room was.
         let listed = record.reservation.iter().flat_map(|held| &held.nodes);
         before |= &listed
@@ -140,8 +143,10 @@ impl Core {
         } else {
             [own, planned.clone()]
         };
-        room_for_later_stages(&gang, &admission, &preferred)
-            .map(|(request, assignments)| places(&request, &assignments))
-            .unwrap_or_default()
+        let (request, assignments) = room_for_later_stages(&gang, &admission, &preferred)?;
+        Some((
+            places(&request, &assignments),
+            request.budget.spent() + request.members.len(),
+        ))
     }
 }

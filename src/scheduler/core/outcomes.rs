@@ -10,6 +10,7 @@ use super::binder::{Ending, Start};
 use super::deadlines::Alarm;
 use crate::api::condition::Cause;
 use crate::api::pod_group::{Reservation, ReservationReason};
+use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::pod::{PodId, PodRef, Reserved};
 use crate::scheduler::effect::{BindError, Effect, EvictError, Milestone, Outcome, Write};
 use crate::scheduler::gang::GangView;
@@ -136,7 +137,9 @@ impl Core {
         }
         self.cache
             .assume(unbound.into_iter().map(|pod| (pod, None)));
-        if !rooms.is_empty() {
+        if rooms.is_empty() {
+            self.hold_only_later_stages(id, &NodeSet::default(), now);
+        } else {
             let until = after(now, timers::STARTING_RESERVATION.get());
             self.reserve(
                 id,

@@ -11,9 +11,9 @@ use super::Core;
 use crate::api::condition::Reason;
 use crate::api::pod_group::{GangState, PodGroup};
 use crate::client::events::{Event, Subject};
-use crate::scheduler::cache::pod::Report;
+use crate::scheduler::cache::pod::{PodEntry, Report};
 use crate::scheduler::collections::Fifo;
-use crate::scheduler::effect::{Effect, Write};
+use crate::scheduler::effect::{Effect, Provisioning, Write};
 use crate::scheduler::gang::status::Remarks;
 use crate::scheduler::gang::{GangView, Lifecycle};
 use crate::scheduler::order::GangId;
@@ -206,12 +206,37 @@ impl Core {
             .members(&id)
             .map(|pod| &self.cache[pod])
             .filter(|pod| pod.placed.is_none() && pod.is_active());
-        let untold = waiting
-            .filter_map(|pod| Some((&pod.key, pod.unbound.as_ref()?)))
-            .filter(|(_, pod)| pod.gates.is_empty() && !is_told(&pod.report));
-        let pods: Vec<_> = untold
+        let asks = self.settings.asks_for_room && matches!(id, GangId::Group(_));
+        let gang = asks.then(|| GangView::of(&self.cache, &id));
+        let is_asked_for = gang.as_ref().map(GangView::provisioned_members);
+        let provisioning =
+            |pod: &PodEntry, report: &Report| match (&is_asked_for, &report.provisioned_by) {
+                (Some(is_asked_for), None)
+                    if is_asked_for(pod) && cause.reason == Reason::Unschedulable =>
+                {
+                    Provisioning::JoinsTheRequest
+                }
+                (Some(is_asked_for), Some(request))
+                    if !is_asked_for(pod) && *request == id.key().name =>
+                {
+                    Provisioning::LeavesTheRequest
+                }
+                _ => Provisioning::Unchanged,
+            };
+        let ungated = waiting.filter_map(|pod| {
+            Some((
+                pod,
+                &pod.unbound
+                    .as_ref()
+                    .filter(|unbound| unbound.gates.is_empty())?
+                    .report,
+            ))
+        });
+        let pods: Vec<_> = ungated
+            .map(|(pod, report)| (pod, report, provisioning(pod, report)))
+            .filter(|(_, report, change)| !is_told(report) || *change != Provisioning::Unchanged)
             .take(PODS_IN_A_ROUND)
-            .map(|(key, pod)| (key.clone(), pod.report.clone()))
+            .map(|(pod, report, change)| (pod.key.clone(), report.clone(), change))
             .collect();
         if !pods.is_empty() {
             self.publisher.reporting.insert(id.clone());

@@ -7,12 +7,13 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams
 use serde_json::json;
 
 use super::Executor;
-use crate::api::condition::{Cause, Reason};
+use crate::api::condition::Cause;
 use crate::api::key::Key;
 use crate::api::names::{autoscaler, finalizer, label};
 use crate::api::pod_group::PodGroup;
 use crate::client::{Error, call, request, write};
 use crate::scheduler::cache::pod::Report;
+use crate::scheduler::effect::Provisioning;
 use crate::scheduler::gang::status::GroupWrite;
 use crate::scheduler::order::GangId;
 use crate::scheduler::source::StatusPatch;
@@ -78,25 +79,25 @@ impl Executor {
     pub(super) async fn report(
         &self,
         gang: &GangId,
-        pods: &[(Key, Report)],
+        pods: &[(Key, Report, Provisioning)],
         cause: &Cause,
     ) -> bool {
         let mut told_all = true;
-        for (key, old) in pods {
+        for (key, old, provisioning) in pods {
             let mut condition = json!({"type": "PodScheduled", "status": "False", "reason": cause.reason.name(), "message": cause.message});
             if old.reason.is_none() {
                 condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
             }
             // The version keeps this from landing on a pod that has been bound meanwhile.
             let mut patch = json!({"metadata": {"resourceVersion": old.resource_version}, "status": {"conditions": [condition]}});
-            // These keep the autoscaler from also growing the cluster for each pod by itself.
-            if let Some((class, GangId::Group(request))) =
-                self.provisioning_class.as_ref().zip(Some(gang))
-                && cause.reason == Reason::Unschedulable
-                && old.provisioned_by.is_none()
-            {
+            if *provisioning != Provisioning::Unchanged {
+                let class = self
+                    .provisioning_class
+                    .as_ref()
+                    .filter(|_| *provisioning == Provisioning::JoinsTheRequest);
+                let request = class.map(|_| &gang.key().name);
                 patch["metadata"]["annotations"] =
-                    json!({autoscaler::CONSUME: request.name, autoscaler::CLASS: class});
+                    json!({autoscaler::CONSUME: request, autoscaler::CLASS: class});
             }
             match request::patch_status(&self.pods(key), &key.name, &Patch::Strategic(patch)).await
             {

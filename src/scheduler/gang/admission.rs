@@ -252,7 +252,7 @@ impl Lifecycle {
         let required = required_members(gang, roles, &members)
             .map_err(|cause| held_back.clone().unwrap_or(cause))?;
         if !gang.has_begun()
-            && let Some(cause) = gang.quota_against_later_stages()
+            && let Some(cause) = gang.quota_against_later_stages(true)
         {
             return Err(cause);
         }
@@ -347,7 +347,7 @@ fn too_few(gang: &GangView, missing: usize, wanted: usize, which: &str) -> Cause
         return cause.reason.because(format!("{count}: {}", cause.message));
     }
     let rest = if gated > 0 {
-        format!(", and {gated} more have scheduling gates")
+        format!(" with no gate, and {gated} more have scheduling gates")
     } else if gang.composition.roles.is_empty() {
         format!(
             "; if the rest are created only once these run, set {} to fewer",

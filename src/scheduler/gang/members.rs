@@ -1,6 +1,10 @@
 //! A gang as the cache has it at one moment.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::sync::Arc;
+
+use itertools::Itertools;
 
 use super::owners::OwnerSummary;
 use super::terms::{Composition, TermsReader};
@@ -107,6 +111,54 @@ impl<'a> GangView<'a> {
                 .any(|member| self.cache.has_succeeded(member))
         };
         !self.live.is_empty() || (self.composition.stages.is_some() && has_successes())
+    }
+
+    /// The members on nodes that no other can stand in for: those that a role needs, and one that made the others.
+    pub fn irreplaceable(&self) -> HashSet<PodId> {
+        let owners: HashSet<&str> = self
+            .all
+            .iter()
+            .filter_map(|member| member.pod.owner.as_deref())
+            .collect();
+        let makers = self
+            .live
+            .iter()
+            .filter(|member| owners.contains(member.uid.as_str()));
+        let mut members: HashSet<PodId> = makers.map(|member| member.id).collect();
+        if self.composition.least.is_empty() {
+            return members;
+        }
+        let in_order = self.live.iter().sorted_by_key(|member| {
+            (
+                Reverse(member.priority),
+                member.tier,
+                member.rank,
+                &member.pod.key,
+            )
+        });
+        let by_role = in_order.into_group_map_by(|member| member.pod.role());
+        for (role, least) in &self.composition.least {
+            members.extend(
+                by_role
+                    .get(role)
+                    .into_iter()
+                    .flatten()
+                    .take(*least)
+                    .map(|member| member.id),
+            );
+        }
+        members
+    }
+
+    /// Tells the members that its ProvisioningRequest is for. An autoscaler grows one node group for a request, so
+    /// where some use accelerators, the others are left to its usual ways. So are all, once the gang is on nodes.
+    pub fn provisioned_members(&self) -> impl Fn(&PodEntry) -> bool + use<> {
+        let uses_accelerators = self
+            .pending
+            .iter()
+            .any(|member| member.requests.accelerators() > 0);
+        let is_waiting = self.live.is_empty();
+        move |pod| is_waiting && (!uses_accelerators || pod.requests.accelerators() > 0)
     }
 
     pub fn is_over(&self) -> bool {

@@ -40,8 +40,9 @@ impl GangView<'_> {
         self.quota_against(&pods, true)
     }
 
-    /// Room is neither taken nor held for later stages that could not be created.
-    pub fn quota_against_later_stages(&self) -> Option<Cause> {
+    /// Room is neither taken nor held for later stages that could not be created. A quota counts a pod before the
+    /// watch brings it, so once they may be coming, they are no longer counted `beside` what is used.
+    pub fn quota_against_later_stages(&self, beside: bool) -> Option<Cause> {
         self.cache.quotas(&self.id.key().namespace).next()?;
         let Some(stages) = &self.composition.stages else {
             let like = self
@@ -50,12 +51,7 @@ impl GangView<'_> {
                 .find_map(usage)
                 .cloned()
                 .unwrap_or_default();
-            // Its waiting pods are in the quota's sum already.
-            let mut quantity = self.unclaimed();
-            for member in self.pending.iter().filter(|_| !self.live.is_empty()) {
-                quantity.subtract(&member.requests.total);
-            }
-            return self.quota_against(&[(&like.with_requests(quantity), 1)], true);
+            return self.quota_against(&[(&like.with_requests(self.unclaimed()), 1)], beside);
         };
         let mut by_phase: BTreeMap<u32, Vec<_>> = BTreeMap::new();
         for later in &stages.later {
@@ -66,7 +62,7 @@ impl GangView<'_> {
         }
         by_phase
             .into_iter()
-            .find_map(|(phase, pods)| self.quota_against(&pods, phase == 0))
+            .find_map(|(phase, pods)| self.quota_against(&pods, beside && phase == 0))
     }
 
     /// Pods that come only after others have ended need not fit `beside` what is used now.

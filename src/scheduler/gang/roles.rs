@@ -177,7 +177,7 @@ pub(super) fn of_blueprint<'a>(
     let mut casts = cast(blueprint, template, &mut members);
     let total = casts.iter().map(Cast::count).fold(0, usize::saturating_add);
     // Pods whose labels give no known role can only be counted.
-    let by_roles = members.is_empty() && total <= GANG_LIMIT;
+    let by_roles = members.is_empty() && total <= GANG_LIMIT && !blueprint.is_too_large_to_plan();
     if spec.min_member > 0 && !(by_roles && blueprint.has_stages()) {
         return None;
     }
@@ -235,7 +235,11 @@ pub(super) fn of_blueprint<'a>(
         Composition {
             roles,
             stages,
-            source: None,
+            least: casts
+                .iter()
+                .map(|cast| (cast.role.name.as_str(), cast.count()))
+                .collect(),
+            ..Composition::default()
         },
     ))
 }

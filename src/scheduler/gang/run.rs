@@ -131,15 +131,29 @@ impl Run {
         }
         self.succeeded = self.succeeded.max(successes);
 
-        let excess = self
-            .size
-            .saturating_sub(gang.min_member().unwrap_or(usize::MAX));
+        // A stage that has lost all its pods looks like one that is yet to come.
+        let later = gang
+            .composition
+            .stages
+            .iter()
+            .flat_map(|stages| &stages.later);
+        let absent: usize = later
+            .filter(|later| later.phases.start == 0)
+            .map(|later| later.ranks.len())
+            .sum();
+        let excess = self.size.saturating_sub(
+            gang.min_member()
+                .unwrap_or(usize::MAX)
+                .saturating_add(absent),
+        );
         self.size -= excess;
         // A wave that is made smaller sheds the members that have succeeded first.
         if has_waves {
             let shed = excess.min(self.succeeded);
             self.succeeded -= shed;
             self.completed_before += shed;
+        } else if gang.composition.is_of_unfinished_jobs {
+            self.succeeded = self.succeeded.saturating_sub(excess);
         }
     }
 
@@ -340,9 +354,11 @@ impl Run {
             && active.any(|member| owners.contains(&member.owner) || self.shares_owner_with(member))
     }
 
-    /// The successes that count towards the next run. A Job with waves makes other pods in their place.
+    /// The successes that count towards the next run. A Job with waves makes other pods in their place, and a sum of Jobs
+    /// goes by their own progress.
     pub fn carried(&self, gang: &GangView) -> usize {
-        if self.is_continued_by(gang) && !gang.owners.has_waves() {
+        let is_left_out = gang.owners.has_waves() || gang.composition.is_of_unfinished_jobs;
+        if self.is_continued_by(gang) && !is_left_out {
             self.succeeded
         } else {
             0

@@ -36,11 +36,7 @@ impl GangView<'_> {
             return Vec::new();
         };
         let mut pods = match &self.composition.stages {
-            Some(stages) => stages
-                .later
-                .iter()
-                .flat_map(|later| likenesses(model, later, stages))
-                .collect(),
+            Some(stages) => likenesses(model, stages),
             None => self.pieces(model),
         };
         for pod in &mut pods {
@@ -225,10 +221,29 @@ fn piece(model: Member, share: &Resources, constraints: &PodSpec) -> Option<PodE
     Some(piece)
 }
 
-fn likenesses(model: Member, later: &Later, stages: &Stages) -> Vec<PodEntry> {
-    let Some(mut pod) = later.role.pod.as_deref().cloned() else {
-        return Vec::new();
-    };
+fn likenesses(model: Member, stages: &Stages) -> Vec<PodEntry> {
+    let (mut pods, mut last) = (Vec::new(), None::<PodEntry>);
+    for later in &stages.later {
+        // A role's Jobs share one likeness, unless each has a domain of its own.
+        let shared = last
+            .take()
+            .filter(|last| last.role() == later.role.name && later.role.colocation.is_none());
+        last = shared.or_else(|| likeness(model, later, stages));
+        if let Some(first) = &last {
+            let ranked = |&rank: &u32| PodEntry {
+                uid: format!("{rank:05}"),
+                tier: later.tier,
+                rank: Some(rank),
+                ..first.clone()
+            };
+            pods.extend(later.ranks.iter().map(ranked));
+        }
+    }
+    pods
+}
+
+fn likeness(model: Member, later: &Later, stages: &Stages) -> Option<PodEntry> {
+    let mut pod = later.role.pod.as_deref()?.clone();
     if let Some(colocation) = &later.role.colocation {
         let (Colocation::EachJob(key) | Colocation::WithLeader(key)) = colocation;
         let label = match colocation {
@@ -251,18 +266,10 @@ fn likenesses(model: Member, later: &Later, stages: &Stages) -> Vec<PodEntry> {
         is_piece: false,
         spec: pod.spec.take().unwrap_or_default(),
     };
-    let Some(first) = stand_in(model, pod, expected) else {
-        return Vec::new();
-    };
-    let role: Option<Arc<str>> = Some(later.role.name.as_str().into());
-    let ranked = |&rank: &u32| PodEntry {
-        uid: format!("{rank:05}"),
-        role: role.clone(),
-        tier: later.tier,
-        rank: Some(rank),
-        ..first.clone()
-    };
-    later.ranks.iter().map(ranked).collect()
+    Some(PodEntry {
+        role: Some(later.role.name.as_str().into()),
+        ..stand_in(model, pod, expected)?
+    })
 }
 
 /// Keeps the pods that have this label's `value` in one domain of `key`, as the frameworks' webhooks do. If it

@@ -7,7 +7,7 @@ use super::roles::{self, RoleNeed, Stages};
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::annotation::{MIN_MEMBER, TOPOLOGY_REQUIRED};
-use crate::api::pod_group::{PodGroupSpec, Topology};
+use crate::api::pod_group::{OnMemberLoss, Placement, PodGroupSpec, Topology};
 use crate::api::workload::{Membership, Size, SourceKind, SourceRef, Template};
 use crate::model::count;
 use crate::scheduler::cache::Cache;
@@ -21,6 +21,10 @@ pub struct Composition<'a> {
     /// Set when its pods do not all come at once.
     pub stages: Option<Stages<'a>>,
     pub source: Option<&'a SourceGroup>,
+    /// The least number of members that each role must keep.
+    pub least: Vec<(&'a str, usize)>,
+    /// Its minimum leaves out the Jobs that have completed.
+    pub is_of_unfinished_jobs: bool,
 }
 
 pub(super) type Terms<'a> = (PodGroupSpec, Composition<'a>);
@@ -41,12 +45,23 @@ impl<'a> TermsReader<'a, '_> {
         let Some((first, wish)) = wishes.next() else {
             return self.named();
         };
-        let (agreed, mut last) = (self.of(wish)?, wish);
+        let (mut agreed, mut last) = (self.of(wish)?, wish);
         for (other, own) in wishes {
             if is_alike(own, wish) || is_alike(own, last) {
                 continue;
             }
-            if !self.of(own).is_ok_and(|(spec, _)| spec == agreed.0) {
+            let is_of_a_workload = [own, wish].iter().all(|one| {
+                one.template()
+                    .is_some_and(|template| template.size == Size::OfWorkload)
+            });
+            let agrees = |(mut spec, _): Terms| {
+                if is_of_a_workload {
+                    fill_in(&mut spec, &agreed.0);
+                    fill_in(&mut agreed.0, &spec);
+                }
+                spec == agreed.0
+            };
+            if !self.of(own).is_ok_and(agrees) {
                 let (first, other) = (first.min(other), first.max(other));
                 return Err(Reason::InvalidGang.because(format!(
                     "pods {first} and {other} disagree about their gang: give them the same oarlock.dev annotations"
@@ -87,7 +102,16 @@ impl<'a> TermsReader<'a, '_> {
                     .and_then(Owner::size);
                 Ok(plain(spec, size.ok_or_else(unknown_owner)?))
             }
-            Size::OfOwners => Ok(plain(spec, self.sum_of_owners()?)),
+            Size::OfOwners => self.of_owners(template),
+            Size::OfRole(role) => {
+                let workload = template.workload.as_ref().ok_or_else(unknown_owner)?;
+                let blueprint = self
+                    .cache
+                    .blueprint(&self.key.namespace, workload)
+                    .ok_or_else(|| unknown_workload(workload))?;
+                let own = blueprint.roles.iter().find(|own| own.name == *role);
+                Ok(plain(spec, own.ok_or_else(unknown_owner)?.count()))
+            }
             Size::OfWorkload => match (self.of_workload(template), &template.workload) {
                 (Some(terms), _) => Ok(terms),
                 (None, Some(workload)) if spec.min_member == 0 => Err(unknown_workload(workload)),
@@ -102,6 +126,33 @@ impl<'a> TermsReader<'a, '_> {
             .cache
             .blueprint(&self.key.namespace, template.workload.as_ref()?)?;
         roles::of_blueprint(self.cache, blueprint, template, self.all)
+    }
+
+    fn of_owners(&self, template: &'a Template) -> Result<Terms<'a>, Cause> {
+        let is_of_the_same = |member: &Member| {
+            member
+                .template()
+                .is_some_and(|own| own.workload == template.workload)
+        };
+        // A JobSet may be split into several gangs, so it counts by its Jobs.
+        let is_of_jobs = template
+            .workload
+            .as_ref()
+            .is_none_or(|workload| workload.kind == SourceKind::JobSet);
+        if !is_of_jobs
+            && self.all.iter().all(is_of_the_same)
+            && let Some(terms) = self.of_workload(template)
+        {
+            return Ok(terms);
+        }
+        let (spec, composition) = plain(&template.spec, self.sum_of_owners()?);
+        Ok((
+            spec,
+            Composition {
+                is_of_unfinished_jobs: is_of_jobs,
+                ..composition
+            },
+        ))
     }
 
     /// Counts the owners whose pods exist, and those whose templates say that theirs will.
@@ -123,7 +174,6 @@ impl<'a> TermsReader<'a, '_> {
 
         let (mut owners, mut workloads) = (BTreeMap::new(), HashSet::new());
         for member in members {
-            // A JobSet may be split into several gangs, so it counts by its Jobs.
             match member
                 .pod
                 .template()
@@ -193,6 +243,11 @@ impl<'a> TermsReader<'a, '_> {
                 spec,
                 Composition {
                     roles,
+                    least: group
+                        .roles
+                        .iter()
+                        .map(|(name, least)| (name.as_str(), *least as usize))
+                        .collect(),
                     ..Composition::default()
                 },
             )
@@ -224,6 +279,24 @@ pub fn spec_of(cache: &Cache, key: &Key, membership: &Membership) -> Result<PodG
     }
     .of(membership)
     .map(|(spec, _)| spec)
+}
+
+/// A workload's roles have a template each, and what one of them leaves unsaid, another may say.
+fn fill_in(spec: &mut PodGroupSpec, other: &PodGroupSpec) {
+    if let Some(theirs) = other.topology.clone() {
+        let own = spec.topology.get_or_insert_default();
+        own.required = own.required.take().or(theirs.required);
+        own.segment = own.segment.take().or(theirs.segment);
+        if own.preferred.is_empty() {
+            own.preferred = theirs.preferred;
+        }
+    }
+    if spec.placement == Placement::default() {
+        spec.placement = other.placement;
+    }
+    if spec.on_member_loss == OnMemberLoss::default() {
+        spec.on_member_loss = other.on_member_loss;
+    }
 }
 
 /// Most members are spared a second reading of the terms by this.

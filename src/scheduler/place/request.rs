@@ -74,6 +74,8 @@ pub struct PlacementRequest<'a> {
     pub ignored: Vec<PodId>,
     /// The nodes on which its later phases were found to fit.
     pub later_nodes: NodeSet,
+    /// What it took to choose this request, beside its own budget.
+    pub earlier_steps: usize,
     pub budget: Budget,
 }
 
@@ -127,11 +129,12 @@ impl<'a> PlacementRequest<'a> {
             .collect();
         request.need = need.max(1);
         request.placement = spec.placement;
-        // What is held is planned as stand-ins, which says more than a sum.
+        // What is held is planned as stand-ins. Those make up only for pods that do not exist, and not for spare ones.
         let is_held = gang
             .composition
             .source
-            .is_some_and(|group| group.holds_min_resources);
+            .is_some_and(|group| group.holds_min_resources)
+            && gang.pending.len() <= admission.need;
         if gang.live.is_empty() {
             request.min_resources = Some(min_resources(spec)?)
                 .filter(|_| !is_held)
@@ -208,6 +211,7 @@ impl<'a> PlacementRequest<'a> {
             min_resources: Resources::default(),
             ignored: Vec::new(),
             later_nodes: NodeSet::default(),
+            earlier_steps: 0,
             budget,
         };
 

@@ -17,6 +17,8 @@ use crate::scheduler::gang::{Admission, GangView, Member};
 
 /// Of a gang's later phases, only the largest so many are planned beforehand.
 const PHASES_PLANNED: usize = 4;
+/// About what it takes to make one, and to forget it again.
+const STEPS_OF_A_STAND_IN: usize = 20;
 
 fn runs_in(gang: &GangView, pod: &PodEntry, phase: u32) -> bool {
     match (&pod.expected, &gang.composition.stages) {
@@ -94,71 +96,132 @@ fn request_in<'a>(
     Ok(request)
 }
 
-fn plan(request: &PlacementRequest) -> Option<HashMap<PodId, NodeId>> {
-    let mut txn = Txn::new(request, When::Now);
-    let place = |own: &Assignment| (request.members[own.member].member.id, own.node);
-    search(&mut txn)
-        .is_enough
-        .then(|| txn.assignments().iter().map(place).collect())
+/// Of phases that do not fit, the one that is furthest from it. No room is cleared for one while another has no hope.
+fn hardest(requests: Vec<PlacementRequest<'_>>, priority: i32) -> Option<PlacementRequest<'_>> {
+    let fits_without = |request: &PlacementRequest, ceiling: i32| {
+        let (cache, mut txn) = (request.cache, Txn::new(request, When::Eventually));
+        let can_go = |pod: &PodEntry| {
+            pod.placed.is_some()
+                && !cache.is_permanent(pod)
+                && (pod.priority < ceiling || pod.terminating())
+        };
+        txn.remove_pods(
+            cache
+                .pods()
+                .filter(|(_, pod)| can_go(pod))
+                .map(|(id, _)| id),
+        );
+        search(&mut txn).is_enough
+    };
+    if requests.len() == 1 {
+        return requests.into_iter().next();
+    }
+    requests.into_iter().min_by_key(|request| {
+        (
+            fits_without(request, i32::MAX),
+            fits_without(request, priority),
+        )
+    })
 }
 
 /// What the gang must place now: its waiting members, with the stand-ins that will run beside them. If a later phase
-/// does not fit, it is that phase. Once the gang has begun, no later stage holds up the one that has come.
+/// does not fit, it is that phase. While the gang has members on nodes, no later stage holds up the one that has come.
 pub(super) fn request_for<'a>(
     gang: &GangView<'a>,
     admission: &Admission<'a>,
 ) -> Result<PlacementRequest<'a>, Cause> {
-    let (stand_ins, has_begun) = (stand_ins(gang), gang.has_begun());
-    if stand_ins.is_empty() || (has_begun && gang.composition.stages.is_none()) {
+    let stand_ins = stand_ins(gang);
+    if stand_ins.is_empty() || (!gang.live.is_empty() && gang.composition.stages.is_none()) {
         return PlacementRequest::new(gang, admission);
     }
-    let unplaced = [&admission.members[..], &stand_ins].concat();
-    let mut peak = None;
-    for phase in phases(gang, &pods(&unplaced))
-        .into_iter()
-        .filter(|phase| *phase > 0)
-        .take(PHASES_PLANNED)
-    {
-        let request = request_in(gang, admission, &unplaced, phase, 0)?;
-        match plan(&request) {
-            Some(places) => _ = peak.get_or_insert(places),
-            None if has_begun => {}
-            None => return Ok(request),
-        }
+    let mut planner = PhasePlanner {
+        gang,
+        admission,
+        steps: STEPS_OF_A_STAND_IN * stand_ins.len(),
+        unplaced: [&admission.members[..], &stand_ins].concat(),
+    };
+    let request = planner.request()?;
+    Ok(PlacementRequest {
+        earlier_steps: planner.steps,
+        ..request
+    })
+}
+
+struct PhasePlanner<'g, 'a> {
+    gang: &'g GangView<'a>,
+    admission: &'g Admission<'a>,
+    unplaced: Vec<Member<'a>>,
+    /// What its plans have taken.
+    steps: usize,
+}
+
+impl<'a> PhasePlanner<'_, 'a> {
+    fn plan(&mut self, request: &PlacementRequest) -> Option<HashMap<PodId, NodeId>> {
+        let mut txn = Txn::new(request, When::Now);
+        let is_enough = search(&mut txn).is_enough;
+        self.steps += request.budget.spent();
+        let place = |own: &Assignment| (request.members[own.member].member.id, own.node);
+        is_enough.then(|| txn.assignments().iter().map(place).collect())
     }
 
-    let spare = admission.members.len() - admission.need.max(1);
-    let now = || request_in(gang, admission, &unplaced, 0, spare);
-    let peak = peak.unwrap_or_default();
-    let later_nodes: NodeSet = peak.values().copied().collect();
-    // Members that run on must be where the peak has them. Those that end first are best inside its room.
-    for keeps_all_inside in [true, false].into_iter().filter(|_| !peak.is_empty()) {
-        let mut request = PlacementRequest {
-            later_nodes: later_nodes.clone(),
-            ..now()?
-        };
-        for set in &mut request.sets {
-            let own: Option<NodeSet> = set
-                .members
-                .iter()
-                .map(|&member| peak.get(&request.members[member].member.id).copied())
-                .collect();
-            if let Some(nodes) = own.as_ref().or(keeps_all_inside.then_some(&later_nodes)) {
-                set.nodes = &set.nodes & nodes;
+    fn now(&self) -> Result<PlacementRequest<'a>, Cause> {
+        let spare = self.admission.members.len() - self.admission.need.max(1);
+        request_in(self.gang, self.admission, &self.unplaced, 0, spare)
+    }
+
+    fn request(&mut self) -> Result<PlacementRequest<'a>, Cause> {
+        let (gang, admission, is_running) = (self.gang, self.admission, !self.gang.live.is_empty());
+        let (mut peak, mut blocked) = (None, Vec::new());
+        let later = phases(gang, &pods(&self.unplaced))
+            .into_iter()
+            .filter(|phase| *phase > 0);
+        for phase in later.take(PHASES_PLANNED) {
+            let request = request_in(gang, admission, &self.unplaced, phase, 0)?;
+            match self.plan(&request) {
+                Some(places) => _ = peak.get_or_insert(places),
+                None if is_running => {}
+                None => blocked.push(request),
             }
         }
-        if plan(&request).is_some() {
+        if !blocked.is_empty() {
+            let now = self.now()?;
+            blocked.extend(self.plan(&now).is_none().then_some(now));
+        }
+        if let Some(request) = hardest(blocked, admission.priority) {
             return Ok(request);
         }
+
+        let peak = peak.unwrap_or_default();
+        let later_nodes: NodeSet = peak.values().copied().collect();
+        // Members that run on must be where the peak has them. Those that end first are best inside its room.
+        for keeps_all_inside in [true, false].into_iter().filter(|_| !peak.is_empty()) {
+            let mut request = PlacementRequest {
+                later_nodes: later_nodes.clone(),
+                ..self.now()?
+            };
+            for set in &mut request.sets {
+                let own: Option<NodeSet> = set
+                    .members
+                    .iter()
+                    .map(|&member| peak.get(&request.members[member].member.id).copied())
+                    .collect();
+                if let Some(nodes) = own.as_ref().or(keeps_all_inside.then_some(&later_nodes)) {
+                    set.nodes = &set.nodes & nodes;
+                }
+            }
+            if self.plan(&request).is_some() {
+                return Ok(request);
+            }
+        }
+        let request = PlacementRequest {
+            later_nodes,
+            ..self.now()?
+        };
+        if is_running && self.plan(&request).is_none() {
+            return PlacementRequest::new(gang, admission);
+        }
+        Ok(request)
     }
-    let request = PlacementRequest {
-        later_nodes,
-        ..now()?
-    };
-    if has_begun && plan(&request).is_none() {
-        return PlacementRequest::new(gang, admission);
-    }
-    Ok(request)
 }
 
 /// The room to hold for a gang that has begun: that of its largest phase, or as much of it as is free. Each of the

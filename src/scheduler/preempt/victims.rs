@@ -20,11 +20,17 @@ struct VictimGang {
     live: Vec<PodId>,
     /// How many it can lose and stay whole.
     spare: usize,
+    /// The members from this place on are never among those.
+    replaceable: usize,
     /// The highest priority among them, if all of them may be evicted.
     whole: Option<i32>,
 }
 
 impl VictimGang {
+    fn can_spare(&self, place: usize) -> bool {
+        self.spare > 0 && place < self.replaceable
+    }
+
     fn goes_whole(&self, ceiling: i32) -> bool {
         self.whole.is_some_and(|highest| highest <= ceiling)
     }
@@ -111,8 +117,10 @@ impl<'a> Candidates<'a> {
                 continue;
             };
             let gang = GangView::of(cache, &id);
+            let irreplaceable = gang.irreplaceable();
             let in_order = gang.live.iter().sorted_by_key(|member| {
                 (
+                    irreplaceable.contains(&member.id),
                     member.priority,
                     Reverse((member.tier, member.rank, &member.key)),
                 )
@@ -130,8 +138,13 @@ impl<'a> Candidates<'a> {
                 .source
                 .is_some_and(|group| group.is_indivisible);
             let least = gang.min_member().filter(|_| is_divisible);
+            let replaceable = live.len() - irreplaceable.len();
             gangs.push(VictimGang {
-                spare: live.len().saturating_sub(least.unwrap_or(usize::MAX)),
+                spare: live
+                    .len()
+                    .saturating_sub(least.unwrap_or(usize::MAX))
+                    .min(replaceable),
+                replaceable,
                 whole: gang
                     .live
                     .iter()
@@ -165,7 +178,7 @@ impl<'a> Candidates<'a> {
     pub fn up_to(&self, ceiling: i32) -> Vec<PodId> {
         let can_go = |pod: PodId| {
             self.gang_of(pod)
-                .is_none_or(|(gang, _)| gang.spare > 0 || gang.goes_whole(ceiling))
+                .is_none_or(|(gang, place)| gang.can_spare(place) || gang.goes_whole(ceiling))
         };
         self.pods
             .iter()
@@ -182,7 +195,9 @@ impl<'a> Candidates<'a> {
             .partition_point(|&other| other < self.cache[pod].priority)
             .min(255) as u64;
         let base = match self.gang_of(pod) {
-            Some((gang, place)) if gang.spare > 0 => POD_COST - STEP + (place as u64).min(STEP - 1),
+            Some((gang, place)) if gang.can_spare(place) => {
+                POD_COST - STEP + (place as u64).min(STEP - 1)
+            }
             Some((gang, _)) => POD_COST * gang.live.len().div_ceil(need) as u64,
             None => POD_COST,
         };
@@ -192,7 +207,9 @@ impl<'a> Candidates<'a> {
     pub fn dearest_first(&self, pods: &[PodId], need: usize) -> Vec<PodId> {
         let order = |&pod: &PodId| {
             let (entry, cost) = (&self.cache[pod], self.cost(pod, need));
-            let is_spare = self.gang_of(pod).is_some_and(|(gang, _)| gang.spare > 0);
+            let is_spare = self
+                .gang_of(pod)
+                .is_some_and(|(gang, place)| gang.can_spare(place));
             (
                 Reverse(cost.div_ceil(POD_COST / 2) / 4),
                 Reverse(entry.priority),
@@ -216,7 +233,12 @@ impl<'a> Candidates<'a> {
         by_gang
             .into_iter()
             .map(|(gang, own)| (&self.gangs[gang], own))
-            .filter(|(gang, own)| own.len() > gang.spare)
+            .filter(|(gang, own)| {
+                own.len() > gang.spare
+                    || own
+                        .iter()
+                        .any(|pod| !gang.can_spare(self.membership[pod].1))
+            })
     }
 
     /// All the members of those gangs, where they can go whole.
@@ -242,9 +264,13 @@ impl<'a> Candidates<'a> {
             .filter(|(gang, _)| !gang.goes_whole(ceiling));
         broken
             .flat_map(|(gang, own)| {
+                let spare = own
+                    .iter()
+                    .filter(|pod| gang.can_spare(self.membership[pod].1))
+                    .count();
                 own.into_iter()
                     .sorted_by_key(|pod| self.membership[pod])
-                    .skip(gang.spare)
+                    .skip(spare.min(gang.spare))
             })
             .collect()
     }

@@ -167,7 +167,7 @@ impl Simulation {
                     message: Some(cause.message),
                     ..PodCondition::default()
                 };
-                for (key, _) in pods.iter().filter(|_| !outage) {
+                for (key, ..) in pods.iter().filter(|_| !outage) {
                     self.world.change_pod(&key.name, |pod| {
                         pod.status.get_or_insert_default().conditions = Some(vec![told.clone()]);
                     });

@@ -17,7 +17,7 @@ pub fn key(name: &str) -> Key {
 }
 
 pub fn entry(pod: &Pod) -> PodEntry {
-    PodEntry::of(pod, &["oarlock".into()]).unwrap()
+    PodEntry::of(pod, &["oarlock".into(), "volcano".into()]).unwrap()
 }
 
 #[derive(Clone)]

@@ -44,6 +44,8 @@ pub struct Role {
     pub usage: Usage,
     /// What decides where a pod fits. It is kept only for pods that come in a later stage.
     pub pod: Option<Arc<Pod>>,
+    /// The size of that, as text.
+    pub(super) pod_bytes: usize,
 }
 
 /// A framework's exclusive placement, with its node label.
@@ -98,6 +100,11 @@ impl Blueprint {
             if is_stopped || !role.comes_in_stages() {
                 role.pod = None;
             }
+            role.pod_bytes = role
+                .pod
+                .as_ref()
+                .and_then(|pod| serde_json::to_vec(pod).ok())
+                .map_or(0, |text| text.len());
         }
         Self { roles, is_stopped }
     }
@@ -118,6 +125,14 @@ impl Blueprint {
             .filter(|(_, joins)| *joins)
             .map(|(role, _)| role.count())
             .fold(0, usize::saturating_add)
+    }
+
+    /// Each Job that has a domain to itself needs its own copy of its template, and a tenant chooses both sizes.
+    pub fn is_too_large_to_plan(&self) -> bool {
+        const MOST_BYTES: usize = 8 << 20;
+        let colocated = self.roles.iter().filter(|role| role.colocation.is_some());
+        let sizes = colocated.map(|role| role.pod_bytes.saturating_mul(role.jobs as usize));
+        sizes.fold(0, usize::saturating_add) > MOST_BYTES
     }
 
     pub fn has_stages(&self) -> bool {

@@ -43,8 +43,13 @@ spec:
     expression: "variables.kind == 'RayJob' ? variables.spec.?rayClusterSpec.orValue({}) : variables.spec"
   - name: replicas
     expression: variables.spec.?pytorchReplicaSpecs.or(variables.spec.?mpiReplicaSpecs).orValue({})
+  - name: patches
+    expression: variables.spec.?runtimePatches.orValue([]).map(patch, dyn(patch.?trainingRuntimeSpec.?template.?spec.?replicatedJobs.orValue([])))
+  # CEL cannot flatten a list here, so only a TrainJob's first three patches are read.
   - name: jobs
-    expression: variables.spec.?replicatedJobs.or(variables.spec.?template.?spec.?replicatedJobs).orValue([])
+    expression: >-
+      variables.spec.?replicatedJobs.or(variables.spec.?template.?spec.?replicatedJobs).orValue([])
+      + variables.patches[?0].orValue([]) + variables.patches[?1].orValue([]) + variables.patches[?2].orValue([])
   # The object's pod templates. One that is not there is empty.
   - name: templates
     expression: >-
@@ -53,24 +58,27 @@ spec:
       : request.kind.group in ['apps', 'batch'] ? [variables.spec.template]
       : variables.kind == 'LeaderWorkerSet' ? ['leaderTemplate', 'workerTemplate'].map(field, dyn(variables.spec.leaderWorkerTemplate[?field].orValue({})))
       : request.kind.group == 'kubeflow.org' ? variables.replicas.map(role, dyn(variables.replicas[role].?template.orValue({})))
-      : request.kind.group == 'ray.io' ? ([variables.ray.?headGroupSpec.orValue({})] + variables.ray.?workerGroupSpecs.orValue([])).map(group, dyn(group.?template.orValue({})))
-      : variables.kind == 'TrainJob' ? variables.spec.?podTemplateOverrides.orValue([]) + variables.spec.?runtimePatches.orValue([]).map(patch,
-      patch.?trainingRuntimeSpec.?template.?spec.?replicatedJobs.orValue([]).map(job, dyn(job.?template.?spec.?template.orValue({})))).flatten()
+      : request.kind.group == 'ray.io' ? ([variables.ray.?headGroupSpec.orValue({})] + variables.ray.?workerGroupSpecs.orValue([])
+      + [dyn({'template': variables.spec.?submitterPodTemplate.orValue({})})]).map(group, dyn(group.?template.orValue({})))
+      : variables.kind == 'TrainJob' ? variables.spec.?podTemplateOverrides.orValue([]) + variables.jobs.map(job, dyn(job.?template.?spec.?template.orValue({})))
       : variables.jobs.map(job, dyn(job.?template.?spec.?template.orValue({})))
+  # This and the next findings are lists of keys, one for each template that has any.
   - name: unknownAnnotations
     expression: >-
       variables.templates.map(template, template.?metadata.?annotations.orValue({}).filter(key,
-      key.startsWith('oarlock.dev/') && !(key in variables.wishes) && !(key in variables.records))).flatten()
+      key.startsWith('oarlock.dev/') && !(key in variables.wishes) && !(key in variables.records))).filter(keys, size(keys) > 0)
   - name: unknownLabels
     expression: >-
       variables.templates.map(template, template.?metadata.?labels.orValue({}).filter(key,
-      key.startsWith('oarlock.dev/') && !(key in variables.labels))).flatten()
+      key.startsWith('oarlock.dev/') && !(key in variables.labels))).filter(keys, size(keys) > 0)
   # On the workload itself, or on a JobSet's Job, and on none of its pods.
   - name: misplaced
     expression: >-
       ([dyn(object).metadata] + variables.jobs.map(job, dyn(job.?template.?metadata.orValue({})))).map(own,
       own.?annotations.orValue({}).filter(key, key.startsWith('oarlock.dev/') && !(key in variables.records)
-      && !variables.templates.exists(template, key in template.?metadata.?annotations.orValue({})))).flatten()
+      && !variables.templates.exists(template, key in template.?metadata.?annotations.orValue({})))
+      + own.?labels.orValue({}).filter(key, key.startsWith('oarlock.dev/') && key != 'oarlock.dev/derived'
+      && !variables.templates.exists(template, key in template.?metadata.?labels.orValue({})))).filter(keys, size(keys) > 0)
   - name: setsScheduler
     expression: namespaceObject != null && namespaceObject.metadata.?labels[?'oarlock.dev/schedule-accelerators'].orValue('') == 'true'
   # A TrainJob cannot name a scheduler, and a labelled namespace gives Oarlock's to the pods that ask for accelerators.
@@ -90,24 +98,24 @@ spec:
       key in ['oarlock.dev/min-member', 'oarlock.dev/group-by', 'oarlock.dev/pod-group']
       ? !(template.?spec.?containers.orValue([]) + template.?spec.?initContainers.orValue([])).exists(container,
       'oarlock.dev/imex-channel' in container.?resources.?limits.orValue({}))
-      : !(request.kind.group in ['kubeflow.org', 'ray.io']) || template.?spec.?schedulerName.hasValue())).flatten()
+      : !(request.kind.group in ['kubeflow.org', 'ray.io']) || template.?spec.?schedulerName.hasValue())).filter(keys, size(keys) > 0)
   validations:
   - expression: size(variables.unknownAnnotations) == 0
     messageExpression: >-
-      variables.unknownAnnotations[0] in variables.labels
-      ? string(variables.unknownAnnotations[0]) + ' has no effect as an annotation: make it a label'
-      : 'Oarlock does not know the annotation ' + string(variables.unknownAnnotations[0]) + '; it knows ' + variables.wishes.join(', ')
+      variables.unknownAnnotations[0][0] in variables.labels
+      ? string(variables.unknownAnnotations[0][0]) + ' has no effect as an annotation: make it a label'
+      : 'Oarlock does not know the annotation ' + string(variables.unknownAnnotations[0][0]) + '; it knows ' + variables.wishes.join(', ')
   - expression: size(variables.unknownLabels) == 0
     messageExpression: >-
-      variables.unknownLabels[0] in variables.wishes
-      ? string(variables.unknownLabels[0]) + ' has no effect as a label: make it an annotation'
-      : 'Oarlock does not know the label ' + string(variables.unknownLabels[0]) + '; it knows oarlock.dev/pod-group and oarlock.dev/compute-domain'
+      variables.unknownLabels[0][0] in variables.wishes
+      ? string(variables.unknownLabels[0][0]) + ' has no effect as a label: make it an annotation'
+      : 'Oarlock does not know the label ' + string(variables.unknownLabels[0][0]) + '; it knows oarlock.dev/pod-group and oarlock.dev/compute-domain'
   - expression: size(variables.misplaced) == 0
     messageExpression: >-
-      string(variables.misplaced[0]) + ' has no effect there: Oarlock reads only the annotations of the pod template'
+      string(variables.misplaced[0][0]) + ' has no effect there: Oarlock reads only the labels and annotations of the pod template'
   - expression: size(variables.idle) == 0
     messageExpression: >-
-      string(variables.idle[0]) + ' has no effect under another scheduler, so the pods can start in part: set schedulerName to oarlock'
+      string(variables.idle[0][0]) + ' has no effect under another scheduler, so the pods can start in part: set schedulerName to oarlock'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

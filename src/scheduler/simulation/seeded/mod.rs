@@ -33,6 +33,7 @@ use crate::scheduler::order::GangId;
 const NODES: usize = 6;
 const STEPS: usize = 1500;
 const SETTINGS: Settings = Settings {
+    asks_for_room: false,
     max_schedule_timeout_seconds: 20,
     reserve_after_seconds: 30,
     reserve_for_seconds: 90,
