@@ -221,8 +221,12 @@ fn a_gang_covers_num_nodes_in_as_few_cliques_as_it_can(test: &Test<Simulated>) -
         test.expect_phase(&format!("w{rank}"), "Running")
             .map(|pod| text(&pod["spec"]["nodeName"]).to_owned())
     });
+    // The three nodes are alike, so which gets the first ranks depends on the slots that the cache had free.
+    let places = places.collect::<Result<Vec<_>>>()?;
+    let mut pairs: Vec<_> = places.chunks(2).collect();
+    pairs.sort_unstable();
     same(
-        places.collect::<Result<Vec<_>>>()?,
+        pairs.concat(),
         [1, 1, 3, 3, 4, 4].map(|at| nodes[at].name()),
     )?;
     same(daemons(&[&nodes[1], &nodes[3], &nodes[4]]).len(), 3)?;

@@ -146,11 +146,21 @@ fn by_annotation(
     let by_role = annotation(meta, annotation::GROUP_BY).filter(|key| {
         workload.is_some() && group_label(meta).is_none() && framework::is_role_label(key)
     });
-    if let Some(role) = by_role.and(framework::role(meta)) {
+    if let Some((role, workload)) = by_role.and(framework::role(meta)).zip(workload.as_ref()) {
+        // Every workload of the kind has this role.
+        let whole = whole_name(meta, workload)
+            .unwrap_or_else(|| format!("{}/{}", workload.kind, workload.name));
+        let name = derived_name(
+            &format!("{}-{role}", workload.name),
+            &format!("{whole}/{role}"),
+        );
         return derive(meta, &name, 0, Size::OfRole(role.into()));
     }
+    let by_name = annotation(meta, annotation::GROUP_BY)
+        .is_some_and(|key| [jobset::NAME, jobset::UID].contains(&key));
+    let is_whole = chosen.is_none() || (by_name && group_label(meta).is_none());
     let size = match controller_uid(meta) {
-        _ if workload.is_some() && chosen.is_none() => Size::OfWorkload,
+        _ if workload.is_some() && is_whole => Size::OfWorkload,
         Some(_) if chosen.is_some() || foreign.is_some() => Size::OfOwners,
         Some(owner) => Size::OfOwner(owner.into()),
         None => {

@@ -21,6 +21,7 @@ pub use self::membership::{
 #[cfg(test)]
 pub use self::mistakes::KNOWN_KEYS;
 pub use self::mistakes::mistakes;
+pub use self::wishes::{fill_in, spec as wishes};
 use super::names::label::RANKS;
 use super::names::resource;
 

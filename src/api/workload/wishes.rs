@@ -76,3 +76,21 @@ pub fn spec(meta: &ObjectMeta, min_member: u32) -> Result<PodGroupSpec, String> 
         ..Default::default()
     })
 }
+
+/// A workload's roles have a template each, and what one of them leaves unsaid, another may say.
+pub fn fill_in(spec: &mut PodGroupSpec, other: &PodGroupSpec) {
+    if let Some(theirs) = other.topology.clone() {
+        let own = spec.topology.get_or_insert_default();
+        own.required = own.required.take().or(theirs.required);
+        own.segment = own.segment.take().or(theirs.segment);
+        if own.preferred.is_empty() {
+            own.preferred = theirs.preferred;
+        }
+    }
+    if spec.placement == Placement::default() {
+        spec.placement = other.placement;
+    }
+    if spec.on_member_loss == OnMemberLoss::default() {
+        spec.on_member_loss = other.on_member_loss;
+    }
+}

@@ -1,6 +1,7 @@
 //! Which gangs lack room, and for which pods.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::api::ObjectMeta;
@@ -65,11 +66,13 @@ fn of(cache: &Cache, key: &Key, group: &PodGroup) -> Option<Wanted> {
     }
     let id = GangId::Group(key.clone());
     let gang = GangView::of(cache, &id);
+    let is_asked_for = gang.provisioned_members();
     // A pod's condition outlasts a change of leader. Its annotation may also name another's request, such as Kueue's.
     let lacks_room = |member: &Member| {
         member.unbound.as_ref().is_some_and(|unbound| {
             unbound.report.reason == Some(Reason::Unschedulable.name())
-                && unbound.report.provisioned_by.as_ref() == Some(&key.name)
+                && unbound.report.provisioned_by.as_ref()
+                    == is_asked_for(member).then_some(&key.name)
         })
     };
     if !gang.live.is_empty() || !gang.pending.iter().any(lacks_room) {
@@ -77,7 +80,6 @@ fn of(cache: &Cache, key: &Key, group: &PodGroup) -> Option<Wanted> {
     }
 
     // The request is all or nothing, so it is for the minimum alone.
-    let is_asked_for = gang.provisioned_members();
     let mut waiting: Vec<&PodEntry> = gang.pending.iter().map(|member| member.pod).collect();
     waiting.retain(|pod| {
         pod.unbound
@@ -93,6 +95,23 @@ fn of(cache: &Cache, key: &Key, group: &PodGroup) -> Option<Wanted> {
             &pod.key,
         )
     });
+    // Where its roles make up the minimum, their spare members are no part of it.
+    let mut short: HashMap<&str, usize> = gang
+        .composition
+        .roles
+        .iter()
+        .map(|role| (role.name, role.short))
+        .collect();
+    if short.values().sum::<usize>() >= gang.min_member()? {
+        let mut needed = Vec::new();
+        for pod in waiting {
+            if let Some(short @ 1..) = short.get_mut(pod.role()) {
+                *short -= 1;
+                needed.push(pod);
+            }
+        }
+        waiting = needed;
+    }
     let others = waiting.iter().filter(|pod| !is_asked_for(pod)).count();
     waiting.truncate(gang.min_member()?.max(others + 1));
     let later = gang.stand_ins();

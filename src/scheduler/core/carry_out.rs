@@ -131,14 +131,18 @@ impl Core {
                     .iter()
                     .filter_map(|place| self.cache.node_id(&place.room.node))
                     .collect();
-                self.reserve(
-                    id,
-                    Some(reservation),
-                    places
-                        .into_iter()
-                        .map(|place| (place.pod, place.room))
-                        .collect(),
-                );
+                // A gang with phases clears room for one at a time, and keeps what it has for the others.
+                let has_phases = self.cache.expected(id).any(|pod| {
+                    self.cache[pod]
+                        .expected
+                        .as_ref()
+                        .is_some_and(|own| own.phases.start > 0)
+                });
+                let kept = self.cache.holders(id).filter(|_| has_phases);
+                let kept = kept
+                    .filter_map(|pod| Some((pod, (**self.cache[pod].reserved.as_ref()?).clone())));
+                let rooms = kept.chain(places.into_iter().map(|place| (place.pod, place.room)));
+                self.reserve(id, Some(reservation), rooms.collect());
                 for displaced in pool
                     .map(|pool| self.reservers.insert(order.clone(), nodes, pool))
                     .unwrap_or_default()

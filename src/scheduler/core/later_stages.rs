@@ -82,6 +82,13 @@ impl Core {
             .iter()
             .filter_map(|member| Some(member.attempt()?.time))
             .max()?;
+        // A leader that is made again can join the run of the group that it replaces.
+        let renewed = gang
+            .live
+            .iter()
+            .filter(|_| gang.composition.stages.is_some())
+            .map(|member| member.created);
+        let began = renewed.fold(began, Timestamp::max);
         let until = after(began, self.settings.reserve_for());
         // A pod's author can write any time.
         let is_running = began <= after(now, timers::CLOCK_SKEW.get()) && now < until;

@@ -211,6 +211,17 @@ impl Lifecycle {
             );
         }
 
+        if gang.live.is_empty()
+            && gang
+                .composition
+                .stages
+                .as_ref()
+                .is_some_and(|stages| stages.is_stopped)
+        {
+            return Err(
+                Reason::WaitingForMembers.because("its workload is suspended, or has ended")
+            );
+        }
         if outnumbers_its_owner(gang) {
             return Err(
                 Reason::WaitingForMembers.because("it has more pods than its owner asks for")

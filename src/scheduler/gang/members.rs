@@ -14,6 +14,9 @@ use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::order::GangId;
 
+/// Ray's, PyTorch's, MPI's and LeaderWorkerSet's.
+const LEADING_ROLES: [&str; 4] = ["headgroup", "master", "launcher", "leader"];
+
 #[derive(Clone, Copy)]
 pub struct Member<'a> {
     pub id: PodId,
@@ -93,6 +96,19 @@ impl<'a> GangView<'a> {
         Some((self.spec.as_ref().ok()?.min_member as usize).max(1))
     }
 
+    /// The minimum, with the later stages that would run now. One that has lost all its pods looks like those.
+    pub(super) fn with_absent_stages(&self) -> Option<usize> {
+        let later = self
+            .composition
+            .stages
+            .iter()
+            .flat_map(|stages| &stages.later);
+        let absent = later
+            .filter(|later| later.phases.start == 0)
+            .map(|later| later.ranks.len());
+        Some(absent.fold(self.min_member()?, usize::saturating_add))
+    }
+
     pub fn is_deleting(&self) -> bool {
         self.group()
             .is_some_and(|group| group.metadata.deletion_timestamp.is_some())
@@ -113,17 +129,16 @@ impl<'a> GangView<'a> {
         !self.live.is_empty() || (self.composition.stages.is_some() && has_successes())
     }
 
-    /// The members on nodes that no other can stand in for: those that a role needs, and one that made the others.
+    /// The members on nodes that no other can stand in for: those that a role needs, and one that leads or has made the others.
     pub fn irreplaceable(&self) -> HashSet<PodId> {
         let owners: HashSet<&str> = self
             .all
             .iter()
             .filter_map(|member| member.pod.owner.as_deref())
             .collect();
-        let makers = self
-            .live
-            .iter()
-            .filter(|member| owners.contains(member.uid.as_str()));
+        let makers = self.live.iter().filter(|member| {
+            owners.contains(member.uid.as_str()) || LEADING_ROLES.contains(&member.role())
+        });
         let mut members: HashSet<PodId> = makers.map(|member| member.id).collect();
         if self.composition.least.is_empty() {
             return members;
@@ -153,10 +168,16 @@ impl<'a> GangView<'a> {
     /// Tells the members that its ProvisioningRequest is for. An autoscaler grows one node group for a request, so
     /// where some use accelerators, the others are left to its usual ways. So are all, once the gang is on nodes.
     pub fn provisioned_members(&self) -> impl Fn(&PodEntry) -> bool + use<> {
-        let uses_accelerators = self
-            .pending
+        let later = self
+            .composition
+            .stages
             .iter()
-            .any(|member| member.requests.accelerators() > 0);
+            .flat_map(|stages| &stages.later);
+        let mut requests = later
+            .map(|later| &later.role.usage.requests)
+            .chain(self.pending.iter().map(|member| &member.pod.requests.total));
+        let uses_accelerators =
+            requests.any(|own| own.accelerators() > 0) || self.unclaimed().accelerators() > 0;
         let is_waiting = self.live.is_empty();
         move |pod| is_waiting && (!uses_accelerators || pod.requests.accelerators() > 0)
     }

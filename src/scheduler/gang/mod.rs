@@ -282,7 +282,9 @@ impl Lifecycle {
                     .count();
                 (run.id.as_str(), run.began, bound + admission.need)
             }
-            Some(run) if !run.wave_has_ended(gang) => (run.id.as_str(), run.began, 0),
+            Some(run) if !run.wave_has_ended(gang) && !run.lacks_a_stage(gang) => {
+                (run.id.as_str(), run.began, 0)
+            }
             _ if admission.rollout.is_some() => (fresh, now, 0),
             _ => (fresh, now, admission.need),
         };

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use super::members::Member;
 use super::terms::{Composition, Terms};
 use crate::api::pod_group::{PodGroupSpec, Segment};
-use crate::api::workload::Template;
+use crate::api::workload::{Template, fill_in};
 use crate::model::count;
 use crate::model::quota::Usage;
 use crate::scheduler::cache::Cache;
@@ -31,6 +31,8 @@ pub struct RoleNeed<'a> {
 pub struct Stages<'a> {
     /// The pods of all stages.
     pub total: usize,
+    /// Its workload is suspended or has ended, as far as the watch has told.
+    pub is_stopped: bool,
     pub later: Vec<Later<'a>>,
     /// For each role that another waits to see completed, the phase that begins then.
     pub ends: HashMap<&'a str, u32>,
@@ -53,17 +55,20 @@ impl Stages<'_> {
     }
 }
 
-pub(super) fn live_attempts<'a>(all: &[Member<'a>]) -> HashSet<&'a str> {
+/// The attempt of the run that the members on nodes belong to.
+pub(super) fn live_attempt<'a>(all: &[Member<'a>]) -> Option<&'a str> {
     let live = all.iter().filter(|member| member.is_active());
-    live.filter_map(|member| Some(member.pod.attempt()?.id.as_str()))
-        .collect()
+    let newest = live
+        .filter_map(|member| member.pod.attempt())
+        .max_by_key(|attempt| (attempt.time, &attempt.id))?;
+    Some(&newest.id)
 }
 
-pub(super) fn has_succeeded_in(cache: &Cache, member: &Member, attempts: &HashSet<&str>) -> bool {
+pub(super) fn has_succeeded_in(cache: &Cache, member: &Member, attempt: Option<&str>) -> bool {
     cache.has_succeeded(member)
         && member
             .attempt()
-            .is_some_and(|attempt| attempts.contains(&*attempt.id))
+            .is_some_and(|own| Some(own.id.as_str()) == attempt)
 }
 
 /// The members that are active or have succeeded.
@@ -166,42 +171,51 @@ impl<'a> Cast<'a> {
     }
 }
 
-/// `None` when the pods give their own size, and the blueprint adds nothing to that.
 pub(super) fn of_blueprint<'a>(
     cache: &Cache,
     blueprint: &'a Blueprint,
     template: &Template,
     all: &[Member<'a>],
-) -> Option<Terms<'a>> {
+) -> Terms<'a> {
     let (mut spec, mut members) = (template.spec.clone(), by_role(cache, all));
     let mut casts = cast(blueprint, template, &mut members);
     let total = casts.iter().map(Cast::count).fold(0, usize::saturating_add);
+    for wishes in casts
+        .iter()
+        .filter(|cast| cast.size > 0)
+        .filter_map(|cast| cast.role.wishes.as_deref())
+    {
+        fill_in(&mut spec, wishes);
+    }
     // Pods whose labels give no known role can only be counted.
     let by_roles = members.is_empty() && total <= GANG_LIMIT && !blueprint.is_too_large_to_plan();
-    if spec.min_member > 0 && !(by_roles && blueprint.has_stages()) {
-        return None;
-    }
-    if !by_roles {
-        spec.min_member = count(total).max(1);
-        return Some((spec, Composition::default()));
+    let has_own_size = spec.min_member > 0;
+    if !by_roles || (has_own_size && !blueprint.has_stages()) {
+        spec.min_member = if has_own_size {
+            spec.min_member
+        } else {
+            count(total).max(1)
+        };
+        return (spec, Composition::default());
     }
 
     let mut stages = Stages {
         total,
+        is_stopped: blueprint.is_stopped,
         ..Stages::default()
     };
     if blueprint.has_stages() {
         put_in_phases(&mut casts);
         keep_colocation(&casts, &mut spec);
     }
-    let (mut roles, mut min, attempts) = (Vec::new(), 0, live_attempts(all));
+    let (mut roles, mut min, attempt) = (Vec::new(), 0, live_attempt(all));
     for cast in &casts {
         if cast.has_ended {
             // The run counts on its size to include the members that have succeeded in it.
             min += cast
                 .members
                 .iter()
-                .filter(|member| has_succeeded_in(cache, member, &attempts))
+                .filter(|member| has_succeeded_in(cache, member, attempt))
                 .count();
             continue;
         }
@@ -230,7 +244,7 @@ pub(super) fn of_blueprint<'a>(
     }
     spec.min_member = count(min).max(1);
     let stages = blueprint.has_stages().then_some(stages);
-    Some((
+    (
         spec,
         Composition {
             roles,
@@ -241,7 +255,7 @@ pub(super) fn of_blueprint<'a>(
                 .collect(),
             ..Composition::default()
         },
-    ))
+    )
 }
 
 /// Takes each role's members out of `members`.
@@ -293,6 +307,11 @@ fn put_in_phases(casts: &mut [Cast]) {
     for index in (0..casts.len()).rev() {
         let role = casts[index].role;
         casts[index].has_ended |= role.jobs > 0 && role.finished_jobs >= role.jobs;
+        // Its pods can show that before the workload's status does.
+        let members = &casts[index].members;
+        let is_done =
+            members.len() >= role.count().max(1) && members.iter().all(|member| member.finished());
+        casts[index].has_ended |= is_done;
         if casts[index].has_ended || !casts[index].members.is_empty() {
             for &earlier in &role.after_end {
                 casts[earlier].has_ended = true;

@@ -32,6 +32,8 @@ pub struct Run {
     pub completed_before: usize,
     /// It was stored as starting. It may have become whole just before the last leader died.
     in_doubt: bool,
+    /// For one that is restored, a time at which it was the gang's latest.
+    stored_at: Timestamp,
 }
 
 impl Run {
@@ -41,6 +43,11 @@ impl Run {
         Some(Self {
             id: stored.id.clone(),
             began: Timestamp::MIN,
+            stored_at: status
+                .state_since
+                .as_ref()
+                .map(|time| time.0)
+                .unwrap_or_default(),
             size: stored.size as usize,
             started,
             succeeded: stored.succeeded as usize,
@@ -101,6 +108,14 @@ impl Run {
                 began: attempt.time,
                 ..run
             },
+            // A stage that has lost all its pods is still the run, beside the earlier stages.
+            (Some(run), Some(attempt))
+                if gang.composition.stages.is_some()
+                    && run.started
+                    && attempt.time < run.began.max(run.stored_at) =>
+            {
+                run
+            }
             (previous, Some(attempt)) => Self::adopt(&attempt, previous.as_ref(), gang),
             (known, None) => known.filter(|_| remembers)?,
         };
@@ -131,21 +146,9 @@ impl Run {
         }
         self.succeeded = self.succeeded.max(successes);
 
-        // A stage that has lost all its pods looks like one that is yet to come.
-        let later = gang
-            .composition
-            .stages
-            .iter()
-            .flat_map(|stages| &stages.later);
-        let absent: usize = later
-            .filter(|later| later.phases.start == 0)
-            .map(|later| later.ranks.len())
-            .sum();
-        let excess = self.size.saturating_sub(
-            gang.min_member()
-                .unwrap_or(usize::MAX)
-                .saturating_add(absent),
-        );
+        let excess = self
+            .size
+            .saturating_sub(gang.with_absent_stages().unwrap_or(usize::MAX));
         self.size -= excess;
         // A wave that is made smaller sheds the members that have succeeded first.
         if has_waves {
@@ -324,10 +327,10 @@ impl Run {
 
     /// How many members it lacks, of those that it started with.
     pub fn lost(&self, gang: &GangView) -> usize {
-        let mut expected = self
-            .size
-            .saturating_sub(self.done(gang))
-            .min(gang.owners.target(gang.min_member().unwrap_or(self.size)));
+        let mut expected = self.size.saturating_sub(self.done(gang)).min(
+            gang.owners
+                .target(gang.with_absent_stages().unwrap_or(self.size)),
+        );
         // A revision that is being rolled away loses nothing.
         if let Some(revision) = gang.owners.revision {
             expected = expected.min(revision.replicas);
@@ -343,6 +346,13 @@ impl Run {
                 .jobs
                 .values()
                 .any(|job| job.has_waves() && !job.has_live_members)
+    }
+
+    /// The gang has a stage that is no part of this run. Like a wave, that starts as a run of its own.
+    pub fn lacks_a_stage(&self, gang: &GangView) -> bool {
+        gang.composition.stages.is_some()
+            && self.lost(gang) == 0
+            && gang.min_member().is_some_and(|min| min > self.size)
     }
 
     /// Whether the waiting members take up this run's unfinished work.

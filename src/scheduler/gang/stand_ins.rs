@@ -14,7 +14,7 @@ use kube::ResourceExt;
 use super::members::{GangView, Member};
 use super::roles::{Later, Stages};
 use crate::api::key::Key;
-use crate::api::names::{jobset, leader_worker};
+use crate::api::names::{jobset, leader_worker, resource};
 use crate::api::workload::Link;
 use crate::model::resources::Resources;
 use crate::scheduler::cache::expected::Expected;
@@ -152,17 +152,25 @@ impl GangView<'_> {
             .iter()
             .filter_map(|node| cache[node].node());
         let keys = nodes.flat_map(|node| &node.taints).map(|taint| &taint.key);
-        let tolerate = |key: &String| Toleration {
-            key: Some(key.clone()),
+        let tolerate = |key: &str| Toleration {
+            key: Some(key.into()),
             operator: Some("Exists".into()),
             ..Toleration::default()
         };
+        // A node group at zero shows no taint, and a GPU node's is mostly named as its resource.
+        let accelerators = quantity
+            .names()
+            .filter(|name| resource::is_accelerator(name));
         let dedicated = keys
+            .map(String::as_str)
             .filter(|key| !key.contains("kubernetes.io/"))
-            .sorted()
-            .dedup();
+            .chain(accelerators);
+        let mut tolerations = known
+            .and_then(|own| own.node_rules().tolerations)
+            .unwrap_or_default();
+        tolerations.extend(dedicated.sorted().dedup().map(tolerate));
         PodSpec {
-            tolerations: Some(dedicated.map(tolerate).collect()),
+            tolerations: Some(tolerations),
             ..PodSpec::default()
         }
     }

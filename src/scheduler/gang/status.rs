@@ -221,7 +221,7 @@ impl Lifecycle {
                 let wanted = (min as usize)
                     .saturating_sub(run.done(gang))
                     .min(gang.owners.target(min as usize));
-                let added = if gang.owners.revision.is_none() {
+                let added = if gang.owners.revision.is_none() && gang.composition.stages.is_none() {
                     wanted.saturating_sub(gang.live.len())
                 } else {
                     0

@@ -7,12 +7,12 @@ use super::roles::{self, RoleNeed, Stages};
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::annotation::{MIN_MEMBER, TOPOLOGY_REQUIRED};
-use crate::api::pod_group::{OnMemberLoss, Placement, PodGroupSpec, Topology};
-use crate::api::workload::{Membership, Size, SourceKind, SourceRef, Template};
+use crate::api::pod_group::{PodGroupSpec, Topology};
+use crate::api::workload::{Membership, Size, SourceKind, SourceRef, Template, fill_in};
 use crate::model::count;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::owner::Owner;
-use crate::scheduler::source::SourceGroup;
+use crate::scheduler::source::{Colocation, Role, SourceGroup};
 
 /// What a gang's spec does not say.
 #[derive(Default)]
@@ -93,6 +93,7 @@ impl<'a> TermsReader<'a, '_> {
 
     fn derived(&self, template: &'a Template) -> Result<Terms<'a>, Cause> {
         let spec = &template.spec;
+        self.check_exclusive_placement(template)?;
         match &template.size {
             Size::Given => Ok((spec.clone(), Composition::default())),
             Size::OfOwner(uid) => {
@@ -121,11 +122,51 @@ impl<'a> TermsReader<'a, '_> {
         }
     }
 
+    /// The first pod of such a Job must be bound before its others exist, which only a whole JobSet's plan allows for.
+    fn check_exclusive_placement(&self, template: &Template) -> Result<(), Cause> {
+        let blueprint = template
+            .workload
+            .as_ref()
+            .and_then(|workload| self.cache.blueprint(&self.key.namespace, workload));
+        let Some(blueprint) = blueprint.filter(|blueprint| blueprint.has_stages()) else {
+            return Ok(());
+        };
+        if blueprint.is_too_large_to_plan() {
+            return Err(Reason::InvalidGang.because(
+                "it has too many exclusive Jobs to plan, for the size of their template",
+            ));
+        }
+        let is_exclusive =
+            |role: &&Role| matches!(role.colocation, Some(Colocation::EachJob(_))) && role.size > 1;
+        let exclusive: HashSet<&str> = blueprint
+            .roles
+            .iter()
+            .filter(is_exclusive)
+            .map(|role| role.name.as_str())
+            .collect();
+        let is_split = matches!(template.size, Size::OfOwners | Size::OfRole(_));
+        let has_only_first_pods = self.all.iter().all(|member| member.rank.unwrap_or(0) == 0);
+        if is_split
+            && has_only_first_pods
+            && self
+                .all
+                .iter()
+                .any(|member| exclusive.contains(member.role()))
+        {
+            return Err(Reason::InvalidGang.because(
+                "under exclusive placement, the gang must be the whole JobSet: leave out oarlock.dev/group-by and the group's label",
+            ));
+        }
+        Ok(())
+    }
+
     fn of_workload(&self, template: &'a Template) -> Option<Terms<'a>> {
         let blueprint = self
             .cache
             .blueprint(&self.key.namespace, template.workload.as_ref()?)?;
-        roles::of_blueprint(self.cache, blueprint, template, self.all)
+        Some(roles::of_blueprint(
+            self.cache, blueprint, template, self.all,
+        ))
     }
 
     fn of_owners(&self, template: &'a Template) -> Result<Terms<'a>, Cause> {
@@ -159,9 +200,9 @@ impl<'a> TermsReader<'a, '_> {
     fn sum_of_owners(&self) -> Result<usize, Cause> {
         let (cache, namespace) = (self.cache, &self.key.namespace);
         // The run counts on its size to include the members that have succeeded in it.
-        let attempts = roles::live_attempts(self.all);
+        let attempt = roles::live_attempt(self.all);
         let counts = |member: &&Member| {
-            member.is_active() || roles::has_succeeded_in(cache, member, &attempts)
+            member.is_active() || roles::has_succeeded_in(cache, member, attempt)
         };
         let mut members: Vec<&Member> = self.all.iter().filter(counts).collect();
         if members.is_empty() {
@@ -279,24 +320,6 @@ pub fn spec_of(cache: &Cache, key: &Key, membership: &Membership) -> Result<PodG
     }
     .of(membership)
     .map(|(spec, _)| spec)
-}
-
-/// A workload's roles have a template each, and what one of them leaves unsaid, another may say.
-fn fill_in(spec: &mut PodGroupSpec, other: &PodGroupSpec) {
-    if let Some(theirs) = other.topology.clone() {
-        let own = spec.topology.get_or_insert_default();
-        own.required = own.required.take().or(theirs.required);
-        own.segment = own.segment.take().or(theirs.segment);
-        if own.preferred.is_empty() {
-            own.preferred = theirs.preferred;
-        }
-    }
-    if spec.placement == Placement::default() {
-        spec.placement = other.placement;
-    }
-    if spec.on_member_loss == OnMemberLoss::default() {
-        spec.on_member_loss = other.on_member_loss;
-    }
 }
 
 /// Most members are spared a second reading of the terms by this.

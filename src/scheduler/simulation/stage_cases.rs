@@ -2,7 +2,7 @@
 
 use serde_json::{Value, from_value, json};
 
-use super::objects::{NewPod, key, node, pod};
+use super::objects::{NewPod, entry, key, node, pod};
 use super::scene::{NOTHING, Scene};
 use super::world::{Kind, Object};
 use crate::api::names::{annotation, jobset, leader_worker, ray, resource};
@@ -388,4 +388,106 @@ fn the_stand_ins_of_many_jobs_share_one_template() {
             .iter()
             .all(|own| std::sync::Arc::ptr_eq(own, templates[0]))
     );
+}
+
+#[test]
+fn room_that_was_cleared_for_one_phase_is_kept_while_another_is_cleared() {
+    let in_rack = |pod: NewPod, rack: &str| pod.set("spec.nodeSelector", json!({"rack": rack}));
+    let mut train = replicated_job("train", 2, 1, &[("fetch", "Complete")]);
+    train["template"]["spec"]["template"]["spec"]["nodeSelector"] = json!({"rack": "n1"});
+    let first = in_rack(of_job_set("f", "fetch", 0), "n0").priority(5);
+    let pods = [pod("a").on("n0"), pod("b").cpus(2).on("n1"), first];
+    let mut scene = job_set(&[1, 2], &[replicated_job("fetch", 1, 1, &[]), train]).with(pods);
+    assert_eq!(scene.until(10), "preempt b");
+    let mut scene = scene.without("b").with([in_rack(pod("c").cpus(2), "n1")]);
+    assert_eq!(scene.until(20), "preempt a");
+    assert_eq!(scene.without("a").until(30), "bind f@n0");
+}
+
+#[test]
+fn a_later_stages_topology_is_kept_from_the_first_pod_on() {
+    let mut workers = template(2);
+    workers["metadata"] = json!({"annotations": {annotation::TOPOLOGY_REQUIRED: "rack"}});
+    let templates = json!({"size": 3, "leaderTemplate": template(1), "workerTemplate": workers});
+    let scene = Scene::new(&[3, 2]).source::<LeaderWorkerSet>(
+        &json!({"startupPolicy": "LeaderReady", "leaderWorkerTemplate": templates}),
+    );
+    assert_eq!(scene.with([member(0)]).until(10), NOTHING);
+}
+
+#[test]
+fn half_a_later_stage_is_rolled_back_and_the_earlier_one_runs_on() {
+    let mut scene = leader_ready(&[5]).with([member(0)]);
+    scene.until(1);
+    scene.0.refused.insert("m2".into());
+    let mut scene = scene.with([member(1), member(2)]);
+    assert_eq!(scene.until(200), "bind m1@n0, roll back m1");
+}
+
+#[test]
+fn a_stage_that_loses_all_its_pods_is_degraded_before_any_replacement_exists() {
+    let mut scene = leader_ready(&[5]);
+    for pods in [vec![member(0)], vec![member(1), member(2)]] {
+        scene = scene.with(
+            pods.into_iter()
+                .map(|pod| pod.annotate(annotation::ON_MEMBER_LOSS, "Evict")),
+        );
+        scene.until(scene.0.world.now.as_second() + 2);
+    }
+    assert_eq!(
+        scene.without("m1").without("m2").begins_at(10).until(200),
+        "roll back m0"
+    );
+}
+
+#[test]
+fn a_stage_needs_no_status_to_follow_one_that_has_succeeded() {
+    let jobs = [
+        replicated_job("first", 1, 1, &[]),
+        replicated_job("train", 1, 2, &[("first", "Ready")]),
+    ];
+    let pods = [
+        of_job_set("f", "first", 0).on("n0").phase("Succeeded"),
+        of_job_set("a", "train", 1),
+        of_job_set("b", "train", 1),
+    ];
+    assert_eq!(
+        job_set(&[2], &jobs).with(pods).until(10),
+        "bind a@n0, bind b@n0"
+    );
+}
+
+#[test]
+fn a_first_pod_waits_for_the_watch_to_show_that_its_job_set_has_resumed() {
+    let jobs = [
+        replicated_job("first", 1, 1, &[]),
+        replicated_job("train", 1, 2, &[("first", "Ready")]),
+    ];
+    let scene =
+        Scene::new(&[1]).source::<JobSet>(&json!({"suspend": true, "replicatedJobs": jobs}));
+    assert_eq!(scene.with([of_job_set("f", "first", 0)]).until(10), NOTHING);
+}
+
+#[test]
+fn grouped_by_its_name_a_job_set_keeps_its_stages_and_by_role_it_keeps_apart_from_others() {
+    let jobs = [
+        replicated_job("first", 1, 1, &[]),
+        replicated_job("train", 1, 2, &[("first", "Ready")]),
+    ];
+    let grouped = |key| of_job_set("f", "first", 0).annotate(annotation::GROUP_BY, key);
+    let starts = |cpus| {
+        job_set(&[cpus], &jobs)
+            .with([grouped(jobset::NAME)])
+            .until(10)
+    };
+    assert_eq!([starts(2), starts(3)], [NOTHING, "bind f@n0"]);
+    let gang = |set| {
+        entry(
+            &grouped(jobset::REPLICATED_JOB)
+                .label(jobset::NAME, set)
+                .build(),
+        )
+        .gang()
+    };
+    assert_ne!(gang("one"), gang("other"));
 }

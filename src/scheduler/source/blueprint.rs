@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec};
 use kube::api::ObjectMeta;
 
 use crate::api::names::annotation;
+use crate::api::pod_group::PodGroupSpec;
 use crate::api::workload;
 use crate::model::quota::Usage;
 
@@ -41,6 +42,8 @@ pub struct Role {
     pub asks_for_all: bool,
     /// The coscheduling or Volcano group that its template names.
     pub group: Option<String>,
+    /// What its template's annotations ask of the gang, where they ask anything.
+    pub wishes: Option<Box<PodGroupSpec>>,
     pub usage: Usage,
     /// What decides where a pod fits. It is kept only for pods that come in a later stage.
     pub pod: Option<Arc<Pod>>,
@@ -75,6 +78,10 @@ impl Role {
             size,
             asks_for_all: workload::annotation(&metadata, annotation::MIN_MEMBER) == Some("all"),
             group: workload::foreign_group_name(&metadata),
+            wishes: workload::wishes(&metadata, 0)
+                .ok()
+                .filter(|spec| *spec != PodGroupSpec::default())
+                .map(Box::new),
             usage: Usage::of(&pod),
             pod: Some(Arc::new(pod)),
             ..Self::default()
