@@ -36,6 +36,7 @@ fn an_operator_with_a_provisioning_class_asks_for_whole_gangs_and_leaves_volcano
         test.add_plain_node("first", "r", 1)?;
         crds::install(&test.kube, PROVISIONING, "ProvisioningRequest")?;
         a_gang_asks_and_withdraws(test)?;
+        leave_a_gang_to_kueue(test)?;
         a_later_stage_is_asked_for_too(test)?;
 
         test.add(member("stray", "theirs", 0).spec("schedulerName", json!("oarlock")))?;
@@ -161,6 +162,18 @@ fn a_gang_asks_and_withdraws(test: &Test<Simulated>) -> Result<()> {
         )
     })?;
     test.kube.force_delete(name_of(&pods[0]))
+}
+
+/// Kueue's request names only the pods with accelerators. The next step finds that the gang has no other.
+fn leave_a_gang_to_kueue(test: &Test<Simulated>) -> Result<()> {
+    test.add_gang("k", &json!({"minMember": 2}))?;
+    test.add(pod("k-launcher", &json!({"cpu": 1})).gang("k"))?;
+    test.add(
+        gpu_pod("k-worker", 8)
+            .gang("k")
+            .annotation(CONSUME, "kueues"),
+    )?;
+    test.expect_waiting("k-launcher", "Unschedulable", "")
 }
 
 fn a_later_stage_is_asked_for_too(test: &Test<Simulated>) -> Result<()> {

@@ -111,6 +111,12 @@ impl Core {
             .collect()
     }
 
+    pub(super) fn held_rooms(&self, id: &GangId) -> impl Iterator<Item = (PodId, Reserved)> {
+        self.cache
+            .holders(id)
+            .filter_map(|pod| Some((pod, (**self.cache[pod].reserved.as_ref()?).clone())))
+    }
+
     fn hold(&mut self, id: &GangId, order: &QueueOrder, hold: Hold) {
         match hold {
             // What is released depends on the action, since its later stages keep their room.
@@ -138,9 +144,7 @@ impl Core {
                         .as_ref()
                         .is_some_and(|own| own.phases.start > 0)
                 });
-                let kept = self.cache.holders(id).filter(|_| has_phases);
-                let kept = kept
-                    .filter_map(|pod| Some((pod, (**self.cache[pod].reserved.as_ref()?).clone())));
+                let kept = self.held_rooms(id).filter(|_| has_phases);
                 let rooms = kept.chain(places.into_iter().map(|place| (place.pod, place.room)));
                 self.reserve(id, Some(reservation), rooms.collect());
                 for displaced in pool

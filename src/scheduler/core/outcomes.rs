@@ -118,7 +118,7 @@ impl Core {
             .gangs
             .get(id)
             .is_some_and(|record| !record.lifecycle.is_started());
-        // While other members are bound and wait for these, their room is kept for the next try.
+        // While other members are bound and wait for these, their room is kept for the next try, and that of later stages.
         let mut rooms: Vec<(PodId, Reserved)> = Vec::new();
         for &pod in unbound
             .iter()
@@ -140,6 +140,10 @@ impl Core {
         if rooms.is_empty() {
             self.hold_only_later_stages(id, &NodeSet::default(), now);
         } else {
+            rooms.extend(
+                self.held_rooms(id)
+                    .filter(|(pod, _)| self.cache[*pod].expected.is_some()),
+            );
             let until = after(now, timers::STARTING_RESERVATION.get());
             self.reserve(
                 id,

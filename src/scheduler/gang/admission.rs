@@ -147,7 +147,8 @@ fn demand(lifecycle: &Lifecycle, gang: &GangView, min: usize) -> (usize, usize) 
         .min(target)
         .saturating_sub(live);
     // Replacements do not wait for the members that a raised minMember adds, which then start together.
-    if lost > 0 && lost < short {
+    // They do wait for a stage that is coming, or one of its pods could be taken for them.
+    if lost > 0 && lost < short && gang.composition.stages.is_none() {
         return (lost, lost);
     }
     let next_wave_is_coming = gang.owners.has_waves() && run.done(gang) > 0;

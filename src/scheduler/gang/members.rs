@@ -109,6 +109,12 @@ impl<'a> GangView<'a> {
         Some(absent.fold(self.min_member()?, usize::saturating_add))
     }
 
+    /// The pods of a gang with stages that its minimum no longer counts. A run's size still does.
+    pub(super) fn completed(&self) -> usize {
+        let stages = self.composition.stages.as_ref();
+        stages.map_or(0, |stages| stages.completed)
+    }
+
     pub fn is_deleting(&self) -> bool {
         self.group()
             .is_some_and(|group| group.metadata.deletion_timestamp.is_some())
@@ -178,8 +184,14 @@ impl<'a> GangView<'a> {
             .chain(self.pending.iter().map(|member| &member.pod.requests.total));
         let uses_accelerators =
             requests.any(|own| own.accelerators() > 0) || self.unclaimed().accelerators() > 0;
-        let is_waiting = self.live.is_empty();
-        move |pod| is_waiting && (!uses_accelerators || pod.requests.accelerators() > 0)
+        // Another's request, such as Kueue's, may name only some of the members.
+        let names_another = |member: &Member| {
+            let unbound = member.unbound.as_ref();
+            let request = unbound.and_then(|unbound| unbound.report.provisioned_by.as_ref());
+            request.is_some_and(|request| *request != self.id.key().name)
+        };
+        let asks = self.live.is_empty() && !self.pending.iter().any(names_another);
+        move |pod| asks && (!uses_accelerators || pod.requests.accelerators() > 0)
     }
 
     pub fn is_over(&self) -> bool {

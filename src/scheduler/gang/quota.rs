@@ -75,17 +75,20 @@ impl GangView<'_> {
             .map(|usage| (usage, 1))
             .collect_vec();
         for (name, quota) in self.cache.quotas(&self.id.key().namespace) {
+            let taken = quota.demands(&existing);
+            let own = |limit: &Limit| {
+                let same = taken.iter().find(|(other, _)| other.name == limit.name);
+                same.map_or(0, |(_, amount)| *amount)
+            };
+            // The quota's watch can trail that of the pods which it has counted.
+            let left = |limit: &Limit| limit.left().min(limit.hard.saturating_sub(own(limit)));
             let is_over = |(limit, amount): &(&Limit, u64)| {
-                *amount > if beside { limit.left() } else { limit.hard }
+                *amount > if beside { left(limit) } else { limit.hard }
             };
             let Some((limit, amount)) = quota.demands(missing).into_iter().find(is_over) else {
                 continue;
             };
-            let own = quota
-                .demands(&existing)
-                .into_iter()
-                .find(|(own, _)| own.name == limit.name);
-            let whole = amount.saturating_add(own.map_or(0, |(_, amount)| amount));
+            let whole = amount.saturating_add(own(limit));
             let advice = if whole > limit.hard {
                 format!(
                     "the whole gang needs {}, so raise the quota or make the gang smaller",
@@ -98,7 +101,7 @@ impl GangView<'_> {
             };
             return Some(Reason::ResourceQuotaExceeded.because(format!(
                 "the ResourceQuota {name} has {} of {} {} left, and the pods that are still to be created need {}; {advice}",
-                limit.show(limit.left()),
+                limit.show(left(limit)),
                 limit.show(limit.hard),
                 limit.name,
                 limit.show(amount),

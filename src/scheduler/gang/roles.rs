@@ -1,7 +1,7 @@
 //! A gang's members by role: how many of each it needs now, and which come in a later stage.
 //!
 //! A role is *due* once nothing comes before it, or its first pod exists. The gang's minimum is the pods of the due
-//! roles, so it grows from stage to stage.
+//! roles, less the Jobs that have completed, so it changes from stage to stage.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -31,6 +31,8 @@ pub struct RoleNeed<'a> {
 pub struct Stages<'a> {
     /// The pods of all stages.
     pub total: usize,
+    /// The pods that the minimum leaves out, because their Jobs or roles have completed.
+    pub completed: usize,
     /// Its workload is suspended or has ended, as far as the watch has told.
     pub is_stopped: bool,
     pub later: Vec<Later<'a>>,
@@ -53,22 +55,6 @@ impl Stages<'_> {
     pub fn end_of(&self, role: &str) -> u32 {
         self.ends.get(role).copied().unwrap_or(u32::MAX)
     }
-}
-
-/// The attempt of the run that the members on nodes belong to.
-pub(super) fn live_attempt<'a>(all: &[Member<'a>]) -> Option<&'a str> {
-    let live = all.iter().filter(|member| member.is_active());
-    let newest = live
-        .filter_map(|member| member.pod.attempt())
-        .max_by_key(|attempt| (attempt.time, &attempt.id))?;
-    Some(&newest.id)
-}
-
-pub(super) fn has_succeeded_in(cache: &Cache, member: &Member, attempt: Option<&str>) -> bool {
-    cache.has_succeeded(member)
-        && member
-            .attempt()
-            .is_some_and(|own| Some(own.id.as_str()) == attempt)
 }
 
 /// The members that are active or have succeeded.
@@ -147,20 +133,49 @@ impl<'a> Cast<'a> {
         if !self.is_due() || self.size == 0 {
             return 0;
         }
-        if !matches!(self.role.colocation, Some(Colocation::EachJob(_)))
-            || self.role.finished_jobs > 0
-        {
+        if !matches!(self.role.colocation, Some(Colocation::EachJob(_))) {
             return self.count();
         }
-        let goes_on = |job: &Vec<Member>| !matches!(job[..], [first] if first.is_active() && first.rank.unwrap_or(0) == 0);
-        let jobs = self.role.jobs as usize;
-        let whole = self
-            .by_job()
+        let (size, present) = (self.size as usize, self.by_job());
+        let due_in = |job: &Vec<Member>| {
+            let first = job
+                .iter()
+                .find(|member| member.is_active() && member.rank.unwrap_or(0) == 0);
+            // Nor are lost pods made again while the first one waits.
+            if first.is_some_and(|first| first.placed.is_none() || job.len() == 1) {
+                job.len().min(size)
+            } else {
+                size
+            }
+        };
+        let idle = present
             .values()
-            .filter(|job| goes_on(job))
-            .count()
-            .min(jobs);
-        whole * self.size as usize + (jobs - whole)
+            .filter(|job| !job.iter().any(|member| member.is_active()))
+            .count();
+        // A Job with no pods has its first still to come, unless it has completed.
+        let absent = (self.role.jobs as usize).saturating_sub(present.len());
+        let gone = (self.role.finished_jobs as usize)
+            .saturating_sub(idle)
+            .min(absent);
+        let due = present.values().map(due_in).sum::<usize>() + gone * size + (absent - gone);
+        due.min(self.count())
+    }
+
+    /// Its pods that have succeeded, except in the Jobs that go on. Those tell their own progress.
+    fn completed(&self, cache: &Cache) -> usize {
+        let size = self.size as usize;
+        let is_of_a_job = |member: &Member| matches!(cache.owner_of(member), Some(Owner::Job(_)));
+        let successes = |job: &Vec<Member>| {
+            let (active, done): (Vec<&Member>, Vec<&Member>) =
+                job.iter().partition(|member| member.is_active());
+            if active.into_iter().any(is_of_a_job) {
+                0
+            } else {
+                done.len().min(size)
+            }
+        };
+        let seen: usize = self.by_job().values().map(successes).sum();
+        seen.max((self.role.finished_jobs as usize).saturating_mul(size))
     }
 
     fn by_job(&self) -> HashMap<u32, Vec<Member<'a>>> {
@@ -208,15 +223,10 @@ pub(super) fn of_blueprint<'a>(
         put_in_phases(&mut casts);
         keep_colocation(&casts, &mut spec);
     }
-    let (mut roles, mut min, attempt) = (Vec::new(), 0, live_attempt(all));
+    let (mut roles, mut min) = (Vec::new(), 0);
     for cast in &casts {
         if cast.has_ended {
-            // The run counts on its size to include the members that have succeeded in it.
-            min += cast
-                .members
-                .iter()
-                .filter(|member| has_succeeded_in(cache, member, attempt))
-                .count();
+            stages.completed += cast.count();
             continue;
         }
         let due = cast.due();
@@ -229,7 +239,13 @@ pub(super) fn of_blueprint<'a>(
                 usage: Some(&cast.role.usage),
             });
         }
-        min += due;
+        let completed = if blueprint.has_stages() {
+            cast.completed(cache).min(due)
+        } else {
+            0
+        };
+        stages.completed += completed;
+        min += due - completed;
         let waiting = cast
             .members
             .iter()

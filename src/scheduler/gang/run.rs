@@ -131,24 +131,31 @@ impl Run {
             && !gang.is_binding()
             && let Some(min) = gang.min_member()
         {
-            run.size = run.size.max(min.min(gang.live.len() + run.done(gang)));
+            let reached = min.min(gang.live.len() + run.done(gang));
+            run.size = run.size.max(reached + gang.completed());
         }
         Some(run)
     }
 
     fn count_successes(&mut self, gang: &GangView) {
-        let is_own_success =
-            |member: &&Member| self.includes(member) && gang.cache.has_succeeded(member);
-        let mut successes = gang.all.iter().filter(is_own_success).count();
-        let has_waves = gang.owners.has_waves();
-        if has_waves {
-            successes = successes.min(gang.owners.finished().saturating_sub(self.completed_before));
+        let (has_waves, finished) = (gang.owners.has_waves(), gang.owners.finished());
+        if gang.composition.stages.is_some() {
+            // Its members carry several attempts. The Jobs that go on count them all.
+            self.completed_before = self.completed_before.min(finished);
+            self.succeeded = finished - self.completed_before;
+        } else {
+            let is_own_success =
+                |member: &&Member| self.includes(member) && gang.cache.has_succeeded(member);
+            let mut successes = gang.all.iter().filter(is_own_success).count();
+            if has_waves {
+                successes = successes.min(finished.saturating_sub(self.completed_before));
+            }
+            self.succeeded = self.succeeded.max(successes);
         }
-        self.succeeded = self.succeeded.max(successes);
 
         let excess = self
-            .size
-            .saturating_sub(gang.with_absent_stages().unwrap_or(usize::MAX));
+            .most_members(gang)
+            .map_or(0, |most| self.size.saturating_sub(most + gang.completed()));
         self.size -= excess;
         // A wave that is made smaller sheds the members that have succeeded first.
         if has_waves {
@@ -157,6 +164,21 @@ impl Run {
             self.completed_before += shed;
         } else if gang.composition.is_of_unfinished_jobs {
             self.succeeded = self.succeeded.saturating_sub(excess);
+        }
+    }
+
+    /// The most members that the gang's spec lets it miss. A leader that is made again can join the run of the group
+    /// that it replaces, and its later stages are then still to come.
+    fn most_members(&self, gang: &GangView) -> Option<usize> {
+        let is_renewed = gang.live.iter().all(|member| {
+            member
+                .attempt()
+                .is_some_and(|own| self.includes(member) && member.created > own.time)
+        });
+        if is_renewed && !gang.live.is_empty() {
+            gang.min_member()
+        } else {
+            gang.with_absent_stages()
         }
     }
 
@@ -226,12 +248,16 @@ impl Run {
             .iter()
             .filter(is_success)
             .filter(|member| !run.includes(member) && run.shares_owner_with(member));
+        let has_stages = gang.composition.stages.is_some();
         let carried = previous
             .map_or(0, |previous| previous.carried(gang))
-            .max(earlier.count() % min)
+            .max(if has_stages { 0 } else { earlier.count() % min })
             .min(min.saturating_sub(size));
-        run.size = size.saturating_add(carried);
-        run.succeeded = carried + own.iter().copied().filter(is_success).count();
+        let successes = own.iter().copied().filter(is_success).count();
+        run.size = size
+            .saturating_add(carried)
+            .saturating_add(gang.completed().saturating_sub(successes));
+        run.succeeded = carried + successes;
 
         // Release 0.1.0 let waves overlap under one attempt. The members that run now are taken as a wave.
         if gang.owners.has_waves() && run.succeeded + gang.live.len() > run.size {
@@ -253,7 +279,8 @@ impl Run {
                 finished = finished
                     .max((previous.completed_before + previous.succeeded).saturating_sub(carried));
             }
-            if previous.succeeded < previous.size {
+            let is_next_stage = has_stages && beside > 0;
+            if previous.succeeded < previous.size && !is_next_stage {
                 run.restarts = previous.restarts.saturating_add(previous.started.into());
             }
         }
@@ -327,10 +354,11 @@ impl Run {
 
     /// How many members it lacks, of those that it started with.
     pub fn lost(&self, gang: &GangView) -> usize {
-        let mut expected = self.size.saturating_sub(self.done(gang)).min(
-            gang.owners
-                .target(gang.with_absent_stages().unwrap_or(self.size)),
-        );
+        let most = gang.with_absent_stages().unwrap_or(self.size);
+        let mut expected = self
+            .size
+            .saturating_sub(self.done(gang) + gang.completed())
+            .min(gang.owners.target(most));
         // A revision that is being rolled away loses nothing.
         if let Some(revision) = gang.owners.revision {
             expected = expected.min(revision.replicas);
@@ -350,9 +378,8 @@ impl Run {
 
     /// The gang has a stage that is no part of this run. Like a wave, that starts as a run of its own.
     pub fn lacks_a_stage(&self, gang: &GangView) -> bool {
-        gang.composition.stages.is_some()
-            && self.lost(gang) == 0
-            && gang.min_member().is_some_and(|min| min > self.size)
+        let short: usize = gang.composition.roles.iter().map(|role| role.short).sum();
+        gang.composition.stages.is_some() && short > self.lost(gang)
     }
 
     /// Whether the waiting members take up this run's unfinished work.
@@ -365,9 +392,11 @@ impl Run {
     }
 
     /// The successes that count towards the next run. A Job with waves makes other pods in their place, and a sum of Jobs
-    /// goes by their own progress.
+    /// or of stages goes by their own progress.
     pub fn carried(&self, gang: &GangView) -> usize {
-        let is_left_out = gang.owners.has_waves() || gang.composition.is_of_unfinished_jobs;
+        let is_left_out = gang.owners.has_waves()
+            || gang.composition.is_of_unfinished_jobs
+            || gang.composition.stages.is_some();
         if self.is_continued_by(gang) && !is_left_out {
             self.succeeded
         } else {

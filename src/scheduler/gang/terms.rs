@@ -200,9 +200,14 @@ impl<'a> TermsReader<'a, '_> {
     fn sum_of_owners(&self) -> Result<usize, Cause> {
         let (cache, namespace) = (self.cache, &self.key.namespace);
         // The run counts on its size to include the members that have succeeded in it.
-        let attempt = roles::live_attempt(self.all);
+        let attempt = live_attempt(self.all);
+        let is_in_the_run = |member: &Member| {
+            member
+                .attempt()
+                .is_some_and(|own| Some(own.id.as_str()) == attempt)
+        };
         let counts = |member: &&Member| {
-            member.is_active() || roles::has_succeeded_in(cache, member, attempt)
+            member.is_active() || (cache.has_succeeded(member) && is_in_the_run(member))
         };
         let mut members: Vec<&Member> = self.all.iter().filter(counts).collect();
         if members.is_empty() {
@@ -320,6 +325,15 @@ pub fn spec_of(cache: &Cache, key: &Key, membership: &Membership) -> Result<PodG
     }
     .of(membership)
     .map(|(spec, _)| spec)
+}
+
+/// The attempt of the run that the members on nodes belong to.
+fn live_attempt<'a>(all: &[Member<'a>]) -> Option<&'a str> {
+    let live = all.iter().filter(|member| member.is_active());
+    let newest = live
+        .filter_map(|member| member.pod.attempt())
+        .max_by_key(|attempt| (attempt.time, &attempt.id))?;
+    Some(&newest.id)
 }
 
 /// Most members are spared a second reading of the terms by this.

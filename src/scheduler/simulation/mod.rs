@@ -1,6 +1,7 @@
 //! The core against a model of the API server, on a clock that the test moves.
 
 mod checker;
+mod frameworks;
 mod lifecycle_cases;
 pub mod objects;
 mod owner_cases;
@@ -9,6 +10,7 @@ mod queue_cases;
 mod scene;
 mod seeded;
 mod stage_cases;
+mod stage_progress_cases;
 mod wake_cases;
 mod workloads;
 mod world;

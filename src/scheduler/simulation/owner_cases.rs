@@ -16,7 +16,7 @@ impl Scene {
     }
 
     /// An indexed one.
-    fn job(self, uid: &str, size: usize, completions: usize, finished: usize) -> Self {
+    pub(super) fn job(self, uid: &str, size: usize, completions: usize, finished: usize) -> Self {
         self.owner(
             uid,
             Owner::Job(JobProgress {

@@ -1,11 +1,12 @@
 //! Gangs whose pods come in stages, with the clock and the leader in the test's hands.
 
-use serde_json::{Value, from_value, json};
+use serde_json::{from_value, json};
 
+use super::frameworks::{job_set, leader_ready, member, of_job_set, replicated_job, template};
 use super::objects::{NewPod, entry, key, node, pod};
 use super::scene::{NOTHING, Scene};
 use super::world::{Kind, Object};
-use crate::api::names::{annotation, jobset, leader_worker, ray, resource};
+use crate::api::names::{annotation, jobset, ray, resource};
 use crate::model::quota::Quota;
 use crate::scheduler::cache::Update;
 use crate::scheduler::cache::owner::{JobProgress, Owner};
@@ -14,40 +15,7 @@ use crate::scheduler::source::jobset::JobSet;
 use crate::scheduler::source::kubernetes::{PodGroup, V1Beta1};
 use crate::scheduler::source::leader_worker::LeaderWorkerSet;
 use crate::scheduler::source::ray::RayCluster;
-use crate::scheduler::source::{self, GangSource, volcano};
-
-impl Scene {
-    fn source<S: GangSource>(mut self, spec: &Value) -> Self {
-        let object: source::Object<S> = from_value(json!({"spec": spec})).unwrap();
-        self.0
-            .world
-            .put("set", Object::Source(S::KIND, S::describe(object)));
-        self
-    }
-}
-
-fn template(cpus: u64) -> Value {
-    json!({"spec": {"containers": [{"name": "c", "resources": {"limits": {"cpu": cpus}}}]}})
-}
-
-/// A leader of one CPU, and two workers of two that come once it is ready.
-fn leader_ready(cpus: &[u64]) -> Scene {
-    let templates =
-        json!({"size": 3, "leaderTemplate": template(1), "workerTemplate": template(2)});
-    Scene::new(cpus).source::<LeaderWorkerSet>(
-        &json!({"startupPolicy": "LeaderReady", "leaderWorkerTemplate": templates}),
-    )
-}
-
-fn member(index: u64) -> NewPod {
-    pod(&format!("m{index}"))
-        .cpus(index.min(1) + 1)
-        .annotate(annotation::MIN_MEMBER, "all")
-        .annotate(leader_worker::SIZE, "3")
-        .label(leader_worker::NAME, "set")
-        .label(leader_worker::GROUP, "key")
-        .label(leader_worker::INDEX, &index.to_string())
-}
+use crate::scheduler::source::volcano;
 
 #[test]
 fn the_room_of_a_stage_that_never_comes_is_given_up_at_the_deadline_whoever_leads() {
@@ -147,27 +115,6 @@ fn each_pod_of_a_basic_group_may_preempt_by_itself() {
     assert_eq!(scene.without("low").until(20), "bind b@n0");
 }
 
-fn replicated_job(name: &str, cpus: u64, pods: u64, after: &[(&str, &str)]) -> Value {
-    let after: Vec<_> = after
-        .iter()
-        .map(|(name, status)| json!({"name": name, "status": status}))
-        .collect();
-    json!({"name": name, "dependsOn": after, "template": {"spec": {"parallelism": pods, "template": template(cpus)}}})
-}
-
-fn of_job_set(name: &str, role: &str, index: usize) -> NewPod {
-    let own = pod(name)
-        .annotate(annotation::MIN_MEMBER, "all")
-        .label(jobset::NAME, "set");
-    own.label(jobset::REPLICATED_JOB, role)
-        .label(jobset::JOB_INDEX, &index.to_string())
-        .owned_by(role)
-}
-
-fn job_set(cpus: &[u64], jobs: &[Value]) -> Scene {
-    Scene::new(cpus).source::<JobSet>(&json!({"replicatedJobs": jobs}))
-}
-
 #[test]
 fn nothing_is_preempted_for_a_later_phase_while_the_first_can_never_start() {
     let jobs = [
@@ -213,6 +160,21 @@ fn room_stays_held_when_the_quota_counts_a_pod_that_the_watch_has_not_brought() 
         .0
         .handle(Event::Watch(key("team"), Update::Quota(Some(quota))));
     assert_eq!(scene.with([pod("x")]).until(10), NOTHING);
+}
+
+#[test]
+fn a_first_pod_counts_against_a_quota_whose_watch_trails_it() {
+    let starts = |hard: &str| {
+        let status = json!({"status": {"hard": {"cpu": hard}, "used": {"cpu": "0"}}});
+        let quota = Quota::of(from_value(status).unwrap());
+        let mut scene = leader_ready(&[5]);
+        scene.until(1);
+        scene
+            .0
+            .handle(Event::Watch(key("team"), Update::Quota(Some(quota))));
+        scene.with([member(0)]).until(10)
+    };
+    assert_eq!([starts("4"), starts("5")], [NOTHING, "bind m0@n0"]);
 }
 
 #[test]
