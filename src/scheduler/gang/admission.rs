@@ -127,7 +127,10 @@ fn demand(lifecycle: &Lifecycle, gang: &GangView, min: usize) -> (usize, usize) 
     }
     let (target, live) = (gang.owners.target(min), gang.live.len());
     let Some(run) = lifecycle.current_run(gang) else {
-        let carried = lifecycle.run.as_ref().map_or(0, |run| run.carried(gang));
+        let carried = match gang.composition.stages {
+            Some(_) => gang.owners.finished_without_waves(),
+            None => lifecycle.run.as_ref().map_or(0, |run| run.carried(gang)),
+        };
         let need = target
             .min(min.saturating_sub(carried))
             .max(1)

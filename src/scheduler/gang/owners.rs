@@ -95,6 +95,12 @@ impl<'a> OwnerSummary<'a> {
             .fold(0, usize::saturating_add)
     }
 
+    pub fn finished_without_waves(&self) -> usize {
+        let jobs = self.jobs.values().filter(|job| !job.has_waves());
+        jobs.map(|job| job.progress.finished)
+            .fold(0, usize::saturating_add)
+    }
+
     /// The gang's only Job, if it is indexed and each of its waves is a whole gang.
     pub fn job_in_step(&self, min: usize) -> Option<&OwningJob> {
         let job = self.jobs.values().exactly_one().ok()?;

@@ -124,6 +124,13 @@ impl<'a> Cast<'a> {
         (self.role.jobs as usize).saturating_mul(self.size as usize)
     }
 
+    /// The workload's status can trail a restart, and count a Job that has pods again.
+    fn finished_jobs(&self) -> usize {
+        let active = self.members.iter().filter(|member| member.is_active());
+        let going_on = active.map(|member| member.tier).unique().count();
+        (self.role.finished_jobs as usize).min((self.role.jobs as usize).saturating_sub(going_on))
+    }
+
     fn is_due(&self) -> bool {
         !self.role.waits() || !self.members.is_empty()
     }
@@ -154,9 +161,7 @@ impl<'a> Cast<'a> {
             .count();
         // A Job with no pods has its first still to come, unless it has completed.
         let absent = (self.role.jobs as usize).saturating_sub(present.len());
-        let gone = (self.role.finished_jobs as usize)
-            .saturating_sub(idle)
-            .min(absent);
+        let gone = self.finished_jobs().saturating_sub(idle).min(absent);
         let due = present.values().map(due_in).sum::<usize>() + gone * size + (absent - gone);
         due.min(self.count())
     }
@@ -175,7 +180,7 @@ impl<'a> Cast<'a> {
             }
         };
         let seen: usize = self.by_job().values().map(successes).sum();
-        seen.max((self.role.finished_jobs as usize).saturating_mul(size))
+        seen.max(self.finished_jobs().saturating_mul(size))
     }
 
     fn by_job(&self) -> HashMap<u32, Vec<Member<'a>>> {
@@ -230,7 +235,7 @@ pub(super) fn of_blueprint<'a>(
             continue;
         }
         let due = cast.due();
-        let finished = (cast.role.finished_jobs as usize).saturating_mul(cast.size as usize);
+        let finished = cast.finished_jobs().saturating_mul(cast.size as usize);
         let short = shortfall(cache, &cast.members, due, finished);
         if short > 0 {
             roles.push(RoleNeed {
@@ -322,7 +327,8 @@ pub fn phases_of(blueprint: &Blueprint) -> Vec<Range<u32>> {
 fn put_in_phases(casts: &mut [Cast]) {
     for index in (0..casts.len()).rev() {
         let role = casts[index].role;
-        casts[index].has_ended |= role.jobs > 0 && role.finished_jobs >= role.jobs;
+        casts[index].has_ended |=
+            role.jobs > 0 && casts[index].finished_jobs() >= role.jobs as usize;
         // Its pods can show that before the workload's status does.
         let members = &casts[index].members;
         let is_done =

@@ -141,7 +141,8 @@ impl Run {
         let (has_waves, finished) = (gang.owners.has_waves(), gang.owners.finished());
         if gang.composition.stages.is_some() {
             // Its members carry several attempts. The Jobs that go on count them all.
-            self.completed_before = self.completed_before.min(finished);
+            let in_waves = finished - gang.owners.finished_without_waves();
+            self.completed_before = self.completed_before.min(in_waves);
             self.succeeded = finished - self.completed_before;
         } else {
             let is_own_success =
@@ -254,9 +255,16 @@ impl Run {
             .max(if has_stages { 0 } else { earlier.count() % min })
             .min(min.saturating_sub(size));
         let successes = own.iter().copied().filter(is_success).count();
+        // A stage's run also stands for the work that was done before it, except in waves.
+        let behind = if has_stages {
+            gang.completed()
+                .saturating_add(gang.owners.finished_without_waves())
+        } else {
+            0
+        };
         run.size = size
             .saturating_add(carried)
-            .saturating_add(gang.completed().saturating_sub(successes));
+            .saturating_add(behind.saturating_sub(successes));
         run.succeeded = carried + successes;
 
         // Release 0.1.0 let waves overlap under one attempt. The members that run now are taken as a wave.
@@ -280,7 +288,7 @@ impl Run {
                     .max((previous.completed_before + previous.succeeded).saturating_sub(carried));
             }
             let is_next_stage = has_stages && beside > 0;
-            if previous.succeeded < previous.size && !is_next_stage {
+            if previous.succeeded + gang.completed() < previous.size && !is_next_stage {
                 run.restarts = previous.restarts.saturating_add(previous.started.into());
             }
         }

@@ -129,7 +129,12 @@ impl Lifecycle {
         );
         let all_run = running.saturating_add(done) >= min || running as usize == gang.live.len();
         let phase = if gang.is_over() {
-            if failed == 0 || succeeded.max(done) >= min {
+            // The minimum of a gang with stages leaves out what has completed.
+            let is_done = match gang.composition.stages {
+                Some(_) => gang.composition.roles.is_empty(),
+                None => succeeded.max(done) >= min,
+            };
+            if failed == 0 || is_done {
                 Phase::Finished
             } else {
                 Phase::Failed

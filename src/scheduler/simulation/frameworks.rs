@@ -11,8 +11,12 @@ use crate::scheduler::source::leader_worker::LeaderWorkerSet;
 use crate::scheduler::source::{self, GangSource};
 
 impl Scene {
-    pub(super) fn source<S: GangSource>(mut self, spec: &Value) -> Self {
-        let object: source::Object<S> = from_value(json!({"spec": spec})).unwrap();
+    pub(super) fn source<S: GangSource>(self, spec: &Value) -> Self {
+        self.object::<S>(json!({"spec": spec}))
+    }
+
+    pub(super) fn object<S: GangSource>(mut self, object: Value) -> Self {
+        let object: source::Object<S> = from_value(object).unwrap();
         self.0
             .world
             .put("set", Object::Source(S::KIND, S::describe(object)));

@@ -2,10 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::frameworks::{job_set, leader_ready, member, of_job_set, replicated_job};
+use super::frameworks::{job_set, leader_ready, member, of_job_set, replicated_job, template};
 use super::objects::{NewPod, pod};
 use super::scene::{NOTHING, Scene};
-use crate::api::names::{annotation, jobset};
+use crate::api::names::{annotation, jobset, kubeflow};
+use crate::api::pod_group::{Phase, PodGroupStatus};
+use crate::scheduler::source::jobset::JobSet;
+use crate::scheduler::source::kubeflow::MpiJob;
 
 impl Scene {
     fn succeeds(mut self, pods: &[&str]) -> Self {
@@ -21,6 +24,12 @@ impl Scene {
             self.0.world.create_pod(pod);
         }
         self.until(self.0.world.now.as_second() + 2)
+    }
+
+    fn status_of(&self, member: &str) -> &PodGroupStatus {
+        let gang = self.0.world.pod(member).unwrap().gang().unwrap();
+        let group = self.0.world.group(&gang.key().name).unwrap();
+        group.status.as_ref().unwrap()
     }
 
     fn binds(&mut self, pods: impl IntoIterator<Item = NewPod>) -> usize {
@@ -42,11 +51,16 @@ fn pods<const N: usize>(role: &str, names: [&str; N]) -> [NewPod; N] {
 }
 
 /// The Jobs `a` and `b`, each in a rack of its own.
-fn exclusive(size: usize) -> Scene {
-    let mut jobs: Value = replicated_job("w", 1, size as u64, &[]);
+fn exclusive_jobs(size: usize) -> Value {
+    let mut jobs = replicated_job("w", 1, size as u64, &[]);
     jobs["replicas"] = json!(2);
     jobs["template"]["metadata"] = json!({"annotations": {jobset::EXCLUSIVE: "rack"}});
-    let mut scene = job_set(&[size as u64; 2], &[jobs])
+    jobs
+}
+
+/// Their first pods have started.
+fn exclusive(size: usize) -> Scene {
+    let mut scene = job_set(&[size as u64; 2], &[exclusive_jobs(size)])
         .job("a", size, size, 0)
         .job("b", size, size, 0);
     assert_eq!(scene.binds(pods("w", ["a0", "b0"])), 2);
@@ -198,4 +212,104 @@ fn a_leader_that_is_made_again_may_take_its_time_to_be_ready() {
     let mut scene = scene.without("m1").without("m2");
     assert_eq!(scene.until(500), NOTHING);
     assert_eq!(scene.binds([evicting(1), evicting(2)]), 2);
+}
+
+#[test]
+fn a_gang_whose_last_job_fails_has_failed() {
+    let mut scene = one_exclusive_job_has_completed().succeeds(&["b0"]);
+    scene.0.world.set_phase("b1", "Failed");
+    let ended = json!({"spec": {"replicatedJobs": [exclusive_jobs(2)]}, "status": {"terminalState": "Failed"}});
+    let mut scene = scene.object::<JobSet>(ended);
+    scene.until(20);
+    assert_eq!(scene.status_of("b1").phase, Phase::Failed);
+}
+
+#[test]
+fn an_exclusive_job_starts_again_without_the_follower_that_has_succeeded() {
+    let mut scene = exclusive(3);
+    assert_eq!(scene.binds(pods("w", ["a1", "a2", "b1", "b2"])), 4);
+    let mut scene = scene
+        .succeeds(&["a0", "a1", "a2", "b1"])
+        .without("b0")
+        .without("b2");
+    assert_eq!(scene.binds(pods("w", ["b0x"])), 1);
+    assert_eq!(scene.binds(pods("w", ["b2x"])), 1);
+    assert_eq!(scene.until(500), NOTHING);
+}
+
+#[test]
+fn a_launcher_that_has_succeeded_is_not_missed_when_its_pod_goes() {
+    let role = json!({"replicas": 1, "template": template(1)});
+    let spec = json!({"launcherCreationPolicy": "WaitForWorkersReady", "mpiReplicaSpecs": {"Launcher": role, "Worker": role}});
+    let own = |name| {
+        pod(name)
+            .annotate(annotation::MIN_MEMBER, "all")
+            .annotate(annotation::ON_MEMBER_LOSS, "Evict")
+            .label("training.kubeflow.org/operator-name", "mpi-operator")
+            .label("training.kubeflow.org/job-name", "set")
+            .label(kubeflow::ROLE, name)
+    };
+    let mut scene = Scene::new(&[2]).source::<MpiJob>(&spec);
+    assert_eq!(scene.binds([own("worker")]), 1);
+    assert_eq!(scene.binds([own("launcher")]), 1);
+    let status = json!({"conditions": [{"type": "Succeeded", "status": "True"}]});
+    let mut scene = scene
+        .succeeds(&["launcher"])
+        .object::<MpiJob>(json!({"spec": spec, "status": status}));
+    scene.until(10);
+    assert_eq!(scene.without("launcher").until(500), NOTHING);
+}
+
+/// `a0` has succeeded and `a1` runs on. The Job `b` comes next, two pods at a time.
+fn half_a_job_has_succeeded(completions: usize) -> Scene {
+    let jobs = [
+        replicated_job("first", 1, 2, &[]),
+        replicated_job("next", 1, 2, &[("first", "Ready")]),
+    ];
+    let mut scene = job_set(&[4], &jobs)
+        .job("a", 2, 2, 0)
+        .job("b", 2, completions, 0);
+    assert_eq!(scene.binds(pods("first", ["a0", "a1"])), 2);
+    scene.succeeds(&["a0"])
+}
+
+#[test]
+fn a_success_before_a_stage_hides_no_loss_and_no_half_start() {
+    let next = || pods("next", ["b0", "b1"]);
+    let mut scene = half_a_job_has_succeeded(2);
+    assert_eq!(scene.binds(next()), 2);
+    assert_eq!(scene.without("a1").until(500), "roll back b0 b1");
+
+    let mut scene = half_a_job_has_succeeded(2);
+    scene.0.refused.insert("b1".into());
+    assert_eq!(scene.binds(next()), 1);
+    assert_eq!(scene.succeeds(&["a1"]).until(500), "roll back b0");
+}
+
+#[test]
+fn a_job_that_completes_beside_a_wave_does_not_end_it() {
+    let mut scene = half_a_job_has_succeeded(4);
+    assert_eq!(scene.binds(pods("next", ["b0", "b1"])), 2);
+    let mut scene = scene.succeeds(&["b0"]);
+    assert_eq!(scene.binds(pods("next", ["b2"])), 0);
+    let mut scene = scene.succeeds(&["a1"]);
+    assert_eq!(scene.until(500), NOTHING);
+    let mut scene = scene.succeeds(&["b1"]);
+    assert_eq!(scene.binds(pods("next", ["b3"])), 2);
+    assert_eq!(scene.status_of("b3").run.as_ref().unwrap().restarts, 0);
+}
+
+#[test]
+fn a_restarted_job_set_starts_whole_while_its_status_still_counts_a_completed_job() {
+    let mut first = replicated_job("first", 1, 2, &[]);
+    first["replicas"] = json!(2);
+    let spec =
+        json!({"replicatedJobs": [first, replicated_job("next", 0, 1, &[("first", "Ready")])]});
+    let status = json!({"replicatedJobsStatus": [{"name": "first", "succeeded": 1}]});
+    let starts = |cpus| {
+        Scene::new(&[cpus])
+            .object::<JobSet>(json!({"spec": spec, "status": status}))
+            .binds(pods("first", ["a0", "a1", "b0", "b1"]))
+    };
+    assert_eq!([starts(3), starts(4)], [0, 4]);
 }

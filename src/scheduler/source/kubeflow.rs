@@ -62,6 +62,19 @@ pub struct MpiJob {
     run_launcher_as_worker: bool,
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct MpiStatus {
+    conditions: Vec<JobCondition>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct JobCondition {
+    r#type: String,
+    status: String,
+}
+
 impl GangSource for MpiJob {
     const API: ApiName = ApiName {
         group: "kubeflow.org",
@@ -70,9 +83,9 @@ impl GangSource for MpiJob {
         plural: "mpijobs",
     };
     const KIND: SourceKind = SourceKind::MpiJob;
-    type Status = NoStatus;
+    type Status = MpiStatus;
 
-    fn describe(Object { spec, .. }: Object<Self>) -> Description {
+    fn describe(Object { spec, status, .. }: Object<Self>) -> Description {
         let role = |name, default_replicas| {
             Some(
                 spec.mpi_replica_specs
@@ -91,6 +104,9 @@ impl GangSource for MpiJob {
             if spec.launcher_creation_policy == "WaitForWorkersReady" && !roles.is_empty() {
                 launcher.after_ready.push(0);
             }
+            // The workers can outlast the launcher's pod.
+            let is_success = |own: &JobCondition| own.r#type == "Succeeded" && own.status == "True";
+            launcher.finished_jobs = status.conditions.iter().any(is_success).into();
             roles.push(launcher);
         }
         Description::Workload(Blueprint::new(roles, false))
