@@ -26,6 +26,7 @@ mod status;
 mod store;
 #[cfg(test)]
 mod stored_forms;
+mod taken;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

@@ -7,7 +7,9 @@ use anyhow::{Result, ensure};
 use oarlock_hardware::{Fault, Hardware};
 use serde_json::{Value, json};
 
-use super::fixtures::{CHANNEL, GPU, IMEX_DAEMON, MPS_DAEMON, SHARED, device, pod, same};
+use super::fixtures::{
+    CHANNEL, GPU, IMEX_DAEMON, MPS_DAEMON, SHARED, container, device, pod, same,
+};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition, text};
 use crate::rig::kubelet::pose_as_plugin;
@@ -25,6 +27,7 @@ scenarios! { Simulated:
     corrupt_state_files_are_reported_and_rebuilt_under_running_pods,
     a_node_devices_deleted_by_mistake_comes_back,
     bad_calls_from_the_kubelet_get_clear_errors,
+    nothing_is_given_twice_when_the_kubelet_forgets_what_is_held,
     the_vendors_plugin_keeps_the_node_until_it_has_gone,
     a_node_that_cannot_join_offers_nothing,
     a_node_that_cannot_finish_leaving_offers_nothing,
@@ -259,6 +262,50 @@ fn bad_calls_from_the_kubelet_get_clear_errors(test: &Test<Simulated>) -> Result
     }
     test.add(pod("p", &json!({GPU: 4})))?;
     test.expect_phase("p", "Running").map(drop)
+}
+
+fn nothing_is_given_twice_when_the_kubelet_forgets_what_is_held(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.bare_node("n", |address| Hardware::new(address, 5, None, 0))?;
+    node.boot()?;
+    test.share_on(
+        node.name(),
+        &json!([{"devices": {"indices": [3, 4]}, "strategy": "MPS", "shares": 2, "maxPerContainer": 2}]),
+    )?;
+    node.expect_allocatable(SHARED, 4)?;
+    node.expect_allocatable(GPU, 3)?;
+    // The kubelet lists no init container, and this one holds a GPU more than its pod's main container.
+    let init = json!([container("init", &json!({GPU: 2}), "true")]);
+    test.add(pod("first", &json!({GPU: 1})).spec("initContainers", init))?;
+    test.add(pod("second", &json!({SHARED: 2})))?;
+    test.expect_phase("first", "Running")?;
+    test.expect_phase("second", "Running")?;
+    node.kubelet.forget_what_is_held();
+
+    test.add(pod("whole", &json!({GPU: 1})).by_default_scheduler())?;
+    test.add(pod("sharer", &json!({SHARED: 1})).by_default_scheduler())?;
+    for (name, gpu) in [("whole", 2), ("sharer", 4)] {
+        same(
+            test.report(name, "main")?.get("NVIDIA_VISIBLE_DEVICES"),
+            node.machine.gpu(gpu),
+        )?;
+    }
+
+    // The kubelet can pass over the advice.
+    let request = AllocateRequest {
+        container_requests: vec![ContainerAllocateRequest {
+            devices_ids: vec![node.machine.gpu(2).into()],
+        }],
+    };
+    let reply = RUNTIME.block_on(node.kubelet.plugin(GPU)?.client.allocate(request));
+    ensure!(
+        reply
+            .as_ref()
+            .is_err_and(|status| status.message().contains("/whole holds")),
+        "expected a refusal, got {reply:?}"
+    );
+    node.expect(&held(test, 2, "whole")).map(drop)
 }
 
 fn the_vendors_plugin_keeps_the_node_until_it_has_gone(test: &Test<Simulated>) -> Result<()> {

@@ -125,7 +125,7 @@ fn churn(test: &Test<Real>, random: &mut StdRng, other: (&str, u32)) -> Result<(
         .map(|()| pods)
     })?;
     // Each container's own words: when it ran, and under which limit on which GPU.
-    let mut steps: BTreeMap<String, Vec<(u64, i64)>> = BTreeMap::new();
+    let mut steps: BTreeMap<String, Vec<(u64, i64, &str)>> = BTreeMap::new();
     for pod in &pods {
         let name = text(&pod["metadata"]["name"]);
         ensure!(
@@ -187,8 +187,8 @@ fn churn(test: &Test<Real>, random: &mut StdRng, other: (&str, u32)) -> Result<(
             };
             for gpu in gpu.split(',') {
                 steps.entry(gpu.into()).or_default().extend([
-                    (time("START")?, i64::try_from(memory)?),
-                    (time("END")?, -i64::try_from(memory)?),
+                    (time("START")?, i64::try_from(memory)?, name),
+                    (time("END")?, -i64::try_from(memory)?, name),
                 ]);
             }
         }
@@ -196,17 +196,15 @@ fn churn(test: &Test<Real>, random: &mut StdRng, other: (&str, u32)) -> Result<(
     same((pods.len(), steps.len()), (PODS, 8))?;
     for (gpu, mut steps) in steps {
         steps.sort_unstable();
-        let peak = steps
-            .iter()
-            .scan(0, |held, (_, change)| {
-                Some(*held + change).inspect(|now| *held = *now)
-            })
-            .max()
-            .unwrap_or(0);
-        ensure!(
-            peak.unsigned_abs() <= GPU_MEMORY_MIB,
-            "{gpu} had {peak} MiB of limits at once"
-        );
+        let mut held = 0;
+        for (at, (_, change, _)) in steps.iter().enumerate() {
+            held += change;
+            ensure!(
+                held <= i64::try_from(GPU_MEMORY_MIB)?,
+                "{gpu} had {held} MiB of limits at once, after {:?}",
+                &steps[at.saturating_sub(6)..=at]
+            );
+        }
     }
     Ok(())
 }

@@ -20,10 +20,11 @@ use crate::agent::kubelet::proto::plugin::{
     PreStartContainerResponse, PreferredAllocationRequest, PreferredAllocationResponse,
     TopologyInfo,
 };
-use crate::agent::ledger::{Holder, Holding, device_of};
-use crate::agent::{Agent, allocations, fabric, offers, sharing};
+use crate::agent::ledger::{Holder, Holding, Listing, device_of};
+use crate::agent::{Agent, allocations, fabric, offers, sharing, taken};
 use crate::api::key::Key;
 use crate::api::names::resource;
+use crate::model::list_of;
 use crate::timers;
 
 /// One registration's life, shared between its service and whoever registered it.
@@ -51,20 +52,22 @@ impl Drop for OpenStream {
 type Reply<T> = Result<Response<T>, Status>;
 
 impl Plugin {
-    /// The kubelet's watch can be ahead of the agent's, so this may have to wait for the pod.
-    async fn identify(&self, size: usize) -> Option<Holder> {
-        let began = Instant::now();
+    /// The kubelet's watch can be ahead of the agent's, so this may have to wait for the pod. It also returns the
+    /// kubelet's last answer, which is empty if there was none.
+    async fn identify(&self, size: usize) -> (Option<Holder>, Listing) {
+        let (began, mut listing) = (Instant::now(), Listing::default());
         loop {
             let mut deadline = timers::IDENTIFY_DEADLINE.get();
-            if let Ok(listing) = &allocations::sync(&self.agent).await {
+            if let Ok(answer) = allocations::sync(&self.agent).await {
+                listing = answer;
                 let state = self.agent.state.read();
                 if let Some(holder) = state.allocations.ledger.admitting(
-                    listing,
+                    &listing,
                     &state.pods.all,
                     &self.resource,
                     size,
                 ) {
-                    return Some(holder);
+                    return (Some(holder), listing);
                 }
                 let has_devices = |key: &Key| {
                     listing.holdings.iter().any(|held| {
@@ -83,7 +86,7 @@ impl Plugin {
                 }
             }
             if began.elapsed() >= deadline {
-                return None;
+                return (None, listing);
             }
             sleep(timers::IDENTIFY_RETRY.get()).await;
         }
@@ -102,18 +105,43 @@ impl Plugin {
         let on_demand = available
             .iter()
             .any(|id| self.agent.state.read().is_on_demand(id));
-        let holder = if shared || on_demand {
-            self.identify(size).await
-        } else {
-            None
+        let seems_held = |id: &String| {
+            let state = self.agent.state.read();
+            state.allocations.ledger.is_held(id)
         };
+        let (holder, listing) = if shared || on_demand {
+            self.identify(size).await
+        } else if self.resource != resource::CHANNEL && available.iter().any(seems_held) {
+            let listing = allocations::sync(&self.agent).await;
+            (None, listing.unwrap_or_default())
+        } else {
+            (None, Listing::default())
+        };
+
+        let state = self.agent.state.read();
+        let must_include = &container.must_include_device_ids;
+        let held = taken::ids(
+            &state.allocations.ledger,
+            &listing,
+            &state.pods.all,
+            &self.resource,
+        );
+        let (free, offered_twice): (Vec<String>, Vec<String>) = (available.iter().cloned())
+            .partition(|id| must_include.contains(id) || !held.contains(id));
+        if !offered_twice.is_empty() {
+            tracing::warn!(
+                "{}: the kubelet takes IDs for free that are held: {}",
+                self.resource,
+                list_of(&offered_twice)
+            );
+        }
         let wanted = AllocationRequest {
             resource: &self.resource,
-            available,
-            must_include: &container.must_include_device_ids,
+            available: if free.len() >= size { &free } else { available },
+            must_include,
             size,
         };
-        Ok(self.agent.state.read().prefer(&wanted, holder.as_ref()))
+        Ok(state.prefer(&wanted, holder.as_ref()))
     }
 
     async fn allocate_container(
@@ -121,7 +149,7 @@ impl Plugin {
         ids: Vec<String>,
     ) -> Result<ContainerAllocateResponse, String> {
         self.agent.state.read().grant(&self.resource, &ids)?;
-        let holder = self.identify(ids.len()).await;
+        let (holder, listing) = self.identify(ids.len()).await;
         let response = self.agent.bookkeeper.record(|state| {
             let pod = holder
                 .as_ref()
@@ -129,6 +157,7 @@ impl Plugin {
             if let Some(mistake) = pod.and_then(|pod| pod.mistake.clone()) {
                 return Err(mistake);
             }
+            taken::check(&listing, &state.pods.all, &self.resource, &ids)?;
             let grant = state.grant(&self.resource, &ids)?;
             let class = pod.and_then(|pod| pod.runtime_class.as_deref());
             let response = reply::to(&grant, class, &state.injection, &self.agent.options.node);

@@ -64,6 +64,8 @@ pub struct Kubelet {
     pub plugins: watch::Sender<BTreeMap<String, Plugin>>,
     /// The active pods, by namespace and name.
     pods: Mutex<BTreeMap<(String, String), Vec<Allocation>>>,
+    /// Held IDs that it takes for free.
+    forgotten: Mutex<Vec<String>>,
     logs: Mutex<BTreeMap<String, String>>,
     /// Registration and the plugins' streams, which a restart ends.
     session: Mutex<JoinSet<()>>,
@@ -107,6 +109,7 @@ impl Kubelet {
             client: kube.client.clone(),
             plugins: watch::Sender::default(),
             pods: Mutex::default(),
+            forgotten: Mutex::default(),
             logs: Mutex::default(),
             session: Mutex::default(),
             tasks: Mutex::default(),
@@ -138,6 +141,14 @@ impl Kubelet {
         observer: impl Fn(&ObjectMeta, Option<&[Allocation]>) + Send + Sync + 'static,
     ) {
         _ = self.observer.set(Box::new(observer));
+    }
+
+    /// Offers the IDs that are held now to the next pods too. A real kubelet does that with the IDs of an Allocate
+    /// call during which it drops a finished pod.
+    pub fn forget_what_is_held(&self) {
+        let pods = lock(&self.pods);
+        let held = pods.values().flatten().flat_map(|held| held.ids.clone());
+        lock(&self.forgotten).extend(held);
     }
 
     pub fn stop(&self) {

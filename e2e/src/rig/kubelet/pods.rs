@@ -215,6 +215,7 @@ impl Kubelet {
         (
             pods.values()
                 .flat_map(|all| [ids(all, true), ids(all, false)].concat())
+                .filter(|id| !lock(&self.forgotten).contains(id))
                 .collect(),
             reusable.into_iter().collect(),
         )
