@@ -72,6 +72,29 @@ impl State {
             .collect()
     }
 
+    /// Advises against the `held` IDs, if the others will do. The ledger can be behind, and then the kubelet is right.
+    pub fn prefer_unheld(
+        &self,
+        wanted: &AllocationRequest,
+        holder: Option<&Holder>,
+        held: &[String],
+    ) -> Vec<String> {
+        let mut free = wanted.available.to_vec();
+        free.retain(|id| !held.contains(id));
+        let available = &free;
+        let ids = self.prefer(
+            &AllocationRequest {
+                available,
+                ..*wanted
+            },
+            holder,
+        );
+        if ids.len() == wanted.size && self.grant(wanted.resource, &ids).is_ok() {
+            return ids;
+        }
+        self.prefer(wanted, holder)
+    }
+
     /// The pods that are on their way here, but for the holder's.
     fn nominated<'a>(
         &'a self,

@@ -261,3 +261,18 @@ fn the_cap_on_mps_clients_withdraws_the_remaining_units() {
             .contains("as many containers as MPS allows")
     );
 }
+
+#[test]
+fn ids_that_seem_held_are_avoided_only_where_the_others_can_be_granted() {
+    let prefer = |available| {
+        let wanted = AllocationRequest {
+            resource: GPU_SHARED,
+            available: &ids(available),
+            must_include: &[],
+            size: 2,
+        };
+        node().prefer_unheld(&wanted, None, &ids("a::0 a::1"))
+    };
+    assert_eq!(prefer("a::0 a::1 b::0 b::1"), ["b::0", "b::1"]);
+    assert_eq!(prefer("a::0 a::1 a::2 b::0"), ["a::0", "a::1"]);
+}

@@ -109,11 +109,9 @@ impl Plugin {
             let state = self.agent.state.read();
             state.allocations.ledger.is_held(id)
         };
-        let (holder, listing) = if shared || on_demand {
+        let is_in_doubt = self.resource != resource::CHANNEL && available.iter().any(seems_held);
+        let (holder, listing) = if shared || on_demand || is_in_doubt {
             self.identify(size).await
-        } else if self.resource != resource::CHANNEL && available.iter().any(seems_held) {
-            let listing = allocations::sync(&self.agent).await;
-            (None, listing.unwrap_or_default())
         } else {
             (None, Listing::default())
         };
@@ -126,8 +124,8 @@ impl Plugin {
             &state.pods.all,
             &self.resource,
         );
-        let (free, offered_twice): (Vec<String>, Vec<String>) = (available.iter().cloned())
-            .partition(|id| must_include.contains(id) || !held.contains(id));
+        let mut offered_twice = available.clone();
+        offered_twice.retain(|id| held.contains(id) && !must_include.contains(id));
         if !offered_twice.is_empty() {
             tracing::warn!(
                 "{}: the kubelet takes IDs for free that are held: {}",
@@ -137,11 +135,11 @@ impl Plugin {
         }
         let wanted = AllocationRequest {
             resource: &self.resource,
-            available: if free.len() >= size { &free } else { available },
+            available,
             must_include,
             size,
         };
-        Ok(state.prefer(&wanted, holder.as_ref()))
+        Ok(state.prefer_unheld(&wanted, holder.as_ref(), &offered_twice))
     }
 
     async fn allocate_container(
