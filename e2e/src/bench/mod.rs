@@ -4,6 +4,7 @@ mod agent;
 mod domains;
 mod events;
 mod fleet;
+mod frameworks;
 mod large;
 pub mod packing;
 mod planner;
@@ -26,6 +27,7 @@ pub enum Part {
     Agent,
     Domains,
     Throughput,
+    Frameworks,
     Scale,
     Production,
     Queue,
@@ -43,6 +45,7 @@ pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
             Part::Agent => agent::run(&dir.join("agent")),
             Part::Domains => domains::run(dir),
             Part::Throughput => throughput::compare(dir, rounds),
+            Part::Frameworks => frameworks::compare(dir, rounds),
             Part::Scale => throughput::scale(dir, rounds),
             Part::Queue => queue::run(&dir.join("queue")),
             Part::Production => production::run(dir, rounds),
