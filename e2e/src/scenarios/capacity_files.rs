@@ -37,15 +37,18 @@ fn every_workload_is_counted_and_the_rest_is_named(test: &Test<Simulated>) -> Re
     let mut lost = workload("train-job")?;
     lost["spec"]["runtimeRef"]["name"] = json!("absent");
     let volcano_job = json!({"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "metadata": {"name": "tasks"}, "spec": {"tasks": []}});
+    let mut quoted = workload("spark-application")?;
+    quoted["metadata"]["name"] = json!("quoted");
+    quoted["spec"]["executor"]["instances"] = json!("4");
     let mut objects = vec![
         job(gpu_pod("plain", 1), 1),
         workload("pytorch-job")?,
         workload("spark-application")?,
         lost,
+        quoted,
         volcano_job,
     ];
-    let skipped =
-        json!([{"kind": "TrainJob", "reason": "~absent"}, {"kind": "Job", "name": "tasks"}]);
+    let skipped = json!([{"kind": "TrainJob", "reason": "~absent"}, {"name": "quoted", "reason": "~spec.executor.instances: invalid type"}, {"kind": "Job", "name": "tasks"}]);
     let counted = json!([{"kind": "Job", "copies": 8}, {"kind": "SparkApplication", "copies": 2}, {"kind": "PyTorchJob", "copies": 2, "podsPerCopy": 4}]);
     expect(
         test,

@@ -1,6 +1,7 @@
 //! `oarlock capacity`.
 
 mod companions;
+mod fields;
 mod fill;
 mod spark;
 mod template;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::fields;
 use crate::api::names::annotation;
 use crate::cli::manifest::Document;
 
@@ -10,6 +11,7 @@ const LEAST_OVERHEAD: u64 = 384 * MIB;
 
 /// The application with the spec of a JobSet that has the same pods.
 pub fn as_job_set(application: &Document) -> Result<Document, String> {
+    check_types(&application.value)?;
     let spec = &application.value["spec"];
     let executors = if spec["dynamicAllocation"]["enabled"] == true {
         let counts = [
@@ -49,6 +51,23 @@ pub fn as_job_set(application: &Document) -> Result<Document, String> {
     let mut document = application.clone();
     document.value["spec"] = json!({"replicatedJobs": jobs});
     Ok(document)
+}
+
+fn check_types(application: &Value) -> Result<(), String> {
+    let counts = [
+        "spec.executor.instances",
+        "spec.dynamicAllocation.initialExecutors",
+        "spec.dynamicAllocation.minExecutors",
+    ];
+    let sizes = [
+        "spec.driver.memory",
+        "spec.driver.memoryOverhead",
+        "spec.executor.memory",
+        "spec.executor.memoryOverhead",
+    ];
+    fields::check::<u32>(application, &counts)?;
+    fields::check::<String>(application, &sizes)?;
+    fields::check::<bool>(application, &["spec.dynamicAllocation.enabled"])
 }
 
 fn template(spec: &Value, role: &Value) -> Result<Value, String> {

@@ -3,6 +3,7 @@
 use kube::Client;
 use serde_json::{Value, json};
 
+use super::fields;
 use crate::cli::manifest::Document;
 use crate::client::call;
 
@@ -43,6 +44,9 @@ pub async fn as_job_set(
             .await
             .map_err(|error| unknown(&error))?
     };
+    fields::check::<u32>(&job.value, &["spec.trainer.numNodes"])?;
+    fields::check::<u32>(&runtime, &["spec.mlPolicy.numNodes"])?;
+    fields::check::<bool>(&runtime, &["spec.mlPolicy.mpi.runLauncherAsNode"])?;
     let mut set = job_set(&job.value["spec"], &runtime["spec"]);
     merge(
         &mut set,
