@@ -77,10 +77,17 @@ fn daemons_outlive_the_agent_and_a_killed_one_returns_alone(test: &Test<Real>) -
         "the pod lost its daemon"
     );
 
-    let (gpu, sim) = (node.machine.gpu(0), &node.machine.sim);
+    // The pod takes the GPU whose daemon the scheduler sees up first.
+    let given = test.report("p", "main")?.gpus(&node.machine)?;
+    let (own, other) = match given[..] {
+        [0] => (0, 1),
+        [1] => (1, 0),
+        _ => anyhow::bail!("the pod has the GPUs {given:?}"),
+    };
+    let (gpu, sim) = (node.machine.gpu(own), &node.machine.sim);
     let (victim, bystander) = (
         daemon_limit(node, gpu)?.context("no daemon")?.0,
-        daemon_limit(node, node.machine.gpu(1))?,
+        daemon_limit(node, node.machine.gpu(other))?,
     );
     sim.inject(gpu, Fault::MpsExits)?;
     node.shell(&format!("kill -9 {victim}"))?;
@@ -88,18 +95,18 @@ fn daemons_outlive_the_agent_and_a_killed_one_returns_alone(test: &Test<Real>) -
         Kind::Devices,
         node.name(),
         &device(
-            0,
+            own,
             json!({"reason": "MpsDown", "message": "~Failed to start"}),
         ),
     );
     sim.clear(gpu, Fault::MpsExits)?;
-    same(&down?["status"]["devices"][1]["offers"][0]["units"], 2)?;
+    same(&down?["status"]["devices"][other]["offers"][0]["units"], 2)?;
     test.kube.expect(
         Kind::Devices,
         node.name(),
-        &device(0, json!({"offers": [{"units": 2}]})),
+        &device(own, json!({"offers": [{"units": 2}]})),
     )?;
-    same(daemon_limit(node, node.machine.gpu(1))?, bystander)?;
+    same(daemon_limit(node, node.machine.gpu(other))?, bystander)?;
     until("the pod to reach the new daemon", || {
         let log = test.kube.logs("p", "main")?;
         same(
