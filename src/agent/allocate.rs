@@ -79,6 +79,9 @@ impl State {
         holder: Option<&Holder>,
         held: &[String],
     ) -> Vec<String> {
+        if held.is_empty() {
+            return self.prefer(wanted, holder);
+        }
         let mut free = wanted.available.to_vec();
         free.retain(|id| !held.contains(id));
         let available = &free;

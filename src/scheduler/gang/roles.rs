@@ -209,8 +209,8 @@ pub(super) fn of_blueprint<'a>(
     }
     // Pods whose labels give no known role can only be counted.
     let by_roles = members.is_empty() && total <= GANG_LIMIT && !blueprint.is_too_large_to_plan();
-    let has_own_size = spec.min_member > 0;
-    if !by_roles || (has_own_size && !blueprint.has_stages()) {
+    let (has_own_size, has_stages) = (spec.min_member > 0, blueprint.has_stages());
+    if !by_roles || (has_own_size && !has_stages) {
         spec.min_member = if has_own_size {
             spec.min_member
         } else {
@@ -224,7 +224,7 @@ pub(super) fn of_blueprint<'a>(
         is_stopped: blueprint.is_stopped,
         ..Stages::default()
     };
-    if blueprint.has_stages() {
+    if has_stages {
         put_in_phases(&mut casts);
         keep_colocation(&casts, &mut spec);
     }
@@ -244,7 +244,7 @@ pub(super) fn of_blueprint<'a>(
                 usage: Some(&cast.role.usage),
             });
         }
-        let completed = if blueprint.has_stages() {
+        let completed = if has_stages {
             cast.completed(cache).min(due)
         } else {
             0
@@ -264,7 +264,7 @@ pub(super) fn of_blueprint<'a>(
         }
     }
     spec.min_member = count(min).max(1);
-    let stages = blueprint.has_stages().then_some(stages);
+    let stages = has_stages.then_some(stages);
     (
         spec,
         Composition {

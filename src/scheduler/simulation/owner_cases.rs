@@ -28,7 +28,7 @@ impl Scene {
         )
     }
 
-    fn ended(mut self, names: &[&str], phase: &str) -> Self {
+    pub(super) fn ended(mut self, names: &[&str], phase: &str) -> Self {
         for name in names {
             self.0.world.set_phase(name, phase);
         }

@@ -11,13 +11,6 @@ use crate::scheduler::source::jobset::JobSet;
 use crate::scheduler::source::kubeflow::MpiJob;
 
 impl Scene {
-    fn succeeds(mut self, pods: &[&str]) -> Self {
-        for name in pods {
-            self.0.world.set_phase(name, "Succeeded");
-        }
-        self
-    }
-
     /// Creates the pods, and returns what the next two seconds bring.
     fn creates(&mut self, pods: impl IntoIterator<Item = NewPod>) -> String {
         for pod in pods {
@@ -70,7 +63,7 @@ fn exclusive(size: usize) -> Scene {
 fn one_exclusive_job_has_completed() -> Scene {
     let mut scene = exclusive(2);
     assert_eq!(scene.binds(pods("w", ["a1", "b1"])), 2);
-    scene.succeeds(&["a0", "a1"])
+    scene.ended(&["a0", "a1"], "Succeeded")
 }
 
 #[test]
@@ -122,7 +115,7 @@ fn in_order() -> Scene {
 
 #[test]
 fn a_stage_starts_whole_after_an_earlier_role_has_ended() {
-    let mut scene = in_order().succeeds(&["a0"]);
+    let mut scene = in_order().ended(&["a0"], "Succeeded");
     assert_eq!(scene.until(500), NOTHING);
     assert_eq!(scene.binds(pods("workers", ["c0", "c1"])), 0);
     assert_eq!(scene.binds(pods("workers", ["c2"])), 3);
@@ -149,7 +142,7 @@ fn half_a_stage_is_rolled_back_also_when_it_is_no_larger_than_the_one_that_ended
         .job("c", 2, 2, 0);
     assert_eq!(scene.binds(pods("server", ["a0"])), 1);
     assert_eq!(scene.binds(pods("fetch", ["b0", "b1"])), 2);
-    let mut scene = scene.succeeds(&["b0", "b1"]);
+    let mut scene = scene.ended(&["b0", "b1"], "Succeeded");
     scene.0.refused.insert("c1".into());
     assert_eq!(scene.creates(pods("train", ["c0", "c1"])), "bind c0@n0");
     assert_eq!(scene.until(200), "roll back c0");
@@ -167,13 +160,13 @@ fn a_later_stage_runs_in_whole_waves_beside_an_earlier_one() {
         .job("b", 1, 1, 0)
         .job("c", 2, 4, 0);
     assert_eq!(scene.binds(pods("init", ["a0"])), 1);
-    let mut scene = scene.succeeds(&["a0"]);
+    let mut scene = scene.ended(&["a0"], "Succeeded");
     assert_eq!(scene.binds(pods("server", ["b0"])), 1);
     assert_eq!(scene.binds(pods("train", ["c0", "c1"])), 2);
-    let mut scene = scene.succeeds(&["c0"]);
+    let mut scene = scene.ended(&["c0"], "Succeeded");
     assert_eq!(scene.binds(pods("train", ["c2"])), 0);
     assert_eq!(scene.until(300), NOTHING);
-    let mut scene = scene.succeeds(&["c1"]);
+    let mut scene = scene.ended(&["c1"], "Succeeded");
     assert_eq!(scene.binds(pods("train", ["c3"])), 2);
     assert_eq!(scene.until(600), NOTHING);
     assert_eq!(scene.without("c3").until(900), "roll back b0 c2");
@@ -216,7 +209,7 @@ fn a_leader_that_is_made_again_may_take_its_time_to_be_ready() {
 
 #[test]
 fn a_gang_whose_last_job_fails_has_failed() {
-    let mut scene = one_exclusive_job_has_completed().succeeds(&["b0"]);
+    let mut scene = one_exclusive_job_has_completed().ended(&["b0"], "Succeeded");
     scene.0.world.set_phase("b1", "Failed");
     let ended = json!({"spec": {"replicatedJobs": [exclusive_jobs(2)]}, "status": {"terminalState": "Failed"}});
     let mut scene = scene.object::<JobSet>(ended);
@@ -229,7 +222,7 @@ fn an_exclusive_job_starts_again_without_the_follower_that_has_succeeded() {
     let mut scene = exclusive(3);
     assert_eq!(scene.binds(pods("w", ["a1", "a2", "b1", "b2"])), 4);
     let mut scene = scene
-        .succeeds(&["a0", "a1", "a2", "b1"])
+        .ended(&["a0", "a1", "a2", "b1"], "Succeeded")
         .without("b0")
         .without("b2");
     assert_eq!(scene.binds(pods("w", ["b0x"])), 1);
@@ -254,7 +247,7 @@ fn a_launcher_that_has_succeeded_is_not_missed_when_its_pod_goes() {
     assert_eq!(scene.binds([own("launcher")]), 1);
     let status = json!({"conditions": [{"type": "Succeeded", "status": "True"}]});
     let mut scene = scene
-        .succeeds(&["launcher"])
+        .ended(&["launcher"], "Succeeded")
         .object::<MpiJob>(json!({"spec": spec, "status": status}));
     scene.until(10);
     assert_eq!(scene.without("launcher").until(500), NOTHING);
@@ -270,7 +263,7 @@ fn half_a_job_has_succeeded(completions: usize) -> Scene {
         .job("a", 2, 2, 0)
         .job("b", 2, completions, 0);
     assert_eq!(scene.binds(pods("first", ["a0", "a1"])), 2);
-    scene.succeeds(&["a0"])
+    scene.ended(&["a0"], "Succeeded")
 }
 
 #[test]
@@ -283,18 +276,18 @@ fn a_success_before_a_stage_hides_no_loss_and_no_half_start() {
     let mut scene = half_a_job_has_succeeded(2);
     scene.0.refused.insert("b1".into());
     assert_eq!(scene.binds(next()), 1);
-    assert_eq!(scene.succeeds(&["a1"]).until(500), "roll back b0");
+    assert_eq!(scene.ended(&["a1"], "Succeeded").until(500), "roll back b0");
 }
 
 #[test]
 fn a_job_that_completes_beside_a_wave_does_not_end_it() {
     let mut scene = half_a_job_has_succeeded(4);
     assert_eq!(scene.binds(pods("next", ["b0", "b1"])), 2);
-    let mut scene = scene.succeeds(&["b0"]);
+    let mut scene = scene.ended(&["b0"], "Succeeded");
     assert_eq!(scene.binds(pods("next", ["b2"])), 0);
-    let mut scene = scene.succeeds(&["a1"]);
+    let mut scene = scene.ended(&["a1"], "Succeeded");
     assert_eq!(scene.until(500), NOTHING);
-    let mut scene = scene.succeeds(&["b1"]);
+    let mut scene = scene.ended(&["b1"], "Succeeded");
     assert_eq!(scene.binds(pods("next", ["b3"])), 2);
     assert_eq!(scene.status_of("b3").run.as_ref().unwrap().restarts, 0);
 }
