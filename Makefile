@@ -42,7 +42,7 @@ packaging: build
 soak: build
 	$(E2E) soak --seeds 200 --sweep 1 --minutes 30
 
-# PARTS names some of: agent domains throughput frameworks production scale queue events planner large packing.
+# PARTS names some of: agent domains throughput frameworks production scale queue queues trace events planner large packing.
 bench: build
 	cargo build --release --locked --bin oarlock --example baselines
 	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) bench $(PARTS)

@@ -7,11 +7,40 @@ use anyhow::Context;
 use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 
+use crate::api::metrics::{Kind, Metric};
+
 pub fn registry() -> Registry {
     Registry::with_prefix("oarlock")
+}
+
+/// Writes a metric whose series are worked out at each scrape. Each has its labels' values.
+pub fn encode_series(
+    encoder: &mut DescriptorEncoder,
+    metric: Metric,
+    rows: Vec<(Vec<String>, f64)>,
+) -> std::fmt::Result {
+    let counts = metric.kind == Kind::Counter;
+    let kind = if counts {
+        MetricType::Counter
+    } else {
+        MetricType::Gauge
+    };
+    let mut family = encoder.encode_descriptor(metric.name, metric.help, None, kind)?;
+    for (values, value) in rows {
+        let labels: Vec<_> = metric.labels.iter().copied().zip(values).collect();
+        let mut series = family.encode_family(&labels)?;
+        if counts {
+            series.encode_counter::<NoLabelSet, _, f64>(&value, None)
+        } else {
+            series.encode_gauge(&value)
+        }?;
+    }
+    Ok(())
 }
 
 /// `ready` says why the process is not.

@@ -69,6 +69,10 @@ pub const REVIEW_FOR_EACH_NODE: Timer = Timer::millis(2);
 pub const REVIEW_INTERVAL: Timer = Timer::millis(100);
 /// Between two gangs behind a backlog of Bindings that are told whether they would fit.
 pub const PREVIEW_INTERVAL: Timer = Timer::millis(20);
+/// After a change of the queues' use, until the waiting gangs are held against it. Changes that come together share one look.
+pub const CLAIMS_REVIEW: Timer = Timer::millis(250);
+/// And until the Queues' statuses and the expected starts follow it.
+pub const QUEUE_REPORT: Timer = Timer::seconds(1).shrinkable();
 /// How long after its newest pod a gang of several owners waits for another owner. A pod's time has whole seconds.
 pub const OWNERS_SETTLE: Timer = Timer::seconds(2);
 /// How often the ProvisioningRequests are held against the waiting gangs. That reads only the cache.

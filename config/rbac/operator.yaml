@@ -37,10 +37,10 @@ rules:
 - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
 - {apiGroups: [oarlock.dev], resources: [podgroups], verbs: [list, watch, create, update, patch, delete]}
 - {apiGroups: [oarlock.dev], resources: [computedomains], verbs: [list, watch, create, patch, delete]}
-- {apiGroups: [oarlock.dev], resources: [nodedevices, sharingpolicies], verbs: [list, watch]}
+- {apiGroups: [oarlock.dev], resources: [nodedevices, queues, sharingpolicies], verbs: [list, watch]}
 # To take its finalizer off the reports that agents left before they were switched off.
 - {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [patch]}
-- {apiGroups: [oarlock.dev], resources: [podgroups/status, computedomains/status, sharingpolicies/status], verbs: [update]}
+- {apiGroups: [oarlock.dev], resources: [podgroups/status, computedomains/status, queues/status, sharingpolicies/status], verbs: [update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

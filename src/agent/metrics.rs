@@ -6,12 +6,12 @@ use std::fmt;
 
 use k8s_openapi::jiff::Timestamp;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
-use prometheus_client::metrics::MetricType;
+use prometheus_client::encoding::DescriptorEncoder;
 
 use super::ledger::device_of;
 use super::state::{Shared, State};
-use crate::api::metrics::{self as names, Kind, Metric};
+use crate::api::metrics::{self as names, Metric};
+use crate::telemetry::encode_series;
 
 pub struct Devices(pub Shared);
 
@@ -116,22 +116,7 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
 impl Collector for Devices {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         for (metric, rows) in series(&self.0.read()) {
-            let counts = metric.kind == Kind::Counter;
-            let kind = if counts {
-                MetricType::Counter
-            } else {
-                MetricType::Gauge
-            };
-            let mut family = encoder.encode_descriptor(metric.name, metric.help, None, kind)?;
-            for (values, value) in rows {
-                let labels: Vec<_> = metric.labels.iter().copied().zip(values).collect();
-                let mut series = family.encode_family(&labels)?;
-                if counts {
-                    series.encode_counter::<NoLabelSet, _, f64>(&value, None)
-                } else {
-                    series.encode_gauge(&value)
-                }?;
-            }
+            encode_series(&mut encoder, metric, rows)?;
         }
         Ok(())
     }

@@ -36,6 +36,17 @@ pub enum Reason {
     MembersMissing,
     Whole,
     NotHonoured,
+    QueueMissing,
+    QueueClosed,
+    QueueNotReady,
+    QueueLimitReached,
+    OutsideGuarantee,
+    // Queues
+    Active,
+    ParentMissing,
+    ParentCycle,
+    InvalidQueue,
+    Overcommitted,
     // Domains
     NodesReady,
     NoMembers,

@@ -5,7 +5,7 @@ use std::path::Path;
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::{compute_domain, coscheduling, node_devices, pod_group, sharing_policy};
+use super::{compute_domain, coscheduling, node_devices, pod_group, queue, sharing_policy};
 
 /// Kubernetes has no unsigned formats, and must refuse what the types could not read back.
 fn portable(schema: &mut Value) {
@@ -39,6 +39,7 @@ fn the_generated_crds_match_the_types() {
         compute_domain::ComputeDomain::crd(),
         node_devices::NodeDevices::crd(),
         pod_group::PodGroup::crd(),
+        queue::Queue::crd(),
         sharing_policy::SharingPolicy::crd(),
     ];
     let optional = ("config/coscheduling", coscheduling::ForeignGroup::crd());

@@ -11,5 +11,6 @@ pub mod names;
 pub mod node_devices;
 pub mod pod_group;
 pub mod quantity;
+pub mod queue;
 pub mod sharing_policy;
 pub mod workload;

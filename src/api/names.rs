@@ -17,6 +17,7 @@ pub mod resource {
 pub mod label {
     pub const POD_GROUP: &str = "oarlock.dev/pod-group";
     pub const COMPUTE_DOMAIN: &str = "oarlock.dev/compute-domain";
+    pub const QUEUE: &str = "oarlock.dev/queue";
     /// Marks an object that Oarlock made, and so may delete.
     pub const DERIVED: &str = "oarlock.dev/derived";
     /// A LeaderWorkerSet's comes first, since its pods have a StatefulSet's too.
@@ -39,6 +40,8 @@ pub mod annotation {
     pub const TOPOLOGY_SEGMENT: &str = "oarlock.dev/topology-segment";
     pub const PLACEMENT: &str = "oarlock.dev/placement";
     pub const ON_MEMBER_LOSS: &str = "oarlock.dev/on-member-loss";
+    pub const MAX_RUN_SECONDS: &str = "oarlock.dev/max-run-seconds";
+    pub const PREEMPTIBLE: &str = "oarlock.dev/preemptible";
 
     /// On a pod, from its Binding: the start that it belongs to.
     pub const ATTEMPT: &str = "oarlock.dev/attempt";
@@ -49,6 +52,8 @@ pub mod annotation {
     pub const GPUS: &str = "oarlock.dev/gpus";
     /// On a pod, from its Binding: the ComputeDomain that is derived for its gang.
     pub const DERIVED_DOMAIN: &str = "oarlock.dev/derived-domain";
+    /// On a pod, from its Binding: its gang took back room that had been reserved for it, and other borrowers leave it alone.
+    pub const WAITED: &str = "oarlock.dev/waited";
 
     /// On a NodeDevices: the UID of the domain whose numNodes have been ready. Unlike a change of the spec, it needs
     /// no answer from the agent.
@@ -98,12 +103,17 @@ pub mod ray {
     pub const GROUP: &str = "ray.io/group";
 }
 
+pub mod kai {
+    pub const QUEUE: &str = "kai.scheduler/queue";
+}
+
 pub mod volcano {
     pub const SCHEDULER: &str = "volcano";
     pub const GROUP_NAMES: [&str; 2] = [
         "scheduling.k8s.io/group-name",
         "scheduling.volcano.sh/group-name",
     ];
+    pub const QUEUE: &str = "scheduling.volcano.sh/queue-name";
     pub const TASK: &str = "volcano.sh/task-spec";
     pub const NOT_HONOURED: [&str; 3] = [
         "scheduling.volcano.sh/group-min-member",

@@ -26,6 +26,24 @@ use super::quantity::Amount;
     priority = 1,
     json_path = ".status.state"
 ))]
+#[kube(printcolumn(
+    name = "Queue",
+    type_ = "string",
+    priority = 1,
+    json_path = ".status.queue"
+))]
+#[kube(printcolumn(
+    name = "Position",
+    type_ = "integer",
+    priority = 1,
+    json_path = ".status.position"
+))]
+#[kube(printcolumn(
+    name = "Expected",
+    type_ = "string",
+    priority = 1,
+    json_path = ".status.expectedStart"
+))]
 #[kube(printcolumn(name = "Min", type_ = "integer", json_path = ".spec.minMember"))]
 #[kube(printcolumn(name = "Scheduled", type_ = "integer", json_path = ".status.scheduled"))]
 #[kube(printcolumn(name = "Running", type_ = "integer", json_path = ".status.running"))]
@@ -65,6 +83,17 @@ pub struct PodGroupSpec {
     /// Wait keeps the other members when one is lost; Evict frees them if it is not replaced within the timeout.
     #[serde(default)]
     pub on_member_loss: OnMemberLoss,
+    /// Its Queue. Absent means the one that its pods name, else the one named as its namespace, else none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub queue: Option<String>,
+    /// The longest that it will run, for backfill and for expected starts. Nothing ends it at that time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub max_run_seconds: Option<u32>,
+    /// With false it never loses its room to another queue, and so starts only within its queue's guarantee.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preemptible: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -146,6 +175,15 @@ pub struct PodGroupStatus {
     /// The UID of the waiting pod that holds that place. Pods that come after it has gone queue anew.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queued_by: Option<String>,
+    /// The Queue that it is charged to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    /// Its place among the gangs that wait in its queue, from 1. Only the first 10 have one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position: Option<u32>,
+    /// When it would start if the gangs in its way ran as long as they have declared. Absent when they have not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expected_start: Option<Time>,
     /// The last attempt that bound the whole gang. Its members are never rolled back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_attempt: Option<String>,
@@ -222,8 +260,12 @@ pub struct Reservation {
     /// Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
     /// Starting: some members are bound, and the rest are being tried again or belong to a later stage.
     pub reason: ReservationReason,
-    /// When the room is given up if the gang has not started.
-    pub until: Time,
+    /// When the room is given up if the gang has not started. Absent where other gangs may use it meanwhile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<Time>,
+    /// In a cluster with Queues, smaller gangs that start after this time may be evicted once the gang is ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<Time>,
     /// How many nodes the room is on.
     pub node_count: u32,
     /// The first 100 of them.
@@ -246,12 +288,17 @@ impl Reservation {
     ) -> Self {
         let nodes: BTreeSet<_> = nodes.collect();
         // The API server keeps whole seconds.
-        let until = Time(Timestamp::from_second(until.as_second()).unwrap_or(until));
+        let whole = Timestamp::from_second(until.as_second()).unwrap_or(until);
         Self {
             reason,
-            until,
+            until: (until != Timestamp::MAX).then_some(Time(whole)),
+            since: None,
             node_count: nodes.len().try_into().unwrap_or(u32::MAX),
             nodes: nodes.into_iter().take(100).cloned().collect(),
         }
+    }
+
+    pub fn ends(&self) -> Timestamp {
+        self.until.as_ref().map_or(Timestamp::MAX, |time| time.0)
     }
 }

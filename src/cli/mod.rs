@@ -13,6 +13,7 @@ mod pause;
 #[cfg(test)]
 mod reference;
 mod replay;
+mod replay_trace;
 mod status;
 mod uninstall;
 mod usage;
@@ -91,6 +92,8 @@ enum Command {
     KeeperExec(keeper::Exec),
     #[command(hide = true)]
     Replay { script: std::path::PathBuf },
+    #[command(hide = true)]
+    ReplayTrace(crate::scheduler::Settings),
 }
 
 /// What a person asks of a cluster.
@@ -215,6 +218,7 @@ fn run(command: Command, connection: &connection::Options) -> anyhow::Result<boo
         }),
         Command::KeeperExec(exec) => exec.run(),
         Command::Replay { script } => replay::run(&script),
+        Command::ReplayTrace(settings) => replay_trace::run(settings),
     }
     .map(|()| true)
 }

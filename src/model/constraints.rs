@@ -72,6 +72,15 @@ impl Constraints {
         Ok(constraints)
     }
 
+    pub fn selector(&self) -> &Labels {
+        &self.selector
+    }
+
+    /// Whether other pods bear on where it may go.
+    pub fn has_rules(&self) -> bool {
+        self.rules != Rules::default()
+    }
+
     /// Only the part that says which nodes the pod may use, by their labels.
     pub fn selection(&self) -> Self {
         Self {

@@ -35,6 +35,8 @@ pub enum FilterFailure<'a> {
     Volume(VolumeConflict),
     Unlabelled(&'a str),
     Elsewhere(&'a str),
+    /// The member would take its queue above a limit, or above the guarantee that it must keep within.
+    Quota,
 }
 
 /// The checks that do not depend on other pods.

@@ -1,5 +1,6 @@
 //! The decisions that the scheduler, the controllers and the agent share. No I/O happens here.
 
+pub mod charge;
 pub mod choice;
 pub mod constraints;
 pub mod domain;

@@ -1,14 +1,17 @@
 //! What the core asks to have done, and what it is told of that afterwards.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::cache::Reconcile;
 use super::cache::pod::{Placed, PodRef, Report};
 use super::gang::status::GroupWrite;
 use super::order::GangId;
+use super::quota::report::QueueReport;
 use crate::api::condition::Cause;
 use crate::api::key::Key;
 use crate::api::pod_group::Reservation;
+use crate::api::queue::Queue;
 use crate::client::events::Event;
 
 #[derive(Debug)]
@@ -24,6 +27,8 @@ pub enum Write {
         gang: GangId,
         write: GroupWrite,
     },
+    /// With its new status.
+    Queue(Box<Queue>),
     /// Tells waiting pods why, in their `PodScheduled` conditions.
     Report {
         gang: GangId,
@@ -46,6 +51,8 @@ pub enum Effect {
     Write(Write),
     Record(Event),
     Reconcile(Reconcile),
+    /// For the metrics.
+    Queues(Arc<[QueueReport]>),
     /// For the log and the metrics.
     Note(GangId, Milestone),
 }
@@ -76,6 +83,22 @@ pub struct Eviction {
     pub gang: GangId,
     pub why: EvictionCause,
     pub pods: Vec<PodRef>,
+    /// Those whose controllers are told.
+    pub one_of_each_owner: Vec<PodRef>,
+}
+
+/// Why a gang may have others' room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Ground {
+    /// Its queue is within its guarantee, and theirs is not.
+    Guarantee,
+    /// They passed it while it waited.
+    Backfill,
+    /// Their queue has borrowed more, for its weight.
+    FairShare,
+    Priority,
+    /// They fit elsewhere.
+    Consolidation,
 }
 
 #[derive(Debug)]
@@ -83,7 +106,7 @@ pub enum EvictionCause {
     /// The gang's own members, as it was not whole in time.
     RollBack,
     /// No pod is evicted unless the API server would accept these Bindings, and would let all the victims go.
-    Preemption(Vec<Binding>),
+    Preemption(Vec<Binding>, Ground),
 }
 
 #[derive(Debug)]
@@ -134,6 +157,10 @@ pub enum Outcome {
     GroupWritten {
         gang: GangId,
         crd_is_old: bool,
+    },
+    QueueWritten {
+        name: String,
+        failed: bool,
     },
     Reported {
         gang: GangId,

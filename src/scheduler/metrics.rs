@@ -6,6 +6,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric as Series, Registry};
 
+use super::quota::metrics::QueueMetrics;
 use crate::api::key::Key;
 use crate::api::metrics::{self as names, Metric};
 use crate::client::Error;
@@ -43,6 +44,7 @@ pub struct Metrics {
     pub domain_formation: Histogram,
     pub degraded_domains: Gauge,
     pub pending_keepers: Gauge,
+    pub queues: QueueMetrics,
 }
 
 pub fn set(gauge: &Gauge, count: usize) {
@@ -92,11 +94,22 @@ impl Metrics {
             bind_duration: add(registry, names::BIND_DURATION, seconds(0.005, 2.5)),
             bindings: counters(registry, names::BINDINGS, &["ok", "error"]),
             preemptions: add(registry, names::PREEMPTIONS, Counter::default()),
-            evictions: counters(registry, names::EVICTIONS, &["preemption", "rollback"]),
+            evictions: counters(
+                registry,
+                names::EVICTIONS,
+                &[
+                    "preemption",
+                    "reclaim",
+                    "backfill",
+                    "consolidation",
+                    "rollback",
+                ],
+            ),
             reconciles: counters(registry, names::RECONCILES, &[]),
             domain_formation: add(registry, names::DOMAIN_FORMATION, seconds(0.125, 2.0)),
             degraded_domains: add(registry, names::DEGRADED_DOMAINS, Gauge::default()),
             pending_keepers: add(registry, names::PENDING_KEEPERS, Gauge::default()),
+            queues: QueueMetrics::register(registry),
         }
     }
 }

@@ -13,7 +13,7 @@ use super::gang::{Admission, GangView, Lifecycle};
 use super::order::GangId;
 use super::place::diagnosis::{describe, remedy};
 use super::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
-use super::preempt::{VictimPolicy, preempt, reprieve};
+use super::preempt::{LowerPriority, VictimPolicy, preempt, reprieve};
 use super::reserve::{nearest_to_free, passing_pods};
 use super::settings::Settings;
 use crate::api::condition::{Cause, Reason};
@@ -80,7 +80,7 @@ pub fn plan(cache: &Cache, id: &GangId, may_preempt: bool) -> Result<Plan, Cause
         }
         let policy = VictimPolicy {
             preemptor: id,
-            priority: admission.priority,
+            eligible: &LowerPriority(cache, admission.priority),
             eviction_backoff: &HashMap::new(),
             now: Timestamp::now(),
         };

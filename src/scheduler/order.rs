@@ -5,6 +5,7 @@ use std::fmt;
 
 use k8s_openapi::jiff::Timestamp;
 
+use super::cache::queues::QueueId;
 use crate::api::key::Key;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,4 +41,8 @@ pub struct QueueOrder {
     pub short: Reverse<bool>,
     pub queued_at: Timestamp,
     pub gang: GangId,
+    /// Only gangs of one queue are compared.
+    pub queue: QueueId,
+    /// In a cluster with Queues, gangs of several pods reserve room apart from those of one.
+    pub has_several_pods: bool,
 }

@@ -1,4 +1,5 @@
-//! Room that is kept for a gang that has waited long. Each pool of nodes has at most one such gang.
+//! Room that is kept for a gang that has waited long. Each pool of nodes has at most one such gang. With Queues it has two
+//! for each queue: one of several pods, and one of a single pod.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +11,19 @@ use super::cache::pod::PodId;
 use super::order::{GangId, QueueOrder};
 use super::place::{Assignment, PlacementRequest, Txn, search};
 use super::preempt::{POD_COST, is_stuck, minimum, set_costs};
+use super::quota::Holder;
 
 struct Reserver {
     order: QueueOrder,
     nodes: NodeSet,
     pool: NodeSet,
+    /// Set in a cluster with Queues.
+    holder: Option<Holder>,
+}
+
+/// Whether only one of two gangs may reserve in a pool.
+fn are_rivals(one: &QueueOrder, other: &QueueOrder) -> bool {
+    (one.queue, one.has_several_pods) == (other.queue, other.has_several_pods)
 }
 
 #[derive(Default)]
@@ -26,6 +35,7 @@ impl Reservers {
         let mut closed = NodeSet::default();
         for other in self.0.values() {
             if other.order.gang != order.gang
+                && are_rivals(order, &other.order)
                 && other.order < *order
                 && other.nodes.intersects(pool)
             {
@@ -39,7 +49,10 @@ impl Reservers {
     pub fn insert(&mut self, order: QueueOrder, nodes: NodeSet, pool: NodeSet) -> Vec<GangId> {
         self.0.remove(&order.gang);
         let is_displaced = |other: &&Reserver| {
-            order < other.order && nodes.intersects(&other.pool) && other.nodes.intersects(&pool)
+            are_rivals(&order, &other.order)
+                && order < other.order
+                && nodes.intersects(&other.pool)
+                && other.nodes.intersects(&pool)
         };
         let displaced = self
             .0
@@ -47,9 +60,42 @@ impl Reservers {
             .filter(is_displaced)
             .map(|other| other.order.gang.clone())
             .collect();
-        self.0
-            .insert(order.gang.clone(), Reserver { order, nodes, pool });
+        self.0.insert(
+            order.gang.clone(),
+            Reserver {
+                order,
+                nodes,
+                pool,
+                holder: None,
+            },
+        );
         displaced
+    }
+
+    /// True when that changes what others may do with its room.
+    pub fn describe(&mut self, gang: &GangId, holder: Holder) -> bool {
+        let Some(own) = self.0.get_mut(gang) else {
+            return false;
+        };
+        let ready_at = holder.ready_at;
+        own.holder
+            .replace(holder)
+            .is_none_or(|old| old.ready_at != ready_at)
+    }
+
+    pub fn holder(&self, gang: &GangId) -> Option<&Holder> {
+        self.0.get(gang)?.holder.as_ref()
+    }
+
+    pub fn holders(&self) -> impl Iterator<Item = (&QueueOrder, &Holder)> {
+        self.0
+            .values()
+            .filter_map(|own| Some((&own.order, own.holder.as_ref()?)))
+    }
+
+    /// What they have said was in terms of the last tree.
+    pub fn forget_holders(&mut self) {
+        self.0.values_mut().for_each(|own| own.holder = None);
     }
 
     /// True when the gang was one of them.
@@ -120,17 +166,21 @@ pub fn nearest_to_free<'a>(
     search(&mut txn).is_enough.then(|| minimum(&txn))
 }
 
+/// The members that room is kept for, with their nodes.
+pub fn reserved_places(request: &PlacementRequest) -> Vec<(usize, NodeId)> {
+    let members = request.members.iter().enumerate();
+    let places = members.filter_map(|(index, own)| {
+        Some((
+            index,
+            request.cache.node_id(&own.member.reserved.as_ref()?.node)?,
+        ))
+    });
+    places.collect()
+}
+
 /// Whether the members' reserved places would let the gang start, once these pods have gone.
 pub fn still_holds<'a>(request: &'a PlacementRequest<'a>, gone: &[PodId]) -> bool {
-    let cache = request.cache;
-    let reserved = request
-        .members
-        .iter()
-        .enumerate()
-        .filter_map(|(index, own)| {
-            Some((index, cache.node_id(&own.member.reserved.as_ref()?.node)?))
-        });
-    let mut places: Vec<_> = reserved.collect();
+    let mut places = reserved_places(request);
     let mut txn = Txn::new(request, When::Eventually);
     txn.remove_pods(gone.iter().copied());
     // Affinity and spread can need the members in another order than their ranks'.

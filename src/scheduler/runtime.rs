@@ -92,7 +92,14 @@ impl Scheduler {
         let inbox = scheduler.inbox.clone();
         tasks.spawn(async move { inbox.closed().await });
 
-        let stores = ingest::watch(client, &scheduler.inbox, names, tasks).await;
+        let stores = ingest::watch(
+            client,
+            &scheduler.inbox,
+            names,
+            settings.consolidation,
+            tasks,
+        )
+        .await;
         scheduler.send(Message::Event(Event::Synced)).await;
         Ok((scheduler, stores))
     }
@@ -181,6 +188,7 @@ impl CoreThread {
         for effect in self.core.handle(event, Timestamp::now()) {
             match effect {
                 Effect::Record(event) => self.scheduler.announce(event),
+                Effect::Queues(reports) => self.scheduler.metrics.queues.set(reports),
                 Effect::Note(gang, milestone) => self.executor.note(&gang, &milestone),
                 Effect::Reconcile(Reconcile::Node(name)) => queues.nodes.push(Key::new("", &name)),
                 Effect::Reconcile(Reconcile::Policy(name)) => {

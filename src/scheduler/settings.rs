@@ -21,9 +21,15 @@ pub struct Settings {
     /// How long a gang may keep room that it cannot use yet.
     #[arg(long, env = "OARLOCK_RESERVE_FOR_SECONDS", default_value_t = Settings::default().reserve_for_seconds, value_parser = clap::value_parser!(u32).range(1..))]
     pub reserve_for_seconds: u32,
-    /// Evict pods of lower priority to make room for a gang.
+    /// Evict pods to make room for a gang: those of lower priority, and those that other queues have borrowed.
     #[arg(long, env = "OARLOCK_PREEMPTION", default_value_t = Settings::default().preemption, action = clap::ArgAction::Set)]
     pub preemption: bool,
+    /// Move running gangs, when all of them fit elsewhere, to make room for one that is blocked.
+    #[arg(long, env = "OARLOCK_CONSOLIDATION", default_value_t = Settings::default().consolidation, action = clap::ArgAction::Set)]
+    pub consolidation: bool,
+    /// After how long a queue's past borrowing counts half against it. With 0, only what it borrows now counts.
+    #[arg(long, env = "OARLOCK_USAGE_HALF_LIFE_SECONDS", default_value_t = Settings::default().usage_half_life_seconds)]
+    pub usage_half_life_seconds: u32,
     /// How many Bindings may be on their way at once.
     #[arg(long, env = "OARLOCK_BIND_CONCURRENCY", default_value_t = Settings::default().bind_concurrency, value_parser = clap::value_parser!(u16).range(1..))]
     pub bind_concurrency: u16,
@@ -39,6 +45,8 @@ impl Default for Settings {
             reserve_after_seconds: 300,
             reserve_for_seconds: 1800,
             preemption: true,
+            consolidation: false,
+            usage_half_life_seconds: 86_400,
             bind_concurrency: 256,
             asks_for_room: false,
         }
@@ -57,6 +65,10 @@ impl Settings {
 
     pub fn reserve_after(&self) -> Duration {
         seconds(self.reserve_after_seconds)
+    }
+
+    pub fn usage_half_life(&self) -> Duration {
+        seconds(self.usage_half_life_seconds)
     }
 
     pub fn reserve_for(&self) -> Duration {

@@ -25,6 +25,18 @@ spec:
       name: State
       priority: 1
       type: string
+    - jsonPath: .status.queue
+      name: Queue
+      priority: 1
+      type: string
+    - jsonPath: .status.position
+      name: Position
+      priority: 1
+      type: integer
+    - jsonPath: .status.expectedStart
+      name: Expected
+      priority: 1
+      type: string
     - jsonPath: .spec.minMember
       name: Min
       type: integer
@@ -52,6 +64,15 @@ spec:
           spec:
             description: What a gang needs in order to start.
             properties:
+              maxRunSeconds:
+                description: >-
+                  The longest that it will run, for backfill and for expected starts. Nothing
+                  ends it at that time.
+                format: int32
+                maximum: 2147483647
+                minimum: 1.0
+                nullable: true
+                type: integer
               minMember:
                 description: How many pods must be placed together. Pods beyond it are placed as room allows.
                 format: int32
@@ -79,6 +100,19 @@ spec:
                 enum:
                 - Pack
                 - Spread
+                type: string
+              preemptible:
+                description: >-
+                  With false it never loses its room to another queue, and so starts only within
+                  its queue's guarantee.
+                nullable: true
+                type: boolean
+              queue:
+                description: >-
+                  Its Queue. Absent means the one that its pods name, else the one named as its
+                  namespace, else none.
+                maxLength: 253
+                nullable: true
                 type: string
               scheduleTimeoutSeconds:
                 description: >-
@@ -189,6 +223,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              expectedStart:
+                description: >-
+                  When it would start if the gangs in its way ran as long as they have declared.
+                  Absent when they have not.
+                format: date-time
+                nullable: true
+                type: string
               failed:
                 default: 0
                 description: Members that failed.
@@ -235,6 +276,19 @@ spec:
                   - requests
                   type: object
                 type: array
+              position:
+                description: >-
+                  Its place among the gangs that wait in its queue, from 1. Only the first 10
+                  have one.
+                format: int32
+                maximum: 2147483647
+                minimum: 0.0
+                nullable: true
+                type: integer
+              queue:
+                description: The Queue that it is charged to.
+                nullable: true
+                type: string
               queuedAt:
                 description: When the gang joined the queue. It keeps the queue's order across restarts.
                 format: date-time
@@ -271,15 +325,24 @@ spec:
                     - Volumes
                     - Starting
                     type: string
-                  until:
-                    description: When the room is given up if the gang has not started.
+                  since:
+                    description: >-
+                      In a cluster with Queues, smaller gangs that start after this time may be
+                      evicted once the gang is ready.
                     format: date-time
+                    nullable: true
+                    type: string
+                  until:
+                    description: >-
+                      When the room is given up if the gang has not started. Absent where other gangs
+                      may use it meanwhile.
+                    format: date-time
+                    nullable: true
                     type: string
                 required:
                 - nodeCount
                 - nodes
                 - reason
-                - until
                 type: object
               run:
                 description: The gang's latest start.

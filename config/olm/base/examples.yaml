@@ -20,6 +20,13 @@ spec:
   sharing:
   - {strategy: MPS, shares: 4}
 ---
+apiVersion: oarlock.dev/v1alpha1
+kind: Queue
+metadata: {name: research}
+spec:
+  quota:
+  - {resource: nvidia.com/gpu, guaranteed: 8, limit: 16}
+---
 # Only agents create these, so consoles hide the kind.
 apiVersion: oarlock.dev/v1alpha1
 kind: NodeDevices

@@ -11,8 +11,10 @@ mod planner;
 mod plot;
 mod production;
 mod queue;
+mod queues;
 pub mod replay;
 mod throughput;
+pub mod trace;
 
 use std::path::{Path, PathBuf};
 
@@ -31,6 +33,8 @@ pub enum Part {
     Scale,
     Production,
     Queue,
+    Queues,
+    Trace,
     Events,
     Planner,
     Large,
@@ -48,6 +52,8 @@ pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
             Part::Frameworks => frameworks::compare(dir, rounds),
             Part::Scale => throughput::scale(dir, rounds),
             Part::Queue => queue::run(&dir.join("queue")),
+            Part::Queues => queues::compare(dir, rounds),
+            Part::Trace => trace::run(),
             Part::Production => production::run(dir, rounds),
             Part::Events => events::run(&dir.join("events"), rounds),
             Part::Planner => planner::run(rounds),

@@ -110,7 +110,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
     let rows = csv::Reader::from_path(path).and_then(|mut reader| reader.deserialize().collect());
     rows.with_context(|| format!("cannot read {}", path.display()))
 }

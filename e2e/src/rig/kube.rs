@@ -25,6 +25,7 @@ pub enum Kind {
     Domain,
     Devices,
     Policy,
+    Queue,
     ForeignGroup,
     Claim,
     Volume,
@@ -110,6 +111,7 @@ impl Kube {
             Kind::Gang => (ours, "podgroups", true),
             Kind::Domain => (ours, "computedomains", true),
             Kind::Devices => (ours, "nodedevices", false),
+            Kind::Queue => (ours, "queues", false),
             Kind::Policy => (ours, "sharingpolicies", false),
         };
         let scope = if namespaced {

@@ -8,8 +8,8 @@ use crate::api::names::{annotation, label, volcano};
 
 const PREFIX: &str = "oarlock.dev/";
 
-/// The annotations that only Oarlock's scheduler reads.
-const WISHES: [&str; 7] = [
+/// The annotations that users write. The first `GANG_WISHES` count only for Oarlock's own pods.
+const WISHES: [&str; 9] = [
     annotation::MIN_MEMBER,
     annotation::GROUP_BY,
     annotation::TOPOLOGY_REQUIRED,
@@ -17,17 +17,26 @@ const WISHES: [&str; 7] = [
     annotation::TOPOLOGY_SEGMENT,
     annotation::PLACEMENT,
     annotation::ON_MEMBER_LOSS,
+    annotation::MAX_RUN_SECONDS,
+    annotation::PREEMPTIBLE,
 ];
+const GANG_WISHES: usize = 7;
 /// Those that Oarlock writes on pods.
-const RECORDS: [&str; 6] = [
+const RECORDS: [&str; 7] = [
     annotation::ATTEMPT,
     annotation::NEXT_MEMBER,
     annotation::GPUS,
     annotation::DERIVED_DOMAIN,
+    annotation::WAITED,
     annotation::REVISION,
     annotation::UPGRADE,
 ];
-const LABELS: [&str; 3] = [label::POD_GROUP, label::COMPUTE_DOMAIN, label::DERIVED];
+const LABELS: [&str; 4] = [
+    label::POD_GROUP,
+    label::COMPUTE_DOMAIN,
+    label::QUEUE,
+    label::DERIVED,
+];
 
 /// The admission policy `oarlock-workloads` has the same lists.
 #[cfg(test)]
@@ -57,6 +66,7 @@ pub fn mistakes(
         };
         let annotations = WISHES
             .into_iter()
+            .take(GANG_WISHES)
             .filter(|key| annotation(meta, key).is_some());
         let mut wishes = annotations.chain(label(meta, label::POD_GROUP).map(|_| label::POD_GROUP));
         if let Some(key) = wishes.find(|key| !groups_a_domain(key)) {
@@ -117,7 +127,7 @@ fn unknown_key(meta: &ObjectMeta) -> Option<String> {
         if key.starts_with(PREFIX) && !LABELS.contains(&key) {
             return Some(format!(
                 "Oarlock does not know the label {key}; it knows {}",
-                LABELS[..2].join(" and ")
+                LABELS[..3].join(", ")
             ));
         }
     }

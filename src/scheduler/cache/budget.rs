@@ -35,6 +35,10 @@ impl DisruptionBudget {
 
     /// No budget covers a pod that has not begun to run.
     pub fn covers(&self, pod: &PodEntry) -> bool {
-        pod.phase == PodPhase::Running && self.selector.matches(&pod.labels)
+        pod.phase == PodPhase::Running && self.selects(pod)
+    }
+
+    pub fn selects(&self, pod: &PodEntry) -> bool {
+        self.selector.matches(&pod.labels)
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::PodSpec;
 
 use super::Cache;
+use super::index::NodeSet;
 use super::pod::{PodEntry, PodId};
 use crate::api::key::Key;
 use crate::model::requests::PodRequests;
@@ -33,6 +34,11 @@ impl Cache {
     pub fn holders(&self, gang: &GangId) -> impl Iterator<Item = PodId> + use<'_> {
         let all = self.members(gang).chain(self.expected(gang));
         all.filter(|pod| self[*pod].reserved.is_some())
+    }
+
+    pub fn held_nodes(&self, gang: &GangId) -> NodeSet {
+        let holders = self.holders(gang);
+        holders.filter_map(|pod| self.node_of(&self[pod])).collect()
     }
 
     /// Replaces the gang's stand-ins. Those that stay the same keep their room.

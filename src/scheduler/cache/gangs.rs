@@ -84,6 +84,9 @@ impl Cache {
                     && old.metadata.deletion_timestamp == new.metadata.deletion_timestamp
             });
         let gang = GangId::Group(key.clone());
+        if !same_terms {
+            self.recharge_gang(&gang);
+        }
         self.events.push(if same_terms {
             ClusterEvent::GangStatus(gang)
         } else {

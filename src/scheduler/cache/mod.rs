@@ -10,6 +10,7 @@ mod nodes;
 pub mod owner;
 pub mod pod;
 mod pods;
+pub mod queues;
 pub mod recent_parts;
 mod sources;
 pub mod storage;
@@ -26,6 +27,7 @@ use self::node::{NodeEntry, NodeObject};
 pub use self::nodes::When;
 use self::owner::Owners;
 use self::pod::{PodEntry, PodId, Presence};
+use self::queues::Queues;
 pub use self::sources::PriorityClass;
 use self::sources::Sources;
 use self::storage::{Storage, StorageUpdate};
@@ -35,6 +37,7 @@ use crate::api::compute_domain::ComputeDomain;
 use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
+use crate::api::queue::Queue;
 use crate::api::sharing_policy::SharingPolicySpec;
 use crate::api::workload::SourceKind;
 use crate::client::events::Event;
@@ -54,6 +57,7 @@ pub enum Update {
     Source(SourceKind, Option<Description>),
     PriorityClass(Option<PriorityClass>),
     Quota(Option<Quota>),
+    Queue(Option<Arc<Queue>>),
     /// A pod has shown a mistake that its owner is to hear of.
     Mistake(Box<Event>),
     Domain(Option<Arc<ComputeDomain>>),
@@ -78,6 +82,8 @@ pub enum ClusterEvent {
     Gang(GangId),
     /// Only what is reported of it changed.
     GangStatus(GangId),
+    /// A Queue's watch has told of it, perhaps only of its status.
+    QueueStatus,
     MemberSucceeded {
         gang: GangId,
         attempt: String,
@@ -162,6 +168,7 @@ pub struct Cache {
     /// By namespace, then by name.
     budgets: HashMap<String, BTreeMap<String, DisruptionBudget>>,
     quotas: HashMap<String, BTreeMap<String, Quota>>,
+    queues: Queues,
     storage: Storage,
     histogram: WorkloadHistogram,
     indexes: Indexes,
@@ -182,6 +189,7 @@ impl Cache {
             Update::Source(kind, description) => self.set_source(kind, key, description),
             Update::PriorityClass(class) => self.set_priority_class(&key.name, class),
             Update::Quota(quota) => self.set_quota(key, quota),
+            Update::Queue(queue) => self.set_queue(&key.name, queue),
             Update::Mistake(event) => self.events.push(ClusterEvent::Mistake(event)),
             Update::Domain(domain) => self.set_domain(key, domain.as_deref().map(DomainEntry::of)),
             Update::WrittenDomain(domain) => {
@@ -275,6 +283,7 @@ impl Cache {
         // Namespaces come and go all day, and while one has no pods its labels mean nothing to any term.
         if self.pods().any(|(_, pod)| pod.key.namespace == name) {
             self.events.push(ClusterEvent::Changed(Subject::Namespaces));
+            self.recharge_namespace(name);
         }
     }
 

@@ -227,6 +227,7 @@ impl Cache {
 
     /// Works out a node's room again. True when it changed.
     pub(super) fn refresh(&mut self, id: NodeId) -> bool {
+        self.recharge_node(id);
         let info = self.node_info(id, When::Now, |_| true);
         if info.wholes.is_some() {
             self.on_demand_nodes.insert(id);

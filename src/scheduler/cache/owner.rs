@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use k8s_openapi::api::apps::v1::{ReplicaSet, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::jiff::Timestamp;
 
 use crate::api::key::Key;
 use crate::api::workload;
@@ -19,7 +20,7 @@ pub enum Owner {
     DaemonSet,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct JobProgress {
     /// How many pods it runs at once.
     pub size: usize,
@@ -27,6 +28,9 @@ pub struct JobProgress {
     /// The completions that need no more pods: successes, and indexes that have failed for good.
     pub finished: usize,
     pub indexed: bool,
+    /// When it was created, or last resumed.
+    pub started: Option<Timestamp>,
+    pub deadline_seconds: Option<u32>,
 }
 
 /// A Deployment's ReplicaSet.
@@ -74,6 +78,8 @@ impl Owner {
             finished: (amount(status.succeeded.unwrap_or(0)) + uncounted)
                 .saturating_add(failed_for_good),
             indexed: spec.completion_mode.as_deref() == Some("Indexed"),
+            started: status.start_time.map(|time| time.0),
+            deadline_seconds: spec.active_deadline_seconds.and_then(workload::seconds),
         }))
     }
 
@@ -227,6 +233,7 @@ mod tests {
             completions: 12,
             finished: 7,
             indexed: false,
+            ..JobProgress::default()
         };
         assert_eq!(
             Owner::of_job(from_value(job).unwrap()),

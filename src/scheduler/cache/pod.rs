@@ -11,7 +11,9 @@ use super::index::NodeId;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::{annotation, autoscaler, volcano};
-use crate::api::workload::{self, Attempt, DeviceAssignment, Link, Membership, Template};
+use crate::api::workload::{
+    self, Attempt, DeviceAssignment, Link, Membership, QueueWish, Template,
+};
 use crate::client::events::Subject;
 use crate::model::Labels;
 use crate::model::constraints::Constraints;
@@ -32,6 +34,8 @@ pub struct PodEntry {
     /// Its controller's UID, when Oarlock is its scheduler or the controller is said to be a DaemonSet.
     pub owner: Option<String>,
     pub created: Timestamp,
+    /// When it was bound, once its watch has shown that.
+    pub bound_at: Option<Timestamp>,
     pub priority: i32,
     pub phase: PodPhase,
     pub ready: bool,
@@ -59,6 +63,9 @@ pub struct PodEntry {
     pub domain: Option<Link>,
     /// Set when Oarlock is its scheduler.
     pub membership: Option<Arc<Membership>>,
+    pub queue_wish: Option<Arc<QueueWish>>,
+    /// Where a pod that Oarlock has bound could go instead. It is kept only for consolidation.
+    pub movable: Option<Arc<Constraints>>,
     /// Set while it is Oarlock's to bind.
     pub unbound: Option<Box<Unbound>>,
     /// Set when it only stands for a pod that does not exist yet.
@@ -96,6 +103,8 @@ pub struct Placed {
     pub attempt: Option<Attempt>,
     /// The UID of the next member that its attempt needs.
     pub next_member: Option<String>,
+    /// Its gang took back room that had been reserved for it.
+    pub has_waited: bool,
     /// The Binding has not been answered, and may still fail.
     pub assumed: bool,
 }
@@ -279,6 +288,7 @@ impl PodEntry {
                 attempt: workload::annotation(meta, annotation::ATTEMPT)
                     .and_then(|text| text.parse().ok()),
                 next_member: workload::annotation(meta, annotation::NEXT_MEMBER).map(String::from),
+                has_waited: workload::annotation(meta, annotation::WAITED).is_some(),
                 assumed: false,
             });
         let origin = if workload::annotation(meta, "kubernetes.io/config.mirror").is_some() {
@@ -300,16 +310,24 @@ impl PodEntry {
             never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
         };
         let membership = ours.then(|| membership(pod, scheduler_names));
+        let created = meta
+            .creation_timestamp
+            .as_ref()
+            .map(|time| time.0)
+            .unwrap_or_default();
+        let scheduled = condition(pod, "PodScheduled").filter(|own| own.status == "True");
+        let bound_at = scheduled.and_then(|own| own.last_transition_time.as_ref());
         Some(Self {
             uid: meta.uid.clone()?,
             owner: workload::controller_uid(meta)
                 .filter(|_| ours || origin == Origin::DaemonSet)
                 .map(String::from),
-            created: meta
-                .creation_timestamp
+            created,
+            bound_at: placed
                 .as_ref()
-                .map(|time| time.0)
-                .unwrap_or_default(),
+                .map(|_| bound_at.map_or(created, |time| time.0)),
+            queue_wish: QueueWish::of(meta, spec.active_deadline_seconds).map(Arc::new),
+            movable: None,
             priority: own_class.value,
             own_class,
             phase: match status.and_then(|status| status.phase.as_deref()) {
@@ -342,6 +360,23 @@ impl PodEntry {
             placed,
             key,
         })
+    }
+
+    /// Lets a pod that Oarlock has bound be planned on other nodes. Only one with a controller would come back.
+    pub fn keep_constraints(&mut self, pod: &Pod) {
+        let is_movable = self.placed.is_some() && self.membership.is_some() && self.owner.is_some();
+        if let Some(spec) = pod.spec.as_ref().filter(|_| is_movable) {
+            let constraints = Constraints::of(spec, &self.key.namespace, &self.labels);
+            self.movable = constraints.ok().map(Arc::new);
+        }
+    }
+
+    /// Where it may go. `None` for a pod that cannot be planned.
+    pub fn constraints(&self) -> Option<&Arc<Constraints>> {
+        match &self.unbound {
+            Some(unbound) => unbound.constraints.as_ref().ok(),
+            None => self.movable.as_ref(),
+        }
     }
 
     pub fn template(&self) -> Option<&Template> {

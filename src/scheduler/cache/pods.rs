@@ -36,6 +36,10 @@ impl Cache {
         self.pods.iter().map(|(slot, pod)| (PodId(slot), pod))
     }
 
+    pub fn pod_count(&self) -> usize {
+        self.pods.len()
+    }
+
     /// The pods that room is kept for.
     pub fn nominated(&self) -> impl Iterator<Item = PodId> {
         self.nominated.iter().copied()
@@ -217,6 +221,7 @@ impl Cache {
         }
         let id = PodId(self.pods.vacant_key());
         self.pod_ids.insert(pod.key.clone(), id);
+        self.link_queue_wish(&pod, true);
         self.link_gang(id, &pod, true);
         self.link_room(id, &pod, true);
         self.link_domain(id, &pod, true);
@@ -237,6 +242,7 @@ impl Cache {
         self.link_domain(id, &pod, false);
         self.link_room(id, &pod, false);
         self.link_gang(id, &pod, false);
+        self.link_queue_wish(&pod, false);
     }
 
     pub(super) fn replace_pod(&mut self, id: PodId, new: &PodEntry) {
@@ -249,6 +255,16 @@ impl Cache {
         } else {
             self.link_gang(id, &old, false);
             self.link_gang(id, new, true);
+        }
+        let has_new_terms = old.queue_wish != new.queue_wish || old.membership != new.membership;
+        if has_new_terms || old.finished() != new.finished() {
+            self.link_queue_wish(new, true);
+            self.link_queue_wish(&old, false);
+        }
+        if let Some(node) = self.node_of(new)
+            && (has_new_terms || old.deletion != new.deletion)
+        {
+            self.recharge_node(node);
         }
         if new.occupies().is_none() {
             self.note_departure(&old);

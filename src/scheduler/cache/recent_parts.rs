@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::pod::{Details, PodEntry};
-use crate::api::workload::Membership;
+use crate::api::workload::{Membership, QueueWish};
 use crate::model::Labels;
 use crate::model::constraints::Constraints;
 use crate::model::inter_pod_affinity::Term;
@@ -19,6 +19,7 @@ pub struct RecentParts {
     memberships: VecDeque<Arc<Membership>>,
     constraints: VecDeque<Arc<Constraints>>,
     details: VecDeque<Arc<Details>>,
+    wishes: VecDeque<Arc<QueueWish>>,
     roles: VecDeque<Arc<str>>,
 }
 
@@ -36,6 +37,12 @@ impl RecentParts {
         }
         if let Some(unbound) = &mut pod.unbound {
             share(&mut self.details, &mut unbound.details);
+        }
+        if let Some(constraints) = &mut pod.movable {
+            share(&mut self.constraints, constraints);
+        }
+        if let Some(wish) = &mut pod.queue_wish {
+            share(&mut self.wishes, wish);
         }
         if let Some(role) = &mut pod.role {
             share(&mut self.roles, role);

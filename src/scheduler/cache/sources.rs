@@ -158,6 +158,7 @@ impl Cache {
                     self.replace_pod(member, &pod);
                 }
             }
+            self.recharge_gang(&gang);
             self.events.push(ClusterEvent::Gang(gang));
         }
         self.refresh_stale_nodes();

@@ -10,13 +10,13 @@ use super::binder::PlannedBinding;
 use super::cycle::CycleResult;
 use super::deadlines::Alarm;
 use super::decision::{Action, Decision, Hold, Place};
-use crate::api::pod_group::Reservation;
+use crate::api::pod_group::{Reservation, ReservationReason};
 use crate::api::workload::Attempt;
 use crate::model::volumes::VolumeBinding;
 use crate::scheduler::cache::index::NodeSet;
-use crate::scheduler::cache::pod::{Placed, PodId, Reserved};
+use crate::scheduler::cache::pod::{Placed, PodEntry, PodId, Reserved};
 use crate::scheduler::effect::{
-    Binding, ClaimBinding, ClaimTarget, Effect, Eviction, EvictionCause, Milestone, Write,
+    Binding, ClaimBinding, ClaimTarget, Effect, Eviction, EvictionCause, Ground, Milestone, Write,
 };
 use crate::scheduler::gang::GangView;
 use crate::scheduler::order::{GangId, QueueOrder};
@@ -39,6 +39,8 @@ impl Core {
                     hint,
                     steps,
                     later_nodes,
+                    demand,
+                    holder,
                     ..
                 },
             order,
@@ -51,19 +53,27 @@ impl Core {
         }
         let releases = matches!(hold, Hold::Release);
         self.hold(id, &order, hold);
+        if holder.is_some_and(|holder| self.reservers.describe(id, holder)) {
+            self.review_claims_soon(now);
+        }
+        match demand {
+            _ if matches!(action, Some(Action::Bind { .. })) => self.stop_waiting(id, now),
+            Some(demand) => self.note_blocked(&order, demand, steps, now),
+            None => {}
+        }
         if releases && action.is_none() {
             self.hold_only_later_stages(id, &NodeSet::default(), now);
         }
         let record = self.gangs.entry(id.clone()).or_default();
         // While a write is tried again, why it failed last time is the best that is known.
         let keeps_its_reason = record.failures > 0 && action.is_some();
-        record.is_writing = matches!(action, Some(Action::Preempt(_) | Action::BindClaims(_)));
+        record.is_writing = matches!(action, Some(Action::Preempt(..) | Action::BindClaims(_)));
         match action {
             Some(Action::Bind { places, need }) => {
                 self.start(&order, places, need, attempt.as_ref(), now);
                 self.hold_only_later_stages(id, &later_nodes, now);
             }
-            Some(Action::Preempt(victims)) => self.evict_for(id, &victims),
+            Some(Action::Preempt(victims, ground)) => self.evict_for(id, &victims, ground),
             Some(Action::BindClaims(claims)) => {
                 let claims = claims
                     .into_iter()
@@ -99,16 +109,9 @@ impl Core {
             record.backoff_until = record.rests_until;
         }
         if record.reservation.is_some() {
-            hint.reserved = self.held_nodes(id);
+            hint.reserved = self.cache.held_nodes(id);
         }
         self.unschedulable.insert(id, hint);
-    }
-
-    pub(super) fn held_nodes(&self, id: &GangId) -> NodeSet {
-        self.cache
-            .holders(id)
-            .filter_map(|pod| self.cache.node_of(&self.cache[pod]))
-            .collect()
     }
 
     pub(super) fn held_rooms(&self, id: &GangId) -> impl Iterator<Item = (PodId, Reserved)> {
@@ -207,6 +210,10 @@ impl Core {
             &order.gang,
             places.iter().map(|place| place.pod).collect_vec(),
         );
+        let held = self.gangs.get(id).and_then(|own| own.reservation.as_ref());
+        let has_waited = held.is_some_and(|held| {
+            held.reason == ReservationReason::Preemption && held.since.is_some()
+        });
         let mut bindings = Vec::with_capacity(places.len());
         for (
             index,
@@ -231,6 +238,7 @@ impl Core {
                 gpus: room.gpus,
                 attempt,
                 next_member,
+                has_waited,
                 assumed: true,
             };
             bindings.push(PlannedBinding {
@@ -264,7 +272,7 @@ impl Core {
         );
     }
 
-    fn evict_for(&mut self, id: &GangId, victims: &[PodId]) {
+    fn evict_for(&mut self, id: &GangId, victims: &[PodId], ground: Ground) {
         let members = self.cache.members(id).map(|pod| &self.cache[pod]);
         let dry_runs = members
             .filter_map(|pod| Some((pod, pod.reserved.as_ref()?)))
@@ -281,8 +289,10 @@ impl Core {
                 domain: None,
                 dry_run: true,
             });
+        let owned = victims.iter().map(|pod| &self.cache[*pod]);
+        let owned = owned.unique_by(|&pod| pod.owner.as_ref().unwrap_or(&pod.uid));
         let (why, pods) = (
-            EvictionCause::Preemption(dry_runs.collect()),
+            EvictionCause::Preemption(dry_runs.collect(), ground),
             victims
                 .iter()
                 .map(|pod| self.cache[*pod].reference())
@@ -292,6 +302,7 @@ impl Core {
             gang: id.clone(),
             why,
             pods,
+            one_of_each_owner: owned.map(PodEntry::reference).collect(),
         })));
     }
 

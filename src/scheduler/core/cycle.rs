@@ -7,6 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::Core;
 use super::deadlines::Alarm;
 use super::decide::SchedulingCycle;
+use super::decide_in_queue::QueueCycle;
 use super::decision::{Decision, Hold};
 use super::record::{GangRecord, UnschedulableReason};
 use crate::api::condition::Cause;
@@ -16,16 +17,18 @@ use crate::model::Signature;
 use crate::scheduler::cache::Subject;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::effect::Effect;
+use crate::scheduler::gang::status::Outlook;
 use crate::scheduler::gang::{GangView, Lifecycle};
 use crate::scheduler::order::{GangId, QueueOrder};
 use crate::scheduler::queue::{Due, QueueingHint};
+use crate::scheduler::quota::{Demand, Obstacle};
 use crate::scheduler::settings::after;
 use crate::timers;
 
 /// Counting the members of a gang above this size is dear enough to do for several changes at once.
 const LARGE_GANG: usize = 200;
 /// About ten times what a step or a member takes, so that one gang keeps the core busy for a tenth of the time at most.
-const REST_FOR_EACH_STEP: Duration = Duration::from_micros(2);
+pub(super) const REST_FOR_EACH_STEP: Duration = Duration::from_micros(2);
 
 /// A decision, with what is needed to carry it out.
 pub(super) struct CycleResult {
@@ -38,7 +41,7 @@ impl Core {
     /// Brings the gang's state up to date, and queues it if it must be planned.
     pub(super) fn reconcile(&mut self, id: &GangId, replan: bool, now: Timestamp) {
         if self.is_forgettable(id) {
-            return self.forget(id);
+            return self.forget(id, now);
         }
         let members = self.cache.members(id).len();
         let record = self.gangs.entry(id.clone()).or_insert_with(|| {
@@ -46,9 +49,14 @@ impl Core {
             let (lifecycle, reservation) = status
                 .map(|status| (Lifecycle::restore(status), status.reservation.clone()))
                 .unwrap_or_default();
+            let outlook = status.map(Outlook::restore).unwrap_or_default();
+            if outlook != Outlook::default() {
+                self.queue_publisher.told.insert(id.clone());
+            }
             Box::new(GangRecord {
                 lifecycle,
                 reservation,
+                outlook,
                 ..GangRecord::default()
             })
         });
@@ -113,6 +121,11 @@ impl Core {
                         .set(Alarm::Preview, after(now, timers::REPORT_SETTLE.get()));
                 }
                 self.active.push(&admission.order, Due::Always);
+                if self.cache.has_queues() {
+                    let demand = Demand::of(&gang, &admission);
+                    self.waiting.insert(&admission.order, demand, None);
+                    self.active.reconsider(admission.order.queue);
+                }
                 // A new leader must not give a stage's room to the gangs whose turn comes first.
                 let is_held = |held: &Reservation| held.reason == ReservationReason::Starting;
                 if gang.has_begun()
@@ -144,7 +157,7 @@ impl Core {
         !is_busy && !is_wanted
     }
 
-    fn forget(&mut self, id: &GangId) {
+    fn forget(&mut self, id: &GangId, now: Timestamp) {
         if !self.gangs.contains_key(id) {
             return;
         }
@@ -152,6 +165,7 @@ impl Core {
         self.set_reason(id, None, Timestamp::MAX);
         self.active.remove(id);
         self.unschedulable.remove(id);
+        self.stop_waiting(id, now);
         self.gangs.remove(id);
         for alarm in [Alarm::Advance, Alarm::Replan, Alarm::Report] {
             self.deadlines.cancel(&alarm(id.clone()));
@@ -162,6 +176,7 @@ impl Core {
     fn set_aside(&mut self, id: &GangId, cause: Option<Cause>, now: Timestamp) {
         self.active.remove(id);
         self.unschedulable.remove(id);
+        self.stop_waiting(id, now);
         self.deadlines.cancel(&Alarm::Replan(id.clone()));
         self.hold_only_later_stages(id, &NodeSet::default(), now);
         let holds = self
@@ -172,22 +187,28 @@ impl Core {
             let mut hint = QueueingHint::for_claims(&GangView::of(&self.cache, id));
             hint.subjects
                 .push(Subject::Quotas(id.key().namespace.clone()));
-            hint.reserved = self.held_nodes(id);
+            hint.reserved = self.cache.held_nodes(id);
             self.unschedulable.insert(id, hint);
         }
         self.set_reason(id, cause.map(Into::into), now);
     }
 
     /// The first gang whose turn is due, if its Bindings could go out.
-    pub(super) fn next_gang(&mut self) -> Option<GangId> {
+    pub(super) fn next_gang(&mut self, now: Timestamp) -> Option<GangId> {
         loop {
+            self.update_fair_order(now);
+            let first = self
+                .first_gang()
+                .filter(|order| self.binder.has_room_for(order))?;
             let id = self
-                .active
-                .first()
-                .filter(|order| self.binder.has_room_for(order))?
-                .gang
-                .clone();
-            if self.active.remove(&id) == Some(Due::Always)
+                .holder_before(&first.gang)
+                .unwrap_or_else(|| first.gang.clone());
+            let is_due = match self.active.remove(&id) {
+                Some(Due::Always) => true,
+                Some(Due::IfEntitled) => self.is_still_entitled(&id, now),
+                _ => false,
+            };
+            if is_due
                 || self
                     .unschedulable
                     .is_still_free(&id, &self.cache, &self.reservers)
@@ -222,8 +243,18 @@ impl Core {
             eviction_backoff: &self.eviction_backoff,
             now,
         };
+        let decision = if self.cache.has_queues() {
+            QueueCycle::new(&cycle, self.shares(now), &self.waiting, avoided).decide(may_clear)?
+        } else {
+            // Whether gangs could be moved changes with any room that comes free, so it is reviewed as claims are.
+            let demand = || (Demand::of(&gang, &admission), Obstacle::default());
+            Decision {
+                demand: self.settings.consolidation.then(demand),
+                ..cycle.decide(avoided, may_clear)?
+            }
+        };
         Ok(Some(CycleResult {
-            decision: cycle.decide(avoided, may_clear)?,
+            decision,
             attempt: record
                 .lifecycle
                 .attempt(&gang, &admission, fresh_attempt, now),

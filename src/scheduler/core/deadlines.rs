@@ -24,6 +24,10 @@ pub enum Alarm {
     Review,
     /// The next gang behind a backlog of Bindings is told if it would not fit.
     Preview,
+    /// The waiting gangs are held against the queues' use.
+    Claims,
+    /// The Queues' statuses and the expected starts are brought up to date.
+    Queues,
 }
 
 #[derive(Default)]

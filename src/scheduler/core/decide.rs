@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
 use super::decision::{Action, Decision, Hold, Place, kept, places, waiting};
@@ -13,13 +14,11 @@ use crate::api::condition::{Cause, Reason};
 use crate::api::pod_group::{Reservation, ReservationReason};
 use crate::model::list_of;
 use crate::scheduler::cache::index::NodeSet;
-use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::cache::{Cache, When};
-use crate::scheduler::gang::{Admission, GangView, Member};
+use crate::scheduler::gang::{Admission, GangView};
+use crate::scheduler::order::GangId;
 use crate::scheduler::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
-use crate::scheduler::preempt::{
-    VictimPolicy, is_stuck, minimum, place_without, preempt, stuck_at,
-};
+use crate::scheduler::preempt::{LowerPriority, minimum, stuck_at};
 use crate::scheduler::queue::{HintContext, QueueingHint};
 use crate::scheduler::reserve::{self, Reservers};
 use crate::scheduler::settings::{Settings, after};
@@ -33,6 +32,10 @@ pub struct SchedulingCycle<'a> {
     pub reservers: &'a Reservers,
     pub eviction_backoff: &'a HashMap<String, Timestamp>,
     pub now: Timestamp,
+}
+
+fn whole_second(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
 }
 
 impl<'a> SchedulingCycle<'a> {
@@ -58,40 +61,51 @@ impl<'a> SchedulingCycle<'a> {
         };
 
         if may_clear && !matches!(decision.action, Some(Action::Bind { .. })) {
-            let reservation = match &decision.hold {
-                Hold::Take { reservation, .. } => Some(reservation),
-                Hold::Keep => self.record.reservation.as_ref(),
-                Hold::Release | Hold::BackOff(_) => None,
-            };
-            let awaits_others =
-                reservation.is_some_and(|held| held.reason != ReservationReason::Waited);
-            let any_room = awaits_others || placement.is_enough || self.admission.rollout.is_some();
-            let context = HintContext {
-                gang: self.gang,
-                admission: self.admission,
-                may_preempt: self.may_preempt(),
-                any_room,
-            };
-            let mut hint = QueueingHint::new(&context, &request);
-            hint.awaited_pool = decision.awaited_pool.take();
-            decision.hint = Some(hint);
+            self.add_hint(&mut decision, &request, placement.is_enough, None);
         }
         decision.steps = request.earlier_steps + request.budget.spent();
         Ok(decision)
     }
 
-    fn cache(&self) -> &'a Cache {
+    /// A gang that `fits` waits only for its volumes.
+    pub(super) fn add_hint(
+        &self,
+        decision: &mut Decision,
+        request: &PlacementRequest,
+        fits: bool,
+        kept_off: Option<&[GangId]>,
+    ) {
+        let reservation = match &decision.hold {
+            Hold::Take { reservation, .. } => Some(reservation),
+            Hold::Keep => self.record.reservation.as_ref(),
+            Hold::Release | Hold::BackOff(_) => None,
+        };
+        let awaits_others =
+            reservation.is_some_and(|held| held.reason != ReservationReason::Waited);
+        let context = HintContext {
+            gang: self.gang,
+            admission: self.admission,
+            may_preempt: self.may_preempt(),
+            any_room: awaits_others || fits || self.admission.rollout.is_some(),
+            kept_off,
+        };
+        let mut hint = QueueingHint::new(&context, request);
+        hint.awaited_pool = decision.awaited_pool.take();
+        decision.hint = Some(hint);
+    }
+
+    pub(super) fn cache(&self) -> &'a Cache {
         self.gang.cache
     }
 
-    fn held(&self, reason: ReservationReason) -> Option<&'a Reservation> {
+    pub(super) fn held(&self, reason: ReservationReason) -> Option<&'a Reservation> {
         self.record
             .reservation
             .as_ref()
             .filter(|held| held.reason == reason)
     }
 
-    fn place(&self, txn: &Txn) -> Decision {
+    pub(super) fn place(&self, txn: &Txn) -> Decision {
         if txn
             .assignments()
             .iter()
@@ -147,7 +161,7 @@ impl<'a> SchedulingCycle<'a> {
         }
         if self
             .held(ReservationReason::Volumes)
-            .is_some_and(|held| held.until.0 <= self.now)
+            .is_some_and(|held| held.ends() <= self.now)
         {
             return self.back_off(timeout, reason);
         }
@@ -166,7 +180,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// A reservation counts on terminating pods to go.
-    fn until_a_pod_is_stuck(&self, mut decision: Decision) -> Decision {
+    pub(super) fn until_a_pod_is_stuck(&self, mut decision: Decision) -> Decision {
         if matches!(decision.hold, Hold::Keep | Hold::Take { .. }) {
             let times = self
                 .cache()
@@ -181,11 +195,69 @@ impl<'a> SchedulingCycle<'a> {
         decision
     }
 
+    pub(super) fn may_evict(&self) -> bool {
+        let mut members = self.admission.members.iter();
+        self.settings.preemption && members.all(|member| !member.never_preempts)
+    }
+
     fn may_preempt(&self) -> bool {
-        let mut minimum = self.admission.members.iter();
-        self.settings.preemption
-            && self.admission.need > 0
-            && minimum.all(|member| !member.never_preempts)
+        self.may_evict() && self.admission.need > 0
+    }
+
+    pub(super) fn has_lower_priorities(&self) -> bool {
+        let lowest = self.cache().lowest_priority_in(self.admission.order.queue);
+        lowest.is_some_and(|lowest| lowest < self.admission.priority)
+    }
+
+    /// A gang's place can be older than its pods, which have waited only since they came.
+    pub(super) fn waits_since(&self) -> Timestamp {
+        let created = self.admission.members.iter().map(|member| member.created);
+        created
+            .min()
+            .unwrap_or_default()
+            .max(self.admission.order.queued_at)
+    }
+
+    /// From when on the gangs that start have passed this one, if it has reserved room or lost a member.
+    pub(super) fn passed_since(&self) -> Option<Timestamp> {
+        let lost = whole_second(self.record.lifecycle.since());
+        let reserved = self
+            .record
+            .reservation
+            .as_ref()
+            .and_then(|held| held.since.as_ref());
+        let lost = Some(lost).filter(|_| self.admission.order.short.0);
+        lost.or(reserved.map(|time| time.0))
+    }
+
+    /// A pod's time has whole seconds, so a new reservation counts from the next.
+    pub(super) fn reserved_since(&self) -> Timestamp {
+        let next_second = || after(whole_second(self.now), Duration::from_secs(1));
+        self.passed_since().unwrap_or_else(next_second)
+    }
+
+    /// Whether its reserved members still carry its place in the queue.
+    pub(super) fn is_placed_as_before(&self, request: &PlacementRequest) -> bool {
+        let mut rooms = request
+            .members
+            .iter()
+            .filter_map(|own| own.member.reserved.as_ref());
+        rooms.all(|room| room.order.as_deref() == Some(&self.admission.order))
+    }
+
+    /// `Some` while a blocked gang may neither evict nor reserve.
+    pub(super) fn backing_off(&self, reason: &UnschedulableReason) -> Option<Decision> {
+        let has_ended = |held: &Reservation| {
+            let has_lost_its_queue = held.until.is_none() && !self.cache().has_queues();
+            (held.ends() <= self.now || has_lost_its_queue)
+                && held.reason != ReservationReason::Starting
+        };
+        if self.record.reservation.as_ref().is_some_and(has_ended) {
+            let span = self.settings.reserve_after().max(Duration::from_secs(1));
+            return Some(self.back_off(span, reason.clone()));
+        }
+        let until = self.record.preemption_backoff_until;
+        (self.now < until).then(|| waiting(reason.clone(), Some(until)))
     }
 
     /// The gang does not fit. It may preempt, or reserve nodes once it has waited long enough.
@@ -194,92 +266,32 @@ impl<'a> SchedulingCycle<'a> {
         request: &PlacementRequest,
         reason: UnschedulableReason,
     ) -> Result<Decision, Cause> {
-        if self.record.reservation.as_ref().is_some_and(|held| {
-            held.until.0 <= self.now && held.reason != ReservationReason::Starting
-        }) {
-            return Ok(self.back_off(
-                self.settings.reserve_after().max(Duration::from_secs(1)),
-                reason,
-            ));
-        }
-        if self.now < self.record.preemption_backoff_until {
-            return Ok(waiting(reason, Some(self.record.preemption_backoff_until)));
-        }
-        let has_victims = self
-            .cache()
-            .lowest_priority()
-            .is_some_and(|lowest| lowest < self.admission.priority);
-        if !self.may_preempt()
-            || (!has_victims && self.held(ReservationReason::Preemption).is_none())
-        {
-            return self.queue(request, reason);
-        }
-        if let Some(decision) = self.preempt(request, &reason) {
+        if let Some(decision) = self.backing_off(&reason) {
             return Ok(decision);
         }
-        let mut decision = self.queue(request, reason)?;
-        let evictable_again = self
-            .eviction_backoff
-            .values()
-            .copied()
-            .filter(|until| *until > self.now);
-        decision.wake_at = evictable_again.chain(decision.wake_at).min();
-        Ok(decision)
-    }
-
-    fn preempt(
-        &self,
-        request: &PlacementRequest,
-        reason: &UnschedulableReason,
-    ) -> Option<Decision> {
-        let (cache, span) = (self.cache(), self.settings.reserve_for());
-        let terminating = cache
-            .pods()
-            .filter(|(_, pod)| pod.terminating() && pod.placed.is_some() && !pod.finished());
-        let (stuck, leaving): (Vec<PodId>, Vec<PodId>) = terminating
-            .map(|(id, _)| id)
-            .partition(|id| is_stuck(&cache[*id], self.now));
-        let preempting = Reason::Preempting
-            .because("waiting for pods of lower priority to end")
-            .into();
-
-        if let Some(held) = self.held(ReservationReason::Preemption) {
-            if reserve::still_holds(request, &leaving) {
-                return Some(kept(held, &preempting));
-            }
-            // Room is kept only for a rollout's pods that exist, so others can take the rest, and would again.
-            if self.admission.rollout.is_some()
-                && request.members.len() > self.admission.members.len()
-            {
-                return Some(match place_without(request, leaving.iter().copied()) {
-                    Some(_) => kept(held, &preempting),
-                    None => self.back_off(timers::FUTILE_PREEMPTION_BACKOFF.get(), reason.clone()),
-                });
-            }
-            // If only a newcomer is in the way, another scheduler has taken the room, and would take the next too.
-            let all_passing = reserve::passing_pods(request, self.gang.id, self.now);
-            let was_taken = !reserve::still_holds(request, &[&leaving[..], &stuck].concat())
-                && reserve::still_holds(request, &all_passing);
-            if was_taken && place_without(request, leaving.iter().copied()).is_none() {
-                return Some(self.back_off(timers::PREEMPTION_BACKOFF.get(), reason.clone()));
-            }
+        let has_victims =
+            self.has_lower_priorities() || self.held(ReservationReason::Preemption).is_some();
+        if !self.may_preempt() || !(has_victims || self.settings.consolidation) {
+            return self.queue(request, reason);
         }
-        let policy = VictimPolicy {
-            preemptor: self.gang.id,
-            priority: self.admission.priority,
-            eviction_backoff: self.eviction_backoff,
-            now: self.now,
-        };
-        let found = preempt(request, &policy, &leaving)?;
-        let decision = self.reserve(
-            ReservationReason::Preemption,
-            span,
-            places(request, &found.assignments),
-            &preempting,
-            None,
+        let terminating = self.terminating();
+        let (lower, leaving) = (
+            LowerPriority(self.cache(), self.admission.priority),
+            &terminating.leaving,
         );
-        let action = (!found.victims.is_empty()).then_some(Action::Preempt(found.victims));
-        Some(Decision { action, ..decision })
+        let preempted = self
+            .await_victims(request, &terminating, &reason)
+            .or_else(|| has_victims.then(|| self.evict(request, &lower, leaving))?);
+        let movable_at = match preempted.map_or_else(|| self.consolidate(request, leaving), Ok) {
+            Ok(decision) => return Ok(decision),
+            Err(time) => time,
+        };
+        let mut decision = self.queue(request, reason)?;
+        decision.wake_at = [self.evictable_again(), movable_at, decision.wake_at]
+            .into_iter()
+            .flatten()
+            .min();
+        Ok(decision)
     }
 
     fn queue(
@@ -292,15 +304,7 @@ impl<'a> SchedulingCycle<'a> {
             &self.admission.order,
             self.held(ReservationReason::Waited),
         );
-        // A gang's place can be older than its pods, which have waited only since they came.
-        let created = self
-            .admission
-            .members
-            .iter()
-            .map(|member| member.created)
-            .min()
-            .unwrap_or_default();
-        let due = after(created.max(order.queued_at), self.settings.reserve_after());
+        let due = after(self.waits_since(), self.settings.reserve_after());
         if self.now < due && held.is_none() {
             return Ok(waiting(reason, Some(due)));
         }
@@ -316,15 +320,9 @@ impl<'a> SchedulingCycle<'a> {
             let reserved: NodeSet = members()
                 .filter_map(|member| cache.node_of(member))
                 .collect();
-            let is_placed_as_before = |member: &Member| {
-                member
-                    .reserved
-                    .as_ref()
-                    .is_none_or(|room| room.order.as_deref() == Some(order))
-            };
             if let Some(held) = held
                 && !(&reserved & &pool).intersects(&closed)
-                && members().all(is_placed_as_before)
+                && self.is_placed_as_before(request)
                 && reserve::still_holds(request, &passing)
             {
                 return Ok(kept(held, &reason));
@@ -366,7 +364,7 @@ impl<'a> SchedulingCycle<'a> {
         ))
     }
 
-    fn back_off(&self, span: Duration, reason: UnschedulableReason) -> Decision {
+    pub(super) fn back_off(&self, span: Duration, reason: UnschedulableReason) -> Decision {
         let until = after(self.now, span);
         Decision {
             hold: Hold::BackOff(until),
@@ -375,7 +373,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// A reservation keeps its time limit when its room moves.
-    fn reserve(
+    pub(super) fn reserve(
         &self,
         why: ReservationReason,
         span: Duration,
@@ -383,10 +381,15 @@ impl<'a> SchedulingCycle<'a> {
         reason: &UnschedulableReason,
         pool: Option<NodeSet>,
     ) -> Decision {
-        let until = self
-            .held(why)
-            .map_or(after(self.now, span), |held| held.until.0);
-        let reservation = Reservation::new(why, places.iter().map(|place| &place.room.node), until);
+        let held = self.held(why).filter(|_| span != Duration::MAX);
+        let until = held.map_or(after(self.now, span), Reservation::ends);
+        let mut reservation =
+            Reservation::new(why, places.iter().map(|place| &place.room.node), until);
+        reservation.since = match why {
+            _ if !self.cache().has_queues() => None,
+            ReservationReason::Waited => Some(Time(self.reserved_since())),
+            _ => self.passed_since().map(Time),
+        };
         let decision = kept(&reservation, reason);
         Decision {
             hold: Hold::Take {

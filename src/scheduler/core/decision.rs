@@ -9,8 +9,10 @@ use crate::model::Signature;
 use crate::model::volumes::VolumeBinding;
 use crate::scheduler::cache::index::{Level, NodeSet};
 use crate::scheduler::cache::pod::{PodId, Reserved};
+use crate::scheduler::effect::Ground;
 use crate::scheduler::place::{Assignment, PlacementRequest};
 use crate::scheduler::queue::QueueingHint;
+use crate::scheduler::quota::{Demand, Holder, Obstacle};
 
 /// A member with the room that it is given.
 pub struct Place {
@@ -24,7 +26,7 @@ pub enum Action {
     /// The first `need` make the gang whole.
     Bind { places: Vec<Place>, need: usize },
     /// For the places that the gang then holds.
-    Preempt(Vec<PodId>),
+    Preempt(Vec<PodId>, Ground),
     /// Each claim, with the node of its first pod.
     BindClaims(Vec<(VolumeBinding, String)>),
 }
@@ -58,6 +60,10 @@ pub struct Decision {
     /// Where its later stages fit, beside the pods that it binds.
     pub later_nodes: NodeSet,
     pub steps: usize,
+    /// What it asks of its queue, and what stopped it there.
+    pub demand: Option<(Demand, Obstacle)>,
+    /// What other gangs must know of its reservation.
+    pub holder: Option<Holder>,
 }
 
 pub fn waiting(reason: UnschedulableReason, wake_at: Option<Timestamp>) -> Decision {
@@ -72,7 +78,13 @@ pub fn kept(
     reservation: &Reservation,
     UnschedulableReason { cause, gist }: &UnschedulableReason,
 ) -> Decision {
-    let (node_count, until) = (reservation.node_count, reservation.until.0);
+    let (node_count, until) = (
+        reservation.node_count,
+        reservation.until.as_ref().map(|time| time.0),
+    );
+    let limit = until
+        .map(|time| format!(" until {time}"))
+        .unwrap_or_default();
     let nodes = if node_count == 1 {
         "1 node".into()
     } else {
@@ -80,14 +92,14 @@ pub fn kept(
     };
     let reason = UnschedulableReason {
         cause: cause.reason.because(format!(
-            "{}; room on {nodes} is reserved for it until {until}",
+            "{}; room on {nodes} is reserved for it{limit}",
             cause.message
         )),
         gist: Signature::of(&(gist, node_count, until)),
     };
     Decision {
         hold: Hold::Keep,
-        ..waiting(reason, Some(until))
+        ..waiting(reason, until)
     }
 }
 

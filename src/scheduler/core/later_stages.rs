@@ -10,7 +10,7 @@ use super::deadlines::Alarm;
 use super::decision::{Place, places};
 use crate::api::pod_group::{Reservation, ReservationReason};
 use crate::scheduler::cache::index::NodeSet;
-use crate::scheduler::gang::{Admission, GangView, Member};
+use crate::scheduler::gang::{Admission, GangView, Member, QuotaView};
 use crate::scheduler::order::{GangId, QueueOrder};
 use crate::scheduler::place::room_for_later_stages;
 use crate::scheduler::settings::after;
@@ -51,7 +51,7 @@ impl Core {
         let Some(until) = self.end_of_hold(id, now) else {
             return self.release(id);
         };
-        let before = self.held_nodes(id);
+        let before = self.cache.held_nodes(id);
         self.expect_later_stages(id);
         let (places, steps) = self.room_to_hold(id, planned, before).unwrap_or_default();
         self.rest(id, steps, now);
@@ -130,6 +130,7 @@ impl Core {
                     .as_ref()
                     .is_some_and(|unbound| unbound.constraints.is_ok())
         };
+        let terms = cache.queue_terms_of(id)?;
         let admission = Admission {
             members: gang.pending.iter().filter(has_come).copied().collect(),
             need: 0,
@@ -141,9 +142,13 @@ impl Core {
                 short: Reverse(false),
                 queued_at: record.lifecycle.queued_at(),
                 gang: id.clone(),
+                queue: terms.queue,
+                has_several_pods: false,
             },
             held_back: None,
             rollout: None,
+            quota: QuotaView::of(cache, &terms),
+            max_run: terms.max_run,
         };
         let preferred = if planned.is_empty() {
             [before, NodeSet::default()]

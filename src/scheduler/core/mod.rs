@@ -5,12 +5,17 @@ mod carry_out;
 mod cycle;
 mod deadlines;
 mod decide;
+mod decide_in_queue;
 mod decision;
 mod later_stages;
+mod make_room;
 mod outcomes;
 mod publish;
+mod queue_status;
 pub mod record;
+mod reserve_in_queue;
 mod roll_back;
+mod turns;
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -21,12 +26,15 @@ use k8s_openapi::jiff::Timestamp;
 use self::binder::Binder;
 use self::deadlines::{Alarm, Deadlines};
 use self::publish::Publisher;
+use self::queue_status::QueuePublisher;
 use self::record::GangRecord;
+use self::turns::ClaimsReview;
 use super::cache::index::NodeSet;
-use super::cache::{Cache, ClusterEvent, Update};
+use super::cache::{Cache, ClusterEvent, Subject, Update};
 use super::effect::{Effect, Outcome};
 use super::order::GangId;
 use super::queue::{ActiveQueue, UnschedulablePool};
+use super::quota::{FairOrder, UsageHistory, WaitingGangs};
 use super::reserve::Reservers;
 use super::settings::{Settings, after};
 use crate::api::key::Key;
@@ -61,6 +69,12 @@ pub struct Core {
     active: ActiveQueue,
     unschedulable: UnschedulablePool,
     reservers: Reservers,
+    /// In a cluster with Queues, the gangs of both of those.
+    waiting: WaitingGangs,
+    fair_order: FairOrder,
+    history: UsageHistory,
+    claims: ClaimsReview,
+    queue_publisher: QueuePublisher,
     /// Pods whose eviction was refused, by UID, and until when they are not chosen again.
     eviction_backoff: HashMap<String, Timestamp>,
     binder: Binder,
@@ -88,6 +102,11 @@ impl Core {
             active: ActiveQueue::default(),
             unschedulable: UnschedulablePool::default(),
             reservers: Reservers::default(),
+            waiting: WaitingGangs::default(),
+            fair_order: FairOrder::default(),
+            history: UsageHistory::new(settings.usage_half_life()),
+            claims: ClaimsReview::default(),
+            queue_publisher: QueuePublisher::default(),
             eviction_backoff: HashMap::new(),
             binder: Binder::new(settings.bind_concurrency.into()),
             publisher: Publisher::default(),
@@ -124,11 +143,12 @@ impl Core {
     /// When the next `Tick` is due, if no other event comes first. Any other event calls for one at once.
     pub fn next_tick(&self) -> Option<Timestamp> {
         let has_a_turn = self
-            .active
-            .first()
+            .first_gang()
             .is_some_and(|order| self.binder.has_room_for(order));
         let has_work = has_a_turn
             || !self.changed.is_empty()
+            || self.active.has_changed()
+            || self.cache.has_unsettled_queues()
             || !self.freed.is_empty()
             || self.publisher.has_work();
         if has_work {
@@ -140,12 +160,14 @@ impl Core {
     }
 
     fn tick(&mut self, now: Timestamp) {
+        self.follow_queues(now);
         while let Some(alarm) = self.deadlines.ring(now) {
             self.ring(alarm, now);
         }
         // A start that is given up frees room, and its gang must be back in the queue before that is given out.
         self.dispatch(now);
         loop {
+            self.follow_queues(now);
             self.take_cluster_events(now);
             if self.changed.is_empty() {
                 break;
@@ -160,7 +182,7 @@ impl Core {
             &mut self.active,
         );
 
-        if let Some(gang) = self.next_gang() {
+        if let Some(gang) = self.next_gang(now) {
             self.run_cycle(&gang, now);
         }
         self.cache.forget_idle_stand_ins();
@@ -177,6 +199,8 @@ impl Core {
             Alarm::Departed { node, uid } => self.cache.forget_departed(&node, &uid),
             Alarm::Review => self.review(now),
             Alarm::Preview => self.preview(now),
+            Alarm::Claims => self.review_claims(now),
+            Alarm::Queues => self.report_queues(now),
         }
     }
 
@@ -195,6 +219,10 @@ impl Core {
                     self.touch(gang, false);
                     continue;
                 }
+                ClusterEvent::QueueStatus => {
+                    self.report_queues_soon(now);
+                    continue;
+                }
                 ClusterEvent::MemberSucceeded { gang, attempt } => {
                     if let Some(record) = self.gangs.get_mut(&gang) {
                         record.lifecycle.note_success(&attempt);
@@ -203,6 +231,7 @@ impl Core {
                 }
                 ClusterEvent::Freed(node) => {
                     self.freed.insert(node);
+                    self.review_claims_soon(now);
                     self.outdate_messages(now);
                     continue;
                 }
@@ -218,9 +247,15 @@ impl Core {
                     self.unschedulable.helped_by_pod(&self.cache, &pod, false)
                 }
                 ClusterEvent::PodBound { priority } => {
+                    self.review_claims_soon(now);
                     self.unschedulable.helped_by_victim(priority)
                 }
-                ClusterEvent::Changed(subject) => self.unschedulable.helped_by(&subject),
+                ClusterEvent::Changed(subject) => {
+                    if subject == Subject::Budgets {
+                        self.review_claims_soon(now);
+                    }
+                    self.unschedulable.helped_by(&subject)
+                }
                 ClusterEvent::Departed { node, uid } => {
                     self.deadlines.set(
                         Alarm::Departed { node, uid },

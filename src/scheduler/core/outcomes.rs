@@ -66,6 +66,7 @@ impl Core {
                 );
                 self.publisher.finish_write(gang, crd_is_old);
             }
+            Outcome::QueueWritten { name, failed } => self.finish_queue_write(&name, failed, now),
             Outcome::Reported { gang, failed } => {
                 self.publisher.finish_report(&gang);
                 let wait = if failed {

@@ -129,7 +129,7 @@ impl Core {
             );
             self.publisher.waiting[lane as usize].insert((record.lifecycle.queued_at(), id));
         }
-        let in_a_backlog = self.binder.is_full() || self.active.first().is_some();
+        let in_a_backlog = self.binder.is_full() || !self.active.is_empty();
         for lane in [Lane::Urgent, Lane::Routine] {
             while let Some(id) = self.publisher.next(lane, in_a_backlog) {
                 self.write_group(id, lane, now);
@@ -174,6 +174,7 @@ impl Core {
             reservation: record.reservation.as_ref(),
             crd_is_old: self.publisher.crd_is_old,
             was_preempted: record.was_preempted,
+            outlook: record.outlook,
         };
         if let Some(write) = record.lifecycle.next_write(&gang, remarks, now) {
             self.publisher.writing[lane as usize].insert(id.clone());

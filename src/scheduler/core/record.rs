@@ -7,6 +7,7 @@ use crate::api::pod_group::Reservation;
 use crate::model::Signature;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::gang::Lifecycle;
+use crate::scheduler::gang::status::Outlook;
 
 /// Why members are left waiting.
 #[derive(Clone, Debug)]
@@ -34,6 +35,7 @@ pub struct GangRecord {
     pub lifecycle: Lifecycle,
     pub reservation: Option<Reservation>,
     pub unschedulable_reason: Option<UnschedulableReason>,
+    pub outlook: Outlook,
     /// How many members wait for that reason.
     pub waiting_pods: usize,
     /// The reason of its last Event.

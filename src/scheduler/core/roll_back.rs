@@ -31,6 +31,7 @@ impl Core {
             return self.carry_out(id, turn, now);
         }
         self.release(id);
+        self.stop_waiting(id, now);
         let (Some(record), gang) = (self.gangs.get_mut(id), GangView::of(&self.cache, id)) else {
             return;
         };
@@ -75,6 +76,7 @@ impl Core {
                 gang: id.clone(),
                 why: EvictionCause::RollBack,
                 pods,
+                one_of_each_owner: Vec::new(),
             })));
         }
         if !was_refused {

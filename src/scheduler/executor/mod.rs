@@ -1,35 +1,33 @@
 //! Carries out the core's writes. The core bounds how many there are, so each is sent at once.
 
+mod evict;
 mod status;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use backon::{ExponentialBuilder, Retryable};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{
     self as core, ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod,
 };
-use kube::api::{DeleteParams, EvictParams, ObjectMeta, Patch, PostParams, Preconditions};
+use kube::api::{ObjectMeta, Patch, PostParams};
 use kube::{Api, Client};
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
-use super::cache::pod::PodRef;
 use super::cache::storage::SELECTED_NODE;
-use super::effect::{
-    BindError, Binding, ClaimBinding, ClaimTarget, EvictError, Eviction, EvictionCause, Milestone,
-    Outcome, Write,
-};
+use super::effect::{BindError, Binding, ClaimBinding, ClaimTarget, Milestone, Outcome, Write};
 use super::metrics::Metrics;
 use super::order::GangId;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::annotation;
+use crate::api::queue::Queue;
 use crate::api::workload;
-use crate::client::events::{Event, Subject};
+use crate::client::events::Event;
 use crate::client::{Error, call, request};
 use crate::timers;
 
@@ -67,7 +65,7 @@ impl Executor {
             Milestone::Planned { waited } => self.metrics.queue_wait.observe(waited.as_secs_f64()),
             Milestone::Bound { took } => self.metrics.bind_duration.observe(took.as_secs_f64()),
             Milestone::Reserved(held) => tracing::info_span!("reserve", %gang).in_scope(|| {
-                tracing::info!(reason = ?held.reason, nodes = held.node_count, until = %held.until.0, "reserved room");
+                tracing::info!(reason = ?held.reason, nodes = held.node_count, until = %held.ends(), "reserved room");
             }),
             Milestone::Released => tracing::info_span!("reserve", %gang).in_scope(|| tracing::info!("gave up its reservation")),
             Milestone::Failed(cause) => tracing::warn!("{gang}: {}", cause.message),
@@ -114,6 +112,17 @@ impl Executor {
                 Outcome::GroupWritten {
                     gang,
                     crd_is_old: result.unwrap_or(false),
+                }
+            }
+            Write::Queue(queue) => {
+                let queues = Api::<Queue>::all(self.client.clone());
+                let result = Box::pin(request::replace_status(&queues, &*queue)).await;
+                let key = Key::of(&queue.metadata);
+                self.metrics
+                    .count_reconcile("Queue", &key, result.as_ref().err());
+                Outcome::QueueWritten {
+                    name: key.name,
+                    failed: result.is_err(),
                 }
             }
             Write::Report { gang, pods, cause } => Outcome::Reported {
@@ -170,6 +179,7 @@ impl Executor {
                 placed.attempt.as_ref().map(ToString::to_string),
             ),
             (annotation::NEXT_MEMBER, placed.next_member.clone()),
+            (annotation::WAITED, placed.has_waited.then(|| "true".into())),
             (annotation::DERIVED_DOMAIN, domain.clone()),
             (
                 annotation::GPUS,
@@ -219,111 +229,6 @@ impl Executor {
             .flatten()
             .filter(|found| found.metadata.uid.as_ref() == Some(&pod.uid));
         same.and_then(|found| found.spec?.node_name).as_ref() == Some(&placed.node)
-    }
-
-    /// Returns the pods that have gone.
-    async fn evict(
-        &self,
-        Eviction { gang, why, pods }: &Eviction,
-        announce: impl Fn(Event),
-    ) -> (Vec<PodRef>, Result<(), EvictError>) {
-        let (label, reason, note) = match why {
-            EvictionCause::RollBack => (
-                "rollback",
-                "GangRolledBack",
-                format!("evicted because {gang} was not whole in time"),
-            ),
-            EvictionCause::Preemption(bindings) => {
-                if let Err(error) = self.dry_run(bindings, pods).await {
-                    return (Vec::new(), Err(error));
-                }
-                self.metrics.preemptions.inc();
-                (
-                    "preemption",
-                    "Preempted",
-                    format!("evicted to make room for {gang}"),
-                )
-            }
-        };
-        let (evicted, result) = self.evict_all(pods, false).await;
-        for pod in &evicted {
-            tracing::info!(pod = %pod.key, "{note}");
-            self.metrics.evictions.add(&[label], 1);
-            announce(Subject::new::<Pod>(&pod.key, &pod.uid).warning(reason, &note));
-        }
-        (evicted, result)
-    }
-
-    async fn dry_run(&self, bindings: &[Binding], victims: &[PodRef]) -> Result<(), EvictError> {
-        let bind = async |index: usize| {
-            let _permit = self.permits.acquire().await;
-            self.bind(&bindings[index])
-                .await
-                .map_err(EvictError::Binding)
-        };
-        stream::iter(0..bindings.len())
-            .map(Ok)
-            .try_for_each_concurrent(CALLS_OF_ONE_GANG, bind)
-            .await?;
-        self.evict_all(victims, true).await.1
-    }
-
-    async fn evict_all(
-        &self,
-        pods: &[PodRef],
-        dry_run: bool,
-    ) -> (Vec<PodRef>, Result<(), EvictError>) {
-        let evict = async |index: usize| (index, self.evict_one(&pods[index], dry_run).await);
-        let results: Vec<_> = stream::iter(0..pods.len())
-            .map(evict)
-            .buffered(CALLS_OF_ONE_GANG)
-            .collect()
-            .await;
-        let (mut evicted, mut refused, mut first_cause) = (Vec::new(), Vec::new(), None);
-        for (index, result) in results {
-            let pod = pods[index].clone();
-            match result {
-                Err(error) if !error.is_not_found() => {
-                    first_cause.get_or_insert_with(|| {
-                        Reason::EvictionRefused
-                            .because(format!("cannot evict pod {}: {error}", pod.key))
-                    });
-                    refused.push(pod);
-                }
-                _ => evicted.push(pod),
-            }
-        }
-        (
-            evicted,
-            first_cause.map_or(Ok(()), |cause| {
-                Err(EvictError::Refused {
-                    pods: refused,
-                    cause,
-                })
-            }),
-        )
-    }
-
-    async fn evict_one(&self, pod: &PodRef, dry_run: bool) -> Result<(), Error> {
-        let preconditions = Preconditions {
-            uid: Some(pod.uid.clone()),
-            resource_version: None,
-        };
-        let params = EvictParams {
-            delete_options: Some(DeleteParams::default().preconditions(preconditions)),
-            post_options: PostParams {
-                dry_run,
-                ..PostParams::default()
-            },
-        };
-        let (pods, _permit) = (self.pods(&pod.key), self.permits.acquire().await);
-        let may_pass = |error: &Error| error.is_transient() && !error.is_disruption_budget();
-        (|| call(pods.evict(&pod.key.name, &params)))
-            .retry(retries())
-            .sleep(tokio::time::sleep)
-            .when(may_pass)
-            .await
-            .map(drop)
     }
 
     async fn bind_claim(

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
+use std::time::Duration;
 
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
@@ -16,10 +17,12 @@ use crate::api::workload::Size;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::owner::Owner;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
+use crate::scheduler::cache::queues::{Branch, QueueTerms};
 use crate::scheduler::order::QueueOrder;
 use crate::scheduler::settings::{GANG_LIMIT, after};
 use crate::timers;
 
+#[derive(Clone)]
 pub struct Admission<'a> {
     /// Never empty.
     pub members: Vec<Member<'a>>,
@@ -33,9 +36,39 @@ pub struct Admission<'a> {
     /// Why other members are left waiting.
     pub held_back: Option<Cause>,
     pub rollout: Option<Rollout>,
+    pub quota: QuotaView,
+    pub max_run: Option<Duration>,
+}
+
+/// How the queues bear on one plan, beside their limits.
+#[derive(Clone, Default)]
+pub struct QuotaView {
+    /// The branch whose guarantee the gang must keep within.
+    pub within: Option<Branch>,
+    /// Pods whose room it may have.
+    pub ignored: Vec<PodId>,
+}
+
+impl QuotaView {
+    pub fn within(branch: Branch) -> Self {
+        Self {
+            within: Some(branch),
+            ignored: Vec::new(),
+        }
+    }
+
+    /// A gang that may not be evicted must not borrow.
+    pub fn of(cache: &Cache, terms: &QueueTerms) -> Self {
+        if cache.has_queues() && !terms.preemptible {
+            Self::within(Branch::Whole(terms.queue))
+        } else {
+            Self::default()
+        }
+    }
 }
 
 /// A Deployment's new revision, whose pods come a few at a time.
+#[derive(Clone)]
 pub struct Rollout {
     /// How many more members the revision needs, with those that exist.
     pub short: usize,
@@ -198,6 +231,25 @@ fn outnumbers_its_owner(gang: &GangView) -> bool {
     most.is_some_and(|most| own.count() > most)
 }
 
+fn check_may_start(gang: &GangView, min: usize) -> Result<(), Cause> {
+    if gang.is_deleting() {
+        return Err(Reason::PodGroupMissing.because("the PodGroup is being deleted"));
+    }
+    if min.max(gang.pending.len() + gang.live.len()) > GANG_LIMIT {
+        return Err(
+            Reason::InvalidGang.because(format!("a gang may have at most {GANG_LIMIT} pods"))
+        );
+    }
+    let stages = gang.composition.stages.as_ref();
+    if gang.live.is_empty() && stages.is_some_and(|stages| stages.is_stopped) {
+        return Err(Reason::WaitingForMembers.because("its workload is suspended, or has ended"));
+    }
+    if outnumbers_its_owner(gang) {
+        return Err(Reason::WaitingForMembers.because("it has more pods than its owner asks for"));
+    }
+    Ok(())
+}
+
 impl Lifecycle {
     /// `None` when no member waits. The error says why those that wait cannot be planned.
     pub fn admit<'a>(&self, gang: &GangView<'a>) -> Result<Option<Admission<'a>>, Cause> {
@@ -206,31 +258,9 @@ impl Lifecycle {
             return Ok(None);
         }
         let min = (gang.spec.as_ref().map_err(Cause::clone)?.min_member as usize).max(1);
-        if gang.is_deleting() {
-            return Err(Reason::PodGroupMissing.because("the PodGroup is being deleted"));
-        }
-        if min.max(gang.pending.len() + gang.live.len()) > GANG_LIMIT {
-            return Err(
-                Reason::InvalidGang.because(format!("a gang may have at most {GANG_LIMIT} pods"))
-            );
-        }
-
-        if gang.live.is_empty()
-            && gang
-                .composition
-                .stages
-                .as_ref()
-                .is_some_and(|stages| stages.is_stopped)
-        {
-            return Err(
-                Reason::WaitingForMembers.because("its workload is suspended, or has ended")
-            );
-        }
-        if outnumbers_its_owner(gang) {
-            return Err(
-                Reason::WaitingForMembers.because("it has more pods than its owner asks for")
-            );
-        }
+        check_may_start(gang, min)?;
+        let waiting = gang.pending.iter().map(|member| member.pod).collect_vec();
+        let terms = gang.cache.admit_to_queue(&waiting)?;
 
         let (mut members, mut held_back) = plannable(gang);
         let rollout = rollout(gang, min).filter(|_| run.is_none_or(|run| run.started));
@@ -288,6 +318,8 @@ impl Lifecycle {
             short: Reverse(run.is_some_and(|run| run.lost(gang) > 0)),
             queued_at: self.queued_at(),
             gang: gang.id.clone(),
+            queue: terms.as_ref().map(|own| own.queue).unwrap_or_default(),
+            has_several_pods: gang.cache.has_queues() && need > 1,
         };
         Ok(Some(Admission {
             required: if members.len() > need {
@@ -301,6 +333,10 @@ impl Lifecycle {
             order,
             held_back,
             rollout,
+            max_run: terms.as_ref().and_then(|own| own.max_run),
+            quota: terms
+                .map(|own| QuotaView::of(gang.cache, &own))
+                .unwrap_or_default(),
         }))
     }
 }

@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::members::GangView;
 use crate::api::condition::{Cause, Reason};
 use crate::api::names::annotation::TOPOLOGY_PREFERRED;
+use crate::api::workload::foreign_queue;
 use crate::client::events::{Event, Subject};
 use crate::scheduler::source::Priority;
 
@@ -19,6 +20,11 @@ impl GangView<'_> {
                     .instead
                     .map(|key| format!("{}, for which {key} stands in", unsupported.field)),
             );
+        }
+        if let Some(queue) = foreign_queue(&group.queue).filter(|_| !self.cache.has_queues()) {
+            fields.push(format!(
+                "the queue {queue}, as the cluster has no Queue of Oarlock's"
+            ));
         }
         if let Some(Priority::Class(name)) = &group.priority
             && self.cache.priority_of(group).is_none()

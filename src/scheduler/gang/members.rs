@@ -5,12 +5,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
 
 use super::owners::OwnerSummary;
 use super::terms::{Composition, TermsReader};
 use crate::api::condition::Cause;
 use crate::api::pod_group::{PodGroup, PodGroupSpec};
 use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::owner::Owner;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::order::GangId;
 
@@ -113,6 +115,19 @@ impl<'a> GangView<'a> {
     pub(super) fn completed(&self) -> usize {
         let stages = self.composition.stages.as_ref();
         stages.map_or(0, |stages| stages.completed)
+    }
+
+    /// In a cluster with Queues a Job's pods queue from the Job's own start, so that an eviction does not cost its place.
+    pub(super) fn job_started(&self, member: &Member) -> Option<Timestamp> {
+        match self
+            .cache
+            .owner_of(member)
+            .filter(|_| self.cache.has_queues())?
+        {
+            // Its second is shared with the Jobs whose pods were seen in it, and it must not pass those.
+            Owner::Job(job) => job.started.filter(|time| *time < member.created),
+            _ => None,
+        }
     }
 
     pub fn is_deleting(&self) -> bool {

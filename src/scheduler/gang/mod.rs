@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
-pub use self::admission::Admission;
+pub use self::admission::{Admission, QuotaView};
 pub use self::members::{GangView, Member};
 pub use self::roles::phases_of;
 use self::run::Run;
@@ -254,6 +254,9 @@ impl Lifecycle {
             ),
             _ => oldest.created,
         };
+        let time = gang
+            .job_started(oldest)
+            .map_or(time, |started| started.min(time));
         self.place = Some(QueuePlace {
             time,
             holder: Some(oldest.uid.clone()),

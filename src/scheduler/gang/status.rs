@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
@@ -41,6 +41,31 @@ pub struct Remarks<'a> {
     /// The installed CRD is that of release 0.1.0, and the API server drops the fields that it lacks.
     pub crd_is_old: bool,
     pub was_preempted: bool,
+    pub outlook: Outlook,
+}
+
+/// What a gang near the head of its queue is told.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Outlook {
+    pub position: Option<u32>,
+    pub expected_start: Option<Timestamp>,
+}
+
+impl Outlook {
+    pub fn restore(status: &PodGroupStatus) -> Self {
+        Self {
+            position: status.position,
+            expected_start: status.expected_start.as_ref().map(|time| time.0),
+        }
+    }
+
+    /// The time to show for a new forecast. One that moves it by less than a tenth of the wait is not worth a write.
+    pub fn settled(self, forecast: Option<Timestamp>, now: Timestamp) -> Option<Timestamp> {
+        let new = Timestamp::from_second(forecast?.as_second()).ok()?;
+        let is_close =
+            |old: &Timestamp| old.duration_since(new).abs() <= new.duration_since(now) / 10;
+        Some(self.expected_start.filter(is_close).unwrap_or(new))
+    }
 }
 
 impl Lifecycle {
@@ -55,10 +80,7 @@ impl Lifecycle {
                 !member.terminating()
                     && matches!(member.membership.as_deref(), Some(Membership::Derived(..)))
             });
-            return gang
-                .spec
-                .clone()
-                .ok()
+            return derived_spec(gang)
                 .filter(|_| is_wanted)
                 .map(|spec| GroupWrite::Create(Box::new(spec)))
                 .or_else(|| source_write(gang, None, remarks, now));
@@ -76,9 +98,9 @@ impl Lifecycle {
             if gang.all.is_empty() {
                 return Some(GroupWrite::Delete(Arc::clone(group)));
             }
-            if let Some(spec) = gang.spec.as_ref().ok().filter(|spec| **spec != group.spec) {
+            if let Some(spec) = derived_spec(gang).filter(|spec| *spec != group.spec) {
                 return Some(GroupWrite::Spec(Box::new(PodGroup {
-                    spec: spec.clone(),
+                    spec,
                     ..PodGroup::clone(group)
                 })));
             }
@@ -161,7 +183,22 @@ impl Lifecycle {
             gang.not_honoured()
                 .map(|cause| conditions.make(HONOURED, false, cause)),
         );
+        let tree = gang.cache.queue_tree();
+        let terms = gang
+            .cache
+            .queue_terms_of(gang.id)
+            .filter(|_| gang.cache.has_queues());
+        let queue = terms
+            .map(|own| &tree[own.queue].name)
+            .filter(|name| !name.is_empty());
+        let outlook = remarks
+            .unschedulable_reason
+            .map(|_| remarks.outlook)
+            .unwrap_or_default();
         PodGroupStatus {
+            queue: queue.cloned(),
+            position: outlook.position,
+            expected_start: outlook.expected_start.map(Time),
             observed_generation: group.metadata.generation,
             phase,
             state: Some(self.state),
@@ -250,6 +287,22 @@ impl Lifecycle {
                 .because(format!("{missing} of {min} members are missing: {why}")),
         )
     }
+}
+
+/// The fields about queues are shown only once a Queue exists. Until then the CRD may be one that drops them.
+fn derived_spec(gang: &GangView) -> Option<PodGroupSpec> {
+    let mut spec = gang.spec.clone().ok()?;
+    if let Some(terms) = gang
+        .cache
+        .queue_terms_of(gang.id)
+        .filter(|_| gang.cache.has_queues())
+    {
+        let is_a_name = |name: &&str| name.len() <= 253;
+        spec.queue = terms.named.filter(is_a_name).map(String::from);
+        spec.max_run_seconds = terms.max_run.and_then(|own| own.as_secs().try_into().ok());
+        spec.preemptible = (!terms.preemptible).then_some(false);
+    }
+    Some(spec)
 }
 
 /// As the API server keeps it. Anything finer would look like a change on every pass.

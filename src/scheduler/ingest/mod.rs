@@ -23,11 +23,10 @@ use tokio::task::JoinSet;
 
 pub use self::any_pod::AnyPod;
 use self::optional::OptionalKinds;
-use self::pods::PodReader;
+pub use self::pods::PodReader;
 use super::cache::budget::DisruptionBudget;
 use super::cache::node::NodeObject;
 use super::cache::owner::Owner;
-use super::cache::pod::serves_volcano;
 use super::cache::storage::{
     Attachment, CapacityEntry, ClaimEntry, ClassEntry, DriverEntry, NodeDrivers, StorageUpdate,
     VolumeEntry,
@@ -38,6 +37,7 @@ use crate::api::compute_domain::ComputeDomain;
 use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
+use crate::api::queue::Queue;
 use crate::api::sharing_policy::SharingPolicy;
 use crate::api::workload::{self, Membership, Size};
 use crate::client::watch::{self, Change, Watchable};
@@ -67,6 +67,7 @@ pub async fn watch<M: Message>(
     client: &Client,
     updates: &mpsc::Sender<M>,
     scheduler_names: Vec<String>,
+    moves_pods: bool,
     tasks: &mut JoinSet<()>,
 ) -> Stores {
     let mut feed = Feed {
@@ -76,7 +77,12 @@ pub async fn watch<M: Message>(
         once: false,
         synced: Vec::new(),
     };
-    let stores = feed.all(scheduler_names, Extent::Everything).await;
+    let stores = feed
+        .all(
+            PodReader::new(scheduler_names, moves_pods),
+            Extent::Everything,
+        )
+        .await;
     futures::future::join_all(feed.synced).await;
     stores
 }
@@ -95,7 +101,9 @@ pub async fn snapshot(
         once: true,
         synced: Vec::new(),
     };
-    let stores = feed.all(scheduler_names, extent).await;
+    let stores = feed
+        .all(PodReader::new(scheduler_names, false), extent)
+        .await;
     drop(feed.updates);
     let mut cache = Cache::default();
     let fill = async {
@@ -112,6 +120,8 @@ pub async fn snapshot(
         anyhow::Ok(())
     };
     tokio::try_join!(fill, check)?;
+    cache.settle_queues();
+    cache.take_events();
     Ok((cache, stores))
 }
 
@@ -125,7 +135,7 @@ struct Feed<'a, M> {
 }
 
 impl<M: Message> Feed<'_, M> {
-    async fn all(&mut self, scheduler_names: Vec<String>, extent: Extent) -> Stores {
+    async fn all(&mut self, mut reader: PodReader, extent: Extent) -> Stores {
         let stores = Stores {
             domains: self.store(Update::Domain),
             devices: self.store(Update::Devices),
@@ -134,8 +144,7 @@ impl<M: Message> Feed<'_, M> {
             }),
         };
         self.kind(|_, group: Option<PodGroup>| Update::Group(group.map(Arc::new)));
-        let mut optional = OptionalKinds::new(self.once || serves_volcano(&scheduler_names));
-        let mut reader = PodReader::new(scheduler_names);
+        let mut optional = OptionalKinds::new(self.once || reader.serves_volcano());
         self.kind_with_several(move |_, pod: Option<AnyPod>| {
             reader.read(pod.map(Pod::from).as_ref())
         });
@@ -168,6 +177,9 @@ impl<M: Message> Feed<'_, M> {
         });
         optional.add::<scheduling::PriorityClass>(|feed| {
             feed.kind(|_, class| Update::PriorityClass(Option::map(class, priority_class)));
+        });
+        optional.add::<Queue>(|feed| {
+            feed.kind(|_, queue| Update::Queue(Option::map(queue, Arc::new)));
         });
         source::visit_all(&mut optional);
         optional.follow(self).await;

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use backon::{ExponentialBuilder, Retryable};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use kube::{Api, Client};
@@ -10,7 +11,7 @@ use tokio::task::JoinSet;
 use super::{Feed, Message};
 use crate::api::workload::SourceKind;
 use crate::client::watch::Watchable;
-use crate::client::{call, request};
+use crate::client::{Error, call, request};
 use crate::scheduler::cache::Update;
 use crate::scheduler::source::{GangSource, Object, SourceVisitor};
 use crate::timers;
@@ -59,7 +60,18 @@ impl<M: Message> OptionalKinds<M> {
             api_version: K::api_version(&()).into(),
             source,
             can_list: |client| {
-                async { request::probe(&Api::<K>::all(client)).await.is_ok() }.boxed()
+                async {
+                    // A leader that took a busy API server's error for "no Queues" would start gangs past their limits.
+                    let api = Api::<K>::all(client);
+                    let probe = (|| request::probe(&api))
+                        .retry(ExponentialBuilder::new().with_max_times(5));
+                    probe
+                        .sleep(tokio::time::sleep)
+                        .when(Error::is_transient)
+                        .await
+                        .is_ok()
+                }
+                .boxed()
             },
             follow,
             is_followed: false,

@@ -16,25 +16,35 @@ const MISTAKES_KEPT: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 pub struct PodReader {
     scheduler_names: Vec<String>,
+    /// Consolidation is on, so the constraints of bound pods are kept.
+    moves_pods: bool,
     recent: RecentParts,
     said: LruCache<Event, ()>,
 }
 
 impl PodReader {
-    pub fn new(scheduler_names: Vec<String>) -> Self {
+    pub fn new(scheduler_names: Vec<String>, moves_pods: bool) -> Self {
         Self {
+            moves_pods,
             scheduler_names,
             recent: RecentParts::default(),
             said: LruCache::new(MISTAKES_KEPT),
         }
     }
 
+    pub fn serves_volcano(&self) -> bool {
+        serves_volcano(&self.scheduler_names)
+    }
+
     pub fn read(&mut self, pod: Option<&Pod>) -> Vec<Update> {
-        let Some((pod, entry)) =
+        let Some((pod, mut entry)) =
             pod.and_then(|pod| Some((pod, PodEntry::of(pod, &self.scheduler_names)?)))
         else {
             return vec![Update::Pod(None)];
         };
+        if self.moves_pods {
+            entry.keep_constraints(pod);
+        }
         let mut updates = Vec::new();
         for event in self.mistakes(pod, &entry) {
             if self.said.put(event.clone(), ()).is_none() {
@@ -57,7 +67,7 @@ impl PodReader {
             &pod.metadata,
             scheduler.filter(|_| entry.membership.is_none()),
             entry.domain.is_some(),
-            serves_volcano(&self.scheduler_names),
+            self.serves_volcano(),
         );
         let subject = || Subject::controller_of(&pod.metadata).unwrap_or_else(|| Subject::of(pod));
         mistakes

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
+use super::caps::Cap;
 use super::search::Placement;
 use super::txn::Txn;
 use crate::api::condition::{Cause, Reason};
@@ -14,6 +15,7 @@ use crate::model::fit::FilterFailure;
 use crate::model::volumes::VolumeConflict;
 use crate::model::{Signature, list_of};
 use crate::scheduler::cache::index::NodeSet;
+use crate::scheduler::cache::queues::Branch;
 
 #[derive(Debug)]
 pub enum Diagnosis<'a> {
@@ -22,6 +24,8 @@ pub enum Diagnosis<'a> {
     BelowMinResources(&'a str),
     /// The plan ran out of steps.
     TooComplex,
+    /// More nodes would not help, as this branch has reached a limit or a guarantee.
+    Capped(Branch, Cause),
     NoRoom(Shortfall<'a>),
 }
 
@@ -46,6 +50,10 @@ impl<'a> Diagnosis<'a> {
         if request.budget.is_exhausted() {
             return Some(Self::TooComplex);
         }
+        let capped = |cap: &Cap| Self::Capped(cap.branch, cap.cause(request.cache));
+        if let Some(cap) = placement.cap {
+            return Some(capped(cap));
+        }
         if let Some(key) = required.filter(|key| key.level.labelled().is_empty()) {
             return Some(Self::MissingLabel(&key.key));
         }
@@ -67,6 +75,10 @@ impl<'a> Diagnosis<'a> {
                 failures.entry(failure).or_default().insert(node);
             }
         }
+        let refused = failures.get(&FilterFailure::Quota).and_then(NodeSet::first);
+        if let Some(cap) = refused.and_then(|node| txn.inescapable_cap(*member, node)) {
+            return Some(capped(cap));
+        }
         let failures = failures
             .into_iter()
             .sorted_by_key(|(_, nodes)| Reverse(nodes.len()))
@@ -87,6 +99,13 @@ impl<'a> Diagnosis<'a> {
             failures,
             fragmented,
         }))
+    }
+
+    pub fn cap(&self) -> Option<Branch> {
+        match self {
+            Self::Capped(branch, _) => Some(*branch),
+            _ => None,
+        }
     }
 
     pub fn failures(&self) -> &[(FilterFailure<'a>, NodeSet)] {
@@ -118,6 +137,7 @@ impl<'a> Diagnosis<'a> {
             Self::MissingLabel(key) => format!("no node has the label {key}"),
             Self::BelowMinResources(resource) => format!("less {resource} is free than minResources asks for"),
             Self::TooComplex => "planning it takes too many steps: give it fewer affinity terms, or fewer kinds of member".into(),
+            Self::Capped(_, cause) => return cause.clone(),
             Self::NoRoom(shortfall) => shortfall.message(),
         })
     }
@@ -215,6 +235,7 @@ pub fn describe(failure: &FilterFailure, nodes: usize) -> String {
         }
         FilterFailure::Unlabelled(key) => format!("lack{s} the label {key}"),
         FilterFailure::Elsewhere(key) => format!("{are} in another {key}"),
+        FilterFailure::Quota => format!("{are} beyond the quota of its queue"),
     }
 }
 
@@ -248,6 +269,9 @@ pub fn remedy(failure: &FilterFailure, domains: &BTreeSet<&Key>) -> String {
         | FilterFailure::TopologySpread => "relax the rule, or move the pods that it counts".into(),
         FilterFailure::Volume(VolumeConflict::NoDriver) => "run the CSI driver on them".into(),
         FilterFailure::Volume(_) => "give the claim a volume that these nodes can use".into(),
+        FilterFailure::Quota => {
+            "raise the quota for these nodes, or end other gangs of the queue".into()
+        }
         FilterFailure::Unlabelled(key) => format!("label them with {key}"),
         FilterFailure::Elsewhere(key) => {
             format!("make {key} a preferred topology and not a required one")

@@ -41,6 +41,9 @@ impl<'a> Txn<'a> {
                 return Err(FilterFailure::Elsewhere(key));
             }
         }
+        if !request.caps.is_empty() && self.exceeded_by(self.charges(member, id, &gpus)).is_some() {
+            return Err(FilterFailure::Quota);
+        }
         Ok(Assignment {
             member,
             node: id,

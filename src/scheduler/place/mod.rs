@@ -6,6 +6,7 @@
 mod affinity;
 mod backtrack;
 mod budget;
+mod caps;
 pub mod diagnosis;
 mod domain_order;
 mod filter;
@@ -23,6 +24,7 @@ mod tests;
 mod txn;
 
 pub use self::affinity::Check;
+pub use self::caps::{Overlap, overlap};
 pub use self::diagnosis::Diagnosis;
 pub use self::nodes::most_per_node;
 pub use self::request::{PlacementRequest, PodSet, overrules};

@@ -8,6 +8,7 @@ use itertools::Itertools;
 
 use super::affinity::{self, Check, Counter, Ties};
 use super::budget::Budget;
+use super::caps::Cap;
 use super::gang_topology::GangTopology;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
@@ -72,6 +73,7 @@ pub struct PlacementRequest<'a> {
     pub min_resources: Resources,
     /// The pods whose room counts as free: those that the gang overrules or replaces, and its own reserved members.
     pub ignored: Vec<PodId>,
+    pub caps: Vec<Cap>,
     /// The nodes on which its later phases were found to fit.
     pub later_nodes: NodeSet,
     /// What it took to choose this request, beside its own budget.
@@ -80,7 +82,10 @@ pub struct PlacementRequest<'a> {
 }
 
 /// Whether a gang need not make way for a pod that room is kept for.
-pub fn overrules(order: &QueueOrder, priority: i32, pod: &PodEntry) -> bool {
+pub fn overrules(cache: &Cache, order: &QueueOrder, priority: i32, pod: &PodEntry) -> bool {
+    if cache.queue_of(pod) != order.queue {
+        return false;
+    }
     let Some(reserved) = &pod.reserved else {
         return pod.priority < priority;
     };
@@ -123,9 +128,10 @@ impl<'a> PlacementRequest<'a> {
         request.ignored = cache
             .nominated()
             .filter(|pod| {
-                overrules(&admission.order, admission.priority, &cache[*pod])
+                overrules(cache, &admission.order, admission.priority, &cache[*pod])
                     || is_own(&cache[*pod])
             })
+            .chain(admission.quota.ignored.iter().copied())
             .collect();
         request.need = need.max(1);
         request.placement = spec.placement;
@@ -148,6 +154,9 @@ impl<'a> PlacementRequest<'a> {
             .map(String::from)
             .collect_vec();
         request.topology.add_affinity_levels(&keys, cache);
+        if cache.has_queues() {
+            request.add_caps(admission);
+        }
         Ok(request)
     }
 
@@ -174,6 +183,39 @@ impl<'a> PlacementRequest<'a> {
         request
     }
 
+    /// Pods that are on nodes, as if they were made again. Each keeps to nodes where its queue is charged the same.
+    pub fn for_moving(cache: &'a Cache, pods: &[PodId]) -> Self {
+        let members = pods
+            .iter()
+            .map(|&id| Member {
+                id,
+                pod: &cache[id],
+            })
+            .collect();
+        let mut request = Self::build(cache, members, false, |_| false);
+        (request.need, request.ignored) = (pods.len(), pods.to_vec());
+        let typed = cache
+            .queue_tree()
+            .pools()
+            .filter(|(_, pool)| !pool.selector.is_empty());
+        for inside in typed.filter_map(|(pool, _)| cache.ledger().nodes(pool)) {
+            for set in &mut request.sets {
+                let nodes = set
+                    .members
+                    .iter()
+                    .filter_map(|&own| cache.node_of(&request.members[own].member));
+                for is_inside in nodes.map(|node| inside.contains(node)).unique() {
+                    set.nodes = if is_inside {
+                        &set.nodes & inside
+                    } else {
+                        &set.nodes - inside
+                    };
+                }
+            }
+        }
+        request
+    }
+
     fn build(
         cache: &'a Cache,
         mut members: Vec<Member<'a>>,
@@ -183,12 +225,7 @@ impl<'a> PlacementRequest<'a> {
         members.sort_by_key(|member| (member.tier, member.rank, &member.pod.key));
         let members: Vec<(Member, &Arc<Constraints>)> = members
             .into_iter()
-            .filter_map(|member| {
-                Some((
-                    member,
-                    member.pod.unbound.as_ref()?.constraints.as_ref().ok()?,
-                ))
-            })
+            .filter_map(|member| Some((member, member.pod.constraints()?)))
             .collect();
         let budget = Budget::new(members.len(), cache.existing_nodes().len());
         let (counters, ties) = affinity::count(
@@ -210,6 +247,7 @@ impl<'a> PlacementRequest<'a> {
             placement: Placement::Pack,
             min_resources: Resources::default(),
             ignored: Vec::new(),
+            caps: Vec::new(),
             later_nodes: NodeSet::default(),
             earlier_steps: 0,
             budget,

@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::backtrack::{self, backtrack};
+use super::caps::Cap;
 use super::domain_order::DomainOrder;
 use super::gang_topology::TopologyKey;
 use super::greedy::{Scope, fill, in_members_of};
@@ -19,6 +20,8 @@ pub struct Placement<'a> {
     pub domain: Option<DomainId>,
     /// Set when no domain was tried, as none has `minResources` of this resource free.
     pub below_minimum: Option<&'a str>,
+    /// Set when no node was tried, as this would be exceeded anyway.
+    pub cap: Option<&'a Cap>,
 }
 
 struct Search<'t, 'a> {
@@ -36,6 +39,12 @@ struct Best {
 
 /// Places as many members as it can, and leaves them in the transaction, even if they are too few.
 pub fn search<'a>(txn: &mut Txn<'a>) -> Placement<'a> {
+    if let Some(cap) = txn.hopeless_cap() {
+        return Placement {
+            cap: Some(cap),
+            ..Placement::default()
+        };
+    }
     let (topology, everywhere) = (&txn.request.topology, txn.request.cache.existing_nodes());
     let mut search = Search {
         txn,
@@ -91,7 +100,7 @@ pub fn search<'a>(txn: &mut Txn<'a>) -> Placement<'a> {
     Placement {
         is_enough,
         domain: best.domain,
-        below_minimum: None,
+        ..Placement::default()
     }
 }
 

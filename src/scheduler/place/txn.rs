@@ -26,6 +26,7 @@ struct Undo {
     pinned_segment: Option<usize>,
     doubled: bool,
     claims: Vec<usize>,
+    charges: Vec<u64>,
 }
 
 pub struct Txn<'a> {
@@ -39,6 +40,8 @@ pub struct Txn<'a> {
     costs: FxHashMap<NodeId, u64>,
     counts: Vec<TopologyCounts>,
     claims: AssumedClaims,
+    /// For each of the request's caps.
+    cap_use: Vec<u64>,
     segments: Vec<Option<DomainId>>,
     /// How many more members may go on nodes that their ComputeDomain has already.
     spare: usize,
@@ -48,6 +51,16 @@ pub struct Txn<'a> {
     /// Indices into the assignments.
     by_node: FxHashMap<NodeId, Vec<usize>>,
     used: NodeSet,
+}
+
+fn charge(sums: &mut [u64], amounts: impl IntoIterator<Item = u64>, present: bool) {
+    for (sum, amount) in sums.iter_mut().zip(amounts) {
+        *sum = if present {
+            sum.saturating_add(amount)
+        } else {
+            sum.saturating_sub(amount)
+        };
+    }
 }
 
 impl<'a> Txn<'a> {
@@ -71,6 +84,7 @@ impl<'a> Txn<'a> {
                 .map(|counter| counter.counts.clone())
                 .collect(),
             claims: AssumedClaims::default(),
+            cap_use: request.caps.iter().map(|cap| cap.used).collect(),
             segments: request
                 .topology
                 .segments
@@ -145,6 +159,10 @@ impl<'a> Txn<'a> {
         &self.claims
     }
 
+    pub(super) fn cap_use(&self) -> &[u64] {
+        &self.cap_use
+    }
+
     pub(super) fn may_double(&self) -> bool {
         self.spare > 0
     }
@@ -193,6 +211,7 @@ impl<'a> Txn<'a> {
             cache,
             counters,
             budget,
+            caps,
             ..
         } = self.request;
         let mut nodes = NodeSet::default();
@@ -211,6 +230,11 @@ impl<'a> Txn<'a> {
             }
             nodes.insert(node);
             budget.spend(counters.len());
+            charge(
+                &mut self.cap_use,
+                caps.iter().map(|cap| cap.relief(cache, id)),
+                present,
+            );
             for (counter, counts) in counters.iter().zip(&mut self.counts) {
                 let identity = cache.identity(&pod.key.namespace, &pod.labels);
                 if counter.counted.covers(node)
@@ -252,6 +276,8 @@ impl<'a> Txn<'a> {
         let mut assignment = self.check(member, node)?;
         self.choose_linked_gpus(&mut assignment);
         let (request, set) = (self.request, self.set_of(member));
+        let charges = self.charges(member, node, &assignment.gpus);
+        charge(&mut self.cap_use, charges.iter().copied(), true);
         let mut info = self.info(node).clone();
         let doubled = set.domain.is_some_and(|own| info.domains.contains(own));
         self.spare -= usize::from(doubled);
@@ -282,6 +308,7 @@ impl<'a> Txn<'a> {
             pinned_segment,
             doubled,
             claims,
+            charges,
         });
         self.changed.insert(node);
         self.used.insert(node);
@@ -311,6 +338,7 @@ impl<'a> Txn<'a> {
             if here.is_empty() {
                 self.used.remove(node);
             }
+            charge(&mut self.cap_use, undo.charges, false);
             self.spare += usize::from(undo.doubled);
             self.count_member(self.set_of(member), node, false);
             if let Some(segment) = undo.pinned_segment {

@@ -1,6 +1,9 @@
-//! Whom a blocked gang evicts: the lowest priority that makes room for it, and then the fewest pods.
+//! Whom a blocked gang evicts: the lowest tier of eligible pods that makes room for it, and then the cheapest.
 
+mod consolidate;
+mod eligibility;
 mod obstacles;
+mod running;
 mod victims;
 
 use std::collections::{BTreeSet, HashMap};
@@ -9,9 +12,12 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use rustc_hash::FxHashSet;
 
+pub use self::consolidate::Consolidation;
+pub use self::eligibility::{Eligibility, LowerPriority, Victim};
 pub use self::obstacles::{
     POD_COST, Places, is_stuck, minimum, place_without, reprieve, set_costs, stuck_at,
 };
+pub use self::running::RunningGang;
 use self::victims::{Candidates, over_budget};
 use super::cache::When;
 use super::cache::pod::PodId;
@@ -24,8 +30,7 @@ const TRIES: usize = 64;
 /// Which pods may be evicted.
 pub struct VictimPolicy<'a> {
     pub preemptor: &'a GangId,
-    /// Victims have a lower one.
-    pub priority: i32,
+    pub eligible: &'a dyn Eligibility,
     /// Pods whose eviction was refused, by UID, and until when they are not chosen again.
     pub eviction_backoff: &'a HashMap<String, Timestamp>,
     pub now: Timestamp,
@@ -62,13 +67,13 @@ pub fn preempt<'a>(
         leaving,
         candidates: Candidates::new(request, policy),
     };
-    let priorities = search.candidates.priorities();
+    let tiers = search.candidates.tiers();
     // Whether the highest is enough shows in the search itself.
-    let (_, lower) = priorities.split_last()?;
+    let (_, lower) = tiers.split_last()?;
     let lowest_enough =
         lower.partition_point(|&ceiling| !search.fits(&search.candidates.up_to(ceiling)));
 
-    let mut ceilings = priorities[lowest_enough..].iter().copied();
+    let mut ceilings = tiers[lowest_enough..].iter().copied();
     let mut ceiling = ceilings.next()?;
     for round in 0..TRIES {
         if round == TRIES / 8 {
@@ -80,11 +85,16 @@ pub fn preempt<'a>(
             ceiling = ceilings.next().filter(|_| !request.budget.is_exhausted())?;
             continue;
         };
-        let protected = [
+        let mut protected = [
             over_budget(request.cache, &victims),
             search.candidates.indivisible(&victims, ceiling),
         ]
         .concat();
+        if protected.is_empty() {
+            protected = policy
+                .eligible
+                .refuse(&victims, &search.candidates.up_to(i32::MAX), round);
+        }
         if protected.is_empty() {
             let assignments = place_without(request, leaving.iter().chain(&victims).copied())?;
             return Some(Preemption {
@@ -102,7 +112,7 @@ impl VictimSearch<'_> {
         place_without(self.request, self.leaving.iter().chain(victims).copied()).is_some()
     }
 
-    /// The fewest pods of at most this priority that were found to make room.
+    /// The fewest pods of at most this tier that were found to make room.
     fn victims(&self, ceiling: i32) -> Option<Vec<PodId>> {
         let mut removable = self.candidates.up_to(ceiling);
         let victims = self.victims_among(&removable, ceiling)?;
@@ -146,7 +156,10 @@ impl VictimSearch<'_> {
         let smaller = self
             .candidates
             .whole_gangs(ceiling)
-            .filter(|live| live.len() < victims.len())
+            .filter(|live| {
+                live.len() < victims.len()
+                    && self.candidates.weight(live) < self.candidates.weight(&victims)
+            })
             .sorted_by_key(|live| live.len());
         let mut smaller = smaller
             .take(TRIES / (1 + request.members.len() / 64))

@@ -174,8 +174,15 @@ fn fits(txn: &mut Txn, places: &Places) -> bool {
     fits
 }
 
-/// Whether a pod elsewhere could keep the member off the node, by a rule of affinity or by a claim.
+/// Whether a pod elsewhere could keep the member off the node, by a rule of affinity, a claim or its quota.
 fn bears_on(request: &PlacementRequest, member: usize, node: NodeId, pod: PodId) -> bool {
+    if request
+        .caps
+        .iter()
+        .any(|cap| cap.relief(request.cache, pod) > 0)
+    {
+        return true;
+    }
     let (cache, pod) = (request.cache, &request.cache[pod]);
     let identity = cache.identity(&pod.key.namespace, &pod.labels);
     let is_counted = request.counters.iter().any(|counter| {

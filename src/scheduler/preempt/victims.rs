@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::VictimPolicy;
 use super::obstacles::{POD_COST, relief};
+use super::{Victim, VictimPolicy};
 use crate::scheduler::cache::Cache;
-use crate::scheduler::cache::pod::{PodEntry, PodId};
+use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::gang::GangView;
 use crate::scheduler::order::GangId;
 use crate::scheduler::place::PlacementRequest;
@@ -22,7 +22,7 @@ struct VictimGang {
     spare: usize,
     /// The members from this place on are never among those.
     replaceable: usize,
-    /// The highest priority among them, if all of them may be evicted.
+    /// The highest tier among them, if all of them may be evicted.
     whole: Option<i32>,
 }
 
@@ -39,22 +39,22 @@ impl VictimGang {
 pub struct Candidates<'a> {
     cache: &'a Cache,
     pods: Vec<PodId>,
-    priorities: Vec<i32>,
+    eligible: FxHashMap<PodId, Victim>,
+    tiers: Vec<i32>,
     gangs: Vec<VictimGang>,
     /// A member's gang, and its place in that gang's order.
     membership: FxHashMap<PodId, (usize, usize)>,
 }
 
 impl VictimPolicy<'_> {
-    fn allows(&self, cache: &Cache, pod: &PodEntry) -> bool {
-        pod.priority < self.priority
-            && pod.is_active()
+    fn allows(&self, cache: &Cache, id: PodId) -> Option<Victim> {
+        let (victim, pod) = (self.eligible.victim(id)?, &cache[id]);
+        let backoff = self.eviction_backoff.get(&pod.uid);
+        let can_go = pod.is_active()
             && pod.bound().is_some()
             && !cache.is_permanent(pod)
-            && self
-                .eviction_backoff
-                .get(&pod.uid)
-                .is_none_or(|until| *until <= self.now)
+            && backoff.is_none_or(|until| *until <= self.now);
+        can_go.then_some(victim)
     }
 }
 
@@ -90,8 +90,12 @@ impl<'a> Candidates<'a> {
         let cache = request.cache;
         let own: BTreeSet<PodId> = cache.members(policy.preemptor).collect();
         let is_needed = request.must_be_near();
+        let allowed = cache
+            .pods()
+            .filter_map(|(id, _)| Some((id, policy.allows(cache, id)?)));
+        let eligible: FxHashMap<PodId, Victim> = allowed.collect();
         let is_candidate = |id: PodId| {
-            policy.allows(cache, &cache[id])
+            eligible.contains_key(&id)
                 && !own.contains(&id)
                 && !is_needed(&cache[id])
                 && over_budget(cache, &[id]).is_empty()
@@ -101,9 +105,9 @@ impl<'a> Candidates<'a> {
             .map(|(id, _)| id)
             .filter(|id| is_candidate(*id))
             .collect_vec();
-        let priorities = pods
+        let tiers = pods
             .iter()
-            .map(|pod| cache[*pod].priority)
+            .map(|pod| eligible[pod].tier)
             .collect::<BTreeSet<_>>()
             .into_iter()
             .collect();
@@ -131,8 +135,10 @@ impl<'a> Candidates<'a> {
                     .enumerate()
                     .map(|(place, pod)| (*pod, (gangs.len(), place))),
             );
-            let may_go_whole = gang.live.iter().all(|member| policy.allows(cache, member))
-                && over_budget(cache, &live).is_empty();
+            let tiers: Option<Vec<i32>> = live
+                .iter()
+                .map(|pod| Some(eligible.get(pod)?.tier))
+                .collect();
             let is_divisible = !gang
                 .composition
                 .source
@@ -145,27 +151,36 @@ impl<'a> Candidates<'a> {
                     .saturating_sub(least.unwrap_or(usize::MAX))
                     .min(replaceable),
                 replaceable,
-                whole: gang
-                    .live
-                    .iter()
-                    .map(|member| member.priority)
-                    .max()
-                    .filter(|_| may_go_whole),
+                whole: tiers
+                    .and_then(|all| all.into_iter().max())
+                    .filter(|_| over_budget(cache, &live).is_empty()),
                 live,
             });
         }
         Self {
             cache,
             pods,
-            priorities,
+            eligible,
+            tiers,
             gangs,
             membership,
         }
     }
 
     /// The lowest first.
-    pub fn priorities(&self) -> Vec<i32> {
-        self.priorities.clone()
+    pub fn tiers(&self) -> Vec<i32> {
+        self.tiers.clone()
+    }
+
+    fn victim(&self, pod: PodId) -> Victim {
+        self.eligible
+            .get(&pod)
+            .copied()
+            .unwrap_or(Victim::of_tier(i32::MAX))
+    }
+
+    pub fn weight(&self, pods: &[PodId]) -> u64 {
+        pods.iter().map(|pod| self.victim(*pod).weight).sum()
     }
 
     fn gang_of(&self, pod: PodId) -> Option<(&VictimGang, usize)> {
@@ -174,7 +189,7 @@ impl<'a> Candidates<'a> {
             .map(|&(gang, place)| (&self.gangs[gang], place))
     }
 
-    /// The pods that can go without any of a higher priority going too.
+    /// The pods that can go without any of a higher tier going too.
     pub fn up_to(&self, ceiling: i32) -> Vec<PodId> {
         let can_go = |pod: PodId| {
             self.gang_of(pod)
@@ -183,17 +198,15 @@ impl<'a> Candidates<'a> {
         self.pods
             .iter()
             .copied()
-            .filter(|&pod| self.cache[pod].priority <= ceiling && can_go(pod))
+            .filter(|&pod| self.victim(pod).tier <= ceiling && can_go(pod))
             .collect()
     }
 
     /// Spare members are cheapest. A gang's other members bring their gang along, which `need` members can share.
     pub fn cost(&self, pod: PodId, need: usize) -> u64 {
         const STEP: u64 = POD_COST >> 10;
-        let priority = self
-            .priorities
-            .partition_point(|&other| other < self.cache[pod].priority)
-            .min(255) as u64;
+        let Victim { tier, weight } = self.victim(pod);
+        let tier = self.tiers.partition_point(|&other| other < tier).min(255) as u64;
         let base = match self.gang_of(pod) {
             Some((gang, place)) if gang.can_spare(place) => {
                 POD_COST - STEP + (place as u64).min(STEP - 1)
@@ -201,7 +214,7 @@ impl<'a> Candidates<'a> {
             Some((gang, _)) => POD_COST * gang.live.len().div_ceil(need) as u64,
             None => POD_COST,
         };
-        base + priority * STEP
+        base * weight / Victim::USUAL_WEIGHT + tier * STEP
     }
 
     pub fn dearest_first(&self, pods: &[PodId], need: usize) -> Vec<PodId> {
@@ -212,8 +225,9 @@ impl<'a> Candidates<'a> {
                 .is_some_and(|(gang, place)| gang.can_spare(place));
             (
                 Reverse(cost.div_ceil(POD_COST / 2) / 4),
-                Reverse(entry.priority),
+                Reverse(self.victim(pod).tier),
                 is_spare,
+                // Of two that free as much, the one with more work to lose is let off.
                 relief(entry),
                 Reverse(cost),
                 &entry.key,

@@ -10,6 +10,8 @@ use std::collections::{BTreeSet, HashMap};
 pub use self::context::HintContext;
 pub use self::hint::QueueingHint;
 pub use self::unschedulable::UnschedulablePool;
+use super::cache::queues::QueueId;
+use super::collections::enlist;
 use super::order::{GangId, QueueOrder};
 
 /// Why a gang's turn is due.
@@ -17,12 +19,16 @@ use super::order::{GangId, QueueOrder};
 pub enum Due {
     /// Room or a reservation came free. A gang ahead of it may have taken that by its turn.
     IfStillFree,
+    /// So it is with the room that its queue may now claim.
+    IfEntitled,
     Always,
 }
 
 #[derive(Default)]
 pub struct ActiveQueue {
-    order: BTreeSet<QueueOrder>,
+    order: HashMap<QueueId, BTreeSet<QueueOrder>>,
+    /// The queues whose place among the others may have changed.
+    changed: BTreeSet<QueueId>,
     entries: HashMap<GangId, (QueueOrder, Due)>,
 }
 
@@ -35,19 +41,37 @@ impl ActiveQueue {
             return;
         }
         self.remove(&order.gang);
-        self.order.insert(order.clone());
+        enlist(&mut self.order, &order.queue, order.clone(), true);
+        self.changed.insert(order.queue);
         self.entries
             .insert(order.gang.clone(), (order.clone(), due));
     }
 
     pub fn remove(&mut self, gang: &GangId) -> Option<Due> {
         let (order, due) = self.entries.remove(gang)?;
-        self.order.remove(&order);
+        self.changed.insert(order.queue);
+        enlist(&mut self.order, &order.queue.clone(), order, false);
         Some(due)
     }
 
-    pub fn first(&self) -> Option<&QueueOrder> {
-        self.order.first()
+    pub fn head(&self, queue: QueueId) -> Option<&QueueOrder> {
+        self.order.get(&queue)?.first()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn reconsider(&mut self, queue: QueueId) {
+        self.changed.insert(queue);
+    }
+
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<QueueId> {
+        std::mem::take(&mut self.changed)
     }
 
     pub fn contains(&self, gang: &GangId) -> bool {

@@ -14,7 +14,7 @@ use crate::model::resources::Amount;
 use crate::scheduler::cache::index::{DomainId, NodeId, NodeSet};
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::cache::{Cache, When};
-use crate::scheduler::order::QueueOrder;
+use crate::scheduler::order::{GangId, QueueOrder};
 use crate::scheduler::place::{Check, PlacementRequest, PodSet, Txn, most_per_node, overrules};
 
 /// Which pods are no obstacle to a gang.
@@ -23,14 +23,23 @@ struct Viewpoint {
     order: QueueOrder,
     priority: i32,
     may_preempt: bool,
+    kept_off: Option<Vec<GangId>>,
 }
 
 impl Viewpoint {
-    fn sees_through(&self, pod: &PodEntry) -> bool {
+    fn sees_through(&self, cache: &Cache, pod: &PodEntry) -> bool {
         if pod.placed.is_some() {
-            return self.may_preempt && pod.priority < self.priority;
+            return self.may_preempt
+                && pod.priority < self.priority
+                && cache.queue_of(pod) == self.order.queue;
         }
-        overrules(&self.order, self.priority, pod) || pod.gang().as_ref() == Some(&self.order.gang)
+        let holder = pod.reserved.as_ref().and_then(|room| room.order.as_ref());
+        let may_backfill = holder
+            .zip(self.kept_off.as_ref())
+            .is_some_and(|(own, closed)| !closed.contains(&own.gang));
+        may_backfill
+            || overrules(cache, &self.order, self.priority, pod)
+            || pod.gang().as_ref() == Some(&self.order.gang)
     }
 }
 
@@ -71,7 +80,7 @@ impl<'a> FreedNode<'a> {
             .pods()
             .iter()
             .copied()
-            .filter(|pod| viewpoint.sees_through(&cache[*pod]))
+            .filter(|pod| viewpoint.sees_through(cache, &cache[*pod]))
             .collect_vec();
         let at = self
             .views
@@ -286,10 +295,11 @@ impl RoomHint {
             order: admission.order.clone(),
             priority: admission.priority,
             may_preempt: context.may_preempt,
+            kept_off: context.kept_off.map(<[GangId]>::to_vec),
         };
         let has_victims = context.may_preempt
             && cache
-                .lowest_priority()
+                .lowest_priority_in(admission.order.queue)
                 .is_some_and(|lowest| lowest < admission.priority);
         let mut txn = Txn::new(
             request,
@@ -303,9 +313,14 @@ impl RoomHint {
             txn.remove_pods(
                 cache
                     .pods()
-                    .filter(|(_, pod)| pod.placed.is_some() && viewpoint.sees_through(pod))
+                    .filter(|(_, pod)| pod.placed.is_some() && viewpoint.sees_through(cache, pod))
                     .map(|(id, _)| id),
             );
+        }
+
+        // Its queue's use is what wakes it.
+        if txn.hopeless_cap().is_some() {
+            return (None, false);
         }
 
         let is_exact = !context.any_room && !request.budget.is_exhausted();
@@ -324,7 +339,10 @@ impl RoomHint {
             };
             // Equal members that did not fit in so many places need at least one more.
             if places.is_lacking
-                || (others == 0 && !has_victims && request.min_resources.is_empty())
+                || (others == 0
+                    && !has_victims
+                    && request.min_resources.is_empty()
+                    && request.caps.is_empty())
             {
                 return (
                     Some(Self {

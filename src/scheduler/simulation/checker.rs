@@ -6,6 +6,7 @@ use itertools::Itertools;
 use kube::ResourceExt;
 
 use super::objects::SHARE;
+use super::quota_checker::{self, queue_of};
 use super::workloads::Workload;
 use super::world::World;
 use crate::api::names::resource::GPU;
@@ -43,6 +44,8 @@ pub struct Checker {
     bereaved: BTreeSet<String>,
     /// The pods of gangs that lost a member while they started, which a new leader may take to have been whole.
     excused: BTreeSet<String>,
+    /// The pods whose node has been missing.
+    orphans: BTreeSet<String>,
     /// Each gang's active pods, at the last look.
     members: BTreeMap<GangId, BTreeSet<String>>,
 }
@@ -69,6 +72,12 @@ impl Checker {
             .pods()
             .filter(|pod| pod.is_active())
             .into_group_map_by(|pod| pod.gang().unwrap());
+        let is_orphan = |pod: &&PodEntry| {
+            pod.occupies()
+                .is_some_and(|node| world.node(node).is_none())
+        };
+        self.orphans
+            .extend(world.pods().filter(is_orphan).map(|pod| pod.uid.clone()));
         let before = std::mem::take(&mut self.members);
         for (gang, pods) in gangs {
             let uids: BTreeSet<String> = pods.iter().map(|pod| pod.uid.clone()).collect();
@@ -104,6 +113,7 @@ impl Checker {
 
     pub fn check_write(&mut self, world: &World, write: &Write) {
         self.look(world);
+        quota_checker::check_limit(world, write, |pod| !self.orphans.contains(&pod.uid));
         match write {
             Write::Bind(binding) if !binding.dry_run && world.can_bind(&binding.pod.key.name) => {
                 self.check_binding(world, binding);
@@ -170,10 +180,29 @@ impl Checker {
         );
     }
 
-    fn check_eviction(&self, world: &World, Eviction { gang, why, pods }: &Eviction) {
+    fn check_eviction(
+        &self,
+        world: &World,
+        Eviction {
+            gang, why, pods, ..
+        }: &Eviction,
+    ) {
         for pod in pods.iter().filter_map(|pod| world.pod(&pod.key.name)) {
             match why {
-                EvictionCause::Preemption(_) => {
+                // With Queues, an equal priority can have passed the gang.
+                EvictionCause::Preemption(..) if queue_of(pod).is_some() => {
+                    let mut members = world
+                        .pods()
+                        .filter(|member| member.gang().as_ref() == Some(gang));
+                    assert!(
+                        members
+                            .all(|own| queue_of(own) != queue_of(pod)
+                                || own.priority >= pod.priority),
+                        "{gang} may not preempt {}",
+                        pod.key
+                    );
+                }
+                EvictionCause::Preemption(..) => {
                     let mut members = world
                         .pods()
                         .filter(|member| member.gang().as_ref() == Some(gang));

@@ -7,10 +7,12 @@ pub mod objects;
 mod owner_cases;
 mod preemption_cases;
 mod queue_cases;
+mod quota_checker;
 mod scene;
 mod seeded;
 mod stage_cases;
 mod stage_progress_cases;
+mod teams;
 mod wake_cases;
 mod workloads;
 mod world;
@@ -20,6 +22,7 @@ use std::collections::{BTreeSet, VecDeque};
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::PodCondition;
 use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
 
 use self::world::{Kind, World};
 use super::Settings;
@@ -31,6 +34,13 @@ use crate::api::condition::Reason;
 
 /// No state of these small clusters takes so many steps to come to rest.
 const MOST_STEPS: usize = 100_000;
+
+/// `OARLOCK_SIMULATION_SEEDS=10..500` runs other seeds.
+fn seeds() -> std::ops::Range<u64> {
+    let seeds = std::env::var("OARLOCK_SIMULATION_SEEDS").unwrap_or_else(|_| "0..4".into());
+    let (first, end) = seeds.split_once("..").unwrap();
+    first.parse().unwrap()..end.parse().unwrap()
+}
 
 /// What becomes of a write.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -162,6 +172,15 @@ impl Simulation {
                     crd_is_old: false,
                 }
             }
+            Write::Queue(queue) => {
+                if !outage {
+                    self.world.write_queue(&queue);
+                }
+                Outcome::QueueWritten {
+                    name: queue.name_any(),
+                    failed: delivery != Delivery::Answered,
+                }
+            }
             Write::Report { gang, pods, cause } => {
                 let told = PodCondition {
                     type_: "PodScheduled".into(),
@@ -206,7 +225,7 @@ impl Simulation {
     ) -> Result<(), EvictError> {
         let outage = delivery == Delivery::Outage;
         let mut verb = "roll back";
-        if let EvictionCause::Preemption(bindings) = why {
+        if let EvictionCause::Preemption(bindings, _) = why {
             verb = "preempt";
             for binding in bindings {
                 self.bind(binding, outage).map_err(EvictError::Binding)?;

@@ -24,6 +24,7 @@ impl Scene {
                 completions,
                 finished,
                 indexed: true,
+                ..JobProgress::default()
             }),
         )
     }

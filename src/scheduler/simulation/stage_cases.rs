@@ -216,6 +216,7 @@ fn a_summed_gang_restarts_whole_after_one_of_its_jobs_has_completed() {
             completions: size,
             finished: 0,
             indexed: false,
+            ..JobProgress::default()
         };
         scene.0.world.put(name, Object::Owner(Owner::Job(progress)));
     }

@@ -142,9 +142,9 @@ fn a_label_wakes_a_gang_whose_unbound_claim_reads_it() {
             from_value(capacity).unwrap(),
         )));
 
-    for scene in [by_volume, by_class, by_capacity] {
-        assert_woken_only_by("near", scene, "claim data");
-    }
+    assert_woken_only_by("near", by_volume, "claim data");
+    assert_woken_only_by("near", by_class, "claim data");
+    assert_woken_only_by("near", by_capacity, "claim data");
 }
 
 #[test]

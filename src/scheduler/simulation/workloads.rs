@@ -82,6 +82,7 @@ impl Workload {
                     completions,
                     finished: succeeded.len(),
                     indexed,
+                    ..JobProgress::default()
                 };
                 let is_free = |index: &usize| {
                     !succeeded.contains(index)

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{
+    Node, PersistentVolume, PersistentVolumeClaim, Pod, PodCondition,
+};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -15,7 +17,9 @@ use crate::api::key::Key;
 use crate::api::names::{annotation, finalizer, label};
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
+use crate::api::queue::Queue;
 use crate::api::workload::{SourceKind, format_pairs};
+use crate::model::Labels;
 use crate::scheduler::cache::Update;
 use crate::scheduler::cache::budget::DisruptionBudget;
 use crate::scheduler::cache::node::NodeObject;
@@ -30,6 +34,8 @@ use crate::scheduler::source::Description;
 pub enum Kind {
     Node,
     Devices,
+    Namespace,
+    Queue,
     Owner,
     Source,
     Group,
@@ -43,6 +49,8 @@ pub enum Kind {
 pub enum Object {
     Node(Arc<Node>),
     Devices(Arc<NodeDevices>),
+    Namespace(Labels),
+    Queue(Arc<Queue>),
     Owner(Owner),
     Source(SourceKind, Description),
     Group(Arc<PodGroup>),
@@ -57,6 +65,8 @@ impl Object {
         match self {
             Self::Node(_) => Kind::Node,
             Self::Devices(_) => Kind::Devices,
+            Self::Namespace(_) => Kind::Namespace,
+            Self::Queue(_) => Kind::Queue,
             Self::Owner(_) => Kind::Owner,
             Self::Source(..) => Kind::Source,
             Self::Group(_) => Kind::Group,
@@ -71,6 +81,8 @@ impl Object {
         let update = match self {
             Self::Node(node) => Update::Node(exists.then(|| NodeObject::of(node).into())),
             Self::Devices(devices) => Update::Devices(exists.then(|| Arc::clone(devices))),
+            Self::Namespace(labels) => Update::Namespace(exists.then(|| labels.clone())),
+            Self::Queue(queue) => Update::Queue(exists.then(|| Arc::clone(queue))),
             Self::Owner(owner) => Update::Owner {
                 uid: name.into(),
                 owner: exists.then(|| owner.clone()),
@@ -204,8 +216,9 @@ impl World {
     }
 
     fn put_pod(&mut self, pod: Pod) {
-        let entry = Arc::new(entry(&pod));
-        self.put(&pod.name_any(), Object::Pod(pod.into(), entry));
+        let mut entry = entry(&pod);
+        entry.keep_constraints(&pod);
+        self.put(&pod.name_any(), Object::Pod(pod.into(), entry.into()));
     }
 
     pub fn change_pod(&mut self, name: &str, change: impl FnOnce(&mut Pod)) {
@@ -271,6 +284,38 @@ impl World {
         });
     }
 
+    pub fn queue(&self, name: &str) -> Option<&Queue> {
+        match self.get(Kind::Queue, name)? {
+            Object::Queue(queue) => Some(queue),
+            _ => None,
+        }
+    }
+
+    pub fn annotation(&self, pod: &str, key: &str) -> Option<&str> {
+        match self.get(Kind::Pod, pod)? {
+            Object::Pod(pod, _) => pod.annotations().get(key).map(String::as_str),
+            _ => None,
+        }
+    }
+
+    /// Creates the Queue, or changes its spec.
+    pub fn put_queue(&mut self, name: &str, spec: serde_json::Value) {
+        let mut queue = Queue::new(name, serde_json::from_value(spec).unwrap());
+        queue.metadata.creation_timestamp = Some(self.whole_second());
+        if let Some(old) = self.queue(name) {
+            (queue.metadata, queue.status) = (old.metadata.clone(), old.status.clone());
+        }
+        *queue.metadata.generation.get_or_insert(0) += 1;
+        self.put(name, Object::Queue(queue.into()));
+    }
+
+    pub fn write_queue(&mut self, new: &Queue) {
+        if let Some(mut queue) = self.queue(&new.name_any()).cloned() {
+            queue.status = serde_json::from_value(serde_json::json!(new.status)).unwrap();
+            self.put(&new.name_any(), Object::Queue(queue.into()));
+        }
+    }
+
     pub fn can_bind(&self, name: &str) -> bool {
         self.pod(name)
             .is_some_and(|pod| pod.placed.is_none() && !pod.terminating())
@@ -287,8 +332,16 @@ impl World {
                 annotation::GPUS,
                 (!placed.gpus.is_empty()).then(|| format_pairs(&placed.gpus)),
             ),
+            (annotation::WAITED, placed.has_waited.then(|| "true".into())),
         ];
+        let scheduled = PodCondition {
+            type_: "PodScheduled".into(),
+            status: "True".into(),
+            last_transition_time: Some(self.whole_second()),
+            ..PodCondition::default()
+        };
         self.change_pod(&pod.key.name, |pod| {
+            pod.status.get_or_insert_default().conditions = Some(vec![scheduled]);
             pod.spec.get_or_insert_default().node_name = Some(placed.node.clone());
             pod.annotations_mut().extend(
                 annotations
@@ -298,7 +351,6 @@ impl World {
         });
     }
 
-    /// A write that is based on an old version is lost.
     /// Only records the choice. No volume controller follows it up.
     pub fn bind_claim(&mut self, ClaimBinding { claim, uid, target }: ClaimBinding) {
         match target {
@@ -323,6 +375,7 @@ impl World {
         }
     }
 
+    /// A write that is based on an old version is lost.
     pub fn write_group(&mut self, name: &str, write: GroupWrite) {
         let stored = self
             .group(name)

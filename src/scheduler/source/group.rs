@@ -29,6 +29,8 @@ pub struct SourceGroup {
     pub required_topology: Option<String>,
     /// It stands in for its pods' own.
     pub priority: Option<Priority>,
+    /// Empty when it names none.
+    pub queue: String,
     /// Preemption may not take only some of its members.
     pub is_indivisible: bool,
     pub unsupported: Vec<Unsupported>,

@@ -78,6 +78,7 @@ impl GangSource for PodGroup {
                 .collect(),
             min_resources: requests(spec.min_resources),
             holds_min_resources: true,
+            queue: spec.queue,
             report: Some(Report::new(
                 Self::API,
                 &metadata,
@@ -97,12 +98,6 @@ impl GangSource for PodGroup {
             group
                 .ignored
                 .push("minTaskMember, whose sum is above minMember, as in Volcano".into());
-        }
-        if !["", "default"].contains(&spec.queue.as_str()) {
-            group.ignored.push(format!(
-                "the queue {}, as Oarlock has one queue for all gangs",
-                spec.queue
-            ));
         }
         // A quota that keeps a tenant's pods from these classes does not cover its groups.
         if spec.priority_class_name.starts_with("system-") {

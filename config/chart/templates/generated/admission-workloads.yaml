@@ -27,14 +27,15 @@ spec:
   - name: wishes
     expression: >-
       ['oarlock.dev/min-member', 'oarlock.dev/group-by', 'oarlock.dev/topology-required', 'oarlock.dev/topology-preferred',
-      'oarlock.dev/topology-segment', 'oarlock.dev/placement', 'oarlock.dev/on-member-loss']
+      'oarlock.dev/topology-segment', 'oarlock.dev/placement', 'oarlock.dev/on-member-loss',
+      'oarlock.dev/max-run-seconds', 'oarlock.dev/preemptible']
   - name: records
     expression: >-
       ['oarlock.dev/attempt', 'oarlock.dev/next-member', 'oarlock.dev/gpus', 'oarlock.dev/derived-domain',
-      'oarlock.dev/revision', 'oarlock.dev/upgrade']
+      'oarlock.dev/waited', 'oarlock.dev/revision', 'oarlock.dev/upgrade']
   - name: labels
     expression: >-
-      ['oarlock.dev/pod-group', 'oarlock.dev/compute-domain', 'oarlock.dev/derived']
+      ['oarlock.dev/pod-group', 'oarlock.dev/compute-domain', 'oarlock.dev/queue', 'oarlock.dev/derived']
   - name: kind
     expression: request.kind.kind
   - name: spec
@@ -93,7 +94,8 @@ spec:
   # the scheduler themselves when they make a group, to which the other keys then apply.
   - name: idle
     expression: >-
-      variables.others.map(template, (variables.wishes.filter(key, key in template.?metadata.?annotations.orValue({}))
+      variables.others.map(template, (variables.wishes.filter(key, key in template.?metadata.?annotations.orValue({})
+      && !(key in ['oarlock.dev/max-run-seconds', 'oarlock.dev/preemptible']))
       + ['oarlock.dev/pod-group'].filter(key, key in template.?metadata.?labels.orValue({}))).filter(key,
       key in ['oarlock.dev/min-member', 'oarlock.dev/group-by', 'oarlock.dev/pod-group']
       ? !(template.?spec.?containers.orValue([]) + template.?spec.?initContainers.orValue([])).exists(container,
@@ -109,7 +111,7 @@ spec:
     messageExpression: >-
       variables.unknownLabels[0][0] in variables.wishes
       ? string(variables.unknownLabels[0][0]) + ' has no effect as a label: make it an annotation'
-      : 'Oarlock does not know the label ' + string(variables.unknownLabels[0][0]) + '; it knows oarlock.dev/pod-group and oarlock.dev/compute-domain'
+      : 'Oarlock does not know the label ' + string(variables.unknownLabels[0][0]) + '; it knows oarlock.dev/pod-group, oarlock.dev/compute-domain, oarlock.dev/queue'
   - expression: size(variables.misplaced) == 0
     messageExpression: >-
       string(variables.misplaced[0][0]) + ' has no effect there: Oarlock reads only the labels and annotations of the pod template'

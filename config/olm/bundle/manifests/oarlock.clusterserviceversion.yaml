@@ -50,6 +50,22 @@ metadata:
         },
         {
           "apiVersion": "oarlock.dev/v1alpha1",
+          "kind": "Queue",
+          "metadata": {
+            "name": "research"
+          },
+          "spec": {
+            "quota": [
+              {
+                "guaranteed": 8,
+                "limit": 16,
+                "resource": "nvidia.com/gpu"
+              }
+            ]
+          }
+        },
+        {
+          "apiVersion": "oarlock.dev/v1alpha1",
           "kind": "NodeDevices",
           "metadata": {
             "name": "example-node"
@@ -86,6 +102,11 @@ spec:
       displayName: PodGroup
       kind: PodGroup
       name: podgroups.oarlock.dev
+      version: v1alpha1
+    - description: "A team's part of the cluster: what it is guaranteed, and how much more it may borrow."
+      displayName: Queue
+      kind: Queue
+      name: queues.oarlock.dev
       version: v1alpha1
     - description: How the GPUs of a set of nodes are shared. One policy applies to a node.
       displayName: SharingPolicy
@@ -365,6 +386,7 @@ spec:
           - oarlock.dev
           resources:
           - nodedevices
+          - queues
           - sharingpolicies
           verbs:
           - list
@@ -380,6 +402,7 @@ spec:
           resources:
           - podgroups/status
           - computedomains/status
+          - queues/status
           - sharingpolicies/status
           verbs:
           - update

@@ -39,6 +39,11 @@ properties:
 - type: olm.gvk
   value:
     group: oarlock.dev
+    kind: Queue
+    version: v1alpha1
+- type: olm.gvk
+  value:
+    group: oarlock.dev
     kind: SharingPolicy
     version: v1alpha1
 - type: olm.csv.metadata
@@ -91,6 +96,22 @@ properties:
           },
           {
             "apiVersion": "oarlock.dev/v1alpha1",
+            "kind": "Queue",
+            "metadata": {
+              "name": "research"
+            },
+            "spec": {
+              "quota": [
+                {
+                  "guaranteed": 8,
+                  "limit": 16,
+                  "resource": "nvidia.com/gpu"
+                }
+              ]
+            }
+          },
+          {
+            "apiVersion": "oarlock.dev/v1alpha1",
             "kind": "NodeDevices",
             "metadata": {
               "name": "example-node"
@@ -125,6 +146,11 @@ properties:
         displayName: PodGroup
         kind: PodGroup
         name: podgroups.oarlock.dev
+        version: v1alpha1
+      - description: "A team's part of the cluster: what it is guaranteed, and how much more it may borrow."
+        displayName: Queue
+        kind: Queue
+        name: queues.oarlock.dev
         version: v1alpha1
       - description: How the GPUs of a set of nodes are shared. One policy applies to a node.
         displayName: SharingPolicy

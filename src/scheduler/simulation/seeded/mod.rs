@@ -1,7 +1,5 @@
 //! Random workloads and faults, with watches and replies that lag. After each step that changes the API server, a new
 //! leader takes over a copy of it.
-//!
-//! `OARLOCK_SIMULATION_SEEDS=10..500` runs other seeds.
 
 mod takeover;
 
@@ -20,9 +18,9 @@ use super::checker::{Checker, ROOM, Rule, Tenant};
 use super::objects::{SHARE, node, pod, shared_gpus};
 use super::workloads::{Controller, Workload};
 use super::world::{Kind, Object, World};
-use super::{Delivery, Event, Settings, Simulation};
-use crate::api::names::annotation;
+use super::{Delivery, Event, Settings, Simulation, seeds};
 use crate::api::names::resource::GPU;
+use crate::api::names::{annotation, label};
 use crate::api::pod_group::PodGroup;
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
 use crate::scheduler::effect::Write;
@@ -39,9 +37,14 @@ const SETTINGS: Settings = Settings {
     reserve_for_seconds: 90,
     preemption: true,
     bind_concurrency: 3,
+    consolidation: false,
+    usage_half_life_seconds: 600,
 };
 /// Longer than a start's deadline, and than the back-offs that follow it.
 const LULL: Duration = Duration::from_secs(45);
+/// Each with its guarantee and its limit, which leaves room for any one tenant and its surge pod.
+const QUEUES: [(&str, u64, Option<u64>); 3] =
+    [("a", 8, None), ("b", 6, Some(9)), ("c", 0, Some(8))];
 
 struct Run {
     simulation: Simulation,
@@ -65,7 +68,7 @@ fn add_node(world: &mut World, number: usize) {
 }
 
 impl Run {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, has_queues: bool) -> Self {
         let mut world = World::default();
         world.now = Timestamp::from_second(1_000_000).unwrap();
         (0..NODES).for_each(|number| add_node(&mut world, number));
@@ -76,6 +79,10 @@ impl Run {
             Object::Volume(from_value(json!({"spec": {"nodeAffinity": reach}})).unwrap()),
         );
         world.put("data", Object::Claim(from_value(claim).unwrap()));
+        for (name, guaranteed, limit) in QUEUES.into_iter().filter(|_| has_queues) {
+            let quota = json!([{"resource": GPU, "guaranteed": guaranteed, "limit": limit}]);
+            world.put_queue(name, json!({"namespaceSelector": {}, "quota": quota}));
+        }
         Self {
             simulation: Simulation::new(world, SETTINGS),
             checker: Checker::default(),
@@ -117,6 +124,9 @@ impl Run {
             Rule::OneForEachHost => template.requires("podAntiAffinity", &name, "host"),
             Rule::Volume => template.mounts("data"),
         };
+        if self.simulation.world.queue(QUEUES[0].0).is_some() {
+            template = template.label(label::QUEUE, QUEUES.choose(random).unwrap().0);
+        }
         let controller = match random.random_range(0..4) {
             0 => Controller::Deployment(vec![size]),
             1 => Controller::Other,
@@ -427,12 +437,19 @@ impl Drop for Run {
 
 #[test]
 fn the_invariants_hold_under_faults_and_after_a_restart_at_any_point() {
-    let seeds = std::env::var("OARLOCK_SIMULATION_SEEDS").unwrap_or_else(|_| "0..4".into());
-    let (first, end) = seeds.split_once("..").unwrap();
+    run_the_seeds(false);
+}
+
+#[test]
+fn the_invariants_hold_with_queues() {
+    run_the_seeds(true);
+}
+
+fn run_the_seeds(has_queues: bool) {
     let (mut log, mut places_compared) = (Vec::new(), 0);
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in seeds() {
         eprintln!("seed {seed}");
-        let (mut run, mut version, mut compared_at) = (Run::new(seed), 0, 0);
+        let (mut run, mut version, mut compared_at) = (Run::new(seed, has_queues), 0, 0);
         (0..3).for_each(|_| run.add_tenant());
         for _ in 0..STEPS {
             run.step();

@@ -8,7 +8,7 @@ use super::{LULL, Run, SETTINGS};
 use crate::api::pod_group::GangState;
 use crate::scheduler::core::Event;
 use crate::scheduler::order::GangId;
-use crate::scheduler::simulation::Simulation;
+use crate::scheduler::simulation::{Simulation, quota_checker};
 
 impl Run {
     /// The two leaders can be compared only when the old one has heard of all that happened.
@@ -46,6 +46,7 @@ impl Run {
         let mut new = Simulation::new(self.simulation.world.clone(), SETTINGS);
         new.run_until(new.world.now + LULL, |world, write| {
             checker.check_write(world, write);
+            quota_checker::check_guarantees(world, write);
         });
         checker.check_no_gang_is_half_started(&new.world);
     }

@@ -1,0 +1,181 @@
+//! The product's own core as the scheduler. Each tenant is a namespace with a Queue, and each job a Job with its pods.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::harness::{Job, NODE_GPUS, Progress, Remaining, Scheduler};
+use crate::bench::fleet::{self, GPU};
+use crate::rig::built;
+
+#[derive(Deserialize)]
+struct Answer {
+    now: Timestamp,
+    bound: Vec<(String, String)>,
+    evicted: Vec<String>,
+    expected: Vec<(String, Timestamp)>,
+}
+
+pub struct Product<'a> {
+    jobs: &'a [Job],
+    /// How many times too long a job declares its run time, if it declares one.
+    overestimate: Option<i64>,
+    /// The names of each unfinished job's pods.
+    pods: BTreeMap<usize, Vec<String>>,
+    pods_made: usize,
+    now: i64,
+    process: Child,
+    commands: BufWriter<ChildStdin>,
+    answers: BufReader<ChildStdout>,
+}
+
+/// A pod is `JOB-NUMBER`.
+fn job_of(pod: &str) -> Result<usize> {
+    Ok(pod
+        .split_once('-')
+        .context("not a pod of the trace")?
+        .0
+        .parse()?)
+}
+
+impl<'a> Product<'a> {
+    pub fn start(
+        jobs: &'a [Job],
+        quotas: &BTreeMap<String, u32>,
+        overestimate: Option<i64>,
+    ) -> Result<Self> {
+        let mut process = Command::new(built("oarlock")?)
+            .arg("replay-trace")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut product = Self {
+            jobs,
+            overestimate,
+            pods: BTreeMap::new(),
+            pods_made: 0,
+            now: 0,
+            commands: BufWriter::new(process.stdin.take().context("no input")?),
+            answers: BufReader::new(process.stdout.take().context("no output")?),
+            process,
+        };
+        for number in 0..quotas.values().sum::<u32>() / NODE_GPUS {
+            product.send("node", &fleet::node(number, NODE_GPUS))?;
+        }
+        for (tenant, gpus) in quotas {
+            let spec = json!({"quota": [{"resource": GPU, "guaranteed": gpus}]});
+            product.send(
+                "queue",
+                &json!({"metadata": {"name": tenant}, "spec": spec}),
+            )?;
+        }
+        Ok(product)
+    }
+
+    fn send(&mut self, command: &str, value: &Value) -> Result<()> {
+        Ok(writeln!(self.commands, "{{\"{command}\":{value}}}")?)
+    }
+
+    fn metadata(&self, job: usize, name: &str) -> Result<Value> {
+        let (namespace, now) = (&self.jobs[job].tenant, Timestamp::from_second(self.now)?);
+        Ok(json!({"namespace": namespace, "name": name, "uid": name, "creationTimestamp": now}))
+    }
+
+    /// False for a job that had none.
+    fn delete_pods(&mut self, job: usize) -> Result<bool> {
+        let pods = self.pods.remove(&job);
+        for name in pods.iter().flatten() {
+            self.send(
+                "end",
+                &json!({"namespace": self.jobs[job].tenant, "name": name}),
+            )?;
+        }
+        Ok(pods.is_some())
+    }
+}
+
+impl Scheduler for Product<'_> {
+    fn submit(&mut self, id: usize, remaining: Remaining) -> Result<()> {
+        let (job, owner) = (&self.jobs[id], id.to_string());
+        if !self.delete_pods(id)? {
+            let metadata = self.metadata(id, &owner)?;
+            let spec =
+                json!({"parallelism": job.pods(), "completions": job.pods(), "template": {}});
+            let status = json!({"startTime": metadata["creationTimestamp"]});
+            self.send(
+                "job",
+                &json!({"metadata": metadata, "spec": spec, "status": status}),
+            )?;
+        }
+        for _ in 0..job.pods() {
+            self.pods_made += 1;
+            let name = format!("{id}-{}", self.pods_made);
+            let mut metadata = self.metadata(id, &name)?;
+            metadata["ownerReferences"] = json!([{"apiVersion": "batch/v1", "kind": "Job", "name": owner, "uid": owner, "controller": true}]);
+            metadata["annotations"] = json!({"oarlock.dev/min-member": "all"});
+            if let Some(times) = self.overestimate {
+                let seconds = remaining.restart + times * remaining.work;
+                metadata["annotations"]["oarlock.dev/max-run-seconds"] =
+                    json!(seconds.max(1).to_string());
+            }
+            let container = json!({"name": "c", "resources": {"requests": {GPU: job.gpus_of_a_pod().to_string()}}});
+            let spec = json!({"schedulerName": "oarlock", "containers": [container]});
+            self.send("pod", &json!({"metadata": metadata, "spec": spec}))?;
+            self.pods.entry(id).or_default().push(name);
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, job: usize) -> Result<()> {
+        self.delete_pods(job)?;
+        self.send(
+            "job",
+            &json!({"metadata": self.metadata(job, &job.to_string())?}),
+        )
+    }
+
+    fn run_until(&mut self, time: i64) -> Result<Progress> {
+        self.send("until", &json!(Timestamp::from_second(time)?))?;
+        self.commands.flush()?;
+        let mut line = String::new();
+        self.answers.read_line(&mut line)?;
+        let answer: Answer = serde_json::from_str(&line).context("the replay gave no answer")?;
+        self.now = answer.now.as_second();
+
+        let (mut started, mut evicted) =
+            (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, usize>::new());
+        for (pod, node) in answer.bound {
+            let number = node.trim_start_matches('n').parse()?;
+            started.entry(job_of(&pod)?).or_default().push(number);
+        }
+        for pod in answer.evicted {
+            *evicted.entry(job_of(&pod)?).or_default() += 1;
+        }
+        for (job, pods) in &evicted {
+            ensure!(
+                *pods == self.jobs[*job].pods(),
+                "job {job} is evicted in part"
+            );
+        }
+        let expected = answer.expected.iter();
+        let expected = expected.map(|(pod, time)| Ok((job_of(pod)?, time.as_second())));
+        Ok(Progress {
+            now: self.now,
+            started: started.into_iter().collect(),
+            evicted: evicted.into_keys().collect(),
+            expected: expected.collect::<Result<_>>()?,
+        })
+    }
+}
+
+impl Drop for Product<'_> {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}

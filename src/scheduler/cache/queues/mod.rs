@@ -1,0 +1,248 @@
+//! The Queues, and what each of them uses. Changes are noted as they come, and `settle_queues` takes them in.
+
+mod ledger;
+mod terms;
+mod tree;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use self::ledger::NodeAccount;
+pub use self::ledger::{Changes, Charge, Holding, Ledger, Use};
+pub use self::terms::QueueTerms;
+pub use self::tree::{Branch, Entry, Pool, PoolId, QueueId, Tree};
+use super::index::{NodeId, NodeSet};
+use super::pod::PodEntry;
+use super::{Cache, ClusterEvent};
+use crate::api::key::Key;
+use crate::api::names::resource::GPU;
+use crate::api::queue::Queue;
+use crate::api::workload::QueueWish;
+use crate::model::charge;
+use crate::scheduler::collections::tally;
+use crate::scheduler::order::GangId;
+
+#[derive(Default)]
+pub(super) struct Queues {
+    objects: BTreeMap<String, Arc<Queue>>,
+    tree: Tree,
+    ledger: Ledger,
+    /// For each group, how many of its unfinished members have each wish.
+    wishes: HashMap<Key, BTreeMap<Arc<QueueWish>, usize>>,
+    /// The most units into which any node has divided a GPU, by resource.
+    finest: HashMap<String, u64>,
+    is_tree_stale: bool,
+    stale_nodes: NodeSet,
+    /// The namespaces whose labels have changed, and so perhaps their queues.
+    stale_namespaces: HashSet<String>,
+}
+
+impl Cache {
+    /// Without any, gangs are served as one line, by priority and age.
+    pub fn has_queues(&self) -> bool {
+        !self.queues.tree.is_empty()
+    }
+
+    pub fn queue_tree(&self) -> &Tree {
+        &self.queues.tree
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.queues.ledger
+    }
+
+    pub fn queue_object(&self, id: QueueId) -> Option<&Arc<Queue>> {
+        self.queues.objects.get(&self.queues.tree[id].name)
+    }
+
+    /// The queue of a pod that has a node or room on one.
+    pub fn queue_of(&self, pod: &PodEntry) -> QueueId {
+        let order = pod.reserved.as_ref().and_then(|room| room.order.as_ref());
+        match order {
+            _ if !self.has_queues() => QueueId::IMPLICIT,
+            Some(order) => order.queue,
+            None => self.queue_terms(pod).queue,
+        }
+    }
+
+    /// The lowest priority of a pod that a gang of this queue might preempt.
+    pub fn lowest_priority_in(&self, queue: QueueId) -> Option<i32> {
+        if self.has_queues() {
+            self.ledger().lowest_priority(queue)
+        } else {
+            self.lowest_priority()
+        }
+    }
+
+    /// The least that the pod could be charged of the resource, on any node.
+    pub fn least_charge(&self, resource: &str, pod: &PodEntry) -> u64 {
+        let finest = |name: &str| self.queues.finest.get(name).copied();
+        charge::with_division(resource, &pod.requests.total, finest)
+    }
+
+    pub(super) fn set_queue(&mut self, name: &str, queue: Option<Arc<Queue>>) {
+        let queues = &mut self.queues;
+        let old = match queue {
+            Some(queue) => queues.objects.insert(name.into(), queue),
+            None => queues.objects.remove(name),
+        };
+        let new = queues.objects.get(name);
+        queues.is_tree_stale |= old.as_ref().map(|own| &own.spec) != new.map(|own| &own.spec);
+        self.events.push(ClusterEvent::QueueStatus);
+    }
+
+    pub(super) fn recharge_node(&mut self, node: NodeId) {
+        if self.has_queues() {
+            self.queues.stale_nodes.insert(node);
+        }
+    }
+
+    pub(super) fn recharge_gang(&mut self, gang: &GangId) {
+        if self.has_queues() {
+            let pods = self.members(gang).chain(self.expected(gang));
+            let nodes = pods.filter_map(|pod| self.node_of(&self[pod])).collect();
+            self.queues.stale_nodes |= &nodes;
+        }
+    }
+
+    pub(super) fn recharge_namespace(&mut self, namespace: &str) {
+        if self.has_queues() {
+            self.queues.stale_namespaces.insert(namespace.into());
+        }
+    }
+
+    /// Counts what a member says about its gang's queue.
+    pub(super) fn link_queue_wish(&mut self, pod: &PodEntry, present: bool) {
+        let Some(wish) = pod.queue_wish.as_ref().filter(|_| !pod.finished()) else {
+            return;
+        };
+        let Some(GangId::Group(key)) = pod.gang() else {
+            return;
+        };
+        let wishes = self.queues.wishes.entry(key.clone()).or_default();
+        let kinds = wishes.len();
+        tally(wishes, Arc::clone(wish), present);
+        let has_changed = wishes.len() != kinds;
+        if wishes.is_empty() {
+            self.queues.wishes.remove(&key);
+        }
+        if has_changed {
+            self.recharge_gang(&GangId::Group(key));
+        }
+    }
+
+    /// Brings the tree and the ledger up to date. A list of a thousand Queues builds the tree once.
+    pub fn settle_queues(&mut self) {
+        if std::mem::take(&mut self.queues.is_tree_stale) {
+            self.rebuild_tree();
+        }
+        let namespaces = std::mem::take(&mut self.queues.stale_namespaces);
+        if !namespaces.is_empty() {
+            self.look_again(|pod| namespaces.contains(&pod.key.namespace));
+        }
+        for node in std::mem::take(&mut self.queues.stale_nodes).iter() {
+            let account = self.account(node);
+            if let Some(entry) = self.nodes.get(node.index()) {
+                for (resource, units) in charge::divisions(entry.agent()) {
+                    if self.queues.finest.get(resource) < Some(&units) {
+                        self.queues.finest.insert(resource.into(), units);
+                    }
+                }
+            }
+            self.queues.ledger.set(&self.queues.tree, node, account);
+        }
+    }
+
+    pub fn has_unsettled_queues(&self) -> bool {
+        let queues = &self.queues;
+        queues.is_tree_stale
+            || !queues.stale_nodes.is_empty()
+            || !queues.stale_namespaces.is_empty()
+    }
+
+    pub fn take_queue_changes(&mut self) -> Changes {
+        std::mem::take(&mut self.queues.ledger.changes)
+    }
+
+    fn rebuild_tree(&mut self) {
+        let Queues { objects, tree, .. } = &mut self.queues;
+        let specs = objects.iter().map(|(name, own)| (name.as_str(), &own.spec));
+        tree.rebuild(&specs.collect());
+        self.queues.ledger = Ledger::default();
+        self.queues.ledger.changes.is_new_tree = true;
+        self.queues.stale_nodes = self.existing_nodes.clone();
+        self.look_again(|_| true);
+    }
+
+    /// Has these pods charged anew, and the gangs of those that wait planned again.
+    fn look_again(&mut self, is_concerned: impl Fn(&PodEntry) -> bool) {
+        let (mut nodes, mut gangs) = (NodeSet::default(), std::collections::BTreeSet::new());
+        for (_, pod) in self.pods().filter(|(_, pod)| is_concerned(pod)) {
+            if let Some(node) = self.node_of(pod) {
+                nodes.insert(node);
+            }
+            if pod.placed.is_none() {
+                gangs.extend(pod.gang());
+            }
+        }
+        self.queues.stale_nodes |= &nodes;
+        self.events
+            .extend(gangs.into_iter().map(ClusterEvent::Gang));
+    }
+
+    /// Pods whose node has gone hold nothing, and neither does another scheduler's nominated pod.
+    fn account(&self, id: NodeId) -> NodeAccount {
+        let Some(node) = self.existing_node(id).filter(|_| self.has_queues()) else {
+            return NodeAccount::default();
+        };
+        let (entry, pools) = (&self[id], self.queues.tree.pools());
+        let pools: Vec<_> = pools.filter(|(_, own)| own.selects(&node.labels)).collect();
+        let amounts = |of: &dyn Fn(&str) -> u64| -> Vec<_> {
+            let each = pools.iter().map(|(id, pool)| (*id, of(&pool.resource)));
+            each.filter(|(_, amount)| *amount > 0).collect()
+        };
+        let locker = self.locker(id);
+        let charge_for = |&pod| {
+            let own: &PodEntry = &self[pod];
+            let holding = match (&own.placed, &own.reserved) {
+                (Some(_), _) if own.terminating() => Holding::Leaving,
+                (Some(_), _) => Holding::Running,
+                (None, Some(room)) if room.order.is_some() => Holding::Reserved,
+                (None, Some(_)) => Holding::Held,
+                (None, None) => return None,
+            };
+            let (requests, gpus) = (&own.requests.total, own.info().assignment);
+            Some(Charge {
+                pod,
+                queue: self.queue_terms(own).queue,
+                holding,
+                priority: own.priority,
+                amounts: amounts(&|resource| match locker {
+                    Some(locker) if resource == GPU && std::ptr::eq(locker, own) => {
+                        charge::capacity(GPU, node, entry.agent())
+                    }
+                    _ => charge::on_node(resource, requests, gpus, entry.agent()),
+                }),
+            })
+        };
+        NodeAccount {
+            capacity: amounts(&|resource| charge::capacity(resource, node, entry.agent())),
+            charges: entry.pods().iter().filter_map(charge_for).collect(),
+        }
+    }
+
+    /// The pod that keeps other domains from the node's GPUs, while its own domain uses none of them.
+    fn locker(&self, node: NodeId) -> Option<&PodEntry> {
+        let joined = || {
+            let pods = self.pods_on(&self[node]);
+            pods.filter(|pod| pod.domain.is_some())
+        };
+        let uses_none = |pod: &&PodEntry| {
+            let mut peers = joined().filter(|other| other.domain_key() == pod.domain_key());
+            peers.all(|other| other.requests.accelerators() == 0)
+        };
+        joined()
+            .filter(uses_none)
+            .min_by_key(|pod| (pod.placed.is_none(), &pod.key))
+    }
+}

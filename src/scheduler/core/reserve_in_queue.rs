@@ -1,0 +1,198 @@
+//! Which room a blocked gang reserves in a cluster with Queues. Others use it meanwhile, so it has no time limit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
+
+use super::decide_in_queue::QueueCycle;
+use super::decision::{Decision, kept, places, waiting};
+use super::record::UnschedulableReason;
+use crate::api::condition::Cause;
+use crate::api::pod_group::ReservationReason;
+use crate::model::charge;
+use crate::scheduler::cache::index::{NodeId, NodeSet};
+use crate::scheduler::cache::pod::PodId;
+use crate::scheduler::forecast::Ends;
+use crate::scheduler::gang::QuotaView;
+use crate::scheduler::place::{Assignment, PlacementRequest};
+use crate::scheduler::quota::Holder;
+use crate::scheduler::reserve;
+use crate::scheduler::settings::after;
+use crate::timers;
+
+/// Places that a gang could reserve.
+struct Room {
+    /// `None` for those that it has.
+    assignments: Option<Vec<Assignment>>,
+    ready_at: Option<Timestamp>,
+    pods_in_the_way: usize,
+}
+
+impl QueueCycle<'_> {
+    /// How long the gang lets others pass before it reserves. `None` for one that no smaller gang could pass.
+    fn patience(&self, pool: &NodeSet, is_capped: bool) -> Option<Duration> {
+        let (cycle, cache) = (self.cycle, self.shares.cache);
+        let lead = self
+            .demand
+            .lead
+            .map(|lead| cache.queue_tree()[lead].resource.as_str());
+        let fills = |node: NodeId| {
+            let (Some(resource), Some(own)) = (lead, cache[node].node()) else {
+                return false;
+            };
+            charge::capacity(resource, own, cache[node].agent()) <= self.demand.size
+        };
+        let is_one_device = cycle.admission.need == 1
+            && cycle
+                .admission
+                .members
+                .iter()
+                .all(|own| own.requests.accelerators() == 1)
+            && !pool.intersects(cache.on_demand_nodes());
+        if cycle.admission.need == 0 || is_one_device {
+            return None;
+        }
+        let is_large = cycle.admission.need > 1 || pool.first().is_some_and(fills);
+        let is_harmless = cycle.may_evict() && !is_capped;
+        Some(if is_large && is_harmless {
+            Duration::ZERO
+        } else {
+            cycle.settings.reserve_after()
+        })
+    }
+
+    /// The gang need not wait for the `evictable` pods.
+    pub(super) fn reserve(
+        &self,
+        reason: UnschedulableReason,
+        is_capped: bool,
+        evictable: Vec<PodId>,
+    ) -> Result<Decision, Cause> {
+        let (cycle, order) = (self.cycle, &self.cycle.admission.order);
+        let view = |ignored: Vec<PodId>| QuotaView {
+            ignored,
+            ..cycle.admission.quota.clone()
+        };
+        let mut request = self.request(view(evictable))?;
+        let (pool, held) = (
+            reserve::pool(&request),
+            cycle.held(ReservationReason::Waited),
+        );
+        let Some(patience) = self.patience(&pool, is_capped) else {
+            return Ok(waiting(reason, None));
+        };
+        let due = after(cycle.waits_since(), patience);
+        if cycle.now < due && held.is_none() && !patience.is_zero() {
+            return Ok(waiting(reason, Some(due)));
+        }
+        let closed = cycle.reservers.closed_to(order, &pool);
+        request.avoid(&closed);
+        let mut room = (!pool.is_subset(&closed))
+            .then(|| self.best_room(&request, &closed))
+            .flatten();
+        if room.is_none() && !pool.is_subset(&closed) && !self.views.widest().ignored.is_empty() {
+            // Other queues have reserved all the room, and the first gang to be ready gets it.
+            self.spend(&request);
+            request = self.request(self.views.widest())?;
+            request.avoid(&closed);
+            room = self.best_room(&request, &closed);
+        }
+        self.spend(&request);
+        let Some(room) = room else {
+            let retry = cycle
+                .settings
+                .reserve_after()
+                .max(timers::RESERVE_RETRY.get());
+            let wake_at = (!pool.is_subset(&closed)).then(|| after(cycle.now, retry));
+            return Ok(Decision {
+                awaited_pool: (!closed.is_empty()).then_some(pool),
+                ..waiting(reason, wake_at)
+            });
+        };
+
+        let holder = Holder {
+            demand: self.demand.clone(),
+            since: cycle.reserved_since(),
+            may_evict: cycle.may_evict(),
+            ready_at: room.ready_at,
+        };
+        let decision = match room.assignments {
+            Some(assignments) => {
+                let (mut places, order) = (places(&request, &assignments), Arc::new(order.clone()));
+                for place in &mut places {
+                    place.room.order = Some(Arc::clone(&order));
+                }
+                let span = if holder.may_evict {
+                    Duration::MAX
+                } else {
+                    cycle.settings.reserve_for()
+                };
+                cycle.reserve(ReservationReason::Waited, span, places, &reason, Some(pool))
+            }
+            None => held.map_or_else(|| waiting(reason.clone(), None), |held| kept(held, &reason)),
+        };
+        Ok(Decision {
+            holder: Some(holder),
+            ..decision
+        })
+    }
+
+    /// The room that is known to be free soonest, or else has the fewest pods in the way. It moves only to better room.
+    fn best_room(&self, request: &PlacementRequest, closed: &NodeSet) -> Option<Room> {
+        let (cycle, cache) = (self.cycle, self.shares.cache);
+        let ignored: rustc_hash::FxHashSet<&PodId> = request.ignored.iter().collect();
+        let mut passing = reserve::passing_pods(request, cycle.gang.id, cycle.now);
+        passing.retain(|pod| !ignored.contains(pod));
+        let ends = Ends::declared(cache, cycle.now);
+        self.spend_steps(2 * cache.pod_count());
+        let judge = |places: Vec<(usize, NodeId)>, assignments| {
+            let in_the_way = ends.in_the_way(request, &places, &passing);
+            Room {
+                assignments,
+                ready_at: ends.of_all(&in_the_way),
+                pods_in_the_way: in_the_way.len(),
+            }
+        };
+        let new = |assignments: Vec<Assignment>| {
+            judge(
+                assignments
+                    .iter()
+                    .map(|own| (own.member, own.node))
+                    .collect(),
+                Some(assignments),
+            )
+        };
+
+        let held = cycle.held(ReservationReason::Waited);
+        let own = reserve::reserved_places(request);
+        let is_sound = held.is_some_and(|held| held.since.is_some())
+            && own.iter().all(|(_, node)| !closed.contains(*node))
+            && cycle.is_placed_as_before(request)
+            && reserve::still_holds(request, &passing);
+        // After a restart, only the status knows where the room was.
+        let listed = held
+            .iter()
+            .filter(|_| own.is_empty())
+            .flat_map(|held| &held.nodes);
+        let listed: NodeSet = listed.filter_map(|node| cache.node_id(node)).collect();
+        let soonest = (!ends.is_empty())
+            .then(|| ends.first_room(request))
+            .flatten();
+        let other = match soonest {
+            Some((assignments, _)) => Some(assignments),
+            None => reserve::nearest_to_free(request, &passing, &listed),
+        };
+        let rooms = is_sound
+            .then(|| judge(own, None))
+            .into_iter()
+            .chain(other.map(new))
+            .collect_vec();
+        rooms.into_iter().min_by_key(|room| match room.ready_at {
+            _ if room.pods_in_the_way == 0 => (Timestamp::MIN, 0),
+            Some(time) => (time, 0),
+            None => (Timestamp::MAX, room.pods_in_the_way),
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! What a search for victims is told of the pods that it may take.
+
+use std::time::Duration;
+
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::pod::PodId;
+use crate::scheduler::effect::Ground;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Victim {
+    /// No pod goes where those of a lower tier would be enough.
+    pub tier: i32,
+    /// What it costs beside the others of its tier.
+    pub weight: u64,
+}
+
+impl Victim {
+    pub const USUAL_WEIGHT: u64 = 256;
+    /// A gang of this age is taken to have half as much unsaved work as an old one.
+    const MIDDLE_AGE: Duration = Duration::from_mins(30);
+
+    pub fn of_tier(tier: i32) -> Self {
+        Self {
+            tier,
+            weight: Self::USUAL_WEIGHT,
+        }
+    }
+
+    /// An eviction costs a restart, and the work of so many accelerators since their last checkpoint.
+    pub fn of_work(accelerators: u64, age: Duration) -> Self {
+        let (half, age) = (Self::USUAL_WEIGHT / 2, age.as_secs());
+        let unsaved = Self::USUAL_WEIGHT * age / (age + Self::MIDDLE_AGE.as_secs());
+        Self {
+            tier: 0,
+            weight: half + accelerators.clamp(1, 64) * (half + unsaved),
+        }
+    }
+}
+
+pub trait Eligibility {
+    /// `None` for a pod that must stay.
+    fn victim(&self, pod: PodId) -> Option<Victim>;
+
+    /// Empty when these victims may all go together. Otherwise the candidates that the next round is to leave alone.
+    fn refuse(&self, victims: &[PodId], candidates: &[PodId], round: usize) -> Vec<PodId>;
+
+    fn ground(&self, victims: &[PodId]) -> Ground;
+}
+
+/// Every pod below a priority, as in a cluster with no Queues.
+pub struct LowerPriority<'a>(pub &'a Cache, pub i32);
+
+impl Eligibility for LowerPriority<'_> {
+    fn victim(&self, pod: PodId) -> Option<Victim> {
+        let priority = self.0[pod].priority;
+        (priority < self.1).then(|| Victim::of_tier(priority))
+    }
+
+    fn refuse(&self, _: &[PodId], _: &[PodId], _: usize) -> Vec<PodId> {
+        Vec::new()
+    }
+
+    fn ground(&self, _: &[PodId]) -> Ground {
+        Ground::Priority
+    }
+}
