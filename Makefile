@@ -19,7 +19,7 @@ test: check manifests
 test-full: build
 	OARLOCK_SIMULATION_SEEDS=4..16 cargo test --workspace --lib --locked the_invariants_hold
 	$(E2E) demo > /dev/null
-	$(E2E) soak --seeds 4 --sweep 9
+	$(E2E) soak --seeds 6 --sweep 9
 	$(MAKE) --jobs=2 --assume-old=build real-rest packaging
 
 lint:

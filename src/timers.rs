@@ -73,6 +73,13 @@ pub const PREVIEW_INTERVAL: Timer = Timer::millis(20);
 pub const CLAIMS_REVIEW: Timer = Timer::millis(250);
 /// And until the Queues' statuses and the expected starts follow it.
 pub const QUEUE_REPORT: Timer = Timer::seconds(1).shrinkable();
+/// How long a gang waits for room to come free by itself before it evicts, if some pod has ended within `TURNOVER`.
+pub const RECLAIM_PATIENCE: Timer = Timer::seconds(30).shrinkable();
+pub const TURNOVER: Timer = Timer::seconds(300);
+/// How long a gang waits for a queue whose pods are ending to come down to its fair share, before it evicts from it.
+pub const FAIR_SHARE_PATIENCE: Timer = Timer::seconds(3 * 3600);
+/// The least time between two moves of a reservation to better room.
+pub const RESERVATION_MOVE: Timer = Timer::seconds(10);
 /// How long after its newest pod a gang of several owners waits for another owner. A pod's time has whole seconds.
 pub const OWNERS_SETTLE: Timer = Timer::seconds(2);
 /// How often the ProvisioningRequests are held against the waiting gangs. That reads only the cache.

@@ -39,6 +39,15 @@ spec:
       for: 5m
       labels:
         severity: warning
+    - alert: OarlockGuaranteeUnmet
+      annotations:
+        summary: >-
+          Gangs within the guarantee of the Queue {{ $labels.queue }} do not start. See
+          `oarlock queues {{ $labels.queue }}`.
+      expr: max by (queue) (oarlock_queue_unserved_gangs) > 0
+      for: 15m
+      labels:
+        severity: warning
     - alert: OarlockQueueStalled
       annotations:
         summary: >-

@@ -154,3 +154,16 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, node: n1, daemon: imex}
       exp_annotations: {summary: An imex daemon on n1 keeps restarting. The keeper's log has its output.}
+
+- name: a reclaim that is under way is quiet, and a guarantee that stays unmet is not
+  interval: 1m
+  input_series:
+  - {series: 'oarlock_queue_unserved_gangs{queue="speech"}', values: 1x5 0x24}
+  - {series: 'oarlock_queue_unserved_gangs{queue="vision"}', values: 0x4 2x25}
+  alert_rule_test:
+  - {alertname: OarlockGuaranteeUnmet, eval_time: 16m}
+  - alertname: OarlockGuaranteeUnmet
+    eval_time: 21m
+    exp_alerts:
+    - exp_labels: {severity: warning, queue: vision}
+      exp_annotations: {summary: Gangs within the guarantee of the Queue vision do not start. See `oarlock queues vision`.}

@@ -26,6 +26,12 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "Degraded ComputeDomains: {{ $value }}. See `kubectl get cdom -A`."
+  - alert: OarlockGuaranteeUnmet
+    expr: max by (queue) (oarlock_queue_unserved_gangs) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: Gangs within the guarantee of the Queue {{ $labels.queue }} do not start. See `oarlock queues {{ $labels.queue }}`.
   - alert: OarlockQueueStalled
     expr: max(oarlock_waiting_gangs) > 0 unless sum(rate(oarlock_bindings_total{result="ok"}[5m])) > 0
     for: 1h

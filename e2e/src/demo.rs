@@ -8,7 +8,8 @@ use serde_json::json;
 
 use crate::rig::kube::{Kind, Kube, condition, contains, text};
 use crate::rig::simulated::{Simulated, SimulatedNode};
-use crate::rig::until;
+use crate::rig::{source, until};
+use crate::scenarios::fixtures::{GPU, pod};
 
 /// Each clique's name, its cluster UUID's byte, and its nodes.
 const CLIQUES: [(&str, u8, u8); 2] = [("a", 0xaa, 4), ("b", 0xbb, 3)];
@@ -75,6 +76,8 @@ pub fn run(dir: &Path, stay: bool) -> Result<()> {
         &format!("get gang {large} -o jsonpath={{.status.conditions[0].message}}"),
     )?;
 
+    borrow_and_reclaim(kube)?;
+
     if stay {
         let programs = kube.kubectl.with_file_name("");
         println!("\nThe cluster stays up until Ctrl-C. In another shell:\n");
@@ -88,6 +91,44 @@ pub fn run(dir: &Path, stay: bool) -> Result<()> {
         }
     }
     println!("\nDone. `make demo STAY=1` keeps the cluster up for your own kubectl.");
+    Ok(())
+}
+
+fn borrow_and_reclaim(kube: &Kube) -> Result<()> {
+    println!("\n== Two teams are each guaranteed 12 GPUs. While speech is idle, vision borrows");
+    kube.kubectl(&["delete", "jobs,pods", "--all", "--cascade=foreground"])?;
+    let sample = std::fs::read_to_string(source("config/samples/queues.yaml"))?;
+    println!("\n$ kubectl apply --server-side -f config/samples/queues.yaml");
+    kube.apply(&sample)?;
+    let submit = |team: &Kube, name: &str| {
+        let mut job = pod(name, &json!({GPU: 4})).min_member("all").job(3, 3);
+        let rule = json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]});
+        job["spec"]["podFailurePolicy"] = json!({"rules": [rule]});
+        team.create(Kind::Job, &job)?;
+        let running = json!({"status": {"phase": "Running"}});
+        team.expect(Kind::Gang, &named(team, Kind::Gang, name)?, &running)
+    };
+    let expect = |queue, used: u32, waiting: u32| {
+        let quota = json!([{"used": used, "waiting": waiting}]);
+        kube.expect(Kind::Queue, queue, &json!({"status": {"quota": quota}}))
+    };
+    let (speech, vision) = (kube.new_namespace("speech")?, kube.new_namespace("vision")?);
+    submit(&vision, "segment")?;
+    submit(&vision, "detect")?;
+    expect("vision", 24, 0)?;
+    show(kube, "get queues")?;
+
+    println!(
+        "\n== Speech asks for its share, and gets it back. The gang that made way waits at the head of its queue"
+    );
+    submit(&speech, "transcribe")?;
+    expect("speech", 12, 0)?;
+    expect("vision", 12, 12)?;
+    show(kube, "get queues")?;
+    let overview = kube
+        .oarlock("queues", "")?
+        .expect(0, &["WAITING, IN ORDER"])?;
+    println!("\n$ oarlock queues\n{}", overview.stdout.trim_end());
     Ok(())
 }
 

@@ -52,8 +52,8 @@ pub mod annotation {
     pub const GPUS: &str = "oarlock.dev/gpus";
     /// On a pod, from its Binding: the ComputeDomain that is derived for its gang.
     pub const DERIVED_DOMAIN: &str = "oarlock.dev/derived-domain";
-    /// On a pod, from its Binding: its gang took back room that had been reserved for it, and other borrowers leave it alone.
-    pub const WAITED: &str = "oarlock.dev/waited";
+    /// In a cluster with Queues, the terms on which the pod was bound.
+    pub const ADMITTED: &str = "oarlock.dev/admitted";
 
     /// On a NodeDevices: the UID of the domain whose numNodes have been ready. Unlike a change of the spec, it needs
     /// no answer from the agent.

@@ -10,6 +10,7 @@ mod manifest;
 mod operator;
 mod output;
 mod pause;
+mod queues;
 #[cfg(test)]
 mod reference;
 mod replay;
@@ -102,6 +103,9 @@ enum Verb {
     /// Show the fleet by clique and node, and the gangs that wait.
     #[command(after_help = "Examples:\n  oarlock status\n  oarlock status -n research -o json")]
     Status(status::Options),
+    /// Show the tree of queues, who holds what, and who waits.
+    #[command(after_help = "Examples:\n  oarlock queues\n  oarlock queues research -o wide")]
+    Queues(queues::Options),
     /// Say why a gang or a pod waits, and what would let it start.
     #[command(
         after_help = "Examples:\n  oarlock explain train-4f2a91c07e\n  oarlock explain pod/train-0 -n research"
@@ -226,6 +230,7 @@ fn run(command: Command, connection: &connection::Options) -> anyhow::Result<boo
 async fn ask(verb: Verb, connection: &connection::Options) -> anyhow::Result<bool> {
     match verb {
         Verb::Status(options) => status::run(options, connection.open().await?).await,
+        Verb::Queues(options) => queues::run(options, connection.open().await?).await,
         Verb::Explain(options) => explain::run(options, connection.open().await?).await,
         Verb::Capacity(options) => capacity::run(options, connection).await,
         Verb::Idlest(options) => idlest::run(options, connection.open().await?).await,

@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
+use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -129,6 +130,18 @@ pub fn write(text: &str) -> anyhow::Result<()> {
 pub fn counted(count: impl Into<u64>, one: &str, many: &str) -> String {
     let count = count.into();
     format!("{count} {}", if count == 1 { one } else { many })
+}
+
+/// The time between the two, in kubectl's manner: `45s`, `12m`, `3h20m` or `5d2h`.
+pub fn span(from: Timestamp, to: Timestamp) -> String {
+    let seconds = to.duration_since(from).as_secs().max(0);
+    let (minutes, hours) = (seconds / 60, seconds / 3600);
+    match minutes {
+        ..2 => format!("{seconds}s"),
+        2..120 => format!("{minutes}m"),
+        120..2880 => format!("{hours}h{}m", minutes % 60),
+        _ => format!("{}d{}h", hours / 24, hours % 24),
+    }
 }
 
 pub fn percent(fraction: f64) -> String {

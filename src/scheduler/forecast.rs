@@ -1,6 +1,7 @@
 //! When a gang would fit, if the running gangs end when they have declared. A gang that has declared nothing never ends.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -9,13 +10,24 @@ use rustc_hash::FxHashMap;
 
 use super::cache::Cache;
 use super::cache::index::NodeId;
-use super::cache::pod::PodId;
+use super::cache::pod::{PodEntry, PodId};
 use super::place::{Assignment, PlacementRequest};
 use super::preempt::{RunningGang, is_stuck, place_without, reprieve};
 use super::settings::after;
 
 /// When each pod's room comes free, where that is known.
-pub struct Ends(FxHashMap<PodId, Timestamp>);
+pub struct Ends {
+    pods: FxHashMap<PodId, Timestamp>,
+    leftovers: Vec<Leftover>,
+}
+
+/// The room that a pod frees beyond what the gang that follows it takes.
+struct Leftover {
+    node: NodeId,
+    from: Timestamp,
+    /// The units of one device resource.
+    devices: (String, u64),
+}
 
 impl Ends {
     /// A gang that has overrun could end at any time, or never.
@@ -30,17 +42,20 @@ impl Ends {
             .pods()
             .filter(|(_, pod)| pod.occupies().is_some() && !is_stuck(pod, now));
         ends.extend(leaving.filter_map(|(id, pod)| Some((id, pod.deletion?))));
-        Self(ends)
+        Self {
+            pods: ends,
+            leftovers: Vec::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.pods.is_empty()
     }
 
     /// When the last of them has ended.
     pub fn of_all(&self, pods: &[PodId]) -> Option<Timestamp> {
         let ends: Option<Vec<Timestamp>> =
-            pods.iter().map(|pod| self.0.get(pod).copied()).collect();
+            pods.iter().map(|pod| self.pods.get(pod).copied()).collect();
         ends?.into_iter().max()
     }
 
@@ -62,14 +77,14 @@ impl Ends {
             .copied()
             .filter(|pod| !is_local || is_near(pod))
             .collect_vec();
-        pods.sort_by_key(|pod| Reverse(self.0.get(pod).copied().unwrap_or(Timestamp::MAX)));
+        pods.sort_by_key(|pod| Reverse(self.pods.get(pod).copied().unwrap_or(Timestamp::MAX)));
         reprieve(request, places, &pods, &[])
     }
 
     /// The gang's first places to come free, and the pods that will have ended by then.
     pub fn first_room(&self, request: &PlacementRequest) -> Option<(Vec<Assignment>, Vec<PodId>)> {
         let in_order = self
-            .0
+            .pods
             .iter()
             .map(|(pod, end)| (*end, *pod))
             .sorted_unstable();
@@ -94,25 +109,110 @@ impl Ends {
         Some((found, pods[..enough].to_vec()))
     }
 
+    /// For the pods of a gang that has reserved room, and will start there at this time.
+    pub fn book_reserved(
+        &mut self,
+        pods: impl Iterator<Item = PodId>,
+        start: Timestamp,
+        max_run: Duration,
+    ) {
+        self.pods
+            .extend(pods.map(|pod| (pod, after(start, max_run))));
+    }
+
     /// When the gang would start. The room that it takes then comes free only when it ends itself.
     pub fn book(
         &mut self,
         request: &PlacementRequest,
         max_run: Option<Duration>,
     ) -> Option<Timestamp> {
-        let (assignments, ended) = self.first_room(request)?;
-        let places = assignments
-            .iter()
-            .map(|own| (own.member, own.node))
-            .collect_vec();
-        let replaced = self.in_the_way(request, &places, &ended);
-        let start = self.of_all(&replaced)?;
+        let after_pods = self.first_room(request).and_then(|(assignments, ended)| {
+            let places = assignments
+                .iter()
+                .map(|own| (own.member, own.node))
+                .collect_vec();
+            let replaced = self.in_the_way(request, &places, &ended);
+            Some((self.of_all(&replaced)?, places, replaced))
+        });
+        let latest = after_pods
+            .as_ref()
+            .map_or(Timestamp::MAX, |(start, ..)| *start);
+        if let Some(start) = self.take_leftover(request, latest) {
+            return Some(start);
+        }
+        let (start, places, replaced) = after_pods?;
+        self.note_leftovers(request, &places, &replaced, start);
         for pod in replaced {
             match max_run {
-                Some(span) => self.0.insert(pod, after(start, span)),
-                None => self.0.remove(&pod),
+                Some(span) => self.pods.insert(pod, after(start, span)),
+                None => self.pods.remove(&pod),
             };
         }
         Some(start)
     }
+
+    fn note_leftovers(
+        &mut self,
+        request: &PlacementRequest,
+        places: &[(usize, NodeId)],
+        replaced: &[PodId],
+        from: Timestamp,
+    ) {
+        let cache = request.cache;
+        let mut left: BTreeMap<(NodeId, &str), u64> = BTreeMap::new();
+        for pod in replaced.iter().map(|pod| &cache[*pod]) {
+            for (node, (name, units)) in cache
+                .node_of(pod)
+                .into_iter()
+                .cartesian_product(devices(pod))
+            {
+                *left.entry((node, name)).or_default() += units;
+            }
+        }
+        for &(member, node) in places {
+            for (name, units) in devices(&request.members[member].member) {
+                left.entry((node, name))
+                    .and_modify(|left| *left = left.saturating_sub(units));
+            }
+        }
+        self.leftovers
+            .extend(left.into_iter().map(|((node, name), units)| Leftover {
+                node,
+                from,
+                devices: (name.into(), units),
+            }));
+    }
+
+    /// For a gang that needs only one kind of device, and has no rules about other pods.
+    fn take_leftover(
+        &mut self,
+        request: &PlacementRequest,
+        latest: Timestamp,
+    ) -> Option<Timestamp> {
+        let [set] = &request.sets[..] else {
+            return None;
+        };
+        let [(name, each)] = devices(&request.members[set.members[0]].member)[..] else {
+            return None;
+        };
+        let units = each.saturating_mul(request.need as u64);
+        let is_free = request.caps.is_empty() && !request.is_entangled();
+        let usable = self.leftovers.iter_mut().filter(|own| {
+            is_free
+                && own.from <= latest
+                && own.devices.0 == name
+                && own.devices.1 >= units
+                && set.nodes.contains(own.node)
+        });
+        let first = usable.min_by_key(|own| own.from)?;
+        first.devices.1 -= units;
+        Some(first.from)
+    }
+}
+
+fn devices(pod: &PodEntry) -> Vec<(&str, u64)> {
+    let requests = pod.requests.total.iter();
+    requests
+        .filter(|(name, units)| name.contains('/') && *units > 0)
+        .collect()
 }

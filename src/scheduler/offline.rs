@@ -13,12 +13,41 @@ use super::gang::{Admission, GangView, Lifecycle};
 use super::order::GangId;
 use super::place::diagnosis::{describe, remedy};
 use super::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
+pub use super::preempt::RunningGang;
 use super::preempt::{LowerPriority, VictimPolicy, preempt, reprieve};
+use super::quota::{Demand, WaitingGangs};
 use super::reserve::{nearest_to_free, passing_pods};
 use super::settings::Settings;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::model::fit::{self, FilterFailure};
+
+/// The gang's state as it is stored, brought up to date.
+fn lifecycle(gang: &GangView) -> Lifecycle {
+    let stored = gang.group().and_then(|group| group.status.as_ref());
+    let mut lifecycle = stored.map(Lifecycle::restore).unwrap_or_default();
+    lifecycle.advance(gang, &Settings::default(), Timestamp::now());
+    lifecycle
+}
+
+/// The gangs that wait for their turn, and those that cannot take one, with the cause.
+pub fn waiting_gangs(cache: &Cache) -> (WaitingGangs, Vec<(GangId, Cause)>) {
+    let (mut waiting, mut set_aside) = (WaitingGangs::default(), Vec::new());
+    for id in cache.gangs().sorted() {
+        let gang = GangView::of(cache, id);
+        match lifecycle(&gang).admit(&gang) {
+            Ok(Some(own)) => waiting.insert(&own.order, Demand::of(&gang, &own), None),
+            Ok(None) => {}
+            Err(cause) => set_aside.push((id.clone(), cause)),
+        }
+    }
+    (waiting, set_aside)
+}
+
+/// As the operator has last foretold it.
+pub fn expected_start(cache: &Cache, id: &GangId) -> Option<Timestamp> {
+    Some(cache.group(id)?.status.as_ref()?.expected_start.as_ref()?.0)
+}
 
 pub(super) fn with_request<T>(
     cache: &Cache,
@@ -26,10 +55,7 @@ pub(super) fn with_request<T>(
     ask: impl FnOnce(&PlacementRequest, &Admission) -> T,
 ) -> Result<T, Cause> {
     let gang = GangView::of(cache, id);
-    let stored = gang.group().and_then(|group| group.status.as_ref());
-    let mut lifecycle = stored.map(Lifecycle::restore).unwrap_or_default();
-    lifecycle.advance(&gang, &Settings::default(), Timestamp::now());
-    let Some(admission) = lifecycle.admit(&gang)? else {
+    let Some(admission) = lifecycle(&gang).admit(&gang)? else {
         return Err(
             Reason::WaitingForMembers.because(format!("0 of {} pods exist", gang.spec?.min_member))
         );
@@ -107,7 +133,11 @@ pub fn plan(cache: &Cache, id: &GangId, may_preempt: bool) -> Result<Plan, Cause
 
 /// Whether what fits on a node depends on that node alone.
 pub fn is_independent(cache: &Cache, id: &GangId) -> bool {
-    with_request(cache, id, |request, _| !request.is_entangled()).unwrap_or(false)
+    let is_free = |request: &PlacementRequest, admission: &Admission| {
+        let mut limits = cache.queue_tree().limits(admission.order.queue);
+        !request.is_entangled() && admission.quota.within.is_none() && limits.next().is_none()
+    };
+    with_request(cache, id, is_free).unwrap_or(false)
 }
 
 /// For each node, how many more such pods it takes if they are counted `singly`, and what stops the next one.

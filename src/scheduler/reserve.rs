@@ -77,10 +77,10 @@ impl Reservers {
         let Some(own) = self.0.get_mut(gang) else {
             return false;
         };
-        let ready_at = holder.ready_at;
+        let terms = (holder.ready_at, holder.awaits_elders);
         own.holder
             .replace(holder)
-            .is_none_or(|old| old.ready_at != ready_at)
+            .is_none_or(|old| (old.ready_at, old.awaits_elders) != terms)
     }
 
     pub fn holder(&self, gang: &GangId) -> Option<&Holder> {

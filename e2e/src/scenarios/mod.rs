@@ -41,6 +41,7 @@ mod selection;
 mod sharing;
 mod stages;
 mod steps;
+mod teams;
 mod tenants;
 mod upgrade;
 mod volcano;
@@ -84,6 +85,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     rollouts::ALL,
     placement::ALL,
     preemption::ALL,
+    teams::ALL,
     tenants::ALL,
     upgrade::ALL,
     frameworks::ALL,

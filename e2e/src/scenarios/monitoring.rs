@@ -25,6 +25,7 @@ fn prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names(
         let mut node = test.bare_node("n", |address| Hardware::new(address, 2, Some(1), 2))?;
         node.boot()?;
         test.share_on(node.name(), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 3}]))?;
+        test.add_queue(&test.kube.namespace, json!({"guaranteed": 1, "limit": 9}))?;
         test.add(pod("sharer", &json!({SHARED: 3, CHANNEL: 1})))?;
         test.expect_phase("sharer", "Running")?;
         test.add(pod("waiter", &json!({GPU: 2})))?;
@@ -55,6 +56,7 @@ fn prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names(
             (format!("oarlock_device_utilization_ratio{{device='{gpu}'}}"), "0.37"),
             (format!("oarlock_device_utilization_ratio{{device='{card}'}}"), "0.52"),
             (format!("oarlock_device_memory_used_bytes{{device='{card}'}}"), "1073741824"),
+            ("sum(oarlock_queue_used) / sum(oarlock_queue_guaranteed)".into(), "0.75"),
             ("count(oarlock_daemon_restarts_total == 0)".into(), "2"),
         ];
         for (expression, value) in values {

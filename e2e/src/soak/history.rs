@@ -17,6 +17,7 @@ pub enum Fact {
     /// A PodGroup, a ComputeDomain or a pod, by its UID.
     Gone(String),
     Group(Group),
+    Queue(Queue),
     /// A kubelet starts a pod's container.
     Started(Start),
     /// A kubelet lets go of a pod, by its UID.
@@ -55,6 +56,14 @@ pub struct Node {
     pub most: BTreeMap<String, u64>,
     /// Its whole GPUs are the same all the time, and are never shared.
     pub fixed_gpus: u64,
+}
+
+/// It takes the pods of the namespace that has its name. Its amounts are GPUs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Queue {
+    pub name: String,
+    pub guaranteed: u64,
+    pub limit: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -214,6 +214,9 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
             await_rest(world, could_settle)?;
         }
         Plan::Seed(seed) => {
+            if seed % 4 >= 2 {
+                workload.add_queues(&world.history)?;
+            }
             let (mut users, mut faults) =
                 (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
             for step in 0..STEPS {
@@ -299,6 +302,7 @@ fn finish(world: &mut World, workload: &Workload) -> Result<()> {
         pass(world, Duration::from_millis(300))?;
     }
     world.history.add(Fact::Mark(Mark::Emptied));
+    workload.delete_queues();
     Ok(())
 }
 

@@ -6,12 +6,15 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
+use super::history::{Fact, History, Queue};
 use super::observe::{COMPLETIONS, GANG, MIN, ON_LOSS, ONE_RACK};
 use crate::rig::kube::{Kind, Kube, condition, contains, text};
 use crate::rig::until;
 use crate::scenarios::fixtures::{CHANNEL, GPU, Pod, SHARED, ours, pod};
 
 const MOST_GANGS: usize = 6;
+/// Each namespace's guarantee and limit, of the 12 GPUs that can be used.
+const QUOTAS: [(u64, u64); 2] = [(4, 9), (8, 8)];
 
 pub struct Workload {
     spaces: [Kube; 2],
@@ -64,6 +67,38 @@ impl Workload {
             gangs: Vec::new(),
             lives: 0,
         })
+    }
+
+    /// Gives each namespace a Queue.
+    pub fn add_queues(&self, history: &History) -> Result<()> {
+        for (kube, (guaranteed, limit)) in self.spaces.iter().zip(QUOTAS) {
+            let (name, entry) = (
+                kube.namespace.clone(),
+                json!({"resource": GPU, "guaranteed": guaranteed, "limit": limit}),
+            );
+            kube.create(
+                Kind::Queue,
+                &ours("Queue", &name, &json!({"quota": [entry]})),
+            )?;
+            kube.expect(
+                Kind::Queue,
+                &name,
+                &json!({"status": {"observedGeneration": 1}}),
+            )?;
+            history.add(Fact::Queue(Queue {
+                name,
+                guaranteed,
+                limit,
+            }));
+        }
+        Ok(())
+    }
+
+    /// They go after the pods, since the checker holds every Binding against them.
+    pub fn delete_queues(&self) {
+        for kube in &self.spaces {
+            _ = kube.delete(Kind::Queue, &kube.namespace);
+        }
     }
 
     /// The scenario of the sweep: one gang with a share and a channel on each of two nodes.

@@ -27,7 +27,7 @@ const RECORDS: [&str; 7] = [
     annotation::NEXT_MEMBER,
     annotation::GPUS,
     annotation::DERIVED_DOMAIN,
-    annotation::WAITED,
+    annotation::ADMITTED,
     annotation::REVISION,
     annotation::UPGRADE,
 ];

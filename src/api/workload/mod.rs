@@ -22,7 +22,7 @@ pub use self::membership::{
 #[cfg(test)]
 pub use self::mistakes::KNOWN_KEYS;
 pub use self::mistakes::mistakes;
-pub use self::queueing::{QueueWish, foreign_queue, seconds};
+pub use self::queueing::{Admitted, QueueWish, foreign_queue, seconds};
 pub use self::wishes::{fill_in, spec as wishes};
 use super::names::label::RANKS;
 use super::names::resource;

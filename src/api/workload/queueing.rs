@@ -3,7 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::wishes::{bad, count};
-use super::{annotation, label};
+use super::{annotation, label, parse_pairs};
 use crate::api::names::{annotation, kai, label, volcano};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,6 +17,38 @@ pub struct QueueWish {
     pub preemptible: Option<bool>,
     /// An annotation that cannot be followed.
     pub mistake: Option<String>,
+}
+
+/// The terms on which a pod was bound. Its labels can change afterwards, and gain it nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Admitted {
+    /// Empty when it was in no Queue.
+    pub queue: String,
+    pub preemptible: bool,
+    /// Its gang took back room that had been reserved for it.
+    pub waited: bool,
+}
+
+impl Admitted {
+    pub fn of(meta: &ObjectMeta) -> Option<Self> {
+        let mut pairs = parse_pairs(annotation(meta, annotation::ADMITTED)?);
+        Some(Self {
+            queue: pairs.remove("queue")?,
+            preemptible: pairs.get("preemptible")?.parse().ok()?,
+            waited: pairs.get("waited")?.parse().ok()?,
+        })
+    }
+}
+
+impl std::fmt::Display for Admitted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self {
+            queue,
+            preemptible,
+            waited,
+        } = self;
+        write!(f, "queue={queue},preemptible={preemptible},waited={waited}")
+    }
 }
 
 /// KAI and Volcano put their default's name where the author gave none.

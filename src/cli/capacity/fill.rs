@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpe
 use super::unit::{self, Gang, PodSet, Unit};
 use super::workload::Exclusive;
 use super::{Count, NodeCount};
-use crate::api::condition::Cause;
+use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::pod_group::{PodGroup, PodGroupSpec};
 use crate::api::workload::Membership;
@@ -92,8 +92,9 @@ pub fn count(cache: &mut Cache, mut unit: Unit) -> Count {
             filler.fill_with_copies(&gangs, most)
         }
     });
+    let of_its_queue = [Reason::QueueLimitReached, Reason::OutsideGuarantee];
     if let Err(cause) = filled
-        && filler.copies == 0
+        && (filler.copies == 0 || of_its_queue.contains(&cause.reason))
     {
         count.notes.push(cause.message);
     }
@@ -253,6 +254,7 @@ impl Filler<'_> {
 
     /// Returns how many of its pods got a node.
     fn place(&mut self, id: &GangId) -> Result<usize, Cause> {
+        self.cache.settle_queues();
         let plan = offline::plan(self.cache, id, false)?;
         for (_, place) in &plan.places {
             *self.placed.entry(place.node.clone()).or_default() += 1;

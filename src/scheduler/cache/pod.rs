@@ -12,7 +12,7 @@ use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::{annotation, autoscaler, volcano};
 use crate::api::workload::{
-    self, Attempt, DeviceAssignment, Link, Membership, QueueWish, Template,
+    self, Admitted, Attempt, DeviceAssignment, Link, Membership, QueueWish, Template,
 };
 use crate::client::events::Subject;
 use crate::model::Labels;
@@ -103,8 +103,8 @@ pub struct Placed {
     pub attempt: Option<Attempt>,
     /// The UID of the next member that its attempt needs.
     pub next_member: Option<String>,
-    /// Its gang took back room that had been reserved for it.
-    pub has_waited: bool,
+    /// Set when it was bound in a cluster with Queues.
+    pub admitted: Option<Arc<Admitted>>,
     /// The Binding has not been answered, and may still fail.
     pub assumed: bool,
 }
@@ -270,6 +270,14 @@ impl Unbound {
 }
 
 impl PodEntry {
+    pub fn admitted(&self) -> Option<&Admitted> {
+        self.placed.as_ref()?.admitted.as_deref()
+    }
+
+    pub fn has_waited(&self) -> bool {
+        self.admitted().is_some_and(|own| own.waited)
+    }
+
     pub fn of(pod: &Pod, scheduler_names: &[String]) -> Option<Self> {
         let (meta, spec, status) = (&pod.metadata, pod.spec.as_ref()?, pod.status.as_ref());
         let ours = spec
@@ -288,7 +296,7 @@ impl PodEntry {
                 attempt: workload::annotation(meta, annotation::ATTEMPT)
                     .and_then(|text| text.parse().ok()),
                 next_member: workload::annotation(meta, annotation::NEXT_MEMBER).map(String::from),
-                has_waited: workload::annotation(meta, annotation::WAITED).is_some(),
+                admitted: Admitted::of(meta).filter(|_| ours).map(Arc::new),
                 assumed: false,
             });
         let origin = if workload::annotation(meta, "kubernetes.io/config.mirror").is_some() {

@@ -131,6 +131,14 @@ impl Cache {
                 new.reserved.clone_from(&old.reserved);
             }
         }
+        if let Some((old, new)) = old
+            .bound()
+            .and(old.placed.as_ref())
+            .zip(new.placed.as_mut())
+        {
+            // Its owner can edit the annotation.
+            new.admitted.clone_from(&old.admitted);
+        }
         let (was_finished, succeeded) = (
             old.finished(),
             old.phase != PodPhase::Succeeded && self.has_succeeded(&new),
@@ -256,7 +264,9 @@ impl Cache {
             self.link_gang(id, &old, false);
             self.link_gang(id, new, true);
         }
-        let has_new_terms = old.queue_wish != new.queue_wish || old.membership != new.membership;
+        let has_new_terms = old.queue_wish != new.queue_wish
+            || old.membership != new.membership
+            || old.admitted() != new.admitted();
         if has_new_terms || old.finished() != new.finished() {
             self.link_queue_wish(new, true);
             self.link_queue_wish(&old, false);

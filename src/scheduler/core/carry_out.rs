@@ -1,6 +1,7 @@
 //! Turns a decision into reservations, assumed pods and writes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
@@ -11,7 +12,7 @@ use super::cycle::CycleResult;
 use super::deadlines::Alarm;
 use super::decision::{Action, Decision, Hold, Place};
 use crate::api::pod_group::{Reservation, ReservationReason};
-use crate::api::workload::Attempt;
+use crate::api::workload::{Admitted, Attempt};
 use crate::model::volumes::VolumeBinding;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::pod::{Placed, PodEntry, PodId, Reserved};
@@ -210,10 +211,7 @@ impl Core {
             &order.gang,
             places.iter().map(|place| place.pod).collect_vec(),
         );
-        let held = self.gangs.get(id).and_then(|own| own.reservation.as_ref());
-        let has_waited = held.is_some_and(|held| {
-            held.reason == ReservationReason::Preemption && held.since.is_some()
-        });
+        let admitted = self.admitted(order, &pods).map(Arc::new);
         let mut bindings = Vec::with_capacity(places.len());
         for (
             index,
@@ -238,7 +236,7 @@ impl Core {
                 gpus: room.gpus,
                 attempt,
                 next_member,
-                has_waited,
+                admitted: admitted.clone(),
                 assumed: true,
             };
             bindings.push(PlannedBinding {
@@ -261,6 +259,7 @@ impl Core {
         );
 
         let record = self.gangs.entry(id.clone()).or_default();
+        record.evictions_in_vain = 0;
         record
             .lifecycle
             .advance(&GangView::of(&self.cache, id), &self.settings, now);
@@ -272,7 +271,23 @@ impl Core {
         );
     }
 
+    fn admitted(&self, order: &QueueOrder, pods: &[PodId]) -> Option<Admitted> {
+        let first = &self.cache[*pods.first().filter(|_| self.cache.has_queues())?];
+        let held = self
+            .gangs
+            .get(&order.gang)
+            .and_then(|own| own.reservation.as_ref());
+        Some(Admitted {
+            queue: self.cache.queue_tree()[order.queue].name.clone(),
+            preemptible: self.cache.queue_terms(first).preemptible,
+            waited: held.is_some_and(|held| {
+                held.reason == ReservationReason::Preemption && held.since.is_some()
+            }),
+        })
+    }
+
     fn evict_for(&mut self, id: &GangId, victims: &[PodId], ground: Ground) {
+        self.cache.doom(id, victims);
         let members = self.cache.members(id).map(|pod| &self.cache[pod]);
         let dry_runs = members
             .filter_map(|pod| Some((pod, pod.reserved.as_ref()?)))

@@ -49,6 +49,9 @@ impl Core {
             let (lifecycle, reservation) = status
                 .map(|status| (Lifecycle::restore(status), status.reservation.clone()))
                 .unwrap_or_default();
+            if reservation.is_some() && self.cache.has_queues() {
+                self.to_restore.push(id.clone());
+            }
             let outlook = status.map(Outlook::restore).unwrap_or_default();
             if outlook != Outlook::default() {
                 self.queue_publisher.told.insert(id.clone());
@@ -195,6 +198,9 @@ impl Core {
 
     /// The first gang whose turn is due, if its Bindings could go out.
     pub(super) fn next_gang(&mut self, now: Timestamp) -> Option<GangId> {
+        if let Some(gang) = self.next_to_restore() {
+            return Some(gang);
+        }
         loop {
             self.update_fair_order(now);
             let first = self

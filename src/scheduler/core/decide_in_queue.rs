@@ -18,6 +18,8 @@ use crate::scheduler::place::{Diagnosis, PlacementRequest, Txn, request_for, sea
 use crate::scheduler::preempt::place_without;
 use crate::scheduler::quota::{Claim, Claimant, Demand, Obstacle, Shares, Views, WaitingGangs};
 
+const MOST_EVICTIONS_IN_VAIN: usize = 8;
+
 pub struct QueueCycle<'a> {
     pub(super) cycle: &'a SchedulingCycle<'a>,
     pub(super) shares: Shares<'a>,
@@ -88,6 +90,16 @@ impl<'a> QueueCycle<'a> {
         self.steps.set(self.steps.get() + steps);
     }
 
+    /// A borrower that keeps losing the room that it clears to others' guarantees waits for free room from then on.
+    pub(super) fn may_evict(&self) -> bool {
+        let (cycle, is_borrower) = (self.cycle, self.views.covered.is_empty());
+        let has_given_up = is_borrower
+            && cycle.record.evictions_in_vain >= MOST_EVICTIONS_IN_VAIN
+            && cycle.held(ReservationReason::Preemption).is_none()
+            && !cycle.has_lower_priorities();
+        cycle.may_evict() && !has_given_up
+    }
+
     fn try_to_place(&self, view: QuotaView) -> Result<Option<Decision>, Cause> {
         let request = self.request(view)?;
         let mut txn = Txn::new(&request, When::Now);
@@ -149,7 +161,7 @@ impl<'a> QueueCycle<'a> {
         // Members beyond the minimum evict only within the guarantee.
         let may_claim = cycle.admission.need > 0 || !self.views.covered.is_empty();
         let decision = if may_clear && may_claim && !request.budget.is_exhausted() {
-            cycle.until_a_pod_is_stuck(self.blocked(reason, diagnosis.cap().is_some())?)
+            cycle.until_a_pod_is_stuck(self.blocked(reason)?)
         } else {
             waiting(reason, None)
         };
@@ -177,18 +189,18 @@ impl<'a> QueueCycle<'a> {
         Reason::QueueLimitReached.because(why).into()
     }
 
-    fn blocked(&self, reason: UnschedulableReason, is_capped: bool) -> Result<Decision, Cause> {
+    fn blocked(&self, reason: UnschedulableReason) -> Result<Decision, Cause> {
         let cycle = self.cycle;
         if let Some(decision) = cycle.backing_off(&reason) {
             return Ok(decision);
         }
         let mut prospects = Prospects::default();
-        if cycle.may_evict()
+        if self.may_evict()
             && let Some(decision) = self.make_room(&reason, &mut prospects)?
         {
             return Ok(decision);
         }
-        let decision = self.reserve(reason, is_capped, prospects.evictable)?;
+        let decision = self.reserve(reason, prospects.evictable)?;
         Ok(Decision {
             wake_at: earlier(decision.wake_at, prospects.retry_at),
             ..decision
@@ -207,8 +219,25 @@ impl<'a> QueueCycle<'a> {
             && (since.is_some()
                 || is_preempting
                 || cycle.has_lower_priorities()
-                || (self.demand.fits_limits(cache) && self.shares.is_outdone(&self.demand)));
+                || (self.demand.fits_own_limits(cache) && self.shares.is_outdone(&self.demand)));
         if self.views.covered.is_empty() && !may_borrow && !cycle.settings.consolidation {
+            return Ok(None);
+        }
+        let is_urgent =
+            is_preempting || cycle.admission.order.short.0 || cycle.has_lower_priorities();
+        let hopes_until = |lead| {
+            self.shares
+                .history
+                .turnover
+                .hopes_until(lead, cycle.waits_since())
+        };
+        if let Some(time) = self
+            .demand
+            .lead
+            .and_then(hopes_until)
+            .filter(|time| cycle.now < *time && !is_urgent)
+        {
+            prospects.retry_at = Some(time);
             return Ok(None);
         }
         let terminating = cycle.terminating();
@@ -217,12 +246,15 @@ impl<'a> QueueCycle<'a> {
             return Ok(Some(decision));
         }
 
-        for view in self
-            .views
-            .covered
-            .iter()
-            .chain(may_borrow.then_some(&self.views.borrowing))
-        {
+        // Its queue's lower priorities go to bring it within a guarantee only when there is no other way.
+        let is_covered = |view: &&QuotaView| {
+            view.within
+                .is_some_and(|own| self.demand.is_covered_by(cache, own))
+        };
+        let (covered, coverable): (Vec<_>, Vec<_>) =
+            self.views.covered.iter().partition(is_covered);
+        let borrowing = may_borrow.then_some(&self.views.borrowing);
+        for view in covered.into_iter().chain(borrowing).chain(coverable) {
             let claim = Claim::new(Claimant {
                 shares: self.shares,
                 gang: cycle.gang.id,
@@ -231,6 +263,12 @@ impl<'a> QueueCycle<'a> {
                 since,
                 is_short: cycle.admission.order.short.0,
                 reserved: &reserved,
+                reserved_at: cycle
+                    .reservers
+                    .holder(cycle.gang.id)
+                    .map(|own| own.moved_at)
+                    .or(since),
+                waits_since: cycle.waits_since(),
             });
             self.spend_steps(cache.pod_count());
             prospects.retry_at = earlier(prospects.retry_at, claim.ripens_at);

@@ -72,6 +72,8 @@ pub struct Core {
     /// In a cluster with Queues, the gangs of both of those.
     waiting: WaitingGangs,
     fair_order: FairOrder,
+    /// The gangs whose reservations are so far only in their statuses.
+    to_restore: Vec<GangId>,
     history: UsageHistory,
     claims: ClaimsReview,
     queue_publisher: QueuePublisher,
@@ -104,6 +106,7 @@ impl Core {
             reservers: Reservers::default(),
             waiting: WaitingGangs::default(),
             fair_order: FairOrder::default(),
+            to_restore: Vec::new(),
             history: UsageHistory::new(settings.usage_half_life()),
             claims: ClaimsReview::default(),
             queue_publisher: QueuePublisher::default(),

@@ -169,6 +169,7 @@ impl Core {
         result: Result<(), EvictError>,
         now: Timestamp,
     ) {
+        self.cache.doom(id, &[]);
         for pod in evicted {
             let Some(pod) = self.cache.find(pod) else {
                 continue;
@@ -184,6 +185,7 @@ impl Core {
             .reservation
             .as_ref()
             .is_some_and(|held| held.reason == ReservationReason::Preemption);
+        record.evictions_in_vain += usize::from(is_preemption && !evicted.is_empty());
         record.has_preempted |= is_preemption && !evicted.is_empty();
         match result {
             Ok(()) if is_preemption => {

@@ -144,13 +144,16 @@ impl Core {
             }
         }
         firsts.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)).then(a.2.cmp(&b.2)));
-        let mut ends = (!firsts.is_empty()).then(|| Ends::declared(&self.cache, now));
+        let mut ends = (!firsts.is_empty()).then(|| self.ends(now));
         let (mut steps, mut before) = (0, std::mem::take(&mut self.queue_publisher.told));
         for (_, _, position, order) in firsts {
             let ends = ends
                 .as_mut()
                 .filter(|ends| !ends.is_empty() && steps < FORECAST_STEPS);
-            let start = ends.and_then(|ends| self.expected_start(&order, ends, &mut steps));
+            let start = match self.reservers.holder(&order.gang) {
+                Some(holder) => holder.ready_at,
+                None => ends.and_then(|ends| self.expected_start(&order, ends, &mut steps)),
+            };
             before.remove(&order.gang);
             self.tell(
                 &order.gang,
@@ -166,15 +169,26 @@ impl Core {
         steps
     }
 
+    fn ends(&self, now: Timestamp) -> Ends {
+        let mut ends = Ends::declared(&self.cache, now);
+        for (order, holder) in self.reservers.holders() {
+            let max_run = self
+                .cache
+                .queue_terms_of(&order.gang)
+                .and_then(|own| own.max_run);
+            if let Some((start, max_run)) = holder.ready_at.zip(max_run) {
+                ends.book_reserved(self.cache.holders(&order.gang), start, max_run);
+            }
+        }
+        ends
+    }
+
     fn expected_start(
         &mut self,
         order: &QueueOrder,
         ends: &mut Ends,
         steps: &mut usize,
     ) -> Option<Timestamp> {
-        if let Some(holder) = self.reservers.holder(&order.gang) {
-            return holder.ready_at;
-        }
         self.expect_later_stages(&order.gang);
         let gang = GangView::of(&self.cache, &order.gang);
         let admission = self.gangs.get(&order.gang)?.lifecycle.admit(&gang).ok()??;

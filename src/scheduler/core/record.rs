@@ -53,6 +53,8 @@ pub struct GangRecord {
     pub refused_nodes: NodeSet,
     /// It has evicted pods, and has not been bound since.
     pub has_preempted: bool,
+    /// How many times it has evicted since it last started.
+    pub evictions_in_vain: usize,
     /// It gets no turn before then.
     pub backoff_until: Timestamp,
     /// It reserves and preempts nothing before then.

@@ -1,4 +1,4 @@
-//! Which room a blocked gang reserves in a cluster with Queues. Others use it meanwhile, so it has no time limit.
+//! Which room a blocked gang reserves in a cluster with Queues. Where others can use it meanwhile, it has no time limit.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,6 @@ use super::decision::{Decision, kept, places, waiting};
 use super::record::UnschedulableReason;
 use crate::api::condition::Cause;
 use crate::api::pod_group::ReservationReason;
-use crate::model::charge;
 use crate::scheduler::cache::index::{NodeId, NodeSet};
 use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::forecast::Ends;
@@ -28,46 +27,38 @@ struct Room {
     assignments: Option<Vec<Assignment>>,
     ready_at: Option<Timestamp>,
     pods_in_the_way: usize,
+    /// Some of those started before the gang reserved.
+    awaits_elders: bool,
 }
 
 impl QueueCycle<'_> {
-    /// How long the gang lets others pass before it reserves. `None` for one that no smaller gang could pass.
-    fn patience(&self, pool: &NodeSet, is_capped: bool) -> Option<Duration> {
-        let (cycle, cache) = (self.cycle, self.shares.cache);
-        let lead = self
-            .demand
-            .lead
-            .map(|lead| cache.queue_tree()[lead].resource.as_str());
-        let fills = |node: NodeId| {
-            let (Some(resource), Some(own)) = (lead, cache[node].node()) else {
-                return false;
-            };
-            charge::capacity(resource, own, cache[node].agent()) <= self.demand.size
-        };
-        let is_one_device = cycle.admission.need == 1
-            && cycle
-                .admission
+    /// False for a gang that no smaller one could pass.
+    fn needs_a_reservation(&self, pool: &NodeSet) -> bool {
+        let admission = self.cycle.admission;
+        let is_one_device = admission.need == 1
+            && admission
                 .members
                 .iter()
                 .all(|own| own.requests.accelerators() == 1)
-            && !pool.intersects(cache.on_demand_nodes());
-        if cycle.admission.need == 0 || is_one_device {
-            return None;
-        }
-        let is_large = cycle.admission.need > 1 || pool.first().is_some_and(fills);
-        let is_harmless = cycle.may_evict() && !is_capped;
-        Some(if is_large && is_harmless {
-            Duration::ZERO
-        } else {
-            cycle.settings.reserve_after()
-        })
+            && !pool.intersects(self.shares.cache.on_demand_nodes());
+        admission.need > 0 && !is_one_device
+    }
+
+    /// Whether it could evict other queues' gangs from its room. If not, the room stands idle, and has a time limit.
+    fn can_lend_its_room(&self) -> bool {
+        let tree = self.shares.cache.queue_tree();
+        self.may_evict()
+            && self.demand.lead.is_some_and(|lead| tree.is_contested(lead))
+            && tree[self.demand.queue]
+                .path
+                .iter()
+                .all(|own| tree.weight(*own) > 0)
     }
 
     /// The gang need not wait for the `evictable` pods.
     pub(super) fn reserve(
         &self,
         reason: UnschedulableReason,
-        is_capped: bool,
         evictable: Vec<PodId>,
     ) -> Result<Decision, Cause> {
         let (cycle, order) = (self.cycle, &self.cycle.admission.order);
@@ -80,11 +71,12 @@ impl QueueCycle<'_> {
             reserve::pool(&request),
             cycle.held(ReservationReason::Waited),
         );
-        let Some(patience) = self.patience(&pool, is_capped) else {
+        if !self.needs_a_reservation(&pool) {
             return Ok(waiting(reason, None));
-        };
-        let due = after(cycle.waits_since(), patience);
-        if cycle.now < due && held.is_none() && !patience.is_zero() {
+        }
+        // One that has lost the room that it cleared goes on where it was.
+        let due = after(cycle.waits_since(), cycle.settings.reserve_after());
+        if cycle.now < due && held.is_none() && cycle.record.reservation.is_none() {
             return Ok(waiting(reason, Some(due)));
         }
         let closed = cycle.reservers.closed_to(order, &pool);
@@ -112,11 +104,17 @@ impl QueueCycle<'_> {
             });
         };
 
+        let known = cycle
+            .reservers
+            .holder(&order.gang)
+            .filter(|_| room.assignments.is_none());
         let holder = Holder {
+            moved_at: known.map_or(cycle.now, |own| own.moved_at),
             demand: self.demand.clone(),
             since: cycle.reserved_since(),
-            may_evict: cycle.may_evict(),
+            may_evict: self.may_evict(),
             ready_at: room.ready_at,
+            awaits_elders: room.awaits_elders,
         };
         let decision = match room.assignments {
             Some(assignments) => {
@@ -124,7 +122,7 @@ impl QueueCycle<'_> {
                 for place in &mut places {
                     place.room.order = Some(Arc::clone(&order));
                 }
-                let span = if holder.may_evict {
+                let span = if self.can_lend_its_room() {
                     Duration::MAX
                 } else {
                     cycle.settings.reserve_for()
@@ -145,7 +143,17 @@ impl QueueCycle<'_> {
         let ignored: rustc_hash::FxHashSet<&PodId> = request.ignored.iter().collect();
         let mut passing = reserve::passing_pods(request, cycle.gang.id, cycle.now);
         passing.retain(|pod| !ignored.contains(pod));
-        let ends = Ends::declared(cache, cycle.now);
+        // Room that is held for another gang will be its pods', which end too.
+        let is_anothers = |pod: &PodId| cache[*pod].reserved.is_some() && !ignored.contains(pod);
+        let (reserved, held): (Vec<_>, Vec<_>) =
+            cache.nominated().filter(is_anothers).partition(|pod| {
+                cache[*pod]
+                    .reserved
+                    .as_ref()
+                    .is_some_and(|room| room.order.is_some())
+            });
+        passing.extend(held);
+        let (ends, since) = (Ends::declared(cache, cycle.now), cycle.reserved_since());
         self.spend_steps(2 * cache.pod_count());
         let judge = |places: Vec<(usize, NodeId)>, assignments| {
             let in_the_way = ends.in_the_way(request, &places, &passing);
@@ -153,6 +161,9 @@ impl QueueCycle<'_> {
                 assignments,
                 ready_at: ends.of_all(&in_the_way),
                 pods_in_the_way: in_the_way.len(),
+                awaits_elders: in_the_way
+                    .iter()
+                    .any(|pod| cache[*pod].bound_at.is_some_and(|time| time < since)),
             }
         };
         let new = |assignments: Vec<Assignment>| {
@@ -170,7 +181,16 @@ impl QueueCycle<'_> {
         let is_sound = held.is_some_and(|held| held.since.is_some())
             && own.iter().all(|(_, node)| !closed.contains(*node))
             && cycle.is_placed_as_before(request)
-            && reserve::still_holds(request, &passing);
+            // A holder that moved for another's reservation would make that one move in turn.
+            && reserve::still_holds(request, &[&passing[..], &reserved].concat());
+        // Whom it may evict depends on where its room is, so each of two rooms can look better from the other.
+        let known = cycle.reservers.holder(cycle.gang.id);
+        if is_sound
+            && known
+                .is_some_and(|own| cycle.now < after(own.moved_at, timers::RESERVATION_MOVE.get()))
+        {
+            return Some(judge(own, None));
+        }
         // After a restart, only the status knows where the room was.
         let listed = held
             .iter()

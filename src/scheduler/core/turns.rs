@@ -1,6 +1,6 @@
 //! Whose turn is next in a cluster with Queues, and which waiting gangs a change of use gives one.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -20,8 +20,9 @@ use crate::timers;
 /// Whom a gang may evict depends on every queue's use, so the waiting gangs are looked over after any change of that.
 #[derive(Default)]
 pub(super) struct ClaimsReview {
-    /// The shapes that have had their turn since the last change. An equal gang would fail as well.
-    tried: HashSet<Signature>,
+    /// The shapes that have had their turn since the last change, each with its shortest declared run. An equal gang
+    /// that runs no shorter would fail as well.
+    tried: HashMap<Signature, Duration>,
     began: Timestamp,
     steps: usize,
 }
@@ -61,6 +62,10 @@ impl Core {
         for &queue in &changes.queues {
             self.history.follow(&self.cache, queue, now);
             self.active.reconsider(queue);
+        }
+        for &(queue, lead, created) in &changes.ended {
+            let path = &self.cache.queue_tree()[queue].path;
+            self.history.turnover.note_end(path, lead, created, now);
         }
         let tree = self.cache.queue_tree();
         for &branch in changes
@@ -136,20 +141,21 @@ impl Core {
         let has_victims = cache
             .lowest_priority_in(demand.queue)
             .is_some_and(|own| own < demand.priority);
+        let may_claim = || {
+            self.settings.preemption
+                && (demand.is_covered(cache) || self.shares(now).is_outdone(demand))
+        };
         if !demand.fits_limits(cache) {
-            return has_victims;
+            return has_victims || (demand.fits_own_limits(cache) && may_claim());
         }
-        obstacle.cap.is_some()
-            || obstacle.reservation
-            || self.settings.consolidation
-            || (self.settings.preemption
-                && (demand.is_covered(cache) || self.shares(now).is_outdone(demand)))
+        obstacle.cap.is_some() || obstacle.reservation || self.settings.consolidation || may_claim()
     }
 
     /// At its turn, after those ahead have taken what they could.
     pub(super) fn is_still_entitled(&self, id: &GangId, now: Timestamp) -> bool {
         self.waiting.get(id).is_some_and(|(_, waiter)| {
-            !self.claims.tried.contains(&waiter.demand.shape)
+            let tried = self.claims.tried.get(&waiter.demand.shape);
+            tried.is_none_or(|shortest| waiter.demand.max_run < *shortest)
                 && self.is_entitled(&waiter.demand, waiter.obstacle.unwrap_or_default(), now)
         })
     }
@@ -170,7 +176,12 @@ impl Core {
             self.claims.steps += steps;
         }
         if !self.has_own_rights(order) {
-            self.claims.tried.insert(demand.shape);
+            let shortest = self
+                .claims
+                .tried
+                .entry(demand.shape)
+                .or_insert(Duration::MAX);
+            *shortest = demand.max_run.min(*shortest);
         }
         self.waiting.insert(order, demand, Some(obstacle));
         self.report_queues_soon(now);
@@ -209,6 +220,12 @@ impl Core {
                     .update(queue, shares, &self.active, &self.waiting);
             }
         }
+    }
+
+    /// A new leader gives the gangs their stored reservations back before any other has a turn.
+    pub(super) fn next_to_restore(&mut self) -> Option<GangId> {
+        let mut gangs = std::iter::from_fn(|| self.to_restore.pop());
+        gangs.find(|gang| self.active.remove(gang).is_some())
     }
 
     /// A gang that has reserved room goes before one that would only take that room to be evicted from it.

@@ -179,7 +179,10 @@ impl Executor {
                 placed.attempt.as_ref().map(ToString::to_string),
             ),
             (annotation::NEXT_MEMBER, placed.next_member.clone()),
-            (annotation::WAITED, placed.has_waited.then(|| "true".into())),
+            (
+                annotation::ADMITTED,
+                placed.admitted.as_ref().map(ToString::to_string),
+            ),
             (annotation::DERIVED_DOMAIN, domain.clone()),
             (
                 annotation::GPUS,

@@ -18,8 +18,47 @@ use crate::scheduler::gang::status::GroupWrite;
 use crate::scheduler::order::GangId;
 use crate::scheduler::source::StatusPatch;
 
+/// How many of the fields that some release's CRD lacks are set.
+fn newer_fields(PodGroup { spec, status, .. }: &PodGroup) -> usize {
+    let of_the_status = status.iter().flat_map(|own| {
+        let since = own
+            .reservation
+            .as_ref()
+            .and_then(|held| held.since.as_ref());
+        [
+            own.state.is_some(),
+            own.queue.is_some(),
+            own.position.is_some(),
+            since.is_some(),
+        ]
+    });
+    let of_the_spec = [
+        spec.queue.is_some(),
+        spec.max_run_seconds.is_some(),
+        spec.preemptible.is_some(),
+    ];
+    of_the_status
+        .chain(of_the_spec)
+        .filter(|is_set| *is_set)
+        .count()
+}
+
+fn report_if_dropped(sent: &PodGroup, stored: &PodGroup) -> bool {
+    let was_dropped = newer_fields(stored) < newer_fields(sent);
+    if was_dropped {
+        warn_of_old_crd();
+    }
+    was_dropped
+}
+
+fn warn_of_old_crd() {
+    tracing::warn!(
+        "the PodGroup CRD is out of date, so gangs' states are not stored: apply the CRDs and restart the operator"
+    );
+}
+
 impl Executor {
-    /// True when the API server dropped the gang's state from its status.
+    /// True when the API server dropped fields, since its CRD is older than they are.
     pub(super) async fn write_group(&self, key: &Key, change: GroupWrite) -> Result<bool, Error> {
         let groups = Api::<PodGroup>::namespaced(self.client.clone(), &key.namespace);
         match change {
@@ -33,21 +72,21 @@ impl Executor {
                 write::set_finalizer(&groups, &*group, finalizer::GANG, wanted).await?;
             }
             GroupWrite::Delete(group) => write::delete(&groups, &*group).await?,
-            GroupWrite::Spec(group) => _ = request::replace(&groups, &*group).await?,
+            GroupWrite::Spec(group) => {
+                let stored = request::replace(&groups, &*group).await?;
+                return Ok(report_if_dropped(&group, &stored));
+            }
             GroupWrite::Status(group) => {
-                let has_state = |group: &PodGroup| {
-                    group
-                        .status
-                        .as_ref()
-                        .is_some_and(|status| status.state.is_some())
+                return match request::replace_status(&groups, &*group).await {
+                    Ok(stored) => Ok(report_if_dropped(&group, &stored)),
+                    Err(Error::Refused {
+                        code: 422, message, ..
+                    }) if message.contains("reservation.until: Required") => {
+                        warn_of_old_crd();
+                        Ok(true)
+                    }
+                    Err(error) => Err(error),
                 };
-                let stored = request::replace_status(&groups, &*group).await?;
-                if has_state(&group) && !has_state(&stored) {
-                    tracing::warn!(
-                        "the PodGroup CRD is out of date, so gangs' states are not stored: apply the CRDs and restart the operator"
-                    );
-                    return Ok(true);
-                }
             }
             GroupWrite::Source(StatusPatch {
                 api,

@@ -38,7 +38,7 @@ pub enum GroupWrite {
 pub struct Remarks<'a> {
     pub unschedulable_reason: Option<&'a Cause>,
     pub reservation: Option<&'a Reservation>,
-    /// The installed CRD is that of release 0.1.0, and the API server drops the fields that it lacks.
+    /// The installed CRD is that of an earlier release, and the API server drops the fields that it lacks.
     pub crd_is_old: bool,
     pub was_preempted: bool,
     pub outlook: Outlook,
@@ -80,7 +80,7 @@ impl Lifecycle {
                 !member.terminating()
                     && matches!(member.membership.as_deref(), Some(Membership::Derived(..)))
             });
-            return derived_spec(gang)
+            return derived_spec(gang, remarks)
                 .filter(|_| is_wanted)
                 .map(|spec| GroupWrite::Create(Box::new(spec)))
                 .or_else(|| source_write(gang, None, remarks, now));
@@ -98,7 +98,7 @@ impl Lifecycle {
             if gang.all.is_empty() {
                 return Some(GroupWrite::Delete(Arc::clone(group)));
             }
-            if let Some(spec) = derived_spec(gang).filter(|spec| *spec != group.spec) {
+            if let Some(spec) = derived_spec(gang, remarks).filter(|spec| *spec != group.spec) {
                 return Some(GroupWrite::Spec(Box::new(PodGroup {
                     spec,
                     ..PodGroup::clone(group)
@@ -113,6 +113,18 @@ impl Lifecycle {
                 run: None,
                 pod_sets: Vec::new(),
                 queued_by: None,
+                queue: None,
+                position: None,
+                expected_start: None,
+                reservation: status.reservation.map(|held| Reservation {
+                    until: held
+                        .until
+                        .or(Timestamp::from_second(Timestamp::MAX.as_second())
+                            .ok()
+                            .map(Time)),
+                    since: None,
+                    ..held
+                }),
                 ..status
             };
         }
@@ -184,13 +196,16 @@ impl Lifecycle {
                 .map(|cause| conditions.make(HONOURED, false, cause)),
         );
         let tree = gang.cache.queue_tree();
-        let terms = gang
+        let queue = match gang
             .cache
-            .queue_terms_of(gang.id)
-            .filter(|_| gang.cache.has_queues());
-        let queue = terms
-            .map(|own| &tree[own.queue].name)
-            .filter(|name| !name.is_empty());
+            .has_queues()
+            .then(|| gang.cache.queue_terms_of(gang.id))
+        {
+            Some(Some(terms)) => Some(&tree[terms.queue].name).filter(|name| !name.is_empty()),
+            // A gang that has ended keeps the name.
+            Some(None) => group.status.as_ref().and_then(|own| own.queue.as_ref()),
+            None => None,
+        };
         let outlook = remarks
             .unschedulable_reason
             .map(|_| remarks.outlook)
@@ -290,17 +305,19 @@ impl Lifecycle {
 }
 
 /// The fields about queues are shown only once a Queue exists. Until then the CRD may be one that drops them.
-fn derived_spec(gang: &GangView) -> Option<PodGroupSpec> {
+fn derived_spec(gang: &GangView, remarks: Remarks) -> Option<PodGroupSpec> {
     let mut spec = gang.spec.clone().ok()?;
-    if let Some(terms) = gang
-        .cache
-        .queue_terms_of(gang.id)
-        .filter(|_| gang.cache.has_queues())
-    {
+    if !gang.cache.has_queues() || remarks.crd_is_old {
+        return Some(spec);
+    }
+    if let Some(terms) = gang.cache.queue_terms_of(gang.id) {
         let is_a_name = |name: &&str| name.len() <= 253;
         spec.queue = terms.named.filter(is_a_name).map(String::from);
         spec.max_run_seconds = terms.max_run.and_then(|own| own.as_secs().try_into().ok());
         spec.preemptible = (!terms.preemptible).then_some(false);
+    } else if let Some(stored) = gang.group().map(|group| &group.spec) {
+        spec.queue.clone_from(&stored.queue);
+        (spec.max_run_seconds, spec.preemptible) = (stored.max_run_seconds, stored.preemptible);
     }
     Some(spec)
 }

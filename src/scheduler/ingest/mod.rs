@@ -178,7 +178,7 @@ impl<M: Message> Feed<'_, M> {
         optional.add::<scheduling::PriorityClass>(|feed| {
             feed.kind(|_, class| Update::PriorityClass(Option::map(class, priority_class)));
         });
-        optional.add::<Queue>(|feed| {
+        optional.add_vital::<Queue>(|feed| {
             feed.kind(|_, queue| Update::Queue(Option::map(queue, Arc::new)));
         });
         source::visit_all(&mut optional);

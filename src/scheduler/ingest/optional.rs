@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use backon::{ExponentialBuilder, Retryable};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use kube::{Api, Client};
@@ -11,7 +10,7 @@ use tokio::task::JoinSet;
 use super::{Feed, Message};
 use crate::api::workload::SourceKind;
 use crate::client::watch::Watchable;
-use crate::client::{Error, call, request};
+use crate::client::{call, request};
 use crate::scheduler::cache::Update;
 use crate::scheduler::source::{GangSource, Object, SourceVisitor};
 use crate::timers;
@@ -55,23 +54,20 @@ impl<M: Message> OptionalKinds<M> {
         self.push::<K>(None, follow);
     }
 
+    /// For a kind whose objects restrain gangs. Taking a busy API server's error for its absence would let them all start.
+    pub fn add_vital<K: Watchable>(&mut self, follow: fn(&mut Feed<M>)) {
+        self.push::<K>(None, follow);
+        if let Some(kind) = self.kinds.last_mut() {
+            kind.can_list = |client| may_exist::<K>(client).boxed();
+        }
+    }
+
     fn push<K: Watchable>(&mut self, source: Option<SourceKind>, follow: fn(&mut Feed<M>)) {
         self.kinds.push(OptionalKind {
             api_version: K::api_version(&()).into(),
             source,
             can_list: |client| {
-                async {
-                    // A leader that took a busy API server's error for "no Queues" would start gangs past their limits.
-                    let api = Api::<K>::all(client);
-                    let probe = (|| request::probe(&api))
-                        .retry(ExponentialBuilder::new().with_max_times(5));
-                    probe
-                        .sleep(tokio::time::sleep)
-                        .when(Error::is_transient)
-                        .await
-                        .is_ok()
-                }
-                .boxed()
+                async { request::probe(&Api::<K>::all(client)).await.is_ok() }.boxed()
             },
             follow,
             is_followed: false,
@@ -118,6 +114,14 @@ impl<M: Message> OptionalKinds<M> {
             }
             covered.extend(kind.source.filter(|_| kind.is_followed));
         }
+    }
+}
+
+/// After a passing error the kind is followed, so its watch tries again and a single list fails.
+async fn may_exist<K: Watchable>(client: Client) -> bool {
+    match request::probe(&Api::<K>::all(client)).await {
+        Ok(()) => true,
+        Err(error) => error.is_transient(),
     }
 }
 

@@ -171,7 +171,7 @@ impl PlacementRequest<'_> {
                 Kind::NothingBeyond(nodes) if set.nodes.intersects(nodes) => Overlap::Part,
                 _ => overlap(cache, pool, set.constraints, &set.nodes),
             };
-            let whole = |name: &str| name.starts_with(GPU).then_some(1);
+            let whole = |name: &str| cache.is_of_gpus(name).then_some(1);
             let each_at_most = match overlap {
                 Overlap::None => 0,
                 _ if resource == GPU && locks_gpus(set) => u64::MAX,

@@ -67,14 +67,10 @@ impl<'a> Consolidation<'a> {
                 ripens_at = ripens_at.into_iter().chain([time]).min();
                 continue;
             }
-            let age = now
-                .duration_since(gang.started(now))
-                .try_into()
-                .unwrap_or_default();
             let victim = |pod: &PodId| {
                 (
                     *pod,
-                    Victim::of_work(cache[*pod].requests.accelerators(), age),
+                    Victim::of_work(cache[*pod].requests.accelerators(), &gang, now),
                 )
             };
             victims.extend(gang.pods.iter().map(victim));

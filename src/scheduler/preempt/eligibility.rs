@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
+use super::RunningGang;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::effect::Ground;
@@ -26,13 +29,24 @@ impl Victim {
         }
     }
 
-    /// An eviction costs a restart, and the work of so many accelerators since their last checkpoint.
-    pub fn of_work(accelerators: u64, age: Duration) -> Self {
-        let (half, age) = (Self::USUAL_WEIGHT / 2, age.as_secs());
-        let unsaved = Self::USUAL_WEIGHT * age / (age + Self::MIDDLE_AGE.as_secs());
+    /// An eviction costs a restart, and the work of so many accelerators since their last checkpoint. It gains little
+    /// from a gang that will soon end anyway.
+    pub fn of_work(accelerators: u64, gang: &RunningGang, now: Timestamp) -> Self {
+        let part = |span: SignedDuration| {
+            let seconds = span.as_secs().max(0).unsigned_abs();
+            Self::USUAL_WEIGHT * seconds / (seconds + Self::MIDDLE_AGE.as_secs())
+        };
+        let unsaved = part(now.duration_since(gang.started(now)));
+        let left = gang
+            .declared_end(now)
+            .filter(|end| *end > now)
+            .map_or(Self::USUAL_WEIGHT, |end| part(end.duration_since(now)));
+        let soon = Self::USUAL_WEIGHT - left;
         Self {
             tier: 0,
-            weight: half + accelerators.clamp(1, 64) * (half + unsaved),
+            weight: Self::USUAL_WEIGHT
+                + 2 * soon
+                + accelerators.clamp(1, 64) * (Self::USUAL_WEIGHT / 8 + unsaved / 2),
         }
     }
 }

@@ -47,7 +47,7 @@ impl<'a> RunningGang<'a> {
             seen.extend(pods.iter().copied());
             gangs.push(Self {
                 bound_at: pods.iter().filter_map(|pod| cache[*pod].bound_at).min(),
-                terms: cache.queue_terms(&cache[pod]),
+                terms: cache.joint_terms(&cache[pod], pods.iter().map(|pod| &cache[*pod])),
                 id,
                 pods,
             });
@@ -77,10 +77,6 @@ impl<'a> RunningGang<'a> {
     }
 
     pub fn has_waited(&self, cache: &Cache) -> bool {
-        let mut places = self
-            .pods
-            .iter()
-            .filter_map(|pod| cache[*pod].placed.as_ref());
-        places.any(|placed| placed.has_waited)
+        self.pods.iter().any(|pod| cache[*pod].has_waited())
     }
 }

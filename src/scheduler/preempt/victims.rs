@@ -53,6 +53,7 @@ impl VictimPolicy<'_> {
         let can_go = pod.is_active()
             && pod.bound().is_some()
             && !cache.is_permanent(pod)
+            && !cache.is_doomed(pod)
             && backoff.is_none_or(|until| *until <= self.now);
         can_go.then_some(victim)
     }
@@ -122,7 +123,8 @@ impl<'a> Candidates<'a> {
             };
             let gang = GangView::of(cache, &id);
             let irreplaceable = gang.irreplaceable();
-            let in_order = gang.live.iter().sorted_by_key(|member| {
+            let staying = gang.live.iter().filter(|member| !cache.is_doomed(member));
+            let in_order = staying.sorted_by_key(|member| {
                 (
                     irreplaceable.contains(&member.id),
                     member.priority,
@@ -144,7 +146,10 @@ impl<'a> Candidates<'a> {
                 .source
                 .is_some_and(|group| group.is_indivisible);
             let least = gang.min_member().filter(|_| is_divisible);
-            let replaceable = live.len() - irreplaceable.len();
+            let replaceable = live
+                .iter()
+                .filter(|pod| !irreplaceable.contains(pod))
+                .count();
             gangs.push(VictimGang {
                 spare: live
                     .len()

@@ -19,8 +19,12 @@ pub struct Holder {
     /// It may evict smaller gangs that start from then on.
     pub since: Timestamp,
     pub may_evict: bool,
+    /// When it last chose its room.
+    pub moved_at: Timestamp,
     /// When the pods in its way will have ended, if they have all declared that.
     pub ready_at: Option<Timestamp>,
+    /// Some pod in its way is older than the reservation.
+    pub awaits_elders: bool,
 }
 
 impl Holder {
@@ -158,8 +162,11 @@ impl Candidate<'_> {
             return false;
         }
         let min_run = cache.queue_tree()[demand.queue].min_run;
+        // Where no one knows when the holder is ready, one minimum run is a small price for not leaving its nodes idle.
+        let ripens_in_time =
+            is_over_by_then(min_run) || (holder.ready_at.is_none() && holder.awaits_elders);
         let is_evictable = holder.could_evict(cache, order, demand)
-            && (!is_rival || min_run.is_zero() || is_over_by_then(min_run))
+            && (!is_rival || min_run.is_zero() || ripens_in_time)
             && !self.has_a_budget();
         is_evictable || self.admission.max_run.is_some_and(is_over_by_then)
     }
@@ -177,6 +184,10 @@ impl Candidate<'_> {
         let cache = self.shares.cache;
         let (ours, theirs) = cache.queue_tree().parting(self.demand.queue, order.queue);
         let is_covered = |branch: &Branch| holder.demand.is_covered_by(cache, *branch);
+        if order.queue == self.demand.queue {
+            // Any other can pass it as a backfill.
+            return self.demand.is_pinned && !holder.demand.could_be_covered_by(cache, within);
+        }
         ours.contains(&within)
             && (self.admission.order.queued_at < order.queued_at || !theirs.iter().any(is_covered))
     }

@@ -1,5 +1,7 @@
 //! What a waiting gang asks of its queue. It answers at a glance, and never says no where a plan would say yes.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 
 use crate::model::Signature;
@@ -20,6 +22,8 @@ pub struct Demand {
     pub is_pinned: bool,
     /// Equal for two gangs of which either could evict what the other could.
     pub shape: Signature,
+    /// The shorter it is, the more reserved room the gang may use.
+    pub max_run: Duration,
     needs: Vec<Need>,
 }
 
@@ -54,6 +58,7 @@ impl Demand {
             priority: admission.priority,
             is_pinned: admission.quota.within.is_some() && is_contested,
             shape: shape(gang, admission, &runs),
+            max_run: admission.max_run.unwrap_or(Duration::MAX),
             needs,
         }
     }
@@ -99,12 +104,28 @@ impl Demand {
         path.any(|branch| self.is_covered_by(cache, *branch))
     }
 
+    /// A guarantee covers it, and no limit stops it.
+    pub fn is_due(&self, cache: &Cache) -> bool {
+        self.is_covered(cache) && self.fits_limits(cache)
+    }
+
     pub fn fits_limits(&self, cache: &Cache) -> bool {
-        let mut limits = cache.queue_tree().limits(self.queue);
-        let fits = limits.all(|(branch, pool, limit)| {
-            let used = cache.ledger().used(branch, pool).of(Use::CHARGED);
-            self.least(pool) <= limit.saturating_sub(used)
-        });
+        self.fits_limits_of(cache, |_| true)
+    }
+
+    /// Under an ancestor's limit, it could still make room by evicting a sibling's gangs.
+    pub fn fits_own_limits(&self, cache: &Cache) -> bool {
+        self.fits_limits_of(cache, |branch| branch == Branch::Whole(self.queue))
+    }
+
+    fn fits_limits_of(&self, cache: &Cache, counts: impl Fn(Branch) -> bool) -> bool {
+        let limits = cache.queue_tree().limits(self.queue);
+        let fits = limits
+            .filter(|(branch, ..)| counts(*branch))
+            .all(|(branch, pool, limit)| {
+                let used = cache.ledger().used(branch, pool).of(Use::CHARGED);
+                self.least(pool) <= limit.saturating_sub(used)
+            });
         fits && (!self.is_pinned || self.is_covered_by(cache, Branch::Whole(self.queue)))
     }
 }
@@ -163,7 +184,7 @@ fn shape(gang: &GangView, admission: &Admission, runs: &[&[Member]]) -> Signatur
     let topology = spec.and_then(|spec| spec.topology.as_ref());
     Signature::of(&(
         (admission.order.queue, admission.priority, admission.need),
-        (admission.quota.within, admission.max_run),
+        admission.quota.within,
         (topology.map(Signature::of_debug), runs.collect_vec()),
     ))
 }

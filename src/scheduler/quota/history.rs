@@ -8,6 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use rustc_hash::FxHashMap;
 
 use super::share::borrowed_now;
+use super::turnover::Turnover;
 use crate::api::names::resource::GPU;
 use crate::api::queue::History;
 use crate::model::charge;
@@ -46,6 +47,7 @@ pub struct UsageHistory {
     half_life: Duration,
     averages: FxHashMap<Branch, BTreeMap<String, Average>>,
     meters: FxHashMap<Branch, Meter>,
+    pub turnover: Turnover,
 }
 
 #[allow(
@@ -126,6 +128,7 @@ impl UsageHistory {
         };
         self.averages.retain(|branch, _| exists(branch));
         self.meters.retain(|branch, _| exists(branch));
+        self.turnover = Turnover::default();
         for id in tree.queues() {
             let status = cache.queue_object(id).and_then(|own| own.status.as_ref());
             let Some(stored) = status.and_then(|status| status.history.as_ref()) else {

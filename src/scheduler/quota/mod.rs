@@ -8,6 +8,7 @@ mod history;
 pub mod metrics;
 pub mod report;
 mod share;
+mod turnover;
 mod waiting;
 
 pub use self::backfill::{Holder, Views};

@@ -78,14 +78,18 @@ pub fn reports(cache: &Cache, waiting: &WaitingGangs, history: &UsageHistory) ->
             .filter_map(|own| places.get(own).copied())
     };
 
-    for gang in RunningGang::all(cache)
-        .iter()
-        .filter(|gang| !cache.is_permanent(&cache[gang.pods[0]]))
-    {
+    let is_running = |gang: &&RunningGang| {
+        let first = &cache[gang.pods[0]];
+        !cache.is_permanent(first)
+            && cache
+                .node_of(first)
+                .is_some_and(|node| cache.existing_node(node).is_some())
+    };
+    for gang in RunningGang::all(cache).iter().filter(is_running) {
         line(gang.terms.queue).for_each(|at| reports[at].running += 1);
     }
     for (order, waiter) in waiting.all() {
-        let is_covered = waiter.demand.is_covered(cache);
+        let is_covered = waiter.demand.is_due(cache);
         for at in line(order.queue) {
             let report = &mut reports[at];
             report.waiting += 1;

@@ -54,11 +54,16 @@ pub struct Shares<'a> {
 impl Shares<'_> {
     /// The lowest is served first. What a branch borrowed in the past counts as much as what it borrows now.
     pub fn rank(&self, branch: Branch, lead: Option<PoolId>) -> f64 {
-        let Some(lead) = lead else { return 0.0 };
+        lead.map_or(0.0, |lead| {
+            self.rank_with(branch, lead, borrowed_now(self.cache, branch, lead))
+        })
+    }
+
+    /// The rank that it would have if it borrowed this much.
+    pub fn rank_with(&self, branch: Branch, lead: PoolId, borrowed: u64) -> f64 {
         let resource = &self.cache.queue_tree()[lead].resource;
         let past = self.history.average(branch, resource, self.now);
-        let both = borrowed_now(self.cache, branch, lead).saturating_add(past);
-        share(self.cache, branch, lead, both)
+        share(self.cache, branch, lead, borrowed.saturating_add(past))
     }
 
     /// Whether the gang's queue is served no later than the other, where their branches part.

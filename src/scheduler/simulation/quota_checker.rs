@@ -2,9 +2,8 @@
 
 use itertools::Itertools;
 
-use super::objects::SHARE;
 use super::world::World;
-use crate::api::names::resource::GPU;
+use crate::api::names::resource::{CHANNEL, GPU};
 use crate::api::names::{annotation, label};
 use crate::api::quantity::Amount;
 use crate::api::queue::QuotaEntry;
@@ -14,13 +13,31 @@ use crate::scheduler::order::GangId;
 
 /// GPUs are counted in shares, of which each has four.
 const SHARES_IN_A_GPU: u64 = 4;
+/// The label of a pod that gets shares under the name of whole GPUs.
+pub const SHARER: &str = "sharer";
 
 pub fn queue_of(pod: &PodEntry) -> Option<&str> {
     pod.labels.get(label::QUEUE).map(String::as_str)
 }
 
 fn shares(pod: &PodEntry) -> u64 {
-    pod.requests.total.get(GPU) * SHARES_IN_A_GPU + pod.requests.total.get(SHARE)
+    let devices = pod
+        .requests
+        .total
+        .iter()
+        .filter(|(name, _)| name.contains('/'));
+    let is_shared = pod.labels.contains_key(SHARER);
+    devices
+        .map(|(name, units)| {
+            if name == GPU && !is_shared {
+                units * SHARES_IN_A_GPU
+            } else if name == CHANNEL {
+                0
+            } else {
+                units
+            }
+        })
+        .sum()
 }
 
 fn stated(world: &World, queue: &str, field: fn(&QuotaEntry) -> &Option<Amount>) -> Option<u64> {

@@ -332,7 +332,10 @@ impl World {
                 annotation::GPUS,
                 (!placed.gpus.is_empty()).then(|| format_pairs(&placed.gpus)),
             ),
-            (annotation::WAITED, placed.has_waited.then(|| "true".into())),
+            (
+                annotation::ADMITTED,
+                placed.admitted.as_ref().map(ToString::to_string),
+            ),
         ];
         let scheduled = PodCondition {
             type_: "PodScheduled".into(),

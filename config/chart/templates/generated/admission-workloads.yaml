@@ -32,7 +32,7 @@ spec:
   - name: records
     expression: >-
       ['oarlock.dev/attempt', 'oarlock.dev/next-member', 'oarlock.dev/gpus', 'oarlock.dev/derived-domain',
-      'oarlock.dev/waited', 'oarlock.dev/revision', 'oarlock.dev/upgrade']
+      'oarlock.dev/admitted', 'oarlock.dev/revision', 'oarlock.dev/upgrade']
   - name: labels
     expression: >-
       ['oarlock.dev/pod-group', 'oarlock.dev/compute-domain', 'oarlock.dev/queue', 'oarlock.dev/derived']

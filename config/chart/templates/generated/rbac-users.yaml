@@ -8,6 +8,8 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
 - {apiGroups: [oarlock.dev], resources: [podgroups, computedomains], verbs: [get, list, watch]}
+# A Queue is in no namespace, so this counts only where the role is bound for the whole cluster.
+- {apiGroups: [oarlock.dev], resources: [queues], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -15,3 +15,11 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - oarlock.dev
+  resources:
+  - queues
+  verbs:
+  - get
+  - list
+  - watch

@@ -43,11 +43,11 @@ pub struct Trace {
 #[derive(Debug)]
 pub struct Score {
     pub mean_wait: f64,
-    pub mean_wait_on_several_nodes: f64,
+    mean_wait_on_several_nodes: f64,
     /// Of the jobs that their tenant's quota covered when they came, with all its other unfinished jobs.
     pub p99_start_in_quota: f64,
     mean_wait_by_tenant: Vec<f64>,
-    pub evictions_of_100_jobs: f64,
+    evictions_of_100_jobs: f64,
     work_lost: f64,
     utilisation: f64,
     /// How much later than it came each foretold start was expected.

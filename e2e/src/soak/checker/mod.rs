@@ -1,12 +1,13 @@
-//! Judges a history by the nine invariants of `docs/guarantees.md`. It shares no code with the product.
+//! Judges a history by the invariants of `docs/guarantees.md`. It shares no code with the product.
 
 mod nodes;
+mod queues;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::history::{Daemons, Domain, Fact, Mark, Node, Pod, Start};
+use super::history::{Daemons, Domain, Fact, Mark, Node, Pod, Queue, Start};
 
 /// The cap on a gang's timeout in these runs.
 pub const GANG_TIMEOUT_SECONDS: u64 = 2;
@@ -33,6 +34,10 @@ struct Checker<'a> {
     running: BTreeMap<&'a str, Running<'a>>,
     daemons: BTreeMap<&'a str, &'a Daemons>,
     ledgers: BTreeMap<&'a str, &'a Vec<String>>,
+    queues: BTreeMap<&'a str, &'a Queue>,
+    /// When each queue was last above its guarantee, and when each pod last waited.
+    borrowed_at: BTreeMap<&'a str, u64>,
+    waited_at: BTreeMap<&'a str, (&'a Pod, u64)>,
     keeper_killed: BTreeMap<&'a str, u64>,
     relisted_at: Option<u64>,
     calm_since: Option<u64>,
@@ -136,7 +141,9 @@ impl<'a> Checker<'a> {
             Fact::Pod(pod) => self.pod(pod),
             Fact::Domain(domain) => self.domain(domain),
             Fact::Group(group) => _ = self.groups.insert(&group.uid, &group.name),
+            Fact::Queue(queue) => _ = self.queues.insert(&queue.name, queue),
             Fact::Gone(uid) => {
+                self.note_state_of(uid);
                 if let Some(pod) = self.pods.remove(&**uid).filter(|pod| is_live(pod)) {
                     self.gangs.entry(&pod.gang).or_default().start.lost_a_member = true;
                 }
@@ -166,7 +173,21 @@ impl<'a> Checker<'a> {
             .filter(move |pod| pod.gang == gang && is_live(pod))
     }
 
+    fn is_in_order(&self) -> bool {
+        self.relisted_at
+            .is_none_or(|at| at + WATCH_LAG_MILLIS < self.now)
+    }
+
+    fn note_state_of(&mut self, uid: &str) {
+        if let Some(pod) = self.pods.get(uid).copied() {
+            self.note_queue(pod);
+            self.note_waiting(pod);
+        }
+    }
+
     fn pod(&mut self, pod: &'a Pod) {
+        self.note_state_of(&pod.uid);
+        self.note_waiting(pod);
         let live = self.members(&pod.gang).count();
         let before = self.pods.insert(&pod.uid, pod);
         let newly_bound = pod.node.is_some() && !self.bound_at.contains_key(&*pod.uid);
@@ -184,6 +205,7 @@ impl<'a> Checker<'a> {
         }
         if let Some(node) = pod.node.as_deref().filter(|_| newly_bound) {
             self.check_binding(pod, node);
+            self.check_limit(pod);
             self.count_binding(pod, live);
         }
         let gang = self.gangs.entry(&pod.gang).or_default();
@@ -197,21 +219,24 @@ impl<'a> Checker<'a> {
         }
     }
 
-    /// Nothing outranks an urgent gang, so no eviction of a member can be a preemption.
+    /// Without Queues nothing outranks an urgent gang, so no eviction of a member can be a preemption.
     fn check_eviction(&mut self, pod: &'a Pod) {
         let start = &self.gangs.entry(&pod.gang).or_default().start;
         let asked_for = pod.evicts_on_loss && start.lost_a_member;
-        let undone = pod.urgent && start.whole && !asked_for;
-        self.require(3, !undone, || {
+        let is_preempted = start.whole && !asked_for;
+        if self.queues.contains_key(&*pod.namespace) {
+            return self.require(11, !is_preempted || self.may_lose_its_room(pod), || {
+                format!("{} was evicted from a queue within its guarantee", pod.name)
+            });
+        }
+        self.require(3, !(is_preempted && pod.urgent), || {
             format!("{} was evicted from a gang that had started", pod.name)
         });
     }
 
     /// `live` members of the gang were on nodes before this one.
     fn count_binding(&mut self, pod: &'a Pod, live: usize) {
-        let in_order = self
-            .relisted_at
-            .is_none_or(|at| at + WATCH_LAG_MILLIS < self.now);
+        let in_order = self.is_in_order();
         let standing = self
             .pods
             .values()
@@ -383,6 +408,7 @@ impl<'a> Checker<'a> {
             .count();
         let plain = pod.ours && pod.requests.len() == 1 && asks(pod, GPU) > 0 && pod.node.is_none();
         if !plain
+            || self.may_be_held_by_queues(pod)
             || waiting < pod.min
             || self
                 .pods

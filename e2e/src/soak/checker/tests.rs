@@ -3,7 +3,7 @@ use super::*;
 /// Each is cut from a run of a build that had a bug planted against that invariant.
 #[test]
 fn the_bug_in_each_recorded_history_is_caught_and_by_no_fewer_facts() {
-    for invariant in 1..=9 {
+    for invariant in (1..=9).chain([11]) {
         let text = std::fs::read_to_string(crate::rig::source(&format!(
             "e2e/histories/{invariant}.jsonl"
         )))
@@ -87,4 +87,33 @@ fn a_started_gang_is_evicted_just_when_it_asks_for_that_and_has_lost_a_member() 
     assert_eq!(broken_by(false, &both), [3]);
     assert_eq!(broken_by(true, &both[..1]), [0]);
     assert_eq!(broken_by(true, &both[1..]), [0, 3]);
+}
+
+#[test]
+fn a_started_gang_loses_its_room_only_when_its_queue_has_borrowed() {
+    let broken_with = |guaranteed| {
+        let member = |name| Pod {
+            requests: [(GPU.into(), 1)].into(),
+            ..member(name, "Running")
+        };
+        let evicted = Pod {
+            evicted: true,
+            terminating: true,
+            ..member("a")
+        };
+        let queue = Queue {
+            name: String::new(),
+            guaranteed,
+            limit: 2,
+        };
+        let facts = [
+            Fact::Queue(queue),
+            Fact::Pod(member("a")),
+            Fact::Pod(member("b")),
+            Fact::Pod(evicted),
+        ];
+        let found = check(&(0..).zip(facts).collect::<Vec<_>>());
+        found.iter().any(|(broken, _)| *broken == 11)
+    };
+    assert_eq!([1, 2].map(broken_with), [false, true]);
 }

@@ -1,7 +1,9 @@
 //! What each part of the tree uses of each pool. It is worked out node by node, so it cannot drift from the pods.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
+use k8s_openapi::jiff::Timestamp;
 use rustc_hash::FxHashMap;
 
 use super::tree::{Branch, PoolId, QueueId, Tree};
@@ -48,6 +50,9 @@ pub struct Charge {
     pub queue: QueueId,
     pub holding: Holding,
     pub priority: i32,
+    pub created: Timestamp,
+    /// Whether it is preemptible, and its declared run. The waiting gangs must hear of a change in these too.
+    pub terms: (bool, Option<Duration>),
     /// In the pools' order, with no zeros. So the first is the resource that stands for the pod.
     pub amounts: Vec<(PoolId, u64)>,
 }
@@ -79,6 +84,8 @@ pub struct Changes {
     pub queues: BTreeSet<QueueId>,
     /// Those of them that gave something up.
     pub relieved: BTreeSet<QueueId>,
+    /// For each pod that has ended by itself: its queue, the resource that stood for it, and when it was created.
+    pub ended: BTreeSet<(QueueId, PoolId, Timestamp)>,
 }
 
 #[derive(Default)]
@@ -89,7 +96,17 @@ pub struct Ledger {
     pools: FxHashMap<PoolId, (NodeSet, u64)>,
     /// How many running pods of each queue have each priority.
     priorities: BTreeMap<(QueueId, i32), usize>,
+    /// What those use of each pool.
+    by_priority: BTreeMap<(QueueId, PoolId, i32), u64>,
     pub(super) changes: Changes,
+}
+
+fn add(sum: &mut u64, amount: u64, present: bool) {
+    *sum = if present {
+        sum.saturating_add(amount)
+    } else {
+        sum.saturating_sub(amount)
+    };
 }
 
 impl Ledger {
@@ -115,6 +132,12 @@ impl Ledger {
                 }
             }
         }
+        let has_ended =
+            |own: &&Charge| own.holding == Holding::Running && new.charge(own.pod).is_none();
+        let ended = old.charges.iter().filter(has_ended);
+        self.changes
+            .ended
+            .extend(ended.filter_map(|own| Some((own.queue, own.lead()?, own.created))));
         if new != NodeAccount::default() {
             self.accounts.insert(node, new);
         }
@@ -131,16 +154,15 @@ impl Ledger {
                 (charge.queue, charge.priority),
                 present,
             );
+            for &(pool, amount) in &charge.amounts {
+                let key = (charge.queue, pool, charge.priority);
+                add(self.by_priority.entry(key).or_default(), amount, present);
+            }
         }
         for &branch in tree[charge.queue].path.iter().chain([&Branch::ROOT]) {
             for &(pool, amount) in &charge.amounts {
-                let sum =
-                    &mut self.used.entry((branch, pool)).or_default().0[charge.holding as usize];
-                *sum = if present {
-                    sum.saturating_add(amount)
-                } else {
-                    sum.saturating_sub(amount)
-                };
+                let sums = self.used.entry((branch, pool)).or_default();
+                add(&mut sums.0[charge.holding as usize], amount, present);
             }
         }
     }
@@ -166,6 +188,14 @@ impl Ledger {
     pub fn charges(&self) -> impl Iterator<Item = (NodeId, &[Charge])> {
         let accounts = self.accounts.iter();
         accounts.map(|(node, account)| (*node, &account.charges[..]))
+    }
+
+    /// What the queue's own running pods use that have a lower priority than this.
+    pub fn running_below(&self, queue: QueueId, pool: PoolId, priority: i32) -> u64 {
+        let lower = self
+            .by_priority
+            .range((queue, pool, i32::MIN)..(queue, pool, priority));
+        lower.map(|(_, sum)| *sum).fold(0, u64::saturating_add)
     }
 
     pub fn lowest_priority(&self, queue: QueueId) -> Option<i32> {

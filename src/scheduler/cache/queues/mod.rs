@@ -4,15 +4,16 @@ mod ledger;
 mod terms;
 mod tree;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use self::ledger::NodeAccount;
 pub use self::ledger::{Changes, Charge, Holding, Ledger, Use};
 pub use self::terms::QueueTerms;
 pub use self::tree::{Branch, Entry, Pool, PoolId, QueueId, Tree};
+use super::expected::net_requests;
 use super::index::{NodeId, NodeSet};
-use super::pod::PodEntry;
+use super::pod::{PodEntry, PodId};
 use super::{Cache, ClusterEvent};
 use crate::api::key::Key;
 use crate::api::names::resource::GPU;
@@ -29,8 +30,10 @@ pub(super) struct Queues {
     ledger: Ledger,
     /// For each group, how many of its unfinished members have each wish.
     wishes: HashMap<Key, BTreeMap<Arc<QueueWish>, usize>>,
-    /// The most units into which any node has divided a GPU, by resource.
-    finest: HashMap<String, u64>,
+    /// By resource, the nodes that divide a GPU into so many units of it. Whole GPUs are left out.
+    divisions: BTreeMap<String, BTreeMap<u64, NodeSet>>,
+    /// The victims of each gang's eviction that has not been answered yet, by UID, with their nodes.
+    doomed: HashMap<GangId, HashMap<String, NodeId>>,
     is_tree_stale: bool,
     stale_nodes: NodeSet,
     /// The namespaces whose labels have changed, and so perhaps their queues.
@@ -74,10 +77,38 @@ impl Cache {
         }
     }
 
-    /// The least that the pod could be charged of the resource, on any node.
+    /// The least that the pod could be charged of the resource, on any node that it may use.
     pub fn least_charge(&self, resource: &str, pod: &PodEntry) -> u64 {
-        let finest = |name: &str| self.queues.finest.get(name).copied();
+        let finest = |name: &str| {
+            let divisions = self.queues.divisions.get(name)?;
+            let allowed = pod.constraints().map(|own| self.allowed_nodes(own).0);
+            let may_use = |nodes: &NodeSet| {
+                allowed
+                    .as_ref()
+                    .is_none_or(|own| own.nodes.intersects(nodes))
+            };
+            let usable = divisions.iter().rfind(|(_, nodes)| may_use(nodes));
+            let of_any_node = divisions.last_key_value().filter(|_| name != GPU);
+            usable.or(of_any_node).map(|(units, _)| *units)
+        };
         charge::with_division(resource, &pod.requests.total, finest)
+    }
+
+    /// Whether a unit of the resource is a GPU or a part of one.
+    pub fn is_of_gpus(&self, resource: &str) -> bool {
+        resource.starts_with(GPU) || self.queues.divisions.contains_key(resource)
+    }
+
+    fn note_divisions(&mut self, node: NodeId) {
+        let divisions = &mut self.queues.divisions;
+        for nodes in divisions.values_mut().flat_map(BTreeMap::values_mut) {
+            nodes.remove(node);
+        }
+        let agent = self.nodes.get(node.index()).and_then(|entry| entry.agent());
+        for (resource, units) in charge::divisions(agent).filter(|own| *own != (GPU, 1)) {
+            let own = divisions.entry(resource.into()).or_default();
+            own.entry(units).or_default().insert(node);
+        }
     }
 
     pub(super) fn set_queue(&mut self, name: &str, queue: Option<Arc<Queue>>) {
@@ -111,6 +142,29 @@ impl Cache {
         }
     }
 
+    /// From the moment that victims are chosen they count as leaving, or a second claimant would take the same surplus.
+    pub fn doom(&mut self, claimant: &GangId, victims: &[PodId]) {
+        let victims = victims
+            .iter()
+            .map(|pod| &self[*pod])
+            .filter(|_| self.has_queues());
+        let new: HashMap<_, _> = victims
+            .filter_map(|pod| Some((pod.uid.clone(), self.node_of(pod)?)))
+            .collect();
+        let old = self.queues.doomed.remove(claimant).unwrap_or_default();
+        self.queues.stale_nodes |= &old.values().chain(new.values()).copied().collect();
+        if !new.is_empty() {
+            self.queues.doomed.insert(claimant.clone(), new);
+        }
+    }
+
+    pub fn is_doomed(&self, pod: &PodEntry) -> bool {
+        self.queues
+            .doomed
+            .values()
+            .any(|victims| victims.contains_key(&pod.uid))
+    }
+
     /// Counts what a member says about its gang's queue.
     pub(super) fn link_queue_wish(&mut self, pod: &PodEntry, present: bool) {
         let Some(wish) = pod.queue_wish.as_ref().filter(|_| !pod.finished()) else {
@@ -142,13 +196,7 @@ impl Cache {
         }
         for node in std::mem::take(&mut self.queues.stale_nodes).iter() {
             let account = self.account(node);
-            if let Some(entry) = self.nodes.get(node.index()) {
-                for (resource, units) in charge::divisions(entry.agent()) {
-                    if self.queues.finest.get(resource) < Some(&units) {
-                        self.queues.finest.insert(resource.into(), units);
-                    }
-                }
-            }
+            self.note_divisions(node);
             self.queues.ledger.set(&self.queues.tree, node, account);
         }
     }
@@ -176,18 +224,23 @@ impl Cache {
 
     /// Has these pods charged anew, and the gangs of those that wait planned again.
     fn look_again(&mut self, is_concerned: impl Fn(&PodEntry) -> bool) {
-        let (mut nodes, mut gangs) = (NodeSet::default(), std::collections::BTreeSet::new());
+        let (mut nodes, mut gangs, mut running) =
+            (NodeSet::default(), BTreeSet::new(), BTreeSet::new());
         for (_, pod) in self.pods().filter(|(_, pod)| is_concerned(pod)) {
             if let Some(node) = self.node_of(pod) {
                 nodes.insert(node);
             }
             if pod.placed.is_none() {
                 gangs.extend(pod.gang());
+            } else {
+                running.extend(pod.gang().filter(|gang| matches!(gang, GangId::Group(_))));
             }
         }
         self.queues.stale_nodes |= &nodes;
         self.events
             .extend(gangs.into_iter().map(ClusterEvent::Gang));
+        self.events
+            .extend(running.into_iter().map(ClusterEvent::GangStatus));
     }
 
     /// Pods whose node has gone hold nothing, and neither does another scheduler's nominated pod.
@@ -202,21 +255,28 @@ impl Cache {
             each.filter(|(_, amount)| *amount > 0).collect()
         };
         let locker = self.locker(id);
-        let charge_for = |&pod| {
+        let net = net_requests(&self.pods_on(entry).collect::<Vec<_>>());
+        let charge_for = |(at, &pod)| {
             let own: &PodEntry = &self[pod];
             let holding = match (&own.placed, &own.reserved) {
-                (Some(_), _) if own.terminating() => Holding::Leaving,
+                (Some(_), _) if own.terminating() || self.is_doomed(own) => Holding::Leaving,
                 (Some(_), _) => Holding::Running,
                 (None, Some(room)) if room.order.is_some() => Holding::Reserved,
                 (None, Some(_)) => Holding::Held,
                 (None, None) => return None,
             };
-            let (requests, gpus) = (&own.requests.total, own.info().assignment);
+            let (requests, gpus) = (
+                &net.get(&at).unwrap_or(&own.requests).total,
+                own.info().assignment,
+            );
+            let terms = self.joint_terms(own, [own].into_iter());
             Some(Charge {
                 pod,
-                queue: self.queue_terms(own).queue,
+                queue: terms.queue,
+                terms: (terms.preemptible, terms.max_run),
                 holding,
                 priority: own.priority,
+                created: own.created,
                 amounts: amounts(&|resource| match locker {
                     Some(locker) if resource == GPU && std::ptr::eq(locker, own) => {
                         charge::capacity(GPU, node, entry.agent())
@@ -227,7 +287,12 @@ impl Cache {
         };
         NodeAccount {
             capacity: amounts(&|resource| charge::capacity(resource, node, entry.agent())),
-            charges: entry.pods().iter().filter_map(charge_for).collect(),
+            charges: entry
+                .pods()
+                .iter()
+                .enumerate()
+                .filter_map(charge_for)
+                .collect(),
         }
     }
 

@@ -8,15 +8,19 @@ use itertools::Itertools;
 use super::tree::QueueId;
 use crate::api::condition::{Cause, Reason};
 use crate::api::names::label;
-use crate::api::workload::{Membership, QueueWish, foreign_queue};
+use crate::api::workload::{Membership, foreign_queue};
 use crate::scheduler::cache::owner::Owner;
 use crate::scheduler::cache::pod::PodEntry;
 use crate::scheduler::cache::{Cache, NO_LABELS};
 use crate::scheduler::order::GangId;
 
+/// Of a gang whose members all say something else, only so many wishes are read from each end of their order.
+const WISHES_READ: usize = 4;
+
 #[derive(Clone, Debug)]
 pub struct QueueTerms<'a> {
-    /// The queue that it is charged to. Where the one that it names will not have it, that is its namespace's.
+    /// The queue that it is charged to: the one in which it started, or else the one that it names. Where that will not
+    /// have it, it is its namespace's.
     pub queue: QueueId,
     pub named: Option<&'a str>,
     pub preemptible: bool,
@@ -34,28 +38,28 @@ impl Cache {
             }
             _ => (pod.queue_wish.as_deref(), None),
         };
-        let shared = shared.into_iter().flat_map(|all| all.keys());
+        let shared = shared.into_iter().flat_map(|all| {
+            let last = all
+                .keys()
+                .rev()
+                .take(all.len().saturating_sub(WISHES_READ).min(WISHES_READ));
+            all.keys().take(WISHES_READ).chain(last)
+        });
         let wishes = shared.map(Arc::as_ref).chain(own);
         let spec = match pod.membership.as_deref() {
             Some(Membership::Named(key)) => self.named_group(key).map(|group| &group.spec),
             _ => None,
         };
-        let longest = |field: fn(&QueueWish) -> Option<u32>| wishes.clone().filter_map(field).max();
-        let of_the_job = || match self.owner_of(pod)? {
-            Owner::Job(job) => job.deadline_seconds,
-            _ => None,
-        };
         let max_run = spec
             .and_then(|spec| spec.max_run_seconds)
-            .or_else(|| longest(|wish| wish.max_run_seconds))
-            .or_else(|| longest(|wish| wish.deadline_seconds))
-            .or_else(of_the_job);
+            .or_else(|| wishes.clone().filter_map(|wish| wish.max_run_seconds).max());
         let preemptible = spec
             .and_then(|spec| spec.preemptible)
             .or_else(|| wishes.clone().filter_map(|wish| wish.preemptible).min());
 
         let stated = spec.and_then(|spec| spec.queue.as_deref().filter(|own| !own.is_empty()));
-        let labelled = wishes.clone().find_map(|wish| wish.queue.as_deref());
+        let mut own_first = pod.queue_wish.as_deref().into_iter().chain(wishes.clone());
+        let labelled = own_first.find_map(|wish| wish.queue.as_deref());
         let foreign = || {
             let of_the_group = self.group_of(pod).and_then(|own| foreign_queue(&own.queue));
             let of_a_member = wishes
@@ -66,21 +70,53 @@ impl Cache {
         let named = stated
             .or(labelled)
             .or_else(|| foreign().filter(|_| self.has_queues()));
-        let (queue, refusal) = self.queue_named(named, &pod.key.namespace);
+        let admitted = pod.admitted();
+        let started_in = admitted
+            .map(|own| own.queue.as_str())
+            .filter(|own| !own.is_empty());
+        let (queue, refusal) = self.queue_named(started_in.or(named), &pod.key.namespace);
         QueueTerms {
             queue,
             named,
-            preemptible: preemptible.unwrap_or(pod.membership.is_some()),
+            preemptible: preemptible.unwrap_or(pod.membership.is_some())
+                || admitted.is_some_and(|own| own.preemptible),
             max_run: max_run.map(|seconds| Duration::from_secs(seconds.into())),
             refusal,
         }
     }
 
-    /// `None` for a gang with no pods.
+    /// The terms of these members together, of which `model` is one. A deadline counts only if it ends them all.
+    pub fn joint_terms<'a>(
+        &'a self,
+        model: &'a PodEntry,
+        mut members: impl Iterator<Item = &'a PodEntry> + Clone,
+    ) -> QueueTerms<'a> {
+        let mut terms = self.queue_terms(model);
+        terms.preemptible |= members
+            .clone()
+            .any(|pod| pod.admitted().is_some_and(|own| own.preemptible));
+        let deadline = |pod: &PodEntry| {
+            let own = pod
+                .queue_wish
+                .as_ref()
+                .and_then(|wish| wish.deadline_seconds);
+            own.or_else(|| match self.owner_of(pod)? {
+                Owner::Job(job) => job.deadline_seconds,
+                _ => None,
+            })
+        };
+        terms.max_run = terms.max_run.or_else(|| {
+            let longest = members.try_fold(0, |longest, pod| Some(deadline(pod)?.max(longest)))?;
+            Some(Duration::from_secs(longest.into()))
+        });
+        terms
+    }
+
+    /// `None` for a gang with no active pods.
     pub fn queue_terms_of(&self, gang: &GangId) -> Option<QueueTerms<'_>> {
-        let members = || self.members(gang).map(|pod| &self[pod]);
-        let model = members().find(|pod| pod.is_active()).or(members().next())?;
-        Some(self.queue_terms(model))
+        let members = self.members(gang).map(|pod| &self[pod]);
+        let active = members.filter(|pod| pod.is_active()).collect_vec();
+        Some(self.joint_terms(active.first()?, active.iter().copied()))
     }
 
     /// The terms of a gang with these waiting members. The error says why they may not start.
@@ -100,7 +136,10 @@ impl Cache {
                 label::QUEUE
             )));
         }
-        match waiting.first().map(|pod| self.queue_terms(pod)) {
+        match waiting
+            .first()
+            .map(|pod| self.joint_terms(pod, waiting.iter().copied()))
+        {
             Some(QueueTerms {
                 refusal: Some(cause),
                 ..

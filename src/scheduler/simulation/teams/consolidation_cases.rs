@@ -12,7 +12,8 @@ fn fragmented(consolidation: bool, prepare: impl FnOnce(&mut Teams)) -> (Teams, 
     prepare(&mut teams);
     teams.submit(["a1", "a2", "a3"].map(|name| job(name, 1, 2)));
     teams.end(&["a2"]);
-    let events = teams.submit([job("b1", 1, 4)]);
+    teams.submit([job("b1", 1, 4)]);
+    let events = teams.wait(30);
     (teams, events)
 }
 
@@ -28,16 +29,15 @@ fn a_gang_is_moved_only_when_consolidation_is_on() {
 #[test]
 fn budgets_and_the_minimum_run_bind_consolidation() {
     let guard = |teams: &mut Teams| {
-        ["a1", "a3"]
-            .into_iter()
-            .for_each(|job| teams.budget(job, 0))
+        teams.budget("a1", 0);
+        teams.budget("a3", 0);
     };
     assert_eq!(fragmented(true, guard).1, NOTHING);
 
     let patient = with(guarantee(8), "minRunSeconds", 100);
     let (mut teams, events) = fragmented(true, |teams| _ = teams.queue("a", patient));
     assert_eq!(events, NOTHING);
-    assert!(teams.wait(80).starts_with("evict a1"));
+    assert!(teams.wait(50).starts_with("evict a1"));
     assert_eq!((teams.gpus_of("a"), teams.gpus_of("b")), (4, 4));
 }
 

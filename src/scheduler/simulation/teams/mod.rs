@@ -170,7 +170,17 @@ impl Teams {
 
     /// The starts and evictions of the next seconds, such as `evict a1, start b1`.
     fn wait(&mut self, seconds: u32) -> String {
-        (0..seconds).for_each(|_| self.second());
+        let end = self.now() + Duration::from_secs(seconds.into());
+        while self.now() < end {
+            let version = self.world().version;
+            self.second();
+            // Until the core's next deadline, only a pod that is stopping would change anything.
+            if self.world().version == version && !self.world().pods().any(PodEntry::terminating) {
+                let next = self.simulation.core.next_tick().unwrap_or(end).min(end);
+                let idle = next.duration_since(self.now()).as_secs().max(1) - 1;
+                self.world().now += Duration::from_secs(idle.unsigned_abs());
+            }
+        }
         let job_of = |pod: &str| pod.split('-').next().unwrap_or_default().to_owned();
         let events = self
             .simulation
@@ -250,11 +260,21 @@ impl Teams {
         json!(self.simulation.world.queue(queue).unwrap().status)
     }
 
+    /// A gang that found no room to reserve looks again from time to time.
+    fn assert_idle_for(&mut self, seconds: u32) {
+        let before = self.simulation.core.totals().cycles;
+        assert_eq!(self.wait(seconds), NOTHING);
+        let turns = self.simulation.core.totals().cycles - before;
+        let retry = self.simulation.settings.reserve_after_seconds.max(10);
+        let most = self.jobs.len() as u64 * u64::from(seconds / retry + 1);
+        assert!(turns <= most, "the gangs have {turns} turns at rest");
+    }
+
     /// Nothing starts, is evicted or is written for an hour, nor after a new leader has taken over.
     fn assert_at_rest(&mut self) {
         assert_eq!(self.wait(400), NOTHING);
         let version = self.world().version;
-        assert_eq!(self.wait(3600), NOTHING);
+        self.assert_idle_for(3600);
         assert_eq!(
             self.world().version,
             version,

@@ -1,5 +1,6 @@
 //! What is charged, what a limit stops, and who may use a queue.
 
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{NOTHING, Teams, guarantee, job, jobs, limit, with};
@@ -7,6 +8,7 @@ use crate::api::names::resource::{CHANNEL, GPU};
 use crate::api::names::{annotation, kai, label};
 use crate::api::workload::parse_pairs;
 use crate::scheduler::simulation::objects::{SHARE, node, shared_gpus};
+use crate::scheduler::simulation::quota_checker::SHARER;
 use crate::scheduler::simulation::workloads::Workload;
 use crate::scheduler::simulation::world::{Kind, Object};
 
@@ -207,20 +209,49 @@ fn a_gang_that_names_no_queue_takes_its_namespaces() {
 }
 
 #[test]
-fn a_label_that_is_changed_on_a_running_pod_escapes_no_limit_through_a_closed_queue() {
-    let mut teams = Teams::new(&[8]);
-    teams
-        .queue("ns", limit(1))
-        .queue("b", json!({"namespaceSelector": null}));
-    teams.submit([unlabelled(job("a1", 1, 1))]);
+fn a_running_pod_gains_nothing_by_changing_its_queue_or_its_terms() {
+    let mut teams = Teams::new(&[4]);
+    teams.queue("a", limit(2)).queue("b", guarantee(4));
+    teams.submit([job("a1", 1, 2)]);
     teams.world().change_pod("a1-0", |pod| {
-        pod.metadata
-            .labels
-            .get_or_insert_default()
-            .insert(label::QUEUE.into(), "b".into());
+        pod.labels_mut().remove(label::QUEUE);
+        pod.annotations_mut()
+            .insert(annotation::PREEMPTIBLE.into(), "false".into());
     });
-    assert_eq!(teams.submit([unlabelled(job("a2", 1, 1))]), NOTHING);
-    assert_eq!(teams.queue_status("b")["running"], 0);
+    teams.simulation.restart();
+    teams.world().change_pod("a1-0", |pod| {
+        _ = pod.annotations_mut().remove(annotation::ADMITTED);
+    });
+    assert_eq!(teams.submit([job("a2", 1, 1)]), NOTHING);
+    assert_eq!(teams.submit([job("b1", 1, 4)]), "evict a1, start b1");
+}
+
+#[test]
+fn shares_under_any_name_count_against_the_limit_and_skew_no_other_nodes_pods() {
+    for name in ["example.com/slice", GPU] {
+        let mut teams = Teams::new(&[4]);
+        let rename = |status: &mut Value| {
+            status["resources"] = json!([name]);
+            (0..2).for_each(|gpu| status["devices"][gpu]["offers"][0]["resource"] = json!(name));
+        };
+        teams
+            .world()
+            .put_node(node("shared", "rack=r", &[("cpu", 64), (name, 8)]));
+        teams
+            .world()
+            .put("shared", Object::Devices(shared_gpus(2, rename).into()));
+        teams.queue("a", limit(1));
+        let shares = |own| {
+            job(own, 1, 0)
+                .edit(|pod| pod.asks(name, 3).label(SHARER, "yes"))
+                .on("shared")
+        };
+        assert_eq!(
+            teams.submit([shares("a1"), shares("a2"), job("a3", 1, 4).on("n0")]),
+            "start a1"
+        );
+        assert_eq!(teams.queue_status("a")["quota"][0]["waiting"], "4750m");
+    }
 }
 
 #[test]
@@ -265,6 +296,8 @@ fn a_bad_tree_is_a_condition_and_stops_no_other_queue() {
 fn the_gangs_of_a_deleted_queue_run_on_as_borrowers() {
     let mut teams = Teams::new(&[4]).guarantees(&[4, 4]);
     teams.submit([job("a1", 1, 4), job("a2", 2, 2)]);
+    teams.wait(300);
+    assert!(teams.status("a2").reservation.is_some());
     teams.world().remove(Kind::Queue, "a");
     assert_eq!(teams.wait(10), NOTHING);
     teams.assert_told("a2", "QueueMissing");

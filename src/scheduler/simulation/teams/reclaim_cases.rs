@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json::json;
 
-use super::{NOTHING, Teams, guarantee, job, jobs, with};
+use super::{NOTHING, Teams, guarantee, job, jobs, limit, with};
 use crate::api::names::resource::GPU;
 use crate::api::names::{annotation, label};
 use crate::scheduler::core::Event;
@@ -60,10 +60,20 @@ fn priority_gains_nothing_against_another_queue() {
     assert_eq!(teams.end(&["a2"]), "start a1");
 
     assert_eq!(teams.end(&["a1"]), "start b1");
+    teams.wait(300);
     assert_eq!(
         teams.submit([job("a3", 1, 4).priority(-5)]),
         "evict b1, start a3"
     );
+}
+
+#[test]
+fn a_higher_priority_evicts_no_more_of_its_own_queue_than_it_needs_room() {
+    let mut teams = Teams::new(&[4, 4]).guarantees(&[2]);
+    teams.submit(jobs("a", 1..=8, 1));
+    let events = teams.submit([job("a9", 1, 1).priority(5)]);
+    assert_eq!(events.split(' ').count(), 4, "{events}");
+    assert_eq!((teams.gpus_of("a9"), teams.gpus_of("a")), (1, 8));
 }
 
 #[test]
@@ -225,4 +235,47 @@ fn a_large_claim_takes_the_borrowed_part_of_many_queues() {
         ["a", "b", "c", "d"].map(|queue| teams.gpus_of(queue)),
         [8, 8, 8, 24]
     );
+}
+
+#[test]
+fn where_gangs_are_ending_a_claimant_first_waits_half_a_minute_for_free_room() {
+    let scene = || {
+        let mut teams = Teams::new(&[2]).guarantees(&[0, 2]);
+        teams.submit(jobs("a", 1..=3, 1));
+        teams.end(&["a1"]);
+        assert_eq!(teams.submit([job("b1", 1, 1)]), NOTHING);
+        teams
+    };
+    assert_eq!(scene().end(&["a2"]), "start b1");
+    assert_eq!(scene().wait(25), "evict a3, start b1");
+}
+
+#[test]
+fn a_guarantee_and_a_fair_share_hold_under_a_parents_limit() {
+    for (guaranteed, share) in [(2, 3), (0, 2), (3, 3)] {
+        let mut teams = Teams::new(&[8]);
+        teams
+            .queue("x", limit(4))
+            .queue("a", json!({"parent": "x"}));
+        teams.queue("b", with(guarantee(guaranteed), "parent", "x"));
+        for job in ["a1", "a2", "a3", "a4"] {
+            teams.budget(job, 0);
+        }
+        teams.submit(jobs("a", 1..=4, 1));
+        assert_eq!(teams.submit(jobs("b", 1..=4, 1)), NOTHING);
+        for job in ["a1", "a2", "a3", "a4"] {
+            teams.budget(job, 1);
+        }
+        teams.wait(20);
+        assert_eq!((teams.gpus_of("a"), teams.gpus_of("b")), (4 - share, share));
+    }
+}
+
+#[test]
+fn a_high_priority_moves_no_loss_to_another_queue() {
+    let mut teams = Teams::new(&[4, 4, 1]).guarantees(&[0, 4, 0]);
+    teams.submit([job("a0", 1, 1).on("n2"), job("c1", 1, 4)]);
+    teams.wait(600);
+    teams.submit([job("a1", 1, 4).priority(5)]);
+    assert_eq!(teams.submit([job("b1", 1, 4)]), "evict a1, start b1");
 }

@@ -1,8 +1,10 @@
 //! What the waiting gangs and the Queues are told.
 
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::{Teams, guarantee, job, jobs, with};
+use crate::api::names::annotation;
 
 /// The Job's position, and the second at which it is expected to start.
 fn outlook(teams: &Teams, job: &str) -> (Option<u32>, Option<i64>) {
@@ -31,6 +33,11 @@ fn a_start_is_foretold_as_far_as_run_times_are_declared() {
         ]
     );
 
+    // The forecast is the same once the first has reserved its room.
+    teams.wait(300);
+    assert!(teams.status("a2").reservation.is_some());
+    assert_eq!(outlook(&teams, "a3"), (Some(2), Some(1501)));
+
     let now = teams.now().as_second();
     teams.end(&["a1"]);
     assert_eq!(outlook(&teams, "a2"), (None, None));
@@ -39,6 +46,41 @@ fn a_start_is_foretold_as_far_as_run_times_are_declared() {
     teams.wait(510);
     assert_eq!(outlook(&teams, "a3"), (Some(1), None));
     teams.assert_at_rest();
+}
+
+#[test]
+fn small_gangs_are_expected_together_in_the_room_of_a_large_one() {
+    let mut teams = Teams::new(&[4]).guarantees(&[4]);
+    teams.submit([job("a0", 1, 4).declares(1000)]);
+    teams.submit(
+        jobs("a", 1..=4, 1)
+            .into_iter()
+            .map(|job| job.declares(9000)),
+    );
+    assert_eq!(
+        ["a1", "a2", "a4"].map(|job| outlook(&teams, job).1),
+        [Some(1001); 3]
+    );
+
+    teams.world().change_pod("a0-0", |pod| {
+        pod.annotations_mut()
+            .insert(annotation::MAX_RUN_SECONDS.into(), "5000".into());
+    });
+    teams.wait(5);
+    assert_eq!(outlook(&teams, "a1").1, Some(5001));
+}
+
+#[test]
+fn one_members_deadline_is_not_the_end_of_its_gang() {
+    let mut teams = Teams::new(&[4]).guarantees(&[4]);
+    teams.submit([job("a1", 2, 2), job("a2", 1, 4)]);
+    for (pod, expected) in [("a1-0", None), ("a1-1", Some(101))] {
+        teams.world().change_pod(pod, |pod| {
+            pod.spec.get_or_insert_default().active_deadline_seconds = Some(100);
+        });
+        teams.wait(5);
+        assert_eq!(outlook(&teams, "a2").1, expected);
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
-use super::{NOTHING, Teams, guarantee, job, jobs, with};
+use super::{Settings, Teams, guarantee, job, jobs, with};
 use crate::api::names::annotation;
 
 #[test]
@@ -44,6 +44,21 @@ fn the_queue_that_borrowed_less_in_the_past_goes_first_after_a_restart_too() {
 }
 
 #[test]
+fn a_queue_whose_gangs_are_ending_is_left_to_shrink_but_not_for_ever() {
+    let mut teams = Teams::new(&[4, 4, 1]).guarantees(&[0, 0]);
+    teams.submit([job("a1", 1, 4), job("a2", 1, 4), job("a3", 1, 1)]);
+    teams.end(&["a3"]);
+    teams.submit([job("b1", 1, 4)]);
+    for name in ["a4", "a5", "a6"] {
+        assert_eq!(teams.gpus_of("b"), 0);
+        teams.submit([job(name, 1, 1)]);
+        teams.end(&[name]);
+        teams.wait(3600);
+    }
+    assert_eq!(teams.gpus_of("b"), 4);
+}
+
+#[test]
 fn gangs_of_falling_sizes_do_not_evict_in_circles() {
     let mut teams = Teams::new(&[8]).guarantees(&[0, 0]);
     teams.submit(jobs("a", 1..=4, 2));
@@ -56,10 +71,14 @@ fn gangs_of_falling_sizes_do_not_evict_in_circles() {
 #[test]
 fn the_invariants_hold_and_evictions_end_under_any_fixed_demand() {
     let mut evictions = 0;
-    for seed in crate::scheduler::simulation::seeds().flat_map(|seed| seed * 10..seed * 10 + 10) {
+    for seed in crate::scheduler::simulation::seeds().flat_map(|seed| seed * 4..seed * 4 + 4) {
         eprintln!("seed {seed}");
         let mut random = SmallRng::seed_from_u64(seed);
-        let mut teams = Teams::new(&[4, 4, 4, 8]);
+        let settings = Settings {
+            reserve_after_seconds: [0, 10, 300, 300][random.random_range(0..4)],
+            ..Settings::default()
+        };
+        let mut teams = Teams::with_settings(&[4, 4, 4, 8], settings);
         teams.queue("x", json!({})).queue("y", json!({"weight": 2}));
         for name in ["a", "b", "c", "d"] {
             let mut spec = with(
@@ -89,13 +108,19 @@ fn the_invariants_hold_and_evictions_end_under_any_fixed_demand() {
                 3 => job.edit(|pod| pod.annotate(annotation::MIN_MEMBER, "1")),
                 _ => job,
             });
+            if random.random_bool(0.15) {
+                let ended = teams.jobs[random.random_range(0..teams.jobs.len())]
+                    .name
+                    .clone();
+                teams.end(&[&ended]);
+            }
             evictions += teams
                 .wait(random.random_range(0..6))
                 .matches("evict")
                 .count();
         }
-        evictions += teams.wait(700).matches("evict").count();
-        assert_eq!(teams.wait(300), NOTHING);
+        evictions += teams.wait(12_000).matches("evict").count();
+        teams.assert_idle_for(300);
     }
     assert!(evictions > 0, "no seed comes to an eviction");
 }

@@ -1,5 +1,8 @@
 //! Which running gangs a blocked gang may evict, in a cluster with Queues.
 
+mod grounds;
+mod unit;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,12 +10,15 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::grounds::Taken;
+pub use self::grounds::borrows;
+use self::unit::Unit;
 use super::demand::Demand;
-use super::share::{Shares, borrowed, share, share_with};
+use super::share::{Shares, borrowed_now};
 use crate::model::charge;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::pod::PodId;
-use crate::scheduler::cache::queues::{Branch, Charge, Holding, PoolId, QueueId, Tree};
+use crate::scheduler::cache::queues::{Branch, Holding, PoolId};
 use crate::scheduler::effect::Ground;
 use crate::scheduler::order::GangId;
 use crate::scheduler::preempt::{Eligibility, RunningGang, Victim};
@@ -32,25 +38,26 @@ pub struct Claimant<'a> {
     /// It has lost a member, so even a gang of its own size has taken its place.
     pub is_short: bool,
     pub reserved: &'a NodeSet,
+    /// When it chose those nodes.
+    pub reserved_at: Option<Timestamp>,
+    pub waits_since: Timestamp,
 }
 
 impl Claimant<'_> {
+    fn shrinks_until(&self, branch: Branch, lead: PoolId) -> Option<Timestamp> {
+        let until = self
+            .shares
+            .history
+            .turnover
+            .shrinks_until(branch, lead, self.waits_since);
+        until.filter(|time| self.shares.now < *time)
+    }
+
     fn was_passed_by(&self, pod: PodId) -> bool {
         let bound_at = self.shares.cache[pod].bound_at.unwrap_or(self.shares.now);
         self.since.is_some_and(|since| bound_at >= since)
     }
 }
-
-/// Pods that go together: a whole gang, or one spare member.
-struct Unit<'a> {
-    charges: Vec<&'a Charge>,
-    /// The gang has passed the claimant, and is on its reserved nodes past the end that it declared.
-    has_overrun: bool,
-    has_waited: bool,
-}
-
-/// What the victims so far have taken from each branch.
-type Taken = FxHashMap<(Branch, PoolId), u64>;
 
 pub struct Claim<'a> {
     claimant: Claimant<'a>,
@@ -63,52 +70,6 @@ pub struct Claim<'a> {
     pub ripens_at: Option<Timestamp>,
 }
 
-/// Whether the pod is beyond the guarantees of all these branches, if they use this much.
-pub fn borrows(
-    tree: &Tree,
-    charge: &Charge,
-    branches: &[Branch],
-    used: impl Fn(Branch, PoolId) -> u64,
-) -> bool {
-    let Some(lead) = charge.lead().filter(|lead| tree.is_contested(*lead)) else {
-        return false;
-    };
-    !branches.iter().any(|&branch| {
-        let matching = || {
-            tree.guarantees(branch)
-                .filter(|(pool, _)| charge.amount(*pool) > 0)
-        };
-        matching().any(|(pool, _)| tree.lead_of(pool) == lead)
-            && matching().all(|(pool, guaranteed)| used(branch, pool) <= guaranteed)
-    })
-}
-
-impl Unit<'_> {
-    fn queue(&self) -> QueueId {
-        self.charges[0].queue
-    }
-
-    /// A launcher that uses no GPU is judged with the workers that do.
-    fn lead(&self) -> Option<PoolId> {
-        self.charges.iter().filter_map(|own| own.lead()).min()
-    }
-
-    fn amount(&self, pool: PoolId) -> u64 {
-        let amounts = self.charges.iter().map(|own| own.amount(pool));
-        amounts.fold(0, u64::saturating_add)
-    }
-
-    fn size(&self) -> u64 {
-        self.lead().map_or(0, |lead| self.amount(lead))
-    }
-}
-
-impl<'a> Unit<'a> {
-    fn part(&self, charges: Vec<&'a Charge>) -> Self {
-        Self { charges, ..*self }
-    }
-}
-
 impl<'a> Claim<'a> {
     pub fn new(claimant: Claimant<'a>) -> Self {
         let (cache, demand) = (claimant.shares.cache, claimant.demand);
@@ -119,16 +80,21 @@ impl<'a> Claim<'a> {
             has_had_its_turn: false,
             ripens_at: None,
         };
+        // An equal gang makes way for its room, and not to bring the queue within its guarantee.
+        let may_evict_equals = demand.is_pinned
+            || claimant
+                .within
+                .is_none_or(|own| demand.is_covered_by(cache, own));
         let (mut suspects, mut lower) = (Vec::new(), Vec::new());
         for (node, charges) in cache.ledger().charges() {
             for charge in charges.iter().filter(|own| own.holding == Holding::Running) {
                 let pod = &cache[charge.pod];
                 let is_late = claimant.was_passed_by(charge.pod);
                 if charge.queue == demand.queue {
-                    claim.has_had_its_turn |= pod.placed.as_ref().is_some_and(|own| own.has_waited);
+                    claim.has_had_its_turn |= pod.has_waited();
                     if charge.priority < demand.priority {
                         lower.push(charge);
-                    } else if is_late {
+                    } else if is_late && may_evict_equals {
                         suspects.push(charge.pod);
                     }
                 } else if (is_late && claimant.reserved.contains(node))
@@ -161,7 +127,10 @@ impl<'a> Claim<'a> {
         } = self.claimant;
         let (cache, now) = (shares.cache, shares.now);
         let charge = |pod: &PodId| cache.ledger().charge(cache.node_of(&cache[*pod])?, *pod);
-        let charges = gang.pods.iter().filter_map(charge).collect_vec();
+        let charges = gang.pods.iter().filter_map(charge);
+        let charges = charges
+            .filter(|own| own.holding == Holding::Running)
+            .collect_vec();
         if charges.is_empty()
             || !gang.terms.preemptible
             || gang.id.as_ref() == Some(self.claimant.gang)
@@ -173,7 +142,9 @@ impl<'a> Claim<'a> {
             has_overrun: false,
             has_waited: gang.has_waited(cache),
         };
-        let is_late = since.is_some_and(|since| gang.started(now) >= since);
+        let is_late = since
+            .max(self.claimant.reserved_at)
+            .is_some_and(|since| gang.started(now) >= since);
         let is_on_reserved = |pod: &PodId| {
             let node = cache.node_of(&cache[*pod]);
             node.is_some_and(|node| self.claimant.reserved.contains(node))
@@ -185,7 +156,18 @@ impl<'a> Claim<'a> {
         let safe_until = gang
             .safe_until(cache, now)
             .filter(|_| unit.queue() != demand.queue);
-        let later = safe_until.into_iter().chain(end).filter(|time| *time > now);
+        let their_side = cache
+            .queue_tree()
+            .parting(demand.queue, unit.queue())
+            .1
+            .last();
+        let shrinks_until = their_side
+            .zip(unit.lead())
+            .and_then(|(side, lead)| self.claimant.shrinks_until(*side, lead));
+        let later = [safe_until, end, shrinks_until]
+            .into_iter()
+            .flatten()
+            .filter(|time| *time > now);
         self.ripens_at = later.chain(self.ripens_at).min();
         if safe_until.is_some() {
             return;
@@ -200,12 +182,11 @@ impl<'a> Claim<'a> {
                     .is_some()
             });
         }
-        let age = now.duration_since(gang.started(now));
         for charge in may_go {
             let lead = charge.lead().map(|lead| {
                 charge.amount(lead) / charge::scale(&cache.queue_tree()[lead].resource)
             });
-            let victim = Victim::of_work(lead.unwrap_or(0), age.try_into().unwrap_or_default());
+            let victim = Victim::of_work(lead.unwrap_or(0), gang, now);
             self.victims
                 .insert(charge.pod, (victim, Some(self.gangs.len())));
         }
@@ -226,17 +207,20 @@ impl<'a> Claim<'a> {
                 .get(1)
                 .copied()
                 .unwrap_or(Branch::Own(queue));
-            let mut left = super::share::borrowed_now(cache, side, lead);
+            let mut left = borrowed_now(cache, side, lead);
             let priority = |unit: &&Unit| unit.charges.iter().map(|own| own.priority).max();
             units.sort_by_key(priority);
-            for (place, equals) in units
+            let levels = units
                 .chunk_by(|a, b| priority(a) == priority(b))
-                .enumerate()
-            {
+                .collect_vec();
+            // The claimant's own equals go only where other queues' borrowers are not enough.
+            let is_last_resort =
+                queue == self.claimant.demand.queue && self.claimant.within.is_some();
+            for (place, equals) in levels.iter().enumerate() {
                 for charge in equals.iter().flat_map(|unit| &unit.charges) {
                     if let Some((victim, _)) = self.victims.get_mut(&charge.pod) {
-                        victim.tier = i32::from(place > 0 && left == 0);
-                        victim.weight += victim.weight * place.min(8) as u64;
+                        victim.tier = i32::from(is_last_resort || (place > 0 && left == 0));
+                        victim.weight /= (levels.len() - place).min(8) as u64;
                     }
                 }
                 left = equals
@@ -244,117 +228,6 @@ impl<'a> Claim<'a> {
                     .fold(left, |left, unit| left.saturating_sub(unit.amount(lead)));
             }
         }
-    }
-
-    fn running(&self, branch: Branch, pool: PoolId, taken: &Taken) -> u64 {
-        let used = self.claimant.shares.cache.ledger().used(branch, pool);
-        let taken = taken.get(&(branch, pool)).copied().unwrap_or(0);
-        used.of(&[Holding::Running]).saturating_sub(taken)
-    }
-
-    fn borrows(&self, charge: &Charge, taken: &Taken) -> bool {
-        let tree = self.claimant.shares.cache.queue_tree();
-        let (_, theirs) = tree.parting(self.claimant.demand.queue, charge.queue);
-        borrows(tree, charge, theirs, |branch, pool| {
-            self.running(branch, pool, taken)
-        })
-    }
-
-    /// Why these pods may go, after others have `taken` so much.
-    fn ground(&self, unit: &Unit, taken: &Taken) -> Option<Ground> {
-        let Claimant {
-            shares,
-            demand,
-            within,
-            ..
-        } = self.claimant;
-        let (cache, tree) = (shares.cache, shares.cache.queue_tree());
-        let (ours, theirs) = tree.parting(demand.queue, unit.queue());
-        let has_passed = unit
-            .charges
-            .iter()
-            .all(|own| self.claimant.was_passed_by(own.pod))
-            && (self.claimant.is_short || unit.size() < demand.size);
-        let is_backfill = (has_passed || unit.has_overrun) && !unit.has_waited;
-        let Some((&our_side, &their_side)) = ours.last().zip(theirs.last()) else {
-            let is_behind = unit
-                .charges
-                .iter()
-                .all(|own| own.priority <= demand.priority);
-            return (is_backfill && is_behind).then_some(Ground::Backfill);
-        };
-        if is_backfill && unit.has_overrun {
-            return Some(Ground::Backfill);
-        }
-        let lead = unit.lead()?;
-        let mut leading = unit.charges.iter().filter(|own| own.lead() == Some(lead));
-        if !leading.any(|own| self.borrows(own, taken)) {
-            return None;
-        }
-        let is_contested =
-            |(pool, _): (PoolId, u64)| demand.all(pool) > 0 && unit.amount(tree.lead_of(pool)) > 0;
-        if within.is_some_and(|own| ours.contains(&own) && tree.guarantees(own).any(is_contested)) {
-            return Some(Ground::Guarantee);
-        }
-        if unit.has_waited || demand.lead != Some(lead) || tree.weight(our_side) == 0 {
-            return None;
-        }
-        // A queue that is behind gets one such start at a time, or its large gangs would take the whole cluster.
-        let is_its_turn = shares.is_not_behind(demand, unit.queue());
-        if is_backfill && (is_its_turn || !self.has_had_its_turn || self.claimant.is_short) {
-            return Some(Ground::Backfill);
-        }
-        // The loser must keep at least the winner's share, so it can never take the room back.
-        let left = |pool| {
-            self.running(their_side, pool, taken)
-                .saturating_sub(unit.amount(pool))
-        };
-        let theirs_after = share(
-            cache,
-            their_side,
-            lead,
-            borrowed(cache, their_side, lead, left),
-        );
-        (is_its_turn && share_with(cache, our_side, lead, demand) <= theirs_after)
-            .then_some(Ground::FairShare)
-    }
-
-    /// Each of the pods with the ground on which it may go beside the others, or `None`. The smallest go first, since
-    /// only the last may take a queue below its guarantee. With `as_wholes`, a gang's pods count as all that it has.
-    fn judge(&self, pods: &[PodId], as_wholes: bool) -> Vec<(PodId, Option<Ground>)> {
-        let (tree, mut taken) = (self.claimant.shares.cache.queue_tree(), Taken::default());
-        let chosen: FxHashSet<PodId> = pods.iter().copied().collect();
-        let gang_of = |pod: &PodId| self.victims.get(pod)?.1;
-        let by_priority = pods.iter().filter(|pod| gang_of(pod).is_none());
-        let mut verdicts = by_priority
-            .map(|pod| (*pod, Some(Ground::Priority)))
-            .collect_vec();
-        let units = pods
-            .iter()
-            .filter_map(gang_of)
-            .sorted()
-            .dedup()
-            .map(|gang| {
-                let all = self.gangs[gang].charges.iter().copied();
-                let part =
-                    self.gangs[gang].part(all.filter(|own| chosen.contains(&own.pod)).collect());
-                (
-                    as_wholes || part.charges.len() == self.gangs[gang].charges.len(),
-                    part,
-                )
-            });
-        for (is_whole, unit) in units.sorted_by_key(|(_, unit)| unit.size()) {
-            let as_a_whole = self.ground(&unit, &taken).filter(|_| is_whole);
-            for &charge in &unit.charges {
-                let ground = as_a_whole.or_else(|| self.ground(&unit.part(vec![charge]), &taken));
-                verdicts.push((charge.pod, ground));
-                let branches = tree[charge.queue].path.iter().filter(|_| ground.is_some());
-                for (&branch, &(pool, amount)) in branches.cartesian_product(&charge.amounts) {
-                    *taken.entry((branch, pool)).or_default() += amount;
-                }
-            }
-        }
-        verdicts
     }
 
     fn illegal(&self, pods: &[PodId], as_wholes: bool) -> impl Iterator<Item = PodId> + use<> {

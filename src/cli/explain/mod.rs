@@ -1,10 +1,13 @@
 //! `oarlock explain`.
 
+mod place;
+
 use std::collections::BTreeSet;
 
 use anyhow::bail;
 use serde::Serialize;
 
+use self::place::Place;
 use super::connection::{Connection, Schedulers};
 use super::output::{Output, Page};
 use crate::api::condition::{self, Cause, READY, Reason};
@@ -45,6 +48,8 @@ struct Explanation {
     refusals: Vec<Refused>,
     /// The pods whose end would make room for it.
     in_the_way: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queue: Option<Place>,
     /// What would let it start.
     remedies: Vec<String>,
 }
@@ -151,6 +156,7 @@ fn explain(cache: &Cache, stores: &Stores, id: &GangId) -> Explanation {
         let told = unbound()
             .filter_map(|pod| pod.unbound.as_ref())
             .find_map(|pod| pod.report.reason.clone().zip(pod.report.message.clone()));
+        found.queue = Place::of(cache, id);
         found.unbound(cache, offline::diagnose(cache, id), told)
     } else if let Some(cause) = pods
         .iter()
@@ -202,7 +208,12 @@ impl Explanation {
             });
             let holders = list_of(holders.map(|(key, _)| key).collect::<BTreeSet<_>>());
             self.remedies.extend((!holders.is_empty()).then(|| {
-                format!("room is reserved for {holders}; a higher priority overrules that")
+                let whose = if cache.has_queues() {
+                    " in the same queue"
+                } else {
+                    ""
+                };
+                format!("room is reserved for {holders}; a higher priority{whose} overrules that")
             }));
             self.remedies.extend(
                 (told.is_none() && self.gates.is_empty())
@@ -241,7 +252,7 @@ impl Explanation {
             Reason::InvalidGang | Reason::InvalidRequest | Reason::Unsupported => {
                 Some("correct the pods as the message says".into())
             }
-            _ => None,
+            other => place::remedy(other),
         });
         self.remedies.extend(
             diagnosis
@@ -309,6 +320,9 @@ fn describe(found: &Explanation, page: &mut Page) {
         "{kind} {}/{} {state} ({}): {}",
         found.namespace, found.name, found.reason, found.message
     ));
+    if let Some(place) = &found.queue {
+        place.describe(page);
+    }
     if !found.refusals.is_empty() {
         let rows: Vec<_> = found
             .refusals
