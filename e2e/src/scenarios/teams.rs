@@ -237,13 +237,13 @@ fn a_gang_waits_with_the_cause_while_its_queue_is_missing_closed_or_broken(
         test.node_of("p")?;
         kube.expect(Kind::Queue, "lab", &json!({"status": {"running": 1}}))?;
 
-        for bad in [json!(-1), json!("lots"), json!("-2")] {
-            ensure!(
-                test.add_queue("bad", json!({"limit": bad})).is_err(),
-                "{bad} is taken as a limit"
-            );
+        for bad in ["lots", "-2"] {
+            let result = test.add_queue("bad", json!({"limit": bad}));
+            ensure!(result.is_err(), "{bad} is taken as a limit");
         }
-        Ok(())
+        test.add_queue("bad", json!({"limit": -1}))?;
+        let invalid = condition("Ready", false, "InvalidQueue", "-1");
+        kube.expect(Kind::Queue, "bad", &invalid).map(drop)
     })
 }
 

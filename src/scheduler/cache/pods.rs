@@ -272,7 +272,9 @@ impl Cache {
             self.link_queue_wish(&old, false);
         }
         if let Some(node) = self.node_of(new)
-            && (has_new_terms || old.deletion != new.deletion)
+            && (has_new_terms
+                || old.deletion != new.deletion
+                || old.bound().is_some() != new.bound().is_some())
         {
             self.recharge_node(node);
         }

@@ -49,8 +49,13 @@ impl Core {
             let (lifecycle, reservation) = status
                 .map(|status| (Lifecycle::restore(status), status.reservation.clone()))
                 .unwrap_or_default();
-            if reservation.is_some() && self.cache.has_queues() {
-                self.to_restore.push(id.clone());
+            match reservation.as_ref().filter(|_| self.cache.has_queues()) {
+                // Room that a gang has cleared must be held again before another could start on it.
+                Some(held) if held.reason == ReservationReason::Waited => {
+                    self.to_restore.insert(0, id.clone())
+                }
+                Some(_) => self.to_restore.push(id.clone()),
+                None => {}
             }
             let outlook = status.map(Outlook::restore).unwrap_or_default();
             if outlook != Outlook::default() {
@@ -274,6 +279,10 @@ impl Core {
         let Some(record) = self.gangs.get_mut(id) else {
             return;
         };
+        // The write's outcome brings it here again.
+        if record.is_writing {
+            return;
+        }
         if now < record.backoff_until {
             return self
                 .deadlines

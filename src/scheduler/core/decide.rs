@@ -381,7 +381,9 @@ impl<'a> SchedulingCycle<'a> {
         reason: &UnschedulableReason,
         pool: Option<NodeSet>,
     ) -> Decision {
-        let held = self.held(why).filter(|_| span != Duration::MAX);
+        let held = self
+            .held(why)
+            .filter(|held| span != Duration::MAX && held.until.is_some());
         let until = held.map_or(after(self.now, span), Reservation::ends);
         let mut reservation =
             Reservation::new(why, places.iter().map(|place| &place.room.node), until);

@@ -108,8 +108,14 @@ impl QueueCycle<'_> {
             .reservers
             .holder(&order.gang)
             .filter(|_| room.assignments.is_none());
+        // A new leader, or a new tree, knows only since when it has had some room.
+        let is_forgotten = held.is_some() && cycle.reservers.holder(&order.gang).is_none();
+        let forgotten = cycle.passed_since().filter(|_| is_forgotten);
         let holder = Holder {
-            moved_at: known.map_or(cycle.now, |own| own.moved_at),
+            moved_at: known
+                .map(|own| own.moved_at)
+                .or(forgotten)
+                .unwrap_or(cycle.now),
             demand: self.demand.clone(),
             since: cycle.reserved_since(),
             may_evict: self.may_evict(),
@@ -178,7 +184,7 @@ impl QueueCycle<'_> {
 
         let held = cycle.held(ReservationReason::Waited);
         let own = reserve::reserved_places(request);
-        let is_sound = held.is_some_and(|held| held.since.is_some())
+        let is_sound = held.is_some_and(|held| held.since.is_some() && held.until.is_none() == self.can_lend_its_room())
             && own.iter().all(|(_, node)| !closed.contains(*node))
             && cycle.is_placed_as_before(request)
             // A holder that moved for another's reservation would make that one move in turn.

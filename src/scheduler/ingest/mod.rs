@@ -178,9 +178,14 @@ impl<M: Message> Feed<'_, M> {
         optional.add::<scheduling::PriorityClass>(|feed| {
             feed.kind(|_, class| Update::PriorityClass(Option::map(class, priority_class)));
         });
-        optional.add_vital::<Queue>(|feed| {
+        let follow_queues: fn(&mut Feed<M>) = |feed| {
             feed.kind(|_, queue| Update::Queue(Option::map(queue, Arc::new)));
-        });
+        };
+        if self.once {
+            optional.add::<Queue>(follow_queues);
+        } else {
+            optional.add_vital::<Queue>(follow_queues);
+        }
         source::visit_all(&mut optional);
         optional.follow(self).await;
         stores

@@ -58,7 +58,7 @@ impl<M: Message> OptionalKinds<M> {
     pub fn add_vital<K: Watchable>(&mut self, follow: fn(&mut Feed<M>)) {
         self.push::<K>(None, follow);
         if let Some(kind) = self.kinds.last_mut() {
-            kind.can_list = |client| may_exist::<K>(client).boxed();
+            kind.can_list = |client| exists::<K>(client).boxed();
         }
     }
 
@@ -117,11 +117,17 @@ impl<M: Message> OptionalKinds<M> {
     }
 }
 
-/// After a passing error the kind is followed, so its watch tries again and a single list fails.
-async fn may_exist<K: Watchable>(client: Client) -> bool {
-    match request::probe(&Api::<K>::all(client)).await {
-        Ok(()) => true,
-        Err(error) => error.is_transient(),
+/// Asks again after each passing error. Like the watches of the other kinds, it holds the operator's start up meanwhile.
+async fn exists<K: Watchable>(client: Client) -> bool {
+    let api = Api::<K>::all(client);
+    loop {
+        match request::probe(&api).await {
+            Err(error) if error.is_transient() => {
+                tracing::warn!("cannot list {}: {error}", K::plural(&()));
+                tokio::time::sleep(timers::RECONCILE_RETRY.get()).await;
+            }
+            answer => return answer.is_ok(),
+        }
     }
 }
 

@@ -35,7 +35,7 @@ impl Holder {
         let has_the_right = match ours.last() {
             None => other.priority <= self.demand.priority,
             Some(side) => {
-                let is_covered = |branch: &Branch| other.is_covered_by(cache, *branch);
+                let is_covered = |branch: &Branch| other.is_covered_but_for_juniors(cache, *branch);
                 tree.weight(*side) > 0 && !theirs.iter().any(is_covered)
             }
         };

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use crate::model::Signature;
 use crate::scheduler::cache::Cache;
-use crate::scheduler::cache::queues::{Branch, Holding, PoolId, QueueId, Use};
+use crate::scheduler::cache::queues::{Branch, PoolId, QueueId, Use};
 use crate::scheduler::gang::{Admission, GangView, Member};
 use crate::scheduler::place::{Overlap, overlap};
 
@@ -77,18 +77,34 @@ impl Demand {
 
     /// Whether the gang fits in what is left of the branch's guarantee.
     pub fn is_covered_by(&self, cache: &Cache, branch: Branch) -> bool {
-        self.fits_guarantee(cache, branch, Use::STAYING)
+        self.fits_guarantee(cache, branch, |pool| {
+            cache.ledger().used(branch, pool).of(Use::STAYING)
+        })
+    }
+
+    /// Whether it would, if its queue's lower priorities did not run.
+    pub fn is_covered_but_for_juniors(&self, cache: &Cache, branch: Branch) -> bool {
+        self.fits_guarantee(cache, branch, |pool| {
+            let juniors = cache
+                .ledger()
+                .running_below(self.queue, pool, self.priority);
+            cache
+                .ledger()
+                .used(branch, pool)
+                .of(Use::STAYING)
+                .saturating_sub(juniors)
+        })
     }
 
     /// Whether it would, if nothing else ran there.
     pub fn could_be_covered_by(&self, cache: &Cache, branch: Branch) -> bool {
-        self.fits_guarantee(cache, branch, &[])
+        self.fits_guarantee(cache, branch, |_| 0)
     }
 
-    fn fits_guarantee(&self, cache: &Cache, branch: Branch, counted: &[Holding]) -> bool {
+    fn fits_guarantee(&self, cache: &Cache, branch: Branch, used: impl Fn(PoolId) -> u64) -> bool {
         let (tree, mut room) = (cache.queue_tree(), 0_u64);
         for (pool, guaranteed) in tree.guarantees(branch) {
-            let left = guaranteed.saturating_sub(cache.ledger().used(branch, pool).of(counted));
+            let left = guaranteed.saturating_sub(used(pool));
             if self.least(pool) > left {
                 return false;
             }

@@ -69,6 +69,11 @@ pub async fn run(kubelet: Arc<Kubelet>) {
                     resource_version: None,
                 });
             if !gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
+                // A Job that has a podFailurePolicy keeps the pod until it has ended.
+                let phase = pod.status.as_ref().and_then(|own| own.phase.as_deref());
+                if !matches!(phase, Some("Succeeded" | "Failed")) {
+                    kubelet.report(&pod, json!({"phase": "Failed"})).await;
+                }
                 let (api, name) = (kubelet.api(&pod), pod.name_any());
                 insist(|| api.delete(&name, &now)).await;
             }

@@ -50,7 +50,8 @@ pub struct Charge {
     pub queue: QueueId,
     pub holding: Holding,
     pub priority: i32,
-    pub created: Timestamp,
+    /// `None` while its Binding may still fail.
+    pub created: Option<Timestamp>,
     /// Whether it is preemptible, and its declared run. The waiting gangs must hear of a change in these too.
     pub terms: (bool, Option<Duration>),
     /// In the pools' order, with no zeros. So the first is the resource that stands for the pod.
@@ -137,7 +138,7 @@ impl Ledger {
         let ended = old.charges.iter().filter(has_ended);
         self.changes
             .ended
-            .extend(ended.filter_map(|own| Some((own.queue, own.lead()?, own.created))));
+            .extend(ended.filter_map(|own| Some((own.queue, own.lead()?, own.created?))));
         if new != NodeAccount::default() {
             self.accounts.insert(node, new);
         }

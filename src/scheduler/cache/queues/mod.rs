@@ -276,7 +276,7 @@ impl Cache {
                 terms: (terms.preemptible, terms.max_run),
                 holding,
                 priority: own.priority,
-                created: own.created,
+                created: own.bound().map(|_| own.created),
                 amounts: amounts(&|resource| match locker {
                     Some(locker) if resource == GPU && std::ptr::eq(locker, own) => {
                         charge::capacity(GPU, node, entry.agent())

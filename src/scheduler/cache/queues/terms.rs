@@ -71,10 +71,11 @@ impl Cache {
             .or(labelled)
             .or_else(|| foreign().filter(|_| self.has_queues()));
         let admitted = pod.admitted();
-        let started_in = admitted
-            .map(|own| own.queue.as_str())
-            .filter(|own| !own.is_empty());
-        let (queue, refusal) = self.queue_named(started_in.or(named), &pod.key.namespace);
+        let charged_to = match admitted {
+            Some(own) => Some(own.queue.as_str()).filter(|name| !name.is_empty()),
+            None => named,
+        };
+        let (queue, refusal) = self.queue_named(charged_to, &pod.key.namespace);
         QueueTerms {
             queue,
             named,

@@ -187,3 +187,25 @@ fn a_borrower_leaves_a_gang_alone_that_only_a_lower_priority_keeps_outside_its_g
     assert_eq!(teams.end(&["c1"]), NOTHING);
     teams.assert_at_rest();
 }
+
+#[test]
+fn a_gang_that_a_holder_could_not_evict_for_its_priority_does_not_backfill() {
+    let mut teams = impatient(&[4, 4, 1], &[1, 0, 4]);
+    teams.budget("a1", 0);
+    teams.submit([job("a1", 1, 1).on("n2"), job("c1", 1, 4), job("b1", 2, 4)]);
+    assert_eq!(teams.submit([job("a2", 1, 1).priority(5)]), NOTHING);
+}
+
+#[test]
+fn a_holder_follows_a_change_of_the_tree() {
+    let mut teams = reserved(&[4, 8, 4]);
+    assert_eq!(teams.submit([job("c1", 1, 2).declares(60)]), "start c1");
+    teams.queue("d", json!({}));
+    teams.end(&["a1", "a2"]);
+    assert_eq!(teams.wait(55), "evict c1, start b1");
+
+    let mut teams = reserved(&[4, 0]);
+    teams.queue("b", json!({"weight": 0}));
+    teams.wait(5);
+    assert!(teams.status("b1").reservation.unwrap().until.is_some());
+}

@@ -314,3 +314,13 @@ fn without_its_last_queue_a_cluster_is_one_line_again() {
     assert_eq!(teams.end(&["x1"]), "start x2");
     assert_eq!(teams.status("x3").position, None);
 }
+
+#[test]
+fn a_pod_that_started_in_no_queue_cannot_move_into_one() {
+    let mut teams = Teams::new(&[4]).guarantees(&[4]);
+    teams.submit([unlabelled(job("x1", 1, 4))]);
+    teams.world().change_pod("x1-0", |pod| {
+        pod.labels_mut().insert(label::QUEUE.into(), "a".into());
+    });
+    assert_eq!(teams.submit([job("a1", 1, 4)]), "evict x1, start a1");
+}

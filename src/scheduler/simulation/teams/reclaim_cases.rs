@@ -279,3 +279,23 @@ fn a_high_priority_moves_no_loss_to_another_queue() {
     teams.submit([job("a1", 1, 4).priority(5)]);
     assert_eq!(teams.submit([job("b1", 1, 4)]), "evict a1, start b1");
 }
+
+#[test]
+fn a_claimant_whose_eviction_is_slow_chooses_no_more_victims() {
+    let mut teams = Teams::new(&[4, 4]).guarantees(&[0, 4]);
+    teams.submit(jobs("a", 1..=2, 4));
+    let mut claimant = job("b1", 1, 4);
+    while claimant.sync(teams.world()) {}
+    let simulation = &mut teams.simulation;
+    simulation.tell(Kind::Owner);
+    simulation.tell(Kind::Pod);
+    for _ in 0..20 {
+        simulation.world.now += std::time::Duration::from_millis(200);
+        simulation.handle(Event::Tick);
+    }
+    let evictions = simulation
+        .writes
+        .iter()
+        .filter(|write| matches!(write, Write::Evict(_)));
+    assert_eq!(evictions.count(), 1);
+}
