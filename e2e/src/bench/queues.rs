@@ -9,6 +9,7 @@ use super::fleet::{self, GPU};
 use super::median;
 use super::throughput::{Binder, Run, each_rate, measure_with};
 use crate::rig::kube::{Kind, Kube, in_parallel};
+use crate::scenarios::fixtures::ours;
 
 const NODES: u32 = 1000;
 const PODS: u32 = 5000;
@@ -33,11 +34,12 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     let rate = |runs: &[Run]| median(runs.iter().map(|run| run.rate));
     for (name, runs) in [("no Queue", &plain), ("1,000 Queues", &queued)] {
         println!(
-            "  {name}: {:.0} pods/s ({}), {:.2} of the first; {:.1} MiB; {:.2} ms of CPU a pod",
+            "  {name}: {:.0} pods/s ({}), {:.2} of the first; {:.1} MiB; {:.2} writes and {:.2} ms of CPU a pod",
             rate(runs),
             each_rate(runs),
             rate(runs) / rate(&plain),
             median(runs.iter().map(|run| run.mebibytes)),
+            median(runs.iter().map(|run| run.writes_per_pod)),
             median(runs.iter().map(|run| run.cpu_ms_per_pod)),
         );
     }
@@ -59,10 +61,7 @@ fn create_tree(kube: &Kube) -> Result<()> {
     in_parallel(&queues, |(name, parent, gpus)| {
         let quota = json!([{"resource": GPU, "guaranteed": gpus, "limit": gpus * 2}]);
         let spec = json!({"parent": parent, "namespaceSelector": {}, "quota": quota});
-        kube.create(
-            Kind::Queue,
-            &json!({"metadata": {"name": name}, "spec": spec}),
-        )
+        kube.create(Kind::Queue, &ours("Queue", name, &spec))
     })
 }
 

@@ -169,6 +169,10 @@ impl Binder {
         self.unanswered >= self.window
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.unanswered > 0
+    }
+
     fn next_sender(&self) -> Option<&(Rank, GangId)> {
         self.sending.iter().find(|(_, gang)| {
             self.starts

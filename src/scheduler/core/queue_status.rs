@@ -64,7 +64,9 @@ impl Core {
     pub(super) fn report_queues(&mut self, now: Timestamp) {
         let reports = report::reports(&self.cache, &self.waiting, &self.history);
         let mut steps = 4 * self.cache.pod_count() + 40 * reports.len();
-        let in_a_backlog = self.binder.is_full();
+        // The window has room for a moment after each answer.
+        let in_a_backlog =
+            self.binder.is_full() || (self.binder.is_busy() && !self.active.is_empty());
         let is_done = self.write_queues(
             &reports,
             if in_a_backlog {
