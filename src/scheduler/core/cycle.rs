@@ -44,30 +44,12 @@ impl Core {
             return self.forget(id, now);
         }
         let members = self.cache.members(id).len();
-        let record = self.gangs.entry(id.clone()).or_insert_with(|| {
-            let status = self.cache.group(id).and_then(|group| group.status.as_ref());
-            let (lifecycle, reservation) = status
-                .map(|status| (Lifecycle::restore(status), status.reservation.clone()))
-                .unwrap_or_default();
-            match reservation.as_ref().filter(|_| self.cache.has_queues()) {
-                // Room that a gang has cleared must be held again before another could start on it.
-                Some(held) if held.reason == ReservationReason::Waited => {
-                    self.to_restore.insert(0, id.clone())
-                }
-                Some(_) => self.to_restore.push(id.clone()),
-                None => {}
-            }
-            let outlook = status.map(Outlook::restore).unwrap_or_default();
-            if outlook != Outlook::default() {
-                self.queue_publisher.told.insert(id.clone());
-            }
-            Box::new(GangRecord {
-                lifecycle,
-                reservation,
-                outlook,
-                ..GangRecord::default()
-            })
-        });
+        if !self.gangs.contains_key(id) {
+            self.restore(id);
+        }
+        let Some(record) = self.gangs.get_mut(id) else {
+            return;
+        };
         if now < record.counted_until {
             let alarm = if replan {
                 Alarm::Replan(id.clone())
@@ -147,6 +129,33 @@ impl Core {
             Ok(None) => self.set_aside(id, None, now),
             Err(cause) => self.set_aside(id, Some(cause), now),
         }
+    }
+
+    /// Makes the gang's record from what its status has stored.
+    fn restore(&mut self, id: &GangId) {
+        let status = self.cache.group(id).and_then(|group| group.status.as_ref());
+        let record = GangRecord {
+            lifecycle: status.map(Lifecycle::restore).unwrap_or_default(),
+            reservation: status.and_then(|status| status.reservation.clone()),
+            outlook: status.map(Outlook::restore).unwrap_or_default(),
+            ..GangRecord::default()
+        };
+        if let Some(held) = record
+            .reservation
+            .as_ref()
+            .filter(|_| self.cache.has_queues())
+        {
+            // Room that a gang has cleared must be held again before another could start on it.
+            if held.reason == ReservationReason::Waited {
+                self.to_restore.insert(0, id.clone());
+            } else {
+                self.to_restore.push(id.clone());
+            }
+        }
+        if record.outlook != Outlook::default() {
+            self.queue_publisher.told.insert(id.clone());
+        }
+        self.gangs.insert(id.clone(), Box::new(record));
     }
 
     /// A lone pod has no state to keep once it is bound.
