@@ -130,7 +130,9 @@ impl Core {
                     .as_ref()
                     .is_some_and(|unbound| unbound.constraints.is_ok())
         };
-        let terms = cache.queue_terms_of(id)?;
+        // Between two stages, it has only pods that have ended.
+        let of_an_ended_pod = || Some(cache.queue_terms(&cache[cache.members(id).next()?]));
+        let terms = cache.queue_terms_of(id).or_else(of_an_ended_pod)?;
         let admission = Admission {
             members: gang.pending.iter().filter(has_come).copied().collect(),
             need: 0,
