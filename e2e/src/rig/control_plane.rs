@@ -1,7 +1,7 @@
 //! etcd, kube-apiserver, kube-controller-manager and kube-scheduler.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
@@ -16,7 +16,11 @@ use super::process::{Process, tail};
 use super::{tools, until};
 
 const CLIENT_FLAGS: &str = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=5000 --kube-api-burst=5000";
-/// Held from the choice of an address until it is in use.
+const API_PORT: u16 = 26443;
+const ETCD_PORTS: [u16; 2] = [22379, 22380];
+/// Whoever listens here owns the loopback address, also while its servers start, restart or stop.
+const CLAIM_PORT: u16 = 26442;
+/// Several starts at once would starve the scenarios that are running.
 static STARTING: Mutex<()> = Mutex::new(());
 
 pub struct ControlPlane {
@@ -28,6 +32,8 @@ pub struct ControlPlane {
     manager: Process,
     api_server: (Mutex<Option<Process>>, String),
     _processes: Vec<Process>,
+    /// Last, so that it is given up after the processes have ended.
+    _claim: Option<TcpListener>,
 }
 
 /// Fetches the programs, which must happen before the rig leaves the machine's network.
@@ -45,10 +51,7 @@ impl ControlPlane {
         let token = format!("{:032x}", rand::random::<u128>());
         write_credentials(dir, address, &token)?;
         let start = |package, program, args: &str| launch(dir, package, program, args);
-        let (clients, peers) = (
-            format!("http://{host}:22379"),
-            format!("http://{host}:22380"),
-        );
+        let [clients, peers] = ETCD_PORTS.map(|port| format!("http://{host}:{port}"));
         let etcd = format!(
             "--data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients} --listen-peer-urls={peers} \
              --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"
@@ -77,10 +80,8 @@ impl ControlPlane {
         ];
         let kube = Kube::connect(&write_kubeconfig(dir, address, "admin", &token)?)?;
         until("the API server", || kube.raw("/readyz")).with_context(|| {
-            processes
-                .iter()
-                .map(|p| tail(&p.log, 5) + "\n")
-                .collect::<String>()
+            let tails: String = processes.iter().map(|p| tail(&p.log, 5) + "\n").collect();
+            format!("the control plane did not start on {host}:\n{tails}")
         })?;
 
         // The garbage collector looks for new kinds only every 30 s, so the CRDs come before it.
@@ -108,6 +109,7 @@ impl ControlPlane {
             manager,
             api_server,
             _processes: processes,
+            _claim: None,
         };
         control.start_scheduler().map(|()| control)
     }
@@ -147,17 +149,15 @@ impl ControlPlane {
 
     /// Starts one on a loopback network of its own, `127.x.0.0/16`.
     pub fn on_loopback(dir: &Path) -> Result<Self> {
-        let free = |address: &SocketAddr| std::net::TcpListener::bind(address).is_ok();
-        let pick =
-            |_| SocketAddr::from((Ipv4Addr::new(127, rand::random_range(16..250), 0, 1), 26443));
+        let (host, claim) = (0..100)
+            .map(|_| IpAddr::from(Ipv4Addr::new(127, rand::random_range(16..250), 0, 1)))
+            .find_map(|host| Some((host, claim(host)?)))
+            .context("the control plane's ports are taken on every loopback address")?;
         let _one_at_a_time = STARTING.lock();
-        Self::start(
-            dir,
-            (0..100)
-                .map(pick)
-                .find(free)
-                .context("port 26443 is taken on every loopback address")?,
-        )
+        Ok(Self {
+            _claim: Some(claim),
+            ..Self::start(dir, (host, API_PORT).into())?
+        })
     }
 
     /// A kubeconfig with only the rights of one of Oarlock's service accounts, as a pod on `node` has them.
@@ -175,6 +175,15 @@ impl ControlPlane {
             text(&reply["status"]["token"]),
         )
     }
+}
+
+/// `None` where another control plane has the address, or a server that a killed run left behind has a port.
+fn claim(host: IpAddr) -> Option<TcpListener> {
+    let claim = TcpListener::bind((host, CLAIM_PORT)).ok()?;
+    let mut ports = ETCD_PORTS.into_iter().chain([API_PORT]);
+    ports
+        .all(|port| TcpListener::bind((host, port)).is_ok())
+        .then_some(claim)
 }
 
 fn launch(dir: &Path, package: &tools::Package, program: &str, args: &str) -> Result<Process> {
