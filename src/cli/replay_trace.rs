@@ -30,6 +30,8 @@ enum Command {
     /// This pod has gone.
     End(Key),
     Until(Timestamp),
+    /// Reports take most of a replay's time.
+    SkipReports,
 }
 
 pub fn run(settings: Settings) -> anyhow::Result<()> {
@@ -65,6 +67,7 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
                 }
             }
             Command::End(key) => replay.tell(key, Update::Pod(None)),
+            Command::SkipReports => replay.skip_reports(),
             Command::Until(time) => {
                 writeln!(
                     output,

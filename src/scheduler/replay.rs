@@ -46,6 +46,10 @@ impl Replay {
         replay
     }
 
+    pub fn skip_reports(&mut self) {
+        self.core.skip_reports();
+    }
+
     pub fn tell(&mut self, key: Key, update: Update) {
         self.handle(Event::Watch(key, update));
     }

@@ -61,6 +61,8 @@ pub struct Core {
     settings: Settings,
     cache: Cache,
     is_synced: bool,
+    /// False only in a replay that asks for nothing but the decisions.
+    keeps_reports_fresh: bool,
     gangs: HashMap<GangId, Box<GangRecord>>,
     /// The gangs whose state must be brought up to date, and whether each must be planned again too.
     changed: IndexMap<GangId, bool>,
@@ -98,6 +100,7 @@ impl Core {
         Self {
             cache: Cache::default(),
             is_synced: false,
+            keeps_reports_fresh: true,
             gangs: HashMap::new(),
             changed: IndexMap::new(),
             freed: NodeSet::default(),
@@ -121,6 +124,11 @@ impl Core {
             settings,
             seed,
         }
+    }
+
+    /// Leaves out the Queues' statuses, the expected starts and the review of messages, on which no decision depends.
+    pub fn skip_reports(&mut self) {
+        self.keeps_reports_fresh = false;
     }
 
     pub fn cache(&self) -> &Cache {
@@ -200,6 +208,7 @@ impl Core {
             Alarm::Report(gang) => self.publisher.report(gang),
             Alarm::Rewrite(gang) => self.publisher.rewrite(gang),
             Alarm::Departed { node, uid } => self.cache.forget_departed(&node, &uid),
+            Alarm::Review | Alarm::Queues if !self.keeps_reports_fresh => {}
             Alarm::Review => self.review(now),
             Alarm::Preview => self.preview(now),
             Alarm::Claims => self.review_claims(now),
