@@ -23,7 +23,7 @@ const MOST_EVICTIONS_IN_VAIN: usize = 8;
 pub struct QueueCycle<'a> {
     pub(super) cycle: &'a SchedulingCycle<'a>,
     pub(super) shares: Shares<'a>,
-    waiting: &'a WaitingGangs,
+    pub(super) waiting: &'a WaitingGangs,
     pub(super) demand: Demand,
     pub(super) views: Views,
     avoided: &'a NodeSet,

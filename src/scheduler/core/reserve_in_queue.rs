@@ -13,13 +13,17 @@ use crate::api::condition::Cause;
 use crate::api::pod_group::ReservationReason;
 use crate::scheduler::cache::index::{NodeId, NodeSet};
 use crate::scheduler::cache::pod::PodId;
+use crate::scheduler::cache::queues::QueueId;
 use crate::scheduler::forecast::Ends;
 use crate::scheduler::gang::QuotaView;
 use crate::scheduler::place::{Assignment, PlacementRequest};
-use crate::scheduler::quota::Holder;
+use crate::scheduler::quota::{Holder, Waiter};
 use crate::scheduler::reserve;
 use crate::scheduler::settings::after;
 use crate::timers;
+
+/// A borrower that is behind in the order waits so many times as long as others before it reserves.
+const WAIT_OF_ONE_BEHIND: u32 = 36;
 
 /// Places that a gang could reserve.
 struct Room {
@@ -42,6 +46,39 @@ impl QueueCycle<'_> {
                 .all(|own| own.requests.accelerators() == 1)
             && !pool.intersects(self.shares.cache.on_demand_nodes());
         admission.need > 0 && !is_one_device
+    }
+
+    /// A reservation keeps smaller gangs from passing. Those of a queue that is ahead in the order are meant to.
+    fn is_behind_smaller_gangs(&self) -> bool {
+        let demand = &self.demand;
+        let would_pass = |own: &Waiter| {
+            own.demand.lead == demand.lead
+                && own.demand.size < demand.size
+                && own.obstacle.is_none_or(|obstacle| obstacle.cap.is_none())
+        };
+        let is_ahead = |queue: &QueueId| !self.shares.is_not_behind(demand, *queue);
+        let ahead = self.waiting.queues().filter(is_ahead);
+        let mut waiters = ahead.flat_map(|queue| self.waiting.in_queue(queue));
+        self.views.covered.is_empty()
+            && !self.cycle.admission.order.short.0
+            && waiters.any(|(_, waiter)| would_pass(waiter))
+    }
+
+    /// When to look again, for a gang that may not reserve yet.
+    fn too_early_to_reserve(&self) -> Option<Timestamp> {
+        let (cycle, wait) = (self.cycle, self.cycle.settings.reserve_after());
+        let due = after(cycle.waits_since(), wait);
+        let overdue = after(cycle.waits_since(), wait * WAIT_OF_ONE_BEHIND);
+        if cycle.record.reservation.is_some() {
+            // One that has lost the room that it cleared goes on where it was.
+            None
+        } else if cycle.now < due {
+            Some(due)
+        } else if cycle.now < overdue && self.is_behind_smaller_gangs() {
+            Some(overdue.min(after(cycle.now, wait)))
+        } else {
+            None
+        }
     }
 
     /// Whether it could evict other queues' gangs from its room. If not, the room stands idle, and has a time limit.
@@ -74,10 +111,8 @@ impl QueueCycle<'_> {
         if !self.needs_a_reservation(&pool) {
             return Ok(waiting(reason, None));
         }
-        // One that has lost the room that it cleared goes on where it was.
-        let due = after(cycle.waits_since(), cycle.settings.reserve_after());
-        if cycle.now < due && held.is_none() && cycle.record.reservation.is_none() {
-            return Ok(waiting(reason, Some(due)));
+        if let Some(time) = self.too_early_to_reserve() {
+            return Ok(waiting(reason, Some(time)));
         }
         let closed = cycle.reservers.closed_to(order, &pool);
         request.avoid(&closed);

@@ -17,4 +17,4 @@ pub use self::demand::Demand;
 pub use self::fair_order::FairOrder;
 pub use self::history::UsageHistory;
 pub use self::share::Shares;
-pub use self::waiting::{Obstacle, WaitingGangs};
+pub use self::waiting::{Obstacle, Waiter, WaitingGangs};

@@ -31,6 +31,8 @@ pub enum Policy {
     EasyBackfill,
     /// With run times that are declared so many times too long, or with none.
     Oarlock(Option<i64>),
+    /// The same with its expected starts, which make the replay three times as long.
+    OarlockWithForecasts(i64),
 }
 
 pub struct Trace {
@@ -75,7 +77,7 @@ pub fn run() -> Result<()> {
     );
     trace.compare(&[
         Policy::EasyBackfill,
-        Policy::Oarlock(Some(3)),
+        Policy::OarlockWithForecasts(3),
         Policy::Oarlock(None),
     ])?;
     println!("Overloaded, with the submissions 0.8 times as far apart");
@@ -124,6 +126,7 @@ impl Trace {
     pub fn score(&self, policy: Policy) -> Result<Score> {
         let (jobs, gpus) = (&self.jobs[..], self.quotas.values().sum::<u32>());
         let nodes = (gpus / NODE_GPUS) as usize;
+        let product = |times, forecasts| Product::start(jobs, &self.quotas, times, forecasts);
         let Outcome {
             records,
             evictions,
@@ -132,8 +135,9 @@ impl Trace {
         } = match policy {
             Policy::Partitions => replay(jobs, nodes, &mut Model::partitions(jobs, &self.quotas)),
             Policy::EasyBackfill => replay(jobs, nodes, &mut Model::easy_backfill(jobs, nodes)),
-            Policy::Oarlock(times) => {
-                replay(jobs, nodes, &mut Product::start(jobs, &self.quotas, times)?)
+            Policy::Oarlock(times) => replay(jobs, nodes, &mut product(times, false)?),
+            Policy::OarlockWithForecasts(times) => {
+                replay(jobs, nodes, &mut product(Some(times), true)?)
             }
         }?;
         // It includes the time and the work that evictions cost.
@@ -192,7 +196,7 @@ impl Score {
         let name = match policy {
             Policy::Partitions => "each tenant on its own nodes".into(),
             Policy::EasyBackfill => "EASY backfill with exact run times".into(),
-            Policy::Oarlock(Some(times)) => {
+            Policy::Oarlock(Some(times)) | Policy::OarlockWithForecasts(times) => {
                 format!("Oarlock, run times declared {times} times too long")
             }
             Policy::Oarlock(None) => "Oarlock, no run times".into(),

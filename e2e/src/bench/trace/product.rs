@@ -48,6 +48,7 @@ impl<'a> Product<'a> {
         jobs: &'a [Job],
         quotas: &BTreeMap<String, u32>,
         overestimate: Option<i64>,
+        forecasts: bool,
     ) -> Result<Self> {
         let mut process = Command::new(built("oarlock")?)
             .arg("replay-trace")
@@ -64,6 +65,9 @@ impl<'a> Product<'a> {
             answers: BufReader::new(process.stdout.take().context("no output")?),
             process,
         };
+        if !forecasts {
+            product.send("skipReports", &Value::Null)?;
+        }
         for number in 0..quotas.values().sum::<u32>() / NODE_GPUS {
             product.send("node", &fleet::node(number, NODE_GPUS))?;
         }
