@@ -17,6 +17,7 @@ use crate::scheduler::gang::{Admission, QuotaView};
 use crate::scheduler::place::{Diagnosis, PlacementRequest, Txn, request_for, search};
 use crate::scheduler::preempt::place_without;
 use crate::scheduler::quota::{Claim, Claimant, Demand, Obstacle, Shares, Views, WaitingGangs};
+use crate::scheduler::reserve;
 
 const MOST_EVICTIONS_IN_VAIN: usize = 8;
 
@@ -156,6 +157,7 @@ impl<'a> QueueCycle<'a> {
                 .cap()
                 .or(request.caps.first().map(|cap| cap.branch)),
             reservation: false,
+            never_fits: self.never_fits(&request),
         };
         let reason = self.reason(&request, &diagnosis);
         // Members beyond the minimum evict only within the guarantee.
@@ -166,6 +168,12 @@ impl<'a> QueueCycle<'a> {
             waiting(reason, None)
         };
         Ok((decision, obstacle))
+    }
+
+    fn never_fits(&self, request: &PlacementRequest) -> bool {
+        let capacity = |lead| self.shares.cache.ledger().capacity(lead);
+        let is_too_large = |lead| self.demand.size > capacity(lead);
+        self.demand.lead.is_some_and(is_too_large) || reserve::pool(request).is_empty()
     }
 
     /// An autoscaler buys nodes for every pod that is `Unschedulable`, so only those that a limit would let start are.

@@ -17,7 +17,7 @@ use crate::scheduler::cache::queues::QueueId;
 use crate::scheduler::forecast::Ends;
 use crate::scheduler::gang::QuotaView;
 use crate::scheduler::place::{Assignment, PlacementRequest};
-use crate::scheduler::quota::{Holder, Waiter};
+use crate::scheduler::quota::{Holder, Obstacle, Waiter};
 use crate::scheduler::reserve;
 use crate::scheduler::settings::after;
 use crate::timers;
@@ -48,13 +48,14 @@ impl QueueCycle<'_> {
         admission.need > 0 && !is_one_device
     }
 
-    /// A reservation keeps smaller gangs from passing. Those of a queue that is ahead in the order are meant to.
-    fn is_behind_smaller_gangs(&self) -> bool {
+    /// A reservation would let a borrower hold up the queues that are ahead of its own in the order.
+    fn is_behind_waiting_gangs(&self) -> bool {
         let demand = &self.demand;
         let would_pass = |own: &Waiter| {
-            own.demand.lead == demand.lead
-                && own.demand.size < demand.size
-                && own.obstacle.is_none_or(|obstacle| obstacle.cap.is_none())
+            let Obstacle {
+                cap, never_fits, ..
+            } = own.obstacle.unwrap_or_default();
+            own.demand.lead == demand.lead && cap.is_none() && !never_fits
         };
         let is_ahead = |queue: &QueueId| !self.shares.is_not_behind(demand, *queue);
         let ahead = self.waiting.queues().filter(is_ahead);
@@ -74,7 +75,7 @@ impl QueueCycle<'_> {
             None
         } else if cycle.now < due {
             Some(due)
-        } else if cycle.now < overdue && self.is_behind_smaller_gangs() {
+        } else if cycle.now < overdue && self.is_behind_waiting_gangs() {
             Some(overdue.min(after(cycle.now, wait)))
         } else {
             None

@@ -15,6 +15,8 @@ pub struct Obstacle {
     pub cap: Option<Branch>,
     /// There is reserved room that it may not use.
     pub reservation: bool,
+    /// No node is large enough for its pods, or the cluster for all of them.
+    pub never_fits: bool,
 }
 
 pub struct Waiter {

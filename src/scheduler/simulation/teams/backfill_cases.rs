@@ -41,19 +41,22 @@ fn a_large_gang_is_not_starved_by_a_stream_of_small_jobs_that_keep_its_nodes_bus
 }
 
 #[test]
-fn a_borrower_that_is_behind_lets_smaller_gangs_of_other_queues_pass_for_a_bounded_time() {
+fn a_borrower_that_is_behind_lets_other_queues_pass_for_a_bounded_time() {
     let settings = Settings {
         reserve_after_seconds: 5,
         ..Settings::default()
     };
-    let mut teams = Teams::with_settings(&[4, 4], settings).guarantees(&[0, 0]);
-    teams.queue("a", with(guarantee(0), "minRunSeconds", 1000));
-    teams.submit([job("a1", 2, 4)]);
-    teams.submit([job("a2", 1, 4), job("b1", 1, 1)]);
-    teams.wait(170);
-    assert_eq!(teams.status("a2").reservation, None);
-    teams.wait(20);
-    assert_eq!(teams.status("a2").reservation.unwrap().node_count, 1);
+    // A gang that can never fit holds up no one.
+    for (gpus, seconds) in [(1, 180), (5, 5)] {
+        let mut teams = Teams::with_settings(&[4, 4], settings).guarantees(&[0, 0]);
+        teams.queue("a", with(guarantee(0), "minRunSeconds", 1000));
+        teams.submit([job("a1", 2, 4)]);
+        let begin = teams.now().as_second();
+        teams.submit([job("a2", 1, 4), job("b1", 1, gpus)]);
+        teams.wait(200);
+        let since = teams.status("a2").reservation.unwrap().since.unwrap();
+        assert!((seconds..seconds + 3).contains(&(since.0.as_second() - begin)));
+    }
 }
 
 #[test]
