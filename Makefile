@@ -4,7 +4,7 @@ E2E := $(TARGET)/debug/oarlock-e2e
 # The tests on real kubelets that `make test` runs. `make test-full` runs the others.
 REAL_FIRST := real_workloads:: a_job_runs_as_a_gang_in_a_derived_domain two_pods_share_a_gpu_under_the_limits_of_its_daemon
 
-.PHONY: demo check test test-full lint unit manifests real-rest packaging soak bench differential generate build
+.PHONY: demo check test test-full lint unit manifests real-rest packaging soak bench bench-recovery differential generate build
 
 demo: build
 	@$(E2E) demo $(if $(STAY),--stay)
@@ -46,6 +46,10 @@ soak: build
 bench: build
 	cargo build --release --locked --bin oarlock --example baselines
 	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) bench $(PARTS)
+
+bench-recovery: build
+	cargo build --release --locked --bin oarlock
+	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) bench-recovery
 
 generate: build
 	UPDATE_GENERATED=1 cargo test --workspace --lib the_generated

@@ -80,6 +80,13 @@ pub const TURNOVER: Timer = Timer::seconds(300);
 pub const FAIR_SHARE_PATIENCE: Timer = Timer::seconds(3 * 3600);
 /// The least time between two moves of a reservation to better room.
 pub const RESERVATION_MOVE: Timer = Timer::seconds(10);
+/// From one recovery of a gang until its next. It doubles with each.
+pub const FIRST_RECOVERY_WAIT: Timer = Timer::seconds(20).shrinkable();
+pub const LONGEST_RECOVERY_WAIT: Timer = Timer::minutes(10);
+/// How often a recovery that is held up is tried again, and a gang that has no pods looks for their owner.
+pub const RECOVERY_RETRY: Timer = Timer::seconds(5).shrinkable();
+/// A recovery that has taken this long no longer holds back those for which there is room.
+pub const RECOVERY_STALL: Timer = Timer::minutes(2);
 /// How long after its newest pod a gang of several owners waits for another owner. A pod's time has whole seconds.
 pub const OWNERS_SETTLE: Timer = Timer::seconds(2);
 /// How often the ProvisioningRequests are held against the waiting gangs. That reads only the cache.
@@ -134,6 +141,8 @@ pub const DEVICE_CHECK: Timer = Timer::millis(500);
 /// MIG mode, links and the clique can change under a running driver.
 pub const DEVICE_DESCRIBE: Timer = Timer::seconds(30).shrinkable();
 pub const DEVICE_MEASURE: Timer = Timer::seconds(5).shrinkable();
+/// The faults of a device that are counted to tell that it keeps failing.
+pub const FLAP_WINDOW: Timer = Timer::minutes(60);
 /// The status may delay a pause this long. The GPU Operator does not wait before it unloads the driver.
 pub const PAUSE_NOTICE: Timer = Timer::millis(500);
 pub const PAUSE_POLL: Timer = Timer::millis(250);
@@ -191,6 +200,7 @@ pub const DAEMON_SETUP_POLL: Timer = Timer::millis(20);
 // The command line.
 
 pub const PAUSE_DEADLINE: Timer = Timer::minutes(1);
+pub const DRAIN_POLL: Timer = Timer::seconds(2).shrinkable();
 pub const DOCTOR_POLL: Timer = Timer::millis(200);
 /// A pod that starts or ends is a difference for a moment.
 pub const AUDIT_SECOND_LOOK: Timer = Timer::seconds(2);

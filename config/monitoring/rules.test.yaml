@@ -167,3 +167,23 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, queue: vision}
       exp_annotations: {summary: Gangs within the guarantee of the Queue vision do not start. See `oarlock queues vision`.}
+
+- name: a gang that heals is quiet, and one that stays degraded or idle is not
+  interval: 1m
+  input_series:
+  - {series: oarlock_faulty_gangs, values: 1x2 0x12 1x4 0x9}
+  - {series: oarlock_recovering_gangs, values: 0x20 1x9}
+  - {series: 'oarlock_gang_idle_devices{gang_namespace="ml", gang="train"}', values: _x20 8x9}
+  alert_rule_test:
+  - {alertname: OarlockGangDegraded, eval_time: 12m}
+  - {alertname: OarlockGangIdle, eval_time: 12m}
+  - alertname: OarlockGangDegraded
+    eval_time: 28m
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations: {summary: "Gangs have had a fault for ten minutes, and have not recovered. See `oarlock status`."}
+  - alertname: OarlockGangIdle
+    eval_time: 28m
+    exp_alerts:
+    - exp_labels: {severity: warning, gang_namespace: ml, gang: train}
+      exp_annotations: {summary: The gang ml/train holds 8 devices that do no work. It may have hung.}

@@ -1,6 +1,7 @@
 //! `make demo`.
 
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use oarlock_hardware::Hardware;
@@ -8,7 +9,7 @@ use serde_json::json;
 
 use crate::rig::kube::{Kind, Kube, condition, contains, text};
 use crate::rig::simulated::{Simulated, SimulatedNode};
-use crate::rig::{source, until};
+use crate::rig::{built, process, source, until};
 use crate::scenarios::fixtures::{GPU, pod};
 
 /// Each clique's name, its cluster UUID's byte, and its nodes.
@@ -76,15 +77,17 @@ pub fn run(dir: &Path, stay: bool) -> Result<()> {
         &format!("get gang {large} -o jsonpath={{.status.conditions[0].message}}"),
     )?;
 
+    heal(kube)?;
     borrow_and_reclaim(kube)?;
 
     if stay {
         let programs = kube.kubectl.with_file_name("");
         println!("\nThe cluster stays up until Ctrl-C. In another shell:\n");
         println!(
-            "  export KUBECONFIG={} PATH={}:$PATH\n  kubectl get oarlock",
+            "  export KUBECONFIG={} PATH={}:{}:$PATH\n  kubectl get oarlock\n  oarlock-e2e fault a-2 0    # fails a GPU; --help lists the other faults",
             kube.kubeconfig.display(),
-            programs.display()
+            programs.display(),
+            built("oarlock")?.with_file_name("").display()
         );
         loop {
             std::thread::park();
@@ -94,9 +97,57 @@ pub fn run(dir: &Path, stay: bool) -> Result<()> {
     Ok(())
 }
 
+fn delete_workloads(kube: &Kube) -> Result<()> {
+    let command = ["delete", "jobs,pods", "--all", "--cascade=foreground"];
+    kube.kubectl(&command).map(drop)
+}
+
+fn heal(kube: &Kube) -> Result<()> {
+    println!("\n== A GPU fails under a gang of three that has asked to restart");
+    delete_workloads(kube)?;
+    println!("\n$ kubectl apply --server-side -f config/samples/healing.yaml");
+    kube.apply(&std::fs::read_to_string(source(
+        "config/samples/healing.yaml",
+    ))?)?;
+    let gang = named(kube, Kind::Gang, "healing-")?;
+    kube.expect(Kind::Gang, &gang, &json!({"status": {"running": 3}}))?;
+    let places =
+        "get pods -o custom-columns=NAME:.metadata.name,STATUS:.status.phase,NODE:.spec.nodeName";
+    let before = show(kube, places)?;
+    let node = before.split_whitespace().last().unwrap_or_default();
+    let mut fault = Command::new(std::env::current_exe()?);
+    let said = process::run(
+        fault
+            .args(["fault", node, "0"])
+            .env("KUBECONFIG", &kube.kubeconfig),
+    )?;
+    println!("\n$ oarlock-e2e fault {node} 0\n{}", said.trim_end());
+
+    println!(
+        "\n== Its members are evicted, and their healthy nodes and a spare are held while the Job makes new ones"
+    );
+    let held = json!({"status": {"trouble": "Degraded", "reservation": {"nodeCount": 3}}});
+    kube.expect(Kind::Gang, &gang, &held)?;
+    show(kube, "get gangs")?;
+    show(
+        kube,
+        &format!("get gang {gang} -o jsonpath={{.status.recovery.cause}}"),
+    )?;
+    let healed = json!({"status": {"trouble": null, "running": 3, "recovery": {"restarts": 1}}});
+    kube.expect(Kind::Gang, &gang, &healed)?;
+    ensure!(
+        !show(kube, places)?.contains(node),
+        "the gang is on {node} again"
+    );
+    let command = format!("clear-fault {node} 0");
+    let cleared = kube.oarlock(&command, "")?.expect(0, &[])?;
+    println!("\n$ oarlock {command}\n{}", cleared.stdout.trim_end());
+    Ok(())
+}
+
 fn borrow_and_reclaim(kube: &Kube) -> Result<()> {
     println!("\n== Two teams are each guaranteed 12 GPUs. While speech is idle, vision borrows");
-    kube.kubectl(&["delete", "jobs,pods", "--all", "--cascade=foreground"])?;
+    delete_workloads(kube)?;
     let sample = std::fs::read_to_string(source("config/samples/queues.yaml"))?;
     println!("\n$ kubectl apply --server-side -f config/samples/queues.yaml");
     kube.apply(&sample)?;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod fault;
 mod manifests;
 mod packaging;
 mod rig;
@@ -24,6 +25,8 @@ enum Verb {
         #[arg(long)]
         stay: bool,
     },
+    /// Fail a GPU of the demo's cluster.
+    Fault(fault::Options),
     /// Run the scenarios that use simulated nodes.
     Simulated(Selection),
     /// Run the scenarios that use real kubelets, which need root.
@@ -42,6 +45,11 @@ enum Verb {
         parts: Vec<bench::Part>,
         /// How many times each binder runs.
         #[arg(long, default_value_t = 3)]
+        rounds: usize,
+    },
+    /// Time a gang's recovery from a fault on real kubelets, which need root.
+    BenchRecovery {
+        #[arg(long, default_value_t = 5)]
         rounds: usize,
     },
     /// Check the chart, the bundle and the monitoring files.
@@ -86,6 +94,7 @@ fn environment(verb: &Verb) -> &'static [(&'static str, &'static str)] {
 fn run(verb: Verb) -> Result<bool> {
     match verb {
         Verb::Rival { gpus } => return rig::rival::serve(gpus).map(|()| true),
+        Verb::Fault(options) => return fault::run(&options).map(|()| true),
         Verb::Manifests { write } => return manifests::run(write),
         Verb::Packaging => return packaging::run().map(|()| true),
         Verb::Simulated(selection) if selection.list => {
@@ -99,7 +108,7 @@ fn run(verb: Verb) -> Result<bool> {
         _ => {}
     }
     let Some(dir) = guard::work_dir()? else {
-        let real_nodes = matches!(verb, Verb::Real { .. });
+        let real_nodes = matches!(verb, Verb::Real { .. } | Verb::BenchRecovery { .. });
         if real_nodes && !rustix::process::geteuid().is_root() {
             ensure!(
                 std::env::var("CI").as_deref() != Ok("true"),
@@ -126,6 +135,7 @@ fn run(verb: Verb) -> Result<bool> {
         }
         Verb::Soak(options) => soak::run(&dir, &options),
         Verb::Bench { parts, rounds } => bench::run(&dir, &parts, rounds).map(|()| true),
-        Verb::Rival { .. } | Verb::Manifests { .. } | Verb::Packaging => Ok(false),
+        Verb::BenchRecovery { rounds } => bench::recovery::run(&dir, rounds).map(|()| true),
+        Verb::Fault(_) | Verb::Rival { .. } | Verb::Manifests { .. } | Verb::Packaging => Ok(false),
     }
 }

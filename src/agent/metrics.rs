@@ -8,6 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 
+use super::devices::vanished::Listed;
 use super::ledger::device_of;
 use super::state::{Shared, State};
 use crate::api::metrics::{self as names, Metric};
@@ -35,21 +36,55 @@ fn row(labels: &[&str], value: u64) -> (Vec<String>, f64) {
     )
 }
 
-fn series(state: &State) -> [(Metric, Rows); 9] {
+/// What the driver said at the last measurement. No scrape calls it, so a hung driver holds none up.
+fn measurements(state: &State) -> [(Metric, Rows); 7] {
     let [
-        mut healthy,
-        mut units,
-        mut used,
         mut busy,
         mut memory,
-        mut total,
-        mut holders,
+        mut heat,
+        mut power,
+        mut throttled,
+        mut ecc,
+        mut links,
     ] = <[Rows; 7]>::default();
     for device in &state.hardware.devices {
-        let (id, fault) = (device.id.as_str(), state.hardware.health.fault(&device.id));
-        let vendor = device.vendor.to_string().to_lowercase();
+        let (id, Some(usage)) = (&*device.id, state.usage.get(&(device.vendor, device.index)))
+        else {
+            continue;
+        };
+        let scaled = |value: Option<u32>, unit: f64| {
+            value.map(|own| (vec![id.into()], f64::from(own) / unit))
+        };
+        let by_kind = |(kind, value): &(&str, u64)| row(&[id, kind], *value);
+        busy.extend(scaled(usage.busy_percent, 100.0));
+        memory.extend(usage.memory_bytes.map(|bytes| row(&[id], bytes)));
+        heat.extend(scaled(usage.celsius, 1.0));
+        power.extend(scaled(usage.milliwatts, 1000.0));
+        throttled.extend(usage.throttles.iter().map(by_kind));
+        ecc.extend(usage.ecc_errors.iter().map(by_kind));
+        links.extend(usage.link_errors.iter().map(by_kind));
+    }
+    [
+        (names::DEVICE_UTILIZATION, busy),
+        (names::DEVICE_MEMORY_USED, memory),
+        (names::DEVICE_TEMPERATURE, heat),
+        (names::DEVICE_POWER, power),
+        (names::DEVICE_THROTTLED, throttled),
+        (names::DEVICE_ECC_ERRORS, ecc),
+        (names::DEVICE_NVLINK_ERRORS, links),
+    ]
+}
+
+fn series(state: &State) -> [(Metric, Rows); 7] {
+    let [mut healthy, mut units, mut used, mut total, mut holders] = <[Rows; 5]>::default();
+    for Listed { device, fault, .. } in &state.listed_devices() {
+        let (id, vendor) = (device.id.as_str(), device.vendor.to_string().to_lowercase());
         healthy.push(row(
-            &[id, &vendor, fault.map_or("", |fault| &fault.reason)],
+            &[
+                id,
+                &vendor,
+                fault.as_ref().map_or("", |fault| &fault.reason),
+            ],
             fault.is_none().into(),
         ));
         for (resource, ids) in state.forms(device) {
@@ -63,17 +98,6 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
             units.push(row(&[id, resource], ids.len() as u64));
             used.push(row(&[id, resource], held.len() as u64));
         }
-        let usage = state
-            .usage
-            .get(&(device.vendor, device.index))
-            .copied()
-            .unwrap_or_default();
-        busy.extend(
-            usage
-                .busy_percent
-                .map(|percent| (vec![id.into()], f64::from(percent) / 100.0)),
-        );
-        memory.extend(usage.memory_bytes.map(|bytes| row(&[id], bytes)));
         total.push(row(&[id], device.memory_mib << 20));
         holders.extend(state.allocations.ledger.on(id).filter_map(|holding| {
             let holder = holding.holder.as_ref()?;
@@ -104,8 +128,6 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
         (names::DEVICE_HEALTHY, healthy),
         (names::DEVICE_UNITS, units),
         (names::DEVICE_UNITS_USED, used),
-        (names::DEVICE_UTILIZATION, busy),
-        (names::DEVICE_MEMORY_USED, memory),
         (names::DEVICE_MEMORY_TOTAL, total),
         (names::DEVICE_HOLDER, holders),
         (names::DAEMON_RESTARTS, restarts.collect()),
@@ -115,7 +137,11 @@ fn series(state: &State) -> [(Metric, Rows); 9] {
 
 impl Collector for Devices {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        for (metric, rows) in series(&self.0.read()) {
+        let all = {
+            let state = self.0.read();
+            series(&state).into_iter().chain(measurements(&state))
+        };
+        for (metric, rows) in all {
             encode_series(&mut encoder, metric, rows)?;
         }
         Ok(())

@@ -4,11 +4,9 @@ use std::collections::BTreeSet;
 
 use super::ledger::{device_of, unit_id};
 use super::orders::Mode;
-use super::pods::Stage;
 use super::state::{Readiness, State};
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
-use crate::api::workload::noted_gpus;
 use crate::model::sharing::{Limits, SharingConfig};
 use crate::vendors::{Device, node_clique};
 
@@ -192,11 +190,7 @@ impl State {
                 "it is listed in oarlock.dev/cordoned-devices",
             );
         }
-        // After a failed change the GPU goes on serving as it was.
-        if self
-            .pending_sharing(id)
-            .is_some_and(|wanted| activity.failure.is_none_or(|(failed, _)| failed != wanted))
-        {
+        if self.awaits_change(id) && !self.waits_for_its_turn(id) {
             return off(
                 Extent::Withdrawn,
                 "Draining",
@@ -323,14 +317,10 @@ impl State {
                 || self.is_spoken_for(&device.id, name))
             .then_some(Extent::Withdrawn);
             // Pods that were planned on the GPU would be refused for good, and can wait for its daemon instead.
-            let awaited = || {
-                self.pods.all.values().any(|pod| {
-                    pod.stage == Stage::Bound
-                        && noted_gpus(&pod.assignment).any(|gpu| gpu == device.id)
-                })
-            };
             let off = self.off_offer(device).filter(|off| {
-                !(off.reason == "MpsDown" && self.is_on_demand(&device.id) && awaited())
+                !(off.reason == "MpsDown"
+                    && self.is_on_demand(&device.id)
+                    && self.is_awaited_by_a_pod(&device.id))
             });
             let extent = off.map(|off| off.extent).or(full);
             match extent {

@@ -26,6 +26,9 @@ pub struct Options {
     /// The longest random wait before the first API call, so that a fleet does not call at once.
     #[arg(long, env = "OARLOCK_START_JITTER_MS", default_value_t = 2000)]
     pub start_jitter_ms: u32,
+    /// How long a device that a pod holds must be at no utilisation to count as idle. With 0 none does.
+    #[arg(long, env = "OARLOCK_IDLE_SECONDS", default_value_t = 900)]
+    pub idle_seconds: u32,
     /// The time between audits.
     #[arg(long, env = "OARLOCK_AUDIT_SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
     pub audit_seconds: u32,

@@ -165,6 +165,7 @@ impl Publisher {
                 .agent
                 .state
                 .observe(|state| state.status(last.as_ref(), Timestamp::now()));
+            let health = self.agent.state.read().hardware.health.clone();
             if let Err(error) = self.write_once(&mut node).await {
                 // After a conflict the watch usually has a newer object at once, but nothing promises one.
                 let expected = error.downcast_ref().is_some_and(client::Error::is_conflict);
@@ -186,6 +187,17 @@ impl Publisher {
             tokio::select! {
                 () = sources.changed() => {}
                 _ = own.changed() => {}
+            }
+            // A whole gang may hang until its operator hears of a fault.
+            if self
+                .agent
+                .state
+                .read()
+                .hardware
+                .health
+                .has_faults_beyond(&health)
+            {
+                continue;
             }
             sleep(timers::STATUS_COALESCE.get()).await;
             _ = timeout(

@@ -1,9 +1,12 @@
 //! The NodeDevices status that the agent's state comes to.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
 use crate::vendors::Device;
 
+use super::devices::idle;
+use super::devices::vanished::Listed;
 use super::orders::Mode;
 use super::plugin::registration::Link;
 use super::sharing::GpuRecord;
@@ -21,12 +24,8 @@ impl State {
         previous: Option<&NodeDevicesStatus>,
         now: Timestamp,
     ) -> NodeDevicesStatus {
-        let devices: Vec<_> = self
-            .hardware
-            .devices
-            .iter()
-            .map(|device| self.device_status(device))
-            .collect();
+        let listed = self.listed_devices().into_iter();
+        let devices: Vec<_> = listed.map(|own| self.listed_status(own)).collect();
         let healthy = devices
             .iter()
             .filter(|device| device.health == Health::Healthy)
@@ -93,6 +92,32 @@ impl State {
         }
     }
 
+    fn listed_status(
+        &self,
+        Listed {
+            device,
+            fault,
+            has_vanished,
+        }: Listed,
+    ) -> DeviceStatus {
+        let status = self.device_status(&device);
+        match fault {
+            Some(fault) if has_vanished => DeviceStatus {
+                health: Health::Unhealthy,
+                reason: Some(fault.reason),
+                message: Some(fault.message),
+                fatal: Some(fault.fatal),
+                vanished: true,
+                on_demand: false,
+                offers: Vec::new(),
+                dormant_offer: None,
+                idle_since: None,
+                ..status
+            },
+            _ => status,
+        }
+    }
+
     fn device_status(&self, device: &Device) -> DeviceStatus {
         let (sharing, off) = (self.sharing(&device.id), self.off_offer(device));
         let offers = self
@@ -136,7 +161,15 @@ impl State {
             });
         let mut allocations: Vec<_> = allocations.collect();
         allocations.sort_by(|a, b| (&a.pod, &a.container).cmp(&(&b.pod, &b.container)));
+        let fault = self.hardware.health.fault(&device.id);
+        let idle = self.hardware.idle.get(&device.id).filter(|own| {
+            fault.is_none() && own.holds_for(&idle::holders(&self.allocations.ledger, &device.id))
+        });
         DeviceStatus {
+            fatal: fault.map(|own| own.fatal),
+            vanished: false,
+            idle_since: idle.map(|own| Time(own.since)),
+            awaits_change: self.awaits_change(&device.id) && !allocations.is_empty(),
             id: device.id.clone(),
             index: device.index,
             vendor: device.vendor,
@@ -152,7 +185,7 @@ impl State {
             compute_capability: device
                 .compute_capability
                 .map(|(major, minor)| format!("{major}.{minor}")),
-            health: if self.hardware.health.fault(&device.id).is_some() {
+            health: if fault.is_some() {
                 Health::Unhealthy
             } else {
                 Health::Healthy

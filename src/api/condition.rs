@@ -6,6 +6,9 @@ use k8s_openapi::jiff::Timestamp;
 pub const READY: &str = "Ready";
 pub const SCHEDULED: &str = "Scheduled";
 pub const DEGRADED: &str = "Degraded";
+pub const IDLE: &str = "Idle";
+/// On a Node.
+pub const DEVICE_FAULT: &str = "DeviceFault";
 pub const HONOURED: &str = "Honoured";
 pub const CONFIGURED: &str = "Configured";
 pub const CONSISTENT: &str = "Consistent";
@@ -41,6 +44,10 @@ pub enum Reason {
     QueueNotReady,
     QueueLimitReached,
     OutsideGuarantee,
+    DeviceFault,
+    FabricBroken,
+    Recovering,
+    NoUtilisation,
     // Queues
     Active,
     ParentMissing,
@@ -82,6 +89,9 @@ pub enum Reason {
     AllocatableDiffers,
     KubeletUnreachable,
     StateLost,
+    DevicesHealthy,
+    PassingFault,
+    FatalFault,
 }
 
 /// A reason, with the words for the person who must act.

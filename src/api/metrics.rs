@@ -33,7 +33,10 @@ metrics! { OPERATOR:
     BIND_DURATION = Histogram bind_duration_seconds [] "From a gang's plan until its last Binding is accepted";
     BINDINGS = Counter bindings [result] "Bindings posted, by result: ok or error";
     PREEMPTIONS = Counter preemptions [] "Times that a gang evicted pods to make room";
-    EVICTIONS = Counter evictions [reason] "Pods evicted, by reason: preemption, reclaim, backfill, consolidation or rollback";
+    EVICTIONS = Counter evictions [reason] "Pods evicted, by reason: preemption, reclaim, backfill, consolidation, rollback or recovery";
+    FAULTY_GANGS = Gauge faulty_gangs [] "Gangs that have a member with a failed device, a lost node or a broken fabric";
+    RECOVERING_GANGS = Gauge recovering_gangs [] "Gangs that had members evicted for a fault, and are not whole again";
+    GANG_IDLE_DEVICES = Gauge gang_idle_devices [gang_namespace, gang] "The devices of a gang whose Idle condition is true";
     QUEUE_USED = Gauge queue_used [queue, resource, nodes] "What the queue and those below it use, for each quota entry and for all GPUs. The implicit queue has an empty name";
     QUEUE_GUARANTEED = Gauge queue_guaranteed [queue, resource, nodes] "The entry's guarantee, if it has one";
     QUEUE_LIMIT = Gauge queue_limit [queue, resource, nodes] "The entry's limit, if it has one";
@@ -57,6 +60,11 @@ metrics! { AGENT:
     DEVICE_UTILIZATION = Gauge device_utilization_ratio [device] "How busy the device is, from 0 to 1, as its driver says";
     DEVICE_MEMORY_USED = Gauge device_memory_used_bytes [device] "Memory in use, as the driver says";
     DEVICE_MEMORY_TOTAL = Gauge device_memory_total_bytes [device] "The device's memory";
+    DEVICE_TEMPERATURE = Gauge device_temperature_celsius [device] "The GPU's temperature";
+    DEVICE_POWER = Gauge device_power_watts [device] "The power that the GPU draws";
+    DEVICE_THROTTLED = Gauge device_throttled [device, cause] "1 while the GPU's clocks are held down, by cause: power_cap, power_brake, thermal or hardware";
+    DEVICE_ECC_ERRORS = Counter device_ecc_errors [device, kind] "Memory errors since the driver was loaded, by kind: corrected or uncorrected";
+    DEVICE_NVLINK_ERRORS = Counter device_nvlink_errors [device, kind] "Errors on all the GPU's NVLinks, by kind: replay, recovery or crc";
     DEVICE_HOLDER = Gauge device_holder_units [device, resource, holder_namespace, holder_pod, holder_container] "The units of the device that a container holds";
     DAEMON_RESTARTS = Counter daemon_restarts [daemon, device] "Restarts of a daemon after it ended or hung: mps, with its GPU, or imex";
     NODE_CONDITION = Gauge node_condition [condition, reason] "1 while the NodeDevices condition is true";

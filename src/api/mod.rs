@@ -12,5 +12,6 @@ pub mod node_devices;
 pub mod pod_group;
 pub mod quantity;
 pub mod queue;
+pub mod recovery;
 pub mod sharing_policy;
 pub mod workload;

@@ -40,6 +40,7 @@ pub mod annotation {
     pub const TOPOLOGY_SEGMENT: &str = "oarlock.dev/topology-segment";
     pub const PLACEMENT: &str = "oarlock.dev/placement";
     pub const ON_MEMBER_LOSS: &str = "oarlock.dev/on-member-loss";
+    pub const ON_DEVICE_FAULT: &str = "oarlock.dev/on-device-fault";
     pub const MAX_RUN_SECONDS: &str = "oarlock.dev/max-run-seconds";
     pub const PREEMPTIBLE: &str = "oarlock.dev/preemptible";
 

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
@@ -65,6 +66,9 @@ pub struct NodeDevicesSpec {
     /// Devices taken off offer, from the Node's annotation oarlock.dev/cordoned-devices.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cordoned: Vec<String>,
+    /// The GPUs in use that may go off offer for a change of their sharing, by the policy's maxDraining. Absent means all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub may_drain: Option<Vec<String>>,
     /// The Node's annotation oarlock.dev/clear-faults. Each new value clears faults once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub clear_faults: Option<String>,
@@ -174,7 +178,7 @@ pub struct NodeDevicesStatus {
     /// The resources that the agent serves to the kubelet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resources: Vec<String>,
-    /// Every accelerator found.
+    /// Every accelerator found, and those that have vanished.
     #[serde(default)]
     pub devices: Vec<DeviceStatus>,
     /// The node's place in the NVLink fabric. Absent on a node with no NVIDIA GPU.
@@ -220,6 +224,18 @@ pub struct DeviceStatus {
     /// The same, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// For an unhealthy device: true when it stays so until it is reset or cleared, and false when the fault may pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fatal: Option<bool>,
+    /// True when the driver no longer shows it. Its other fields are as it was last seen.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub vanished: bool,
+    /// Since when it has been held and has done no work, once that is longer than the agent's setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_since: Option<Time>,
+    /// True when the rules want it shared in another way, and that waits for its pods to end.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_change: bool,
     /// How it gets into a container: by variables for the vendor's runtime, by its CDI name, or with the driver's folder mounted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub injection: Option<InjectionMethod>,
@@ -238,6 +254,22 @@ pub struct DeviceStatus {
     /// Who holds it. An init container's units may be used again by later containers of its pod.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allocations: Vec<Allocation>,
+}
+
+impl DeviceStatus {
+    pub fn describe_fault(&self) -> String {
+        let (id, index) = (&self.id, self.index);
+        let reason = self.reason.as_deref().unwrap_or("Unknown");
+        let message = self.message.as_ref().map(|text| format!(": {text}"));
+        let message = message.unwrap_or_default();
+        format!("device {id} (index {index}) has the fault {reason}{message}")
+    }
+
+    /// The pods that hold it, as namespace/name.
+    pub fn holders(&self) -> BTreeSet<&str> {
+        let pods = self.allocations.iter().map(|held| held.pod.as_str());
+        pods.filter(|pod| !pod.is_empty()).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -286,6 +318,15 @@ impl Vendor {
         Self::ALL
             .into_iter()
             .find(|vendor| vendor.whole_resource() == resource)
+    }
+
+    /// For a device of which nothing else is known.
+    pub fn of_id(id: &str) -> Self {
+        if id.starts_with("GPU-") {
+            Self::Nvidia
+        } else {
+            Self::Intel
+        }
     }
 
     pub fn whole_resource(self) -> &'static str {

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::quantity::Amount;
+use super::recovery::{OnDeviceFault, Recovery};
 
 /// What a gang needs in order to start.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -52,6 +53,13 @@ use super::quantity::Amount;
     type_ = "string",
     json_path = ".status.conditions[?(@.type==\"Scheduled\")].reason"
 ))]
+#[kube(printcolumn(name = "Trouble", type_ = "string", json_path = ".status.trouble"))]
+#[kube(printcolumn(
+    name = "Restarts",
+    type_ = "integer",
+    priority = 1,
+    json_path = ".status.recovery.restarts"
+))]
 #[kube(printcolumn(
     name = "Age",
     type_ = "date",
@@ -83,6 +91,9 @@ pub struct PodGroupSpec {
     /// Wait keeps the other members when one is lost; Evict frees them if it is not replaced within the timeout.
     #[serde(default)]
     pub on_member_loss: OnMemberLoss,
+    /// What follows a lasting fault of a member's device, node or fabric. Report evicts nothing, ReplaceMember evicts that member, and RestartGang all. Absent means what its pods say, else the operator's setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_device_fault: Option<OnDeviceFault>,
     /// Its Queue. Absent means the one that its pods name, else the one named as its namespace, else none.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
@@ -190,11 +201,25 @@ pub struct PodGroupStatus {
     /// Room that Oarlock keeps for the gang. Other schedulers cannot see it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reservation: Option<Reservation>,
-    /// Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members.
+    /// What a person should know at a glance: it was Preempted, is Degraded, or is Idle. Absent when none of those holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<Trouble>,
+    /// Its recoveries from faults. Absent until the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Recovery>,
+    /// Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members, or has a fault.
+    /// Idle, only when true: none of its devices has done any work for some time.
     /// Honoured, only when false: the group that it is derived from has fields with no effect.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Trouble {
+    Preempted,
+    Degraded,
+    Idle,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -259,6 +284,7 @@ pub enum Phase {
 pub struct Reservation {
     /// Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
     /// Starting: some members are bound, and the rest are being tried again or belong to a later stage.
+    /// Recovery: members were evicted for a fault, and their replacements are to come.
     pub reason: ReservationReason,
     /// When the room is given up if the gang has not started. Absent where other gangs may use it meanwhile.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -278,6 +304,7 @@ pub enum ReservationReason {
     Preemption,
     Volumes,
     Starting,
+    Recovery,
 }
 
 impl Reservation {

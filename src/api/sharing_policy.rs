@@ -1,6 +1,9 @@
+use std::borrow::Cow;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{CustomResource, KubeSchema};
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use super::names::resource;
@@ -49,6 +52,50 @@ pub struct SharingPolicySpec {
     #[serde(default)]
     #[schemars(length(max = 64))]
     pub sharing: Vec<SharingRule>,
+    /// How many GPUs in use may be off offer at once while their sharing changes: a number, or a percentage of the GPUs on the nodes where the policy wins. The default is 10%. A percentage above 0 allows one GPU at least, and with 0 a GPU changes only when it happens to be idle.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_draining: Option<MaxDraining>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MaxDraining(IntOrString);
+
+impl MaxDraining {
+    /// A Deployment's rollout may lack a quarter of its pods, and the draining GPUs' shares must stay below that.
+    pub fn usual() -> Self {
+        Self(IntOrString::String("10%".into()))
+    }
+
+    /// How many of so many GPUs.
+    pub fn of(&self, gpus: usize) -> usize {
+        match &self.0 {
+            IntOrString::Int(number) => usize::try_from(*number).unwrap_or(0),
+            IntOrString::String(text) => match text.strip_suffix('%').map(str::parse::<usize>) {
+                Some(Ok(0) | Err(_)) => 0,
+                Some(Ok(percent)) => (gpus.saturating_mul(percent) / 100).max(1),
+                None => text.parse().unwrap_or(0),
+            },
+        }
+    }
+}
+
+impl JsonSchema for MaxDraining {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "MaxDraining".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "x-kubernetes-int-or-string": true,
+            "pattern": "^((100|[1-9]?[0-9])%|[0-9]{1,9})$",
+            "minimum": 0,
+            "maximum": i32::MAX,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -150,8 +197,24 @@ pub struct SharingPolicyStatus {
     /// Nodes where it wins and is fully in force.
     #[serde(default)]
     pub applied_nodes: u32,
+    /// The GPUs in use that take no new pods until their sharing has changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub draining: Vec<DrainingGpu>,
     /// Ready: it is in force on every node where it wins, or what holds it up.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DrainingGpu {
+    /// Its node.
+    pub node: String,
+    /// Its UUID.
+    pub id: String,
+    /// Its index.
+    pub index: u32,
+    /// The first 5 of the pods that hold it, as namespace/name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<String>,
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, Patch};
-use kube::{Api, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 
@@ -37,7 +37,7 @@ pub enum Action {
 }
 
 #[derive(Serialize)]
-struct Done<'a> {
+pub struct Done<'a> {
     node: &'a str,
     device: String,
     action: Action,
@@ -45,7 +45,27 @@ struct Done<'a> {
 }
 
 pub async fn run(options: Options, action: Action, connection: Connection) -> anyhow::Result<bool> {
-    let (name, nodes) = (&options.node, Api::<Node>::all(connection.client.clone()));
+    let done = apply(&connection.client, &options.node, &options.device, action).await?;
+    let what = match (action, done.changed) {
+        (Action::ClearFault, _) => "has its faults cleared",
+        (Action::Cordon, true) => "cordoned",
+        (Action::Cordon, false) => "was cordoned already",
+        (Action::Uncordon, true) => "uncordoned",
+        (Action::Uncordon, false) => "was not cordoned",
+    };
+    options.output.print(&done, |done, page| {
+        page.say(format!("{} on {} {what}", done.device, done.node));
+    })?;
+    Ok(true)
+}
+
+pub async fn apply<'a>(
+    client: &Client,
+    name: &'a str,
+    given: &str,
+    action: Action,
+) -> anyhow::Result<Done<'a>> {
+    let nodes = Api::<Node>::all(client.clone());
     for _ in 0..TRIES {
         let node = request::get_opt(&nodes, name)
             .await
@@ -54,7 +74,7 @@ pub async fn run(options: Options, action: Action, connection: Connection) -> an
         let own = ListParams::default().fields(&format!("metadata.name={name}"));
         let mut status = None;
         let take = |devices: NodeDevices| status = devices.status;
-        watch::list(Api::all(connection.client.clone()), own, take).await?;
+        watch::list(Api::all(client.clone()), own, take).await?;
         let status = status.with_context(|| format!("node {name} has no Oarlock agent"))?;
         let read = |key| {
             workload::annotation(&node.metadata, key)
@@ -62,8 +82,8 @@ pub async fn run(options: Options, action: Action, connection: Connection) -> an
                 .unwrap_or_default()
         };
         let mut cordoned = read(CORDONED_DEVICES);
-        let device = resolve(&status, &cordoned, &options.device)
-            .with_context(|| format!("on node {name}"))?;
+        let device =
+            resolve(&status, &cordoned, given).with_context(|| format!("on node {name}"))?;
         let (key, values, changed) = if action == Action::ClearFault {
             // An earlier request that the agent has not met yet is repeated, or this one would take its place.
             let faulty = |id: &String| {
@@ -99,36 +119,31 @@ pub async fn run(options: Options, action: Action, connection: Connection) -> an
                 written => written.map_err(|error| error.about::<Node>("patch"))?,
             }
         }
-        let what = match (action, changed) {
-            (Action::ClearFault, _) => "has its faults cleared",
-            (Action::Cordon, true) => "cordoned",
-            (Action::Cordon, false) => "was cordoned already",
-            (Action::Uncordon, true) => "uncordoned",
-            (Action::Uncordon, false) => "was not cordoned",
-        };
-        options.output.print(
-            &Done {
-                node: name,
-                device,
-                action,
-                changed,
-            },
-            |done, page| {
-                page.say(format!("{} on {name} {what}", done.device));
-            },
-        )?;
-        return Ok(true);
+        return Ok(Done {
+            node: name,
+            device,
+            action,
+            changed,
+        });
     }
     bail!("node {name} keeps changing; try again")
 }
 
 /// A device that has gone is still known by the ID that is cordoned, or that the agent misses.
-fn resolve(status: &NodeDevicesStatus, cordoned: &[String], given: &str) -> anyhow::Result<String> {
-    let meant: Vec<_> = status
+pub fn resolve(
+    status: &NodeDevicesStatus,
+    cordoned: &[String],
+    given: &str,
+) -> anyhow::Result<String> {
+    let mut meant: Vec<_> = status
         .devices
         .iter()
         .filter(|device| device.id == given || given.parse() == Ok(device.index))
         .collect();
+    // The others may have moved up into the index of one that has vanished.
+    if meant.iter().any(|device| !device.vanished) {
+        meant.retain(|device| !device.vanished);
+    }
     let missed = condition::find(&status.conditions, CONSISTENT)
         .is_some_and(|found| found.message.contains(&format!("shows {given} (")));
     match meant[..] {

@@ -4,6 +4,7 @@ mod audit;
 mod capacity;
 mod connection;
 mod device;
+mod drain;
 mod explain;
 mod idlest;
 mod manifest;
@@ -126,6 +127,11 @@ enum Verb {
         after_help = "Examples:\n  oarlock audit\n  oarlock audit node-1 --resource nvidia.com/gpu --fix"
     )]
     Audit(audit::Options),
+    /// Cordon a node or a device, and move its gangs away or wait for their end. Exits with 1 when pods are left at the deadline.
+    #[command(
+        after_help = "Examples:\n  oarlock drain node-1 --dry-run\n  oarlock drain node-1 3 --wait"
+    )]
+    Drain(drain::Options),
     /// Take a device off offer. Its pods stay.
     #[command(after_help = "Example:\n  oarlock cordon node-1 3")]
     Cordon(device::Options),
@@ -235,6 +241,7 @@ async fn ask(verb: Verb, connection: &connection::Options) -> anyhow::Result<boo
         Verb::Capacity(options) => capacity::run(options, connection).await,
         Verb::Idlest(options) => idlest::run(options, connection.open().await?).await,
         Verb::Audit(options) => audit::run(options, connection.open().await?).await,
+        Verb::Drain(options) => drain::run(options, connection.open().await?).await,
         Verb::Cordon(options) => {
             device::run(options, device::Action::Cordon, connection.open().await?).await
         }

@@ -36,7 +36,7 @@ enum Command {
 
 pub fn run(settings: Settings) -> anyhow::Result<()> {
     let (mut replay, mut output) = (Replay::new(settings), std::io::stdout().lock());
-    let mut reader = PodReader::new(vec!["oarlock".into()], false);
+    let mut reader = PodReader::new(vec!["oarlock".into()]);
     for line in std::io::stdin().lines() {
         match serde_json::from_str(&line?)? {
             Command::Node(node) => {

@@ -11,7 +11,7 @@ use crate::api::condition::{self, DEGRADED, SCHEDULED};
 use crate::api::key::Key;
 use crate::api::names::{label, resource};
 use crate::api::node_devices::{DeviceStatus, Health};
-use crate::model::count;
+use crate::model::{count, list_of};
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeEntry;
 use crate::scheduler::gang::GangView;
@@ -22,7 +22,7 @@ const BAR: u64 = 4;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Exit with 1 when a gang waits, or a node or a domain has a problem.
+    /// Exit with 1 when a gang waits, or a gang, a node or a domain has a problem.
     #[arg(long, env = "OARLOCK_EXIT_CODE")]
     exit_code: bool,
     #[command(flatten)]
@@ -36,6 +36,7 @@ pub struct Options {
 struct Fleet {
     cliques: Vec<Clique>,
     waiting: Vec<Trouble>,
+    degraded_gangs: Vec<Trouble>,
     degraded_domains: Vec<Trouble>,
 }
 
@@ -51,6 +52,7 @@ struct Clique {
 struct Node {
     name: String,
     has_agent: bool,
+    cordoned: bool,
     devices: Vec<Device>,
     domain: Option<String>,
     problems: Vec<String>,
@@ -61,6 +63,7 @@ struct Node {
 struct Device {
     /// Absent on a node with no agent, where only the counts are known.
     id: Option<String>,
+    index: Option<u32>,
     product: String,
     resource: String,
     used: u64,
@@ -99,12 +102,20 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
             .map(|((_, id), nodes)| Clique { id, nodes })
             .collect(),
         waiting: cache.gangs().filter_map(|id| waiting(&cache, id)).collect(),
+        degraded_gangs: cache
+            .groups()
+            .filter_map(|(key, _)| degraded_gang(&cache, key))
+            .collect(),
         degraded_domains: cache
             .domains()
             .filter_map(|(key, _)| degraded(&cache, &stores, key))
             .collect(),
     };
-    for list in [&mut fleet.waiting, &mut fleet.degraded_domains] {
+    for list in [
+        &mut fleet.waiting,
+        &mut fleet.degraded_gangs,
+        &mut fleet.degraded_domains,
+    ] {
         list.retain(|trouble| connection.covers(&trouble.namespace));
         list.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
     }
@@ -115,7 +126,10 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         .flat_map(|clique| &clique.nodes)
         .all(|node| node.problems.is_empty());
     Ok(!options.exit_code
-        || (sound && fleet.waiting.is_empty() && fleet.degraded_domains.is_empty()))
+        || (sound
+            && fleet.waiting.is_empty()
+            && fleet.degraded_gangs.is_empty()
+            && fleet.degraded_domains.is_empty()))
 }
 
 /// With its clique. A node with no accelerator is left out.
@@ -129,7 +143,7 @@ fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
         .filter(|c| c.status != "True")
         .map(|c| c.reason.clone())
         .collect();
-    problems.extend(entry.object()?.lost.then(|| "NodeNotReady".into()));
+    problems.extend(entry.object()?.is_lost().then(|| "NodeNotReady".into()));
     let devices: Vec<Device> = if let Some(agent) = entry.agent() {
         let unhealthy = agent
             .devices
@@ -148,6 +162,7 @@ fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
         let alike = |name: &'static str| {
             (0..node.allocatable.get(name).min(64)).map(move |at| Device {
                 id: None,
+                index: None,
                 product: node
                     .labels
                     .get(&format!("{name}.product"))
@@ -180,6 +195,7 @@ fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
             Node {
                 name: node.name.clone(),
                 has_agent,
+                cordoned: node.cordoned,
                 devices,
                 domain,
                 problems,
@@ -202,6 +218,7 @@ fn device(device: &DeviceStatus) -> Device {
         .or(device.allocations.first().map(|held| &held.resource));
     Device {
         id: Some(device.id.clone()),
+        index: Some(device.index),
         product: device.product.clone(),
         resource: resource
             .map_or(device.vendor.whole_resource(), String::as_str)
@@ -252,6 +269,18 @@ fn waiting(cache: &Cache, id: &GangId) -> Option<Trouble> {
     })
 }
 
+fn degraded_gang(cache: &Cache, key: &Key) -> Option<Trouble> {
+    let id = GangId::Group(key.clone());
+    let own = cache.degradation(&id)?;
+    let why = (own.reason.clone(), own.message.clone());
+    Some(trouble(
+        "PodGroup",
+        key,
+        GangView::of(cache, &id).live.len(),
+        Some(why),
+    ))
+}
+
 fn degraded(cache: &Cache, stores: &Stores, key: &Key) -> Option<Trouble> {
     let domain = stores.domains.get(&reference(key))?;
     let fault = condition::find(&domain.status.as_ref()?.conditions, DEGRADED)
@@ -278,10 +307,38 @@ fn bar(device: &Device) -> String {
     (0..BAR).map(cell).collect()
 }
 
+fn notes(node: &Node) -> Vec<String> {
+    let remarks = [
+        (node.cordoned, "cordoned"),
+        (!node.has_agent, "no agent"),
+        (node.keeper_upgrade_pending, "keeper upgrade pending"),
+    ];
+    let mut notes = node.problems.clone();
+    notes.extend(
+        remarks
+            .into_iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, text)| text.into()),
+    );
+    for reason in ["Cordoned", "Draining"] {
+        let own = node
+            .devices
+            .iter()
+            .filter(|own| own.reason.as_deref() == Some(reason));
+        let indices = list_of(own.filter_map(|own| own.index));
+        notes.extend(
+            (!indices.is_empty()).then(|| format!("device {indices} {}", reason.to_lowercase())),
+        );
+    }
+    notes
+}
+
 fn describe(fleet: &Fleet, page: &mut Page) {
     for clique in &fleet.cliques {
         let devices = || clique.nodes.iter().flat_map(|node| &node.devices);
-        let idle = devices()
+        let open = clique.nodes.iter().filter(|node| !node.cordoned);
+        let idle = open
+            .flat_map(|node| &node.devices)
             .filter(|device| device.used == 0 && device.reason.is_none())
             .count();
         let title = if clique.id.is_empty() {
@@ -296,14 +353,6 @@ fn describe(fleet: &Fleet, page: &mut Page) {
             devices().count()
         ));
         let rows = clique.nodes.iter().map(|node| {
-            let remarks = [
-                (!node.has_agent, "no agent"),
-                (node.keeper_upgrade_pending, "keeper upgrade pending"),
-            ];
-            let remarks = remarks
-                .into_iter()
-                .filter(|(holds, _)| *holds)
-                .map(|(_, remark)| remark.into());
             [
                 node.name.clone(),
                 node.devices.iter().map(bar).collect::<Vec<_>>().join(" "),
@@ -312,12 +361,7 @@ fn describe(fleet: &Fleet, page: &mut Page) {
                     .map(|device| device.product.clone())
                     .unwrap_or_default(),
                 node.domain.clone().unwrap_or_default(),
-                node.problems
-                    .iter()
-                    .cloned()
-                    .chain(remarks)
-                    .collect::<Vec<String>>()
-                    .join(", "),
+                notes(node).join(", "),
             ]
         });
         page.table(["NODE", "DEVICES", "PRODUCT", "DOMAIN", "NOTES"], rows);
@@ -344,11 +388,16 @@ fn describe(fleet: &Fleet, page: &mut Page) {
             fleet.waiting.iter().map(row),
         );
     }
-    if !fleet.degraded_domains.is_empty() {
-        page.gap();
-        page.table(
-            ["DEGRADED DOMAIN", "PODS", "REASON", "MESSAGE"],
-            fleet.degraded_domains.iter().map(row),
-        );
+    for (title, troubles) in [
+        ("DEGRADED GANG", &fleet.degraded_gangs),
+        ("DEGRADED DOMAIN", &fleet.degraded_domains),
+    ] {
+        if !troubles.is_empty() {
+            page.gap();
+            page.table(
+                [title, "PODS", "REASON", "MESSAGE"],
+                troubles.iter().map(row),
+            );
+        }
     }
 }

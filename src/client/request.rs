@@ -1,8 +1,11 @@
 //! Calls on one object. kube's own methods fail on a reply that they cannot read whole, even when the write succeeded.
 //! These read a reply as a watch does, or not at all.
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
-use kube::api::{DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams};
+use kube::api::{
+    DeleteParams, EvictParams, GetParams, ListParams, Patch, PatchParams, PostParams, Preconditions,
+};
 use kube::core::{Request, request};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -118,6 +121,22 @@ pub async fn patch_status<K: Watchable>(
 }
 
 /// A server-side apply, which takes the fields from any other manager.
+/// The API server keeps to disruption budgets, and gives the pod the condition `DisruptionTarget`.
+pub async fn evict(pods: &Api<Pod>, name: &str, uid: &str, dry_run: bool) -> Result<(), Error> {
+    let preconditions = Preconditions {
+        uid: Some(uid.into()),
+        resource_version: None,
+    };
+    let params = EvictParams {
+        delete_options: Some(DeleteParams::default().preconditions(preconditions)),
+        post_options: PostParams {
+            dry_run,
+            ..PostParams::default()
+        },
+    };
+    call(pods.evict(name, &params)).await.map(drop)
+}
+
 pub async fn apply<K: Watchable>(
     api: &Api<K>,
     name: &str,

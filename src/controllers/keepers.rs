@@ -37,7 +37,7 @@ fn alive_among(cache: &Cache, nodes: Vec<String>) -> BTreeSet<String> {
         cache
             .node(name)
             .and_then(|entry| entry.object())
-            .is_some_and(|node| !node.lost)
+            .is_some_and(|node| !node.is_lost())
     };
     nodes.into_iter().filter(is_alive).collect()
 }

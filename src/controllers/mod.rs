@@ -4,7 +4,9 @@ pub mod admission;
 pub mod compute_domain;
 pub mod daemon_sets;
 mod derive;
+mod draining;
 mod events;
+pub mod faults;
 mod keepers;
 pub mod leader;
 mod node_devices;
@@ -45,6 +47,7 @@ pub fn start(context: &Arc<Context>, stores: Stores, tasks: &mut JoinSet<()>) {
     tasks.spawn(derive::run(Arc::clone(context)));
     tasks.spawn(events::send(Arc::clone(context)));
     tasks.spawn(events::about_domains(Arc::clone(context)));
+    tasks.spawn(faults::tell_holders(Arc::clone(context)));
     // One at a time, so that two domains cannot both take a free node.
     tasks.spawn(control(
         context,

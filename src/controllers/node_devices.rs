@@ -8,7 +8,7 @@ use kube::core::FinalizerExt;
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 
-use super::{Context, Outcome, node_labels};
+use super::{Context, Outcome, faults, node_labels};
 use crate::api::condition::{self, READY, Reason};
 use crate::api::names::{annotation, finalizer};
 use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
@@ -52,6 +52,15 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
             };
             node_labels::patch(&node.node.labels, &node.owned_labels, &wanted)
         });
+        let condition = node.and_then(|node| {
+            let stays = selected(node) && devices.metadata.deletion_timestamp.is_none();
+            let all = if stays {
+                Some(&devices.status.as_ref()?.devices[..])
+            } else {
+                None
+            };
+            faults::condition_patch(node.device_fault.as_deref(), all, Timestamp::now())
+        });
         (
             decide(
                 &devices,
@@ -61,10 +70,11 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
                 context.domains.clique_size,
             ),
             labels,
+            condition,
         )
     });
-    let (step, labels) = read.await;
-    // Someone's admission policy may refuse the labels. They are tried again, but nothing waits for them.
+    let (step, labels, condition) = read.await;
+    // Someone's admission policy may refuse the labels or the condition. They are tried again, but nothing waits for them.
     let labelled = match labels {
         Some(patch) => {
             let nodes = Api::<Node>::all(context.client.clone());
@@ -72,6 +82,10 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
                 .await
                 .map(drop)
         }
+        None => Ok(()),
+    };
+    let reported = match condition {
+        Some(patch) => faults::write_condition(&context.client, &name, patch).await,
         None => Ok(()),
     };
     let mut next = Action::await_change();
@@ -87,7 +101,7 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
         Step::Release => write::set_finalizer(&api, &*devices, finalizer::DEVICES, false).await?,
         Step::AwaitNode => {}
     }
-    labelled?;
+    labelled.and(reported)?;
     Ok(next)
 }
 
@@ -122,6 +136,7 @@ fn decide(
         Some(_) if !selected => Step::Delete,
         Some(node) => Step::Spec(Box::new(NodeDevicesSpec {
             sharing: rules_for(cache.policies(), &node.node.labels).into(),
+            may_drain: cache.may_drain(&node.node),
             cordoned: node.cordoned_devices.clone(),
             clear_faults: node.clear_faults.clone(),
             audit: node.audit.clone(),

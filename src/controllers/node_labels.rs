@@ -23,7 +23,7 @@ pub fn wanted(status: &NodeDevicesStatus) -> Labels {
         let devices: Vec<&DeviceStatus> = status
             .devices
             .iter()
-            .filter(|device| device.vendor == vendor)
+            .filter(|device| device.vendor == vendor && !device.vanished)
             .collect();
         // A device that never answered has no product.
         if let Some(first) = devices.iter().find(|device| !device.product.is_empty()) {

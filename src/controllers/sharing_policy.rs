@@ -4,7 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 
-use super::{Context, Outcome};
+use super::{Context, Outcome, draining};
 use crate::api::condition::{self, CONFIGURED, Conditions, READY, Reason};
 use crate::api::sharing_policy::{SharingPolicy, SharingPolicyStatus};
 use crate::client::request;
@@ -37,10 +37,11 @@ pub async fn reconcile(policy: Arc<SharingPolicy>, context: Arc<Context>) -> Out
 fn status(policy: &SharingPolicy, cache: &Cache, now: Timestamp) -> SharingPolicyStatus {
     let (mut matched_nodes, mut applied_nodes) = (0, 0);
     let (mut pending, mut failure) = (Vec::new(), None);
-    for (node, devices) in cache
-        .nodes_by_name()
-        .filter_map(|entry| entry.node().zip(entry.devices()))
-    {
+    let mut own_nodes = Vec::new();
+    for entry in cache.nodes_by_name() {
+        let Some((node, devices)) = entry.node().zip(entry.devices()) else {
+            continue;
+        };
         if !covers(&policy.spec, &node.labels) {
             continue;
         }
@@ -49,6 +50,7 @@ fn status(policy: &SharingPolicy, cache: &Cache, now: Timestamp) -> SharingPolic
         {
             continue;
         }
+        own_nodes.push(entry);
         let configured = devices
             .status
             .as_ref()
@@ -73,8 +75,9 @@ fn status(policy: &SharingPolicy, cache: &Cache, now: Timestamp) -> SharingPolic
         }
     }
     let obstacle = failure.or_else(|| {
-        (!pending.is_empty())
-            .then(|| Reason::Draining.because(format!("waiting for {}", list_of(pending))))
+        let mut clauses = vec![format!("waiting for {}", list_of(&pending))];
+        clauses.extend(draining::describe(&own_nodes));
+        (!pending.is_empty()).then(|| Reason::Draining.because(clauses.join("; ")))
     });
     let previous = policy
         .status
@@ -86,11 +89,13 @@ fn status(policy: &SharingPolicy, cache: &Cache, now: Timestamp) -> SharingPolic
         generation: policy.metadata.generation,
         now,
     };
+    let was_draining = policy.status.as_ref().map_or(&[][..], |own| &own.draining);
     let applied = || Reason::Applied.because("in force on every node where it wins");
     SharingPolicyStatus {
         observed_generation: policy.metadata.generation,
         matched_nodes,
         applied_nodes,
+        draining: draining::choose(&own_nodes, policy.spec.max_draining.as_ref(), was_draining),
         conditions: vec![conditions.make(
             READY,
             obstacle.is_none(),

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cache::Reconcile;
-use super::cache::pod::{Placed, PodRef, Report};
+use itertools::Itertools;
+
+use super::cache::pod::{Placed, PodEntry, PodId, PodRef, Report};
+use super::cache::{Cache, Reconcile};
 use super::gang::status::GroupWrite;
 use super::order::GangId;
 use super::quota::report::QueueReport;
@@ -59,11 +61,17 @@ pub enum Effect {
 
 #[derive(Debug)]
 pub enum Milestone {
-    Planned { waited: Duration },
-    Bound { took: Duration },
+    Planned {
+        waited: Duration,
+    },
+    Bound {
+        took: Duration,
+    },
     Reserved(Reservation),
     Released,
     Failed(Cause),
+    /// How many devices it holds to no purpose, if it does.
+    Idle(Option<usize>),
 }
 
 #[derive(Clone, Debug)]
@@ -87,6 +95,21 @@ pub struct Eviction {
     pub one_of_each_owner: Vec<PodRef>,
 }
 
+impl Eviction {
+    pub fn of(cache: &Cache, gang: &GangId, why: EvictionCause, pods: &[PodId]) -> Self {
+        let pods = pods.iter().map(|pod| &cache[*pod]);
+        let owned = pods
+            .clone()
+            .unique_by(|&pod| pod.owner.as_ref().unwrap_or(&pod.uid));
+        Self {
+            gang: gang.clone(),
+            why,
+            pods: pods.map(PodEntry::reference).collect(),
+            one_of_each_owner: owned.map(PodEntry::reference).collect(),
+        }
+    }
+}
+
 /// Why a gang may have others' room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Ground {
@@ -105,6 +128,10 @@ pub enum Ground {
 pub enum EvictionCause {
     /// The gang's own members, as it was not whole in time.
     RollBack,
+    /// The gang's own members, for this fault.
+    Recovery(String),
+    /// Those were evicted already, and have no kubelet to say that they have ended.
+    NodeLost,
     /// No pod is evicted unless the API server would accept these Bindings, and would let all the victims go.
     Preemption(Vec<Binding>, Ground),
 }

@@ -40,6 +40,9 @@ pub struct Metrics {
     pub bindings: Counters,
     pub preemptions: Counter,
     pub evictions: Counters,
+    pub faulty_gangs: Gauge,
+    pub recovering_gangs: Gauge,
+    idle_devices: Family<Vec<(&'static str, String)>, Gauge>,
     pub reconciles: Counters,
     pub domain_formation: Histogram,
     pub degraded_domains: Gauge,
@@ -83,6 +86,17 @@ impl Metrics {
         self.reconciles.add(&[kind, result], 1);
     }
 
+    /// Only an idle gang has a series.
+    pub fn set_idle_devices(&self, gang: &Key, devices: Option<usize>) {
+        let values = [gang.namespace.clone(), gang.name.clone()];
+        let labels = names::GANG_IDLE_DEVICES.labels.iter().copied();
+        let labels = labels.zip(values).collect();
+        match devices {
+            Some(devices) => set(&self.idle_devices.get_or_create(&labels), devices),
+            None => _ = self.idle_devices.remove(&labels),
+        }
+    }
+
     pub fn register(registry: &mut Registry) -> Self {
         let seconds = |least, factor| Histogram::new(exponential_buckets(least, factor, 12));
         Self {
@@ -103,8 +117,12 @@ impl Metrics {
                     "backfill",
                     "consolidation",
                     "rollback",
+                    "recovery",
                 ],
             ),
+            faulty_gangs: add(registry, names::FAULTY_GANGS, Gauge::default()),
+            recovering_gangs: add(registry, names::RECOVERING_GANGS, Gauge::default()),
+            idle_devices: add(registry, names::GANG_IDLE_DEVICES, Family::default()),
             reconciles: counters(registry, names::RECONCILES, &[]),
             domain_formation: add(registry, names::DOMAIN_FORMATION, seconds(0.125, 2.0)),
             degraded_domains: add(registry, names::DEGRADED_DOMAINS, Gauge::default()),

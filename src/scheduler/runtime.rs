@@ -45,6 +45,8 @@ pub struct WorkQueues {
     pub derivable_domains: Arc<WorkQueue<Key>>,
     pub domain_names: Arc<WorkQueue<Key>>,
     pub nodes: Arc<WorkQueue<Key>>,
+    /// By the node's name.
+    pub faults: Arc<WorkQueue<String>>,
     pub policies: Arc<WorkQueue<Key>>,
     pub events: Arc<WorkQueue<events::Event>>,
 }
@@ -92,14 +94,7 @@ impl Scheduler {
         let inbox = scheduler.inbox.clone();
         tasks.spawn(async move { inbox.closed().await });
 
-        let stores = ingest::watch(
-            client,
-            &scheduler.inbox,
-            names,
-            settings.consolidation,
-            tasks,
-        )
-        .await;
+        let stores = ingest::watch(client, &scheduler.inbox, names, tasks).await;
         scheduler.send(Message::Event(Event::Synced)).await;
         Ok((scheduler, stores))
     }
@@ -181,6 +176,8 @@ impl CoreThread {
         }
         metrics::set(&metrics.waiting_gangs, totals.waiting_gangs);
         metrics::set(&metrics.waiting_pods, totals.waiting_pods);
+        metrics::set(&metrics.faulty_gangs, totals.stricken_gangs);
+        metrics::set(&metrics.recovering_gangs, totals.recovering_gangs);
     }
 
     fn handle(&mut self, event: Event) {
@@ -191,6 +188,7 @@ impl CoreThread {
                 Effect::Queues(reports) => self.scheduler.metrics.queues.set(reports),
                 Effect::Note(gang, milestone) => self.executor.note(&gang, &milestone),
                 Effect::Reconcile(Reconcile::Node(name)) => queues.nodes.push(Key::new("", &name)),
+                Effect::Reconcile(Reconcile::Faults(node)) => queues.faults.push(node),
                 Effect::Reconcile(Reconcile::Policy(name)) => {
                     queues.policies.push(Key::new("", &name));
                 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 
 use crate::api::pod_group::PodGroupSpec;
+use crate::api::recovery::OnDeviceFault;
 use crate::timers;
 
 pub const GANG_LIMIT: usize = 20_000;
@@ -30,6 +31,15 @@ pub struct Settings {
     /// After how long a queue's past borrowing counts half against it. With 0, only what it borrows now counts.
     #[arg(long, env = "OARLOCK_USAGE_HALF_LIFE_SECONDS", default_value_t = Settings::default().usage_half_life_seconds)]
     pub usage_half_life_seconds: u32,
+    /// What follows a lasting fault, for gangs that do not say and whose pods have a controller.
+    #[arg(long, env = "OARLOCK_ON_DEVICE_FAULT", value_enum, default_value_t = Settings::default().on_device_fault)]
+    pub on_device_fault: OnDeviceFault,
+    /// How long a fault that may pass must last before a gang recovers from it.
+    #[arg(long, env = "OARLOCK_FAULT_GRACE_SECONDS", default_value_t = Settings::default().fault_grace_seconds)]
+    pub fault_grace_seconds: u32,
+    /// How much of the fleet's devices the recovering gangs may have been evicted from. One gang may always recover.
+    #[arg(long, env = "OARLOCK_MAX_RECOVERING_PERCENT", default_value_t = Settings::default().max_recovering_percent, value_parser = clap::value_parser!(u8).range(0..=100))]
+    pub max_recovering_percent: u8,
     /// How many Bindings may be on their way at once.
     #[arg(long, env = "OARLOCK_BIND_CONCURRENCY", default_value_t = Settings::default().bind_concurrency, value_parser = clap::value_parser!(u16).range(1..))]
     pub bind_concurrency: u16,
@@ -47,6 +57,9 @@ impl Default for Settings {
             preemption: true,
             consolidation: false,
             usage_half_life_seconds: 86_400,
+            on_device_fault: OnDeviceFault::Report,
+            fault_grace_seconds: 60,
+            max_recovering_percent: 10,
             bind_concurrency: 256,
             asks_for_room: false,
         }
@@ -69,6 +82,15 @@ impl Settings {
 
     pub fn usage_half_life(&self) -> Duration {
         seconds(self.usage_half_life_seconds)
+    }
+
+    pub fn fault_grace(&self) -> Duration {
+        seconds(self.fault_grace_seconds)
+    }
+
+    /// In devices, of a fleet that has so many.
+    pub fn most_recovering(&self, fleet: u64) -> u64 {
+        fleet.saturating_mul(self.max_recovering_percent.into()) / 100
     }
 
     pub fn reserve_for(&self) -> Duration {

@@ -153,10 +153,17 @@ pub enum ComputeMode {
 }
 
 /// Each part is absent where the driver does not say.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Usage {
     pub busy_percent: Option<u32>,
     pub memory_bytes: Option<u64>,
+    pub celsius: Option<u32>,
+    pub milliwatts: Option<u32>,
+    /// 1 for each cause that holds the clocks down, and 0 for the others.
+    pub throttles: Vec<(&'static str, u64)>,
+    /// These two are counts, by their kind.
+    pub ecc_errors: Vec<(&'static str, u64)>,
+    pub link_errors: Vec<(&'static str, u64)>,
 }
 
 /// Waits up to the given time for one device's next event.

@@ -42,6 +42,11 @@ pub trait Backend: Sync {
         None
     }
 
+    /// The same, for a device's `reason` and with the default settings.
+    fn is_fatal_event(&self, _reason: &str) -> bool {
+        false
+    }
+
     /// The methods of injection that can work on this node, best first, or why none can.
     /// `runtime` is absent where the container runtime does not describe itself.
     fn methods(
@@ -99,6 +104,15 @@ pub fn of(vendor: Vendor) -> &'static dyn Backend {
         Vendor::Nvidia => &nvidia::Nvidia,
         Vendor::Intel => &gaudi::Gaudi,
     }
+}
+
+/// Whether an unhealthy device stays so until it is reset or cleared. An earlier release's agent gives only a reason.
+pub fn is_fatal(device: &DeviceStatus) -> bool {
+    device.fatal.unwrap_or_else(|| {
+        let reason = device.reason.as_deref().unwrap_or_default();
+        ["DeviceLost", "UncorrectableEcc"].contains(&reason)
+            || of(device.vendor).is_fatal_event(reason)
+    })
 }
 
 /// One of a vendor's configuration files. A missing one sets nothing.

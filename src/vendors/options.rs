@@ -81,6 +81,9 @@ pub struct HealthOptions {
     /// How long a device's checks must be clean before it returns from a passing fault.
     #[arg(long, env = "OARLOCK_RECOVERY_SECONDS", default_value_t = 30)]
     pub recovery_seconds: u32,
+    /// A device that fails so many times within an hour stays out until it is cleared, even after a reboot. With 0 none does.
+    #[arg(long, env = "OARLOCK_FLAP_LIMIT", default_value_t = 4)]
+    pub flap_limit: u32,
     /// How long a driver call may take before its device counts as hung.
     #[arg(long, env = "OARLOCK_DRIVER_TIMEOUT_SECONDS", default_value_t = 10, value_parser = clap::value_parser!(u32).range(2..))]
     pub driver_timeout_seconds: u32,

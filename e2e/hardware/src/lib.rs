@@ -87,6 +87,10 @@ pub enum Fault {
     Lost,
     CallsHang,
     ComputeModeFails,
+    /// The driver no longer counts the GPU, and those after it move up.
+    Vanished,
+    /// It is at no utilisation.
+    Idle,
     /// What the driver says of a GPU that answers as usual.
     RemapPending,
     RemapFailed,

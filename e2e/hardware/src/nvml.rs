@@ -23,6 +23,7 @@ const UNKNOWN: i32 = 999;
 const ECC_EVENT: u64 = 2;
 const XID_EVENT: u64 = 8;
 const RECOVERY_ACTION: u32 = 230;
+const SOFTWARE_POWER_CAP: u64 = 4;
 const UNSIGNED_INT: u32 = 1;
 
 #[repr(C)]
@@ -87,7 +88,10 @@ fn version() -> Result<String, i32> {
 }
 
 fn gpus() -> Result<Vec<Gpu>, i32> {
-    Ok(sim()?.hardware().map_err(|_| UNKNOWN)?.gpus)
+    let sim = sim()?;
+    let mut gpus = sim.hardware().map_err(|_| UNKNOWN)?.gpus;
+    gpus.retain(|gpu| !sim.has(&gpu.uuid, Fault::Vanished));
+    Ok(gpus)
 }
 
 fn gpu(handle: usize) -> Result<Gpu, i32> {
@@ -177,7 +181,17 @@ export! {
     fn nvmlDeviceGetSupportedEventTypes(handle: usize, kinds: *mut u64) { gpu(handle)?;
         Ok(kinds.write(if sim()?.has(NODE, Fault::NoEvents) { 0 } else { 1 | ECC_EVENT | XID_EVENT }))
     }
-    fn nvmlDeviceGetUtilizationRates(handle: usize, cores_and_memory: *mut [u32; 2]) { gpu(handle).map(|_| cores_and_memory.write([37, 11])) }
+    fn nvmlDeviceGetUtilizationRates(handle: usize, cores_and_memory: *mut [u32; 2]) { Ok(cores_and_memory.write(if has(handle, Fault::Idle)? { [0, 0] } else { [37, 11] })) }
+    fn nvmlDeviceGetTemperature(handle: usize, _sensor: u32, celsius: *mut u32) { gpu(handle).map(|_| celsius.write(61)) }
+    fn nvmlDeviceGetPowerUsage(handle: usize, milliwatts: *mut u32) { gpu(handle).map(|_| milliwatts.write(312_500)) }
+    fn nvmlDeviceGetCurrentClocksThrottleReasons(handle: usize, reasons: *mut u64) { gpu(handle).map(|_| reasons.write(SOFTWARE_POWER_CAP)) }
+    fn nvmlDeviceGetTotalEccErrors(handle: usize, is_uncorrected: u32, is_aggregate: u32, count: *mut u64) {
+        gpu(handle).map(|_| count.write(if is_uncorrected == 1 { 0 } else { 5 } + 100 * u64::from(is_aggregate)))
+    }
+    fn nvmlDeviceGetNvLinkErrorCounter(handle: usize, index: u32, counter: u32, count: *mut u64) {
+        // Not every GPU has every counter.
+        link(handle, index).and((counter < 3).then(|| count.write(counter.into())).ok_or(NOT_SUPPORTED))
+    }
     fn nvmlEventSetCreate(set: *mut *mut Subscription) { Ok(set.write(Box::into_raw(Box::default()))) }
     fn nvmlEventSetFree(set: *mut Subscription) { Ok(drop(Box::from_raw(set))) }
     fn nvmlDeviceRegisterEvents(handle: usize, _kinds: u64, set: *mut Subscription) { Ok(*set = Subscription::new(sim()?, &gpu(handle)?.uuid)) }

@@ -12,6 +12,7 @@ mod plot;
 mod production;
 mod queue;
 mod queues;
+pub mod recovery;
 pub mod replay;
 mod throughput;
 pub mod trace;

@@ -16,6 +16,7 @@ scenarios! { Simulated:
     each_account_has_only_the_rights_that_it_needs,
     an_agent_can_write_only_its_own_nodes_objects,
     the_operator_can_change_only_the_devices_labels_on_a_node,
+    the_operator_can_change_only_its_own_condition_of_a_nodes_status,
     refused_labels_hold_up_neither_a_nodes_rules_nor_its_finalizer,
     the_scheduler_alone_needs_no_right_over_nodes_or_daemon_sets,
     a_namespaces_users_manage_its_gangs_and_domains_and_nothing_else,
@@ -166,6 +167,24 @@ fn the_operator_can_change_only_the_devices_labels_on_a_node(test: &Test<Simulat
         patch(json!({"spec": {"taints": [{"key": "k", "effect": "NoExecute"}]}})),
         "a Node's spec",
     )
+}
+
+fn the_operator_can_change_only_its_own_condition_of_a_nodes_status(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let node = format!("{}/status", test.add_plain_node("n", "r", 1)?);
+    let patch = |status: Value| patch_as_operator(test, &node, &json!({"status": status}));
+    let [ready, fault] =
+        ["Ready", "DeviceFault"].map(|kind| json!({"type": kind, "status": "True"}));
+    patch(json!({"conditions": [ready, fault]}))?;
+    let others = [
+        json!({"conditions": [fault]}),
+        json!({"conditions": [ready, {"type": "MemoryPressure", "status": "True"}]}),
+        json!({"allocatable": {"cpu": "1"}}),
+    ];
+    others
+        .into_iter()
+        .try_for_each(|status| refused(patch(status), "but the condition DeviceFault"))
 }
 
 fn refused_labels_hold_up_neither_a_nodes_rules_nor_its_finalizer(

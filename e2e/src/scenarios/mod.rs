@@ -18,6 +18,7 @@ mod input;
 mod kubernetes_groups;
 mod layouts;
 mod ledger;
+mod maintenance;
 mod monitoring;
 mod operator;
 mod owners;
@@ -34,6 +35,7 @@ mod real_path;
 mod real_profiles;
 mod real_sharing;
 mod real_workloads;
+mod recovery;
 mod rollouts;
 mod runs;
 mod samples;
@@ -53,6 +55,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 
+pub use self::real_path::clear as clear_real_nodes;
 pub use self::selection::Selection;
 use crate::rig::control_plane::ControlPlane;
 use crate::rig::kube::{Kind, Kube};
@@ -86,6 +89,8 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     placement::ALL,
     preemption::ALL,
     teams::ALL,
+    recovery::ALL,
+    maintenance::ALL,
     tenants::ALL,
     upgrade::ALL,
     frameworks::ALL,
@@ -141,6 +146,9 @@ pub fn run_simulated(dir: &Path, selection: &Selection) -> Result<bool> {
     let _operator = cluster.operator_with(&[
         "--domain-leave-seconds=6",
         "--lease-seconds=60",
+        "--fault-grace-seconds=8",
+        // The scenarios' gangs are not to wait for each other.
+        "--max-recovering-percent=100",
         "--scheduler-names=oarlock,volcano",
     ])?;
     Ok(run(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use oarlock_hardware::Hardware;
+use oarlock_hardware::{Fault, Hardware};
 use serde_json::{Value, json};
 
 use super::fixtures::{CHANNEL, GPU, SHARED, pod, same};
@@ -23,11 +23,15 @@ fn prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names(
     test.alone(|test| {
         let operator = test.cluster.operator_with(&["--log-format=json"])?;
         let mut node = test.bare_node("n", |address| Hardware::new(address, 2, Some(1), 2))?;
+        node.env.push(("OARLOCK_IDLE_SECONDS", "1".into()));
         node.boot()?;
         test.share_on(node.name(), &json!([{"devices": {"indices": [0]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 3}]))?;
         test.add_queue(&test.kube.namespace, json!({"guaranteed": 1, "limit": 9}))?;
         test.add(pod("sharer", &json!({SHARED: 3, CHANNEL: 1})))?;
         test.expect_phase("sharer", "Running")?;
+        node.machine.sim.inject(node.machine.gpu(1), Fault::Idle)?;
+        test.add(pod("hung", &json!({GPU: 1})).gang("hung").min_member("1"))?;
+        test.expect_phase("hung", "Running")?;
         test.add(pod("waiter", &json!({GPU: 2})))?;
         test.kube.expect_event("waiter", "Unschedulable", "too little free")?;
 
@@ -50,13 +54,20 @@ fn prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names(
         let values = [
             ("count(up == 1)".into(), "2"),
             ("oarlock_waiting_pods".into(), "1"),
-            ("oarlock_queue_wait_seconds_count + oarlock_bind_duration_seconds_count + oarlock_domain_formation_seconds_count".into(), "3"),
+            ("oarlock_queue_wait_seconds_count + oarlock_bind_duration_seconds_count + oarlock_domain_formation_seconds_count".into(), "5"),
             (format!("oarlock_device_units_used{{device='{gpu}'}} / oarlock_device_units"), "0.75"),
             (format!("oarlock_device_holder_units{{device='{gpu}',holder_pod='sharer',holder_container='main'}}"), "3"),
             (format!("oarlock_device_utilization_ratio{{device='{gpu}'}}"), "0.37"),
             (format!("oarlock_device_utilization_ratio{{device='{card}'}}"), "0.52"),
             (format!("oarlock_device_memory_used_bytes{{device='{card}'}}"), "1073741824"),
-            ("sum(oarlock_queue_used) / sum(oarlock_queue_guaranteed)".into(), "0.75"),
+            ("sum(oarlock_queue_used) / sum(oarlock_queue_guaranteed)".into(), "1.75"),
+            ("oarlock_gang_idle_devices{gang='hung'}".into(), "1"),
+            (format!("oarlock_device_temperature_celsius{{device='{gpu}'}}"), "61"),
+            (format!("oarlock_device_power_watts{{device='{gpu}'}}"), "312.5"),
+            (format!("oarlock_device_throttled{{device='{gpu}',cause='power_cap'}}"), "1"),
+            (format!("sum(oarlock_device_throttled{{device='{gpu}'}})"), "1"),
+            (format!("oarlock_device_ecc_errors_total{{device='{gpu}',kind='corrected'}}"), "5"),
+            (format!("oarlock_device_nvlink_errors_total{{device='{gpu}',kind='crc'}}"), "36"),
             ("count(oarlock_daemon_restarts_total == 0)".into(), "2"),
         ];
         for (expression, value) in values {

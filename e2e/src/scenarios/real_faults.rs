@@ -1,12 +1,14 @@
-//! A power cut, a partition and a full disk, on real kubelets.
+//! A failed GPU, a power cut, a partition and a full disk, on real kubelets.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use oarlock_hardware::Event;
 use serde_json::json;
 
-use super::fixtures::{CHANNEL, IMEX_DAEMON, MPS_DAEMON, REPORT, SHARED, STAY, pod, same};
+use super::fixtures::{CHANNEL, GPU, IMEX_DAEMON, MPS_DAEMON, REPORT, SHARED, STAY, pod, same};
 use super::real_path::MPS_REPORT;
+use super::recovery::strict_job;
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition, items};
 use crate::rig::real::{Real, RealNode};
@@ -16,6 +18,53 @@ scenarios! { Real:
     a_domain_and_its_sharers_outlast_a_partition_and_return_after_a_power_cut,
     a_full_state_folder_stops_no_pod_and_is_written_once_it_has_room,
     only_the_keepers_own_user_can_reach_its_socket,
+    a_gang_restarts_on_sound_gpus_after_a_fatal_xid,
+}
+
+impl Test<'_, Real> {
+    /// Runs a gang of two, fails one of its GPUs, and mends that once the gang has recovered. Returns when the Job was
+    /// submitted, and when the GPU failed.
+    pub fn heal(&self, action: &str) -> Result<(Instant, Instant)> {
+        let worker = pod("train", &json!({GPU: 2})).annotation("oarlock.dev/placement", "Spread");
+        let (job, submitted) = (strict_job(worker, 2, action), Instant::now());
+        self.kube.create(Kind::Job, &job)?;
+        let before = self.running("train", 2)?;
+        let gpus_of = |pod: &str| {
+            let node = self.cluster.node_of(&self.kube.get(Kind::Pod, pod)?)?;
+            let indices = self.report(pod, "main")?.gpus(&node.machine)?;
+            anyhow::Ok((
+                node,
+                indices
+                    .into_iter()
+                    .map(|gpu| node.machine.gpu(gpu))
+                    .collect::<Vec<_>>(),
+            ))
+        };
+        let (node, gpus) = gpus_of(&before[0].0)?;
+        self.kube.expect(
+            Kind::Gang,
+            &self.kube.only(Kind::Gang)?,
+            &json!({"status": {"running": 2}}),
+        )?;
+        let failed = Instant::now();
+        node.machine.sim.emit(gpus[0], Event::Xid(79))?;
+
+        let after = self.recovered(2);
+        let sound = after.and_then(|after| {
+            same(after.contains(&before[1]), action == "ReplaceMember")?;
+            after
+                .iter()
+                .try_for_each(|(pod, _)| same(gpus_of(pod)?.1.contains(&gpus[0]), false))
+        });
+        self.kube
+            .oarlock(&format!("clear-fault {} {}", node.name(), gpus[0]), "")?
+            .expect(0, &[])?;
+        sound.map(|()| (submitted, failed))
+    }
+}
+
+fn a_gang_restarts_on_sound_gpus_after_a_fatal_xid(test: &Test<Real>) -> Result<()> {
+    test.heal("RestartGang").map(drop)
 }
 
 fn daemons(node: &RealNode) -> Result<Vec<String>> {

@@ -34,6 +34,8 @@ pub enum Fact {
     /// The rig did this on purpose.
     Fault(String),
     KeeperKilled(String),
+    /// A GPU of this node has failed.
+    GpuFailed(String),
     Mark(Mark),
 }
 
@@ -82,6 +84,8 @@ pub struct Pod {
     pub completions: usize,
     /// Its gang asks to be evicted when it loses a member.
     pub evicts_on_loss: bool,
+    /// Its gang's onDeviceFault.
+    pub on_fault: String,
     pub one_rack: bool,
     pub urgent: bool,
     pub requests: BTreeMap<String, u64>,
@@ -103,6 +107,8 @@ pub struct Domain {
 pub struct Group {
     pub uid: String,
     pub name: String,
+    #[serde(default)]
+    pub is_recovering: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

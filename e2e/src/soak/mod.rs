@@ -140,13 +140,14 @@ fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
         let count = |such: fn(&Fact) -> bool| facts.iter().filter(|(_, fact)| such(fact)).count();
         let (starts, faults) = (
             count(|fact| matches!(fact, Fact::Started(_))),
-            count(|fact| matches!(fact, Fact::Fault(_))),
+            count(|fact| matches!(fact, Fact::Fault(_) | Fact::GpuFailed(_))),
         );
         let completions = count(
             |fact| matches!(fact, Fact::Pod(pod) if pod.ours && pod.phase == "Succeeded" && !pod.terminating),
         );
+        let recoveries = count(|fact| matches!(fact, Fact::Group(group) if group.is_recovering));
         println!(
-            "{plan:?} ... ok: {starts} containers, {completions} completions of Jobs, {faults} faults, {:.0?}",
+            "{plan:?} ... ok: {starts} containers, {completions} completions of Jobs, {faults} faults, {recoveries} recoveries, {:.0?}",
             began.elapsed()
         );
         return Ok(());
@@ -223,6 +224,9 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
                 if step % 5 == 1 {
                     world.disturb(&mut faults, true)?;
                 }
+                if seed % 3 > 0 && step % 15 == 14 {
+                    world.fail_a_gpu(&mut faults)?;
+                }
                 workload.act(&mut users, false)?;
                 if step == STEPS / 2 && seed % RESTART_EVERY == 1 {
                     world
@@ -238,6 +242,7 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
     workload.dismiss_thieves()?;
     world.calm()?;
     world.history.add(Fact::Mark(Mark::Calm));
+    world.mend_the_gpus()?;
     finish(world, &workload)
 }
 

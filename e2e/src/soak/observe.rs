@@ -28,6 +28,7 @@ pub const GANG: &str = "soak.example.com/gang";
 pub const MIN: &str = "soak.example.com/min";
 pub const COMPLETIONS: &str = "soak.example.com/completions";
 pub const ON_LOSS: &str = "soak.example.com/on-loss";
+pub const ON_FAULT: &str = "soak.example.com/on-fault";
 pub const ONE_RACK: &str = "soak.example.com/one-rack";
 
 /// It goes on until the set is dropped.
@@ -40,6 +41,8 @@ pub fn start(kube: &Kube, nodes: &[SimulatedNode], history: &History) -> JoinSet
             Fact::Group(Group {
                 uid: field(group, "uid"),
                 name: field(group, "name"),
+                is_recovering: !["", "Ended"]
+                    .contains(&text(&group["status"]["recovery"]["stage"])),
             })
         }),
         ("oarlock.dev", "NodeDevices", "nodedevices", ledger),
@@ -138,6 +141,7 @@ fn pod(object: &Value) -> Fact {
         min: text(&notes[MIN]).parse().unwrap_or(1),
         completions: text(&notes[COMPLETIONS]).parse().unwrap_or(0),
         evicts_on_loss: notes[ON_LOSS] == "Evict",
+        on_fault: text(&notes[ON_FAULT]).into(),
         one_rack: notes[ONE_RACK] == "true",
         urgent: spec["priority"].as_i64() > Some(0),
         requests: requests

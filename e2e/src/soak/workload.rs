@@ -7,7 +7,7 @@ use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
 use super::history::{Fact, History, Queue};
-use super::observe::{COMPLETIONS, GANG, MIN, ON_LOSS, ONE_RACK};
+use super::observe::{COMPLETIONS, GANG, MIN, ON_FAULT, ON_LOSS, ONE_RACK};
 use crate::rig::kube::{Kind, Kube, condition, contains, text};
 use crate::rig::until;
 use crate::scenarios::fixtures::{CHANNEL, GPU, Pod, SHARED, ours, pod};
@@ -333,6 +333,15 @@ fn rules(shares: u32, on_demand: bool) -> Value {
 }
 
 impl Gang {
+    /// Only a Job would make an evicted pod again.
+    fn on_fault(&self) -> &'static str {
+        match (self.waves, self.life % 2) {
+            (0, _) => "Report",
+            (_, 0) => "ReplaceMember",
+            _ => "RestartGang",
+        }
+    }
+
     fn member(&self, name: &str) -> Pod {
         let (size, life) = (self.size.to_string(), self.life.to_string());
         let mut pod = pod(name, &self.limits)
@@ -341,6 +350,8 @@ impl Gang {
             .annotation(GANG, &format!("{}#{life}", self.name))
             .annotation(MIN, &size)
             .annotation(COMPLETIONS, &(self.size * self.waves).to_string())
+            .annotation(ON_FAULT, self.on_fault())
+            .annotation("oarlock.dev/on-device-fault", self.on_fault())
             .annotation(ON_LOSS, self.on_loss)
             .annotation(ONE_RACK, &self.one_rack.to_string());
         if self.by_hand {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use oarlock_hardware::Hardware;
+use oarlock_hardware::{Fault, Hardware};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rustix::process::Signal;
@@ -18,6 +18,8 @@ use crate::rig::kube::{Kind, Kube};
 use crate::rig::kubelet::node_object;
 use crate::rig::proxy::Proxy;
 use crate::rig::simulated::{Operator, Simulated, SimulatedNode, scrape};
+use crate::rig::{until, within};
+use crate::scenarios::fixtures::same;
 
 /// Its rack, and whether the workload's policy covers it.
 pub const NODES: [(u8, bool); 3] = [(1, false), (1, true), (2, true)];
@@ -166,6 +168,7 @@ impl<'a> World<'a> {
                         &lease,
                         &timeout,
                         "--domain-leave-seconds=1",
+                        "--max-recovering-percent=50",
                         "--reserve-after-seconds=3600",
                     ],
                 )?);
@@ -296,6 +299,50 @@ impl<'a> World<'a> {
                 self.history.add(Fact::Fault("a kubelet restart".into()));
                 self.nodes[node].kubelet.restart()?;
             }
+        }
+        Ok(())
+    }
+
+    /// A GPU that is never shared, as the policy could not give one back that does not answer.
+    pub fn fail_a_gpu(&mut self, random: &mut StdRng) -> Result<()> {
+        let machine = &self.nodes[random.random_range(0..NODES.len())].machine;
+        self.history.add(Fact::GpuFailed(machine.name.clone()));
+        Ok(machine
+            .sim
+            .inject(machine.gpu(random.random_range(2..4)), Fault::Lost)?)
+    }
+
+    /// The agents keep such a fault until they are told that it is over.
+    pub fn mend_the_gpus(&mut self) -> Result<()> {
+        for at in 0..NODES.len() {
+            let machine = &self.nodes[at].machine;
+            let gpus = machine.hardware.gpus.iter();
+            if gpus
+                .filter(|gpu| machine.sim.clear(&gpu.uuid, Fault::Lost).is_ok())
+                .count()
+                == 0
+            {
+                continue;
+            }
+            until("the GPUs to be healthy", || {
+                self.tend()?;
+                let machine = &self.nodes[at].machine;
+                let request = rand::random::<u64>().to_string();
+                self.kube().annotate_node(
+                    &machine.name,
+                    "oarlock.dev/clear-faults",
+                    Some(&request),
+                )?;
+                let healthy =
+                    json!({"spec": {"clearFaults": request}, "status": {"healthy": "4/4"}});
+                within(Duration::from_secs(3), "the agent", || {
+                    let devices = self.kube().check(Kind::Devices, &machine.name, &healthy)?;
+                    same(
+                        &devices["status"]["observedGeneration"],
+                        &devices["metadata"]["generation"],
+                    )
+                })
+            })?;
         }
         Ok(())
     }

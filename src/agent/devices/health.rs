@@ -2,12 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::api::node_devices::Vendor;
 use crate::api::workload::comma_list;
+use crate::timers;
 use crate::vendors::options::HealthOptions;
-use crate::vendors::{self, Fault, Symptom};
+use crate::vendors::{self, Device, Fault, Symptom};
+
+const FLAPPING: &str = "Flapping";
 
 pub fn classify(vendor: Vendor, symptom: &Symptom, options: &HealthOptions) -> Option<Fault> {
     let (reason, fatal) = match symptom {
@@ -32,6 +36,10 @@ pub struct HealthRecord {
     cleared_with: Option<String>,
     /// Every device that this node has had, so that a missing one is noticed.
     pub known: BTreeSet<String>,
+    /// Enough of each to list it once it is missing.
+    last_seen: BTreeMap<String, Device>,
+    /// When each device's recent faults began.
+    onsets: BTreeMap<String, Vec<Timestamp>>,
 }
 
 impl HealthRecord {
@@ -39,13 +47,55 @@ impl HealthRecord {
         self.faults.get(id)
     }
 
-    /// A reboot resets every device. True when there has been one.
+    pub fn has_faults_beyond(&self, earlier: &Self) -> bool {
+        self.faults.keys().any(|id| earlier.fault(id).is_none())
+    }
+
+    pub fn last_seen(&self, id: &str) -> Option<&Device> {
+        self.last_seen.get(id)
+    }
+
+    pub fn see(&mut self, device: &Device) {
+        let kept = Device {
+            id: device.id.clone(),
+            index: device.index,
+            vendor: device.vendor,
+            product: device.product.clone(),
+            memory_mib: device.memory_mib,
+            ..Device::default()
+        };
+        self.known.insert(device.id.clone());
+        self.last_seen.insert(device.id.clone(), kept);
+    }
+
+    /// A reboot resets every device, but is no cure for one that keeps failing. True when there has been one.
     pub fn booted(&mut self, boot_id: String) -> bool {
         let is_new = std::mem::replace(&mut self.boot_id, boot_id) != self.boot_id;
         if is_new {
-            self.faults.clear();
+            self.faults.retain(|_, fault| fault.reason == FLAPPING);
         }
         is_new
+    }
+
+    /// Adds a fault. A device that has failed `limit` times within the hour stays out, unless the limit is 0.
+    pub fn fail(&mut self, id: &str, mut fault: Fault, limit: u32, now: Timestamp) {
+        if self.fault(id).is_none() && self.known.contains(id) && limit > 0 {
+            let onsets = self.onsets.entry(id.into()).or_default();
+            let window = timers::FLAP_WINDOW.get();
+            onsets.retain(|time| now.duration_since(*time).unsigned_abs() < window);
+            onsets.push(now);
+            if onsets.len() >= limit as usize {
+                let (times, last) = (onsets.len(), &fault.reason);
+                fault = Fault {
+                    reason: FLAPPING.into(),
+                    message: format!(
+                        "it has failed {times} times within an hour, last with {last}; run oarlock clear-fault once it is mended"
+                    ),
+                    fatal: true,
+                };
+            }
+        }
+        self.add(id, fault);
     }
 
     /// The first fatal fault is the one that explains the rest.
@@ -82,6 +132,8 @@ impl HealthRecord {
         let spared = |id: &String| !named.is_empty() && !named.contains(id);
         self.faults.retain(|id, _| spared(id));
         self.known.retain(|id| spared(id) || present.contains(id));
+        self.onsets.retain(|id, _| spared(id));
+        self.last_seen.retain(|id, _| self.known.contains(id));
     }
 }
 
@@ -94,6 +146,7 @@ mod tests {
             ignored_xids: Some(vec![13]),
             fatal_xids: Some(vec![79]),
             recovery_seconds: 0,
+            flap_limit: 0,
             driver_timeout_seconds: 2,
         };
         let mut record = HealthRecord::default();
@@ -123,6 +176,26 @@ mod tests {
         );
         record.booted("next".into());
         assert!(faulty(&record).is_empty());
+    }
+
+    #[test]
+    fn a_device_that_keeps_failing_stays_out_through_a_reboot_until_it_is_cleared() {
+        let mut record = record(&[("GPU-a", 13)]);
+        let fail = |record: &mut HealthRecord, minute: i64| {
+            let now = Timestamp::from_second(minute * 60).unwrap();
+            // A fault that goes on is one fault.
+            (0..5).for_each(|_| record.fail("GPU-a", Fault::new("Xid74", "", false), 3, now));
+            record.recover("GPU-a");
+            faulty(record).len()
+        };
+        assert_eq!(
+            [0, 30, 61, 62].map(|at| fail(&mut record, at)),
+            [0, 0, 0, 1]
+        );
+        record.booted("next".into());
+        assert_eq!(record.fault("GPU-a").unwrap().reason, "Flapping");
+        record.clear(Some(&"GPU-a".into()), &record.known.clone());
+        assert_eq!(fail(&mut record, 63), 0);
     }
 
     #[test]

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
 use super::health::{self, HealthRecord};
+use super::idle::{self, Idle, IdleClocks};
 use super::monitor::{self, Observation, Report};
 use crate::agent::Agent;
 use crate::agent::state::{Owner, State};
@@ -27,6 +29,8 @@ pub struct Hardware {
     pub has_drivers: bool,
     /// The devices from before a pause. They stand in for the real ones until their driver is back.
     pub awaited: Vec<Device>,
+    /// By ID, the devices that have been held and idle for long.
+    pub idle: BTreeMap<String, Idle>,
 }
 
 impl Hardware {
@@ -192,7 +196,7 @@ impl Inventory {
                 if !device.is_identified() {
                     health.rename(&device.id, &described.id);
                 }
-                health.known.insert(described.id.clone());
+                health.see(&described);
                 *device = *described;
                 symptom
             }
@@ -210,7 +214,7 @@ impl Inventory {
             symptom.and_then(|symptom| health::classify(vendor, &symptom, &self.options))
         {
             entry.troubled = now;
-            health.add(&device.id, fault);
+            health.fail(&device.id, fault, self.options.flap_limit, Timestamp::now());
         }
     }
 }
@@ -238,6 +242,7 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Hardware>, usages: Owner<Usages>)
             .await;
     }
     let (mut inventory, mut reports) = (fresh(), monitor::start(&agent.options.node));
+    let mut clocks = IdleClocks::default();
     loop {
         let Some(report) = timeout(timers::DRIVER_HANG_POLL.get(), reports.recv())
             .await
@@ -248,8 +253,18 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Hardware>, usages: Owner<Usages>)
         if let Some(Report::Loaded(Vendor::Nvidia, driver, _)) = &report {
             _ = agent.nvidia.set(Arc::clone(driver));
         }
-        if let Some(Report::Device(vendor, index, Observation::Used(usage))) = report {
-            usages.edit(|usages| usages.insert((vendor, index), usage));
+        if let Some(Report::Device(vendor, index, Observation::Used(usage))) = &report {
+            let (at, seconds) = ((*vendor, *index), agent.options.idle_seconds);
+            usages.edit(|usages| usages.insert(at, usage.clone()));
+            own.update(|state, hardware| {
+                let mut devices = state.hardware.devices.iter();
+                let id = &devices.find(|own| (own.vendor, own.index) == at)?.id;
+                let holders = idle::holders(&state.allocations.ledger, id);
+                match clocks.measure(id, usage.busy_percent, holders, seconds, Timestamp::now()) {
+                    Some(idle) => hardware.idle.insert(id.clone(), idle),
+                    None => hardware.idle.remove(id),
+                }
+            });
         }
         let changed = own.update(|state, hardware| {
             inventory.take(report, &mut hardware.health);

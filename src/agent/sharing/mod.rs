@@ -111,7 +111,8 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
         && state.orders.spec.is_some()
         && state.rivals.is_some()
         && (wanted.is_none() || state.rival(Vendor::Nvidia).is_none());
-    (free_to_act && (!in_use || adoptable)).then_some(Work::Change(wanted))
+    let is_idle = !in_use && !state.waits_for_its_turn(gpu);
+    (free_to_act && (is_idle || adoptable)).then_some(Work::Change(wanted))
 }
 
 pub async fn run(agent: Arc<Agent>, own: Owner<SharedGpus>) {

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::orders::Mode;
+use crate::agent::pods::Stage;
 use crate::agent::state::{Readiness, State};
 use crate::api::node_devices::Vendor;
+use crate::api::workload::noted_gpus;
 use crate::model::sharing::{self, Outcome, SharingConfig};
 use crate::vendors::ComputeMode;
 
@@ -90,6 +92,39 @@ impl State {
             _ => self.wanted_splits().ok()?.remove(gpu)?.ok()?,
         };
         (wanted.as_ref() != self.sharing(gpu)).then_some(wanted)
+    }
+
+    /// After a failed change the GPU goes on serving as it was.
+    pub fn awaits_change(&self, gpu: &str) -> bool {
+        let failure = self
+            .shared
+            .activity
+            .get(gpu)
+            .and_then(|own| own.failure.as_ref());
+        self.pending_sharing(gpu)
+            .is_some_and(|wanted| failure.is_none_or(|(failed, _)| *failed != wanted))
+    }
+
+    /// A pod that was planned on the GPU is bound, and the kubelet has yet to admit it.
+    pub fn is_awaited_by_a_pod(&self, gpu: &str) -> bool {
+        let mut bound = self
+            .pods
+            .all
+            .values()
+            .filter(|pod| pod.stage == Stage::Bound);
+        bound.any(|pod| noted_gpus(&pod.assignment).any(|own| own == gpu))
+    }
+
+    /// A GPU in use goes on serving as it was until the operator lets it drain.
+    pub fn waits_for_its_turn(&self, gpu: &str) -> bool {
+        let spec = self
+            .orders
+            .spec
+            .as_ref()
+            .filter(|_| self.orders.mode == Mode::Serving);
+        let allowed = spec.and_then(|spec| spec.may_drain.as_ref());
+        allowed.is_some_and(|gpus| gpus.iter().all(|own| own != gpu))
+            && (self.allocations.ledger.is_held(gpu) || self.is_awaited_by_a_pod(gpu))
     }
 
     /// A GPU that a crash or a failed step left with part of MPS.

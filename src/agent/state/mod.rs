@@ -2,8 +2,6 @@
 
 mod shared;
 
-use std::collections::BTreeSet;
-
 use k8s_openapi::jiff::Timestamp;
 
 use self::shared::Signal;
@@ -192,25 +190,5 @@ impl State {
 
     pub fn rival(&self, vendor: Vendor) -> Option<&String> {
         self.rivals.as_ref()?.get(&vendor)
-    }
-
-    /// Devices that this node had, or that a pod holds, and that the driver no longer shows.
-    pub fn vanished(&self) -> BTreeSet<&str> {
-        let held = self
-            .allocations
-            .ledger
-            .holdings()
-            .iter()
-            .filter(|holding| holding.resource != crate::api::names::resource::CHANNEL);
-        let held =
-            held.flat_map(|holding| holding.ids.iter().map(|id| super::ledger::device_of(id)));
-        self.hardware
-            .health
-            .known
-            .iter()
-            .map(String::as_str)
-            .chain(held)
-            .filter(|id| self.device(id).is_none())
-            .collect()
     }
 }

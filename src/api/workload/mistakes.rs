@@ -9,7 +9,7 @@ use crate::api::names::{annotation, label, volcano};
 const PREFIX: &str = "oarlock.dev/";
 
 /// The annotations that users write. The first `GANG_WISHES` count only for Oarlock's own pods.
-const WISHES: [&str; 9] = [
+const WISHES: [&str; 10] = [
     annotation::MIN_MEMBER,
     annotation::GROUP_BY,
     annotation::TOPOLOGY_REQUIRED,
@@ -17,10 +17,11 @@ const WISHES: [&str; 9] = [
     annotation::TOPOLOGY_SEGMENT,
     annotation::PLACEMENT,
     annotation::ON_MEMBER_LOSS,
+    annotation::ON_DEVICE_FAULT,
     annotation::MAX_RUN_SECONDS,
     annotation::PREEMPTIBLE,
 ];
-const GANG_WISHES: usize = 7;
+const GANG_WISHES: usize = 8;
 /// Those that Oarlock writes on pods.
 const RECORDS: [&str; 7] = [
     annotation::ATTEMPT,
@@ -77,6 +78,12 @@ pub fn mistakes(
         }
         return found;
     }
+    // A gang waits with this as its reason, but a pod that is in none starts.
+    found.extend(
+        super::on_device_fault(meta)
+            .err()
+            .map(|note| ("InvalidWish", note)),
+    );
     let has_own_gang = annotation(meta, annotation::MIN_MEMBER)
         .or(label(meta, label::POD_GROUP))
         .is_some();

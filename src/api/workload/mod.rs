@@ -23,7 +23,7 @@ pub use self::membership::{
 pub use self::mistakes::KNOWN_KEYS;
 pub use self::mistakes::mistakes;
 pub use self::queueing::{Admitted, QueueWish, foreign_queue, seconds};
-pub use self::wishes::{fill_in, spec as wishes};
+pub use self::wishes::{fill_in, on_device_fault, spec as wishes};
 use super::names::label::RANKS;
 use super::names::resource;
 

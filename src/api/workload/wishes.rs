@@ -5,6 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use super::{annotation, comma_list};
 use crate::api::names::annotation;
 use crate::api::pod_group::{OnMemberLoss, Placement, PodGroupSpec, Segment, Topology};
+use crate::api::recovery::OnDeviceFault;
 
 pub fn bad(key: &str, value: &str, expected: &str) -> String {
     format!("the annotation {key} is {value:?}; it must be {expected}")
@@ -16,6 +17,17 @@ pub fn count(text: &str) -> Option<u32> {
         .ok()
         .filter(|n| *n > 0)
         .map(i32::unsigned_abs)
+}
+
+pub fn on_device_fault(meta: &ObjectMeta) -> Result<Option<OnDeviceFault>, String> {
+    let parse = |text: &str| {
+        let expected = "Report, ReplaceMember or RestartGang";
+        text.parse()
+            .map_err(|_| bad(annotation::ON_DEVICE_FAULT, text, expected))
+    };
+    annotation(meta, annotation::ON_DEVICE_FAULT)
+        .map(parse)
+        .transpose()
 }
 
 pub fn spec(meta: &ObjectMeta, min_member: u32) -> Result<PodGroupSpec, String> {
@@ -73,6 +85,7 @@ pub fn spec(meta: &ObjectMeta, min_member: u32) -> Result<PodGroupSpec, String> 
         topology,
         placement,
         on_member_loss,
+        on_device_fault: on_device_fault(meta)?,
         ..Default::default()
     })
 }
@@ -90,6 +103,7 @@ pub fn fill_in(spec: &mut PodGroupSpec, other: &PodGroupSpec) {
     if spec.placement == Placement::default() {
         spec.placement = other.placement;
     }
+    spec.on_device_fault = spec.on_device_fault.or(other.on_device_fault);
     if spec.on_member_loss == OnMemberLoss::default() {
         spec.on_member_loss = other.on_member_loss;
     }

@@ -1,5 +1,6 @@
 //! `oarlock explain`.
 
+mod devices;
 mod place;
 
 use std::collections::BTreeSet;
@@ -50,6 +51,9 @@ struct Explanation {
     in_the_way: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     queue: Option<Place>,
+    /// The message of its Degraded condition, while that is true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    degraded: Option<String>,
     /// What would let it start.
     remedies: Vec<String>,
 }
@@ -133,6 +137,7 @@ fn explain(cache: &Cache, stores: &Stores, id: &GangId) -> Explanation {
         namespace: key.namespace.clone(),
         name: key.name.clone(),
         waiting: true,
+        degraded: cache.degradation(id).map(|own| own.message.clone()),
         ..Explanation::default()
     };
     let unbound = || {
@@ -157,7 +162,12 @@ fn explain(cache: &Cache, stores: &Stores, id: &GangId) -> Explanation {
             .filter_map(|pod| pod.unbound.as_ref())
             .find_map(|pod| pod.report.reason.clone().zip(pod.report.message.clone()));
         found.queue = Place::of(cache, id);
-        found.unbound(cache, offline::diagnose(cache, id), told)
+        found.unbound(
+            cache,
+            offline::diagnose(cache, id),
+            devices::off_offer(cache, id),
+            told,
+        )
     } else if let Some(cause) = pods
         .iter()
         .find_map(|pod| found.unstarted(cache, stores, pod))
@@ -191,6 +201,7 @@ impl Explanation {
         &mut self,
         cache: &Cache,
         diagnosis: Findings,
+        off_offer: Vec<String>,
         told: Option<(String, String)>,
     ) -> (String, String) {
         if !self.gates.is_empty() {
@@ -233,7 +244,7 @@ impl Explanation {
             .map(Key::to_string)
             .collect();
         self.remedies.extend(match reason {
-            Reason::Unschedulable if diagnosis.in_the_way.is_none() => {
+            Reason::Unschedulable if diagnosis.in_the_way.is_none() && off_offer.is_empty() => {
                 Some("no pod's end would make room: the nodes or the request must change".into())
             }
             Reason::WaitingForMembers if self.gates.is_empty() => Some(format!(
@@ -254,6 +265,9 @@ impl Explanation {
             }
             other => place::remedy(other),
         });
+        if reason == Reason::Unschedulable {
+            self.remedies.extend(off_offer);
+        }
         self.remedies.extend(
             diagnosis
                 .refusals
@@ -262,8 +276,12 @@ impl Explanation {
         );
         self.refusals = diagnosis.refusals;
 
-        told.filter(|(reason, _)| *reason == Reason::Preempting.name())
-            .unwrap_or((reason.name(), message))
+        told.filter(|(reason, _)| {
+            [Reason::Preempting, Reason::Recovering]
+                .map(Reason::name)
+                .contains(reason)
+        })
+        .unwrap_or((reason.name(), message))
     }
 
     /// Why a pod that is on its node is held back by its domain.
@@ -320,6 +338,9 @@ fn describe(found: &Explanation, page: &mut Page) {
         "{kind} {}/{} {state} ({}): {}",
         found.namespace, found.name, found.reason, found.message
     ));
+    if let Some(message) = &found.degraded {
+        page.say(format!("It is degraded: {message}"));
+    }
     if let Some(place) = &found.queue {
         place.describe(page);
     }

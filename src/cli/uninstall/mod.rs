@@ -11,6 +11,7 @@ use k8s_openapi::api::admissionregistration::v1::{
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, Patch};
 use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, ResourceExt};
@@ -28,7 +29,7 @@ use crate::api::pod_group::PodGroup;
 use crate::client::watch::{self, Watchable};
 use crate::client::write;
 use crate::client::{Error, request};
-use crate::controllers::node_labels;
+use crate::controllers::{faults, node_labels};
 use crate::model::Labels;
 use crate::model::count;
 use crate::scheduler::cache::Cache;
@@ -239,6 +240,12 @@ impl Uninstall {
             let own = NodeObject::of(&node);
             let mut patch = node_labels::patch(&own.node.labels, &own.owned_labels, &Labels::new())
                 .unwrap_or_default();
+            if let Some(change) =
+                faults::condition_patch(own.device_fault.as_deref(), None, Timestamp::now())
+            {
+                let written = faults::write_condition(&self.client, &own.node.name, change).await;
+                done::<Node, _>("patch", written)?;
+            }
             // Cordons stay, as the admin's own word about the hardware.
             for request in [annotation::AUDIT, annotation::CLEAR_FAULTS]
                 .into_iter()

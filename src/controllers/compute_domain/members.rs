@@ -171,7 +171,7 @@ impl<'a> Observer<'a> {
                         })
                 });
             if stopped
-                || object.lost
+                || object.is_lost()
                 || self.is_past(
                     &leaving_since,
                     if held {
@@ -189,7 +189,7 @@ impl<'a> Observer<'a> {
         self.found
             .reports
             .extend(report.map(|report| (name, report)));
-        self.found.lost.extend(object.lost.then_some(name));
+        self.found.lost.extend(object.is_lost().then_some(name));
         Some(Member {
             name: name.into(),
             clique_id: clique.clone(),
@@ -197,7 +197,7 @@ impl<'a> Observer<'a> {
             ip_address: object
                 .address
                 .or(node.fabric().and_then(|fabric| fabric.ip_address)),
-            status: (report.is_some_and(|report| report.ready) && !object.lost).into(),
+            status: (report.is_some_and(|report| report.ready) && !object.is_lost()).into(),
             idle_since,
             leaving_since: leaves.then_some(leaving_since),
         })

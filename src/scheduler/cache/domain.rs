@@ -115,6 +115,7 @@ impl Cache {
         let same_terms = both.is_some_and(|(new, old)| {
             new.config.spec == old.config.spec && new.deleting == old.deleting
         });
+        let was_degraded = self.domain(key).is_some_and(|old| old.degraded);
         let names = |domain: &DomainEntry| {
             domain
                 .config
@@ -132,6 +133,9 @@ impl Cache {
         let after = domain.as_ref().map(names).unwrap_or_default();
         self.domains
             .extend(domain.map(|domain| (key.clone(), domain)));
+        if was_degraded || self.domain(key).is_some_and(|new| new.degraded) {
+            self.tell_domain_members(key);
+        }
         if !same_terms {
             // Its pods may be waiting for it, and the domains on their nodes may have to make way.
             let waiting: BTreeSet<_> = self

@@ -1,4 +1,4 @@
-//! Stand-ins for pods that a gang's later stages will make. They are planned as pods are, and only ever hold room.
+//! Stand-ins for pods that a gang's later stages will make, or its controllers for evicted ones. They are planned as pods are, and only ever hold room.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -20,9 +20,24 @@ pub struct Expected {
     pub phases: Range<u32>,
     /// The roles that will have ended before it comes, so that it can have their room.
     pub replaces: Vec<String>,
-    /// It is a part of a quantity, and no pod's likeness.
-    pub is_piece: bool,
+    pub kind: Kind,
     pub spec: PodSpec,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A pod of a later stage.
+    Likeness,
+    /// A part of a quantity.
+    Piece,
+    /// A pod that comes for one that was evicted. It holds room, and no start waits for it to fit.
+    Replacement,
+}
+
+impl PodEntry {
+    pub fn stands_for(&self, kind: Kind) -> bool {
+        self.expected.as_ref().is_some_and(|own| own.kind == kind)
+    }
 }
 
 impl Cache {

@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+
 use super::owner::{Owner, Revision};
 use super::pod::{PodEntry, PodId};
 use super::{Cache, ClusterEvent};
+use crate::api::condition::{self, DEGRADED};
 use crate::api::key::Key;
 use crate::api::pod_group::PodGroup;
 use crate::scheduler::order::GangId;
@@ -36,6 +39,12 @@ impl Cache {
             GangId::Group(key) => self.groups.get(key),
             GangId::Pod(_) => None,
         }
+    }
+
+    /// Its stored Degraded condition, if that is true.
+    pub fn degradation(&self, gang: &GangId) -> Option<&Condition> {
+        let conditions = &self.group(gang)?.status.as_ref()?.conditions;
+        condition::find(conditions, DEGRADED).filter(|own| own.status == "True")
     }
 
     pub fn owner(&self, namespace: &str, uid: &str) -> Option<&Owner> {

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod domain;
 pub mod expected;
+pub mod faults;
 pub mod gangs;
 pub mod index;
 pub mod node;
@@ -38,7 +39,7 @@ use crate::api::key::Key;
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::api::queue::Queue;
-use crate::api::sharing_policy::SharingPolicySpec;
+use crate::api::sharing_policy::SharingPolicy;
 use crate::api::workload::SourceKind;
 use crate::client::events::Event;
 use crate::model::Labels;
@@ -63,7 +64,7 @@ pub enum Update {
     Domain(Option<Arc<ComputeDomain>>),
     /// From the reply to a write, which the watch may not have shown yet.
     WrittenDomain(Box<ComputeDomain>),
-    Policy(Option<SharingPolicySpec>),
+    Policy(Option<Arc<SharingPolicy>>),
     Owner {
         uid: String,
         owner: Option<owner::Owner>,
@@ -134,6 +135,8 @@ pub enum Subject {
 pub enum Reconcile {
     Domain(Key),
     Node(String),
+    /// The pods on this node may have a fault.
+    Faults(String),
     Policy(String),
 }
 
@@ -164,6 +167,8 @@ pub struct Cache {
     /// The unfinished pods that name a domain and ask for no channel.
     channelless: HashMap<Key, BTreeSet<PodId>>,
     policies: Policies,
+    /// The GPUs that each policy lets drain, by its name and then by their node's.
+    draining: HashMap<String, BTreeMap<String, Vec<String>>>,
     namespaces: HashMap<String, Labels>,
     /// By namespace, then by name.
     budgets: HashMap<String, BTreeMap<String, DisruptionBudget>>,
@@ -200,7 +205,7 @@ impl Cache {
                     self.set_domain(key, Some(DomainEntry::of(&domain)));
                 }
             }
-            Update::Policy(spec) => self.set_policy(&key.name, spec),
+            Update::Policy(policy) => self.set_policy(&key.name, policy.as_deref()),
             Update::Owner {
                 uid,
                 owner,

@@ -5,9 +5,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 
 use super::pod::{PodEntry, PodId};
+use crate::api::condition::{DEVICE_FAULT, READY};
 use crate::api::key::Key;
 use crate::api::names::{annotation, resource};
 use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus, Pause, Vendor};
@@ -50,8 +53,9 @@ const RELEASES_KEPT: usize = 16;
 pub struct NodeObject {
     pub node: Node,
     pub address: Option<IpAddr>,
-    /// Kubernetes says that it is not Ready.
-    pub lost: bool,
+    pub contact: Contact,
+    /// The condition that Oarlock has given it.
+    pub device_fault: Option<Box<Condition>>,
     pub cordoned_devices: Vec<String>,
     pub clear_faults: Option<String>,
     pub audit: Option<String>,
@@ -59,22 +63,52 @@ pub struct NodeObject {
     pub owned_labels: Labels,
 }
 
+/// What a Node's Ready condition says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contact {
+    Ready,
+    /// Its kubelet says so, as it also does for a moment when it starts.
+    NotReady,
+    /// Kubernetes has waited for its kubelet in vain.
+    Silent,
+}
+
 impl NodeObject {
+    pub fn is_lost(&self) -> bool {
+        self.contact != Contact::Ready
+    }
+
     pub fn of(node: &core::Node) -> Self {
         let annotation = |key| workload::annotation(&node.metadata, key);
         let spec = node.spec.clone().unwrap_or_default();
-        let mut conditions = node
-            .status
-            .iter()
-            .flat_map(|status| status.conditions.iter().flatten());
+        let condition = |kind: &str| {
+            let conditions = node.status.as_ref()?.conditions.as_ref()?;
+            conditions.iter().find(|own| own.type_ == kind)
+        };
         let declared = node
             .status
             .iter()
             .flat_map(|status| status.declared_features.iter().flatten());
         Self {
             address: workload::internal_address(node),
-            lost: conditions
-                .any(|condition| condition.type_ == "Ready" && condition.status != "True"),
+            contact: match condition(READY).map(|own| own.status.as_str()) {
+                None | Some("True") => Contact::Ready,
+                Some("Unknown") => Contact::Silent,
+                Some(_) => Contact::NotReady,
+            },
+            device_fault: condition(DEVICE_FAULT).map(|own| {
+                Box::new(Condition {
+                    type_: own.type_.clone(),
+                    status: own.status.clone(),
+                    reason: own.reason.clone().unwrap_or_default(),
+                    message: own.message.clone().unwrap_or_default(),
+                    last_transition_time: own
+                        .last_transition_time
+                        .clone()
+                        .unwrap_or(Time(Timestamp::UNIX_EPOCH)),
+                    observed_generation: None,
+                })
+            }),
             node: Node {
                 name: node.metadata.name.clone().unwrap_or_default(),
                 labels: node.metadata.labels.clone().unwrap_or_default(),
@@ -162,7 +196,7 @@ impl NodeEntry {
 
     /// The agent's offers are from before these rules, or before the Node's cordons or pause. The kubelet would refuse a pod
     /// that was bound for an offer that the agent then withdrew.
-    pub(super) fn trails(&self, rules: &[SharingRule]) -> bool {
+    pub(super) fn trails(&self, rules: &[SharingRule], may_drain: &[String]) -> bool {
         let Some((devices, object)) = self.devices.as_ref().zip(self.object.as_ref()) else {
             return false;
         };
@@ -175,6 +209,7 @@ impl NodeEntry {
         let observed = self.agent().and_then(|agent| agent.observed_generation);
         devices.spec.sharing != rules
             || devices.spec.cordoned != object.cordoned_devices
+            || (!may_drain.is_empty() && devices.spec.may_drain.as_deref() != Some(may_drain))
             || awaits_pause
             || observed.is_some_and(|observed| Some(observed) < self.reconfigured)
     }
@@ -224,8 +259,15 @@ impl NodeEntry {
             .collect();
         if let Some(new) = &devices
             && self.devices.as_ref().is_none_or(|old| {
-                (&old.spec.sharing, &old.spec.cordoned, &old.spec.pause)
-                    != (&new.spec.sharing, &new.spec.cordoned, &new.spec.pause)
+                let (old, new) = (&old.spec, &new.spec);
+                let drains_more = new
+                    .may_drain
+                    .iter()
+                    .flatten()
+                    .any(|gpu| old.may_drain.as_ref().is_some_and(|own| !own.contains(gpu)));
+                drains_more
+                    || (&old.sharing, &old.cordoned, &old.pause)
+                        != (&new.sharing, &new.cordoned, &new.pause)
             })
         {
             self.reconfigured = new.metadata.generation;

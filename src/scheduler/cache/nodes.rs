@@ -1,5 +1,6 @@
 //! Reading and changing the cache's nodes, and working out their room.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -10,9 +11,9 @@ use super::pod::{PodEntry, PodId};
 use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::names::resource;
 use crate::api::node_devices::{NodeDevices, Offer};
-use crate::api::sharing_policy::SharingPolicySpec;
+use crate::api::sharing_policy::SharingPolicy;
 use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle};
-use crate::model::policy::rules_for;
+use crate::model::policy::{rules_for, winner};
 
 /// For which moment a node's room is worked out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -90,7 +91,10 @@ impl Cache {
             devices => NodeInfo::of(node, devices, &pods),
         };
         if let Some(agent) = entry.agent()
-            && entry.trails(rules_for(&self.policies, &node.labels))
+            && entry.trails(
+                rules_for(&self.policies, &node.labels),
+                &self.may_drain(node).unwrap_or_default(),
+            )
         {
             info.changing = agent
                 .resources
@@ -126,6 +130,11 @@ impl Cache {
     pub fn set_node(&mut self, name: &str, object: Option<NodeObject>) {
         let id = self.node_entry(name);
         if self[id].object() != object.as_ref() {
+            let was_troubled = self[id].is_troubled();
+            // Recovering gangs keep off a lost node.
+            if self[id].object().is_some_and(NodeObject::is_lost) {
+                self.events.push(ClusterEvent::Freed(id));
+            }
             let before = self.nodes[id.index()]
                 .replace_object(object)
                 .map(|object| object.node);
@@ -148,6 +157,7 @@ impl Cache {
                     before: before.map(Box::new),
                 });
             }
+            self.tell_holders(id, was_troubled);
             self.touch_node(id);
             self.touch_policies();
         }
@@ -161,9 +171,16 @@ impl Cache {
             Some((
                 entry.devices()?.metadata.generation,
                 entry.agent().map(|agent| agent.conditions.clone()),
+                // A policy's status names their pods.
+                entry
+                    .all_devices()
+                    .iter()
+                    .filter(|own| own.awaits_change || own.reason.is_some())
+                    .cloned()
+                    .collect_vec(),
             ))
         };
-        let before = progress(entry);
+        let (before, was_troubled) = (progress(entry), entry.is_troubled());
         // As with a Node that grows, the free room need not show this.
         if entry.devices().is_some() && !offers(entry.devices()).eq(offers(devices.as_deref())) {
             self.events.push(ClusterEvent::Freed(id));
@@ -178,11 +195,45 @@ impl Cache {
         if before != progress(entry) {
             self.touch_policies();
         }
+        self.tell_holders(id, was_troubled);
         self.touch_node(id);
         self.refresh_and_offer(id);
     }
 
-    pub(super) fn set_policy(&mut self, name: &str, spec: Option<SharingPolicySpec>) {
+    /// `None` where no policy sets a limit.
+    pub fn may_drain(&self, node: &Node) -> Option<Vec<String>> {
+        let (policy, _) = winner(&self.policies, &node.labels)?;
+        let own = self
+            .draining
+            .get(policy)
+            .and_then(|nodes| nodes.get(&node.name));
+        Some(own.cloned().unwrap_or_default())
+    }
+
+    fn set_draining(&mut self, name: &str, policy: Option<&SharingPolicy>) {
+        let mut new: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        let status = policy.and_then(|own| own.status.as_ref());
+        for gpu in status.iter().flat_map(|own| &own.draining) {
+            new.entry(gpu.node.clone())
+                .or_default()
+                .push(gpu.id.clone());
+        }
+        let old = self.draining.remove(name).unwrap_or_default();
+        let nodes = old.keys().chain(new.keys());
+        let changed = nodes.filter(|node| old.get(*node) != new.get(*node));
+        let changed: NodeSet = changed.filter_map(|node| self.node_id(node)).collect();
+        if !new.is_empty() {
+            self.draining.insert(name.into(), new);
+        }
+        for id in changed.iter() {
+            self.reconcile(Reconcile::Node(self[id].name().into()));
+            self.refresh_and_offer(id);
+        }
+    }
+
+    pub(super) fn set_policy(&mut self, name: &str, policy: Option<&SharingPolicy>) {
+        self.set_draining(name, policy);
+        let spec = policy.map(|own| own.spec.clone());
         if self.policies.get(name) != spec.as_ref() {
             match spec {
                 Some(spec) => self.policies.insert(name.into(), spec),

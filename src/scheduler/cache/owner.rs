@@ -31,6 +31,8 @@ pub struct JobProgress {
     /// When it was created, or last resumed.
     pub started: Option<Timestamp>,
     pub deadline_seconds: Option<u32>,
+    /// It is suspended, has ended, or is being deleted.
+    pub is_stopped: bool,
 }
 
 /// A Deployment's ReplicaSet.
@@ -65,6 +67,12 @@ fn count_indexes(list: &str) -> usize {
 impl Owner {
     pub fn of_job(job: Job) -> Option<Self> {
         let (spec, status) = (job.spec?, job.status.unwrap_or_default());
+        let mut conditions = status.conditions.iter().flatten();
+        let endings = ["Complete", "Failed", "FailureTarget"];
+        let is_stopped = conditions
+            .any(|own| own.status == "True" && endings.contains(&&*own.type_))
+            || spec.suspend == Some(true)
+            || job.metadata.deletion_timestamp.is_some();
         let parallelism = amount(spec.parallelism.unwrap_or(1));
         let completions = spec.completions.map_or(parallelism, amount);
         let uncounted = status
@@ -80,6 +88,7 @@ impl Owner {
             indexed: spec.completion_mode.as_deref() == Some("Indexed"),
             started: status.start_time.map(|time| time.0),
             deadline_seconds: spec.active_deadline_seconds.and_then(workload::seconds),
+            is_stopped,
         }))
     }
 
@@ -115,6 +124,15 @@ impl Owner {
             })
         };
         Some(revision().map_or(Self::Replicas(replicas), Self::Revision))
+    }
+
+    /// Whether it would replace a pod that has gone.
+    pub fn makes_pods(&self) -> bool {
+        match self {
+            Self::Job(job) => !job.is_stopped,
+            Self::Replicas(replicas) | Self::Revision(Revision { replicas, .. }) => *replicas > 0,
+            Self::DaemonSet => true,
+        }
     }
 
     /// What `min-member: all` stands for.

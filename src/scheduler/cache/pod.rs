@@ -11,6 +11,7 @@ use super::index::NodeId;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::{annotation, autoscaler, volcano};
+use crate::api::recovery::OnDeviceFault;
 use crate::api::workload::{
     self, Admitted, Attempt, DeviceAssignment, Link, Membership, QueueWish, Template,
 };
@@ -64,7 +65,8 @@ pub struct PodEntry {
     /// Set when Oarlock is its scheduler.
     pub membership: Option<Arc<Membership>>,
     pub queue_wish: Option<Arc<QueueWish>>,
-    /// Where a pod that Oarlock has bound could go instead. It is kept only for consolidation.
+    pub on_device_fault: Option<OnDeviceFault>,
+    /// Where a pod that Oarlock has bound could go instead.
     pub movable: Option<Arc<Constraints>>,
     /// Set while it is Oarlock's to bind.
     pub unbound: Option<Box<Unbound>>,
@@ -116,6 +118,8 @@ pub struct Reserved {
     pub gpus: DeviceAssignment,
     /// For a gang that reserves because it has waited, its place. Gangs ahead of it may use the room.
     pub order: Option<Arc<QueueOrder>>,
+    /// Another gang that is short of members may not have it.
+    pub is_for_recovery: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -152,7 +156,7 @@ impl PartialEq for Report {
 }
 
 /// One pod, and never a later one of the same name.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodRef {
     pub key: Key,
     pub uid: String,
@@ -325,6 +329,12 @@ impl PodEntry {
             .unwrap_or_default();
         let scheduled = condition(pod, "PodScheduled").filter(|own| own.status == "True");
         let bound_at = scheduled.and_then(|own| own.last_transition_time.as_ref());
+        let phase = match status.and_then(|status| status.phase.as_deref()) {
+            Some("Running") => PodPhase::Running,
+            Some("Succeeded") => PodPhase::Succeeded,
+            Some("Failed") => PodPhase::Failed,
+            _ => PodPhase::Pending,
+        };
         Some(Self {
             uid: meta.uid.clone()?,
             owner: workload::controller_uid(meta)
@@ -335,15 +345,17 @@ impl PodEntry {
                 .as_ref()
                 .map(|_| bound_at.map_or(created, |time| time.0)),
             queue_wish: QueueWish::of(meta, spec.active_deadline_seconds).map(Arc::new),
-            movable: None,
+            on_device_fault: workload::on_device_fault(meta).unwrap_or_default(),
+            movable: (ours && placed.is_some() && phase != PodPhase::Succeeded)
+                .then(|| {
+                    Constraints::of(spec, &key.namespace, &labels)
+                        .ok()
+                        .map(Arc::new)
+                })
+                .flatten(),
             priority: own_class.value,
             own_class,
-            phase: match status.and_then(|status| status.phase.as_deref()) {
-                Some("Running") => PodPhase::Running,
-                Some("Succeeded") => PodPhase::Succeeded,
-                Some("Failed") => PodPhase::Failed,
-                _ => PodPhase::Pending,
-            },
+            phase,
             ready: condition(pod, "Ready").is_some_and(|ready| ready.status == "True"),
             deletion: meta.deletion_timestamp.as_ref().map(|time| time.0),
             nominated: nominated.filter(|node| !ours && placed.is_none() && !node.is_empty()),
@@ -368,15 +380,6 @@ impl PodEntry {
             placed,
             key,
         })
-    }
-
-    /// Lets a pod that Oarlock has bound be planned on other nodes. Only one with a controller would come back.
-    pub fn keep_constraints(&mut self, pod: &Pod) {
-        let is_movable = self.placed.is_some() && self.membership.is_some() && self.owner.is_some();
-        if let Some(spec) = pod.spec.as_ref().filter(|_| is_movable) {
-            let constraints = Constraints::of(spec, &self.key.namespace, &self.labels);
-            self.movable = constraints.ok().map(Arc::new);
-        }
     }
 
     /// Where it may go. `None` for a pod that cannot be planned.

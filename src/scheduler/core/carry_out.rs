@@ -15,7 +15,7 @@ use crate::api::pod_group::{Reservation, ReservationReason};
 use crate::api::workload::{Admitted, Attempt};
 use crate::model::volumes::VolumeBinding;
 use crate::scheduler::cache::index::NodeSet;
-use crate::scheduler::cache::pod::{Placed, PodEntry, PodId, Reserved};
+use crate::scheduler::cache::pod::{Placed, PodId, Reserved};
 use crate::scheduler::effect::{
     Binding, ClaimBinding, ClaimTarget, Effect, Eviction, EvictionCause, Ground, Milestone, Write,
 };
@@ -63,7 +63,7 @@ impl Core {
             None => {}
         }
         if releases && action.is_none() {
-            self.hold_only_later_stages(id, &NodeSet::default(), now);
+            self.hold_only_for_later_pods(id, &NodeSet::default(), now);
         }
         let record = self.gangs.entry(id.clone()).or_default();
         // While a write is tried again, why it failed last time is the best that is known.
@@ -72,7 +72,7 @@ impl Core {
         match action {
             Some(Action::Bind { places, need }) => {
                 self.start(&order, places, need, attempt.as_ref(), now);
-                self.hold_only_later_stages(id, &later_nodes, now);
+                self.hold_only_for_later_pods(id, &later_nodes, now);
             }
             Some(Action::Preempt(victims, ground)) => self.evict_for(id, &victims, ground),
             Some(Action::BindClaims(claims)) => {
@@ -199,6 +199,22 @@ impl Core {
         }
     }
 
+    /// The same, for a gang that is not to be planned again because of it.
+    pub(super) fn reserve_quietly(
+        &mut self,
+        id: &GangId,
+        reservation: Option<Reservation>,
+        rooms: Vec<(PodId, Reserved)>,
+        now: Timestamp,
+    ) {
+        let was_changed = self.changed.contains_key(id);
+        self.reserve(id, reservation, rooms);
+        self.take_cluster_events(now);
+        if !was_changed {
+            self.changed.swap_remove(id);
+        }
+    }
+
     fn start(
         &mut self,
         order: &QueueOrder,
@@ -304,21 +320,9 @@ impl Core {
                 domain: None,
                 dry_run: true,
             });
-        let owned = victims.iter().map(|pod| &self.cache[*pod]);
-        let owned = owned.unique_by(|&pod| pod.owner.as_ref().unwrap_or(&pod.uid));
-        let (why, pods) = (
-            EvictionCause::Preemption(dry_runs.collect(), ground),
-            victims
-                .iter()
-                .map(|pod| self.cache[*pod].reference())
-                .collect(),
-        );
-        self.effects.push(Effect::Write(Write::Evict(Eviction {
-            gang: id.clone(),
-            why,
-            pods,
-            one_of_each_owner: owned.map(PodEntry::reference).collect(),
-        })));
+        let why = EvictionCause::Preemption(dry_runs.collect(), ground);
+        let eviction = Eviction::of(&self.cache, id, why, victims);
+        self.effects.push(Effect::Write(Write::Evict(eviction)));
     }
 
     fn claim_binding(

@@ -11,7 +11,7 @@ use super::decide_in_queue::QueueCycle;
 use super::decision::{Decision, Hold};
 use super::record::{GangRecord, UnschedulableReason};
 use crate::api::condition::Cause;
-use crate::api::pod_group::{GangState, Reservation, ReservationReason};
+use crate::api::pod_group::{GangState, Reservation, ReservationReason, Trouble};
 use crate::api::workload::Attempt;
 use crate::model::Signature;
 use crate::scheduler::cache::Subject;
@@ -62,37 +62,77 @@ impl Core {
             record.counted_until = after(now, REST_FOR_EACH_STEP * crate::model::count(members));
         }
 
-        let (gang, before) = (GangView::of(&self.cache, id), record.lifecycle.state());
-        record.lifecycle.advance(&gang, &self.settings, now);
-        self.publisher.note(id);
-        self.deadlines.cancel(&Alarm::Advance(id.clone()));
-        let next_look = self
-            .binder
-            .contains(id)
-            .then(|| after(now, timers::START_PROGRESS.get()));
-        if let Some(time) = record
-            .lifecycle
-            .deadline(&gang, &self.settings, now)
-            .into_iter()
-            .chain(next_look)
-            .min()
-        {
-            self.deadlines.set(Alarm::Advance(id.clone()), time);
-        }
-        if record.unschedulable_reason.is_some() {
-            self.deadlines.set(
-                Alarm::Report(id.clone()),
-                after(now, timers::REPORT_SETTLE.get()),
-            );
-        }
-
+        let before = record.lifecycle.state();
+        self.advance(id, now);
+        let Some(record) = self.gangs.get(id) else {
+            return;
+        };
         let state = record.lifecycle.state();
+        // A recovery moves on with its status too, and gives its room up when it ends.
+        let replan =
+            replan || record.lifecycle.recovery().is_some() || self.recovery_room(id).is_some();
         if record.is_writing
             || self.binder.contains(id)
             || !(replan || state != before || state == GangState::Evicting)
         {
             return;
         }
+        if now >= record.backoff_until && self.evict_to_recover(id, now) {
+            return;
+        }
+        self.queue_up(id, now);
+    }
+
+    /// Brings the gang's state up to date, and sets the alarms that follow from it.
+    fn advance(&mut self, id: &GangId, now: Timestamp) {
+        let (Some(record), gang) = (self.gangs.get_mut(id), GangView::of(&self.cache, id)) else {
+            return;
+        };
+        let lifecycle = &mut record.lifecycle;
+        lifecycle.advance(&gang, &self.settings, now);
+        self.publisher.note(id);
+        self.deadlines.cancel(&Alarm::Advance(id.clone()));
+        let next_look = self
+            .binder
+            .contains(id)
+            .then(|| after(now, timers::START_PROGRESS.get()));
+        // No event tells a gang that has no pods of their owner's end.
+        let owner_poll = lifecycle
+            .awaits_pods(&gang, record.was_preempted)
+            .then(|| after(now, timers::RECOVERY_RETRY.get()));
+        let alarms: [(fn(_) -> _, _); 5] = [
+            (Alarm::Advance, next_look),
+            (Alarm::Advance, owner_poll),
+            (
+                Alarm::Advance,
+                lifecycle.deadline(&gang, &self.settings, now),
+            ),
+            (
+                Alarm::Recovery,
+                lifecycle.recovery_deadline(&gang, &self.settings, now),
+            ),
+            (
+                Alarm::Report,
+                record
+                    .unschedulable_reason
+                    .as_ref()
+                    .map(|_| after(now, timers::REPORT_SETTLE.get())),
+            ),
+        ];
+        for (alarm, time) in alarms {
+            if let Some(time) = time {
+                self.deadlines.set(alarm(id.clone()), time);
+            }
+        }
+        self.follow_health(id, now);
+    }
+
+    /// Gives the gang a turn, if it has members that can be planned.
+    fn queue_up(&mut self, id: &GangId, now: Timestamp) {
+        let (Some(record), gang) = (self.gangs.get(id), GangView::of(&self.cache, id)) else {
+            return;
+        };
+        let state = record.lifecycle.state();
         let not_before = record
             .backoff_until
             .max(record.rests_until)
@@ -118,12 +158,14 @@ impl Core {
                 }
                 // A new leader must not give a stage's room to the gangs whose turn comes first.
                 let is_held = |held: &Reservation| held.reason == ReservationReason::Starting;
-                if gang.has_begun()
-                    && !record.lifecycle.is_half_started()
+                let has_stages = gang.has_begun()
                     && record.reservation.as_ref().is_none_or(is_held)
-                    && self.may_have_stages(id)
+                    && self.may_have_stages(id);
+                // Nor that of a recovery, which the replacements now take over from their stand-ins.
+                if (has_stages || self.recovery_room(id).is_some())
+                    && !record.lifecycle.is_half_started()
                 {
-                    self.hold_only_later_stages(id, &NodeSet::default(), now);
+                    self.hold_only_for_later_pods(id, &NodeSet::default(), now);
                 }
             }
             Ok(None) => self.set_aside(id, None, now),
@@ -137,6 +179,7 @@ impl Core {
         let record = GangRecord {
             lifecycle: status.map(Lifecycle::restore).unwrap_or_default(),
             reservation: status.and_then(|status| status.reservation.clone()),
+            was_preempted: status.is_some_and(|own| own.trouble == Some(Trouble::Preempted)),
             outlook: status.map(Outlook::restore).unwrap_or_default(),
             ..GangRecord::default()
         };
@@ -169,7 +212,10 @@ impl Core {
                     || self.cache.group(id).is_some()
                     || self.cache.reported_group(id).is_some()
             }
-            GangId::Pod(_) => members.any(|pod| pod.placed.is_none() && pod.is_active()),
+            GangId::Pod(_) => {
+                members.any(|pod| pod.placed.is_none() && pod.is_active())
+                    || self.may_recover_alone(id)
+            }
         };
         !is_busy && !is_wanted
     }
@@ -184,7 +230,13 @@ impl Core {
         self.unschedulable.remove(id);
         self.stop_waiting(id, now);
         self.gangs.remove(id);
-        for alarm in [Alarm::Advance, Alarm::Replan, Alarm::Report] {
+        self.follow_health(id, now);
+        for alarm in [
+            Alarm::Advance,
+            Alarm::Replan,
+            Alarm::Recovery,
+            Alarm::Report,
+        ] {
             self.deadlines.cancel(&alarm(id.clone()));
         }
     }
@@ -195,7 +247,7 @@ impl Core {
         self.unschedulable.remove(id);
         self.stop_waiting(id, now);
         self.deadlines.cancel(&Alarm::Replan(id.clone()));
-        self.hold_only_later_stages(id, &NodeSet::default(), now);
+        self.hold_only_for_later_pods(id, &NodeSet::default(), now);
         let holds = self
             .gangs
             .get(id)
@@ -247,13 +299,15 @@ impl Core {
         may_clear: bool,
         now: Timestamp,
     ) -> Result<Option<CycleResult>, Cause> {
-        self.expect_later_stages(id);
+        self.expect_later_pods(id, now);
         let (Some(record), gang) = (self.gangs.get(id), GangView::of(&self.cache, id)) else {
             return Ok(None);
         };
         let Some(admission) = record.lifecycle.admit(&gang)? else {
             return Ok(None);
         };
+        let mut avoided = avoided.clone();
+        avoided |= &record.lifecycle.avoided_nodes(&gang);
         let cycle = SchedulingCycle {
             gang: &gang,
             admission: &admission,
@@ -264,13 +318,13 @@ impl Core {
             now,
         };
         let decision = if self.cache.has_queues() {
-            QueueCycle::new(&cycle, self.shares(now), &self.waiting, avoided).decide(may_clear)?
+            QueueCycle::new(&cycle, self.shares(now), &self.waiting, &avoided).decide(may_clear)?
         } else {
             // Whether gangs could be moved changes with any room that comes free, so it is reviewed as claims are.
             let demand = || (Demand::of(&gang, &admission), Obstacle::default());
             Decision {
                 demand: self.settings.consolidation.then(demand),
-                ..cycle.decide(avoided, may_clear)?
+                ..cycle.decide(&avoided, may_clear)?
             }
         };
         Ok(Some(CycleResult {
@@ -314,6 +368,15 @@ impl Core {
             && result.decision.action.is_some()
         {
             self.gangs.entry(id.clone()).or_default().refused_nodes = refused;
+            return self.carry_out(id, result, now);
+        }
+        // A recovering gang goes to the room that was held for it, which has its healthy nodes.
+        if let Some(elsewhere) = self
+            .recovery_room(id)
+            .map(|own| self.cache.existing_nodes() - &own)
+            && let Ok(Some(result)) = self.decide(id, &fresh, &elsewhere, false, now)
+            && result.decision.action.is_some()
+        {
             return self.carry_out(id, result, now);
         }
         match self.decide(id, &fresh, &NodeSet::default(), true, now) {

@@ -12,6 +12,10 @@ pub enum Alarm {
     Advance(GangId),
     /// It is to be planned again.
     Replan(GangId),
+    /// The same, at a time that its plans do not move: its recovery may go on, or its owner may have gone.
+    Recovery(GangId),
+    /// The gangs that have faults are held against the limit on recoveries.
+    Faults,
     /// Its pods are to be told why they wait.
     Report(GangId),
     /// The watch has shown nothing of the last write to its PodGroup.

@@ -250,7 +250,8 @@ impl<'a> SchedulingCycle<'a> {
         let has_ended = |held: &Reservation| {
             let has_lost_its_queue = held.until.is_none() && !self.cache().has_queues();
             (held.ends() <= self.now || has_lost_its_queue)
-                && held.reason != ReservationReason::Starting
+                && ![ReservationReason::Starting, ReservationReason::Recovery]
+                    .contains(&held.reason)
         };
         if self.record.reservation.as_ref().is_some_and(has_ended) {
             let span = self.settings.reserve_after().max(Duration::from_secs(1));

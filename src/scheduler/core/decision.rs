@@ -114,6 +114,7 @@ pub fn places(request: &PlacementRequest, assignments: &[Assignment]) -> Vec<Pla
                 node: request.cache[assignment.node].name().into(),
                 gpus: assignment.gpus.clone(),
                 order: None,
+                is_for_recovery: false,
             },
             topology: keys
                 .iter()

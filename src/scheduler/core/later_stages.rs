@@ -1,8 +1,5 @@
 //! Holds room for the pods that a gang's later stages will make, until a deadline.
 
-use std::cmp::Reverse;
-use std::collections::HashSet;
-
 use k8s_openapi::jiff::Timestamp;
 
 use super::Core;
@@ -10,8 +7,8 @@ use super::deadlines::Alarm;
 use super::decision::{Place, places};
 use crate::api::pod_group::{Reservation, ReservationReason};
 use crate::scheduler::cache::index::NodeSet;
-use crate::scheduler::gang::{Admission, GangView, Member, QuotaView};
-use crate::scheduler::order::{GangId, QueueOrder};
+use crate::scheduler::gang::{Admission, GangView, Member};
+use crate::scheduler::order::GangId;
 use crate::scheduler::place::room_for_later_stages;
 use crate::scheduler::settings::after;
 use crate::timers;
@@ -28,23 +25,30 @@ impl Core {
     }
 
     /// Brings the gang's stand-ins up to date.
-    pub(super) fn expect_later_stages(&mut self, id: &GangId) {
-        let pods = if self.may_have_stages(id) {
-            GangView::of(&self.cache, id).stand_ins()
-        } else {
-            Vec::new()
-        };
+    pub(super) fn expect_later_pods(&mut self, id: &GangId, now: Timestamp) {
+        let gang = || GangView::of(&self.cache, id);
+        let mut pods = Vec::new();
+        if self.may_have_stages(id) {
+            pods = gang().stand_ins();
+        }
+        let lifecycle = self.gangs.get(id).map(|record| &record.lifecycle);
+        if let Some(recovering) = lifecycle.filter(|own| own.recovery().is_some()) {
+            pods.extend(recovering.stand_ins(&gang(), now));
+        }
         self.cache.expect(id, pods);
     }
 
-    /// Gives up the gang's reservation, but for the room of its later stages. That is on the `planned` nodes, or where
+    /// Gives up the gang's reservation, but for the room of its replacements or its later stages. That is on the `planned` nodes, or where
     /// it was, if it can be.
-    pub(super) fn hold_only_later_stages(
+    pub(super) fn hold_only_for_later_pods(
         &mut self,
         id: &GangId,
         planned: &NodeSet,
         now: Timestamp,
     ) {
+        if self.hold_room_to_recover(id, now) {
+            return;
+        }
         if !self.may_have_stages(id) {
             return self.release(id);
         }
@@ -52,7 +56,7 @@ impl Core {
             return self.release(id);
         };
         let before = self.cache.held_nodes(id);
-        self.expect_later_stages(id);
+        self.expect_later_pods(id, now);
         let (places, steps) = self.room_to_hold(id, planned, before).unwrap_or_default();
         self.rest(id, steps, now);
         if places.is_empty() {
@@ -64,14 +68,8 @@ impl Core {
             until,
         );
         let rooms = places.into_iter().map(|place| (place.pod, place.room));
-        self.reserve(id, Some(reservation), rooms.collect());
+        self.reserve_quietly(id, Some(reservation), rooms.collect(), now);
         self.deadlines.set(Alarm::Replan(id.clone()), until);
-        // Its own reservation is no news to it.
-        let was_changed = self.changed.contains_key(id);
-        self.take_cluster_events(now);
-        if !was_changed {
-            self.changed.swap_remove(id);
-        }
     }
 
     /// `None` when it may hold nothing. The time follows from its Bindings, so a new leader finds the same.
@@ -133,25 +131,9 @@ impl Core {
         // Between two stages, it has only pods that have ended.
         let of_an_ended_pod = || Some(cache.queue_terms(&cache[cache.members(id).next()?]));
         let terms = cache.queue_terms_of(id).or_else(of_an_ended_pod)?;
-        let admission = Admission {
-            members: gang.pending.iter().filter(has_come).copied().collect(),
-            need: 0,
-            required: HashSet::new(),
-            priority,
-            order: QueueOrder {
-                half_started: Reverse(false),
-                priority: Reverse(priority),
-                short: Reverse(false),
-                queued_at: record.lifecycle.queued_at(),
-                gang: id.clone(),
-                queue: terms.queue,
-                has_several_pods: false,
-            },
-            held_back: None,
-            rollout: None,
-            quota: QuotaView::of(cache, &terms),
-            max_run: terms.max_run,
-        };
+        let members = gang.pending.iter().filter(has_come).copied().collect();
+        let queued_at = record.lifecycle.queued_at();
+        let admission = Admission::for_holding(&gang, members, priority, queued_at, &terms);
         let preferred = if planned.is_empty() {
             [before, NodeSet::default()]
         } else {

@@ -13,8 +13,10 @@ mod outcomes;
 mod publish;
 mod queue_status;
 pub mod record;
+mod recover;
 mod reserve_in_queue;
 mod roll_back;
+mod storms;
 mod turns;
 
 use std::collections::HashMap;
@@ -28,6 +30,7 @@ use self::deadlines::{Alarm, Deadlines};
 use self::publish::Publisher;
 use self::queue_status::QueuePublisher;
 use self::record::GangRecord;
+use self::storms::Recoveries;
 use self::turns::ClaimsReview;
 use super::cache::index::NodeSet;
 use super::cache::{Cache, ClusterEvent, Subject, Update};
@@ -54,6 +57,8 @@ pub enum Event {
 pub struct Totals {
     pub waiting_gangs: usize,
     pub waiting_pods: usize,
+    pub stricken_gangs: usize,
+    pub recovering_gangs: usize,
     pub cycles: u64,
 }
 
@@ -79,6 +84,9 @@ pub struct Core {
     history: UsageHistory,
     claims: ClaimsReview,
     queue_publisher: QueuePublisher,
+    recoveries: Recoveries,
+    /// With how many devices each holds.
+    idle_gangs: HashMap<GangId, usize>,
     /// Pods whose eviction was refused, by UID, and until when they are not chosen again.
     eviction_backoff: HashMap<String, Timestamp>,
     binder: Binder,
@@ -113,6 +121,8 @@ impl Core {
             history: UsageHistory::new(settings.usage_half_life()),
             claims: ClaimsReview::default(),
             queue_publisher: QueuePublisher::default(),
+            recoveries: Recoveries::default(),
+            idle_gangs: HashMap::new(),
             eviction_backoff: HashMap::new(),
             binder: Binder::new(settings.bind_concurrency.into()),
             publisher: Publisher::default(),
@@ -204,7 +214,8 @@ impl Core {
     fn ring(&mut self, alarm: Alarm, now: Timestamp) {
         match alarm {
             Alarm::Advance(gang) => self.reconcile(&gang, false, now),
-            Alarm::Replan(gang) => self.touch(gang, true),
+            Alarm::Replan(gang) | Alarm::Recovery(gang) => self.touch(gang, true),
+            Alarm::Faults => self.review_faults(now),
             Alarm::Report(gang) => self.publisher.report(gang),
             Alarm::Rewrite(gang) => self.publisher.rewrite(gang),
             Alarm::Departed { node, uid } => self.cache.forget_departed(&node, &uid),

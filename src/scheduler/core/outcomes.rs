@@ -132,6 +132,7 @@ impl Core {
                         node: placed.node,
                         gpus: placed.gpus,
                         order: None,
+                        is_for_recovery: false,
                     },
                 )
             }));
@@ -139,7 +140,7 @@ impl Core {
         self.cache
             .assume(unbound.into_iter().map(|pod| (pod, None)));
         if rooms.is_empty() {
-            self.hold_only_later_stages(id, &NodeSet::default(), now);
+            self.hold_only_for_later_pods(id, &NodeSet::default(), now);
         } else {
             rooms.extend(
                 self.held_rooms(id)
@@ -181,6 +182,13 @@ impl Core {
             }
         }
         let record = self.gangs.entry(id.clone()).or_default();
+        if std::mem::take(&mut record.evicts_to_recover) {
+            let refusal = result.err().map(|error| match error {
+                EvictError::Refused { cause, .. }
+                | EvictError::Binding(BindError { cause, .. }) => cause,
+            });
+            return self.finish_recovery_eviction(id, evicted, refusal, now);
+        }
         let is_preemption = record
             .reservation
             .as_ref()

@@ -154,7 +154,7 @@ impl Core {
                 .filter(|ends| !ends.is_empty() && steps < FORECAST_STEPS);
             let start = match self.reservers.holder(&order.gang) {
                 Some(holder) => holder.ready_at,
-                None => ends.and_then(|ends| self.expected_start(&order, ends, &mut steps)),
+                None => ends.and_then(|ends| self.expected_start(&order, ends, &mut steps, now)),
             };
             before.remove(&order.gang);
             self.tell(
@@ -190,8 +190,9 @@ impl Core {
         order: &QueueOrder,
         ends: &mut Ends,
         steps: &mut usize,
+        now: Timestamp,
     ) -> Option<Timestamp> {
-        self.expect_later_stages(&order.gang);
+        self.expect_later_pods(&order.gang, now);
         let gang = GangView::of(&self.cache, &order.gang);
         let admission = self.gangs.get(&order.gang)?.lifecycle.admit(&gang).ok()??;
         let request = request_for(&gang, &admission).ok()?;

@@ -46,6 +46,8 @@ pub struct GangRecord {
     pub was_preempted: bool,
     /// Evictions or claims of its are being written.
     pub is_writing: bool,
+    /// Those evictions are of its own members, for a fault.
+    pub evicts_to_recover: bool,
     /// Writes that failed since it was last bound. After one, its Bindings are tried as dry runs first.
     pub failures: usize,
     pub last_binding_failed: bool,

@@ -3,12 +3,13 @@
 use backon::Retryable;
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{DeleteParams, EvictParams, PostParams, Preconditions};
+use kube::api::Patch;
+use serde_json::json;
 
 use super::{CALLS_OF_ONE_GANG, Executor, retries};
 use crate::api::condition::Reason;
 use crate::client::events::{Event, Subject};
-use crate::client::{Error, call, request};
+use crate::client::{Error, request};
 use crate::scheduler::cache::pod::PodRef;
 use crate::scheduler::effect::{Binding, EvictError, Eviction, EvictionCause, Ground};
 
@@ -41,6 +42,12 @@ impl Executor {
                 "GangRolledBack",
                 format!("evicted because {gang} was not whole in time"),
             ),
+            EvictionCause::Recovery(fault) => (
+                "recovery",
+                "EvictedForFault",
+                format!("evicted so that {gang} can recover from a fault: {fault}"),
+            ),
+            EvictionCause::NodeLost => return self.fail_all(pods, announce).await,
             EvictionCause::Preemption(bindings, ground) => {
                 if let Err(error) = self.dry_run(bindings, pods).await {
                     return (Vec::new(), Err(error));
@@ -65,6 +72,36 @@ impl Executor {
             announce(Subject::new::<Pod>(&pod.key, &pod.uid).warning(reason, &note));
         }
         (evicted, result)
+    }
+
+    /// Says of evicted pods what their kubelet would have, as Kubernetes does once their Node is deleted.
+    async fn fail_all(
+        &self,
+        pods: &[PodRef],
+        announce: impl Fn(Event),
+    ) -> (Vec<PodRef>, Result<(), EvictError>) {
+        let note = "marked as failed, since its node is lost and its grace period has passed";
+        for (done, pod) in pods.iter().enumerate() {
+            let status = json!({"phase": "Failed", "reason": "NodeLost", "message": note});
+            let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid}, "status": status}));
+            match request::patch_status(&self.pods(&pod.key), &pod.key.name, &patch).await {
+                Ok(()) => announce(
+                    Subject::new::<Pod>(&pod.key, &pod.uid)
+                        .warning("NodeLost", note)
+                        .once(),
+                ),
+                Err(error) if error.is_not_found() => {}
+                Err(error) => {
+                    let why = format!("cannot mark pod {} as failed: {error}", pod.key);
+                    let refusal = EvictError::Refused {
+                        pods: pods[done..].to_vec(),
+                        cause: Reason::EvictionRefused.because(why),
+                    };
+                    return (pods[..done].to_vec(), Err(refusal));
+                }
+            }
+        }
+        (pods.to_vec(), Ok(()))
     }
 
     async fn dry_run(&self, bindings: &[Binding], victims: &[PodRef]) -> Result<(), EvictError> {
@@ -118,25 +155,13 @@ impl Executor {
     }
 
     async fn evict_one(&self, pod: &PodRef, dry_run: bool) -> Result<(), Error> {
-        let preconditions = Preconditions {
-            uid: Some(pod.uid.clone()),
-            resource_version: None,
-        };
-        let params = EvictParams {
-            delete_options: Some(DeleteParams::default().preconditions(preconditions)),
-            post_options: PostParams {
-                dry_run,
-                ..PostParams::default()
-            },
-        };
         let (pods, _permit) = (self.pods(&pod.key), self.permits.acquire().await);
         let may_pass = |error: &Error| error.is_transient() && !error.is_disruption_budget();
-        (|| call(pods.evict(&pod.key.name, &params)))
+        (|| request::evict(&pods, &pod.key.name, &pod.uid, dry_run))
             .retry(retries())
             .sleep(tokio::time::sleep)
             .when(may_pass)
             .await
-            .map(drop)
     }
 
     /// The cache keeps only the UID of a bound pod's controller. An Event is not worth failing for.

@@ -68,6 +68,7 @@ impl Executor {
                 tracing::info!(reason = ?held.reason, nodes = held.node_count, until = %held.ends(), "reserved room");
             }),
             Milestone::Released => tracing::info_span!("reserve", %gang).in_scope(|| tracing::info!("gave up its reservation")),
+            Milestone::Idle(devices) => self.metrics.set_idle_devices(gang.key(), *devices),
             Milestone::Failed(cause) => tracing::warn!("{gang}: {}", cause.message),
         }
     }

@@ -30,10 +30,13 @@ fn newer_fields(PodGroup { spec, status, .. }: &PodGroup) -> usize {
             own.queue.is_some(),
             own.position.is_some(),
             since.is_some(),
+            own.trouble.is_some(),
+            own.recovery.is_some(),
         ]
     });
     let of_the_spec = [
         spec.queue.is_some(),
+        spec.on_device_fault.is_some(),
         spec.max_run_seconds.is_some(),
         spec.preemptible.is_some(),
     ];
@@ -81,7 +84,9 @@ impl Executor {
                     Ok(stored) => Ok(report_if_dropped(&group, &stored)),
                     Err(Error::Refused {
                         code: 422, message, ..
-                    }) if message.contains("reservation.until: Required") => {
+                    }) if message.contains("reservation.until: Required")
+                        || message.contains("Unsupported value") =>
+                    {
                         warn_of_old_crd();
                         Ok(true)
                     }

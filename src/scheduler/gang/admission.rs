@@ -40,6 +40,37 @@ pub struct Admission<'a> {
     pub max_run: Option<Duration>,
 }
 
+impl<'a> Admission<'a> {
+    /// For room that is only held, and that no other gang must give up.
+    pub fn for_holding(
+        gang: &GangView,
+        members: Vec<Member<'a>>,
+        priority: i32,
+        queued_at: Timestamp,
+        terms: &QueueTerms,
+    ) -> Self {
+        Self {
+            members,
+            need: 0,
+            required: HashSet::new(),
+            priority,
+            order: QueueOrder {
+                half_started: Reverse(false),
+                priority: Reverse(priority),
+                short: Reverse(false),
+                queued_at,
+                gang: gang.id.clone(),
+                queue: terms.queue,
+                has_several_pods: false,
+            },
+            held_back: None,
+            rollout: None,
+            quota: QuotaView::of(gang.cache, terms),
+            max_run: terms.max_run,
+        }
+    }
+}
+
 /// How the queues bear on one plan, beside their limits.
 #[derive(Clone, Default)]
 pub struct QuotaView {
@@ -259,6 +290,7 @@ impl Lifecycle {
         }
         let min = (gang.spec.as_ref().map_err(Cause::clone)?.min_member as usize).max(1);
         check_may_start(gang, min)?;
+        self.check_is_clear()?;
         let waiting = gang.pending.iter().map(|member| member.pod).collect_vec();
         let terms = gang.cache.admit_to_queue(&waiting)?;
 
@@ -315,7 +347,7 @@ impl Lifecycle {
         let order = QueueOrder {
             half_started: Reverse(run.is_some_and(|run| !run.started)),
             priority: Reverse(if need == 0 { priority } else { highest }),
-            short: Reverse(run.is_some_and(|run| run.lost(gang) > 0)),
+            short: Reverse(run.map_or(self.recovery().is_some(), |run| run.lost(gang) > 0)),
             queued_at: self.queued_at(),
             gang: gang.id.clone(),
             queue: terms.as_ref().map(|own| own.queue).unwrap_or_default(),

@@ -2,9 +2,13 @@
 
 mod admission;
 mod advice;
+mod conditions;
+mod health;
 mod members;
 mod owners;
 mod quota;
+mod recovery;
+mod replacements;
 mod roles;
 mod run;
 mod stand_ins;
@@ -16,11 +20,15 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 
 pub use self::admission::{Admission, QuotaView};
+use self::health::Health;
 pub use self::members::{GangView, Member};
+use self::recovery::Progress;
+pub use self::recovery::leaving;
 pub use self::roles::phases_of;
 use self::run::Run;
 pub use self::stand_ins::colocate;
 pub use self::terms::spec_of;
+use super::cache::owner::Owner;
 use super::settings::{Settings, after};
 use crate::api::condition::{self, DEGRADED};
 use crate::api::pod_group::{GangState, OnMemberLoss, PodGroupStatus};
@@ -35,6 +43,8 @@ pub struct Lifecycle {
     /// The last run that was whole.
     started_attempt: Option<String>,
     place: Option<QueuePlace>,
+    pub health: Health,
+    recovery: Option<Box<Progress>>,
 }
 
 #[derive(Clone, Debug)]
@@ -63,6 +73,8 @@ impl Lifecycle {
             since: since.unwrap_or_default(),
             run: Run::restore(status),
             started_attempt: status.started_attempt.clone(),
+            health: Health::default(),
+            recovery: status.recovery.clone().map(Progress::restore).map(Box::new),
             place: status.queued_at.as_ref().map(|time| QueuePlace {
                 time: time.0,
                 holder: status.queued_by.clone(),
@@ -142,6 +154,9 @@ impl Lifecycle {
         if next != self.state || self.since == Timestamp::default() {
             (self.state, self.since) = (next, now);
         }
+        self.health
+            .follow(gang, next == GangState::Degraded, settings, now);
+        self.follow_recovery(gang, settings, now);
     }
 
     fn state_of_members(&self, gang: &GangView) -> GangState {
@@ -149,7 +164,7 @@ impl Lifecycle {
             Some(run) if !run.started => GangState::Starting,
             Some(run) if run.lost(gang) > 0 => GangState::Degraded,
             Some(_) => GangState::Running,
-            None if gang.is_over() => GangState::Finished,
+            None if self.is_over(gang) => GangState::Finished,
             // A lone pod, or members that their author bound.
             None if gang.live.len() >= gang.min_member().unwrap_or(usize::MAX) => {
                 GangState::Running
@@ -159,6 +174,22 @@ impl Lifecycle {
             }
             None => GangState::Collecting,
         }
+    }
+
+    /// Evicted pods end too, and that is not the end of a gang that recovers.
+    fn is_over(&self, gang: &GangView) -> bool {
+        gang.is_over() && self.recovery().is_none()
+    }
+
+    /// A gang with no pods is still wanted if they were evicted, and their owner will make more.
+    pub fn awaits_pods(&self, gang: &GangView, was_preempted: bool) -> bool {
+        let makes_pods = |uid: &String| {
+            let owner = gang.cache.owner(&gang.id.key().namespace, uid);
+            owner.is_some_and(Owner::makes_pods)
+        };
+        let mut owners = self.run.iter().flat_map(|run| &run.owners);
+        gang.all.is_empty()
+            && (self.recovery().is_some() || was_preempted && owners.any(makes_pods))
     }
 
     /// The members that go if it is not whole in time. Half a wave goes without those that run on from the last.
@@ -246,7 +277,7 @@ impl Lifecycle {
                 ..
             }) if waiting.iter().any(|member| member.uid == *holder) => return,
             Some(QueuePlace { holder: None, time }) => *time,
-            Some(place) if is_restart => place.time,
+            Some(place) if is_restart || self.recovery().is_some() => place.time,
             // A pod's time has whole seconds. Within one, gangs are told apart by when they were seen.
             _ if gang.has_group() => now.clamp(
                 oldest.created,

@@ -17,7 +17,7 @@ use crate::api::key::Key;
 use crate::api::names::{jobset, leader_worker, resource};
 use crate::api::workload::Link;
 use crate::model::resources::Resources;
-use crate::scheduler::cache::expected::Expected;
+use crate::scheduler::cache::expected::{Expected, Kind};
 use crate::scheduler::cache::pod::PodEntry;
 use crate::scheduler::source::Colocation;
 
@@ -127,8 +127,9 @@ impl GangView<'_> {
             .find_map(|member| member.pod.unbound.as_ref()?.constraints.as_ref().ok());
         let held = cache
             .expected(self.id)
-            .find_map(|pod| cache[pod].expected.as_ref());
-        // The cache keeps no constraints of a pod that is bound, so from then on the stand-ins remember them.
+            .filter_map(|pod| cache[pod].expected.as_ref())
+            .find(|own| own.kind == Kind::Piece);
+        // Once the first pod is bound, the stand-ins keep to what was chosen then.
         if let Some(expected) = held.filter(|_| !self.live.is_empty()) {
             return expected.spec.clone();
         }
@@ -220,7 +221,7 @@ fn piece(model: Member, share: &Resources, constraints: &PodSpec) -> Option<PodE
         Expected {
             phases: 0..u32::MAX,
             replaces: Vec::new(),
-            is_piece: true,
+            kind: Kind::Piece,
             spec,
         },
     )?;
@@ -271,7 +272,7 @@ fn likeness(model: Member, later: &Later, stages: &Stages) -> Option<PodEntry> {
     let expected = Expected {
         phases: later.phases.clone(),
         replaces: ended.map(|(role, _)| (*role).to_owned()).sorted().collect(),
-        is_piece: false,
+        kind: Kind::Likeness,
         spec: pod.spec.take().unwrap_or_default(),
     };
     Some(PodEntry {

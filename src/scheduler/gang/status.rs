@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::Lifecycle;
 use super::members::GangView;
-use crate::api::condition::{Cause, Conditions, DEGRADED, HONOURED, Reason, SCHEDULED};
+use crate::api::condition::{Cause, Conditions};
 use crate::api::names::{finalizer, label};
 use crate::api::pod_group::{
-    Phase, PodGroup, PodGroupSpec, PodGroupStatus, PodSetStatus, Reservation,
+    Phase, PodGroup, PodGroupSpec, PodGroupStatus, PodSetStatus, Reservation, ReservationReason,
 };
 use crate::api::workload::Membership;
 use crate::model::count;
@@ -95,7 +95,7 @@ impl Lifecycle {
             // A gang that has started gives its finalizer nothing to undo, so its first status is the more urgent.
             return Some(GroupWrite::Finalizer(Arc::clone(group), true));
         } else if group.labels().contains_key(label::DERIVED) {
-            if gang.all.is_empty() {
+            if gang.all.is_empty() && !self.awaits_pods(gang, remarks.was_preempted) {
                 return Some(GroupWrite::Delete(Arc::clone(group)));
             }
             if let Some(spec) = derived_spec(gang, remarks).filter(|spec| *spec != group.spec) {
@@ -116,7 +116,13 @@ impl Lifecycle {
                 queue: None,
                 position: None,
                 expected_start: None,
+                trouble: None,
+                recovery: None,
                 reservation: status.reservation.map(|held| Reservation {
+                    reason: match held.reason {
+                        ReservationReason::Recovery => ReservationReason::Starting,
+                        known => known,
+                    },
                     until: held
                         .until
                         .or(Timestamp::from_second(Timestamp::MAX.as_second())
@@ -162,7 +168,7 @@ impl Lifecycle {
             run.as_ref().map_or(0, |run| run.succeeded),
         );
         let all_run = running.saturating_add(done) >= min || running as usize == gang.live.len();
-        let phase = if gang.is_over() {
+        let phase = if self.is_over(gang) {
             // The minimum of a gang with stages leaves out what has completed.
             let is_done = match gang.composition.stages {
                 Some(_) => gang.composition.roles.is_empty(),
@@ -187,14 +193,7 @@ impl Lifecycle {
             generation: group.metadata.generation,
             now,
         };
-        let mut all_conditions = vec![
-            self.scheduled(&conditions, gang, remarks, min),
-            self.degraded(&conditions, gang, remarks, min),
-        ];
-        all_conditions.extend(
-            gang.not_honoured()
-                .map(|cause| conditions.make(HONOURED, false, cause)),
-        );
+        let (conditions, trouble) = self.conditions(&conditions, gang, remarks, phase, min);
         let tree = gang.cache.queue_tree();
         let queue = match gang
             .cache
@@ -233,80 +232,19 @@ impl Lifecycle {
             queued_by: self.place.as_ref().and_then(|place| place.holder.clone()),
             started_attempt: self.started_attempt.clone(),
             reservation: remarks.reservation.cloned(),
-            conditions: all_conditions,
+            trouble,
+            recovery: self.recovery.as_ref().map(|own| own.stored.clone()),
+            conditions,
         }
-    }
-
-    fn scheduled(
-        &self,
-        conditions: &Conditions,
-        gang: &GangView,
-        remarks: Remarks,
-        min: u32,
-    ) -> Condition {
-        if self.is_started() || gang.is_over() {
-            return conditions.make(
-                SCHEDULED,
-                true,
-                Reason::Bound.because("the gang was bound whole"),
-            );
-        }
-        let cause = match remarks.unschedulable_reason {
-            Some(cause) => cause.clone(),
-            None if !gang.live.is_empty() => Reason::Binding.because("the members are being bound"),
-            None if gang.pending.is_empty() => {
-                Reason::WaitingForMembers.because(format!("0 of {min} pods exist"))
-            }
-            None => Reason::Queued.because("waiting for the scheduler"),
-        };
-        conditions.make(SCHEDULED, false, cause)
-    }
-
-    fn degraded(
-        &self,
-        conditions: &Conditions,
-        gang: &GangView,
-        remarks: Remarks,
-        min: u32,
-    ) -> Condition {
-        let missing = self
-            .run
-            .as_ref()
-            .filter(|_| self.is_started())
-            .map_or(0, |run| {
-                // A raised minMember leaves the gang short too, though nothing is evicted for that.
-                let wanted = (min as usize)
-                    .saturating_sub(run.done(gang))
-                    .min(gang.owners.target(min as usize));
-                let added = if gang.owners.revision.is_none() && gang.composition.stages.is_none() {
-                    wanted.saturating_sub(gang.live.len())
-                } else {
-                    0
-                };
-                run.lost(gang).max(added)
-            });
-        if missing == 0 {
-            return conditions.make(
-                DEGRADED,
-                false,
-                Reason::Whole.because("no member has been lost"),
-            );
-        }
-        let why = remarks
-            .unschedulable_reason
-            .map_or("no replacement exists yet", |cause| &cause.message);
-        conditions.make(
-            DEGRADED,
-            true,
-            Reason::MembersMissing
-                .because(format!("{missing} of {min} members are missing: {why}")),
-        )
     }
 }
 
 /// The fields about queues are shown only once a Queue exists. Until then the CRD may be one that drops them.
 fn derived_spec(gang: &GangView, remarks: Remarks) -> Option<PodGroupSpec> {
     let mut spec = gang.spec.clone().ok()?;
+    if remarks.crd_is_old {
+        spec.on_device_fault = None;
+    }
     if !gang.cache.has_queues() || remarks.crd_is_old {
         return Some(spec);
     }
@@ -323,7 +261,7 @@ fn derived_spec(gang: &GangView, remarks: Remarks) -> Option<PodGroupSpec> {
 }
 
 /// As the API server keeps it. Anything finer would look like a change on every pass.
-fn micro_time(time: Timestamp) -> MicroTime {
+pub(super) fn micro_time(time: Timestamp) -> MicroTime {
     MicroTime(Timestamp::from_microsecond(time.as_microsecond()).unwrap_or(time))
 }
 

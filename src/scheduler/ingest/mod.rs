@@ -67,7 +67,6 @@ pub async fn watch<M: Message>(
     client: &Client,
     updates: &mpsc::Sender<M>,
     scheduler_names: Vec<String>,
-    moves_pods: bool,
     tasks: &mut JoinSet<()>,
 ) -> Stores {
     let mut feed = Feed {
@@ -78,10 +77,7 @@ pub async fn watch<M: Message>(
         synced: Vec::new(),
     };
     let stores = feed
-        .all(
-            PodReader::new(scheduler_names, moves_pods),
-            Extent::Everything,
-        )
+        .all(PodReader::new(scheduler_names), Extent::Everything)
         .await;
     futures::future::join_all(feed.synced).await;
     stores
@@ -101,9 +97,7 @@ pub async fn snapshot(
         once: true,
         synced: Vec::new(),
     };
-    let stores = feed
-        .all(PodReader::new(scheduler_names, false), extent)
-        .await;
+    let stores = feed.all(PodReader::new(scheduler_names), extent).await;
     drop(feed.updates);
     let mut cache = Cache::default();
     let fill = async {
@@ -139,9 +133,7 @@ impl<M: Message> Feed<'_, M> {
         let stores = Stores {
             domains: self.store(Update::Domain),
             devices: self.store(Update::Devices),
-            policies: self.store(|policy: Option<Arc<SharingPolicy>>| {
-                Update::Policy(policy.map(|policy| policy.spec.clone()))
-            }),
+            policies: self.store(Update::Policy),
         };
         self.kind(|_, group: Option<PodGroup>| Update::Group(group.map(Arc::new)));
         let mut optional = OptionalKinds::new(self.once || reader.serves_volcano());

@@ -16,16 +16,13 @@ const MISTAKES_KEPT: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 pub struct PodReader {
     scheduler_names: Vec<String>,
-    /// Consolidation is on, so the constraints of bound pods are kept.
-    moves_pods: bool,
     recent: RecentParts,
     said: LruCache<Event, ()>,
 }
 
 impl PodReader {
-    pub fn new(scheduler_names: Vec<String>, moves_pods: bool) -> Self {
+    pub fn new(scheduler_names: Vec<String>) -> Self {
         Self {
-            moves_pods,
             scheduler_names,
             recent: RecentParts::default(),
             said: LruCache::new(MISTAKES_KEPT),
@@ -37,14 +34,11 @@ impl PodReader {
     }
 
     pub fn read(&mut self, pod: Option<&Pod>) -> Vec<Update> {
-        let Some((pod, mut entry)) =
+        let Some((pod, entry)) =
             pod.and_then(|pod| Some((pod, PodEntry::of(pod, &self.scheduler_names)?)))
         else {
             return vec![Update::Pod(None)];
         };
-        if self.moves_pods {
-            entry.keep_constraints(pod);
-        }
         let mut updates = Vec::new();
         for event in self.mistakes(pod, &entry) {
             if self.said.put(event.clone(), ()).is_none() {

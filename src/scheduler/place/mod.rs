@@ -4,6 +4,7 @@
 //! best nodes, and `backtrack` looks further where that could help. All of them place members through a `Txn`.
 
 mod affinity;
+mod again;
 mod backtrack;
 mod budget;
 mod caps;
@@ -24,6 +25,7 @@ mod tests;
 mod txn;
 
 pub use self::affinity::Check;
+pub use self::again::{Relocation, new_places};
 pub use self::caps::{Overlap, overlap};
 pub use self::diagnosis::Diagnosis;
 pub use self::nodes::most_per_node;

@@ -90,7 +90,7 @@ pub fn overrules(cache: &Cache, order: &QueueOrder, priority: i32, pod: &PodEntr
         return pod.priority < priority;
     };
     let is_ahead = reserved.order.as_ref().is_some_and(|holder| order < holder);
-    let is_short = order.short.0 || order.half_started.0;
+    let is_short = (order.short.0 && !reserved.is_for_recovery) || order.half_started.0;
     pod.priority < priority || is_ahead || (is_short && pod.priority == priority)
 }
 

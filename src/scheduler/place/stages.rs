@@ -11,6 +11,7 @@ use super::txn::{Assignment, Txn};
 use crate::api::condition::Cause;
 use crate::model::resources::Resources;
 use crate::scheduler::cache::When;
+use crate::scheduler::cache::expected::Kind;
 use crate::scheduler::cache::index::{NodeId, NodeSet};
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::gang::{Admission, GangView, Member};
@@ -36,6 +37,7 @@ fn stand_ins<'a>(gang: &GangView<'a>) -> Vec<Member<'a>> {
             id,
             pod: &cache[id],
         })
+        .filter(|member| !member.stands_for(Kind::Replacement))
         .collect()
 }
 
@@ -262,7 +264,7 @@ impl PlacementRequest<'_> {
             .collect_vec();
         let (count, message) = (stand_ins.len(), &cause.message);
         match stand_ins.first() {
-            Some(first) if first.is_piece => cause.reason.because(format!(
+            Some(first) if first.kind == Kind::Piece => cause.reason.because(format!(
                 "{message}; the rest of its minResources counts as {count} of the members"
             )),
             Some(_) => cause.reason.because(format!(

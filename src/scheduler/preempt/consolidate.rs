@@ -44,7 +44,8 @@ fn is_movable(cache: &Cache, gang: &RunningGang) -> bool {
                 spec.min_resources.is_empty() && !spec.topology.iter().any(is_bound)
             })
     };
-    is_within_limits && gang.pods.iter().all(|pod| cache[*pod].movable.is_some()) && is_free()
+    let comes_back = |pod: &PodId| cache[*pod].movable.is_some() && cache[*pod].owner.is_some();
+    is_within_limits && gang.pods.iter().all(comes_back) && is_free()
 }
 
 impl<'a> Consolidation<'a> {

@@ -10,6 +10,7 @@ use super::quota_checker::{self, queue_of};
 use super::workloads::Workload;
 use super::world::World;
 use crate::api::names::resource::GPU;
+use crate::api::recovery::OnDeviceFault;
 use crate::scheduler::cache::pod::PodEntry;
 use crate::scheduler::effect::{Binding, Eviction, EvictionCause, Write};
 use crate::scheduler::order::GangId;
@@ -33,6 +34,7 @@ pub struct Tenant {
     pub workload: Workload,
     pub rule: Rule,
     pub evicts_on_loss: bool,
+    pub on_device_fault: OnDeviceFault,
 }
 
 #[derive(Clone, Default)]
@@ -46,6 +48,9 @@ pub struct Checker {
     excused: BTreeSet<String>,
     /// The pods whose node has been missing.
     orphans: BTreeSet<String>,
+    /// The pods that have had a failed GPU or a missing node, and those that were beside one in its gang.
+    stricken: BTreeSet<String>,
+    beside_a_fault: BTreeSet<String>,
     /// Each gang's active pods, at the last look.
     members: BTreeMap<GangId, BTreeSet<String>>,
 }
@@ -78,6 +83,12 @@ impl Checker {
         };
         self.orphans
             .extend(world.pods().filter(is_orphan).map(|pod| pod.uid.clone()));
+        let is_stricken = |pod: &&PodEntry| is_orphan(pod) || world.holds_a_failed_gpu(pod);
+        for pod in world.pods().filter(is_stricken) {
+            self.stricken.insert(pod.uid.clone());
+            let gang = gangs.get(&pod.gang().unwrap()).into_iter().flatten();
+            self.beside_a_fault.extend(gang.map(|own| own.uid.clone()));
+        }
         let before = std::mem::take(&mut self.members);
         for (gang, pods) in gangs {
             let uids: BTreeSet<String> = pods.iter().map(|pod| pod.uid.clone()).collect();
@@ -209,6 +220,27 @@ impl Checker {
                     assert!(
                         members.all(|member| member.priority > pod.priority),
                         "{gang} may not preempt {}",
+                        pod.key
+                    );
+                }
+                EvictionCause::Recovery(_) => {
+                    let has_a_cause = match self.tenant(pod).on_device_fault {
+                        OnDeviceFault::Report => false,
+                        OnDeviceFault::ReplaceMember => self.stricken.contains(&pod.uid),
+                        OnDeviceFault::RestartGang => pods
+                            .iter()
+                            .any(|own| self.beside_a_fault.contains(&own.uid)),
+                    };
+                    assert!(
+                        has_a_cause,
+                        "{} is evicted for no fault of its gang's",
+                        pod.key
+                    );
+                }
+                EvictionCause::NodeLost => {
+                    assert!(
+                        pod.terminating() && self.orphans.contains(&pod.uid),
+                        "{} is marked as failed",
                         pod.key
                     );
                 }

@@ -1,5 +1,6 @@
 //! The core against a model of the API server, on a clock that the test moves.
 
+mod agents;
 mod checker;
 mod frameworks;
 mod lifecycle_cases;
@@ -106,15 +107,19 @@ impl Simulation {
         }
     }
 
+    fn catch_up(&mut self) {
+        for kind in self.world.lagging() {
+            while let Some((key, update)) = self.world.tell(kind) {
+                self.handle(Event::Watch(key, update));
+            }
+        }
+    }
+
     /// Lets all that is on its way arrive, and moves the clock from deadline to deadline up to `end`. `inspect` sees
     /// each write before it takes effect.
     fn run_until(&mut self, end: Timestamp, mut inspect: impl FnMut(&World, &Write)) {
         for _ in 0..MOST_STEPS {
-            for kind in self.world.lagging() {
-                while let Some((key, update)) = self.world.tell(kind) {
-                    self.handle(Event::Watch(key, update));
-                }
-            }
+            self.catch_up();
             while let Some(outcome) = self.outcomes.pop_front() {
                 self.handle(Event::Outcome(outcome));
             }
@@ -131,6 +136,21 @@ impl Simulation {
             }
         }
         panic!("the core does not come to rest");
+    }
+
+    /// Lets only so many writes take effect, while the clock moves on a little for each.
+    fn deliver_writes(&mut self, count: usize) {
+        for _ in 0..count {
+            self.catch_up();
+            self.world.now += std::time::Duration::from_millis(10);
+            self.handle(Event::Tick);
+            if let Some(write) = self.writes.pop_front() {
+                self.execute(write, Delivery::Answered);
+            }
+            if let Some(outcome) = self.outcomes.pop_front() {
+                self.handle(Event::Outcome(outcome));
+            }
+        }
     }
 
     fn execute(&mut self, write: Write, delivery: Delivery) {
@@ -224,7 +244,11 @@ impl Simulation {
         delivery: Delivery,
     ) -> Result<(), EvictError> {
         let outage = delivery == Delivery::Outage;
-        let mut verb = "roll back";
+        let mut verb = match why {
+            EvictionCause::Recovery(_) => "recover",
+            EvictionCause::NodeLost => "fail",
+            _ => "roll back",
+        };
         if let EvictionCause::Preemption(bindings, _) = why {
             verb = "preempt";
             for binding in bindings {
@@ -239,7 +263,11 @@ impl Simulation {
             return Err(failure);
         }
         for pod in pods {
-            self.world.delete_pod(&pod.key.name);
+            if matches!(why, EvictionCause::NodeLost) {
+                self.world.set_phase(&pod.key.name, "Failed");
+            } else {
+                self.world.delete_pod(&pod.key.name);
+            }
         }
         self.log.push(format!(
             "{verb} {}",

@@ -216,8 +216,7 @@ impl World {
     }
 
     fn put_pod(&mut self, pod: Pod) {
-        let mut entry = entry(&pod);
-        entry.keep_constraints(&pod);
+        let entry = entry(&pod);
         self.put(&pod.name_any(), Object::Pod(pod.into(), entry.into()));
     }
 

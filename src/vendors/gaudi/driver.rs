@@ -156,6 +156,7 @@ impl Driver for Cards {
         Usage {
             busy_percent: self.hlml.busy_percent(card).ok(),
             memory_bytes: self.hlml.memory(card).ok().map(|memory| memory.used),
+            ..Usage::default()
         }
     }
 

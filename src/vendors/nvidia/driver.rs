@@ -244,13 +244,9 @@ impl Driver for Gpus {
     }
 
     fn usage(&self, index: u32) -> Usage {
-        let Ok(gpu) = self.nvml.device_by_index(index) else {
-            return Usage::default();
-        };
-        Usage {
-            busy_percent: gpu.utilization_rates().ok().map(|rates| rates.gpu),
-            memory_bytes: gpu.memory_info().ok().map(|memory| memory.used),
-        }
+        let gpu = self.nvml.device_by_index(index);
+        gpu.map(|gpu| super::usage::measure(&gpu))
+            .unwrap_or_default()
     }
 
     fn events(&self, index: u32) -> Result<Option<Events<'_>>, Symptom> {

@@ -4,6 +4,7 @@ mod doctor;
 mod driver;
 mod injection;
 mod profile;
+mod usage;
 mod xids;
 
 use std::path::Path;
@@ -41,6 +42,11 @@ impl Backend for Nvidia {
         let fatal = severity == xids::Severity::Fatal;
         (severity != xids::Severity::Harmless)
             .then(|| Fault::new(&format!("Xid{xid}"), &format!("XID {xid}"), fatal))
+    }
+
+    fn is_fatal_event(&self, reason: &str) -> bool {
+        let xid = reason.strip_prefix("Xid").and_then(|xid| xid.parse().ok());
+        xid.is_some_and(xids::needs_a_reset)
     }
 
     fn methods(

@@ -35,7 +35,7 @@ fn needs_no_action(xid: u64) -> bool {
 }
 
 /// The NVLink XIDs, 74 and 144 to 150, need one only sometimes. The driver then asks for it as its recovery action.
-fn needs_a_reset(xid: u64) -> bool {
+pub fn needs_a_reset(xid: u64) -> bool {
     matches!(
         xid,
         46 | 48 | 62 | 64 | 79 | 95 | 110 | 119 | 120 | 136 | 140 | 143 | 151 | 155 | 156 | 158
@@ -54,6 +54,7 @@ mod tests {
                 ignored_xids,
                 fatal_xids,
                 recovery_seconds: 0,
+                flap_limit: 0,
                 driver_timeout_seconds: 2,
             };
             [8, 13, 74, 79, 110].map(|xid| severity(xid, &options))

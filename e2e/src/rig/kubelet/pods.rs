@@ -43,6 +43,17 @@ async fn insist<T, F: Future<Output = kube::Result<T>>>(call: impl Fn() -> F) {
     }
 }
 
+/// With every container in this state.
+fn status(pod: &Pod, phase: &str, state: &Value) -> Value {
+    let (ready, now) = (phase == "Running", Time(Timestamp::now()));
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    let each = containers.map(|c| json!({"name": c.name, "image": c.image, "imageID": "", "restartCount": 0, "ready": ready, "state": state}));
+    let conditions = ["Ready", "ContainersReady"].map(|kind| {
+        json!({"type": kind, "status": if ready { "True" } else { "False" }, "lastTransitionTime": now})
+    });
+    json!({"phase": phase, "conditions": conditions, "containerStatuses": each.collect::<Vec<_>>()})
+}
+
 pub async fn run(kubelet: Arc<Kubelet>) {
     let own = watcher::Config::default().fields(&format!("spec.nodeName={}", kubelet.name));
     let mut events = watcher::watcher(Api::<Pod>::all(kubelet.client.clone()), own)
@@ -72,7 +83,8 @@ pub async fn run(kubelet: Arc<Kubelet>) {
                 // A Job that has a podFailurePolicy keeps the pod until it has ended.
                 let phase = pod.status.as_ref().and_then(|own| own.phase.as_deref());
                 if !matches!(phase, Some("Succeeded" | "Failed")) {
-                    kubelet.report(&pod, json!({"phase": "Failed"})).await;
+                    let killed = json!({"terminated": {"exitCode": 143, "reason": "Error"}});
+                    kubelet.report(&pod, status(&pod, "Failed", &killed)).await;
                 }
                 let (api, name) = (kubelet.api(&pod), pod.name_any());
                 insist(|| api.delete(&name, &now)).await;
@@ -94,7 +106,7 @@ impl Kubelet {
     }
 
     async fn report(&self, pod: &Pod, status: Value) {
-        let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid()}, "status": status}));
+        let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid()}, "status": status}));
         let (api, name, params) = (self.api(pod), pod.name_any(), PatchParams::default());
         insist(|| api.patch_status(&name, &params, &patch)).await;
     }
@@ -227,26 +239,15 @@ impl Kubelet {
     }
 
     async fn live(self: Arc<Self>, pod: Pod) {
-        let (start, containers) = (
-            Time(Timestamp::now()),
-            pod.spec
-                .as_ref()
-                .map(|spec| spec.containers.clone())
-                .unwrap_or_default(),
-        );
-        let status = |phase: &str, state: Value| {
-            let ready = phase == "Running";
-            let each = containers.iter().map(|c| json!({"name": c.name, "image": c.image, "imageID": "", "restartCount": 0, "ready": ready, "state": state}));
-            json!({"phase": phase, "startTime": start, "containerStatuses": each.collect::<Vec<_>>()})
-        };
-        self.report(
+        let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+        let mut creating = status(
             &pod,
-            status(
-                "Pending",
-                json!({"waiting": {"reason": "ContainerCreating"}}),
-            ),
-        )
-        .await;
+            "Pending",
+            &json!({"waiting": {"reason": "ContainerCreating"}}),
+        );
+        creating["startTime"] = json!(Time(Timestamp::now()));
+        self.report(&pod, creating).await;
+        let status = |phase: &str, state: Value| status(&pod, phase, &state);
         let allocations = lock(&self.pods)
             .get(&key(&pod))
             .cloned()
@@ -273,7 +274,7 @@ impl Kubelet {
             }
         }
         self.tell(&pod, Some(&allocations));
-        for container in &containers {
+        for container in containers {
             let log = describe(
                 allocations
                     .iter()

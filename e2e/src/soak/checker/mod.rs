@@ -39,6 +39,8 @@ struct Checker<'a> {
     borrowed_at: BTreeMap<&'a str, u64>,
     waited_at: BTreeMap<&'a str, (&'a Pod, u64)>,
     keeper_killed: BTreeMap<&'a str, u64>,
+    /// The nodes on which a GPU has failed.
+    stricken: BTreeSet<&'a str>,
     relisted_at: Option<u64>,
     calm_since: Option<u64>,
     settled: bool,
@@ -50,6 +52,8 @@ struct Gang {
     start: GangStart,
     /// The members that have succeeded in this wave.
     done: usize,
+    /// The nodes that it has been on.
+    nodes: BTreeSet<String>,
     /// Over all its waves: the pods that were made, those that were bound, and those that succeeded.
     made: usize,
     bound: usize,
@@ -158,6 +162,7 @@ impl<'a> Checker<'a> {
                 format!("at rest there was the write {what}")
             }),
             Fact::Fault(_) => {}
+            Fact::GpuFailed(node) => _ = self.stricken.insert(node),
             Fact::Relist => self.relisted_at = Some(self.now),
             Fact::KeeperKilled(node) => _ = self.keeper_killed.insert(node, self.now),
             Fact::Mark(Mark::Calm) => self.calm_since = Some(self.now),
@@ -221,8 +226,14 @@ impl<'a> Checker<'a> {
 
     /// Without Queues nothing outranks an urgent gang, so no eviction of a member can be a preemption.
     fn check_eviction(&mut self, pod: &'a Pod) {
-        let start = &self.gangs.entry(&pod.gang).or_default().start;
-        let asked_for = pod.evicts_on_loss && start.lost_a_member;
+        let Gang { start, nodes, .. } = &*self.gangs.entry(&pod.gang).or_default();
+        let has_failed = |node: &String| self.stricken.contains(&**node);
+        let recovers = match &*pod.on_fault {
+            "ReplaceMember" => pod.node.iter().any(has_failed),
+            "RestartGang" => nodes.iter().any(has_failed),
+            _ => false,
+        };
+        let asked_for = recovers || (pod.evicts_on_loss && start.lost_a_member);
         let is_preempted = start.whole && !asked_for;
         if self.queues.contains_key(&*pod.namespace) {
             return self.require(11, !is_preempted || self.may_lose_its_room(pod), || {
@@ -263,6 +274,7 @@ impl<'a> Checker<'a> {
             };
         }
         gang.bound += 1;
+        gang.nodes.extend(pod.node.clone());
         let start = &mut gang.start;
         start.bound += 1;
         start.whole |= start.bound >= start.needed && standing >= start.needed + start.earlier;

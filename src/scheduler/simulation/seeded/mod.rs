@@ -6,6 +6,7 @@ mod takeover;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use clap::ValueEnum;
 use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::jiff::Timestamp;
@@ -22,6 +23,7 @@ use super::{Delivery, Event, Settings, Simulation, seeds};
 use crate::api::names::resource::GPU;
 use crate::api::names::{annotation, label};
 use crate::api::pod_group::PodGroup;
+use crate::api::recovery::OnDeviceFault;
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
 use crate::scheduler::effect::Write;
 use crate::scheduler::gang::status::GroupWrite;
@@ -29,6 +31,7 @@ use crate::scheduler::offline;
 use crate::scheduler::order::GangId;
 
 const NODES: usize = 6;
+const WHOLE_NODES: usize = 4;
 const STEPS: usize = 1500;
 const SETTINGS: Settings = Settings {
     asks_for_room: false,
@@ -38,6 +41,9 @@ const SETTINGS: Settings = Settings {
     preemption: true,
     bind_concurrency: 3,
     consolidation: false,
+    on_device_fault: OnDeviceFault::Report,
+    fault_grace_seconds: 10,
+    max_recovering_percent: 30,
     usage_half_life_seconds: 600,
 };
 /// Longer than a start's deadline, and than the back-offs that follow it.
@@ -46,7 +52,17 @@ const LULL: Duration = Duration::from_secs(45);
 const QUEUES: [(&str, u64, Option<u64>); 3] =
     [("a", 8, None), ("b", 6, Some(9)), ("c", 0, Some(8))];
 
+/// What a run has beside the usual faults.
+#[derive(Clone, Copy, PartialEq)]
+enum Extra {
+    Nothing,
+    Queues,
+    /// Every other seed has Queues too.
+    DeviceFaults,
+}
+
 struct Run {
+    has_device_faults: bool,
     simulation: Simulation,
     checker: Checker,
     late_writes: Vec<(GangId, GroupWrite)>,
@@ -60,18 +76,23 @@ fn add_node(world: &mut World, number: usize) {
     world.put_node(node(
         &name,
         &format!("rack={}", number % 2),
-        &[cpus, if number < 4 { gpus } else { shares }],
+        &[cpus, if number < WHOLE_NODES { gpus } else { shares }],
     ));
-    if number >= 4 {
+    if number >= WHOLE_NODES {
         world.put(&name, Object::Devices(shared_gpus(2, |_| {}).into()));
     }
 }
 
 impl Run {
-    fn new(seed: u64, has_queues: bool) -> Self {
+    fn new(seed: u64, extra: Extra) -> Self {
+        let has_device_faults = extra == Extra::DeviceFaults;
+        let has_queues = extra == Extra::Queues || (has_device_faults && seed % 2 == 1);
         let mut world = World::default();
         world.now = Timestamp::from_second(1_000_000).unwrap();
         (0..NODES).for_each(|number| add_node(&mut world, number));
+        for number in (0..WHOLE_NODES).filter(|_| has_device_faults) {
+            world.start_agent(&format!("n{number}"), 4);
+        }
         let reach = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": "rack", "operator": "In", "values": ["0"]}]}]}});
         let claim = json!({"metadata": {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}, "spec": {"volumeName": "data"}});
         world.put(
@@ -84,6 +105,7 @@ impl Run {
             world.put_queue(name, json!({"namespaceSelector": {}, "quota": quota}));
         }
         Self {
+            has_device_faults,
             simulation: Simulation::new(world, SETTINGS),
             checker: Checker::default(),
             late_writes: Vec::new(),
@@ -127,6 +149,11 @@ impl Run {
         if self.simulation.world.queue(QUEUES[0].0).is_some() {
             template = template.label(label::QUEUE, QUEUES.choose(random).unwrap().0);
         }
+        let mut on_device_fault = OnDeviceFault::Report;
+        if self.has_device_faults {
+            on_device_fault = *OnDeviceFault::value_variants().choose(random).unwrap();
+            template = template.annotate(annotation::ON_DEVICE_FAULT, &on_device_fault.to_string());
+        }
         let controller = match random.random_range(0..4) {
             0 => Controller::Deployment(vec![size]),
             1 => Controller::Other,
@@ -165,6 +192,7 @@ impl Run {
             workload,
             rule,
             evicts_on_loss,
+            on_device_fault,
         });
     }
 
@@ -180,6 +208,9 @@ impl Run {
 
     /// The kubelet starts or stops one pod, or the garbage collector deletes one whose node has gone.
     fn tend_a_pod(&mut self) -> bool {
+        if (0..WHOLE_NODES).any(|number| self.simulation.world.admit_pods(&format!("n{number}"))) {
+            return true;
+        }
         let nodes: BTreeSet<String> = (0..NODES)
             .map(|number| format!("n{number}"))
             .filter(|name| self.simulation.world.node(name).is_some())
@@ -242,7 +273,7 @@ impl Run {
             (4, _) => world.change_node(&name, |node| {
                 node.spec.get_or_insert_default().unschedulable = Some(true);
             }),
-            (5, _) if number < 4 => world.change_node(&name, |node| {
+            (5, _) if number < WHOLE_NODES => world.change_node(&name, |node| {
                 node.status
                     .get_or_insert_default()
                     .allocatable
@@ -261,6 +292,16 @@ impl Run {
         }
     }
 
+    /// A GPU fails for good or perhaps only for a time, or is mended.
+    fn change_a_gpu(&mut self) {
+        let node = format!("n{}", self.random.random_range(0..WHOLE_NODES));
+        let reason = *[Some("Xid79"), Some("Xid74"), None]
+            .choose(&mut self.random)
+            .unwrap();
+        let gpu = self.random.random_range(0..2);
+        self.simulation.world.set_fault(&node, gpu, reason);
+    }
+
     /// The statuses that the old leader had on their way can still arrive, as when it was paused past its Lease.
     fn replace_the_leader(&mut self) {
         for write in self.simulation.writes.drain(..) {
@@ -274,6 +315,7 @@ impl Run {
     fn step(&mut self) {
         let (simulation, random) = (&mut self.simulation, &mut self.random);
         match random.random_range(0..200) {
+            0..3 if self.has_device_faults => self.change_a_gpu(),
             0..70 => simulation
                 .world
                 .lagging()
@@ -362,6 +404,14 @@ impl Run {
     fn drain(&mut self) {
         self.simulation.refused.clear();
         (0..NODES).for_each(|number| add_node(&mut self.simulation.world, number));
+        for (number, gpu) in (0..WHOLE_NODES)
+            .cartesian_product(0..2)
+            .filter(|_| self.has_device_faults)
+        {
+            self.simulation
+                .world
+                .set_fault(&format!("n{number}"), gpu, None);
+        }
         for _ in 0..60 {
             while self
                 .checker
@@ -437,19 +487,24 @@ impl Drop for Run {
 
 #[test]
 fn the_invariants_hold_under_faults_and_after_a_restart_at_any_point() {
-    run_the_seeds(false);
+    run_the_seeds(Extra::Nothing);
 }
 
 #[test]
 fn the_invariants_hold_with_queues() {
-    run_the_seeds(true);
+    run_the_seeds(Extra::Queues);
 }
 
-fn run_the_seeds(has_queues: bool) {
+#[test]
+fn the_invariants_hold_while_gangs_recover_from_device_faults() {
+    run_the_seeds(Extra::DeviceFaults);
+}
+
+fn run_the_seeds(extra: Extra) {
     let (mut log, mut places_compared) = (Vec::new(), 0);
     for seed in seeds() {
         eprintln!("seed {seed}");
-        let (mut run, mut version, mut compared_at) = (Run::new(seed, has_queues), 0, 0);
+        let (mut run, mut version, mut compared_at) = (Run::new(seed, extra), 0, 0);
         (0..3).for_each(|_| run.add_tenant());
         for _ in 0..STEPS {
             run.step();
@@ -466,9 +521,13 @@ fn run_the_seeds(has_queues: bool) {
         log.append(&mut run.simulation.log);
     }
     assert!(places_compared > 0, "no seed has a queue to compare");
-    let verbs = ["bind", "preempt", "roll back"];
-    // A start is rolled back in the same way with Queues, and in few seeds.
-    for verb in &verbs[..if has_queues { 2 } else { 3 }] {
+    // A start is rolled back in the same way in all of them, and in few seeds.
+    let special = match extra {
+        Extra::Nothing => "roll back",
+        Extra::Queues => "preempt",
+        Extra::DeviceFaults => "recover",
+    };
+    for verb in ["bind", "preempt", special] {
         assert!(
             log.iter().any(|line| line.starts_with(verb)),
             "no seed comes to {verb}"

@@ -2,6 +2,7 @@
 
 mod backfill_cases;
 mod consolidation_cases;
+mod fault_cases;
 mod quota_cases;
 mod reclaim_cases;
 mod report_cases;
@@ -191,6 +192,7 @@ impl Teams {
                 Some(("preempt", pods)) => {
                     format!("evict {}", pods.split(' ').map(job_of).dedup().join(" "))
                 }
+                Some(("recover", pods)) => format!("recover {}", job_of(pods)),
                 _ => line,
             });
         events.dedup().join(", ")
@@ -204,6 +206,9 @@ impl Teams {
             } else if pod.placed.is_some() && pod.phase == PodPhase::Pending {
                 world.set_phase(&pod.key.name, "Running");
             }
+        }
+        for node in self.simulation.core.cache().nodes_by_name() {
+            world.admit_pods(node.name());
         }
         while self.jobs.iter_mut().any(|job| job.sync(world)) {}
         let (end, may_move) = (

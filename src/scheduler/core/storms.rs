@@ -1,0 +1,212 @@
+//! Which gangs with a lasting fault begin to recover. A limit keeps a fault of the whole fleet from emptying it.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
+
+use super::Core;
+use super::cycle::REST_FOR_EACH_STEP;
+use super::deadlines::Alarm;
+use crate::api::condition::Reason;
+use crate::api::pod_group::PodGroup;
+use crate::api::recovery::OnDeviceFault;
+use crate::client::events::Subject;
+use crate::model::count;
+use crate::scheduler::cache::index::NodeSet;
+use crate::scheduler::effect::Effect;
+use crate::scheduler::gang::{GangView, Lifecycle, Member};
+use crate::scheduler::order::GangId;
+use crate::scheduler::place::new_places;
+use crate::scheduler::settings::after;
+use crate::timers;
+
+#[derive(Default)]
+pub(super) struct Recoveries {
+    /// The gangs that have a fault.
+    pub stricken: BTreeSet<GangId>,
+    pub open: BTreeMap<GangId, Open>,
+    rests_until: Timestamp,
+}
+
+pub(super) struct Open {
+    pub devices: u64,
+    pub since: Timestamp,
+    /// Room for all its replacements was found, when it was last looked for.
+    pub has_room: bool,
+}
+
+enum Verdict {
+    Begin(OnDeviceFault),
+    /// With the words for the gang's status, and the time of the next look.
+    Wait(Option<String>, Option<Timestamp>),
+}
+
+impl Recoveries {
+    /// One gang may always recover, whatever its size.
+    fn admits(
+        &self,
+        gang: &GangId,
+        devices: u64,
+        limit: u64,
+        counts: impl Fn(&Open) -> bool,
+    ) -> bool {
+        let others = self
+            .open
+            .iter()
+            .filter(|(id, own)| *id != gang && counts(own));
+        let taken = others.map(|(_, own)| own.devices.max(1)).sum::<u64>();
+        taken == 0 || taken.saturating_add(devices.max(1)) <= limit
+    }
+}
+
+/// A restart that a budget stopped halfway would leave the gang neither running nor able to start.
+fn forbidding_budget<'a>(gang: &GangView<'a>, victims: &[Member]) -> Option<&'a String> {
+    let mut budgets = gang.cache.budgets(&gang.id.key().namespace);
+    let forbidding = budgets.find(|(_, budget)| {
+        let is_counted =
+            |own: &&Member| budget.covers(own) && (own.ready || !budget.lets_unready_go);
+        victims.iter().filter(is_counted).count() > budget.allowed
+    });
+    forbidding.map(|(name, _)| name)
+}
+
+/// The nodes on which the stricken members' faults would meet their replacements too.
+pub(super) fn unsound_nodes(lifecycle: &Lifecycle, gang: &GangView, now: Timestamp) -> NodeSet {
+    let faults = lifecycle.health.lasting(now);
+    let of_nodes = faults.filter(|fault| fault.reason != Reason::DeviceFault);
+    let nodes = of_nodes.filter_map(|fault| gang.cache.node_id(&fault.node));
+    nodes.chain(gang.cache.lost_nodes()).collect()
+}
+
+impl Core {
+    pub(super) fn review_faults_soon(&mut self, now: Timestamp) {
+        if !self.recoveries.stricken.is_empty() {
+            let time = now.max(self.recoveries.rests_until);
+            self.deadlines.set(Alarm::Faults, time);
+        }
+    }
+
+    /// Higher priorities go first, and then older faults.
+    pub(super) fn review_faults(&mut self, now: Timestamp) {
+        let urgency = |id: &&GangId| {
+            let priority = self.cache.members(id).map(|pod| self.cache[pod].priority);
+            let since = self
+                .gangs
+                .get(*id)
+                .map(|own| own.lifecycle.health.lasts_from());
+            (Reverse(priority.max()), since)
+        };
+        let stricken = self.recoveries.stricken.iter();
+        let in_order = stricken
+            .sorted_by_cached_key(urgency)
+            .cloned()
+            .collect_vec();
+        let limit = self.settings.most_recovering(self.cache.fleet_size());
+        let mut steps = self.cache.existing_nodes().len();
+        for id in in_order {
+            steps += 20 * self.cache.members(&id).len();
+            match self.judge(&id, limit, &mut steps, now) {
+                Verdict::Begin(action) => self.begin_recovery(&id, action, now),
+                Verdict::Wait(why, until) => {
+                    let health = self.gangs.get_mut(&id).map(|own| &mut own.lifecycle.health);
+                    if let Some(health) = health.filter(|own| why.is_some() && own.obstacle != why)
+                    {
+                        health.obstacle = why;
+                        self.publisher.note(&id);
+                    }
+                    if let Some(time) = until {
+                        self.deadlines.set(Alarm::Faults, time);
+                    }
+                }
+            }
+        }
+        self.recoveries.rests_until = after(now, REST_FOR_EACH_STEP.saturating_mul(count(steps)));
+    }
+
+    fn judge(&self, id: &GangId, limit: u64, steps: &mut usize, now: Timestamp) -> Verdict {
+        let (Some(record), gang) = (self.gangs.get(id), GangView::of(&self.cache, id)) else {
+            return Verdict::Wait(None, None);
+        };
+        let (lifecycle, action) = (&record.lifecycle, gang.on_device_fault(&self.settings));
+        let soon = Some(after(now, timers::RECOVERY_RETRY.get()));
+        let wait = |why: String, until| Verdict::Wait(Some(why), until);
+        if action == OnDeviceFault::Report {
+            return wait(
+                "Nothing is evicted, since onDeviceFault is Report".into(),
+                None,
+            );
+        }
+        if !lifecycle.could_begin_recovery(&gang) || record.is_writing {
+            return Verdict::Wait(None, soon);
+        }
+        let victims = lifecycle.victims_of(action, &gang, now);
+        if let Some(time) = lifecycle.health.lasts_from().filter(|time| now < *time) {
+            let why = format!("{action} follows if that lasts until {time:.0}");
+            return wait(why, Some(time));
+        }
+        if victims.is_empty() {
+            return Verdict::Wait(None, soon);
+        }
+        if now < lifecycle.recovery_retry_at() {
+            return Verdict::Wait(None, Some(lifecycle.recovery_retry_at()));
+        }
+        let time = lifecycle.recovery_backoff_until();
+        if now < time {
+            return wait(
+                format!("{action} is backed off until {time:.0}"),
+                Some(time),
+            );
+        }
+        if let Some(budget) = forbidding_budget(&gang, &victims) {
+            let why = format!("{action} waits for the PodDisruptionBudget {budget} to allow it");
+            return wait(why, soon);
+        }
+
+        let pods = victims.iter().map(|member| member.id).collect_vec();
+        let devices = self.cache.devices_taken(&pods);
+        if self.recoveries.admits(id, devices, limit, |_| true) {
+            return Verdict::Begin(action);
+        }
+        // Recoveries that have stalled hold back only a gang that would stall too.
+        let is_moving =
+            |own: &Open| own.has_room && now < after(own.since, timers::RECOVERY_STALL.get());
+        if self.recoveries.admits(id, devices, limit, is_moving) {
+            *steps += 4 * self.cache.existing_nodes().len();
+            let (stricken, avoided) = (
+                lifecycle.health.stricken(&gang, now),
+                unsound_nodes(lifecycle, &gang, now),
+            );
+            let all_go = action == OnDeviceFault::RestartGang;
+            if new_places(&gang, &stricken, all_go, &avoided).is_some() {
+                return Verdict::Begin(action);
+            }
+        }
+        let percent = self.settings.max_recovering_percent;
+        let why = format!(
+            "{action} waits for other gangs to recover, since no more than {percent}% of the fleet may at once"
+        );
+        wait(why, soon)
+    }
+
+    fn begin_recovery(&mut self, id: &GangId, action: OnDeviceFault, now: Timestamp) {
+        let (Some(record), gang) = (self.gangs.get_mut(id), GangView::of(&self.cache, id)) else {
+            return;
+        };
+        record.lifecycle.begin_recovery(action, &gang, now);
+        if let Some((group, recovery)) = gang.group().zip(record.lifecycle.recovery()) {
+            let note = format!(
+                "{action}, number {}, for {}",
+                recovery.restarts, recovery.cause
+            );
+            let event = Subject::of::<PodGroup>(group).warning(&Reason::Recovering.name(), &note);
+            self.effects.push(Effect::Record(event));
+        }
+        // It takes its room at once, so that the next gang does not count on the same.
+        self.recoveries.open.remove(id);
+        self.follow_health(id, now);
+        self.hold_room_to_recover(id, now);
+        self.touch(id.clone(), true);
+    }
+}
