@@ -39,6 +39,23 @@ spec:
       for: 5m
       labels:
         severity: warning
+    - alert: OarlockGangDegraded
+      annotations:
+        summary: >-
+          Gangs have had a fault for ten minutes, and have not recovered. See `oarlock
+          status`.
+      expr: max(oarlock_faulty_gangs + oarlock_recovering_gangs) > 0
+      for: 10m
+      labels:
+        severity: warning
+    - alert: OarlockGangIdle
+      annotations:
+        summary: >-
+          The gang {{ $labels.gang_namespace }}/{{ $labels.gang }} holds {{ $value }}
+          devices that do no work. It may have hung.
+      expr: max by (gang_namespace, gang) (oarlock_gang_idle_devices) > 0
+      labels:
+        severity: warning
     - alert: OarlockGuaranteeUnmet
       annotations:
         summary: >-

@@ -142,6 +142,14 @@ spec:
                 - namespace
                 - slots
                 type: object
+              mayDrain:
+                description: >-
+                  The GPUs in use that may go off offer for a change of their sharing, by the
+                  policy's maxDraining. Absent means all.
+                items:
+                  type: string
+                nullable: true
+                type: array
               pause:
                 description: >-
                   While this holds, the agent offers nothing and keeps no driver open. From the
@@ -332,7 +340,7 @@ spec:
                 x-kubernetes-list-type: map
               devices:
                 default: []
-                description: Every accelerator found.
+                description: Every accelerator found, and those that have vanished.
                 items:
                   properties:
                     allocations:
@@ -367,6 +375,11 @@ spec:
                         - units
                         type: object
                       type: array
+                    awaitsChange:
+                      description: >-
+                        True when the rules want it shared in another way, and that waits for its pods
+                        to end.
+                      type: boolean
                     computeCapability:
                       description: A GPU's CUDA compute capability, such as 9.0.
                       nullable: true
@@ -402,6 +415,10 @@ spec:
                       - resource
                       - units
                       type: object
+                    fatal:
+                      description: "For an unhealthy device: true when it stays so until it is reset or cleared, and false when the fault may pass."
+                      nullable: true
+                      type: boolean
                     health:
                       description: Whether it is fit for use.
                       enum:
@@ -410,6 +427,13 @@ spec:
                       type: string
                     id:
                       description: A GPU's UUID, or a Gaudi card's serial number.
+                      type: string
+                    idleSince:
+                      description: >-
+                        Since when it has been held and has done no work, once that is longer than the
+                        agent's setting.
+                      format: date-time
+                      nullable: true
                       type: string
                     index:
                       description: Its index among its vendor's devices.
@@ -493,6 +517,11 @@ spec:
                       - TimeSlicing
                       - Exclusive
                       type: string
+                    vanished:
+                      description: >-
+                        True when the driver no longer shows it. Its other fields are as it was last
+                        seen.
+                      type: boolean
                     vendor:
                       description: Who made it.
                       enum:

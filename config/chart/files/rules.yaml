@@ -27,6 +27,17 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "Degraded ComputeDomains: {{ $value }}. See `kubectl get cdom -A`."
+  - alert: OarlockGangDegraded
+    expr: max(oarlock_faulty_gangs + oarlock_recovering_gangs) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: Gangs have had a fault for ten minutes, and have not recovered. See `oarlock status`.
+  - alert: OarlockGangIdle
+    expr: max by (gang_namespace, gang) (oarlock_gang_idle_devices) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: The gang {{ $labels.gang_namespace }}/{{ $labels.gang }} holds {{ $value }} devices that do no work. It may have hung.
   - alert: OarlockGuaranteeUnmet
     expr: max by (queue) (oarlock_queue_unserved_gangs) > 0
     for: 15m

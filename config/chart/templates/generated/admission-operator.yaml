@@ -1,6 +1,6 @@
 {{- if .Values.agents.enabled }}
 # Generated from config/admission/operator.yaml by `make generate`.
-# RBAC gives the operator all of a Node or none of it. This leaves it the devices' labels, and its record of them.
+# RBAC gives the operator all of a Node or none of it. This leaves it the devices' labels, its record of them, and one condition.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: oarlock-operator}
@@ -11,7 +11,7 @@ spec:
     - apiGroups: [""]
       apiVersions: [v1]
       operations: [UPDATE]
-      resources: [nodes]
+      resources: [nodes, nodes/status]
   matchConditions:
   - name: from-the-operator
     expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:oarlock-operator'
@@ -28,7 +28,18 @@ spec:
     expression: >-
       variables.old.?annotations.orValue({}).filter(key, !(key in variables.new.?annotations.orValue({})))
       + variables.new.?annotations.orValue({}).filter(key, variables.old.?annotations[?key] != variables.new.?annotations[?key])
+  - name: before
+    expression: dyn(oldObject).?status.orValue({})
+  - name: after
+    expression: dyn(object).?status.orValue({})
   validations:
+  - expression: >-
+      variables.before.all(key, key == 'conditions' || variables.after[?key] == variables.before[?key])
+      && variables.after.all(key, key == 'conditions' || key in variables.before)
+      && variables.before.?conditions.orValue([]).all(own, own.type == 'DeviceFault' || own in variables.after.?conditions.orValue([]))
+      && variables.after.?conditions.orValue([]).all(own, own.type == 'DeviceFault' || own in variables.before.?conditions.orValue([]))
+    message: the operator may change nothing of a Node's status but the condition DeviceFault
+    reason: Forbidden
   - expression: dyn(object).?spec == dyn(oldObject).?spec
     message: the operator may not change a Node's spec
     reason: Forbidden

@@ -27,7 +27,7 @@ spec:
   - name: wishes
     expression: >-
       ['oarlock.dev/min-member', 'oarlock.dev/group-by', 'oarlock.dev/topology-required', 'oarlock.dev/topology-preferred',
-      'oarlock.dev/topology-segment', 'oarlock.dev/placement', 'oarlock.dev/on-member-loss',
+      'oarlock.dev/topology-segment', 'oarlock.dev/placement', 'oarlock.dev/on-member-loss', 'oarlock.dev/on-device-fault',
       'oarlock.dev/max-run-seconds', 'oarlock.dev/preemptible']
   - name: records
     expression: >-

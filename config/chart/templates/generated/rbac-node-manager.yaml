@@ -5,8 +5,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: oarlock-node-manager}
 rules:
-# The admission policy oarlock-operator holds this to the devices' labels, and its record of them.
-- {apiGroups: [""], resources: [nodes], verbs: [patch]}
+# The admission policy oarlock-operator holds this to the devices' labels, its record of them, and the condition DeviceFault.
+- {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
 - {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [update, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -177,6 +177,7 @@ spec:
           - ""
           resources:
           - nodes
+          - nodes/status
           verbs:
           - patch
         - apiGroups:

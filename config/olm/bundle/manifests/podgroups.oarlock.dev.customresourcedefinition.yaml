@@ -48,6 +48,13 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Scheduled")].reason
       name: Reason
       type: string
+    - jsonPath: .status.trouble
+      name: Trouble
+      type: string
+    - jsonPath: .status.recovery.restarts
+      name: Restarts
+      priority: 1
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -84,6 +91,17 @@ spec:
                   x-kubernetes-int-or-string: true
                 description: The gang does not start until this much is free on the nodes that it may use.
                 type: object
+              onDeviceFault:
+                description: >-
+                  What follows a lasting fault of a member's device, node or fabric. Report
+                  evicts nothing, ReplaceMember evicts that member, and RestartGang all. Absent means
+                  what its pods say, else the operator's setting.
+                enum:
+                - Report
+                - ReplaceMember
+                - RestartGang
+                nullable: true
+                type: string
               onMemberLoss:
                 default: Wait
                 description: >-
@@ -171,7 +189,8 @@ spec:
             properties:
               conditions:
                 description: |-
-                  Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members.
+                  Scheduled: the gang is bound, or why not. Degraded: a started gang is short of members, or has a fault.
+                  Idle, only when true: none of its devices has done any work for some time.
                   Honoured, only when false: the group that it is derived from has fields with no effect.
                 items:
                   description: >-
@@ -299,6 +318,67 @@ spec:
                   gone queue anew.
                 nullable: true
                 type: string
+              recovery:
+                description: Its recoveries from faults. Absent until the first.
+                nullable: true
+                properties:
+                  action:
+                    description: The onDeviceFault that it follows.
+                    enum:
+                    - Report
+                    - ReplaceMember
+                    - RestartGang
+                    type: string
+                  avoidedNodes:
+                    description: Nodes with a broken fabric, which the replacements keep off.
+                    items:
+                      type: string
+                    type: array
+                  cause:
+                    description: The fault, in words.
+                    type: string
+                  devices:
+                    description: >-
+                      How many devices the evicted members held. They count against the fleet's limit
+                      until it has ended.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  members:
+                    description: How many members the gang had on nodes.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  restarts:
+                    description: How often Oarlock has evicted members of the gang because of a fault.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  since:
+                    description: When it began.
+                    format: date-time
+                    type: string
+                  stage:
+                    description: >-
+                      Evicting the members, Replacing them, or Ended. The other fields are of the
+                      last time.
+                    enum:
+                    - Evicting
+                    - Replacing
+                    - Ended
+                    type: string
+                required:
+                - action
+                - cause
+                - devices
+                - members
+                - restarts
+                - since
+                - stage
+                type: object
               reservation:
                 description: Room that Oarlock keeps for the gang. Other schedulers cannot see it.
                 nullable: true
@@ -318,11 +398,13 @@ spec:
                     description: |-
                       Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
                       Starting: some members are bound, and the rest are being tried again or belong to a later stage.
+                      Recovery: members were evicted for a fault, and their replacements are to come.
                     enum:
                     - Waited
                     - Preemption
                     - Volumes
                     - Starting
+                    - Recovery
                     type: string
                   since:
                     description: >-
@@ -437,6 +519,14 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
+              trouble:
+                description: "What a person should know at a glance: it was Preempted, is Degraded, or is Idle. Absent when none of those holds."
+                enum:
+                - Preempted
+                - Degraded
+                - Idle
+                nullable: true
+                type: string
             type: object
         required:
         - spec

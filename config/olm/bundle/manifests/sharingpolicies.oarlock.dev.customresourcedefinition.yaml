@@ -37,6 +37,13 @@ spec:
           spec:
             description: Which nodes the policy covers, and how their GPUs are shared.
             properties:
+              maxDraining:
+                description: "How many GPUs in use may be off offer at once while their sharing changes: a number, or a percentage of the GPUs on the nodes where the policy wins. The default is 10%. A percentage above 0 allows one GPU at least, and with 0 a GPU changes only when it happens to be idle."
+                maximum: 2147483647
+                minimum: 0
+                nullable: true
+                pattern: ^((100|[1-9]?[0-9])%|[0-9]{1,9})$
+                x-kubernetes-int-or-string: true
               nodeSelector:
                 description: The nodes that it covers. Absent means every node.
                 nullable: true
@@ -265,6 +272,33 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              draining:
+                description: The GPUs in use that take no new pods until their sharing has changed.
+                items:
+                  properties:
+                    id:
+                      description: Its UUID.
+                      type: string
+                    index:
+                      description: Its index.
+                      format: int32
+                      maximum: 2147483647
+                      minimum: 0
+                      type: integer
+                    node:
+                      description: Its node.
+                      type: string
+                    pods:
+                      description: The first 5 of the pods that hold it, as namespace/name.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - id
+                  - index
+                  - node
+                  type: object
+                type: array
               matchedNodes:
                 default: 0
                 description: >-
