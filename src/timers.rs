@@ -201,6 +201,8 @@ pub const DAEMON_SETUP_POLL: Timer = Timer::millis(20);
 
 pub const PAUSE_DEADLINE: Timer = Timer::minutes(1);
 pub const DRAIN_POLL: Timer = Timer::seconds(2).shrinkable();
+/// How long a drain leaves room to the replacements of what it has evicted. A Job backs off for six minutes at most.
+pub const DRAIN_PROMISE: Timer = Timer::minutes(10);
 pub const DOCTOR_POLL: Timer = Timer::millis(200);
 /// A pod that starts or ends is a difference for a moment.
 pub const AUDIT_SECOND_LOOK: Timer = Timer::seconds(2);

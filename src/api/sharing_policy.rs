@@ -52,7 +52,7 @@ pub struct SharingPolicySpec {
     #[serde(default)]
     #[schemars(length(max = 64))]
     pub sharing: Vec<SharingRule>,
-    /// How many GPUs in use may be off offer at once while their sharing changes: a number, or a percentage of the GPUs on the nodes where the policy wins. The default is 10%. A percentage above 0 allows one GPU at least, and with 0 a GPU changes only when it happens to be idle.
+    /// How many GPUs in use may be off offer at once while their sharing changes: a number, or a percentage of the GPUs that are shared or await a change, on the nodes where the policy wins. The default is 10%. A percentage above 0 allows one GPU at least, and with 0 a GPU changes only when it happens to be idle.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_draining: Option<MaxDraining>,
 }

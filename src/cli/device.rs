@@ -135,15 +135,11 @@ pub fn resolve(
     cordoned: &[String],
     given: &str,
 ) -> anyhow::Result<String> {
-    let mut meant: Vec<_> = status
+    let meant: Vec<_> = status
         .devices
         .iter()
         .filter(|device| device.id == given || given.parse() == Ok(device.index))
         .collect();
-    // The others may have moved up into the index of one that has vanished.
-    if meant.iter().any(|device| !device.vanished) {
-        meant.retain(|device| !device.vanished);
-    }
     let missed = condition::find(&status.conditions, CONSISTENT)
         .is_some_and(|found| found.message.contains(&format!("shows {given} (")));
     match meant[..] {

@@ -241,7 +241,7 @@ async fn ask(verb: Verb, connection: &connection::Options) -> anyhow::Result<boo
         Verb::Capacity(options) => capacity::run(options, connection).await,
         Verb::Idlest(options) => idlest::run(options, connection.open().await?).await,
         Verb::Audit(options) => audit::run(options, connection.open().await?).await,
-        Verb::Drain(options) => drain::run(options, connection.open().await?).await,
+        Verb::Drain(options) => Box::pin(drain::run(options, connection.open().await?)).await,
         Verb::Cordon(options) => {
             device::run(options, device::Action::Cordon, connection.open().await?).await
         }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use crate::api::condition::Reason;
 use crate::api::node_devices::{DeviceStatus, Vendor};
-use crate::api::sharing_policy::{DrainingGpu, MaxDraining};
+use crate::api::sharing_policy::{DrainingGpu, MaxDraining, Strategy};
 use crate::model::list_of;
 use crate::scheduler::cache::node::{NodeEntry, NodeObject};
 
@@ -37,9 +37,10 @@ pub fn choose(
     limit: Option<&MaxDraining>,
     before: &[DrainingGpu],
 ) -> Vec<DrainingGpu> {
-    let most = limit
-        .unwrap_or(&MaxDraining::usual())
-        .of(gpus(nodes).count());
+    // The GPUs that the policy leaves whole run none of the pods that have to move.
+    let concerned =
+        gpus(nodes).filter(|(_, gpu)| gpu.awaits_change || gpu.strategy != Strategy::Exclusive);
+    let most = limit.unwrap_or(&MaxDraining::usual()).of(concerned.count());
     let before: HashSet<_> = before.iter().map(|own| (&*own.node, &*own.id)).collect();
     let is_new = |node: &NodeEntry, gpu: &DeviceStatus| !before.contains(&(node.name(), &*gpu.id));
     // One that is off offer for another cause drains anyway, and one on a lost node never would.

@@ -1,5 +1,6 @@
 //! A node as the planner sees it: what it is, and the room that its pods leave.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -92,9 +93,7 @@ impl NodeInfo {
             free: node.allocatable.clone(),
             ..Self::default()
         };
-        let devices = agent
-            .map(|agent| agent.devices.as_slice())
-            .unwrap_or_default();
+        let devices = &*still_on_offer(agent.map_or(&[], |agent| &agent.devices), pods);
         if let Some(agent) = agent {
             if let Some(fabric) = agent
                 .fabric
@@ -240,6 +239,24 @@ impl NodeInfo {
     }
 }
 
+/// A GPU that awaits a change of its sharing goes off offer with its last pod. A pod that was bound for it in that
+/// moment would be refused by the kubelet.
+fn still_on_offer<'a>(devices: &'a [DeviceStatus], pods: &[PodInfo]) -> Cow<'a, [DeviceStatus]> {
+    let mut result = Cow::Borrowed(devices);
+    for (position, device) in devices
+        .iter()
+        .enumerate()
+        .filter(|(_, own)| own.awaits_change)
+    {
+        let stays = |uid: &String| pods.iter().any(|pod| pod.uid == uid);
+        let mut holders = device.allocations.iter();
+        if !holders.any(|held| held.pod_uid.as_ref().is_none_or(stays)) {
+            result.to_mut()[position].offers.clear();
+        }
+    }
+    result
+}
+
 /// A device that is off offer counts only for what pods still hold, so that they strand nothing else.
 fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
     if let Some(offer) = device
@@ -365,6 +382,17 @@ mod tests {
             .get("x/r")
         };
         assert_eq!((free("u"), free("gone")), (1, 0));
+    }
+
+    #[test]
+    fn a_gpu_that_awaits_a_change_takes_pods_only_while_it_has_one() {
+        let free = |holder| {
+            let gpu = json!({"awaitsChange": true, "offers": [{"resource": "x/r", "units": 4}], "allocations": held(holder)});
+            room("x/r", 4, &[gpu], &DeviceAssignment::new())
+                .free
+                .get("x/r")
+        };
+        assert_eq!((free("u"), free("gone")), (3, 0));
     }
 
     #[test]

@@ -13,6 +13,7 @@ metadata:
   annotations: {{- include "oarlock.hook" 0 | nindent 4 }}
 rules:
 - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods], verbs: [list]}
 - {apiGroups: [""], resources: [namespaces], verbs: [get]}
 - {apiGroups: [oarlock.dev], resources: [nodedevices, podgroups, computedomains], verbs: [list, patch, delete]}

@@ -14,6 +14,7 @@ use crate::rig::until;
 
 scenarios! { Simulated:
     a_drain_says_where_gangs_would_go_and_moves_only_those_that_have_room,
+    a_drain_begins_no_restart_that_a_budget_would_stop_halfway,
     a_drain_of_one_gpu_can_wait_for_its_pod_to_end,
     a_gang_that_kubectl_drains_of_a_member_shows_as_degraded,
     a_change_of_shares_rolls_through_busy_gpus_so_that_a_rollout_ends,
@@ -70,6 +71,28 @@ fn a_drain_says_where_gangs_would_go_and_moves_only_those_that_have_room(
     drain(test, "nowhere")?
         .expect(2, &["there is no node nowhere"])
         .map(drop)
+}
+
+fn a_drain_begins_no_restart_that_a_budget_would_stop_halfway(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let (kube, _nodes) = (&test.kube, test.fleet(&[None; 3])?);
+    test.add_workload(Kind::Job, strict_job(gpu_pod("train", 4), 2, "RestartGang"))?;
+    let before = test.running("train", 2)?;
+    let budget = "create pdb one --selector=job-name=train --min-available=1";
+    kube.kubectl(&budget.split(' ').collect::<Vec<_>>())?;
+    until("the budget to allow one", || {
+        let allowed = "jsonpath={.status.disruptionsAllowed}";
+        same(
+            kube.kubectl(&["get", "pdb", "one", "-o", allowed])?.trim(),
+            "1",
+        )
+    })?;
+    drain(test, &format!("{} --timeout-seconds 2", before[1].1))?.expect(
+        1,
+        &["PodDisruptionBudget one does not let it restart whole"],
+    )?;
+    same(test.running("train", 2)?, before)
 }
 
 fn a_drain_of_one_gpu_can_wait_for_its_pod_to_end(test: &Test<Simulated>) -> Result<()> {

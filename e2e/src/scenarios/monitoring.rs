@@ -61,7 +61,7 @@ fn prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names(
             (format!("oarlock_device_utilization_ratio{{device='{card}'}}"), "0.52"),
             (format!("oarlock_device_memory_used_bytes{{device='{card}'}}"), "1073741824"),
             ("sum(oarlock_queue_used) / sum(oarlock_queue_guaranteed)".into(), "1.75"),
-            ("oarlock_gang_idle_devices{gang='hung'}".into(), "1"),
+            ("oarlock_gang_idle_devices{gang=~'hung.*'}".into(), "1"),
             (format!("oarlock_device_temperature_celsius{{device='{gpu}'}}"), "61"),
             (format!("oarlock_device_power_watts{{device='{gpu}'}}"), "312.5"),
             (format!("oarlock_device_throttled{{device='{gpu}',cause='power_cap'}}"), "1"),

@@ -15,6 +15,7 @@ use crate::rig::until;
 
 scenarios! { Simulated:
     a_gpu_that_vanishes_is_reported_everywhere_and_evicts_nothing,
+    the_gpus_that_move_up_into_a_vanished_ones_index_stay_healthy,
     a_shared_gpus_fault_reaches_all_its_holders,
     a_member_is_replaced_on_the_spare_that_was_held_for_it,
     a_gang_restarts_in_another_clique_where_its_own_has_no_spare,
@@ -174,6 +175,31 @@ fn a_gpu_that_vanishes_is_reported_everywhere_and_evicts_nothing(
         &condition("DeviceFault", false, "DevicesHealthy", ""),
     )
     .map(drop)
+}
+
+fn the_gpus_that_move_up_into_a_vanished_ones_index_stay_healthy(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let (kube, node) = (&test.kube, test.node("n", None)?);
+    for job in ["a", "b", "c", "d"] {
+        test.add_workload(Kind::Job, strict_job(gpu_pod(job, 1), 1, "ReplaceMember"))?;
+        test.running(job, 1)?;
+    }
+    let gpu = node.machine.gpu(1);
+    node.machine.sim.inject(gpu, Fault::Vanished)?;
+    let moved = json!({"id": node.machine.gpu(3), "index": 2, "health": "Healthy"});
+    let devices = json!([moved, {"id": gpu, "vanished": true}]);
+    node.expect(&json!({"status": {"healthy": "3/4", "devices": devices}}))?;
+    until("one gang alone to have been evicted", || {
+        let gangs = kube.kubectl(&["get", "gangs", "-o", "jsonpath={..recovery.cause}"])?;
+        same(
+            (gangs.matches("has the fault").count(), gangs.contains(gpu)),
+            (1, true),
+        )
+    })?;
+    kube.oarlock(&format!("drain {} 1 --dry-run", node.name()), "")?
+        .expect(2, &["give the ID"])
+        .map(drop)
 }
 
 fn a_shared_gpus_fault_reaches_all_its_holders(test: &Test<Simulated>) -> Result<()> {

@@ -40,6 +40,9 @@ pub struct HealthRecord {
     last_seen: BTreeMap<String, Device>,
     /// When each device's recent faults began.
     onsets: BTreeMap<String, Vec<Timestamp>>,
+    /// Seen for the first time, and not yet in the node's list.
+    #[serde(skip)]
+    newcomers: BTreeSet<String>,
 }
 
 impl HealthRecord {
@@ -64,8 +67,22 @@ impl HealthRecord {
             memory_mib: device.memory_mib,
             ..Device::default()
         };
-        self.known.insert(device.id.clone());
+        if self.known.insert(device.id.clone()) {
+            self.newcomers.insert(device.id.clone());
+        }
         self.last_seen.insert(device.id.clone(), kept);
+    }
+
+    /// Each new device takes the place of one that is missing, as after a repair or a virtual machine's move.
+    pub fn forget_replaced(&mut self, present: &[Device]) {
+        let is_missing = |id: &&String| present.iter().all(|own| own.id != **id);
+        for new in present.iter().filter(|own| self.newcomers.remove(&own.id)) {
+            let mut missing = self.known.iter().filter(is_missing);
+            if let Some(old) = missing.find(|id| Vendor::of_id(id) == new.vendor).cloned() {
+                self.known.remove(&old);
+                self.last_seen.remove(&old);
+            }
+        }
     }
 
     /// A reboot resets every device, but is no cure for one that keeps failing. True when there has been one.
@@ -196,6 +213,29 @@ mod tests {
         assert_eq!(record.fault("GPU-a").unwrap().reason, "Flapping");
         record.clear(Some(&"GPU-a".into()), &record.known.clone());
         assert_eq!(fail(&mut record, 63), 0);
+    }
+
+    #[test]
+    fn a_new_device_takes_the_place_of_one_missing_device() {
+        let gpu = |id: &str| Device {
+            id: id.into(),
+            vendor: Vendor::Nvidia,
+            ..Device::default()
+        };
+        let mut record = HealthRecord::default();
+        let mut known_with = |ids: &[&str]| {
+            let present: Vec<_> = ids.iter().map(|id| gpu(id)).collect();
+            for device in &present {
+                record.see(device);
+            }
+            record.forget_replaced(&present);
+            record.known.len()
+        };
+        assert_eq!(known_with(&["GPU-a", "GPU-b", "GPU-c"]), 3);
+        assert_eq!(known_with(&["GPU-a"]), 3);
+        assert_eq!(known_with(&["GPU-a", "GPU-d"]), 3);
+        assert_eq!(known_with(&["GPU-a", "GPU-d"]), 3);
+        assert_eq!(known_with(&["GPU-a", "GPU-d", "GPU-e"]), 3);
     }
 
     #[test]

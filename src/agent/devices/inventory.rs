@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
@@ -43,8 +44,14 @@ impl Hardware {
         self.awaited
             .retain(|device| !inventory.has_all_of(device.vendor));
         let mut devices = inventory.devices();
+        // Half a list would make the other half look as if it had vanished.
+        devices.retain(|device| inventory.has_all_of(device.vendor));
+        let before = std::mem::take(&mut self.devices).into_iter();
+        devices.extend(before.filter(|device| inventory.is_describing(device.vendor)));
         devices.retain(|device| !self.is_awaited(device.vendor));
+        devices.sort_by_key(|device| (device.vendor, device.index));
         devices.extend(self.awaited.iter().cloned());
+        self.health.forget_replaced(&devices);
         self.devices = devices;
         self.driver_problems.clone_from(&inventory.problems);
         self.nvidia_version = inventory.versions.get(&Vendor::Nvidia).cloned();
@@ -99,6 +106,11 @@ impl Inventory {
             && self.tracked.values().all(|entry| entry.device.is_some())
     }
 
+    fn is_describing(&self, vendor: Vendor) -> bool {
+        let mut all = self.tracked.iter();
+        all.any(|((own, _), entry)| *own == vendor && entry.device.is_none())
+    }
+
     fn has_all_of(&self, vendor: Vendor) -> bool {
         let mut own = self
             .tracked
@@ -124,8 +136,10 @@ impl Inventory {
             Some(Report::Indices(vendor, indices)) => {
                 self.scanned.insert(vendor);
                 self.problems.remove(&vendor);
-                self.tracked
-                    .retain(|(own, index), _| *own != vendor || indices.contains(index));
+                let own = self.tracked.keys().filter(|(own, _)| *own == vendor);
+                if own.map(|(_, index)| index).ne(indices.iter().sorted()) {
+                    self.tracked.retain(|(own, _), _| *own != vendor);
+                }
                 for index in indices {
                     self.tracked.entry((vendor, index)).or_insert(Tracked {
                         device: None,
@@ -265,6 +279,12 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Hardware>, usages: Owner<Usages>)
                     None => hardware.idle.remove(id),
                 }
             });
+        }
+        if let Some(Report::Device(vendor, index, Observation::Trouble(symptom))) = &report
+            && matches!(symptom, Symptom::Lost | Symptom::Failed(_))
+        {
+            // It cannot be measured, and its last values would stay for ever.
+            usages.edit(|usages| usages.remove(&(*vendor, *index)));
         }
         let changed = own.update(|state, hardware| {
             inventory.take(report, &mut hardware.health);

@@ -1,8 +1,6 @@
 //! A thread for each vendor and one for each device, so that a hung driver call stops only its own.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, PoisonError, RwLock};
 use std::thread::sleep;
 use std::time::Instant;
 
@@ -17,6 +15,7 @@ pub enum Report {
     /// The vendor has no driver here, and why if that is unexpected.
     Absent(Vendor, Option<String>),
     Loaded(Vendor, Arc<dyn Driver>, Option<String>),
+    /// When they differ from the last, each device is described again.
     Indices(Vendor, Vec<u32>),
     Device(Vendor, u32, Observation),
 }
@@ -27,6 +26,26 @@ pub enum Observation {
     Clean,
     Used(Usage),
     Trouble(Symptom),
+}
+
+/// When a device comes or goes, the others may change their indices. So a device's thread lasts for one numbering.
+#[derive(Default)]
+struct Numbering {
+    indices: Vec<u32>,
+    is_over: RwLock<bool>,
+}
+
+impl Numbering {
+    /// True for what may be of another device, because the numbering has changed since the last scan.
+    fn could_mislead(&self, driver: &dyn Driver, seen: &Observation) -> bool {
+        let goes_by_index = match seen {
+            Observation::Clean | Observation::Used(_) | Observation::Trouble(Symptom::Event(_)) => {
+                false
+            }
+            Observation::Described(..) | Observation::Trouble(_) => true,
+        };
+        goes_by_index && driver.indices().is_ok_and(|now| now != self.indices)
+    }
 }
 
 /// The threads end when the receiver is dropped.
@@ -57,26 +76,34 @@ fn watch_vendor(
         Arc::clone(&driver),
         driver.version(),
     ))?;
-    let mut watched: BTreeMap<u32, Arc<AtomicBool>> = BTreeMap::new();
+    let mut watched = Arc::new(Numbering::default());
     loop {
         match driver.indices() {
+            Ok(indices) if indices == watched.indices => send(Report::Indices(vendor, indices))?,
             Ok(indices) => {
-                watched
-                    .extract_if(.., |index, _| !indices.contains(index))
-                    .for_each(|(_, gone)| gone.store(true, Ordering::Relaxed));
+                *watched
+                    .is_over
+                    .write()
+                    .unwrap_or_else(PoisonError::into_inner) = true;
                 send(Report::Indices(vendor, indices.clone()))?;
-                for index in indices {
-                    watched.entry(index).or_insert_with(|| {
-                        let gone = Arc::new(AtomicBool::new(false));
-                        let (driver, reports, stop) =
-                            (Arc::clone(&driver), reports.clone(), Arc::clone(&gone));
-                        let send = move |seen| {
-                            reports
-                                .blocking_send(Report::Device(vendor, index, seen))
-                                .ok()
-                        };
-                        std::thread::spawn(move || watch_device(&*driver, index, &stop, &send));
-                        gone
+                watched = Arc::new(Numbering {
+                    indices,
+                    is_over: RwLock::new(false),
+                });
+                for index in watched.indices.clone() {
+                    let (driver, reports, numbering) =
+                        (Arc::clone(&driver), reports.clone(), Arc::clone(&watched));
+                    std::thread::spawn(move || {
+                        watch_device(&*driver, index, &|seen| {
+                            if numbering.could_mislead(&*driver, &seen) {
+                                return Some(());
+                            }
+                            // The lock keeps a report from coming after the next numbering's.
+                            let is_over = numbering.is_over.read().ok().filter(|own| !**own)?;
+                            let sent = reports.blocking_send(Report::Device(vendor, index, seen));
+                            drop(is_over);
+                            sent.ok()
+                        })
                     });
                 }
             }
@@ -90,12 +117,11 @@ fn watch_vendor(
 fn watch_device(
     driver: &dyn Driver,
     index: u32,
-    gone: &AtomicBool,
     send: &dyn Fn(Observation) -> Option<()>,
 ) -> Option<()> {
     let (mut events, mut last_defect) = (None, None);
     let (mut describe_at, mut measure_at) = (Instant::now(), Instant::now());
-    while !gone.load(Ordering::Relaxed) {
+    loop {
         let mut round = || {
             // Subscribing comes first, so that no event falls between the description and the watch.
             let subscribed = if events.is_some() {
@@ -150,5 +176,4 @@ fn watch_device(
             }
         }
     }
-    None
 }

@@ -51,11 +51,12 @@ impl State {
             let Some(absence) = self.absence(device.vendor) else {
                 continue;
             };
-            // One that cannot say who it is, at the same index, is taken to be the same device.
+            // One that cannot say who it is, at the same index, is taken to be the same device. 0.1.0 kept no index.
             let is_its_shadow = |own: &Listed| {
                 !own.has_vanished
                     && !own.device.is_identified()
-                    && (own.device.vendor, own.device.index) == (device.vendor, device.index)
+                    && own.device.vendor == device.vendor
+                    && (own.device.index == device.index || health.last_seen(id).is_none())
             };
             let shadow = listed.iter().position(is_its_shadow);
             let of_its_shadow = shadow.and_then(|at| listed.remove(at).fault);

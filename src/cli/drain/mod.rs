@@ -13,15 +13,17 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use self::plan::{Hit, Outlook};
+use self::plan::{Hit, Outlook, Promise};
 use super::connection::{Connection, Schedulers};
 use super::device::{self, Action};
 use super::output::{Output, Page, counted, line};
+use crate::api::node_devices::{DeviceStatus, NodeDevices};
+use crate::api::recovery::OnDeviceFault;
 use crate::api::workload;
 use crate::client::{request, watch};
 use crate::model::{count, list_of};
+use crate::scheduler::Settings;
 use crate::scheduler::cache::Cache;
-use crate::scheduler::cache::node::NodeEntry;
 use crate::scheduler::ingest::{self, Extent};
 use crate::timers;
 
@@ -45,6 +47,9 @@ pub struct Options {
     /// How long to wait for the last pod to go.
     #[arg(long, env = "OARLOCK_TIMEOUT_SECONDS", default_value_t = 86_400)]
     timeout_seconds: u32,
+    /// The cluster's default for gangs that state none, if the operator's setting of this name is changed.
+    #[arg(long, env = "OARLOCK_ON_DEVICE_FAULT", default_value_t)]
+    on_device_fault: OnDeviceFault,
     #[command(flatten)]
     schedulers: Schedulers,
     #[command(flatten)]
@@ -69,6 +74,8 @@ struct Drain {
     device: Option<String>,
     /// So that no line of the progress comes twice.
     said: HashSet<String>,
+    /// Each with the time at which its replacements are given up on.
+    promises: Vec<(Promise, Instant)>,
 }
 
 /// False when pods are left at the deadline.
@@ -79,6 +86,7 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         client: connection.client,
         device: None,
         said: HashSet::new(),
+        promises: Vec::new(),
     };
     let mut cache = drain.snapshot().await?;
     drain.device = find_target(&cache, &drain.options)?;
@@ -144,12 +152,22 @@ impl Drain {
         let pods = self.pods_on_the_node().await?.into_iter();
         let controlled = pods.filter(|pod| workload::controller(&pod.metadata).is_some());
         let uids = controlled.filter_map(|pod| pod.uid()).collect();
-        Ok(plan::plan(
-            cache,
-            &self.options.node,
-            self.device.as_deref(),
-            &uids,
-        ))
+        let promises = self
+            .promises
+            .iter()
+            .filter(|(_, end)| Instant::now() < *end);
+        let promised: Vec<_> = promises
+            .flat_map(|(own, _)| own.open_places(cache))
+            .collect();
+        for pod in promised {
+            cache.observe_pod(&pod.key.clone(), Some(pod));
+        }
+        let settings = Settings {
+            on_device_fault: self.options.on_device_fault,
+            ..Settings::default()
+        };
+        let (node, device) = (&self.options.node, self.device.as_deref());
+        Ok(plan::plan(cache, node, device, &uids, &settings))
     }
 
     /// The progress goes to the standard error, so that the result can be JSON.
@@ -178,46 +196,68 @@ impl Drain {
         Ok(())
     }
 
-    /// Until its agent has taken the device off offer, a replacement could get it again.
-    fn is_on_offer(&self, cache: &Cache) -> bool {
-        let devices = cache.node(&self.options.node).into_iter();
-        let mut devices = devices.flat_map(NodeEntry::all_devices);
-        devices.any(|own| Some(&own.id) == self.device.as_ref() && !own.offers.is_empty())
+    /// `None` when the whole node is drained.
+    async fn device_status(&self) -> anyhow::Result<Option<DeviceStatus>> {
+        let (Some(id), mut all) = (&self.device, Vec::new()) else {
+            return Ok(None);
+        };
+        let own = ListParams::default().fields(&format!("metadata.name={}", self.options.node));
+        let take = |own: NodeDevices| all = own.status.unwrap_or_default().devices;
+        watch::list(Api::all(self.client.clone()), own, take).await?;
+        Ok(all.into_iter().find(|own| own.id == *id))
     }
 
     /// Returns the pods that are left at the deadline.
     async fn clear(&mut self, deadline: Instant) -> anyhow::Result<Vec<String>> {
         loop {
-            let mut cache = self.snapshot().await?;
-            let is_on_offer = self.is_on_offer(&cache);
-            let hits = self.plan(&mut cache).await?;
-            let left = pods_of(&hits);
-            if Instant::now() >= deadline {
-                anyhow::ensure!(
-                    !is_on_offer,
-                    "the node's agent has not taken the device off offer"
-                );
-                return Ok(left);
+            let is_late = Instant::now() >= deadline;
+            match self.clear_some(is_late, deadline).await {
+                Ok(left) if is_late || left.is_empty() => return Ok(left),
+                Ok(_) => {}
+                Err(error) if is_late => return Err(error),
+                Err(error) => {
+                    self.say(&format!("Waiting, since {error:#}."));
+                    sleep(timers::DRAIN_POLL.get()).await;
+                }
             }
-            if is_on_offer {
-                self.say("Waiting for the node's agent to take it off offer.");
-                sleep(timers::DRAIN_POLL.get()).await;
-                continue;
-            }
-            if left.is_empty() {
-                return Ok(left);
-            }
-            let number = counted(count(left.len()), "pod", "pods");
-            self.say(&format!("{number} to go: {}.", list_of(&left)));
-            for hit in hits
-                .iter()
-                .filter(|_| !self.options.wait)
-                .collect::<Vec<_>>()
-            {
+        }
+    }
+
+    /// Plans once, and returns the pods that were there.
+    async fn clear_some(
+        &mut self,
+        is_late: bool,
+        deadline: Instant,
+    ) -> anyhow::Result<Vec<String>> {
+        let device = self.device_status().await?;
+        // A replacement could get it again.
+        anyhow::ensure!(
+            device.as_ref().is_none_or(|own| own.offers.is_empty()),
+            "the node's agent has not taken the device off offer"
+        );
+        let hits = self.plan(&mut self.snapshot().await?).await?;
+        let mut left = pods_of(&hits);
+        if left.is_empty() {
+            // A DaemonSet's pod is not evicted, but the device is not free while it holds it.
+            left.extend(
+                device
+                    .iter()
+                    .flat_map(DeviceStatus::holders)
+                    .map(String::from),
+            );
+        }
+        if is_late || left.is_empty() {
+            return Ok(left);
+        }
+        let number = counted(count(left.len()), "pod", "pods");
+        self.say(&format!("{number} to go: {}.", list_of(&left)));
+        if !self.options.wait {
+            for hit in &hits {
                 self.evict(hit).await;
             }
-            self.await_an_end(&left, deadline).await?;
         }
+        self.await_an_end(&left, deadline).await?;
+        Ok(left)
     }
 
     async fn await_an_end(&self, pods: &[String], deadline: Instant) -> anyhow::Result<()> {
@@ -244,6 +284,11 @@ impl Drain {
             }
             _ => {}
         }
+        if let Some(budget) = &hit.budget {
+            return self.say(&format!(
+                "Waiting for {name}: the PodDisruptionBudget {budget} does not let it restart whole."
+            ));
+        }
         let api = Api::<Pod>::namespaced(self.client.clone(), &hit.namespace);
         // No member goes unless each of them could.
         for dry_run in [true, false] {
@@ -256,6 +301,8 @@ impl Drain {
                 }
             }
         }
+        let end = Instant::now() + timers::DRAIN_PROMISE.get();
+        self.promises.push((hit.promise.clone(), end));
         let number = counted(count(hit.victims.len()), "pod", "pods");
         self.say(&format!("Evicted {number} of {name}: {what}."));
     }

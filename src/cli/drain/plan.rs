@@ -6,11 +6,12 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::Serialize;
 
+use crate::api::key::Key;
 use crate::api::recovery::OnDeviceFault;
 use crate::scheduler::Settings;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::index::NodeSet;
-use crate::scheduler::cache::pod::{PodEntry, PodId, PodRef};
+use crate::scheduler::cache::pod::{Placed, PodEntry, PodId, PodRef};
 use crate::scheduler::gang::{GangView, Member};
 use crate::scheduler::order::GangId;
 use crate::scheduler::place::new_places;
@@ -30,6 +31,44 @@ pub struct Hit {
     pub destinations: BTreeMap<String, String>,
     #[serde(skip)]
     pub victims: Vec<PodRef>,
+    /// A PodDisruptionBudget that would stop its restart halfway.
+    #[serde(skip)]
+    pub budget: Option<String>,
+    #[serde(skip)]
+    pub promise: Promise,
+}
+
+/// The room that an evicted gang was counted on to get. Later plans leave it to the replacements.
+#[derive(Clone, Default)]
+pub struct Promise {
+    places: Vec<PodEntry>,
+    /// The UIDs of the pods that are no replacements.
+    known: HashSet<String>,
+}
+
+/// The pods among which these pods' replacements will be.
+fn relatives<'a>(cache: &'a Cache, pods: &[PodEntry]) -> impl Iterator<Item = &'a PodEntry> {
+    let owners = pods.iter().filter_map(|pod| pod.owner.as_deref()).unique();
+    let mut ids = owners
+        .flat_map(|owner| cache.pods_of_owner(owner))
+        .collect_vec();
+    if let Some(gang) = pods.first().and_then(PodEntry::gang) {
+        ids.extend(cache.members(&gang));
+    }
+    ids.into_iter().unique().map(|id| &cache[id])
+}
+
+impl Promise {
+    /// The places that no replacement has taken yet.
+    pub fn open_places(&self, cache: &Cache) -> Vec<PodEntry> {
+        let is_new = |pod: &&PodEntry| pod.bound().is_some() && !self.known.contains(&pod.uid);
+        let come = relatives(cache, &self.places).filter(is_new).count();
+        let likeness = |pod: &PodEntry| PodEntry {
+            key: Key::new(&pod.key.namespace, &pod.uid),
+            ..pod.clone()
+        };
+        self.places.iter().skip(come).map(likeness).collect()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -67,6 +106,7 @@ pub fn plan(
     node: &str,
     device: Option<&str>,
     controlled: &HashSet<String>,
+    settings: &Settings,
 ) -> Vec<Hit> {
     let mut gangs: BTreeMap<_, Vec<PodRef>> = BTreeMap::new();
     for pod in holders(cache, node, device)
@@ -79,7 +119,7 @@ pub fn plan(
     let avoided = take_off_offer(cache, node, device);
     let hit = |(id, pods): (GangId, Vec<PodRef>)| {
         let is_controlled = pods.iter().all(|pod| controlled.contains(&pod.uid));
-        plan_gang(cache, &id, &pods, is_controlled, &avoided)
+        plan_gang(cache, &id, &pods, is_controlled, &avoided, settings)
     };
     gangs.into_iter().map(hit).collect()
 }
@@ -111,6 +151,7 @@ fn plan_gang(
     pods: &[PodRef],
     is_controlled: bool,
     avoided: &NodeSet,
+    settings: &Settings,
 ) -> Hit {
     let gang = GangView::of(cache, id);
     let member = |id| Member {
@@ -119,8 +160,15 @@ fn plan_gang(
     };
     let found = pods.iter().filter_map(|pod| cache.find(pod)).map(member);
     let active = found.filter(|own| own.is_active()).collect_vec();
-    let restarts_whole = gang.on_device_fault(&Settings::default()) == OnDeviceFault::RestartGang;
+    let restarts_whole = gang.on_device_fault(settings) == OnDeviceFault::RestartGang;
     let places = new_places(&gang, &active, restarts_whole, avoided);
+    let is_elsewhere = |own: &&Member| active.iter().all(|hit| hit.id != own.id);
+    let others = gang
+        .live
+        .iter()
+        .filter(|_| restarts_whole && !active.is_empty());
+    let others = others.filter(is_elsewhere).copied().collect_vec();
+    let is_controlled = is_controlled && others.iter().all(|own| own.owner.is_some());
     let outlook = match &places {
         _ if active.is_empty() => Outlook::Ending,
         _ if !is_controlled => Outlook::NoController,
@@ -128,21 +176,26 @@ fn plan_gang(
         Some(_) => Outlook::Moves,
         None => Outlook::NoRoom,
     };
-    let victims = if restarts_whole && !active.is_empty() {
-        &gang.live
-    } else {
-        &active
-    };
+    let victims = [&active[..], &others].concat();
     let places = places
         .filter(|_| outlook == Outlook::Moves)
         .unwrap_or_default();
-    let moved = places.into_iter().map(|(pod, placed)| PodEntry {
+    let replacement = |(pod, placed): (PodId, Placed)| PodEntry {
         // The agent's allocations are not the replacement's.
         uid: format!("{}/moved", cache[pod].uid),
         placed: Some(placed),
         ..cache[pod].clone()
-    });
-    let moved = moved.collect_vec();
+    };
+    let stays = |own: &&Member| !places.is_empty() && places.iter().all(|(pod, _)| *pod != own.id);
+    let staying = others.iter().filter(stays);
+    let staying = staying.filter_map(|own| Some((own.id, own.placed.clone()?)));
+    let promised = places
+        .iter()
+        .cloned()
+        .chain(staying)
+        .map(replacement)
+        .collect_vec();
+    let moved = places.into_iter().map(replacement).collect_vec();
     let destination = |pod: &PodEntry| Some((pod.key.name.clone(), pod.occupies()?.into()));
     let hit = Hit {
         kind: if gang.has_group() { "PodGroup" } else { "Pod" },
@@ -157,6 +210,16 @@ fn plan_gang(
         outlook,
         destinations: moved.iter().filter_map(destination).collect(),
         victims: victims.iter().map(|own| own.reference()).collect(),
+        budget: gang
+            .forbidding_budget(&victims)
+            .filter(|_| restarts_whole)
+            .cloned(),
+        promise: Promise {
+            known: relatives(cache, &promised)
+                .map(|pod| pod.uid.clone())
+                .collect(),
+            places: promised,
+        },
     };
     for pod in moved {
         cache.observe_pod(&pod.key.clone(), Some(pod));

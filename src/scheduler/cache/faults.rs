@@ -189,8 +189,19 @@ impl Cache {
     }
 
     pub fn lost_nodes(&self) -> impl Iterator<Item = NodeId> {
-        let nodes = self.existing_nodes().iter();
-        nodes.filter(|node| self[*node].object().is_some_and(NodeObject::is_lost))
+        self.lost_nodes.iter()
+    }
+
+    /// The devices that have a fault, or are on a lost node.
+    pub fn failed_devices(&self) -> u64 {
+        let of_node = |node: NodeId| {
+            let is_lost = self.lost_nodes.contains(node);
+            let devices = self[node].all_devices().iter();
+            devices
+                .filter(|own| is_lost || own.health == Health::Unhealthy)
+                .count() as u64
+        };
+        self.existing_nodes().iter().map(of_node).sum()
     }
 
     /// The devices of all nodes, healthy or not.

@@ -146,6 +146,7 @@ pub struct Cache {
     node_ids: HashMap<String, NodeId>,
     /// The entries that have a Node.
     existing_nodes: NodeSet,
+    lost_nodes: NodeSet,
     on_demand_nodes: NodeSet,
     pods: Slab<PodEntry>,
     pod_ids: HashMap<Key, PodId>,

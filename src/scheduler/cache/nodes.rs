@@ -132,8 +132,12 @@ impl Cache {
         if self[id].object() != object.as_ref() {
             let was_troubled = self[id].is_troubled();
             // Recovering gangs keep off a lost node.
-            if self[id].object().is_some_and(NodeObject::is_lost) {
+            if self.lost_nodes.contains(id) {
+                self.lost_nodes.remove(id);
                 self.events.push(ClusterEvent::Freed(id));
+            }
+            if object.as_ref().is_some_and(NodeObject::is_lost) {
+                self.lost_nodes.insert(id);
             }
             let before = self.nodes[id.index()]
                 .replace_object(object)

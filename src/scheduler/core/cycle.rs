@@ -307,7 +307,7 @@ impl Core {
             return Ok(None);
         };
         let mut avoided = avoided.clone();
-        avoided |= &record.lifecycle.avoided_nodes(&gang);
+        avoided |= &record.lifecycle.avoided_nodes(&gang, &self.settings);
         let cycle = SchedulingCycle {
             gang: &gang,
             admission: &admission,

@@ -86,7 +86,10 @@ impl<'a> SchedulingCycle<'a> {
             gang: self.gang,
             admission: self.admission,
             may_preempt: self.may_preempt(),
-            any_room: awaits_others || fits || self.admission.rollout.is_some(),
+            any_room: awaits_others
+                || self.record.lifecycle.recovery().is_some()
+                || fits
+                || self.admission.rollout.is_some(),
             kept_off,
         };
         let mut hint = QueueingHint::new(&context, request);

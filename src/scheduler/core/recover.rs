@@ -28,11 +28,6 @@ impl Core {
         let has_faults = lifecycle.is_some_and(|own| own.health.has_faults());
         let idle = lifecycle.and_then(|own| own.health.idleness);
         let mut is_news = has_faults;
-        if has_faults {
-            self.recoveries.stricken.insert(id.clone());
-        } else {
-            self.recoveries.stricken.remove(id);
-        }
         if let Some(recovery) = lifecycle.and_then(|own| own.recovery()) {
             self.recoveries.open.entry(id.clone()).or_insert(Open {
                 devices: recovery.devices.into(),
@@ -40,8 +35,9 @@ impl Core {
                 has_room: true,
             });
         } else {
-            is_news |= self.recoveries.open.remove(id).is_some();
+            is_news |= self.recoveries.close(id);
         }
+        self.recoveries.set_stricken(id, has_faults);
         if is_news {
             self.review_faults_soon(now);
         }
@@ -98,6 +94,9 @@ impl Core {
             return false;
         };
         let (lifecycle, gang) = (&record.lifecycle, GangView::of(&self.cache, id));
+        if now < lifecycle.recovery_retry_at() {
+            return false;
+        }
         let (mut members, mut why) = (lifecycle.abandoned(&gang, now), EvictionCause::NodeLost);
         let waits = lifecycle.awaits_its_status(&gang, now) && !self.publisher.crd_is_old();
         if let Some(recovery) = lifecycle
@@ -145,8 +144,9 @@ impl Core {
                     .push(Effect::Note(id.clone(), Milestone::Failed(cause)));
             }
             Some(cause) => {
-                record.backoff_until = after(now, timers::RECOVERY_RETRY.get());
-                self.set_reason(id, Some(cause.into()), now);
+                // Replacements are bound meanwhile, which may be what a budget waits for.
+                record.lifecycle.hold_up_recovery(&cause, now);
+                self.publisher.note(id);
             }
             None => {}
         }
@@ -174,9 +174,9 @@ impl Core {
         let before = self.recovery_room(id).unwrap_or_default();
         self.expect_later_pods(id, now);
         let (rooms, is_whole) = self.room_to_recover(id, before, now).unwrap_or_default();
-        let has_room = is_whole || matches!(id, GangId::Pod(_));
         if let Some(open) = self.recoveries.open.get_mut(id)
-            && std::mem::replace(&mut open.has_room, has_room) != has_room
+            && matches!(id, GangId::Group(_))
+            && std::mem::replace(&mut open.has_room, is_whole) != is_whole
         {
             self.review_faults_soon(now);
         }
@@ -202,7 +202,7 @@ impl Core {
         let lifecycle = &self.gangs.get(id)?.lifecycle;
         let (victims, mut avoided) = (
             lifecycle.victims(&gang, now),
-            lifecycle.avoided_nodes(&gang),
+            lifecycle.avoided_nodes(&gang, &self.settings),
         );
         let stand_ins = cache.expected(id).map(|id| Member {
             id,
@@ -210,11 +210,10 @@ impl Core {
         });
         let replacements = stand_ins.filter(|own| own.stands_for(Kind::Replacement));
         let coming = gang.pending.iter().copied().chain(replacements);
-        let coming = coming
-            .take(lifecycle.replacements_wanted(&gang, now))
-            .collect_vec();
+        let wanted = lifecycle.replacements_wanted(&gang, now);
+        let coming = coming.take(wanted).collect_vec();
         if coming.is_empty() {
-            return Some((Vec::new(), true));
+            return Some((Vec::new(), wanted == 0));
         }
 
         if home.is_empty() {
@@ -222,13 +221,18 @@ impl Core {
             avoided |= &unsound_nodes(lifecycle, &gang, now);
             let stricken = lifecycle.health.stricken(&gang, now);
             let spares = new_places(&gang, &stricken, false, &avoided).unwrap_or_default();
-            let own = victims.iter().copied().chain(leaving(&gang));
-            home = own.filter_map(|member| cache.node_of(&member)).collect();
+            home = victims
+                .iter()
+                .filter_map(|own| cache.node_of(own))
+                .collect();
             home |= &spares
                 .iter()
                 .filter_map(|(_, own)| cache.node_id(&own.node))
                 .collect();
         }
+        home |= &leaving(&gang)
+            .filter_map(|own| cache.node_of(&own))
+            .collect();
         let room = Relocation::new(&gang, &victims, coming, &avoided)?.room(&home)?;
         let rooms = places(&room.request, &room.assignments)
             .into_iter()

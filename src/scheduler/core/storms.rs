@@ -16,7 +16,7 @@ use crate::client::events::Subject;
 use crate::model::count;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::effect::Effect;
-use crate::scheduler::gang::{GangView, Lifecycle, Member};
+use crate::scheduler::gang::{GangView, Lifecycle};
 use crate::scheduler::order::GangId;
 use crate::scheduler::place::new_places;
 use crate::scheduler::settings::after;
@@ -27,6 +27,9 @@ pub(super) struct Recoveries {
     /// The gangs that have a fault.
     pub stricken: BTreeSet<GangId>,
     pub open: BTreeMap<GangId, Open>,
+    /// The devices of the recoveries that ended without room, as when a Job fails for good. While much of the fleet has
+    /// faults they go on counting, or one batch of gangs after another would be evicted in vain.
+    spent: u64,
     rests_until: Timestamp,
 }
 
@@ -44,32 +47,41 @@ enum Verdict {
 }
 
 impl Recoveries {
+    /// False when none was open.
+    pub fn close(&mut self, gang: &GangId) -> bool {
+        let closed = self.open.remove(gang);
+        let in_vain = closed.as_ref().filter(|own| !own.has_room);
+        self.spent += in_vain.map_or(0, |own| own.devices.max(1));
+        closed.is_some()
+    }
+
+    pub fn set_stricken(&mut self, gang: &GangId, has_faults: bool) {
+        if has_faults {
+            self.stricken.insert(gang.clone());
+        } else {
+            self.stricken.remove(gang);
+        }
+        if self.stricken.is_empty() {
+            self.spent = 0;
+        }
+    }
+
     /// One gang may always recover, whatever its size.
     fn admits(
         &self,
         gang: &GangId,
         devices: u64,
         limit: u64,
+        spent: u64,
         counts: impl Fn(&Open) -> bool,
     ) -> bool {
         let others = self
             .open
             .iter()
             .filter(|(id, own)| *id != gang && counts(own));
-        let taken = others.map(|(_, own)| own.devices.max(1)).sum::<u64>();
+        let taken = others.map(|(_, own)| own.devices.max(1)).sum::<u64>() + spent;
         taken == 0 || taken.saturating_add(devices.max(1)) <= limit
     }
-}
-
-/// A restart that a budget stopped halfway would leave the gang neither running nor able to start.
-fn forbidding_budget<'a>(gang: &GangView<'a>, victims: &[Member]) -> Option<&'a String> {
-    let mut budgets = gang.cache.budgets(&gang.id.key().namespace);
-    let forbidding = budgets.find(|(_, budget)| {
-        let is_counted =
-            |own: &&Member| budget.covers(own) && (own.ready || !budget.lets_unready_go);
-        victims.iter().filter(is_counted).count() > budget.allowed
-    });
-    forbidding.map(|(name, _)| name)
 }
 
 /// The nodes on which the stricken members' faults would meet their replacements too.
@@ -104,6 +116,9 @@ impl Core {
             .cloned()
             .collect_vec();
         let limit = self.settings.most_recovering(self.cache.fleet_size());
+        if self.recoveries.spent > 0 && self.cache.failed_devices() <= limit {
+            self.recoveries.spent = 0;
+        }
         let mut steps = self.cache.existing_nodes().len();
         for id in in_order {
             steps += 20 * self.cache.members(&id).len();
@@ -159,26 +174,31 @@ impl Core {
                 Some(time),
             );
         }
-        if let Some(budget) = forbidding_budget(&gang, &victims) {
+        // A restart that a budget stopped halfway would leave the gang neither running nor able to start.
+        let all_go = action == OnDeviceFault::RestartGang;
+        let together = if all_go { victims.len() } else { 1 };
+        if let Some(budget) = gang.forbidding_budget(&victims[..together]) {
             let why = format!("{action} waits for the PodDisruptionBudget {budget} to allow it");
             return wait(why, soon);
         }
 
         let pods = victims.iter().map(|member| member.id).collect_vec();
         let devices = self.cache.devices_taken(&pods);
-        if self.recoveries.admits(id, devices, limit, |_| true) {
+        if self
+            .recoveries
+            .admits(id, devices, limit, self.recoveries.spent, |_| true)
+        {
             return Verdict::Begin(action);
         }
         // Recoveries that have stalled hold back only a gang that would stall too.
         let is_moving =
             |own: &Open| own.has_room && now < after(own.since, timers::RECOVERY_STALL.get());
-        if self.recoveries.admits(id, devices, limit, is_moving) {
+        if self.recoveries.admits(id, devices, limit, 0, is_moving) {
             *steps += 4 * self.cache.existing_nodes().len();
             let (stricken, avoided) = (
                 lifecycle.health.stricken(&gang, now),
                 unsound_nodes(lifecycle, &gang, now),
             );
-            let all_go = action == OnDeviceFault::RestartGang;
             if new_places(&gang, &stricken, all_go, &avoided).is_some() {
                 return Verdict::Begin(action);
             }
@@ -194,6 +214,11 @@ impl Core {
         let (Some(record), gang) = (self.gangs.get_mut(id), GangView::of(&self.cache, id)) else {
             return;
         };
+        // No room is held for a pod that is in no gang, so this is the only look.
+        let lone_room = matches!(id, GangId::Pod(_)).then(|| {
+            let avoided = unsound_nodes(&record.lifecycle, &gang, now);
+            new_places(&gang, &gang.live, false, &avoided).is_some()
+        });
         record.lifecycle.begin_recovery(action, &gang, now);
         if let Some((group, recovery)) = gang.group().zip(record.lifecycle.recovery()) {
             let note = format!(
@@ -206,6 +231,9 @@ impl Core {
         // It takes its room at once, so that the next gang does not count on the same.
         self.recoveries.open.remove(id);
         self.follow_health(id, now);
+        if let Some((open, has_room)) = self.recoveries.open.get_mut(id).zip(lone_room) {
+            open.has_room = has_room;
+        }
         self.hold_room_to_recover(id, now);
         self.touch(id.clone(), true);
     }

@@ -8,6 +8,7 @@ use super::members::{GangView, Member};
 use crate::api::condition::Cause;
 use crate::api::recovery::OnDeviceFault;
 use crate::scheduler::cache::faults::Fault;
+use crate::scheduler::cache::pod::PodEntry;
 use crate::scheduler::settings::{Settings, after};
 
 /// How many members' faults a message names.
@@ -25,7 +26,8 @@ pub struct Health {
 }
 
 impl Health {
-    /// A fault often ends its member, so a lasting one is remembered for as long as the gang `is_short` of members.
+    /// A fault often ends its member. It then counts as lasting, for as long as the gang `is_short` of members or the
+    /// others are owed a restart.
     pub(super) fn follow(
         &mut self,
         gang: &GangView,
@@ -47,12 +49,20 @@ impl Health {
             let lasts_from = before.map_or(lasts_from, |(_, time)| time.min(lasts_from));
             self.faults.push((fault, lasts_from));
         }
-        let has_gone = |fault: &Fault| {
-            let pod = gang.cache.find(&fault.pod);
-            pod.is_none_or(|pod| !gang.cache[pod].is_active())
-        };
-        let is_kept = |(fault, time): &(Fault, _)| is_short && *time <= now && has_gone(fault);
-        self.faults.extend(known.into_values().filter(is_kept));
+        for (fault, mut time) in known.into_values() {
+            let pod = gang.cache.find(&fault.pod).map(|pod| &gang.cache[pod]);
+            if pod.is_some_and(|pod| pod.is_active() || gang.cache.has_succeeded(pod)) {
+                continue;
+            }
+            if pod.is_some_and(PodEntry::finished) {
+                time = time.min(now);
+            }
+            let owes_a_restart = gang.on_device_fault(settings) == OnDeviceFault::RestartGang
+                && gang.live.iter().any(|own| own.bound_at <= Some(time));
+            if time <= now && (is_short || owes_a_restart) {
+                self.faults.push((fault, time));
+            }
+        }
         self.faults.sort_by(|a, b| a.0.pod.key.cmp(&b.0.pod.key));
         if self.faults.is_empty() {
             self.obstacle = None;
@@ -96,12 +106,28 @@ impl Health {
     }
 }
 
-impl GangView<'_> {
+impl<'a> GangView<'a> {
+    /// A PodDisruptionBudget that would not let all the `victims` go.
+    pub fn forbidding_budget(&self, victims: &[Member]) -> Option<&'a String> {
+        let mut budgets = self.cache.budgets(&self.id.key().namespace);
+        let forbidding = budgets.find(|(_, budget)| {
+            let is_counted =
+                |own: &&Member| budget.covers(own) && (own.ready || !budget.lets_unready_go);
+            victims.iter().filter(is_counted).count() > budget.allowed
+        });
+        forbidding.map(|(name, _)| name)
+    }
+
     /// The PodGroup has the last word, and then the pods. The cluster's default is only for pods that would come back.
     pub fn on_device_fault(&self, settings: &Settings) -> OnDeviceFault {
         let stated = self.spec.as_ref().ok().and_then(|own| own.on_device_fault);
-        let wished = || self.live.iter().filter_map(|own| own.on_device_fault).max();
-        let has_owners = self.live.iter().all(|member| member.owner.is_some());
+        let members = if self.live.is_empty() {
+            &self.pending
+        } else {
+            &self.live
+        };
+        let wished = || members.iter().filter_map(|own| own.on_device_fault).max();
+        let has_owners = members.iter().all(|member| member.owner.is_some());
         let default = has_owners.then_some(settings.on_device_fault);
         stated.or_else(wished).or(default).unwrap_or_default()
     }

@@ -185,7 +185,8 @@ impl Lifecycle {
     pub fn awaits_pods(&self, gang: &GangView, was_preempted: bool) -> bool {
         let makes_pods = |uid: &String| {
             let owner = gang.cache.owner(&gang.id.key().namespace, uid);
-            owner.is_some_and(Owner::makes_pods)
+            // Any other owner may have been scaled to nothing.
+            matches!(owner, Some(Owner::Job(job)) if !job.is_stopped)
         };
         let mut owners = self.run.iter().flat_map(|run| &run.owners);
         gang.all.is_empty()

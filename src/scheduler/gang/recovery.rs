@@ -103,6 +103,8 @@ impl Lifecycle {
     pub fn could_begin_recovery(&self, gang: &GangView) -> bool {
         matches!(self.state, GangState::Running | GangState::Degraded)
             && !gang.is_binding()
+            && !gang.is_deleting()
+            && gang.spec.is_ok()
             && self
                 .recovery()
                 .is_none_or(|own| own.stage != RecoveryStage::Evicting)
@@ -175,12 +177,24 @@ impl Lifecycle {
         };
         own.stored.stage = RecoveryStage::Ended;
         own.stored.restarts = own.stored.restarts.saturating_sub(1);
-        own.retry_at = after(now, timers::EVICTION_BACKOFF.get());
-        self.health.obstacle = Some(format!("{} is held up: {}", own.stored.action, why.message));
+        self.hold_up(why, after(now, timers::EVICTION_BACKOFF.get()));
         true
     }
 
-    /// When it may try again, after a recovery was called off.
+    /// For one that goes on after a refused eviction.
+    pub fn hold_up_recovery(&mut self, why: &Cause, now: Timestamp) {
+        self.hold_up(why, after(now, timers::RECOVERY_RETRY.get()));
+    }
+
+    fn hold_up(&mut self, why: &Cause, until: Timestamp) {
+        if let Some(own) = &mut self.recovery {
+            own.retry_at = until;
+            self.health.obstacle =
+                Some(format!("{} is held up: {}", own.stored.action, why.message));
+        }
+    }
+
+    /// When it may try again, after an eviction was refused.
     pub fn recovery_retry_at(&self) -> Timestamp {
         self.recovery
             .as_ref()
@@ -192,7 +206,8 @@ impl Lifecycle {
             return;
         };
         let victims = self.victims(gang, now);
-        own.replacements.restore(gang, &victims);
+        own.replacements
+            .follow(gang, &victims, own.stored.members as usize);
         own.is_overdue = now >= after(own.stored.since.0, settings.reserve_for());
         if own.stored.stage == RecoveryStage::Evicting && (victims.is_empty() || own.is_overdue) {
             (own.stored.stage, own.stage_since) = (RecoveryStage::Replacing, now);
@@ -222,8 +237,9 @@ impl Lifecycle {
             return true;
         }
         if let GangId::Pod(_) = gang.id {
-            return gang.all.is_empty()
-                && own.replacements.has_moved_on(gang, own.stage_since, now);
+            return gang.live.is_empty()
+                && (own.is_overdue || leaving(gang).next().is_none())
+                && own.replacements.has_moved_on(gang, own.stored.since.0, now);
         }
         gang.pending.is_empty()
             && !gang.is_binding()
@@ -252,7 +268,10 @@ impl Lifecycle {
 
     /// How many pods must yet be bound for the gang to be as it was.
     pub fn replacements_wanted(&self, gang: &GangView, now: Timestamp) -> usize {
-        let staying = gang.live.len() - self.victims(gang, now).len();
+        let staying = gang
+            .live
+            .len()
+            .saturating_sub(self.victims(gang, now).len());
         self.recovery()
             .map_or(0, |own| wanted(own, gang).saturating_sub(staying))
     }
@@ -269,9 +288,12 @@ impl Lifecycle {
     }
 
     /// Kubernetes taints a lost node too, but a pod may tolerate that.
-    pub fn avoided_nodes(&self, gang: &GangView) -> NodeSet {
+    pub fn avoided_nodes(&self, gang: &GangView, settings: &Settings) -> NodeSet {
         let (cache, Some(own)) = (gang.cache, self.progress()) else {
-            return NodeSet::default();
+            // A pod that would be evicted from there at once may be the replacement of one that was.
+            let would_leave = gang.cache.lost_nodes().next().is_some()
+                && gang.on_device_fault(settings) != OnDeviceFault::Report;
+            return gang.cache.lost_nodes().filter(|_| would_leave).collect();
         };
         let broken = own.stored.avoided_nodes.iter().filter(|_| !own.is_overdue);
         let broken = broken.filter_map(|node| cache.node_id(node));
@@ -299,7 +321,9 @@ impl Lifecycle {
         let own = self.progress()?;
         let stuck = leaving(gang).filter_map(|member| stuck_at(&member));
         let times = [
+            own.retry_at,
             after(own.stage_since, timers::STORE_PATIENCE.get()),
+            after(own.stored.since.0, timers::RECOVERY_STALL.get()),
             after(own.stored.since.0, settings.reserve_for()),
         ];
         stuck.chain(times).filter(|time| *time > now).min()

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::jiff::Timestamp;
 
 use super::members::{GangView, Member};
+use super::recovery::leaving;
 use crate::api::key::Key;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::expected::{Expected, Kind};
@@ -15,6 +16,9 @@ use crate::scheduler::cache::owner::Owner;
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
 use crate::scheduler::settings::after;
 use crate::timers;
+
+/// A stored number of members is not trusted with the memory.
+const MOST_GUESSED: usize = 10_000;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Replacements {
@@ -27,8 +31,9 @@ pub(super) struct Replacements {
 /// A JobSet makes new Jobs when it restarts, so the whole workload counts too.
 fn has_a_maker(cache: &Cache, pod: &PodEntry) -> bool {
     let workload = pod.template().and_then(|own| own.workload.as_ref());
+    let blueprint = workload.and_then(|own| cache.blueprint(&pod.key.namespace, own));
     cache.owner_of(pod).is_some_and(Owner::makes_pods)
-        || workload.is_some_and(|own| cache.blueprint(&pod.key.namespace, own).is_some())
+        || blueprint.is_some_and(|own| !own.is_stopped)
 }
 
 /// What a replacement has in common with its model.
@@ -46,12 +51,13 @@ impl Replacements {
         let all = new.chain(self.models.iter()).unique_by(|pod| &pod.uid);
         let models = all.filter(|pod| pod.movable.is_some()).cloned().collect();
         self.models = Arc::new(models);
-        self.had_a_maker = self.models.iter().any(|pod| has_a_maker(gang.cache, pod));
+        self.had_a_maker |= self.models.iter().any(|pod| has_a_maker(gang.cache, pod));
     }
 
-    /// A new leader goes by the pods that are left. Where the evicted one has gone, a sibling is its model.
-    pub fn restore(&mut self, gang: &GangView, victims: &[Member]) {
-        if self.models.is_empty() {
+    /// More members may go meanwhile. A new leader goes by the pods that are left, of the `members` that there were:
+    /// where the evicted ones have gone, a sibling is their model.
+    pub fn follow(&mut self, gang: &GangView, victims: &[Member], members: usize) {
+        if self.models.is_empty() || !victims.is_empty() || leaving(gang).next().is_some() {
             self.expect(gang, victims);
         }
         let largest = gang
@@ -60,11 +66,16 @@ impl Replacements {
             .max_by_key(|own| own.requests.accelerators());
         if let Some(sibling) = largest.filter(|_| self.models.is_empty()) {
             self.had_a_maker = has_a_maker(gang.cache, sibling);
-            self.models = Arc::new(vec![PodEntry {
+            let model = |number| PodEntry {
+                uid: format!("{}/{number}", sibling.uid),
                 rank: None,
                 claims: Vec::new(),
                 ..sibling.pod.clone()
-            }]);
+            };
+            let missing = members
+                .saturating_sub(gang.live.len())
+                .clamp(1, MOST_GUESSED);
+            self.models = Arc::new((0..missing).map(model).collect());
         }
     }
 
@@ -78,7 +89,7 @@ impl Replacements {
         let siblings = owners.flat_map(|owner| gang.cache.pods_of_owner(owner));
         let (mut has_come, mut waits) = (false, false);
         for pod in siblings.map(|pod| &gang.cache[pod]) {
-            let is_new = pod.is_active() && pod.created.as_second() >= since.as_second();
+            let is_new = pod.is_active() && after(pod.created, timers::CLOCK_SKEW.get()) >= since;
             has_come |= is_new;
             waits |= is_new && pod.placed.is_none();
         }

@@ -155,6 +155,7 @@ fn a_members_place_is_held_in_its_rack_until_its_replacement_comes_even_for_a_ne
     assert_eq!(teams.wait(5), "start g");
     assert_eq!(teams.nodes_of("g"), [&kept, "n2"]);
     teams.assert_recovered("g", 1);
+    teams.end(&["s"]);
     teams.assert_at_rest();
 }
 
@@ -279,6 +280,53 @@ fn a_fault_of_every_gpu_evicts_no_more_than_the_limit_however_long_it_lasts() {
 }
 
 #[test]
+fn jobs_that_end_with_their_eviction_do_not_make_way_for_the_next_batch() {
+    for make in [gang, loose] {
+        let mut teams = fleet("aaaaaaaaaa");
+        let names = (0..10).map(|number| format!("g{number}")).collect_vec();
+        teams.submit(names.iter().map(|name| make(name, 1, "RestartGang")));
+        for (node, gpu) in (0..10).cartesian_product(0..2) {
+            teams.world().set_fault(&format!("n{node}"), gpu, FATAL);
+        }
+        let first = teams.wait(5);
+        teams.end(&[first.strip_prefix("recover ").unwrap()]);
+        assert_eq!(teams.wait(2000), NOTHING);
+    }
+}
+
+#[test]
+fn a_new_leader_holds_a_place_for_each_member_that_has_gone() {
+    let mut teams = fleet("aaaaa");
+    teams.submit([gang("g", 3, "ReplaceMember")]);
+    teams.without_controller("g", |teams| {
+        for node in &teams.nodes_of("g")[..2] {
+            teams.world().set_fault(node, 0, FATAL);
+        }
+        teams.wait(30);
+        teams.simulation.restart();
+        assert_eq!(teams.submit([gang("r", 1, "")]), NOTHING);
+    });
+    assert_eq!(teams.wait(5), "start g");
+}
+
+#[test]
+fn a_passing_fault_that_ends_its_member_restarts_the_rest_though_the_member_is_made_again() {
+    let mut teams = fleet("aaaaa");
+    teams.submit([gang("g", 2, "RestartGang")]);
+    teams.budget("g", 0);
+    let node = teams.strike("g", Some("Xid74"));
+    teams.wait(2);
+    let mut pods = teams.pods_of("g").into_iter();
+    let dead = pods.find(|pod| pod.occupies() == Some(&node));
+    teams.world().set_phase(&dead.unwrap().key.name, "Failed");
+    assert_eq!(teams.wait(10), "start g");
+    teams.world().remove(Kind::Budget, "g");
+    assert_eq!(teams.wait(15), "recover g, start g");
+    assert_eq!(teams.wait(200), NOTHING);
+    teams.assert_recovered("g", 1);
+}
+
+#[test]
 fn a_gang_that_has_no_spare_holds_back_none_that_has() {
     let mut teams = fleet("abb");
     let pinned = gang("g", 1, "RestartGang").on("n0");
@@ -335,9 +383,10 @@ fn a_member_that_dies_of_its_fault_while_the_restart_is_held_up_still_restarts_t
 
 #[test]
 fn a_lost_node_is_a_fault_and_gets_no_replacement() {
-    for (ready, seconds) in [("Unknown", 0), ("False", 58)] {
+    let cases = [("Unknown", 0), ("False", 58)].into_iter();
+    for ((ready, seconds), make) in cases.cartesian_product([gang, loose]) {
         let mut teams = fleet("aaa");
-        teams.submit([gang("g", 2, "RestartGang")]);
+        teams.submit([make("g", 2, "RestartGang")]);
         let lost = teams.nodes_of("g").remove(0);
         teams.world().change_node(&lost, |node| {
             let conditions = json!([{"type": "Ready", "status": ready}]);
