@@ -87,6 +87,8 @@ pub const LONGEST_RECOVERY_WAIT: Timer = Timer::minutes(10);
 pub const RECOVERY_RETRY: Timer = Timer::seconds(5).shrinkable();
 /// A recovery that has taken this long no longer holds back those for which there is room.
 pub const RECOVERY_STALL: Timer = Timer::minutes(2);
+/// How long an evicted pod's replacement may take to be made. A Job backs off for six minutes at most.
+pub const REPLACEMENT_PATIENCE: Timer = Timer::minutes(10);
 /// How long after its newest pod a gang of several owners waits for another owner. A pod's time has whole seconds.
 pub const OWNERS_SETTLE: Timer = Timer::seconds(2);
 /// How often the ProvisioningRequests are held against the waiting gangs. That reads only the cache.
@@ -201,8 +203,6 @@ pub const DAEMON_SETUP_POLL: Timer = Timer::millis(20);
 
 pub const PAUSE_DEADLINE: Timer = Timer::minutes(1);
 pub const DRAIN_POLL: Timer = Timer::seconds(2).shrinkable();
-/// How long a drain leaves room to the replacements of what it has evicted. A Job backs off for six minutes at most.
-pub const DRAIN_PROMISE: Timer = Timer::minutes(10);
 pub const DOCTOR_POLL: Timer = Timer::millis(200);
 /// A pod that starts or ends is a difference for a moment.
 pub const AUDIT_SECOND_LOOK: Timer = Timer::seconds(2);

@@ -16,7 +16,7 @@ use super::topology::Position;
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
 use crate::api::names::resource;
-use crate::api::node_devices::{DeviceStatus, NodeDevices};
+use crate::api::node_devices::{Allocation, DeviceStatus, NodeDevices};
 use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload::{DeviceAssignment, noted_gpus, whole_gpus};
 
@@ -86,6 +86,32 @@ pub fn as_if_idle(node: &Node, devices: &NodeDevices) -> (Node, NodeDevices) {
     (node, devices)
 }
 
+/// A GPU that awaits a change of its sharing goes off offer with its last pod. A pod that was bound for it in that
+/// moment would be refused by the kubelet. `is_there` says of a UID whether the node has that pod.
+pub fn still_on_offer(
+    devices: &NodeDevices,
+    is_there: impl Fn(&str) -> bool,
+) -> Cow<'_, NodeDevices> {
+    let is_about_to_change = |gpu: &DeviceStatus| {
+        let stays = |held: &Allocation| held.pod_uid.as_deref().is_none_or(&is_there);
+        gpu.awaits_change && !gpu.offers.is_empty() && !gpu.allocations.iter().any(stays)
+    };
+    if !devices
+        .status
+        .iter()
+        .flat_map(|own| &own.devices)
+        .any(is_about_to_change)
+    {
+        return Cow::Borrowed(devices);
+    }
+    let mut devices = devices.clone();
+    let all = devices.status.iter_mut().flat_map(|own| &mut own.devices);
+    for gpu in all.filter(|gpu| is_about_to_change(gpu)) {
+        gpu.offers.clear();
+    }
+    Cow::Owned(devices)
+}
+
 impl NodeInfo {
     pub fn of(node: &Node, published: Option<&NodeDevices>, pods: &[PodInfo]) -> Self {
         let agent = published.and_then(|published| published.status.as_ref());
@@ -93,7 +119,7 @@ impl NodeInfo {
             free: node.allocatable.clone(),
             ..Self::default()
         };
-        let devices = &*still_on_offer(agent.map_or(&[], |agent| &agent.devices), pods);
+        let devices = agent.map_or(&[][..], |agent| &agent.devices);
         if let Some(agent) = agent {
             if let Some(fabric) = agent
                 .fabric
@@ -239,24 +265,6 @@ impl NodeInfo {
     }
 }
 
-/// A GPU that awaits a change of its sharing goes off offer with its last pod. A pod that was bound for it in that
-/// moment would be refused by the kubelet.
-fn still_on_offer<'a>(devices: &'a [DeviceStatus], pods: &[PodInfo]) -> Cow<'a, [DeviceStatus]> {
-    let mut result = Cow::Borrowed(devices);
-    for (position, device) in devices
-        .iter()
-        .enumerate()
-        .filter(|(_, own)| own.awaits_change)
-    {
-        let stays = |uid: &String| pods.iter().any(|pod| pod.uid == uid);
-        let mut holders = device.allocations.iter();
-        if !holders.any(|held| held.pod_uid.as_ref().is_none_or(stays)) {
-            result.to_mut()[position].offers.clear();
-        }
-    }
-    result
-}
-
 /// A device that is off offer counts only for what pods still hold, so that they strand nothing else.
 fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
     if let Some(offer) = device
@@ -386,13 +394,16 @@ mod tests {
 
     #[test]
     fn a_gpu_that_awaits_a_change_takes_pods_only_while_it_has_one() {
-        let free = |holder| {
-            let gpu = json!({"awaitsChange": true, "offers": [{"resource": "x/r", "units": 4}], "allocations": held(holder)});
-            room("x/r", 4, &[gpu], &DeviceAssignment::new())
-                .free
-                .get("x/r")
+        let gpu = json!({"id": "g", "index": 0, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy", "awaitsChange": true, "offers": [{"resource": "x/r", "units": 4}], "allocations": held("u")});
+        let devices =
+            from_value(json!({"metadata": {}, "spec": {}, "status": {"devices": [gpu]}})).unwrap();
+        let offers = |pod: &str| {
+            let status = still_on_offer(&devices, |uid| uid == pod)
+                .into_owned()
+                .status;
+            status.unwrap().devices[0].offers.len()
         };
-        assert_eq!((free("u"), free("gone")), (3, 0));
+        assert_eq!((offers("u"), offers("another")), (1, 0));
     }
 
     #[test]

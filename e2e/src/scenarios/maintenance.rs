@@ -15,6 +15,7 @@ use crate::rig::until;
 scenarios! { Simulated:
     a_drain_says_where_gangs_would_go_and_moves_only_those_that_have_room,
     a_drain_begins_no_restart_that_a_budget_would_stop_halfway,
+    a_drain_leaves_a_gang_that_tolerates_its_cordon,
     a_drain_of_one_gpu_can_wait_for_its_pod_to_end,
     a_gang_that_kubectl_drains_of_a_member_shows_as_degraded,
     a_change_of_shares_rolls_through_busy_gpus_so_that_a_rollout_ends,
@@ -93,6 +94,17 @@ fn a_drain_begins_no_restart_that_a_budget_would_stop_halfway(
         &["PodDisruptionBudget one does not let it restart whole"],
     )?;
     same(test.running("train", 2)?, before)
+}
+
+fn a_drain_leaves_a_gang_that_tolerates_its_cordon(test: &Test<Simulated>) -> Result<()> {
+    let _nodes = test.fleet(&[None; 2])?;
+    let mut job = strict_job(gpu_pod("train", 1), 1, "Report");
+    job["spec"]["template"]["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
+    test.add_workload(Kind::Job, job)?;
+    let before = test.running("train", 1)?;
+    drain(test, &format!("{} --timeout-seconds 2", before[0].1))?
+        .expect(1, &["it tolerates the cordon"])?;
+    same(test.running("train", 1)?, before)
 }
 
 fn a_drain_of_one_gpu_can_wait_for_its_pod_to_end(test: &Test<Simulated>) -> Result<()> {

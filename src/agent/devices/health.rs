@@ -128,6 +128,10 @@ impl HealthRecord {
         }
     }
 
+    pub fn drop_fault(&mut self, id: &str) {
+        self.faults.remove(id);
+    }
+
     /// Moves the fault of a device that has only now told its ID.
     pub fn rename(&mut self, from: &str, to: &str) {
         if let Some(fault) = self.faults.remove(from) {

@@ -138,7 +138,11 @@ impl Inventory {
                 self.problems.remove(&vendor);
                 let own = self.tracked.keys().filter(|(own, _)| *own == vendor);
                 if own.map(|(_, index)| index).ne(indices.iter().sorted()) {
-                    self.tracked.retain(|(own, _), _| *own != vendor);
+                    // A fault that is known only by an index would pass to the next device there.
+                    let old = self.tracked.extract_if(.., |(own, _), _| *own == vendor);
+                    for ((_, index), _) in old {
+                        health.drop_fault(&Device::unidentified(vendor, index).id);
+                    }
                 }
                 for index in indices {
                     self.tracked.entry((vendor, index)).or_insert(Tracked {
@@ -201,6 +205,9 @@ impl Inventory {
         let Some(entry) = self.tracked.get_mut(&(vendor, index)) else {
             return;
         };
+        if entry.device.is_none() && matches!(seen, Observation::Clean | Observation::Used(_)) {
+            return;
+        }
         entry.heard = now;
         let device = entry
             .device

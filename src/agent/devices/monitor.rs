@@ -39,9 +39,9 @@ impl Numbering {
     /// True for what may be of another device, because the numbering has changed since the last scan.
     fn could_mislead(&self, driver: &dyn Driver, seen: &Observation) -> bool {
         let goes_by_index = match seen {
-            Observation::Clean | Observation::Used(_) | Observation::Trouble(Symptom::Event(_)) => {
-                false
-            }
+            Observation::Clean
+            | Observation::Used(_)
+            | Observation::Trouble(Symptom::Event(_) | Symptom::Ecc | Symptom::Critical) => false,
             Observation::Described(..) | Observation::Trouble(_) => true,
         };
         goes_by_index && driver.indices().is_ok_and(|now| now != self.indices)
@@ -95,11 +95,12 @@ fn watch_vendor(
                         (Arc::clone(&driver), reports.clone(), Arc::clone(&watched));
                     std::thread::spawn(move || {
                         watch_device(&*driver, index, &|seen| {
-                            if numbering.could_mislead(&*driver, &seen) {
-                                return Some(());
-                            }
+                            let misleads = numbering.could_mislead(&*driver, &seen);
                             // The lock keeps a report from coming after the next numbering's.
                             let is_over = numbering.is_over.read().ok().filter(|own| !**own)?;
+                            if misleads {
+                                return Some(());
+                            }
                             let sent = reports.blocking_send(Report::Device(vendor, index, seen));
                             drop(is_over);
                             sent.ok()

@@ -77,6 +77,11 @@ impl State {
         if !self.hardware.discovered || !has_others && self.orders.pause().is_some() {
             return None;
         }
+        let may_be_unidentified = self
+            .hardware
+            .devices
+            .iter()
+            .any(|own| own.vendor == vendor && !own.is_identified());
         let (reason, message) = if has_others {
             let remedy = "oarlock clear-fault forgets it";
             (
@@ -92,7 +97,7 @@ impl State {
         Some(Fault {
             reason: reason.name(),
             message,
-            fatal: has_others,
+            fatal: has_others && !may_be_unidentified,
         })
     }
 }

@@ -24,6 +24,7 @@ use crate::client::{request, watch};
 use crate::model::{count, list_of};
 use crate::scheduler::Settings;
 use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::pod::PodRef;
 use crate::scheduler::ingest::{self, Extent};
 use crate::timers;
 
@@ -41,7 +42,7 @@ pub struct Options {
     /// Evict nothing, and wait for the gangs to end by themselves.
     #[arg(long, env = "OARLOCK_WAIT", conflicts_with = "force")]
     wait: bool,
-    /// Also evict the gangs that have no room elsewhere, and the pods that have no controller.
+    /// Also evict the gangs that have no room elsewhere or tolerate the cordon, and the pods that have no controller.
     #[arg(long, env = "OARLOCK_FORCE")]
     force: bool,
     /// How long to wait for the last pod to go.
@@ -76,6 +77,10 @@ struct Drain {
     said: HashSet<String>,
     /// Each with the time at which its replacements are given up on.
     promises: Vec<(Promise, Instant)>,
+    /// The pods whose eviction was refused after that of another member of their gang.
+    owed: Vec<PodRef>,
+    /// The gangs that it has evicted.
+    evicted: HashSet<String>,
 }
 
 /// False when pods are left at the deadline.
@@ -87,6 +92,8 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         device: None,
         said: HashSet::new(),
         promises: Vec::new(),
+        owed: Vec::new(),
+        evicted: HashSet::new(),
     };
     let mut cache = drain.snapshot().await?;
     drain.device = find_target(&cache, &drain.options)?;
@@ -152,12 +159,13 @@ impl Drain {
         let pods = self.pods_on_the_node().await?.into_iter();
         let controlled = pods.filter(|pod| workload::controller(&pod.metadata).is_some());
         let uids = controlled.filter_map(|pod| pod.uid()).collect();
+        let mut come = HashSet::new();
         let promises = self
             .promises
             .iter()
             .filter(|(_, end)| Instant::now() < *end);
         let promised: Vec<_> = promises
-            .flat_map(|(own, _)| own.open_places(cache))
+            .flat_map(|(own, _)| own.open_places(cache, &mut come))
             .collect();
         for pod in promised {
             cache.observe_pod(&pod.key.clone(), Some(pod));
@@ -232,11 +240,14 @@ impl Drain {
         let device = self.device_status().await?;
         // A replacement could get it again.
         anyhow::ensure!(
-            device.as_ref().is_none_or(|own| own.offers.is_empty()),
+            is_late || device.as_ref().is_none_or(|own| own.offers.is_empty()),
             "the node's agent has not taken the device off offer"
         );
         let hits = self.plan(&mut self.snapshot().await?).await?;
+        let owed = std::mem::take(&mut self.owed);
+        self.owed = self.evict_pods(&owed, false).await;
         let mut left = pods_of(&hits);
+        left.extend(self.owed.iter().map(|pod| pod.key.to_string()));
         if left.is_empty() {
             // A DaemonSet's pod is not evicted, but the device is not free while it holds it.
             left.extend(
@@ -279,7 +290,8 @@ impl Drain {
         let (name, what) = (format!("{}/{}", hit.namespace, hit.name), what_happens(hit));
         match hit.outlook {
             Outlook::Ending => return,
-            Outlook::NoRoom | Outlook::NoController if !self.options.force => {
+            Outlook::MayReturn if self.evicted.contains(&name) => return,
+            Outlook::NoRoom | Outlook::NoController | Outlook::MayReturn if !self.options.force => {
                 return self.say(&format!("Waiting for {name}: {what}. --force evicts it."));
             }
             _ => {}
@@ -289,22 +301,36 @@ impl Drain {
                 "Waiting for {name}: the PodDisruptionBudget {budget} does not let it restart whole."
             ));
         }
-        let api = Api::<Pod>::namespaced(self.client.clone(), &hit.namespace);
         // No member goes unless each of them could.
-        for dry_run in [true, false] {
-            for pod in &hit.victims {
-                match request::evict(&api, &pod.key.name, &pod.uid, dry_run).await {
-                    Err(error) if !error.is_not_found() => {
-                        return self.say(&format!("Cannot evict {} yet: {error}", pod.key));
-                    }
-                    _ => {}
+        if !self.evict_pods(&hit.victims, true).await.is_empty() {
+            return;
+        }
+        let refused = self.evict_pods(&hit.victims, false).await;
+        if refused.len() == hit.victims.len() {
+            return;
+        }
+        let number = counted(count(hit.victims.len() - refused.len()), "pod", "pods");
+        self.owed.extend(refused);
+        self.evicted.insert(name.clone());
+        let end = Instant::now() + timers::REPLACEMENT_PATIENCE.get();
+        self.promises.push((hit.promise.clone(), end));
+        self.say(&format!("Evicted {number} of {name}: {what}."));
+    }
+
+    /// Stops at a refusal, and returns the pods from that one on.
+    async fn evict_pods(&mut self, pods: &[PodRef], dry_run: bool) -> Vec<PodRef> {
+        for (at, pod) in pods.iter().enumerate() {
+            let api = Api::<Pod>::namespaced(self.client.clone(), &pod.key.namespace);
+            match request::evict(&api, &pod.key.name, &pod.uid, dry_run).await {
+                // A conflict means that another pod has its name by now.
+                Err(error) if !error.is_not_found() && !error.is_conflict() => {
+                    self.say(&format!("Cannot evict {} yet: {error}", pod.key));
+                    return pods[at..].to_vec();
                 }
+                _ => {}
             }
         }
-        let end = Instant::now() + timers::DRAIN_PROMISE.get();
-        self.promises.push((hit.promise.clone(), end));
-        let number = counted(count(hit.victims.len()), "pod", "pods");
-        self.say(&format!("Evicted {number} of {name}: {what}."));
+        Vec::new()
     }
 }
 
@@ -315,6 +341,7 @@ fn what_happens(hit: &Hit) -> String {
         Outlook::Moves => format!("it moves to {nodes}"),
         Outlook::NoRoom => "there is no room for it elsewhere".into(),
         Outlook::NoController => "it has no controller, and would not come back".into(),
+        Outlook::MayReturn => "it tolerates the cordon, and may come back to this node".into(),
         Outlook::OtherScheduler => "its own scheduler decides where it goes".into(),
         Outlook::Ending => "it is ending already".into(),
     }

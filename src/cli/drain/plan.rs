@@ -59,10 +59,12 @@ fn relatives<'a>(cache: &'a Cache, pods: &[PodEntry]) -> impl Iterator<Item = &'
 }
 
 impl Promise {
-    /// The places that no replacement has taken yet.
-    pub fn open_places(&self, cache: &Cache) -> Vec<PodEntry> {
+    /// The places that no replacement has taken yet. `counted` has the UIDs of those that took another promise's.
+    pub fn open_places(&self, cache: &Cache, counted: &mut HashSet<String>) -> Vec<PodEntry> {
         let is_new = |pod: &&PodEntry| pod.bound().is_some() && !self.known.contains(&pod.uid);
-        let come = relatives(cache, &self.places).filter(is_new).count();
+        let new = relatives(cache, &self.places).filter(is_new);
+        let own = new.filter(|pod| counted.insert(pod.uid.clone()));
+        let come = own.take(self.places.len()).count();
         let likeness = |pod: &PodEntry| PodEntry {
             key: Key::new(&pod.key.namespace, &pod.uid),
             ..pod.clone()
@@ -77,6 +79,8 @@ pub enum Outlook {
     NoRoom,
     /// No controller would make its pods again.
     NoController,
+    /// Its pods tolerate the cordon, so their replacements may be put on the node again.
+    MayReturn,
     OtherScheduler,
     Ending,
 }
@@ -169,9 +173,18 @@ fn plan_gang(
         .filter(|_| restarts_whole && !active.is_empty());
     let others = others.filter(is_elsewhere).copied().collect_vec();
     let is_controlled = is_controlled && others.iter().all(|own| own.owner.is_some());
+    let may_return = |own: &Member| {
+        cache
+            .node_of(own)
+            .is_some_and(|node| avoided.contains(node))
+            && own
+                .constraints()
+                .is_some_and(|rules| rules.ignores_cordons())
+    };
     let outlook = match &places {
         _ if active.is_empty() => Outlook::Ending,
         _ if !is_controlled => Outlook::NoController,
+        _ if active.iter().any(may_return) => Outlook::MayReturn,
         _ if gang.all.is_empty() => Outlook::OtherScheduler,
         Some(_) => Outlook::Moves,
         None => Outlook::NoRoom,

@@ -12,7 +12,7 @@ use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::names::resource;
 use crate::api::node_devices::{NodeDevices, Offer};
 use crate::api::sharing_policy::SharingPolicy;
-use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle};
+use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle, still_on_offer};
 use crate::model::policy::{rules_for, winner};
 
 /// For which moment a node's room is worked out.
@@ -83,7 +83,9 @@ impl Cache {
         for (at, requests) in &net {
             pods[*at].requests = requests;
         }
-        let mut info = match entry.devices() {
+        let has_pod = |uid: &str| self.pods_on(entry).any(|pod| pod.uid == uid);
+        let devices = entry.devices().map(|own| still_on_offer(own, has_pod));
+        let mut info = match devices.as_deref() {
             Some(devices) if when == When::Eventually && entry.info().wholes.is_some() => {
                 let (node, devices) = as_if_idle(node, devices);
                 NodeInfo::of(&node, Some(&devices), &pods)

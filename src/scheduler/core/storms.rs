@@ -176,8 +176,10 @@ impl Core {
         }
         // A restart that a budget stopped halfway would leave the gang neither running nor able to start.
         let all_go = action == OnDeviceFault::RestartGang;
-        let together = if all_go { victims.len() } else { 1 };
-        if let Some(budget) = gang.forbidding_budget(&victims[..together]) {
+        let budgets = victims
+            .chunks(if all_go { victims.len() } else { 1 })
+            .map(|together| gang.forbidding_budget(together));
+        if let Some(budget) = budgets.min().flatten() {
             let why = format!("{action} waits for the PodDisruptionBudget {budget} to allow it");
             return wait(why, soon);
         }

@@ -32,6 +32,7 @@ impl Health {
         &mut self,
         gang: &GangView,
         is_short: bool,
+        last_restart: Option<Timestamp>,
         settings: &Settings,
         now: Timestamp,
     ) {
@@ -58,6 +59,7 @@ impl Health {
                 time = time.min(now);
             }
             let owes_a_restart = gang.on_device_fault(settings) == OnDeviceFault::RestartGang
+                && last_restart < Some(time)
                 && gang.live.iter().any(|own| own.bound_at <= Some(time));
             if time <= now && (is_short || owes_a_restart) {
                 self.faults.push((fault, time));

@@ -154,8 +154,14 @@ impl Lifecycle {
         if next != self.state || self.since == Timestamp::default() {
             (self.state, self.since) = (next, now);
         }
-        self.health
-            .follow(gang, next == GangState::Degraded, settings, now);
+        let last_restart = self.last_restart();
+        self.health.follow(
+            gang,
+            next == GangState::Degraded,
+            last_restart,
+            settings,
+            now,
+        );
         self.follow_recovery(gang, settings, now);
     }
 

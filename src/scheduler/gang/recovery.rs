@@ -1,5 +1,7 @@
 //! A gang's way back from a fault: its members are evicted, and room is held until their replacements are bound.
 
+use std::time::Duration;
+
 use backon::BackoffBuilder;
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
@@ -73,6 +75,13 @@ impl Lifecycle {
     /// `None` unless one is under way.
     pub fn recovery(&self) -> Option<&Recovery> {
         self.progress().map(|own| &own.stored)
+    }
+
+    /// The start of the last recovery, unless that was called off.
+    pub(super) fn last_restart(&self) -> Option<Timestamp> {
+        let last = self.recovery.as_ref().filter(|own| own.has_evicted)?;
+        // The stored time is cut to microseconds, and a fault that it was for must not seem later.
+        Some(after(last.stored.since.0, Duration::from_micros(1)))
     }
 
     /// The members that this action would evict now.

@@ -91,7 +91,9 @@ impl Replacements {
         for pod in siblings.map(|pod| &gang.cache[pod]) {
             let is_new = pod.is_active() && after(pod.created, timers::CLOCK_SKEW.get()) >= since;
             has_come |= is_new;
-            waits |= is_new && pod.placed.is_none();
+            // Later ones are the owner's backlog.
+            let is_prompt = pod.created < after(since, timers::REPLACEMENT_PATIENCE.get());
+            waits |= is_new && is_prompt && pod.placed.is_none();
         }
         let is_late = now >= after(since, timers::RECOVERY_STALL.get());
         !waits && (has_come || is_late || self.will_never_come(gang))

@@ -38,7 +38,7 @@ spec:
             description: Which nodes the policy covers, and how their GPUs are shared.
             properties:
               maxDraining:
-                description: "How many GPUs in use may be off offer at once while their sharing changes: a number, or a percentage of the GPUs on the nodes where the policy wins. The default is 10%. A percentage above 0 allows one GPU at least, and with 0 a GPU changes only when it happens to be idle."
+                description: "How many GPUs in use may be off offer at once while their sharing changes: a number, or a percentage of the GPUs that are shared or await a change, on the nodes where the policy wins. The default is 10%. A percentage above 0 allows one GPU at least, and with 0 a GPU changes only when it happens to be idle."
                 maximum: 2147483647
                 minimum: 0
                 nullable: true
