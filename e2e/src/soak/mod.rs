@@ -147,7 +147,7 @@ fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
         );
         let recoveries = count(|fact| matches!(fact, Fact::Group(group) if group.is_recovering));
         println!(
-            "{plan:?} ... ok: {starts} containers, {completions} completions of Jobs, {faults} faults, {recoveries} recoveries, {:.0?}",
+            "{plan:?} ... ok: {starts} containers, {completions} completions of Jobs, {faults} faults, {recoveries} statuses of recoveries, {:.0?}",
             began.elapsed()
         );
         return Ok(());
@@ -220,6 +220,12 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
             }
             let (mut users, mut faults) =
                 (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
+            // A random GPU is seldom a Job's, so one recovery is under way when the other faults begin.
+            if seed % 3 > 0 {
+                let (node, gpu) = workload.start_recoverable(seed % 3 == 2)?;
+                world.fail_gpu(node, gpu)?;
+                workload.await_a_recovery()?;
+            }
             for step in 0..STEPS {
                 if step % 5 == 1 {
                     world.disturb(&mut faults, true)?;

@@ -119,6 +119,44 @@ impl Workload {
         })
     }
 
+    /// Starts a Job that recovers from faults, and returns a GPU of it that is never shared, by its node and its index.
+    pub fn start_recoverable(&mut self, restarts_whole: bool) -> Result<(usize, usize)> {
+        self.lives += usize::from(restarts_whole);
+        self.launch(Gang {
+            space: 0,
+            name: String::new(),
+            size: 3,
+            limits: json!({GPU: 2}),
+            by_hand: false,
+            one_rack: false,
+            urgent: false,
+            on_loss: "Wait",
+            waves: 1,
+            life: 0,
+            pods: Vec::new(),
+        })?;
+        until("the Job to hold a GPU", || {
+            for (at, node) in self.nodes.iter().enumerate() {
+                let status = self.spaces[0].get(Kind::Devices, node)?;
+                let is_held =
+                    |gpu: &usize| status["status"]["devices"][gpu]["allocations"][0].is_object();
+                if let Some(gpu) = (2..4).find(is_held) {
+                    return Ok((at, gpu));
+                }
+            }
+            anyhow::bail!("it holds none")
+        })
+    }
+
+    pub fn await_a_recovery(&self) -> Result<()> {
+        let (kube, begun) = (
+            &self.spaces[0],
+            json!({"status": {"recovery": {"restarts": 1}}}),
+        );
+        kube.expect(Kind::Gang, &kube.only(Kind::Gang)?, &begun)
+            .map(drop)
+    }
+
     /// With `lasting`, no namespace is deleted.
     pub fn act(&mut self, random: &mut StdRng, lasting: bool) -> Result<()> {
         let chosen = (!self.gangs.is_empty()).then(|| random.random_range(0..self.gangs.len()));

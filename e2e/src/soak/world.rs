@@ -305,11 +305,16 @@ impl<'a> World<'a> {
 
     /// A GPU that is never shared, as the policy could not give one back that does not answer.
     pub fn fail_a_gpu(&mut self, random: &mut StdRng) -> Result<()> {
-        let machine = &self.nodes[random.random_range(0..NODES.len())].machine;
+        self.fail_gpu(
+            random.random_range(0..NODES.len()),
+            random.random_range(2..4),
+        )
+    }
+
+    pub fn fail_gpu(&mut self, node: usize, gpu: usize) -> Result<()> {
+        let machine = &self.nodes[node].machine;
         self.history.add(Fact::GpuFailed(machine.name.clone()));
-        Ok(machine
-            .sim
-            .inject(machine.gpu(random.random_range(2..4)), Fault::Lost)?)
+        Ok(machine.sim.inject(machine.gpu(gpu), Fault::Lost)?)
     }
 
     /// The agents keep such a fault until they are told that it is over.
