@@ -112,10 +112,10 @@ impl Checker {
             }
             let workload = &self.tenant(pods[0]).workload;
             let has_whole = live.iter().any(|uid| self.were_whole.contains(uid));
-            if workload.is_rolling()
-                || has_whole
-                || live.len() >= workload.min.min(workload.wanted())
-            {
+            // A surge pod is bound alone. Half a start that a rollout overtakes is still half a start.
+            let is_surge = |pod: &&PodEntry| pod.attempt().is_some_and(|own| own.size <= 1);
+            let is_surging = workload.is_rolling() && pods.iter().any(is_surge);
+            if is_surging || has_whole || live.len() >= workload.min.min(workload.wanted()) {
                 self.were_whole.extend(live);
             }
             self.members.insert(gang, uids);
