@@ -8,6 +8,7 @@ use super::{LULL, Run, SETTINGS};
 use crate::api::pod_group::GangState;
 use crate::scheduler::core::Event;
 use crate::scheduler::order::GangId;
+use crate::scheduler::simulation::world::World;
 use crate::scheduler::simulation::{Simulation, quota_checker};
 
 impl Run {
@@ -23,14 +24,10 @@ impl Run {
         let after = queue(&new);
         // Within one second, only a status can tell which gang came first.
         for (gang, time) in &before {
-            let stored = old
-                .world
-                .group(&gang.key().name)
-                .and_then(|group| group.status.as_ref()?.queued_at.clone());
             let Some(new_time) = after.get(gang) else {
                 continue;
             };
-            let is_stored = stored.is_some_and(|stored| stored.0 == *time);
+            let is_stored = is_stored(&old.world, gang, *time);
             assert!(
                 new_time == time
                     || (!is_stored && old.is_writing_a_status())
@@ -50,6 +47,23 @@ impl Run {
         });
         checker.check_no_gang_is_half_started(&new.world);
     }
+}
+
+/// Whether the gang's status has this place. A pod that has gone may have had one at the very time at which its successor
+/// got a new one, and that does not count.
+fn is_stored(world: &World, gang: &GangId, time: Timestamp) -> bool {
+    let group = world.group(&gang.key().name);
+    let Some(status) = group.and_then(|group| group.status.as_ref()) else {
+        return false;
+    };
+    let is_new_place = world
+        .pods()
+        .filter(|pod| pod.gang().as_ref() == Some(gang))
+        .all(|pod| {
+            status.queued_by.as_ref() != Some(&pod.uid)
+                && pod.created.as_second() == time.as_second()
+        });
+    !is_new_place && status.queued_at.as_ref().is_some_and(|own| own.0 == time)
 }
 
 /// The places of the gangs that wait for their turn.
