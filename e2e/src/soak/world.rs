@@ -18,7 +18,7 @@ use crate::rig::kube::{Kind, Kube};
 use crate::rig::kubelet::node_object;
 use crate::rig::proxy::Proxy;
 use crate::rig::simulated::{Operator, Simulated, SimulatedNode, scrape};
-use crate::rig::{until, within};
+use crate::rig::until;
 use crate::scenarios::fixtures::same;
 
 /// Its rack, and whether the workload's policy covers it.
@@ -329,27 +329,33 @@ impl<'a> World<'a> {
             {
                 continue;
             }
+            let name = machine.name.clone();
+            let mut request = self.ask_to_clear_faults(&name)?;
             until("the GPUs to be healthy", || {
                 self.tend()?;
-                let machine = &self.nodes[at].machine;
-                let request = rand::random::<u64>().to_string();
-                self.kube().annotate_node(
-                    &machine.name,
-                    "oarlock.dev/clear-faults",
-                    Some(&request),
+                let asked = json!({"spec": {"clearFaults": request}});
+                let devices = self.kube().check(Kind::Devices, &name, &asked)?;
+                let status = &devices["status"];
+                same(
+                    &status["observedGeneration"],
+                    &devices["metadata"]["generation"],
                 )?;
-                let healthy =
-                    json!({"spec": {"clearFaults": request}, "status": {"healthy": "4/4"}});
-                within(Duration::from_secs(3), "the agent", || {
-                    let devices = self.kube().check(Kind::Devices, &machine.name, &healthy)?;
-                    same(
-                        &devices["status"]["observedGeneration"],
-                        &devices["metadata"]["generation"],
-                    )
-                })
+                // The agent may have found the GPU lost once more before it was mended.
+                if status["healthy"] != "4/4" {
+                    request = self.ask_to_clear_faults(&name)?;
+                    anyhow::bail!("{} are healthy", status["healthy"]);
+                }
+                Ok(())
             })?;
         }
         Ok(())
+    }
+
+    fn ask_to_clear_faults(&self, node: &str) -> Result<String> {
+        let request = rand::random::<u64>().to_string();
+        self.kube()
+            .annotate_node(node, "oarlock.dev/clear-faults", Some(&request))?;
+        Ok(request)
     }
 
     /// Ends every fault.
