@@ -4,7 +4,7 @@ E2E := $(TARGET)/debug/oarlock-e2e
 # The tests on real kubelets that `make test` runs. `make test-full` runs the others.
 REAL_FIRST := real_workloads:: a_job_runs_as_a_gang_in_a_derived_domain two_pods_share_a_gpu_under_the_limits_of_its_daemon
 
-.PHONY: demo check test test-full lint unit manifests real-rest packaging soak bench bench-recovery differential generate build
+.PHONY: demo check test test-full lint unit manifests real-rest packaging more-seeds soak bench bench-recovery differential generate build
 
 demo: build
 	@$(E2E) demo $(if $(STAY),--stay)
@@ -15,12 +15,11 @@ test: check manifests
 	$(E2E) simulated
 	$(E2E) real $(REAL_FIRST)
 
-# The tests on real kubelets mostly wait, so the packaging test compiles beside them.
+# The tests on real kubelets mostly wait, so the packaging test and then the simulation run beside them.
 test-full: build
-	OARLOCK_SIMULATION_SEEDS=4..16 cargo test --workspace --lib --locked the_invariants_hold
 	$(E2E) demo > /dev/null
 	$(E2E) soak --seeds 6 --sweep 9
-	$(MAKE) --jobs=2 --assume-old=build real-rest packaging
+	$(MAKE) --jobs=2 --assume-old=build real-rest packaging more-seeds
 
 lint:
 	cargo fmt --all --check
@@ -39,7 +38,12 @@ real-rest: build
 packaging: build
 	nice -n 19 $(E2E) packaging
 
+more-seeds:
+	OARLOCK_SIMULATION_SEEDS=4..10 nice -n 19 cargo test --workspace --lib --locked the_invariants_hold
+	OARLOCK_SIMULATION_SEEDS=10..16 nice -n 19 cargo test --workspace --lib --locked the_invariants_hold_under_faults
+
 soak: build
+	OARLOCK_SIMULATION_SEEDS=4..16 cargo test --workspace --lib --locked the_invariants_hold
 	$(E2E) soak --seeds 200 --sweep 1 --minutes 30
 
 # PARTS names some of: agent domains throughput frameworks production scale queue queues trace events planner large packing.
