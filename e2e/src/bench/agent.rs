@@ -26,6 +26,8 @@ pub fn run(dir: &Path) -> Result<()> {
         Hardware::new(cluster.address()?, GPUS, Some(1), 0),
     )?;
     node.env.push(("OARLOCK_RECOVERY_SECONDS", "1".into()));
+    // One GPU fails in every round.
+    node.env.push(("OARLOCK_FLAP_LIMIT", "0".into()));
     node.boot()?;
     node.expect_ready()?;
     scrape(node.machine.hardware.address, "metrics")?;
