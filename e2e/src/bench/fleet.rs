@@ -21,6 +21,12 @@ pub fn node(number: u32, gpus: u32) -> Value {
     });
     let mut node = node_object(&format!("n{number}"), &labels);
     node["status"]["allocatable"][GPU] = json!(gpus.to_string());
+    if let Some(conditions) = node["status"]["conditions"].as_array_mut() {
+        conditions.push(json!({
+            "type": "DeviceFault", "status": "False", "reason": "DevicesHealthy", "message": "no device has a fault",
+            "lastTransitionTime": "2026-01-01T00:00:00Z",
+        }));
+    }
     node
 }
 
