@@ -399,12 +399,14 @@ spec:
                       Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
                       Starting: some members are bound, and the rest are being tried again or belong to a later stage.
                       Recovery: members were evicted for a fault, and their replacements are to come.
+                      Devices: its resource claims are allocated, and a device is not ready yet.
                     enum:
                     - Waited
                     - Preemption
                     - Volumes
                     - Starting
                     - Recovery
+                    - Devices
                     type: string
                   since:
                     description: >-

@@ -47,6 +47,15 @@ pub const FIRST_BACKOFF: Timer = Timer::millis(250);
 pub const LONGEST_BACKOFF: Timer = Timer::seconds(5).shrinkable();
 /// How long the room of a failed Binding is kept for the next try, which comes well before that.
 pub const STARTING_RESERVATION: Timer = Timer::seconds(20);
+/// How long a gang waits for the binding conditions of its devices, as kube-scheduler does.
+pub const DEVICE_BINDING: Timer = Timer::minutes(10);
+/// The CPU time that the selectors of one request may take.
+pub const SELECTOR_BUDGET: Timer = Timer::seconds(1);
+pub const SELECTOR_BUDGET_FOR_EACH_DEVICE: Timer = Timer::millis(1);
+/// How long a new leader waits for the verdicts of selectors.
+pub const FIRST_VERDICTS: Timer = Timer::seconds(5);
+/// How long the command line spends on selectors.
+pub const OFFLINE_SELECTORS: Timer = Timer::seconds(10);
 /// Between the tries of one Binding or eviction, when the API server is busy or does not answer.
 pub const FIRST_CALL_RETRY: Timer = Timer::millis(100);
 pub const LONGEST_CALL_RETRY: Timer = Timer::seconds(2);

@@ -26,6 +26,7 @@ pub enum Reason {
     Unschedulable,
     WaitingForMembers,
     WaitingForVolumes,
+    WaitingForDevices,
     ResourceQuotaExceeded,
     Preempting,
     PodGroupMissing,

@@ -8,6 +8,16 @@ pub mod resource {
     pub const GPU_GIB: &str = "nvidia.com/gpu.gib";
     pub const GAUDI: &str = "habana.ai/gaudi";
     pub const CHANNEL: &str = "oarlock.dev/imex-channel";
+    /// With a DeviceClass's name after it, Kubernetes' own name for the devices of that class.
+    const CLASS_PREFIX: &str = "deviceclass.resource.kubernetes.io/";
+
+    pub fn of_class(class: &str) -> String {
+        format!("{CLASS_PREFIX}{class}")
+    }
+
+    pub fn class_of(name: &str) -> Option<&str> {
+        name.strip_prefix(CLASS_PREFIX)
+    }
 
     pub fn is_accelerator(name: &str) -> bool {
         name.starts_with(GPU) || name.starts_with("nvidia.com/mig") || name == GAUDI

@@ -285,6 +285,7 @@ pub struct Reservation {
     /// Waited: it has been blocked for long. Preemption: its victims are ending. Volumes: its claims are being bound.
     /// Starting: some members are bound, and the rest are being tried again or belong to a later stage.
     /// Recovery: members were evicted for a fault, and their replacements are to come.
+    /// Devices: its resource claims are allocated, and a device is not ready yet.
     pub reason: ReservationReason,
     /// When the room is given up if the gang has not started. Absent where other gangs may use it meanwhile.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -305,6 +306,7 @@ pub enum ReservationReason {
     Volumes,
     Starting,
     Recovery,
+    Devices,
 }
 
 impl Reservation {

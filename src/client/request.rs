@@ -97,6 +97,25 @@ pub async fn patch<K: Watchable>(
     discard(api, |url| url.patch(name, &PatchParams::default(), patch)).await
 }
 
+pub async fn patch_and_read<K: Watchable>(
+    api: &Api<K>,
+    name: &str,
+    patch: &Patch<impl Serialize>,
+) -> Result<K, Error> {
+    read(api, |url| url.patch(name, &PatchParams::default(), patch)).await
+}
+
+pub async fn patch_status_and_read<K: Watchable>(
+    api: &Api<K>,
+    name: &str,
+    patch: &Patch<impl Serialize>,
+) -> Result<K, Error> {
+    read(api, |url| {
+        url.patch_subresource("status", name, &PatchParams::default(), patch)
+    })
+    .await
+}
+
 /// The same as `patch`, with only the metadata in the reply.
 pub async fn patch_metadata<K: Watchable>(
     api: &Api<K>,
@@ -120,7 +139,6 @@ pub async fn patch_status<K: Watchable>(
     .await
 }
 
-/// A server-side apply, which takes the fields from any other manager.
 /// The API server keeps to disruption budgets, and gives the pod the condition `DisruptionTarget`.
 pub async fn evict(pods: &Api<Pod>, name: &str, uid: &str, dry_run: bool) -> Result<(), Error> {
     let preconditions = Preconditions {
@@ -137,6 +155,7 @@ pub async fn evict(pods: &Api<Pod>, name: &str, uid: &str, dry_run: bool) -> Res
     call(pods.evict(name, &params)).await.map(drop)
 }
 
+/// A server-side apply, which takes the fields from any other manager.
 pub async fn apply<K: Watchable>(
     api: &Api<K>,
     name: &str,

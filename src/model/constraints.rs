@@ -36,8 +36,10 @@ impl Constraints {
                 "an in-tree disk volume that is not behind a claim",
             ),
             (
-                spec.resource_claims.iter().any(|claims| !claims.is_empty()),
-                "a DRA resource claim",
+                spec.resource_claims.iter().flatten().any(|own| {
+                    own.resource_claim_name.is_none() && own.resource_claim_template_name.is_none()
+                }),
+                "a resource claim of an unknown kind",
             ),
         ];
         if let Some((_, what)) = unsupported.into_iter().find(|(used, _)| *used) {
@@ -366,7 +368,7 @@ mod tests {
     fn a_constraint_that_cannot_be_checked_is_named() {
         assert_eq!(
             constraints(json!({"resourceClaims": [{"name": "gpu"}]})),
-            Err("a DRA resource claim")
+            Err("a resource claim of an unknown kind")
         );
         assert!(
             constraints(json!({"volumes": [{"name": "v", "gcePersistentDisk": {"pdName": "d"}}]}))

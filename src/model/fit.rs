@@ -1,6 +1,7 @@
 //! Whether one pod fits on one node, as far as that node alone can tell.
 
 use super::constraints::{CORDON_TAINT, Constraints};
+use super::dra::allocate::DeviceConflict;
 use super::features::Feature;
 use super::node::{Imex, Node, NodeInfo};
 use super::on_demand::Candidates;
@@ -33,6 +34,7 @@ pub enum FilterFailure<'a> {
     PodAffinity,
     TopologySpread,
     Volume(VolumeConflict),
+    Devices(DeviceConflict),
     Unlabelled(&'a str),
     Elsewhere(&'a str),
     /// The member would take its queue above a limit, or above the guarantee that it must keep within.

@@ -4,6 +4,7 @@ pub mod charge;
 pub mod choice;
 pub mod constraints;
 pub mod domain;
+pub mod dra;
 pub mod features;
 pub mod fit;
 pub mod inter_pod_affinity;

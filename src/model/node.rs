@@ -7,6 +7,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Taint;
 
 use super::Labels;
+use super::dra::extended::Backed;
 use super::features::Feature;
 use super::on_demand::Whole;
 use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
@@ -27,7 +28,16 @@ pub struct Node {
     pub cordoned: bool,
     pub taints: Vec<Taint>,
     pub features: Vec<Feature>,
+    /// With the resources that are `backed`.
     pub allocatable: Resources,
+    /// The resources that it has only through DRA.
+    pub backed: Vec<Backed>,
+}
+
+impl Node {
+    pub fn is_backed(&self, resource: &str) -> bool {
+        self.backed.iter().any(|own| own.resource == resource)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -12,7 +12,7 @@ use super::constraints::Constraints;
 use super::node::{Node, NodeInfo};
 use super::requests::PodRequests;
 use super::shares::SharedDevice;
-use crate::api::names::resource::{GPU, is_accelerator};
+use crate::api::names::resource::{GPU, class_of, is_accelerator};
 
 /// How many of the most frequent shapes count.
 const TABLE: usize = 64;
@@ -210,6 +210,14 @@ impl WorkloadHistogram {
     ) -> PackingScore {
         let (mut free, millionths) = (Free::of(room), |gpus: f64| (gpus * 1e6).round() as i64);
         let (gpus, cpu) = (free.gpus(), free.cpu);
+        let classes = requests
+            .total
+            .names()
+            .filter(|name| class_of(name).is_some());
+        let claimable: f64 = classes.map(|name| room.free.get(name) as f64).sum();
+        if claimable > 0.0 && requests.accelerators() == 0 {
+            return (0, millionths(claimable), cpu);
+        }
         if self.table.is_empty() || gpus <= 0.0 {
             return (0, millionths(gpus), cpu);
         }

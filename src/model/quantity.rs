@@ -6,16 +6,27 @@ pub struct BadQuantity(String);
 
 /// Whole units, rounded up as Kubernetes rounds them.
 pub fn units(text: &str) -> Result<u64, BadQuantity> {
-    scaled(text, 0).ok_or_else(|| BadQuantity(text.into()))
+    saturated(text, 0).ok_or_else(|| BadQuantity(text.into()))
 }
 
 /// Thousandths, rounded up.
 pub fn millis(text: &str) -> Result<u64, BadQuantity> {
-    scaled(text, 3).ok_or_else(|| BadQuantity(text.into()))
+    saturated(text, 3).ok_or_else(|| BadQuantity(text.into()))
+}
+
+/// Billionths, with their sign.
+pub fn nanos(text: &str) -> Option<i128> {
+    let negated = text.strip_prefix('-').filter(|rest| !rest.starts_with('+'));
+    let amount = i128::try_from(scaled(negated.unwrap_or(text), 9)?).unwrap_or(i128::MAX);
+    Some(if negated.is_some() { -amount } else { amount })
+}
+
+fn saturated(text: &str, scale: i64) -> Option<u64> {
+    Some(u64::try_from(scaled(text, scale)?).unwrap_or(u64::MAX))
 }
 
 /// The value times ten to the `scale`. Too large a value saturates.
-fn scaled(text: &str, scale: i64) -> Option<u64> {
+fn scaled(text: &str, scale: i64) -> Option<u128> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let (number, suffix) = text.split_at(
         text.find(|c: char| !c.is_ascii_digit() && c != '.')
@@ -35,12 +46,11 @@ fn scaled(text: &str, scale: i64) -> Option<u64> {
     let value = mantissa.saturating_mul(1 << bits);
     let tens = tens + scale - i64::try_from(fraction.len()).ok()?;
     let power = 10_u128.saturating_pow(u32::try_from(tens.unsigned_abs()).unwrap_or(u32::MAX));
-    let value = if tens < 0 {
+    Some(if tens < 0 {
         value.div_ceil(power)
     } else {
         value.saturating_mul(power)
-    };
-    Some(u64::try_from(value).unwrap_or(u64::MAX))
+    })
 }
 
 /// A suffix as powers of two and of ten.

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::quantity::{self, BadQuantity};
-use crate::api::names::resource::{CHANNEL, GAUDI, GPU, GPU_GIB, GPU_SHARED, is_accelerator};
+use crate::api::names::resource::{
+    CHANNEL, GAUDI, GPU, GPU_GIB, GPU_SHARED, class_of, is_accelerator,
+};
 
 const USUAL: [&str; 9] = [
     "cpu",
@@ -108,6 +110,12 @@ impl Resources {
         self.iter()
             .filter(|(name, _)| is_accelerator(name))
             .fold(0, |sum, (_, units)| sum.saturating_add(units))
+    }
+
+    /// The devices of every DeviceClass together.
+    pub fn devices_by_class(&self) -> u64 {
+        let classes = self.iter().filter(|(name, _)| class_of(name).is_some());
+        classes.fold(0, |sum, (_, units)| sum.saturating_add(units))
     }
 
     pub fn add(&mut self, other: &Self) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
+use super::cache::dra::{ClaimRelease, ClaimWrite};
 use super::cache::pod::{Placed, PodEntry, PodId, PodRef, Report};
 use super::cache::{Cache, Reconcile};
 use super::gang::status::GroupWrite;
@@ -15,6 +16,8 @@ use crate::api::key::Key;
 use crate::api::pod_group::Reservation;
 use crate::api::queue::Queue;
 use crate::client::events::Event;
+use crate::model::dra::selection::{Evaluation, Verdicts};
+use crate::model::dra::status::Claim;
 
 #[derive(Debug)]
 pub enum Write {
@@ -25,6 +28,13 @@ pub enum Write {
         gang: GangId,
         claims: Vec<ClaimBinding>,
     },
+    Claim(GangId, Box<ClaimWrite>),
+    ReleaseClaims {
+        gang: GangId,
+        claims: Vec<ClaimRelease>,
+    },
+    /// It writes nothing, but is too slow for the core's thread all the same.
+    Evaluate(Evaluation),
     Group {
         gang: GangId,
         write: GroupWrite,
@@ -180,6 +190,18 @@ pub enum Outcome {
         gang: GangId,
         result: Result<(), Cause>,
     },
+    /// With the ResourceClaim as it was last seen, also after a failure.
+    ClaimWritten {
+        gang: GangId,
+        claim: Option<(Key, Box<Claim>)>,
+        result: Result<(), Cause>,
+    },
+    ClaimsReleased {
+        gang: GangId,
+        claims: Vec<(Key, Box<Claim>)>,
+        result: Result<(), Cause>,
+    },
+    Evaluated(Evaluation, Verdicts),
     /// Whether or not it succeeded, the PodGroup's watch says what came of it.
     GroupWritten {
         gang: GangId,

@@ -23,6 +23,7 @@ pub mod quota;
 pub mod replay;
 mod reserve;
 mod runtime;
+pub mod selectors;
 mod settings;
 #[cfg(test)]
 mod simulation;

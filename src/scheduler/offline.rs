@@ -85,6 +85,7 @@ pub fn plan(cache: &Cache, id: &GangId, may_preempt: bool) -> Result<Plan, Cause
             let place = |own: &Assignment| Placed {
                 node: cache[own.node].name().into(),
                 gpus: own.gpus.clone(),
+                claims: own.claims.as_slice().into(),
                 ..Placed::default()
             };
             assignments
@@ -135,7 +136,10 @@ pub fn plan(cache: &Cache, id: &GangId, may_preempt: bool) -> Result<Plan, Cause
 pub fn is_independent(cache: &Cache, id: &GangId) -> bool {
     let is_free = |request: &PlacementRequest, admission: &Admission| {
         let mut limits = cache.queue_tree().limits(admission.order.queue);
-        !request.is_entangled() && admission.quota.within.is_none() && limits.next().is_none()
+        !request.is_entangled()
+            && !request.claims_devices
+            && admission.quota.within.is_none()
+            && limits.next().is_none()
     };
     with_request(cache, id, is_free).unwrap_or(false)
 }

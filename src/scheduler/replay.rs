@@ -129,6 +129,21 @@ impl Replay {
                 gang,
                 result: Ok(()),
             },
+            // A trace has no resource claims.
+            Write::Claim(gang, _) => Outcome::ClaimWritten {
+                gang,
+                claim: None,
+                result: Ok(()),
+            },
+            Write::ReleaseClaims { gang, .. } => Outcome::ClaimsReleased {
+                gang,
+                claims: Vec::new(),
+                result: Ok(()),
+            },
+            Write::Evaluate(evaluation) => {
+                let verdicts = super::selectors::evaluate(&evaluation);
+                Outcome::Evaluated(evaluation, verdicts)
+            }
             Write::Group { gang, write } => {
                 let group = self.written(gang.key(), write);
                 let status = group.as_ref().and_then(|group| group.status.as_ref());

@@ -1,14 +1,20 @@
 //! The objects in a file that make no pods, and that count as if they had been applied.
 
+use k8s_openapi::api::resource::v1::ResourceClaim;
+
 use super::template::path;
 use crate::api::compute_domain::ComputeDomain;
 use crate::api::key::Key;
 use crate::api::pod_group::PodGroup;
 use crate::cli::manifest::Document;
+use crate::model::dra::claim::Class;
+use crate::model::dra::status::Claim;
 use crate::model::quota::{Quota, Usage};
 use crate::model::resources::Resources;
 use crate::scheduler::cache::domain::DomainEntry;
+use crate::scheduler::cache::dra::DraUpdate;
 use crate::scheduler::cache::{Cache, Update};
+use crate::scheduler::ingest::dra::spec_of_template;
 use crate::scheduler::source::{self, GangSource, Object, SourceVisitor};
 
 /// False when the document is no such object.
@@ -39,6 +45,30 @@ pub fn add(cache: &mut Cache, key: &Key, document: &Document) -> anyhow::Result<
             let quota =
                 Quota::after_applying(document.typed(&[])?, before.map(|(_, quota)| quota), &pods);
             cache.apply(key, Update::Quota(Some(quota)));
+        }
+        (
+            Some("resource.k8s.io"),
+            kind @ ("DeviceClass" | "ResourceClaim" | "ResourceClaimTemplate"),
+        ) => {
+            let update = match kind {
+                "DeviceClass" => DraUpdate::Class(Some(Class::of(document.typed(&[])?))),
+                "ResourceClaimTemplate" => {
+                    DraUpdate::Template(Some(spec_of_template(document.typed(&[])?)))
+                }
+                // A claim's spec cannot be changed.
+                _ if cache.resource_claim(key).is_some() => return Ok(true),
+                _ => {
+                    let spec = document.optional(&spec)?;
+                    DraUpdate::Claim(Some(
+                        Claim::of(ResourceClaim {
+                            spec,
+                            ..ResourceClaim::default()
+                        })
+                        .into(),
+                    ))
+                }
+            };
+            cache.apply(key, Update::Dra(update));
         }
         (Some("trainer.kubeflow.org"), "TrainingRuntime" | "ClusterTrainingRuntime") => {}
         _ => {

@@ -16,13 +16,14 @@ use crate::api::pod_group::{PodGroup, PodGroupSpec};
 use crate::api::workload::Membership;
 use crate::cli::usage;
 use crate::model::{count as as_count, list_of};
+use crate::scheduler::cache::dra::PodClaim;
 use crate::scheduler::cache::index::NodeId;
 use crate::scheduler::cache::pod::VolumeClaim;
 use crate::scheduler::cache::storage::{ClaimEntry, StorageUpdate, VolumeEntry};
 use crate::scheduler::cache::{Cache, Update};
 use crate::scheduler::gang::colocate;
-use crate::scheduler::offline;
 use crate::scheduler::order::GangId;
+use crate::scheduler::{offline, selectors};
 
 /// Where the pods must be placed one gang at a time, the count stops here.
 const PLACING_LIMIT: usize = 20_000;
@@ -51,6 +52,7 @@ pub fn count(cache: &mut Cache, mut unit: Unit) -> Count {
     let Some(largest) = unit.sets.iter().position_max_by_key(|set| {
         (
             set.entry.requests.accelerators(),
+            set.entry.device_claims.len(),
             set.entry.requests.total.get("cpu"),
         )
     }) else {
@@ -254,6 +256,8 @@ impl Filler<'_> {
 
     /// Returns how many of its pods got a node.
     fn place(&mut self, id: &GangId) -> Result<usize, Cause> {
+        let members = self.cache.members(id).collect_vec();
+        selectors::evaluate_for(self.cache, &members);
         self.cache.settle_queues();
         let plan = offline::plan(self.cache, id, false)?;
         for (_, place) in &plan.places {
@@ -303,6 +307,11 @@ impl Filler<'_> {
                     true,
                 );
                 model = unit::entry(&pod).unwrap_or(model);
+            }
+            for claim in &mut model.device_claims {
+                if let Some(template) = claim.template() {
+                    *claim = PodClaim::Imagined(template.clone());
+                }
             }
             if spec.is_some() {
                 model.membership = Some(Arc::new(Membership::Named(gang.clone())));

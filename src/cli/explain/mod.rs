@@ -260,6 +260,9 @@ impl Explanation {
                 label::COMPUTE_DOMAIN
             )),
             Reason::WaitingForVolumes => Some("create or bind the claim".into()),
+            Reason::WaitingForDevices => Some(
+                "see `kubectl describe resourceclaim` for the claim that the message names".into(),
+            ),
             Reason::InvalidGang | Reason::InvalidRequest | Reason::Unsupported => {
                 Some("correct the pods as the message says".into())
             }

@@ -2,6 +2,7 @@
 
 pub mod budget;
 pub mod domain;
+pub mod dra;
 pub mod expected;
 pub mod faults;
 pub mod gangs;
@@ -23,6 +24,7 @@ use slab::Slab;
 
 use self::budget::DisruptionBudget;
 use self::domain::DomainEntry;
+use self::dra::{Dra, DraUpdate};
 use self::index::{Indexes, NodeId, NodeSet};
 use self::node::{NodeEntry, NodeObject};
 pub use self::nodes::When;
@@ -43,6 +45,7 @@ use crate::api::sharing_policy::SharingPolicy;
 use crate::api::workload::SourceKind;
 use crate::client::events::Event;
 use crate::model::Labels;
+use crate::model::dra::selection::SelectionId;
 use crate::model::inter_pod_affinity::PodIdentity;
 use crate::model::node::Node;
 use crate::model::packing::WorkloadHistogram;
@@ -74,6 +77,7 @@ pub enum Update {
     Namespace(Option<Labels>),
     Budget(Option<DisruptionBudget>),
     Storage(StorageUpdate),
+    Dra(DraUpdate),
 }
 
 /// What a change to the cache may mean to a gang or to a controller.
@@ -119,6 +123,14 @@ pub enum Subject {
     /// The volumes, classes and capacities from which an unbound claim is served.
     FreeStorage,
     Attachments,
+    ResourceClaim(Key),
+    ClaimTemplate(Key),
+    /// The class itself, or the room of its devices that several nodes reach.
+    DeviceClass(String),
+    /// Its verdicts on more devices.
+    Selection(SelectionId),
+    /// Any device that a driver publishes.
+    Slices,
     Budgets,
     Namespaces,
     /// The ResourceQuotas of this namespace.
@@ -126,6 +138,7 @@ pub enum Subject {
     Domain(Key),
     /// This label, on any node.
     NodeLabel(String),
+    AnyNodeLabel,
     /// A node that closes to a gang can drop out of its topology spread.
     ClosedNode,
 }
@@ -176,6 +189,7 @@ pub struct Cache {
     quotas: HashMap<String, BTreeMap<String, Quota>>,
     queues: Queues,
     storage: Storage,
+    dra: Dra,
     histogram: WorkloadHistogram,
     indexes: Indexes,
     /// The nodes whose pods have changed since their room was worked out.
@@ -219,6 +233,7 @@ impl Cache {
             }
             Update::Namespace(labels) => self.set_namespace(&key.name, labels),
             Update::Budget(budget) => self.set_budget(key, budget),
+            Update::Dra(update) => self.apply_dra(key, update),
             Update::Storage(update) => {
                 let changed = self.storage.apply(key, update);
                 self.events

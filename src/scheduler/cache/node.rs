@@ -49,7 +49,7 @@ struct Departed {
 
 const RELEASES_KEPT: usize = 16;
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NodeObject {
     pub node: Node,
     pub address: Option<IpAddr>,
@@ -120,6 +120,7 @@ impl NodeObject {
                         .as_ref()
                         .and_then(|status| status.allocatable.as_ref()),
                 ),
+                backed: Vec::new(),
             },
             cordoned_devices: annotation(annotation::CORDONED_DEVICES)
                 .map(workload::comma_list)

@@ -105,6 +105,7 @@ impl Cache {
                 .cloned()
                 .collect();
         }
+        self.count_free_devices(node, &mut info, when, &is_there);
         if when == When::Now {
             for gpu in entry.withheld_gpus() {
                 info.withhold(gpu);
@@ -129,8 +130,11 @@ impl Cache {
         self.pods_on(entry).filter(needs_one).collect()
     }
 
-    pub fn set_node(&mut self, name: &str, object: Option<NodeObject>) {
+    pub fn set_node(&mut self, name: &str, mut object: Option<NodeObject>) {
         let id = self.node_entry(name);
+        if let Some(object) = &mut object {
+            self.add_backed_resources(&mut object.node);
+        }
         if self[id].object() != object.as_ref() {
             let was_troubled = self[id].is_troubled();
             // Recovering gangs keep off a lost node.
@@ -144,6 +148,7 @@ impl Cache {
             let before = self.nodes[id.index()]
                 .replace_object(object)
                 .map(|object| object.node);
+            self.count_backed_resources(before.as_ref(), id);
             let after = self.nodes[id.index()].node();
             if before.as_ref() != after {
                 if after.is_some() {
@@ -270,7 +275,7 @@ impl Cache {
         })
     }
 
-    pub(super) fn refresh_stale_nodes(&mut self) {
+    pub fn refresh_stale_nodes(&mut self) {
         for id in std::mem::take(&mut self.stale_nodes).iter() {
             self.refresh(id);
         }

@@ -6,11 +6,12 @@ use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec};
 use k8s_openapi::jiff::Timestamp;
 
 use super::PriorityClass;
+use super::dra::{ClaimPlan, PodClaim};
 use super::expected::Expected;
 use super::index::NodeId;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
-use crate::api::names::{annotation, autoscaler, volcano};
+use crate::api::names::{annotation, autoscaler, resource, volcano};
 use crate::api::recovery::OnDeviceFault;
 use crate::api::workload::{
     self, Admitted, Attempt, DeviceAssignment, Link, Membership, QueueWish, Template,
@@ -50,6 +51,7 @@ pub struct PodEntry {
     pub labels: Arc<Labels>,
     pub required_anti_affinity: Arc<[Arc<Term>]>,
     pub claims: Vec<VolumeClaim>,
+    pub device_claims: Box<[PodClaim]>,
     /// Its place among the gang's members is its tier, and then its rank.
     pub tier: u32,
     pub rank: Option<u32>,
@@ -102,6 +104,8 @@ pub enum PodPhase {
 pub struct Placed {
     pub node: String,
     pub gpus: DeviceAssignment,
+    /// Empty once the watch has shown the Binding. By then the claims themselves hold the devices.
+    pub claims: Box<[ClaimPlan]>,
     pub attempt: Option<Attempt>,
     /// The UID of the next member that its attempt needs.
     pub next_member: Option<String>,
@@ -116,6 +120,7 @@ pub struct Placed {
 pub struct Reserved {
     pub node: String,
     pub gpus: DeviceAssignment,
+    pub claims: Box<[ClaimPlan]>,
     /// For a gang that reserves because it has waited, its place. Gangs ahead of it may use the room.
     pub order: Option<Arc<QueueOrder>>,
     /// Another gang that is short of members may not have it.
@@ -297,6 +302,7 @@ impl PodEntry {
             .map(|node| Placed {
                 node,
                 gpus: requests.device_assignment(meta),
+                claims: Box::default(),
                 attempt: workload::annotation(meta, annotation::ATTEMPT)
                     .and_then(|text| text.parse().ok()),
                 next_member: workload::annotation(meta, annotation::NEXT_MEMBER).map(String::from),
@@ -362,6 +368,7 @@ impl PodEntry {
             reserved: None,
             required_anti_affinity: Term::required_anti_affinity(spec, &key.namespace),
             claims: volume_claims(&key, spec),
+            device_claims: PodClaim::all_of(pod, &key.namespace),
             tier: workload::tier(meta),
             rank: workload::rank(meta),
             role: workload::role(meta).filter(|_| ours).map(Arc::from),
@@ -445,6 +452,27 @@ impl PodEntry {
             assignment,
             domain: self.domain_key(),
         }
+    }
+
+    /// The devices that are planned for it there.
+    pub fn claim_plans(&self) -> &[ClaimPlan] {
+        match (&self.placed, &self.reserved) {
+            _ if self.finished() => &[],
+            (Some(placed), _) => &placed.claims,
+            (None, Some(reserved)) => &reserved.claims,
+            (None, None) => &[],
+        }
+    }
+
+    /// Which devices a claim will get is not known in advance, so any claim counts.
+    pub fn uses_accelerators(&self) -> bool {
+        let asks_for_a_class = || {
+            self.requests
+                .devices
+                .iter()
+                .any(|own| resource::class_of(&own.resource).is_some())
+        };
+        self.requests.accelerators() > 0 || !self.device_claims.is_empty() || asks_for_a_class()
     }
 
     pub fn domain_key(&self) -> Option<&Key> {

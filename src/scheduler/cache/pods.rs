@@ -36,6 +36,10 @@ impl Cache {
         self.pods.iter().map(|(slot, pod)| (PodId(slot), pod))
     }
 
+    pub(super) fn pod_in_slot(&self, id: PodId) -> Option<&PodEntry> {
+        self.pods.get(id.0)
+    }
+
     pub fn pod_count(&self) -> usize {
         self.pods.len()
     }
@@ -232,6 +236,7 @@ impl Cache {
         self.link_queue_wish(&pod, true);
         self.link_gang(id, &pod, true);
         self.link_room(id, &pod, true);
+        self.link_claims(id, None, Some(&pod));
         self.link_domain(id, &pod, true);
         self.note_presence(id, None, self.presence(&pod));
         if pod.bound().is_some() {
@@ -249,6 +254,7 @@ impl Cache {
         self.note_departure(&pod);
         self.link_domain(id, &pod, false);
         self.link_room(id, &pod, false);
+        self.link_claims(id, Some(&pod), None);
         self.link_gang(id, &pod, false);
         self.link_queue_wish(&pod, false);
     }
@@ -289,6 +295,7 @@ impl Cache {
             self.events
                 .extend(self.node_of(new).map(ClusterEvent::Freed));
         }
+        self.link_claims(id, Some(&old), Some(new));
         self.link_domain(id, &old, false);
         self.link_domain(id, new, true);
         self.note_presence(id, before, self.presence(new));

@@ -1,13 +1,17 @@
 //! The Bindings that wait to be sent. At most `--bind-concurrency` are on their way, and each is checked again as it goes.
+//! A gang's resource claims are all written before its first Binding, and share that limit.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
 use k8s_openapi::jiff::Timestamp;
 
+use crate::api::condition::Cause;
+use crate::model::dra::status::Readiness;
+use crate::scheduler::cache::dra::{ClaimPlan, ClaimWrite};
 use crate::scheduler::cache::pod::{Placed, PodRef};
 use crate::scheduler::cache::{Cache, When};
-use crate::scheduler::effect::{BindError, Binding};
+use crate::scheduler::effect::{BindError, Binding, Write};
 use crate::scheduler::order::{GangId, QueueOrder};
 use crate::scheduler::place::{PlacementRequest, Txn};
 use crate::scheduler::settings::after;
@@ -21,18 +25,13 @@ pub struct PlannedBinding {
 }
 
 /// One plan's Bindings, which the cache has assumed.
-#[allow(
-    clippy::struct_excessive_bools,
-    reason = "the flags are independent of each other"
-)]
 pub struct Start {
     pub bindings: Vec<PlannedBinding>,
     /// The first so many make the gang whole. The others go once those are bound.
     pub need: usize,
     pub planned_at: Timestamp,
-    /// Its last try failed, so none is bound unless the API server would accept them all.
-    pub dry_run: bool,
-    /// Such a gang also gets only a part of the connections, as its calls may be the slow kind.
+    phase: Phase,
+    /// A gang whose last try failed gets only a part of the connections, as its calls may be the slow kind.
     is_suspect: bool,
     rank: Rank,
     /// The cache has changed since the plan.
@@ -44,11 +43,21 @@ pub struct Start {
     pub ending: Option<Ending>,
 }
 
+enum Phase {
+    /// Its last try failed, so nothing is written unless the API server would accept all its Bindings.
+    DryRun,
+    /// With the writes that are still to be sent, once they have been worked out.
+    Claims(Option<Vec<ClaimWrite>>),
+    Bindings,
+}
+
 /// Why a start sends no more.
 pub enum Ending {
     Failed(BindError),
     /// A member no longer fits where it was planned.
     Outdated,
+    /// Its claims are allocated, and some device is not ready yet.
+    AwaitsDevices,
 }
 
 /// Less goes first: by urgency, and then in the order of planning.
@@ -61,9 +70,13 @@ fn urgency(order: &QueueOrder) -> Urgency {
 
 impl Start {
     fn can_send(&self, window: usize) -> bool {
-        let awaits_the_needed = !self.dry_run && self.sent == self.need && self.unanswered > 0;
+        let awaits_answers = match &self.phase {
+            Phase::DryRun => false,
+            Phase::Claims(left) => left.as_ref().is_some_and(Vec::is_empty),
+            Phase::Bindings => self.sent == self.need && self.unanswered > 0,
+        };
         !self.has_sent_all()
-            && !awaits_the_needed
+            && !awaits_answers
             && (!self.is_suspect || self.unanswered < window.div_ceil(4))
     }
 
@@ -71,8 +84,53 @@ impl Start {
         self.ending.is_some() || self.sent == self.bindings.len()
     }
 
-    /// Checks the whole plan before its first Binding, and after that each Binding by itself.
-    fn check_again(&mut self, gang: &GangId, cache: &mut Cache) -> bool {
+    /// The next call. `None` when the start has only moved on to its next phase.
+    fn next_write(&mut self, gang: &GangId, cache: &mut Cache) -> Result<Option<Write>, Ending> {
+        if let Phase::Claims(Some(left)) = &mut self.phase {
+            return Ok(left
+                .pop()
+                .map(|write| Write::Claim(gang.clone(), write.into())));
+        }
+        self.check_again(gang, cache)?;
+        if let Phase::Claims(_) = self.phase {
+            let pods = self
+                .bindings
+                .iter()
+                .filter(|own| !own.placed.claims.is_empty());
+            let writes =
+                cache.claim_writes(pods.filter_map(|own| Some(&cache[cache.find(&own.pod)?])));
+            self.is_dated = false;
+            self.phase = if writes.is_empty() {
+                Phase::Bindings
+            } else {
+                Phase::Claims(Some(writes))
+            };
+            return Ok(None);
+        }
+        let PlannedBinding { pod, placed, .. } = &self.bindings[self.sent];
+        let domain = cache.find(pod).and_then(|pod| cache[pod].domain.clone());
+        let binding = Binding {
+            gang: gang.clone(),
+            index: self.sent,
+            pod: pod.clone(),
+            placed: placed.clone(),
+            domain: domain.filter(|link| link.derived).map(|link| link.key.name),
+            dry_run: matches!(self.phase, Phase::DryRun),
+        };
+        self.sent += 1;
+        if self.sent == self.need {
+            let is_there = |binding: &PlannedBinding| {
+                cache
+                    .find(&binding.pod)
+                    .is_some_and(|pod| !cache[pod].terminating())
+            };
+            self.was_intact = self.bindings[..self.need].iter().all(is_there);
+        }
+        Ok(Some(Write::Bind(binding)))
+    }
+
+    /// Checks the whole plan before each phase, and after that each Binding by itself.
+    fn check_again(&mut self, gang: &GangId, cache: &mut Cache) -> Result<(), Ending> {
         let is_deleting = cache
             .group(gang)
             .is_some_and(|group| group.metadata.deletion_timestamp.is_some());
@@ -81,14 +139,36 @@ impl Start {
         } else {
             self.sent + 1
         };
-        !is_deleting
-            && self.bindings[self.sent..end]
-                .iter_mut()
-                .all(|binding| binding.still_fits(cache))
+        let bindings = &mut self.bindings[self.sent..end];
+        if self.is_dated
+            && (is_deleting || !bindings.iter_mut().all(|binding| binding.still_fits(cache)))
+        {
+            return Err(Ending::Outdated);
+        }
+        match self.phase {
+            Phase::Bindings => bindings
+                .iter()
+                .try_for_each(|binding| binding.has_its_devices(cache)),
+            Phase::DryRun | Phase::Claims(_) => Ok(()),
+        }
     }
 }
 
 impl PlannedBinding {
+    fn has_its_devices(&self, cache: &Cache) -> Result<(), Ending> {
+        for plan in &self.placed.claims {
+            match cache
+                .find(&self.pod)
+                .and_then(|pod| cache.readiness(&cache[pod], plan))
+            {
+                Some(Readiness::Ready) => {}
+                Some(Readiness::Waiting(_)) => return Err(Ending::AwaitsDevices),
+                Some(Readiness::Failed(_)) | None => return Err(Ending::Outdated),
+            }
+        }
+        Ok(())
+    }
+
     fn still_fits(&mut self, cache: &mut Cache) -> bool {
         let Some((pod, node)) = cache.find(&self.pod).zip(cache.node_id(&self.placed.node)) else {
             return false;
@@ -105,6 +185,7 @@ impl PlannedBinding {
                 .claims
                 .iter()
                 .any(|claim| cache.storage().check(&cache[pod], claim).is_err())
+            || cache.check_device_claims(&cache[pod]).is_err()
         {
             return false;
         }
@@ -117,9 +198,18 @@ impl PlannedBinding {
         if !assignment.volumes.is_empty() {
             return false;
         }
-        // The node may still have the room, but on another GPU.
-        if assignment.gpus != self.placed.gpus {
+        // The node may still have the room, but on other devices.
+        let is_planned = |new: &ClaimPlan| {
+            let mut planned = self.placed.claims.iter();
+            planned.any(|old| {
+                old.claim == new.claim && old.allocation.has_the_devices_of(&new.allocation)
+            })
+        };
+        let has_the_same_claims = assignment.claims.len() == self.placed.claims.len()
+            && assignment.claims.iter().all(is_planned);
+        if assignment.gpus != self.placed.gpus || !has_the_same_claims {
             self.placed.gpus = assignment.gpus;
+            self.placed.claims = assignment.claims.into();
             cache.assume([(pod, Some(self.placed.clone()))]);
         }
         true
@@ -204,7 +294,11 @@ impl Binder {
             bindings,
             need,
             planned_at: now,
-            dry_run,
+            phase: if dry_run {
+                Phase::DryRun
+            } else {
+                Phase::Claims(None)
+            },
             is_suspect: dry_run,
             rank,
             is_dated: false,
@@ -216,41 +310,24 @@ impl Binder {
         self.starts.insert(order.gang.clone(), start);
     }
 
-    /// The Bindings that may go now, and the gangs whose starts have been given up.
-    pub fn dispatch(&mut self, cache: &mut Cache) -> (Vec<Binding>, Vec<GangId>) {
-        let (mut bindings, mut given_up) = (Vec::new(), Vec::new());
+    /// The calls that may go now, and the gangs whose starts have been given up.
+    pub fn dispatch(&mut self, cache: &mut Cache) -> (Vec<Write>, Vec<GangId>) {
+        let (mut writes, mut given_up) = (Vec::new(), Vec::new());
         while !self.is_full()
             && let Some(entry) = self.next_sender().cloned()
             && let Some(start) = self.starts.get_mut(&entry.1)
         {
             let gang = &entry.1;
-            if start.is_dated && !start.check_again(gang, cache) {
-                start.ending = Some(Ending::Outdated);
-                given_up.push(gang.clone());
-            } else {
-                let PlannedBinding { pod, placed, .. } = &start.bindings[start.sent];
-                bindings.push(Binding {
-                    gang: gang.clone(),
-                    index: start.sent,
-                    pod: pod.clone(),
-                    placed: placed.clone(),
-                    domain: cache
-                        .find(pod)
-                        .and_then(|pod| cache[pod].domain.clone())
-                        .filter(|link| link.derived)
-                        .map(|link| link.key.name),
-                    dry_run: start.dry_run,
-                });
-                start.sent += 1;
-                start.unanswered += 1;
-                self.unanswered += 1;
-                if start.sent == start.need {
-                    let is_there = |binding: &PlannedBinding| {
-                        cache
-                            .find(&binding.pod)
-                            .is_some_and(|pod| !cache[pod].terminating())
-                    };
-                    start.was_intact = start.bindings[..start.need].iter().all(is_there);
+            match start.next_write(gang, cache) {
+                Ok(None) => {}
+                Ok(Some(write)) => {
+                    writes.push(write);
+                    start.unanswered += 1;
+                    self.unanswered += 1;
+                }
+                Err(ending) => {
+                    start.ending = Some(ending);
+                    given_up.push(gang.clone());
                 }
             }
             if start.has_sent_all() {
@@ -262,7 +339,7 @@ impl Binder {
                 start.is_dated = true;
             }
         }
-        (bindings, given_up)
+        (writes, given_up)
     }
 
     pub fn answer(&mut self, gang: &GangId, index: usize, result: Result<(), BindError>) -> Answer {
@@ -271,8 +348,9 @@ impl Binder {
         };
         self.unanswered -= 1;
         start.unanswered -= 1;
+        let is_dry_run = matches!(start.phase, Phase::DryRun);
         match result {
-            Ok(()) if start.dry_run => {}
+            Ok(()) if is_dry_run => {}
             Ok(()) => {
                 let PlannedBinding { pod, placed, .. } = &start.bindings[index];
                 answer.bound = Some((
@@ -291,10 +369,10 @@ impl Binder {
         if start.unanswered > 0 || start.ending.is_some() {
             return answer;
         }
-        if start.dry_run && start.has_sent_all() {
-            (start.dry_run, start.sent, start.is_dated) = (false, 0, true);
+        if is_dry_run && start.has_sent_all() {
+            (start.phase, start.sent, start.is_dated) = (Phase::Claims(None), 0, true);
             self.sending.insert((start.rank, gang.clone()));
-        } else if !start.dry_run && start.sent == start.need && start.was_intact {
+        } else if !is_dry_run && start.sent == start.need && start.was_intact {
             answer.whole = start.bindings[0]
                 .placed
                 .attempt
@@ -302,6 +380,25 @@ impl Binder {
                 .map(|attempt| attempt.id.clone());
         }
         answer
+    }
+
+    pub fn answer_claim(&mut self, gang: &GangId, result: Result<(), Cause>) {
+        let Some(start) = self.starts.get_mut(gang) else {
+            return;
+        };
+        self.unanswered -= 1;
+        start.unanswered -= 1;
+        if let Err(cause) = result {
+            start.ending = Some(Ending::Failed(BindError {
+                cause,
+                refused_node: None,
+            }));
+            self.sending.remove(&(start.rank, gang.clone()));
+        } else if start.unanswered == 0
+            && matches!(&start.phase, Phase::Claims(Some(left)) if left.is_empty())
+        {
+            (start.phase, start.is_dated) = (Phase::Bindings, true);
+        }
     }
 
     /// The gang's start, if it has nothing more to send or to hear.

@@ -250,6 +250,7 @@ impl Core {
             let placed = Placed {
                 node: room.node,
                 gpus: room.gpus,
+                claims: room.claims,
                 attempt,
                 next_member,
                 admitted: admitted.clone(),

@@ -256,9 +256,17 @@ impl Core {
             let mut hint = QueueingHint::for_claims(&GangView::of(&self.cache, id));
             hint.subjects
                 .push(Subject::Quotas(id.key().namespace.clone()));
+            if self
+                .cache
+                .members(id)
+                .any(|pod| self.cache.claims_devices(&self.cache[pod]))
+            {
+                hint.subjects.push(Subject::Slices);
+            }
             hint.reserved = self.cache.held_nodes(id);
             self.unschedulable.insert(id, hint);
         }
+        self.give_back_claims(id);
         self.set_reason(id, cause.map(Into::into), now);
     }
 
@@ -363,6 +371,10 @@ impl Core {
         }
         // Nodes that have refused its Bindings are tried again only when no others will do.
         let refused = std::mem::take(&mut record.refused_nodes);
+        if self.awaits_verdicts(id, now) || self.drops_its_devices(id, &refused, now) {
+            self.gangs.entry(id.clone()).or_default().refused_nodes = refused;
+            return;
+        }
         if !refused.is_empty()
             && let Ok(Some(result)) = self.decide(id, &fresh, &refused, true, now)
             && result.decision.action.is_some()

@@ -67,7 +67,7 @@ impl<'a> SchedulingCycle<'a> {
         Ok(decision)
     }
 
-    /// A gang that `fits` waits only for its volumes.
+    /// A gang that `fits` waits only for its volumes or its devices.
     pub(super) fn add_hint(
         &self,
         decision: &mut Decision,
@@ -115,6 +115,9 @@ impl<'a> SchedulingCycle<'a> {
             .any(|assignment| !assignment.volumes.is_empty())
         {
             return self.await_volumes(txn.request, txn.assignments());
+        }
+        if let Some(decision) = self.await_devices(txn) {
+            return decision;
         }
         let is_real = |own: &Assignment| txn.request.members[own.member].member.expected.is_none();
         let mut assignments = minimum(txn);

@@ -113,6 +113,7 @@ pub fn places(request: &PlacementRequest, assignments: &[Assignment]) -> Vec<Pla
             room: Reserved {
                 node: request.cache[assignment.node].name().into(),
                 gpus: assignment.gpus.clone(),
+                claims: assignment.claims.as_slice().into(),
                 order: None,
                 is_for_recovery: false,
             },

@@ -7,6 +7,7 @@ mod deadlines;
 mod decide;
 mod decide_in_queue;
 mod decision;
+mod device_claims;
 mod later_stages;
 mod make_room;
 mod outcomes;
@@ -16,6 +17,7 @@ pub mod record;
 mod recover;
 mod reserve_in_queue;
 mod roll_back;
+mod startup;
 mod storms;
 mod turns;
 
@@ -30,6 +32,7 @@ use self::deadlines::{Alarm, Deadlines};
 use self::publish::Publisher;
 use self::queue_status::QueuePublisher;
 use self::record::GangRecord;
+use self::startup::Startup;
 use self::storms::Recoveries;
 use self::turns::ClaimsReview;
 use super::cache::index::NodeSet;
@@ -65,7 +68,7 @@ pub struct Totals {
 pub struct Core {
     settings: Settings,
     cache: Cache,
-    is_synced: bool,
+    startup: Startup,
     /// False only in a replay that asks for nothing but the decisions.
     keeps_reports_fresh: bool,
     gangs: HashMap<GangId, Box<GangRecord>>,
@@ -107,7 +110,7 @@ impl Core {
     pub fn new(settings: Settings, seed: u64) -> Self {
         Self {
             cache: Cache::default(),
-            is_synced: false,
+            startup: Startup::Listing,
             keeps_reports_fresh: true,
             gangs: HashMap::new(),
             changed: IndexMap::new(),
@@ -152,9 +155,9 @@ impl Core {
     pub fn handle(&mut self, event: Event, now: Timestamp) -> Vec<Effect> {
         match event {
             Event::Watch(key, update) => self.cache.apply(&key, update),
-            Event::Synced => self.is_synced = true,
+            Event::Synced => self.finish_listing(now),
             Event::Outcome(outcome) => self.take_outcome(outcome, now),
-            Event::Tick if self.is_synced => self.tick(now),
+            Event::Tick if self.may_plan(now) => self.tick(now),
             Event::Tick => {}
         }
         self.take_cluster_events(now);
@@ -163,6 +166,11 @@ impl Core {
 
     /// When the next `Tick` is due, if no other event comes first. Any other event calls for one at once.
     pub fn next_tick(&self) -> Option<Timestamp> {
+        match self.startup {
+            Startup::Listing => return None,
+            Startup::Evaluating(until) => return Some(until),
+            Startup::Done => {}
+        }
         let has_a_turn = self
             .first_gang()
             .is_some_and(|order| self.binder.has_room_for(order));
@@ -177,7 +185,6 @@ impl Core {
         } else {
             self.deadlines.next()
         }
-        .filter(|_| self.is_synced)
     }
 
     fn tick(&mut self, now: Timestamp) {
@@ -209,6 +216,7 @@ impl Core {
         self.cache.forget_idle_stand_ins();
         self.dispatch(now);
         self.publish(now);
+        self.start_evaluations();
     }
 
     fn ring(&mut self, alarm: Alarm, now: Timestamp) {

@@ -12,7 +12,7 @@ use crate::api::condition::Cause;
 use crate::api::pod_group::{Reservation, ReservationReason};
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::pod::{PodId, PodRef, Reserved};
-use crate::scheduler::effect::{BindError, Effect, EvictError, Milestone, Outcome, Write};
+use crate::scheduler::effect::{BindError, Effect, EvictError, Milestone, Outcome};
 use crate::scheduler::gang::GangView;
 use crate::scheduler::order::GangId;
 use crate::scheduler::settings::after;
@@ -20,9 +20,8 @@ use crate::timers;
 
 impl Core {
     pub(super) fn dispatch(&mut self, now: Timestamp) {
-        let (bindings, given_up) = self.binder.dispatch(&mut self.cache);
-        self.effects
-            .extend(bindings.into_iter().map(Write::Bind).map(Effect::Write));
+        let (writes, given_up) = self.binder.dispatch(&mut self.cache);
+        self.effects.extend(writes.into_iter().map(Effect::Write));
         for gang in given_up {
             self.finish_start(&gang, now);
         }
@@ -45,6 +44,30 @@ impl Core {
                     record.lifecycle.note_started(&attempt);
                 }
                 self.finish_start(&gang, now);
+            }
+            Outcome::ClaimWritten {
+                gang,
+                claim,
+                result,
+            } => {
+                if let Some((key, claim)) = claim {
+                    self.note_written_claim(&key, claim);
+                }
+                self.binder.answer_claim(&gang, result);
+                self.finish_start(&gang, now);
+            }
+            Outcome::ClaimsReleased {
+                gang,
+                claims,
+                result,
+            } => {
+                for (key, claim) in claims {
+                    self.note_written_claim(&key, claim);
+                }
+                self.finish_release(&gang, result, now);
+            }
+            Outcome::Evaluated(evaluation, verdicts) => {
+                self.cache.finish_evaluation(&evaluation, verdicts);
             }
             Outcome::Evicted {
                 gang,
@@ -120,10 +143,12 @@ impl Core {
             .get(id)
             .is_some_and(|record| !record.lifecycle.is_started());
         // While other members are bound and wait for these, their room is kept for the next try, and that of later stages.
+        let keeps_its_room =
+            (has_begun && is_half_started) || matches!(ending, Ending::AwaitsDevices);
         let mut rooms: Vec<(PodId, Reserved)> = Vec::new();
         for &pod in unbound
             .iter()
-            .filter(|pod| has_begun && is_half_started && self.cache[**pod].is_active())
+            .filter(|pod| keeps_its_room && self.cache[**pod].is_active())
         {
             rooms.extend(self.cache[pod].placed.clone().map(|placed| {
                 (
@@ -131,6 +156,7 @@ impl Core {
                     Reserved {
                         node: placed.node,
                         gpus: placed.gpus,
+                        claims: placed.claims,
                         order: None,
                         is_for_recovery: false,
                     },
@@ -160,6 +186,9 @@ impl Core {
         if let Ending::Failed(error) = ending {
             self.fail_to_bind(id, error, now);
             self.back_off(id, now);
+            if !keeps_its_room {
+                self.give_back_claims(id);
+            }
         }
     }
 
@@ -239,7 +268,7 @@ impl Core {
         self.fail(id, cause, now);
     }
 
-    fn fail(&mut self, id: &GangId, cause: Cause, now: Timestamp) {
+    pub(super) fn fail(&mut self, id: &GangId, cause: Cause, now: Timestamp) {
         self.gangs.entry(id.clone()).or_default().failures += 1;
         self.effects
             .push(Effect::Note(id.clone(), Milestone::Failed(cause.clone())));
@@ -247,7 +276,7 @@ impl Core {
     }
 
     /// Ends the gang's write, and gives it its next turn after a time that grows with its failures.
-    fn back_off(&mut self, id: &GangId, now: Timestamp) {
+    pub(super) fn back_off(&mut self, id: &GangId, now: Timestamp) {
         let seed = self.next_random();
         let record = self.gangs.entry(id.clone()).or_default();
         // A try at a node that has not refused it yet is no repetition.

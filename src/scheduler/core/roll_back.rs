@@ -32,7 +32,18 @@ impl Core {
         }
         self.release(id);
         self.stop_waiting(id, now);
-        let (Some(record), gang) = (self.gangs.get_mut(id), GangView::of(&self.cache, id)) else {
+        let reason = self
+            .gangs
+            .get(id)
+            .and_then(|record| record.unschedulable_reason.as_ref());
+        let was_refused =
+            reason.is_some_and(|reason| reason.cause.reason == Reason::EvictionRefused);
+        // A budget can hold the eviction up for ever, and the waiting members need no devices meanwhile.
+        if was_refused {
+            self.give_back_claims(id);
+        }
+        let record = self.gangs.get_mut(id).filter(|record| !record.is_writing);
+        let (Some(record), gang) = (record, GangView::of(&self.cache, id)) else {
             return;
         };
         let members = record.lifecycle.members_to_evict(&gang);
@@ -64,10 +75,6 @@ impl Core {
             && stored != Some(GangState::Evicting)
             && !self.publisher.crd_is_old()
             && now < patience;
-        let was_refused = record
-            .unschedulable_reason
-            .as_ref()
-            .is_some_and(|reason| reason.cause.reason == Reason::EvictionRefused);
         if waits {
             self.deadlines.set(Alarm::Replan(id.clone()), patience);
         } else {

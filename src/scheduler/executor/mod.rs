@@ -1,5 +1,6 @@
 //! Carries out the core's writes. The core bounds how many there are, so each is sent at once.
 
+mod claims;
 mod evict;
 mod status;
 
@@ -22,6 +23,7 @@ use super::cache::storage::SELECTED_NODE;
 use super::effect::{BindError, Binding, ClaimBinding, ClaimTarget, Milestone, Outcome, Write};
 use super::metrics::Metrics;
 use super::order::GangId;
+use super::selectors;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::names::annotation;
@@ -34,11 +36,14 @@ use crate::timers;
 /// How many evictions and writes to claims are on their way at once, for one gang and for all.
 const CALLS_OF_ONE_GANG: usize = 32;
 const CALLS: usize = 128;
+/// How many selectors are evaluated at once.
+const EVALUATIONS: usize = 2;
 
 pub struct Executor {
     client: Client,
     metrics: Arc<Metrics>,
     permits: Semaphore,
+    evaluators: Semaphore,
     /// Set when gangs that lack room ask for it through ProvisioningRequests.
     provisioning_class: Option<String>,
 }
@@ -57,6 +62,7 @@ impl Executor {
             client,
             metrics,
             permits: Semaphore::new(CALLS),
+            evaluators: Semaphore::new(EVALUATIONS),
         }
     }
 
@@ -105,6 +111,27 @@ impl Executor {
                     gang,
                     result: results.into_iter().collect(),
                 }
+            }
+            Write::Claim(gang, write) => {
+                let (claim, result) = Box::pin(self.write_claim(&write)).await;
+                Outcome::ClaimWritten {
+                    gang,
+                    claim: claim.map(|claim| (write.claim, claim)),
+                    result,
+                }
+            }
+            Write::ReleaseClaims { gang, claims } => {
+                let (claims, result) = Box::pin(self.release_claims(claims)).await;
+                Outcome::ClaimsReleased {
+                    gang,
+                    claims,
+                    result,
+                }
+            }
+            Write::Evaluate(evaluation) => {
+                let (_permit, own) = (self.evaluators.acquire().await, evaluation.clone());
+                let verdicts = tokio::task::spawn_blocking(move || selectors::evaluate(&own)).await;
+                Outcome::Evaluated(evaluation, verdicts.unwrap_or_default())
             }
             Write::Group { gang, write } => {
                 let result = Box::pin(self.write_group(gang.key(), write)).await;

@@ -120,6 +120,7 @@ fn check(cache: &Cache, pod: &PodEntry) -> Result<(), Cause> {
             )));
         }
     }
+    cache.check_device_claims(pod)?;
     // A pod whose domain is missing could not start, and would hold its GPUs meanwhile.
     let Some(link) = pod.domain.as_ref().filter(|link| !link.derived) else {
         return Ok(());

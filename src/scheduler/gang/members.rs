@@ -197,8 +197,9 @@ impl<'a> GangView<'a> {
         let mut requests = later
             .map(|later| &later.role.usage.requests)
             .chain(self.pending.iter().map(|member| &member.pod.requests.total));
-        let uses_accelerators =
-            requests.any(|own| own.accelerators() > 0) || self.unclaimed().accelerators() > 0;
+        let uses_accelerators = requests.any(|own| own.accelerators() > 0)
+            || self.unclaimed().accelerators() > 0
+            || self.pending.iter().any(|member| member.uses_accelerators());
         // Another's request, such as Kueue's, may name only some of the members.
         let names_another = |member: &Member| {
             let unbound = member.unbound.as_ref();
@@ -206,7 +207,7 @@ impl<'a> GangView<'a> {
             request.is_some_and(|request| *request != self.id.key().name)
         };
         let asks = self.live.is_empty() && !self.pending.iter().any(names_another);
-        move |pod| asks && (!uses_accelerators || pod.requests.accelerators() > 0)
+        move |pod| asks && (!uses_accelerators || pod.uses_accelerators())
     }
 
     pub fn is_over(&self) -> bool {

@@ -1,6 +1,7 @@
 //! One watch for each kind. Objects are cut down to what the cache keeps here, and not on the core's thread.
 
 mod any_pod;
+pub mod dra;
 mod optional;
 mod pods;
 
@@ -114,6 +115,8 @@ pub async fn snapshot(
         anyhow::Ok(())
     };
     tokio::try_join!(fill, check)?;
+    let pods: Vec<_> = cache.pods().map(|(id, _)| id).collect();
+    super::selectors::evaluate_for(&mut cache, &pods);
     cache.settle_queues();
     cache.take_events();
     Ok((cache, stores))
@@ -137,9 +140,10 @@ impl<M: Message> Feed<'_, M> {
         };
         self.kind(|_, group: Option<PodGroup>| Update::Group(group.map(Arc::new)));
         let mut optional = OptionalKinds::new(self.once || reader.serves_volcano());
-        self.kind_with_several(move |_, pod: Option<AnyPod>| {
-            reader.read(pod.map(Pod::from).as_ref())
-        });
+        self.kind_with_several(
+            move |_, pod: Option<AnyPod>| reader.read(pod.map(Pod::from).as_ref()),
+            None,
+        );
         self.kind(|_, node: Option<Node>| {
             Update::Node(node.map(|node| Box::new(NodeObject::of(&node))))
         });
@@ -179,6 +183,7 @@ impl<M: Message> Feed<'_, M> {
             optional.add_vital::<Queue>(follow_queues);
         }
         source::visit_all(&mut optional);
+        dra::add_kinds(&mut optional);
         optional.follow(self).await;
         stores
     }
@@ -187,13 +192,16 @@ impl<M: Message> Feed<'_, M> {
         &mut self,
         mut convert: impl FnMut(&Key, Option<K>) -> Update + Send + 'static,
     ) {
-        self.kind_with_several(move |key, object| vec![convert(key, object)]);
+        self.kind_with_several(move |key, object| vec![convert(key, object)], None);
     }
 
+    /// `last` follows the objects that exist at the start.
     fn kind_with_several<K: Watchable>(
         &mut self,
         mut convert: impl FnMut(&Key, Option<K>) -> Vec<Update> + Send + 'static,
+        last: Option<Update>,
     ) {
+        let mut last = last.map(|update| M::from((Key::new("", ""), update)));
         let (synced, receiver) = oneshot::channel();
         self.synced.push(receiver);
         let (updates, api, once) = (
@@ -213,7 +221,7 @@ impl<M: Message> Feed<'_, M> {
                 })
                 .await;
                 _ = synced.send(result);
-                for message in listed {
+                for message in listed.into_iter().chain(last) {
                     _ = updates.send(message).await;
                 }
                 return;
@@ -224,6 +232,9 @@ impl<M: Message> Feed<'_, M> {
                     Change::Apply(object) => convert(Key::of(object.meta()), Some(object)),
                     Change::Delete(key) => convert(key, None),
                     Change::Synced => {
+                        if let Some(message) = last.take() {
+                            _ = updates.send(message).await;
+                        }
                         _ = synced.take().map(|synced| synced.send(Ok(())));
                         continue;
                     }

@@ -108,6 +108,7 @@ pub fn new_places(
             let placed = Placed {
                 node: gang.cache[own.node].name().into(),
                 gpus: own.gpus.clone(),
+                claims: own.claims.as_slice().into(),
                 ..Placed::default()
             };
             (room.request.members[own.member].member.id, placed)

@@ -113,7 +113,7 @@ fn is_hopeless(txn: &Txn, options: &[Vec<NodeId>]) -> bool {
         free.add(&txn.info(*node).free);
     }
     for member in &request.members {
-        asked.add(&member.member.requests.total);
+        asked.add(&request.sets[member.set].requests.total);
     }
     request.need == request.members.len() && asked.exceeds(&free).is_some()
 }

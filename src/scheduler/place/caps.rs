@@ -5,11 +5,13 @@ use itertools::Itertools;
 use super::request::{PlacementRequest, PodSet};
 use super::txn::Txn;
 use crate::api::condition::{Cause, Reason};
+use crate::api::key::Key;
 use crate::api::names::resource::GPU;
 use crate::api::workload::DeviceAssignment;
 use crate::model::charge;
 use crate::model::constraints::Constraints;
 use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::dra::ClaimPlan;
 use crate::scheduler::cache::index::{NodeId, NodeSet};
 use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::cache::queues::{Branch, Holding, PoolId, Use};
@@ -77,6 +79,7 @@ impl Cap {
         let counts = charge.filter(|charge| {
             self.counted().contains(&charge.holding)
                 && cache.queue_tree()[charge.queue].path.contains(&self.branch)
+                && !cache.pays_for_others(pod)
         });
         counts.map_or(0, |charge| charge.amount(self.pool))
     }
@@ -173,6 +176,13 @@ impl PlacementRequest<'_> {
             };
             let whole = |name: &str| cache.is_of_gpus(name).then_some(1);
             let each_at_most = match overlap {
+                // Which devices a claim gets depends on its node.
+                _ if self.claims_devices
+                    && set.uses_accelerators
+                    && cache.counts_devices(resource) =>
+                {
+                    u64::MAX
+                }
                 Overlap::None => 0,
                 _ if resource == GPU && locks_gpus(set) => u64::MAX,
                 _ => charge::with_division(resource, &set.requests.total, whole),
@@ -204,16 +214,28 @@ impl PlacementRequest<'_> {
 
 /// Such a member takes a node for its domain, and with it the node's GPUs.
 fn locks_gpus(set: &PodSet) -> bool {
-    set.domain.is_some() && set.requests.accelerators() == 0
+    set.domain.is_some() && !set.uses_accelerators
 }
 
 impl<'a> Txn<'a> {
     /// What the member would add to each cap on this node.
-    pub(super) fn charges(&self, member: usize, id: NodeId, gpus: &DeviceAssignment) -> Vec<u64> {
+    pub(super) fn charges(
+        &self,
+        member: usize,
+        id: NodeId,
+        gpus: &DeviceAssignment,
+        claims: &[ClaimPlan],
+    ) -> Vec<u64> {
         let (cache, set) = (self.request.cache, self.set_of(member));
-        let Some(node) = cache[id].node() else {
+        let Some(node) = cache[id].node().filter(|_| !self.request.caps.is_empty()) else {
             return Vec::new();
         };
+        let pays = |claim: &Key| {
+            !self.devices().has_shared(claim)
+                && cache.payer(claim, |pod| !self.is_removed(pod)).is_none()
+        };
+        let requests = &self.request.members[member].member.pod.requests.total;
+        let requests = cache.with_claimed(requests, node, claims, pays);
         let is_first = || {
             set.domain
                 .is_some_and(|own| !self.info(id).domains.contains(own))
@@ -226,7 +248,7 @@ impl<'a> Txn<'a> {
             } else if pool.resource == GPU && locks_gpus(set) && is_first() {
                 charge::capacity(GPU, node, cache[id].agent())
             } else {
-                charge::on_node(&pool.resource, &set.requests.total, gpus, cache[id].agent())
+                charge::on_node(&pool.resource, &requests, gpus, cache[id].agent())
             }
         };
         self.request.caps.iter().map(charge).collect()
@@ -247,7 +269,10 @@ impl<'a> Txn<'a> {
 
     /// The cap that keeps the member off this node, if no other node would escape it.
     pub(super) fn inescapable_cap(&self, member: usize, node: NodeId) -> Option<&'a Cap> {
-        let charges = self.charges(member, node, &DeviceAssignment::new());
+        let claims = self
+            .check_devices(member, self.request.cache[node].node()?)
+            .unwrap_or_default();
+        let charges = self.charges(member, node, &DeviceAssignment::new(), &claims);
         self.exceeded_by(charges).filter(|cap| cap.is_inescapable)
     }
 }

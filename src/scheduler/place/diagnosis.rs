@@ -10,7 +10,10 @@ use super::search::Placement;
 use super::txn::Txn;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
+use crate::api::names::resource::class_of;
 use crate::model::constraints::CORDON_TAINT;
+use crate::model::dra::allocate::DeviceConflict;
+use crate::model::dra::claim::{MOST_CONSUMERS, MOST_DEVICES};
 use crate::model::fit::FilterFailure;
 use crate::model::volumes::VolumeConflict;
 use crate::model::{Signature, list_of};
@@ -175,7 +178,15 @@ impl Shortfall<'_> {
                 format!("{} {}", nodes.len(), describe(failure, nodes.len()))
             }));
         let fragmented = self.fragmented.map(|resource| {
-            format!("; enough {resource} is free in total, but not where the members could use it")
+            let (is, it) = if class_of(resource).is_some() {
+                ("are", "them")
+            } else {
+                ("is", "it")
+            };
+            format!(
+                "; enough {} {is} free in total, but not where the members could use {it}",
+                named(resource)
+            )
         });
         format!(
             "{fit}{place}; of {nodes}, {causes}{}",
@@ -196,8 +207,12 @@ pub fn describe(failure: &FilterFailure, nodes: usize) -> String {
         FilterFailure::Taint(key) => format!("{have} the taint {key}"),
         FilterFailure::Selector => format!("{are} outside the node selector or affinity"),
         FilterFailure::Feature(feature) => format!("{have} a kubelet without {feature}"),
-        FilterFailure::Lacks(resource) => format!("lack{s} {resource}"),
+        FilterFailure::Lacks(resource) => format!("lack{s} {}", named(resource)),
+        FilterFailure::Short(resource) if class_of(resource).is_some() => {
+            format!("{have} too few free {}", named(resource))
+        }
         FilterFailure::Short(resource) => format!("{have} too little free {resource}"),
+        FilterFailure::Devices(conflict) => describe_devices(*conflict, have),
         FilterFailure::AgentNotReady => format!("{have} an agent that is not ready"),
         FilterFailure::Unsettled(resource) => {
             format!("{are} still handing out {resource} to another scheduler's pod")
@@ -239,6 +254,60 @@ pub fn describe(failure: &FilterFailure, nodes: usize) -> String {
     }
 }
 
+fn named(resource: &str) -> String {
+    class_of(resource).map_or(resource.into(), |class| {
+        format!("devices of the class {class}")
+    })
+}
+
+fn describe_devices(conflict: DeviceConflict, have: &str) -> String {
+    match conflict {
+        DeviceConflict::NoMatch => format!("{have} too few devices that match the pod's claims"),
+        DeviceConflict::UnusablePool => {
+            format!("{have} a pool of devices that is incomplete or invalid")
+        }
+        DeviceConflict::Unsupported(what) => {
+            format!("{have} devices with {what}, which Oarlock cannot honour yet")
+        }
+        DeviceConflict::Tainted => format!("{have} matching devices with a taint"),
+        DeviceConflict::InUse => format!("{have} too few matching devices free"),
+        DeviceConflict::Constraint => {
+            format!("{have} no free devices that meet a claim's constraints")
+        }
+        DeviceConflict::TooMany => format!("would give a claim more than {MOST_DEVICES} devices"),
+        DeviceConflict::TooHard => format!("{have} too many combinations of devices to try"),
+        DeviceConflict::OutOfReach => "cannot reach the devices that the pod's claim has".into(),
+        DeviceConflict::TooManyConsumers => {
+            format!("would give a claim more than {MOST_CONSUMERS} pods")
+        }
+        DeviceConflict::UnknownClaim => {
+            "cannot be checked, as a later pod's claim or its template is missing or unsupported"
+                .into()
+        }
+    }
+}
+
+fn remedy_for_devices(conflict: DeviceConflict) -> &'static str {
+    match conflict {
+        DeviceConflict::NoMatch | DeviceConflict::Constraint => {
+            "compare the claim with `kubectl get resourceslices -o yaml`"
+        }
+        DeviceConflict::UnusablePool => {
+            "see that the devices' driver runs, and has published all its slices"
+        }
+        DeviceConflict::Unsupported(_) => "use the default scheduler for these devices",
+        DeviceConflict::Tainted => "tolerate the taint in the claim, or remove it",
+        DeviceConflict::InUse => "end the pods that hold them, or ask for fewer",
+        DeviceConflict::TooMany | DeviceConflict::TooHard => {
+            "ask for fewer devices in one claim, or narrow its selectors"
+        }
+        DeviceConflict::OutOfReach | DeviceConflict::TooManyConsumers => {
+            "give each pod a claim of its own, from a ResourceClaimTemplate"
+        }
+        DeviceConflict::UnknownClaim => "create the claims and templates that the workload names",
+    }
+}
+
 /// What would let a member onto nodes that refuse it so. `domains` are the other ComputeDomains that have them.
 pub fn remedy(failure: &FilterFailure, domains: &BTreeSet<&Key>) -> String {
     match failure {
@@ -248,10 +317,11 @@ pub fn remedy(failure: &FilterFailure, domains: &BTreeSet<&Key>) -> String {
         FilterFailure::Feature(feature) => {
             format!("upgrade their kubelets, or turn {feature} on there")
         }
-        FilterFailure::Lacks(resource) => format!("add nodes that offer {resource}"),
+        FilterFailure::Lacks(resource) => format!("add nodes that offer {}", named(resource)),
         FilterFailure::Short(resource) | FilterFailure::InPieces(resource) => {
-            format!("free some {resource}, or ask for less")
+            format!("free some {}, or ask for less", named(resource))
         }
+        FilterFailure::Devices(conflict) => remedy_for_devices(*conflict).into(),
         FilterFailure::AgentNotReady => "see the Ready condition in `kubectl get ndev`".into(),
         FilterFailure::Unsettled(_) => "wait a moment".into(),
         FilterFailure::Changing => "wait a moment, or see that their agents run".into(),

@@ -22,7 +22,7 @@ pub struct DomainOrder {
 
 impl DomainOrder {
     pub fn new(txn: &Txn, set: &PodSet, key: &TopologyKey, region: &NodeSet) -> Self {
-        let (cache, bound) = (txn.request.cache, Bound::of(set.requests));
+        let (cache, bound) = (txn.request.cache, Bound::of(&set.requests));
         let is_everywhere = region.len() == cache.existing_nodes().len();
         let shared = if is_everywhere {
             cache.domain_bounds(&key.key, bound)

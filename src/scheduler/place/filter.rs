@@ -23,7 +23,7 @@ impl<'a> Txn<'a> {
                 .err()
                 .unwrap_or(FilterFailure::Selector));
         }
-        let gpus = fit::assign_devices(set.requests, node, self.info(id))?;
+        let gpus = fit::assign_devices(&set.requests, node, self.info(id))?;
         let volumes = self.check_neighbours(member, id, node)?;
         if let Some(segments) = &request.topology.segments
             && let Some(segment) = segments.of_member[member]
@@ -41,7 +41,14 @@ impl<'a> Txn<'a> {
                 return Err(FilterFailure::Elsewhere(key));
             }
         }
-        if !request.caps.is_empty() && self.exceeded_by(self.charges(member, id, &gpus)).is_some() {
+        let claims = self
+            .check_devices(member, node)
+            .map_err(FilterFailure::Devices)?;
+        if !request.caps.is_empty()
+            && self
+                .exceeded_by(self.charges(member, id, &gpus, &claims))
+                .is_some()
+        {
             return Err(FilterFailure::Quota);
         }
         Ok(Assignment {
@@ -49,13 +56,14 @@ impl<'a> Txn<'a> {
             node: id,
             gpus,
             volumes,
+            claims,
         })
     }
 
     /// Swaps the whole GPUs that `check` found for the best linked ones.
     pub(super) fn choose_linked_gpus(&self, assignment: &mut Assignment) {
         let (set, info) = (self.set_of(assignment.member), self.info(assignment.node));
-        let closest = fit::whole_gpus(set.requests, info, &assignment.gpus)
+        let closest = fit::whole_gpus(&set.requests, info, &assignment.gpus)
             .filter(|sets| sets.count() > 1 && self.request.budget.may_compare(sets.count()))
             .and_then(|sets| sets.closest(&info.positions));
         assignment
@@ -67,7 +75,7 @@ impl<'a> Txn<'a> {
     pub fn keep_whole_gpus(&self, assignment: &mut Assignment, planned: &DeviceAssignment) {
         let (set, info) = (self.set_of(assignment.member), self.info(assignment.node));
         if let Some(gpus) = planned.get(resource::GPU)
-            && fit::whole_gpus(set.requests, info, &assignment.gpus)
+            && fit::whole_gpus(&set.requests, info, &assignment.gpus)
                 .is_some_and(|sets| sets.include(gpus))
         {
             assignment.gpus.insert(resource::GPU.into(), gpus.clone());
@@ -83,7 +91,7 @@ impl<'a> Txn<'a> {
     ) -> Result<Vec<VolumeBinding>, FilterFailure<'a>> {
         let (request, set, info) = (self.request, self.set_of(member), self.info(id));
         request.budget.spend(1 + set.ties.checks.len() / 4);
-        fit::conflicts(set.requests, set.domain, info)?;
+        fit::conflicts(&set.requests, set.domain, info)?;
         if !self.may_double() && set.domain.is_some_and(|own| info.domains.contains(own)) {
             return Err(FilterFailure::Covered);
         }

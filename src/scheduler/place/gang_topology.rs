@@ -59,7 +59,7 @@ impl GangTopology {
         uses_accelerators: bool,
     ) -> Self {
         let (cache, rules) = (gang.cache, spec.topology.clone().unwrap_or_default());
-        let is_exempt = |member: &Member| uses_accelerators && member.requests.accelerators() == 0;
+        let is_exempt = |member: &Member| uses_accelerators && !member.uses_accelerators();
         let mut topology = Self::default();
         if spec.topology.is_some() || waiting.iter().any(|member| member.domain.is_some()) {
             topology.home = gang

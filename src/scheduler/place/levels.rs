@@ -249,7 +249,7 @@ impl<'t, 'a> Arranger<'t, 'a> {
         if is_drawn || score.penalty > Penalty::default().plus(least, arrangement.places) {
             return false;
         }
-        let bound = Bound::of(set.requests);
+        let bound = Bound::of(&set.requests);
         levels.iter().zip(&score.spans).all(|(key, &spans)| {
             if spans <= 1 {
                 return true;
@@ -309,10 +309,10 @@ impl<'t, 'a> Arranger<'t, 'a> {
         while places < wanted
             && let Some(best) = picker.pop()
         {
-            if txn.request.cache[best.node]
-                .node()
-                .is_some_and(|node| txn.check_neighbours(*member, best.node, node).is_ok())
-            {
+            if txn.request.cache[best.node].node().is_some_and(|node| {
+                txn.check_neighbours(*member, best.node, node).is_ok()
+                    && txn.check_devices(*member, node).is_ok()
+            }) {
                 let own = best
                     .capacity
                     .0

@@ -8,6 +8,7 @@ mod again;
 mod backtrack;
 mod budget;
 mod caps;
+mod devices;
 pub mod diagnosis;
 mod domain_order;
 mod filter;

@@ -115,7 +115,7 @@ impl<'a> Want<'a> {
     ) -> Option<NodeScore> {
         let (set, mut penalty) = (self.set, Penalty::of(preference));
         penalty.warnings += u64::from(fit.imex_failed && set.requests.wants_channel());
-        penalty.wasted = u64::from(fit.has_accelerators && set.requests.accelerators() == 0);
+        penalty.wasted = u64::from(fit.has_accelerators && !set.uses_accelerators);
         // No topology orders the nodes for an exempt member, so this steers it to where it is least in the way.
         penalty.wasted += if set.exempt { fit.free_accelerators } else { 0 };
         let (crowding, packing) = match txn.request.placement {
@@ -134,7 +134,7 @@ impl<'a> Want<'a> {
     fn fit_in(self, txn: &Txn, state: StateId) -> NodeFit {
         txn.request
             .cache
-            .fit_in(state, self.set.requests, self.set.shape, self.pods)
+            .fit_in(state, &self.set.requests, self.set.shape, self.pods)
     }
 
     /// `None` for a node that has no room for one member.
@@ -143,7 +143,7 @@ impl<'a> Want<'a> {
         let node = cache[id].node()?;
         let fit = if txn.changed().contains(id) {
             NodeFit::of(
-                set.requests,
+                &set.requests,
                 self.pods,
                 node,
                 txn.info(id),

@@ -1,5 +1,6 @@
 //! A gang's waiting members, sorted into pod sets and ready to be planned.
 
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use itertools::Itertools;
 use super::affinity::{self, Check, Counter, Ties};
 use super::budget::Budget;
 use super::caps::Cap;
+use super::devices;
 use super::gang_topology::GangTopology;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
@@ -19,6 +21,7 @@ use crate::model::requests::PodRequests;
 use crate::model::resources::Resources;
 use crate::model::volumes::{ClaimNeed, Reach, Source};
 use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::dra::DeviceNeed;
 use crate::scheduler::cache::index::{NodeFilter, NodeSet, Preference};
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::gang::{Admission, GangView, Member};
@@ -26,7 +29,9 @@ use crate::scheduler::order::QueueOrder;
 
 /// Members that any node treats alike, but for claims of their own.
 pub struct PodSet<'a> {
-    pub requests: &'a Arc<PodRequests>,
+    /// With the devices that their resource claims need at least.
+    pub requests: Arc<PodRequests>,
+    pub uses_accelerators: bool,
     /// Stands for the requests.
     pub shape: Signature,
     pub constraints: &'a Arc<Constraints>,
@@ -47,7 +52,13 @@ pub struct PodSet<'a> {
 impl PodSet<'_> {
     fn size(&self) -> (u64, u64, u64) {
         let total = &self.requests.total;
-        (total.accelerators(), total.get("cpu"), total.get("memory"))
+        (
+            total
+                .accelerators()
+                .saturating_add(total.devices_by_class()),
+            total.get("cpu"),
+            total.get("memory"),
+        )
     }
 }
 
@@ -56,6 +67,8 @@ pub struct MemberRequest<'a> {
     pub set: usize,
     /// Indices into the request's claims, the smallest first.
     pub claims: Vec<usize>,
+    /// `None` when one of its resource claims is not known.
+    pub needs: Option<Vec<DeviceNeed>>,
 }
 
 pub struct PlacementRequest<'a> {
@@ -66,6 +79,9 @@ pub struct PlacementRequest<'a> {
     pub sets: Vec<PodSet<'a>>,
     pub counters: Vec<Counter>,
     pub claims: Vec<ClaimNeed<'a>>,
+    /// Some member may get devices through DRA.
+    pub claims_devices: bool,
+    pub(super) lapsing: OnceCell<NodeSet>,
     /// How many members must be placed for any to be. At least one.
     pub need: usize,
     pub topology: GangTopology,
@@ -111,7 +127,7 @@ impl<'a> PlacementRequest<'a> {
             .all
             .iter()
             .chain(&members)
-            .any(|member| member.requests.accelerators() > 0);
+            .any(|member| member.uses_accelerators());
         let has_spare_members = members.len() > need;
         let is_mandatory = |pod: &PodEntry| {
             if pod.expected.is_some() {
@@ -180,6 +196,10 @@ impl<'a> PlacementRequest<'a> {
                 .filter(is_ignored)
                 .collect();
         }
+        // Room that is held on other nodes can have devices that this one reaches.
+        if request.claims_devices && cache.network_pool_count() > 0 {
+            request.ignored.extend(cache.nominated());
+        }
         request
     }
 
@@ -242,6 +262,8 @@ impl<'a> PlacementRequest<'a> {
             sets: Vec::new(),
             counters,
             claims: Vec::new(),
+            claims_devices: false,
+            lapsing: OnceCell::new(),
             need: 1,
             topology: GangTopology::default(),
             placement: Placement::Pack,
@@ -255,6 +277,7 @@ impl<'a> PlacementRequest<'a> {
 
         let (mut claim_indices, mut set_indices) = (HashMap::new(), HashMap::new());
         let mut previous = None;
+        let mut claimants = std::collections::BTreeSet::new();
         for ((member, constraints), ties) in members.into_iter().zip(ties) {
             let claims = request.claims_of(member.pod, &mut claim_indices);
             let reach: Vec<Signature> = request
@@ -262,6 +285,11 @@ impl<'a> PlacementRequest<'a> {
                 .filter_map(|reach| reach.signature)
                 .collect();
             let (pod, mandatory) = (member.pod, is_mandatory(member.pod));
+            // A rollout plans one pod several times, for those that are to come.
+            let is_copy = !pod.device_claims.is_empty() && !claimants.insert(member.id);
+            let needs = cache.device_needs(pod, is_copy);
+            request.claims_devices |=
+                cache.claims_devices(pod) || needs.as_ref().is_some_and(|own| !own.is_empty());
             let key = (
                 &pod.requests,
                 constraints.signature,
@@ -269,20 +297,24 @@ impl<'a> PlacementRequest<'a> {
                 reach,
                 pod.domain_key(),
                 mandatory,
+                devices::signature(cache, pod, needs.as_deref()),
             );
             let set = match &previous {
                 Some((last, set)) if *last == key => *set,
                 _ => *set_indices.entry(key.clone()).or_insert_with(|| {
                     let (allowed, nodes) = request.nodes_for(constraints, &claims);
+                    let nodes = request.within_reach(nodes, needs.as_deref());
+                    let requests = devices::requests(pod, needs.as_deref().unwrap_or_default());
                     request.sets.push(PodSet {
-                        requests: &pod.requests,
-                        shape: Signature::of(&pod.requests),
+                        shape: Signature::of(&requests),
+                        requests,
+                        uses_accelerators: pod.uses_accelerators(),
                         constraints,
                         domain: pod.domain_key(),
                         ties: Arc::clone(&key.2),
                         allowed,
                         nodes,
-                        exempt: uses_accelerators && pod.requests.accelerators() == 0,
+                        exempt: uses_accelerators && !pod.uses_accelerators(),
                         mandatory,
                         members: Vec::new(),
                     });
@@ -295,6 +327,7 @@ impl<'a> PlacementRequest<'a> {
                 member,
                 set,
                 claims,
+                needs,
             });
         }
 
@@ -429,6 +462,7 @@ impl<'a> PlacementRequest<'a> {
             .flat_map(|set| &set.ties.checks)
             .any(is_hard)
             || !self.claims.is_empty()
+            || self.has_common_devices()
             || !self.min_resources.is_empty()
     }
 }

@@ -245,7 +245,13 @@ pub fn room_for_later_stages<'a>(
         if let Some(nodes) = nodes {
             request.avoid(&(gang.cache.existing_nodes() - nodes));
         }
-        let mut txn = Txn::new(&request, When::Now);
+        // The claims of a stage that has just ended keep their devices for a moment.
+        let when = if request.claims_devices {
+            When::Eventually
+        } else {
+            When::Now
+        };
+        let mut txn = Txn::new(&request, when);
         if search(&mut txn).is_enough || nodes.is_none() {
             let assignments = txn.assignments().to_vec();
             return Some((request, assignments));

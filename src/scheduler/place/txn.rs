@@ -2,12 +2,14 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::devices::AssumedDevices;
 use super::request::{PlacementRequest, PodSet};
 use crate::api::workload::DeviceAssignment;
 use crate::model::fit::{self, FilterFailure};
 use crate::model::node::NodeInfo;
 use crate::model::volumes::{AssumedClaims, VolumeBinding};
 use crate::scheduler::cache::When;
+use crate::scheduler::cache::dra::ClaimPlan;
 use crate::scheduler::cache::index::{DomainId, NodeId, NodeSet, TopologyCounts};
 use crate::scheduler::cache::pod::PodId;
 
@@ -18,6 +20,7 @@ pub struct Assignment {
     pub node: NodeId,
     pub gpus: DeviceAssignment,
     pub volumes: Vec<VolumeBinding>,
+    pub claims: Vec<ClaimPlan>,
 }
 
 /// What it takes to undo one assignment.
@@ -40,6 +43,7 @@ pub struct Txn<'a> {
     costs: FxHashMap<NodeId, u64>,
     counts: Vec<TopologyCounts>,
     claims: AssumedClaims,
+    devices: AssumedDevices,
     /// For each of the request's caps.
     cap_use: Vec<u64>,
     segments: Vec<Option<DomainId>>,
@@ -84,6 +88,7 @@ impl<'a> Txn<'a> {
                 .map(|counter| counter.counts.clone())
                 .collect(),
             claims: AssumedClaims::default(),
+            devices: AssumedDevices::new(request),
             cap_use: request.caps.iter().map(|cap| cap.used).collect(),
             segments: request
                 .topology
@@ -99,7 +104,12 @@ impl<'a> Txn<'a> {
             used: NodeSet::default(),
         };
         if when == When::Eventually {
-            for node in request.cache.on_demand_nodes().iter() {
+            for node in request
+                .cache
+                .on_demand_nodes()
+                .iter()
+                .chain(request.lapsing_nodes().iter())
+            {
                 txn.rebuild(node);
             }
         }
@@ -159,6 +169,14 @@ impl<'a> Txn<'a> {
         &self.claims
     }
 
+    pub(super) fn devices(&self) -> &AssumedDevices {
+        &self.devices
+    }
+
+    pub(super) fn when(&self) -> When {
+        self.when
+    }
+
     pub(super) fn cap_use(&self) -> &[u64] {
         &self.cap_use
     }
@@ -215,6 +233,7 @@ impl<'a> Txn<'a> {
             ..
         } = self.request;
         let mut nodes = NodeSet::default();
+        self.devices.forget_uses();
         for id in pods {
             let pod = &cache[id];
             let Some(node) = cache.node_of(pod) else {
@@ -261,7 +280,7 @@ impl<'a> Txn<'a> {
         for &index in self.by_node.get(&node).into_iter().flatten() {
             let assignment = &self.assignments[index];
             let set = self.set_of(assignment.member);
-            fit::take(set.requests, set.domain, &assignment.gpus, &mut info);
+            fit::take(&set.requests, set.domain, &assignment.gpus, &mut info);
         }
         self.infos.insert(node, info);
         self.changed.insert(node);
@@ -276,12 +295,13 @@ impl<'a> Txn<'a> {
         let mut assignment = self.check(member, node)?;
         self.choose_linked_gpus(&mut assignment);
         let (request, set) = (self.request, self.set_of(member));
-        let charges = self.charges(member, node, &assignment.gpus);
+        let charges = self.charges(member, node, &assignment.gpus, &assignment.claims);
+        self.devices.push(&assignment.claims);
         charge(&mut self.cap_use, charges.iter().copied(), true);
         let mut info = self.info(node).clone();
         let doubled = set.domain.is_some_and(|own| info.domains.contains(own));
         self.spare -= usize::from(doubled);
-        fit::take(set.requests, set.domain, &assignment.gpus, &mut info);
+        fit::take(&set.requests, set.domain, &assignment.gpus, &mut info);
         self.count_member(set, node, true);
 
         let mut pinned_segment = None;
@@ -324,8 +344,15 @@ impl<'a> Txn<'a> {
     /// Takes back the latest assignments, until so many are left.
     pub fn undo_to(&mut self, length: usize) {
         while self.assignments.len() > length
-            && let Some((Assignment { member, node, .. }, undo)) =
-                self.assignments.pop().zip(self.trail.pop())
+            && let Some((
+                Assignment {
+                    member,
+                    node,
+                    claims,
+                    ..
+                },
+                undo,
+            )) = self.assignments.pop().zip(self.trail.pop())
         {
             if let Some(info) = undo.info {
                 self.infos.insert(node, info);
@@ -338,6 +365,7 @@ impl<'a> Txn<'a> {
             if here.is_empty() {
                 self.used.remove(node);
             }
+            self.devices.pop(&claims);
             charge(&mut self.cap_use, undo.charges, false);
             self.spare += usize::from(undo.doubled);
             self.count_member(self.set_of(member), node, false);

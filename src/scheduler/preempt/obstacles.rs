@@ -1,5 +1,6 @@
 //! Where a gang could go if pods left, and which of them are really in its way.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -61,7 +62,12 @@ pub fn place_without<'a>(
 
 /// How much room a pod's end gives.
 pub fn relief(pod: &PodEntry) -> (u64, u64) {
-    (pod.requests.accelerators(), pod.requests.total.get("cpu"))
+    (
+        pod.requests
+            .accelerators()
+            .saturating_add(pod.device_claims.len() as u64),
+        pod.requests.total.get("cpu"),
+    )
 }
 
 fn by_node(cache: &Cache, pods: &[PodId]) -> BTreeMap<NodeId, Vec<PodId>> {
@@ -83,10 +89,14 @@ pub fn set_costs(txn: &mut Txn, removable: &[PodId], cost: impl Fn(PodId) -> u64
     let most = most_per_node(txn, lead, request.need as u64);
     for (node, pods) in by_node(cache, removable) {
         let members_in = |free: &_| lead.requests.total.times_in(free).min(most);
+        let held_by = |pod: PodId| match cache[node].node() {
+            Some(node) => cache.with_held_devices(pod, &cache[pod].requests.total, node),
+            None => Cow::Borrowed(&cache[pod].requests.total),
+        };
         let without = |pods: &[(u64, PodId)]| {
             let mut free = txn.info(node).free.clone();
             for (_, pod) in pods {
-                free.add(&cache[*pod].requests.total);
+                free.add(&held_by(*pod));
             }
             free
         };
@@ -103,7 +113,7 @@ pub fn set_costs(txn: &mut Txn, removable: &[PodId], cost: impl Fn(PodId) -> u64
             if members_in(&free) >= members {
                 break;
             }
-            free.add(&cache[*pod].requests.total);
+            free.add(&held_by(*pod));
             sum = sum.saturating_add(*cost);
         }
         // A node that has the room may still need a pod gone, for its port or its anti-affinity.
@@ -195,7 +205,10 @@ fn bears_on(request: &PlacementRequest, member: usize, node: NodeId, pod: PodId)
                 .counted
                 .includes(identity, &pod.required_anti_affinity, false)
     });
+    let may_hold_its_devices =
+        request.claims_devices && cache.network_pool_count() > 0 && cache.claims_devices(pod);
     is_counted
+        || may_hold_its_devices
         || request.members[member]
             .member
             .claims

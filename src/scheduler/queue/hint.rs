@@ -43,6 +43,7 @@ pub(super) struct NodeHint {
     shapes: Vec<(Arc<Constraints>, Arc<PodRequests>)>,
     /// The labels that its topology, its volumes and its rules about other pods go by.
     keys: Vec<String>,
+    any_label: bool,
     /// Its minResources can depend on any resource.
     any_resource: bool,
     /// Even a node that it cannot use counts in its spread.
@@ -67,6 +68,11 @@ impl QueueingHint {
                 subjects.insert(0, Subject::FreeStorage);
             }
         }
+        let of_devices = gang
+            .pending
+            .iter()
+            .flat_map(|member| gang.cache.device_subjects(member.pod));
+        subjects.extend(of_devices.unique());
         Self {
             subjects,
             ..Self::default()
@@ -76,6 +82,15 @@ impl QueueingHint {
     pub fn new<'a>(context: &HintContext, request: &'a PlacementRequest<'a>) -> Self {
         let mut hint = Self::for_claims(context.gang);
         hint.order = Some(context.admission.order.clone());
+        let stand_ins = request
+            .members
+            .iter()
+            .filter(|own| own.member.expected.is_some());
+        hint.subjects.extend(
+            stand_ins
+                .flat_map(|own| request.cache.device_subjects(own.member.pod))
+                .unique(),
+        );
         let (room, victims_are_protected) = RoomHint::new(context, request);
         hint.room = room;
         if victims_are_protected {
@@ -116,6 +131,8 @@ impl QueueingHint {
             .extend(read.map(|key| Subject::NodeLabel(key.into())));
         hint.subjects
             .extend(nodes.has_spread.then_some(Subject::ClosedNode));
+        hint.subjects
+            .extend(nodes.any_label.then_some(Subject::AnyNodeLabel));
         hint.nodes = Some(nodes);
         hint
     }
@@ -195,6 +212,7 @@ pub(super) fn subjects_of(before: Option<&Node>, after: Option<&Node>) -> Option
     let labels = changed.cloned().map(Subject::NodeLabel);
     Some(
         labels
+            .chain((before.labels != after.labels).then_some(Subject::AnyNodeLabel))
             .chain(has_closed.then_some(Subject::ClosedNode))
             .collect(),
     )
@@ -218,6 +236,8 @@ impl NodeHint {
         {
             keys.extend(request.cache.storage().capacity_label_keys().cloned());
         }
+        // Any label may bring a node within the reach of devices that are not its own.
+        let any_label = request.claims_devices && request.cache.network_pool_count() > 0;
         let shapes = request
             .sets
             .iter()
@@ -225,10 +245,10 @@ impl NodeHint {
         Self {
             shapes: shapes
                 .take(SHAPES_KEPT + 1)
-                .map(|set| (Arc::clone(set.constraints), Arc::clone(set.requests)))
+                .map(|set| (Arc::clone(set.constraints), Arc::clone(&set.requests)))
                 .collect(),
             keys,
-
+            any_label,
             any_resource: !request.min_resources.is_empty(),
             has_spread: request
                 .sets
@@ -283,7 +303,9 @@ impl NodeHint {
                 amount > before.allocatable.get(name)
                     && (self.any_resource || requests.total.get(name) > 0)
             });
-            keys_differ || (has_grown && !watches_its_room())
+            keys_differ
+                || (self.any_label && before.labels != after.labels)
+                || (has_grown && !watches_its_room())
         })
     }
 }

@@ -150,7 +150,7 @@ impl Shape {
     fn of(txn: &Txn, set: &PodSet) -> Self {
         let most_per_node = most_per_node(txn, set, u64::MAX).min(set.members.len() as u64);
         Self {
-            requests: Arc::clone(set.requests),
+            requests: Arc::clone(&set.requests),
             domain: set.domain.cloned(),
             most_per_node,
         }
@@ -341,6 +341,8 @@ impl RoomHint {
             if places.is_lacking
                 || (others == 0
                     && !has_victims
+                    // Another device may do for a claim where as many did not.
+                    && !request.claims_devices
                     && request.min_resources.is_empty()
                     && request.caps.is_empty())
             {

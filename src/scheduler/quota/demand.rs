@@ -40,8 +40,11 @@ impl Demand {
     pub fn of(gang: &GangView, admission: &Admission) -> Self {
         let (cache, queue) = (gang.cache, admission.order.queue);
         let tree = cache.queue_tree();
-        let is_alike =
-            |a: &Member, b: &Member| a.requests == b.requests && a.constraints() == b.constraints();
+        let is_alike = |a: &Member, b: &Member| {
+            a.requests == b.requests
+                && a.constraints() == b.constraints()
+                && cache.least_claimed(a) == cache.least_claimed(b)
+        };
         let runs = admission.members.chunk_by(is_alike).collect_vec();
         let entries = tree[queue].path.iter().flat_map(|own| tree.entries(*own));
         let pools = tree.leads().chain(entries.map(|entry| entry.pool)).unique();
@@ -180,6 +183,7 @@ fn shape(gang: &GangView, admission: &Admission, runs: &[&[Member]]) -> Signatur
         let has_rules = member.constraints().is_none_or(|own| own.has_rules());
         has_rules
             || !member.claims.is_empty()
+            || !member.device_claims.is_empty()
             || member.domain.is_some()
             || member.never_preempts
             || !member.required_anti_affinity.is_empty()

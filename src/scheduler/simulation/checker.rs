@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use kube::ResourceExt;
 
+use super::dra;
 use super::objects::SHARE;
 use super::quota_checker::{self, queue_of};
 use super::workloads::Workload;
-use super::world::World;
+use super::world::{Kind, World};
 use crate::api::names::resource::GPU;
 use crate::api::recovery::OnDeviceFault;
 use crate::scheduler::cache::pod::PodEntry;
@@ -134,14 +135,14 @@ impl Checker {
         }
     }
 
-    fn check_binding(
-        &self,
-        world: &World,
-        Binding {
+    fn check_binding(&self, world: &World, binding: &Binding) {
+        let Binding {
             pod, placed, gang, ..
-        }: &Binding,
-    ) {
+        } = binding;
         let pod = world.pod(&pod.key.name).unwrap();
+        if world.names(Kind::DeviceClass).next().is_some() {
+            dra::checker::check_binding(world, pod, binding);
+        }
         let here = world
             .pods()
             .filter(|other| other.occupies() == Some(&placed.node))
@@ -265,5 +266,6 @@ impl Checker {
         for pod in world.pods().filter(|pod| is_live(pod)) {
             assert!(self.was_whole(pod), "{} runs without its gang", pod.key);
         }
+        dra::checker::check_no_waiting_pod_holds_a_device(world);
     }
 }

@@ -2,6 +2,7 @@
 
 mod agents;
 mod checker;
+mod dra;
 mod frameworks;
 mod lifecycle_cases;
 pub mod objects;
@@ -26,11 +27,11 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
 use self::world::{Kind, World};
-use super::Settings;
 use super::core::{Core, Event};
 use super::effect::{
     BindError, Binding, Effect, EvictError, Eviction, EvictionCause, Outcome, Write,
 };
+use super::{Settings, selectors};
 use crate::api::condition::Reason;
 
 /// No state of these small clusters takes so many steps to come to rest.
@@ -61,7 +62,7 @@ struct Simulation {
     writes: VecDeque<Write>,
     /// The replies that are on their way back.
     outcomes: VecDeque<Outcome>,
-    /// An admission policy refuses every Binding to these nodes, or of these pods.
+    /// An admission policy refuses every Binding to these nodes, or of these pods, and every write to these claims.
     refused: BTreeSet<String>,
     /// The Bindings and evictions that have taken effect.
     log: Vec<String>,
@@ -153,6 +154,16 @@ impl Simulation {
         }
     }
 
+    /// Answers the writes that are on their way, while the watches tell nothing.
+    fn answer_all(&mut self) {
+        while let Some(write) = self.writes.pop_front() {
+            self.execute(write, Delivery::Answered);
+        }
+        while let Some(outcome) = self.outcomes.pop_front() {
+            self.handle(Event::Outcome(outcome));
+        }
+    }
+
     fn execute(&mut self, write: Write, delivery: Delivery) {
         let outage = delivery == Delivery::Outage;
         let outcome = match write {
@@ -182,6 +193,12 @@ impl Simulation {
                     gang,
                     result: Ok(()),
                 }
+            }
+            Write::Claim(gang, write) => self.write_claim(gang, &write, delivery),
+            Write::ReleaseClaims { gang, claims } => self.release_claims(gang, &claims, delivery),
+            Write::Evaluate(evaluation) => {
+                let verdicts = selectors::evaluate(&evaluation);
+                Outcome::Evaluated(evaluation, verdicts)
             }
             Write::Group { gang, write } => {
                 if !outage {

@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use super::dra::objects::CLAIMED;
 use super::world::World;
 use crate::api::names::resource::{CHANNEL, GPU};
 use crate::api::names::{annotation, label};
@@ -27,7 +28,12 @@ fn shares(pod: &PodEntry) -> u64 {
         .iter()
         .filter(|(name, _)| name.contains('/'));
     let is_shared = pod.labels.contains_key(SHARER);
+    let claimed = pod
+        .labels
+        .get(CLAIMED)
+        .map(|gpus| (GPU, gpus.parse().unwrap()));
     devices
+        .chain(claimed)
         .map(|(name, units)| {
             if name == GPU && !is_shared {
                 units * SHARES_IN_A_GPU

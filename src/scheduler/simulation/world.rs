@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{
     Node, PersistentVolume, PersistentVolumeClaim, Pod, PodCondition,
 };
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
@@ -20,8 +21,12 @@ use crate::api::pod_group::PodGroup;
 use crate::api::queue::Queue;
 use crate::api::workload::{SourceKind, format_pairs};
 use crate::model::Labels;
+use crate::model::dra::claim::{ClaimSpec, Class};
+use crate::model::dra::device::Slice;
+use crate::model::dra::status::Claim;
 use crate::scheduler::cache::Update;
 use crate::scheduler::cache::budget::DisruptionBudget;
+use crate::scheduler::cache::dra::DraUpdate;
 use crate::scheduler::cache::node::NodeObject;
 use crate::scheduler::cache::owner::Owner;
 use crate::scheduler::cache::pod::PodEntry;
@@ -42,6 +47,10 @@ pub enum Kind {
     Budget,
     Volume,
     Claim,
+    DeviceClass,
+    Slice,
+    Template,
+    ResourceClaim,
     Pod,
 }
 
@@ -57,6 +66,10 @@ pub enum Object {
     Budget(Arc<PodDisruptionBudget>),
     Volume(Arc<PersistentVolume>),
     Claim(Arc<PersistentVolumeClaim>),
+    DeviceClass(Arc<DeviceClass>),
+    Slice(Arc<Slice>),
+    Template(Arc<ResourceClaimSpec>),
+    ResourceClaim(Arc<ResourceClaim>),
     Pod(Arc<Pod>, Arc<PodEntry>),
 }
 
@@ -73,6 +86,10 @@ impl Object {
             Self::Budget(_) => Kind::Budget,
             Self::Volume(_) => Kind::Volume,
             Self::Claim(_) => Kind::Claim,
+            Self::DeviceClass(_) => Kind::DeviceClass,
+            Self::Slice(_) => Kind::Slice,
+            Self::Template(_) => Kind::Template,
+            Self::ResourceClaim(_) => Kind::ResourceClaim,
             Self::Pod(..) => Kind::Pod,
         }
     }
@@ -101,6 +118,16 @@ impl Object {
             Self::Claim(claim) => Update::Storage(StorageUpdate::Claim(
                 exists.then(|| ClaimEntry::of((**claim).clone()).into()),
             )),
+            Self::DeviceClass(class) => Update::Dra(DraUpdate::Class(
+                exists.then(|| Class::of((**class).clone())),
+            )),
+            Self::Slice(slice) => Update::Dra(DraUpdate::Slice(exists.then(|| Arc::clone(slice)))),
+            Self::Template(spec) => Update::Dra(DraUpdate::Template(
+                exists.then(|| ClaimSpec::of(Some((**spec).clone())).into()),
+            )),
+            Self::ResourceClaim(claim) => Update::Dra(DraUpdate::Claim(
+                exists.then(|| Claim::of((**claim).clone()).into()),
+            )),
             Self::Pod(_, pod) => Update::Pod(exists.then(|| (**pod).clone().into())),
         };
         (key(name), update)
@@ -112,6 +139,8 @@ pub struct World {
     pub now: Timestamp,
     /// Counts the changes.
     pub version: u64,
+    /// It is older than Kubernetes 1.34.
+    pub lacks_dra: bool,
     objects: BTreeMap<(Kind, String), Object>,
     /// Each kind has its own watch, and none keeps step with another.
     watches: BTreeMap<Kind, VecDeque<(String, Object, bool)>>,
@@ -144,6 +173,7 @@ impl World {
         self.objects
             .iter()
             .map(|((_, name), object)| object.update(name, true))
+            .chain((!self.lacks_dra).then(|| (key(""), Update::Dra(DraUpdate::ClaimsListed))))
             .collect()
     }
 
@@ -176,6 +206,11 @@ impl World {
         self.objects.get(&(kind, name.into()))
     }
 
+    pub fn names(&self, kind: Kind) -> impl Iterator<Item = &str> {
+        let of_kind = self.objects.keys().filter(move |(own, _)| *own == kind);
+        of_kind.map(|(_, name)| name.as_str())
+    }
+
     pub fn pods(&self) -> impl Iterator<Item = &PodEntry> {
         self.objects.values().filter_map(|object| match object {
             Object::Pod(_, pod) => Some(&**pod),
@@ -205,7 +240,7 @@ impl World {
     }
 
     /// As the API server writes it.
-    fn whole_second(&self) -> Time {
+    pub fn whole_second(&self) -> Time {
         Time(Timestamp::from_second(self.now.as_second()).unwrap())
     }
 

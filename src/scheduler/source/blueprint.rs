@@ -147,9 +147,12 @@ impl Blueprint {
     }
 }
 
-/// Volumes are left out, as a later pod's claims are often made with it.
+/// Volumes and named resource claims are left out, as they are often made with a later pod.
 fn for_placement(mut spec: PodSpec) -> PodSpec {
     fill_in_requests(&mut spec);
+    if let Some(claims) = &mut spec.resource_claims {
+        claims.retain(|claim| claim.resource_claim_template_name.is_some());
+    }
     let slim = |container: Container| Container {
         name: container.name,
         image: container.image,
@@ -165,7 +168,6 @@ fn for_placement(mut spec: PodSpec) -> PodSpec {
             .map(|all| all.into_iter().map(slim).collect()),
         volumes: None,
         scheduling_gates: None,
-        resource_claims: None,
         node_name: None,
         ..spec
     }

@@ -251,6 +251,34 @@ spec:
           - list
           - watch
         - apiGroups:
+          - resource.k8s.io
+          resources:
+          - deviceclasses
+          - devicetaintrules
+          - resourceclaimtemplates
+          - resourceslices
+          verbs:
+          - list
+          - watch
+        - apiGroups:
+          - resource.k8s.io
+          resources:
+          - resourceclaims
+          verbs:
+          - get
+          - list
+          - watch
+          - create
+          - patch
+          - delete
+        - apiGroups:
+          - resource.k8s.io
+          resources:
+          - resourceclaims/binding
+          - resourceclaims/status
+          verbs:
+          - patch
+        - apiGroups:
           - policy
           resources:
           - poddisruptionbudgets

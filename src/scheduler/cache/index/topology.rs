@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::change_log::ChangeLog;
 use super::node_set::{NodeId, NodeSet};
-use crate::api::names::resource::is_accelerator;
+use crate::api::names::resource::{class_of, is_accelerator};
 use crate::model::Signature;
 use crate::model::node::{Node, NodeInfo};
 use crate::model::requests::PodRequests;
@@ -106,7 +106,7 @@ impl Level {
     }
 }
 
-/// The one resource by which a domain's room for some pods is bounded: their accelerator, or else their CPU.
+/// The one resource by which a domain's room for some pods is bounded: their accelerator or class of device, or else their CPU.
 #[derive(Clone, Copy, Debug)]
 pub struct Bound<'a> {
     resource: &'a str,
@@ -119,7 +119,12 @@ pub struct Bound<'a> {
 impl<'a> Bound<'a> {
     pub fn of(requests: &'a PodRequests) -> Self {
         if let Some((resource, piece)) =
-            requests.total.iter().find(|(name, _)| is_accelerator(name))
+            (requests.total.iter().find(|(name, _)| is_accelerator(name))).or_else(|| {
+                requests
+                    .total
+                    .iter()
+                    .find(|(name, _)| class_of(name).is_some())
+            })
         {
             return Self {
                 resource,

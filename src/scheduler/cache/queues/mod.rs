@@ -91,7 +91,11 @@ impl Cache {
             let of_any_node = divisions.last_key_value().filter(|_| name != GPU);
             usable.or(of_any_node).map(|(units, _)| *units)
         };
-        charge::with_division(resource, &pod.requests.total, finest)
+        let claimed = self
+            .least_claimed(pod)
+            .get(resource)
+            .saturating_mul(charge::scale(resource));
+        charge::with_division(resource, &pod.requests.total, finest).saturating_add(claimed)
     }
 
     /// Whether a unit of the resource is a GPU or a part of one.
@@ -269,6 +273,7 @@ impl Cache {
                 &net.get(&at).unwrap_or(&own.requests).total,
                 own.info().assignment,
             );
+            let requests = &self.with_held_devices(pod, requests, node);
             let terms = self.joint_terms(own, [own].into_iter());
             Some(Charge {
                 pod,
@@ -286,7 +291,7 @@ impl Cache {
             })
         };
         NodeAccount {
-            capacity: amounts(&|resource| charge::capacity(resource, node, entry.agent())),
+            capacity: amounts(&|resource| self.quota_capacity(resource, node, entry)),
             charges: entry
                 .pods()
                 .iter()
@@ -304,7 +309,7 @@ impl Cache {
         };
         let uses_none = |pod: &&PodEntry| {
             let mut peers = joined().filter(|other| other.domain_key() == pod.domain_key());
-            peers.all(|other| other.requests.accelerators() == 0)
+            peers.all(|other| !other.uses_accelerators())
         };
         joined()
             .filter(uses_none)

@@ -19,7 +19,7 @@ use super::checker::{Checker, ROOM, Tenant};
 use super::objects::{node, shared_gpus};
 use super::workloads::Controller;
 use super::world::{Kind, Object, World};
-use super::{Delivery, Event, Settings, Simulation, seeds};
+use super::{Delivery, Event, Settings, Simulation, dra, seeds};
 use crate::api::names::resource::GPU;
 use crate::api::recovery::OnDeviceFault;
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
@@ -57,10 +57,13 @@ enum Extra {
     Queues,
     /// Every other seed has Queues too.
     DeviceFaults,
+    /// Whole GPUs come through DRA. Every other seed has Queues too.
+    Claims,
 }
 
 struct Run {
     has_device_faults: bool,
+    has_claims: bool,
     simulation: Simulation,
     checker: Checker,
     late_writes: Vec<(GangId, GroupWrite)>,
@@ -71,6 +74,10 @@ struct Run {
 /// Nodes 0 to 3 have whole GPUs, and the others shared ones. Odd nodes are in rack 1.
 fn add_node(world: &mut World, number: usize) {
     let (name, [cpus, gpus, shares]) = (format!("n{number}"), ROOM);
+    if number < WHOLE_NODES && world.names(Kind::DeviceClass).next().is_some() {
+        world.put_node(node(&name, &format!("rack={}", number % 2), &[cpus]));
+        return world.put_pool(&name, &dra::objects::gpus(gpus.1));
+    }
     world.put_node(node(
         &name,
         &format!("rack={}", number % 2),
@@ -84,8 +91,12 @@ fn add_node(world: &mut World, number: usize) {
 impl Run {
     fn new(seed: u64, extra: Extra) -> Self {
         let has_device_faults = extra == Extra::DeviceFaults;
-        let has_queues = extra == Extra::Queues || (has_device_faults && seed % 2 == 1);
+        let has_claims = extra == Extra::Claims;
+        let has_queues = extra == Extra::Queues || (extra != Extra::Nothing && seed % 2 == 1);
         let mut world = World::default();
+        if has_claims {
+            world.install_a_driver();
+        }
         world.now = Timestamp::from_second(1_000_000).unwrap();
         (0..NODES).for_each(|number| add_node(&mut world, number));
         for number in (0..WHOLE_NODES).filter(|_| has_device_faults) {
@@ -104,6 +115,7 @@ impl Run {
         }
         Self {
             has_device_faults,
+            has_claims,
             simulation: Simulation::new(world, SETTINGS),
             checker: Checker::default(),
             late_writes: Vec::new(),
@@ -189,6 +201,8 @@ impl Run {
             (4, _) => world.change_node(&name, |node| {
                 node.spec.get_or_insert_default().unschedulable = Some(true);
             }),
+            // A kubelet that starts deletes its node's slices.
+            (5, _) if self.has_claims => world.remove(Kind::Slice, &name),
             (5, _) if number < WHOLE_NODES => world.change_node(&name, |node| {
                 node.status
                     .get_or_insert_default()
@@ -232,6 +246,9 @@ impl Run {
         let (simulation, random) = (&mut self.simulation, &mut self.random);
         match random.random_range(0..200) {
             0..3 if self.has_device_faults => self.change_a_gpu(),
+            0..16 if self.has_claims => {
+                while simulation.world.tend_claims() && random.random_bool(0.7) {}
+            }
             0..70 => simulation
                 .world
                 .lagging()
@@ -335,6 +352,7 @@ impl Run {
                 .iter_mut()
                 .any(|tenant| tenant.workload.sync(&mut self.simulation.world))
                 || self.tend_a_pod()
+                || self.simulation.world.tend_claims()
             {
                 self.checker.look(&self.simulation.world);
             }
@@ -416,6 +434,11 @@ fn the_invariants_hold_while_gangs_recover_from_device_faults() {
     run_the_seeds(Extra::DeviceFaults);
 }
 
+#[test]
+fn the_invariants_hold_with_resource_claims() {
+    run_the_seeds(Extra::Claims);
+}
+
 fn run_the_seeds(extra: Extra) {
     let (mut log, mut places_compared) = (Vec::new(), 0);
     for seed in seeds() {
@@ -442,6 +465,7 @@ fn run_the_seeds(extra: Extra) {
         Extra::Nothing => "roll back",
         Extra::Queues => "preempt",
         Extra::DeviceFaults => "recover",
+        Extra::Claims => "release",
     };
     for verb in ["bind", "preempt", special] {
         assert!(

@@ -20,6 +20,10 @@ impl Run {
             return;
         }
         let mut new = Simulation::new(old.world.clone(), SETTINGS);
+        // It has only selectors evaluated before its first turn.
+        while !new.writes.is_empty() {
+            new.answer_all();
+        }
         new.handle(Event::Tick);
         let after = queue(&new);
         // Within one second, only a status can tell which gang came first.

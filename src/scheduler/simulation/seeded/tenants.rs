@@ -39,9 +39,12 @@ impl Run {
         let rule = *rules[..if resource == GPU { 5 } else { 4 }]
             .choose(random)
             .unwrap();
-        let mut template = pod(&name)
-            .asks(resource, amount)
-            .priority(*[0, 0, 0, 5, 9].choose(random).unwrap());
+        let asking = if self.has_claims && resource == GPU && random.random_bool(0.7) {
+            pod(&name).claims(amount)
+        } else {
+            pod(&name).asks(resource, amount)
+        };
+        let mut template = asking.priority(*[0, 0, 0, 5, 9].choose(random).unwrap());
         template = match rule {
             Rule::None => template,
             Rule::OneRack => template.annotate(annotation::TOPOLOGY_REQUIRED, "rack"),

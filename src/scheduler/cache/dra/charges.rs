@@ -1,0 +1,192 @@
+//! How devices that come through claims count against a queue's quota.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::{ClaimKind, ClaimPlan, PodClaim};
+use crate::api::key::Key;
+use crate::api::names::resource;
+use crate::model::charge;
+use crate::model::node::Node;
+use crate::model::resources::Resources;
+use crate::scheduler::cache::Cache;
+use crate::scheduler::cache::node::NodeEntry;
+use crate::scheduler::cache::pod::{PodEntry, PodId};
+
+/// Its devices are GPUs, also where a feature gate has dropped its `extendedResourceName`.
+const GPU_CLASS: &str = "gpu.nvidia.com";
+
+impl Cache {
+    /// The resources as which a device of the class is counted.
+    fn counted_as(&self, class: &str) -> impl Iterator<Item = String> + use<> {
+        let named = self
+            .dra
+            .classes
+            .get(class)
+            .and_then(|own| own.extended_resource.clone());
+        let named = named.or_else(|| (class == GPU_CLASS).then(|| resource::GPU.into()));
+        named.into_iter().chain([resource::of_class(class)])
+    }
+
+    /// Whether devices of some class are counted as this resource.
+    pub fn counts_devices(&self, resource: &str) -> bool {
+        let mut classes = self.dra.classes.keys();
+        classes.any(|class| self.counted_as(class).any(|own| own == resource))
+    }
+
+    fn add_devices(&self, sum: &mut Resources, class: &str, devices: u64) {
+        for resource in self.counted_as(class) {
+            sum.set(&resource, sum.get(&resource).saturating_add(devices));
+        }
+    }
+
+    /// The pod that is charged for a claim which several may share: the one that has had it longest.
+    pub fn payer(&self, claim: &Key, is_there: impl Fn(PodId) -> bool) -> Option<PodId> {
+        let holds = |id: &PodId| {
+            self.pod_in_slot(*id).is_some_and(|pod| {
+                is_there(*id)
+                    && pod.occupies().is_some()
+                    && (pod.placed.is_some() || pod.reserved.is_some())
+            })
+        };
+        let listed = self
+            .dra
+            .claims
+            .get(claim)
+            .into_iter()
+            .flat_map(|own| &own.consumers);
+        let users = self.dra.users.get(claim)?;
+        let mut listed = listed
+            .filter_map(|own| self.consumer(claim, own))
+            .filter(|id| users.contains(id));
+        listed.find(holds).or_else(|| {
+            self.users(claim)
+                .filter(holds)
+                .min_by_key(|pod| (self[*pod].placed.is_none(), *pod))
+        })
+    }
+
+    /// Whether a claim that is charged to the pod would pass to another gang's pod if its own gang went.
+    pub fn pays_for_others(&self, id: PodId) -> bool {
+        self[id].device_claims.iter().any(|own| {
+            matches!(own, PodClaim::Named(key) if self.payer(key, |_| true) == Some(id)
+                && self.payer(key, |other| self[other].gang() != self[id].gang()).is_some())
+        })
+    }
+
+    pub(super) fn recharge_users(&mut self, claim: &Key) {
+        if self.has_queues() {
+            // The pod that is being added or removed is not in the cache at this moment.
+            let pods = self.users(claim).filter_map(|pod| self.pod_in_slot(pod));
+            for node in pods.filter_map(|pod| self.node_of(pod)).collect_vec() {
+                self.recharge_node(node);
+            }
+        }
+    }
+
+    /// The least that its claims add to the pod's charge. Of waiting pods that share a claim, the first bears it.
+    pub fn least_claimed(&self, pod: &PodEntry) -> Resources {
+        let mut sum = Resources::default();
+        for own in &pod.device_claims {
+            if let PodClaim::Named(key) = own {
+                let first = self.users(key).find(|user| self[*user].is_active());
+                let bearer = self.payer(key, |_| true).or(first);
+                if bearer.is_some_and(|bearer| self[bearer].key != pod.key) {
+                    continue;
+                }
+            }
+            for (class, devices) in self.spec_of(own).iter().flat_map(|spec| spec.least()) {
+                self.add_devices(&mut sum, class, devices);
+            }
+        }
+        sum
+    }
+
+    /// What a pod is charged for these requests and claims on the node. `pays` tells the shared claims that it bears.
+    pub fn with_claimed<'a>(
+        &self,
+        requests: &'a Resources,
+        node: &Node,
+        plans: &[ClaimPlan],
+        pays: impl Fn(&Key) -> bool,
+    ) -> Cow<'a, Resources> {
+        let mut sum = Cow::Borrowed(requests);
+        let backed = || {
+            node.backed
+                .iter()
+                .filter(|own| requests.get(&own.resource) > 0)
+        };
+        for own in backed() {
+            sum.to_mut().set(&own.resource, 0);
+        }
+        for own in backed() {
+            self.add_devices(sum.to_mut(), &own.class, requests.get(&own.resource));
+        }
+        for plan in plans {
+            let is_borne = match plan.kind {
+                ClaimKind::Own => true,
+                ClaimKind::Shared => plan.claim.as_ref().is_some_and(&pays),
+                ClaimKind::Extended => false,
+            };
+            for class in plan.allocation.classes(&plan.spec).filter(|_| is_borne) {
+                self.add_devices(sum.to_mut(), class, 1);
+            }
+        }
+        sum
+    }
+
+    /// The same, for a pod that has a node or room on one.
+    pub fn with_held_devices<'a>(
+        &self,
+        id: PodId,
+        requests: &'a Resources,
+        node: &Node,
+    ) -> Cow<'a, Resources> {
+        let pod = &self[id];
+        let allocated = pod.device_claims.iter().filter_map(|own| {
+            let (key, is_shared) = (own.claim()?, own.template().is_none());
+            Some(ClaimPlan {
+                claim: Some(key.clone()),
+                kind: if is_shared {
+                    ClaimKind::Shared
+                } else {
+                    ClaimKind::Own
+                },
+                spec: Arc::clone(self.spec_of(own)?),
+                allocation: Arc::clone(self.allocation_of(key)?),
+            })
+        });
+        let plans = match pod.claim_plans() {
+            [] => Cow::Owned(allocated.collect()),
+            planned => Cow::Borrowed(planned),
+        };
+        self.with_claimed(requests, node, &plans, |claim| {
+            self.payer(claim, |_| true) == Some(id)
+        })
+    }
+
+    /// All that the node has of the resource, in a quota's units. Devices that several nodes reach are no node's.
+    pub fn quota_capacity(&self, resource: &str, node: &Node, entry: &NodeEntry) -> u64 {
+        let classes = node.backed.iter().map(|own| &own.class).unique();
+        let classes = classes
+            .filter(|class| self.counted_as(class).any(|own| own == resource))
+            .collect_vec();
+        let own = if node.is_backed(resource) {
+            0
+        } else {
+            charge::capacity(resource, node, entry.agent())
+        };
+        if own > 0 || classes.is_empty() {
+            return own;
+        }
+        let of_pool = |pool| {
+            classes
+                .iter()
+                .flat_map(move |class| self.dra.of_class(pool, class))
+        };
+        let devices = self.dra.local_pools_of(node).flat_map(of_pool);
+        devices.unique_by(|(_, device)| device.serial).count() as u64 * charge::scale(resource)
+    }
+}
