@@ -29,8 +29,13 @@ lint:
 unit:
 	cargo test --workspace --tests --locked
 
-manifests differential: build
-	$(E2E) $@
+manifests: build
+	$(E2E) manifests
+
+# The second set of cases has resource claims.
+differential: build
+	$(E2E) differential
+	$(E2E) differential --first-seed 1000000
 
 real-rest: build
 	$(E2E) real $(addprefix --skip=,$(REAL_FIRST))
@@ -46,7 +51,7 @@ soak: build
 	OARLOCK_SIMULATION_SEEDS=4..16 cargo test --workspace --lib --locked the_invariants_hold
 	$(E2E) soak --seeds 200 --sweep 1 --minutes 30
 
-# PARTS names some of: agent domains throughput frameworks production scale queue queues trace events planner large packing.
+# PARTS names some of: agent domains throughput claims frameworks production scale queue queues trace events planner large packing.
 bench: build
 	cargo build --release --locked --bin oarlock --example baselines
 	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) bench $(PARTS)

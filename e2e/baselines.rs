@@ -1,11 +1,12 @@
-//! The two programs that the benchmarks compare Oarlock with. Each prints nothing, and runs until it is killed.
+//! The two programs that the benchmarks compare Oarlock with. Each runs until it is killed.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
 use futures::{StreamExt, TryStreamExt, future};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PostParams};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
 use serde::de::IgnoredAny;
@@ -44,9 +45,34 @@ fn main() -> Result<()> {
     })
 }
 
-/// Watches pods and posts a Binding for each that has no node, 32 at a time, with no thought at all.
+/// All that the loop keeps of a pod.
+struct Waiting {
+    name: String,
+    uid: Option<String>,
+    claims: Vec<String>,
+}
+
+impl Waiting {
+    fn of(pod: Pod) -> Self {
+        let (name, uid) = (pod.name_any(), pod.uid());
+        let made = pod.status.and_then(|status| status.resource_claim_statuses);
+        let claims = made
+            .into_iter()
+            .flatten()
+            .filter_map(|own| own.resource_claim_name);
+        Self {
+            name,
+            uid,
+            claims: claims.collect(),
+        }
+    }
+}
+
+/// Watches pods and posts a Binding for each that has no node, 32 at a time, with no thought at all. A pod's claim is
+/// allocated first.
 async fn bind(client: Client, nodes: usize) -> Result<()> {
-    let pods = Api::<Pod>::namespaced(client, "default");
+    let pods = Api::<Pod>::namespaced(client.clone(), "default");
+    let claims = Api::<ResourceClaim>::namespaced(client, "default");
     let (waiting, queue) = futures::channel::mpsc::unbounded();
     let follow = watcher(pods.clone(), watcher::Config::default())
         .default_backoff()
@@ -57,15 +83,48 @@ async fn bind(client: Client, nodes: usize) -> Result<()> {
                     .as_ref()
                     .is_some_and(|spec| spec.node_name.is_none())
             }) {
-                _ = waiting.unbounded_send(pod.name_any());
+                _ = waiting.unbounded_send(Waiting::of(pod));
             }
             future::ready(())
         });
-    let post = queue.enumerate().for_each_concurrent(32, async |(number, name): (usize, String)| {
-        let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": format!("n{}", number % nodes)}});
-        _ = pods.create_subresource::<_, IgnoredAny>("binding", &name, &PostParams::default(), &binding).await;
+    let post = queue.enumerate().for_each_concurrent(32, async |(number, pod): (usize, Waiting)| {
+        let (name, node) = (&pod.name, format!("n{}", number % nodes));
+        if let Err(error) = allocate(&claims, &pod, &node, number / nodes).await {
+            return eprintln!("{name}: {error}");
+        }
+        let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": node}});
+        _ = pods.create_subresource::<_, IgnoredAny>("binding", name, &PostParams::default(), &binding).await;
     });
     tokio::join!(follow, post);
+    Ok(())
+}
+
+/// The two writes that a scheduler makes to a claim.
+async fn allocate(
+    claims: &Api<ResourceClaim>,
+    pod: &Waiting,
+    node: &str,
+    device: usize,
+) -> Result<()> {
+    for name in &pod.claims {
+        let finalizer =
+            json!({"metadata": {"finalizers": ["resource.kubernetes.io/delete-protection"]}});
+        let claim = claims
+            .patch(name, &PatchParams::default(), &Patch::Strategic(finalizer))
+            .await?;
+        let result = json!({"request": "r", "driver": "gpu.example.com", "pool": node, "device": format!("d{device}")});
+        let term =
+            json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        let status = json!({
+            "allocation": {"devices": {"results": [result]}, "nodeSelector": {"nodeSelectorTerms": [term]}},
+            "reservedFor": [{"resource": "pods", "name": pod.name, "uid": pod.uid}],
+        });
+        let patch =
+            json!({"metadata": {"resourceVersion": claim.resource_version()}, "status": status});
+        claims
+            .patch_status(name, &PatchParams::default(), &Patch::Merge(patch))
+            .await?;
+    }
     Ok(())
 }
 

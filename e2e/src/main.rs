@@ -33,6 +33,7 @@ enum Verb {
     Real(Selection),
     /// Compare Oarlock with kube-scheduler on generated cases.
     Differential {
+        /// The cases from 1000000 on have resource claims.
         #[arg(long, default_value_t = 0)]
         first_seed: u64,
         #[arg(long, default_value_t = 2000)]

@@ -1,6 +1,7 @@
 //! `make bench`.
 
 mod agent;
+mod claims;
 mod domains;
 mod events;
 mod fleet;
@@ -30,6 +31,7 @@ pub enum Part {
     Agent,
     Domains,
     Throughput,
+    Claims,
     Frameworks,
     Scale,
     Production,
@@ -50,6 +52,7 @@ pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
             Part::Agent => agent::run(&dir.join("agent")),
             Part::Domains => domains::run(dir),
             Part::Throughput => throughput::compare(dir, rounds),
+            Part::Claims => claims::compare(dir, rounds),
             Part::Frameworks => frameworks::compare(dir, rounds),
             Part::Scale => throughput::scale(dir, rounds),
             Part::Queue => queue::run(&dir.join("queue")),

@@ -152,6 +152,8 @@ pub fn measure_with(
         kube.create(Kind::Pod, &pod)
     })?;
 
+    await_claims(&kube, pods)?;
+
     let before = Traffic::of(&kube, &[])?;
     let start = Instant::now();
     let process = match binder {
@@ -200,6 +202,19 @@ fn poll(mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
         std::thread::sleep(PAUSE);
     }
     Ok(())
+}
+
+/// The controller manager's work on the pods' templates is no part of a binder's time.
+fn await_claims(kube: &Kube, pods: u32) -> Result<()> {
+    let is_served = |pod: &Value| {
+        pod["spec"]["resourceClaims"].is_null() || pod["status"]["resourceClaimStatuses"].is_array()
+    };
+    let last = format!("p{:05}", pods - 1);
+    if kube.get(Kind::Pod, &last)?["spec"]["resourceClaims"].is_null() {
+        return Ok(());
+    }
+    poll(|| Ok(is_served(&kube.get(Kind::Pod, &last)?)))?;
+    poll(|| Ok(kube.list(Kind::Pod)?.iter().all(is_served)))
 }
 
 /// Listing the pods would slow their Bindings, so between lists this looks at the last one that waited.

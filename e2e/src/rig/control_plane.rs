@@ -23,13 +23,44 @@ const CLAIM_PORT: u16 = 26442;
 /// Several starts at once would starve the scenarios that are running.
 static STARTING: Mutex<()> = Mutex::new(());
 
+/// How much of Dynamic Resource Allocation a cluster has.
+#[derive(Clone, Copy)]
+pub enum Dra {
+    AsShipped,
+    /// Also what later versions of Kubernetes have on.
+    WithGates,
+    Absent,
+}
+
+impl Dra {
+    fn gates(self) -> &'static str {
+        match self {
+            Self::AsShipped => "",
+            Self::WithGates => {
+                "--feature-gates=DRADeviceTaints=true,DRAExtendedResource=true,DRAPartitionableDevices=true,\
+                 DRAConsumableCapacity=true,DRADeviceBindingConditions=true"
+            }
+            Self::Absent => "--feature-gates=DynamicResourceAllocation=false",
+        }
+    }
+
+    fn apis(self) -> &'static str {
+        match self {
+            Self::AsShipped => "",
+            Self::WithGates => "--runtime-config=resource.k8s.io/v1alpha3=true",
+            Self::Absent => "--runtime-config=resource.k8s.io/v1=false",
+        }
+    }
+}
+
 pub struct ControlPlane {
     pub dir: PathBuf,
     pub address: SocketAddr,
     pub kube: Kube,
     pub scheduler: Option<Process>,
-    /// With its arguments.
+    dra: Dra,
     manager: Process,
+    /// With its arguments.
     api_server: (Mutex<Option<Process>>, String),
     _processes: Vec<Process>,
     /// Last, so that it is given up after the processes have ended.
@@ -45,8 +76,9 @@ pub fn fetch() -> Result<()> {
 
 impl ControlPlane {
     /// On a loopback address there are no real kubelets, so nothing may judge the nodes by their heartbeats.
-    pub fn start(dir: &Path, address: SocketAddr) -> Result<Self> {
+    pub fn start(dir: &Path, address: SocketAddr, dra: Dra) -> Result<Self> {
         fs::create_dir_all(dir)?;
+        let (gates, apis) = (dra.gates(), dra.apis());
         let (host, simulated) = (address.ip(), address.ip().is_loopback());
         let token = format!("{:032x}", rand::random::<u128>());
         write_credentials(dir, address, &token)?;
@@ -67,7 +99,7 @@ impl ControlPlane {
             "--admission-control-config-file=admission.yaml"
         };
         let api = format!(
-            "--etcd-servers={clients} --bind-address={host} --advertise-address={host} --secure-port={} {admission} \
+            "--etcd-servers={clients} --bind-address={host} --advertise-address={host} --secure-port={} {admission} {gates} {apis} \
              --tls-cert-file=server.crt --tls-private-key-file=server.key --token-auth-file=tokens.csv --authorization-mode=RBAC \
              --service-account-issuer=https://kubernetes.default.svc --service-account-key-file=accounts.pub \
              --service-account-signing-key-file=accounts.key --service-cluster-ip-range=10.96.0.0/24 --allow-privileged \
@@ -94,7 +126,7 @@ impl ControlPlane {
             ""
         };
         let manager = format!(
-            "{CLIENT_FLAGS} {controllers} --root-ca-file=ca.crt --service-account-private-key-file=accounts.key"
+            "{CLIENT_FLAGS} {gates} {controllers} --root-ca-file=ca.crt --service-account-private-key-file=accounts.key"
         );
         let manager = start(&tools::SERVER, "kube-controller-manager", &manager)?;
         until("the controller manager", || {
@@ -106,6 +138,7 @@ impl ControlPlane {
             address,
             kube,
             scheduler: None,
+            dra,
             manager,
             api_server,
             _processes: processes,
@@ -142,13 +175,13 @@ impl ControlPlane {
             &self.dir,
             &tools::SERVER,
             "kube-scheduler",
-            CLIENT_FLAGS,
+            &format!("{CLIENT_FLAGS} {}", self.dra.gates()),
         )?);
         Ok(())
     }
 
     /// Starts one on a loopback network of its own, `127.x.0.0/16`.
-    pub fn on_loopback(dir: &Path) -> Result<Self> {
+    pub fn on_loopback(dir: &Path, dra: Dra) -> Result<Self> {
         let (host, claim) = (0..100)
             .map(|_| IpAddr::from(Ipv4Addr::new(127, rand::random_range(16..250), 0, 1)))
             .find_map(|host| Some((host, claim(host)?)))
@@ -156,7 +189,7 @@ impl ControlPlane {
         let _one_at_a_time = STARTING.lock();
         Ok(Self {
             _claim: Some(claim),
-            ..Self::start(dir, (host, API_PORT).into())?
+            ..Self::start(dir, (host, API_PORT).into(), dra)?
         })
     }
 

@@ -34,6 +34,11 @@ pub enum Kind {
     CsiDriver,
     Capacity,
     StatefulSet,
+    DeviceClass,
+    Slice,
+    TaintRule,
+    ResourceClaim,
+    ClaimTemplate,
     /// Any other namespaced kind, by the path of its API and its plural.
     Other(&'static str, &'static str),
 }
@@ -85,10 +90,11 @@ impl Kube {
     }
 
     fn url(&self, kind: Kind, name: &str) -> String {
-        let (core, ours, storage) = (
+        let (core, ours, storage, dra) = (
             "api/v1",
             "apis/oarlock.dev/v1alpha1",
             "apis/storage.k8s.io/v1",
+            "apis/resource.k8s.io/v1",
         );
         let (group, plural, namespaced) = match kind {
             Kind::Pod => (core, "pods", true),
@@ -101,6 +107,11 @@ impl Kube {
             Kind::CsiNode => (storage, "csinodes", false),
             Kind::CsiDriver => (storage, "csidrivers", false),
             Kind::Capacity => (storage, "csistoragecapacities", true),
+            Kind::DeviceClass => (dra, "deviceclasses", false),
+            Kind::Slice => (dra, "resourceslices", false),
+            Kind::TaintRule => ("apis/resource.k8s.io/v1alpha3", "devicetaintrules", false),
+            Kind::ResourceClaim => (dra, "resourceclaims", true),
+            Kind::ClaimTemplate => (dra, "resourceclaimtemplates", true),
             Kind::ForeignGroup => ("apis/scheduling.x-k8s.io/v1alpha1", "podgroups", true),
             Kind::Other(api, plural) => (api, plural, true),
             Kind::StatefulSet => ("apis/apps/v1", "statefulsets", true),

@@ -1,6 +1,7 @@
 //! A real Kubernetes control plane on this machine, with real or simulated nodes.
 
 pub mod control_plane;
+pub mod dra;
 pub mod frameworks;
 pub mod guard;
 pub mod kube;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use oarlock_hardware::{Hardware, IMEX_CAPABILITY};
 use serde_json::{Value, json};
 
-use super::control_plane::ControlPlane;
+use super::control_plane::{ControlPlane, Dra};
 use super::kube::{Kind, Kube, condition, items};
 use super::kubelet::Kubelet;
 use super::machine::{self, Machine};
@@ -44,7 +44,11 @@ pub struct SimulatedNode {
 
 impl Simulated {
     pub fn start(dir: &Path) -> Result<Self> {
-        let control = ControlPlane::on_loopback(dir)?;
+        Self::start_with(dir, Dra::AsShipped)
+    }
+
+    pub fn start_with(dir: &Path, dra: Dra) -> Result<Self> {
+        let control = ControlPlane::on_loopback(dir, dra)?;
         control.kube.apply_folder("config/rbac")?;
         control.kube.apply_folder("config/admission")?;
         let operator_config = control.kubeconfig_of("oarlock-operator", None)?;

@@ -216,8 +216,8 @@ fn a_pod_with_a_missing_group_or_a_bad_wish_waits_with_the_reason(
         ),
         (
             pod("claim", &json!({})).spec("resourceClaims", claims),
-            "Unsupported",
-            "a DRA resource claim",
+            "WaitingForDevices",
+            "the ResourceClaim gpu does not exist",
         ),
         (
             member("typo", "x").annotation("oarlock.dev/min-member", "four"),

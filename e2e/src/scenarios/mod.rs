@@ -4,6 +4,7 @@ mod access;
 mod autoscaler;
 mod capacity;
 mod capacity_files;
+mod claims;
 mod cli;
 mod devices;
 pub mod differential;
@@ -95,6 +96,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     upgrade::ALL,
     frameworks::ALL,
     differential::ALL,
+    claims::ALL,
     kubernetes_groups::ALL,
     autoscaler::ALL,
     samples::ALL,

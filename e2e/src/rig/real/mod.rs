@@ -15,7 +15,7 @@ use oarlock_hardware::Hardware;
 use serde_json::{Value, json};
 
 use self::profile::Profile;
-use super::control_plane::ControlPlane;
+use super::control_plane::{ControlPlane, Dra};
 use super::kube::{Kind, Kube, condition, contains, text};
 use super::machine::Machine;
 use super::process::{Process, run};
@@ -81,7 +81,7 @@ impl Real {
         let (control, images) = std::thread::scope(|scope| {
             let images = scope.spawn(|| images::build(&dir.join("images")));
             (
-                ControlPlane::start(dir, (SERVICE_ADDRESS, 443).into()),
+                ControlPlane::start(dir, (SERVICE_ADDRESS, 443).into(), Dra::AsShipped),
                 images.join(),
             )
         });

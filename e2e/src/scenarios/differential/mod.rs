@@ -11,14 +11,18 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use self::generate::{Case, NAMESPACES, RUNTIME_CLASS};
+use self::generate::{Case, NAMESPACES, RUNTIME_CLASS, WITH_CLAIMS, claims};
 use super::fixtures::same;
 use super::{Test, scenarios};
+use crate::rig::control_plane::Dra;
 use crate::rig::kube::{Kind, Kube, in_parallel, items, text};
 use crate::rig::simulated::Simulated;
 use crate::rig::{throughout, until};
 
-scenarios! { Simulated: oarlock_and_kube_scheduler_agree_on_a_sample }
+scenarios! { Simulated:
+    oarlock_and_kube_scheduler_agree_on_a_sample,
+    oarlock_and_kube_scheduler_agree_on_a_sample_of_claims,
+}
 
 const BATCH: usize = 250;
 
@@ -36,16 +40,28 @@ fn oarlock_and_kube_scheduler_agree_on_a_sample(test: &Test<Simulated>) -> Resul
     )
 }
 
+fn oarlock_and_kube_scheduler_agree_on_a_sample_of_claims(test: &Test<Simulated>) -> Result<()> {
+    compare(
+        &test.cluster.control.dir.join(&test.kube.namespace),
+        &(WITH_CLAIMS..WITH_CLAIMS + 100).collect::<Vec<_>>(),
+        &mut Coverage::new(),
+    )
+}
+
 pub fn run(dir: &Path, first: u64, cases: u64) -> Result<()> {
     let (seeds, mut coverage): (Vec<_>, _) = ((first..first + cases).collect(), Coverage::new());
+    let mut failed = 0;
     for batch in seeds.chunks(BATCH) {
-        compare(&dir.join(batch[0].to_string()), batch, &mut coverage)?;
-        println!(
-            "They agree on seeds {} to {}",
-            batch[0],
-            batch[batch.len() - 1]
-        );
+        let (first, last) = (batch[0], batch[batch.len() - 1]);
+        match compare(&dir.join(first.to_string()), batch, &mut coverage) {
+            Ok(()) => println!("They agree on seeds {first} to {last}"),
+            Err(error) => {
+                println!("Seeds {first} to {last}: {error:#}");
+                failed += 1;
+            }
+        }
     }
+    ensure!(failed == 0, "{failed} batches of cases failed");
     println!("\n{:<24}{:>6}{:>12}", "constraint", "fit", "did not fit");
     for (constraint, [refused, fitted]) in coverage {
         println!("{constraint:<24}{fitted:>6}{refused:>12}");
@@ -54,17 +70,28 @@ pub fn run(dir: &Path, first: u64, cases: u64) -> Result<()> {
 }
 
 fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
-    let cluster = Simulated::start(dir)?;
+    let has_claims = seeds.iter().any(|seed| *seed >= WITH_CLAIMS);
+    let cluster = Simulated::start_with(
+        dir,
+        if has_claims {
+            Dra::WithGates
+        } else {
+            Dra::AsShipped
+        },
+    )?;
     let (_operator, kube) = (cluster.operator()?, &cluster.control.kube);
     for name in NAMESPACES {
         kube.new_namespace(name)?.patch(
             Kind::Namespace,
             name,
-            &json!({"metadata": {"labels": {"team": name}}}),
+            &json!({"metadata": {"labels": {"team": name, "resource.kubernetes.io/admin-access": "true"}}}),
         )?;
     }
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": RUNTIME_CLASS}, "handler": "vm", "overhead": {"podFixed": {"cpu": "500m"}}});
     kube.apply(&class.to_string())?;
+    for class in claims::classes() {
+        kube.create(Kind::DeviceClass, &class)?;
+    }
     let kube = kube.in_namespace(NAMESPACES[0]);
     let cases = |scheduler| -> Vec<Case> {
         seeds
@@ -84,7 +111,7 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
 
     let agreed = || {
         let verdicts = verdicts(&kube)?;
-        let mut differing = Vec::new();
+        let (claims, mut differing) = (kube.list(Kind::ResourceClaim)?, Vec::new());
         for (case, twin) in ours.iter().zip(&theirs) {
             let (our, their) = (verdicts.get(&case.name), verdicts.get(&twin.name));
             let was_pinned = matches!(chosen.get(&case.name), Some(Ok(_)));
@@ -96,8 +123,11 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
             };
             if !agree {
                 differing.push(format!(
-                    "\n{} {:?}\n  Oarlock: {our:?}\n  kube-scheduler: {their:?}",
-                    case.name, case.features
+                    "\n{} {:?}\n  Oarlock: {our:?}\n  kube-scheduler: {their:?}{}{}",
+                    case.name,
+                    case.features,
+                    case.describe_devices(),
+                    allocations(&claims, [case, twin])
                 ));
             }
         }
@@ -126,6 +156,25 @@ fn compare(dir: &Path, seeds: &[u64], coverage: &mut Coverage) -> Result<()> {
         "the cases are too one-sided to show anything: {all:?}"
     );
     Ok(())
+}
+
+/// The devices of the cases' claims, a claim on each line.
+fn allocations(claims: &[Value], cases: [&Case; 2]) -> String {
+    let mut lines = Vec::new();
+    for claim in claims {
+        let name = text(&claim["metadata"]["name"]);
+        if cases
+            .iter()
+            .any(|case| name.starts_with(&format!("{}-", case.name)))
+        {
+            let results = items(&claim["status"]["allocation"]["devices"]["results"]).iter();
+            let devices: Vec<_> = results
+                .map(|own| format!("{}={}", text(&own["request"]), text(&own["device"])))
+                .collect();
+            lines.push(format!("\n  {name}: {}", devices.join(" ")));
+        }
+    }
+    lines.concat()
 }
 
 /// Builds the cases, and then creates their probes.

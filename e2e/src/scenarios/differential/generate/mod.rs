@@ -1,5 +1,6 @@
 //! One seed gives a few nodes, the pods on them, and a probe pod with a few constraints.
 
+pub mod claims;
 mod storage;
 
 use std::collections::BTreeSet;
@@ -15,6 +16,8 @@ use crate::rig::kubelet::node_object;
 
 pub const NAMESPACES: [&str; 2] = ["home", "away"];
 pub const RUNTIME_CLASS: &str = "heavy";
+/// The cases from this seed on have resource claims.
+pub const WITH_CLAIMS: u64 = 1_000_000;
 const ZONE: &str = "topology.kubernetes.io/zone";
 
 type Feature = (&'static str, fn(&mut Case));
@@ -53,7 +56,8 @@ pub struct Case {
     nodes: Vec<Value>,
     /// Their `status` is set after they are created. One with a `deletionGracePeriodSeconds` is then deleted.
     pods: Vec<Value>,
-    storage: Vec<(Kind, Value)>,
+    /// Those of storage and of DRA. A `status` is set after the object is created.
+    objects: Vec<(Kind, Value)>,
 }
 
 fn container(name: &str, requests: &Value) -> Value {
@@ -82,7 +86,7 @@ impl Case {
             random: StdRng::seed_from_u64(seed),
             nodes: Vec::new(),
             pods: Vec::new(),
-            storage: Vec::new(),
+            objects: Vec::new(),
         };
         case.probe["metadata"]["labels"] = case.pod_labels();
         case.probe["metadata"]["labels"]["probe"] = json!("true");
@@ -98,7 +102,8 @@ impl Case {
         for _ in 0..case.pick(&[1, 2, 3]) {
             case.add_pod();
         }
-        for _ in 0..case.pick(&[1, 1, 2]) {
+        let has_claims = seed >= WITH_CLAIMS;
+        for _ in 0..case.pick(if has_claims { &[0, 0, 1] } else { &[1, 1, 2] }) {
             let (name, apply) = case.pick(&FEATURES);
             let is_storage =
                 |name: &str| FEATURES[14..].iter().any(|(storage, _)| *storage == name);
@@ -107,6 +112,9 @@ impl Case {
             {
                 apply(&mut case);
             }
+        }
+        if has_claims {
+            case.add_claims();
         }
         case
     }
@@ -125,9 +133,13 @@ impl Case {
         self.nodes
             .iter()
             .try_for_each(|node| kube.create(Kind::Node, node))?;
-        self.storage
-            .iter()
-            .try_for_each(|(kind, object)| kube.create(*kind, object))?;
+        for (kind, object) in &self.objects {
+            kube.create(*kind, object)?;
+            if object["status"].is_object() {
+                let status = format!("{}/status", text(&object["metadata"]["name"]));
+                kube.patch(*kind, &status, &json!({"status": object["status"]}))?;
+            }
+        }
         for pod in &self.pods {
             let (kube, name) = (
                 kube.in_namespace(text(&pod["metadata"]["namespace"])),

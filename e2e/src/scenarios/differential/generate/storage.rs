@@ -23,7 +23,7 @@ impl Case {
     /// Returns the `volumes` of a pod that uses it.
     pub(super) fn claim(&mut self, name: &str, extra: &Value) -> Value {
         let name = format!("{}-{name}", self.name);
-        self.storage.push((
+        self.objects.push((
             Kind::Claim,
             json!({"metadata": {"name": name}, "spec": Self::claim_spec(extra)}),
         ));
@@ -33,12 +33,12 @@ impl Case {
     fn volume(&mut self, name: &str, mode: &str) -> &mut Value {
         let name = format!("{}-{name}", self.name);
         let spec = json!({"capacity": {"storage": "2Gi"}, "accessModes": [mode], "csi": {"driver": format!("{}.example.com", self.name), "volumeHandle": name}});
-        self.storage.push((
+        self.objects.push((
             Kind::Volume,
             json!({"metadata": {"name": name}, "spec": spec}),
         ));
-        let last = self.storage.len() - 1;
-        &mut self.storage[last].1
+        let last = self.objects.len() - 1;
+        &mut self.objects[last].1
     }
 
     fn bound_claim(&mut self, name: &str, mode: &str, edit: impl FnOnce(&mut Value)) -> Value {
@@ -76,7 +76,7 @@ impl Case {
         for number in 0..self.nodes.len() {
             let node = self.nodes[number]["metadata"]["name"].clone();
             let drivers = json!([{"name": driver, "nodeID": node, "allocatable": {"count": self.pick(&[1, 1, 1, 2])}}]);
-            self.storage.push((
+            self.objects.push((
                 Kind::CsiNode,
                 json!({"metadata": {"name": node}, "spec": {"drivers": drivers}}),
             ));
@@ -101,7 +101,7 @@ impl Case {
 
     fn class(&mut self, provisioner: &str, topologies: &Value) {
         let class = json!({"metadata": {"name": self.name}, "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer", "allowedTopologies": topologies});
-        self.storage.push((Kind::Class, class));
+        self.objects.push((Kind::Class, class));
     }
 
     pub(super) fn static_volumes(&mut self) {
@@ -137,7 +137,7 @@ impl Case {
         let topologies = self.pick(&[Value::Null, zone]);
         self.class(&driver, &topologies);
         if self.chance(0.5) {
-            self.storage.push((
+            self.objects.push((
                 Kind::CsiDriver,
                 json!({"metadata": {"name": driver}, "spec": {"storageCapacity": true}}),
             ));
@@ -145,7 +145,7 @@ impl Case {
                 json!({"matchLabels": {self.key("zone"): self.pick(&["a", "b"])}}),
                 self.pick(&["1Gi", "9Gi", "9Gi"]),
             );
-            self.storage.push((Kind::Capacity, json!({"metadata": {"name": self.name}, "storageClassName": self.name, "nodeTopology": place, "capacity": size})));
+            self.objects.push((Kind::Capacity, json!({"metadata": {"name": self.name}, "storageClassName": self.name, "nodeTopology": place, "capacity": size})));
         }
         let extra = json!({"storageClassName": self.name});
         let ephemeral = json!([{"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": Self::claim_spec(&extra)}}}]);
