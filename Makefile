@@ -44,8 +44,8 @@ packaging: build
 	nice -n 19 $(E2E) packaging
 
 more-seeds:
-	OARLOCK_SIMULATION_SEEDS=4..10 nice -n 19 cargo test --workspace --lib --locked the_invariants_hold
-	OARLOCK_SIMULATION_SEEDS=10..16 nice -n 19 cargo test --workspace --lib --locked the_invariants_hold_under_faults
+	OARLOCK_SIMULATION_SEEDS=4..16 nice -n 19 cargo test --workspace --lib --locked the_invariants_hold_under_faults
+	OARLOCK_SIMULATION_SEEDS=4..10 nice -n 19 cargo test --workspace --lib --locked the_invariants_hold -- --skip under_faults
 
 soak: build
 	OARLOCK_SIMULATION_SEEDS=4..16 cargo test --workspace --lib --locked the_invariants_hold
