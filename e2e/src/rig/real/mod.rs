@@ -71,7 +71,8 @@ impl Real {
         ];
         [
             "link set lo up",
-            "link add nodes type bridge",
+            // A bridge would borrow the address of one node's link, and cutting that node off would cut off the other.
+            "link add nodes address 02:00:0a:58:00:01 type bridge",
             &addresses[0],
             &addresses[1],
             "link set nodes up",
