@@ -18,7 +18,7 @@ test: check manifests
 # The tests on real kubelets mostly wait, so the packaging test and then the simulation run beside them.
 test-full: build
 	$(E2E) demo > /dev/null
-	$(E2E) soak --seeds 6 --sweep 9
+	$(E2E) soak --seeds 6 --races 1 --sweep 9
 	$(MAKE) --jobs=2 --assume-old=build real-rest packaging more-seeds
 
 lint:
@@ -49,7 +49,7 @@ more-seeds:
 
 soak: build
 	OARLOCK_SIMULATION_SEEDS=4..16 cargo test --workspace --lib --locked the_invariants_hold
-	$(E2E) soak --seeds 200 --sweep 1 --minutes 30
+	$(E2E) soak --seeds 200 --races 40 --sweep 1 --minutes 30
 
 # PARTS names some of: agent domains throughput claims frameworks production scale queue queues trace events planner large packing.
 bench: build

@@ -3,6 +3,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = protox::compile(
         [
             "device_plugin.proto",
+            "dra.proto",
+            "plugin_registration.proto",
             "pod_resources.proto",
             "runtime.proto",
         ],

@@ -52,6 +52,11 @@ spec:
                 description: The Node's annotation oarlock.dev/audit. Each new value starts an audit.
                 nullable: true
                 type: string
+              channelClaims:
+                description: >-
+                  True when the agent is to serve the channels of NVIDIA's ComputeDomains, as the
+                  DRA driver compute-domain.nvidia.com.
+                type: boolean
               clearFaults:
                 description: >-
                   The Node's annotation oarlock.dev/clear-faults. Each new value clears faults
@@ -211,6 +216,14 @@ spec:
                       nullable: true
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
+                    offerAs:
+                      description: "How pods get the GPU or its shares: as a resource of the DevicePlugin, which is the default, through the resource claims of DRA, or Both. With Both, the first holder decides until the GPU is idle again."
+                      enum:
+                      - DevicePlugin
+                      - DRA
+                      - Both
+                      nullable: true
+                      type: string
                     onDemand:
                       description: Also offer an idle GPU whole. Its first use decides, until it is idle again.
                       nullable: true
@@ -239,7 +252,7 @@ spec:
                     strategy:
                       description: >-
                         MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the
-                        GPU whole.
+                        GPU whole. A rule with offerAs may leave it out, for Exclusive.
                       enum:
                       - MPS
                       - TimeSlicing
@@ -252,14 +265,12 @@ spec:
                       minimum: 1.0
                       nullable: true
                       type: integer
-                  required:
-                  - strategy
                   type: object
                   x-kubernetes-validations:
+                  - message: set strategy, offerAs or both
+                    rule: has(self.strategy) || has(self.offerAs)
                   - message: set either shares or byMemory
-                    rule: >-
-                      self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) &&
-                      self.byMemory)
+                    rule: "!has(self.strategy) || self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) && self.byMemory)"
                   - message: byMemory needs maxPerContainer
                     rule: "!(has(self.byMemory) && self.byMemory) || has(self.maxPerContainer)"
                   - message: "with byMemory a unit is 1Gi: remove memoryPerShare"
@@ -268,13 +279,13 @@ spec:
                     rule: "!has(self.shares) || !has(self.maxPerContainer) || self.maxPerContainer <= self.shares"
                   - message: only MPS enforces memoryPerShare and threadPercentPerShare
                     rule: >-
-                      self.strategy == 'MPS' || !(has(self.memoryPerShare) ||
+                      (has(self.strategy) && self.strategy == 'MPS') || !(has(self.memoryPerShare) ||
                       has(self.threadPercentPerShare))
                   - message: an Exclusive rule takes only devices
                     rule: >-
-                      self.strategy != 'Exclusive' || !(has(self.shares) || (has(self.byMemory) &&
-                      self.byMemory) || has(self.resourceName) || has(self.maxPerContainer) ||
-                      has(self.reservedMemory))
+                      (has(self.strategy) && self.strategy != 'Exclusive') || !(has(self.shares) ||
+                      (has(self.byMemory) && self.byMemory) || has(self.resourceName) ||
+                      has(self.maxPerContainer) || has(self.reservedMemory))
                 maxItems: 64
                 type: array
             type: object
@@ -287,7 +298,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: "Ready: the kubelet is served. Configured: the sharing rules are in force. Consistent: the audit found nothing that it could not repair."
+                description: "Ready: the kubelet is served. Configured: the sharing rules are in force. Consistent: the audit found nothing that it could not repair. Claims, only where DRA is asked for: the drivers are registered and their devices published."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -348,6 +359,12 @@ spec:
                         of its pod.
                       items:
                         properties:
+                          claim:
+                            description: >-
+                              The ResourceClaim through which it has them. All who name one claim have the
+                              same units.
+                            nullable: true
+                            type: string
                           container:
                             description: The container.
                             type: string
@@ -413,6 +430,27 @@ spec:
                       required:
                       - resource
                       - units
+                      type: object
+                    dra:
+                      description: Set when claims can have it.
+                      nullable: true
+                      properties:
+                        minor:
+                          description: The number in the names of its devices, as in gpu-3.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 0.0
+                          type: integer
+                        offerAs:
+                          description: DRA, or Both when the device plugin has its offers too.
+                          enum:
+                          - DevicePlugin
+                          - DRA
+                          - Both
+                          type: string
+                      required:
+                      - minor
+                      - offerAs
                       type: object
                     fatal:
                       description: "For an unhealthy device: true when it stays so until it is reset or cleared, and false when the fault may pass."
@@ -529,8 +567,8 @@ spec:
                       type: string
                     wiring:
                       description: >-
-                        How it is connected to the others. Given only on a node with on-demand GPUs,
-                        where the scheduler chooses among them.
+                        How it is connected to the others. Given only on a node with GPUs that are on
+                        demand or offered to claims, where the scheduler chooses among them.
                       nullable: true
                       properties:
                         board:
@@ -564,6 +602,11 @@ spec:
                   - product
                   - vendor
                   type: object
+                type: array
+              drivers:
+                description: The DRA drivers that the agent is on this node.
+                items:
+                  type: string
                 type: array
               fabric:
                 description: The node's place in the NVLink fabric. Absent on a node with no NVIDIA GPU.

@@ -145,6 +145,18 @@ pub const IDENTIFY_DEADLINE: Timer = Timer::seconds(2);
 pub const POD_WATCH_PATIENCE: Timer = Timer::seconds(8);
 pub const IDENTIFY_RETRY: Timer = Timer::millis(25);
 
+// The agent as a DRA driver.
+
+/// The kubelet gives a claim's preparation 45 s, and after a failure waits more than a minute before it tries again.
+pub const PREPARE_DEADLINE: Timer = Timer::seconds(40);
+/// How long of that a GPU's last holder may take to let go of it.
+pub const PREPARE_PATIENCE: Timer = Timer::seconds(15).shrinkable();
+/// A claim that no pod has had for this long is unprepared without the kubelet's word. After a forced deletion its
+/// containers may go on for their grace period.
+pub const ABANDONED_CLAIM: Timer = Timer::minutes(10).shrinkable();
+/// How often a cluster that does not serve ResourceSlices is asked again.
+pub const SLICE_PROBE: Timer = Timer::seconds(30).shrinkable();
+
 // Devices.
 
 pub const DEVICE_SCAN: Timer = Timer::seconds(2).shrinkable();

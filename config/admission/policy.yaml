@@ -14,24 +14,30 @@ spec:
       apiVersions: ["*"]
       operations: [CREATE, UPDATE]
       resources: [events]
+    - apiGroups: [resource.k8s.io]
+      apiVersions: ["*"]
+      operations: [CREATE, UPDATE, DELETE]
+      resources: [resourceslices]
   matchConditions:
   - name: from-an-agent
     expression: request.userInfo.username == 'system:serviceaccount:oarlock-system:oarlock-agent'
   variables:
   - name: node
     expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
-  # The two kinds share these expressions, so the object is untyped.
+  # The kinds share these expressions, so the object is untyped.
   - name: written
-    expression: dyn(object)
+    expression: "request.operation == 'DELETE' ? dyn(oldObject) : dyn(object)"
+  - name: isSlice
+    expression: request.resource.resource == 'resourceslices'
   - name: isEvent
     expression: request.resource.resource == 'events'
   - name: isNew
-    expression: "!variables.isEvent && request.operation == 'CREATE'"
+    expression: "!variables.isEvent && !variables.isSlice && request.operation == 'CREATE'"
   validations:
   - expression: variables.node != ''
     message: this token names no node; an agent must use the token of a pod that runs on its node
     reason: Forbidden
-  - expression: variables.isEvent || object.metadata.?name.orValue('') == variables.node
+  - expression: variables.isEvent || variables.isSlice || object.metadata.?name.orValue('') == variables.node
     messageExpression: "'the agent of ' + variables.node + ' may write only the NodeDevices of that node'"
     reason: Forbidden
   - expression: "!variables.isNew || (size(variables.written.spec) == 0 && !has(variables.written.metadata.finalizers))"
@@ -46,6 +52,13 @@ spec:
       !variables.isEvent || (variables.written.?regarding.?kind.orValue('') == 'Node'
       && variables.written.?regarding.?name.orValue('') == variables.node)
     messageExpression: "'the agent of ' + variables.node + ' may record only Events regarding that Node'"
+    reason: Forbidden
+  # The API server lets none of these three change.
+  - expression: >-
+      !variables.isSlice || (variables.written.spec.?nodeName.orValue('') == variables.node
+      && variables.written.spec.pool.name == variables.node
+      && variables.written.spec.driver in ['gpu.nvidia.com', 'compute-domain.nvidia.com'])
+    messageExpression: "'the agent of ' + variables.node + ' may write only the ResourceSlices of its own drivers on that node'"
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -19,6 +19,10 @@ rules:
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules, resourceclaimtemplates, resourceslices], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims/binding, resourceclaims/status], verbs: [patch]}
+# For its own DRA drivers, and for NVIDIA's ComputeDomains.
+- {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaimtemplates], verbs: [create]}
+- {apiGroups: [resource.nvidia.com], resources: [computedomains], verbs: [list, watch]}
+- {apiGroups: [resource.nvidia.com], resources: [computedomains/status], verbs: [update]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 # Other APIs' groups. Volcano's has no status subresource.
 - {apiGroups: [scheduling.k8s.io], resources: [podgroups, priorityclasses, workloads], verbs: [list, watch]}

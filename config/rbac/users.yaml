@@ -7,6 +7,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
 - {apiGroups: [oarlock.dev], resources: [podgroups, computedomains], verbs: [get, list, watch]}
+- {apiGroups: [resource.nvidia.com], resources: [computedomains], verbs: [get, list, watch]}
 # A Queue is in no namespace, so this counts only where the role is bound for the whole cluster.
 - {apiGroups: [oarlock.dev], resources: [queues], verbs: [get, list, watch]}
 ---
@@ -19,3 +20,4 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
 - {apiGroups: [oarlock.dev], resources: [podgroups, computedomains], verbs: [get, list, watch, create, update, patch, delete, deletecollection]}
+- {apiGroups: [resource.nvidia.com], resources: [computedomains], verbs: [get, list, watch, create, update, patch, delete, deletecollection]}

@@ -15,7 +15,7 @@ use crate::model::sharing::SharingConfig;
 use crate::model::{choice, count, list_of};
 use crate::vendors::{Clique, Device, node_clique};
 
-const ADVICE: &str = "set schedulerName: oarlock, which counts the room on each GPU";
+pub const ADVICE: &str = "set schedulerName: oarlock, which counts the room on each GPU";
 
 pub struct AllocationRequest<'a> {
     pub resource: &'a str,
@@ -132,7 +132,7 @@ impl State {
         let open = |device: &Device| {
             wanted.available.contains(&device.id)
                 && self.off_offer(device).is_none()
-                && !self.is_spoken_for(&device.id, wanted.resource)
+                && self.is_open_to_plugin(device, wanted.resource)
         };
         let own = holder.and_then(|holder| self.pods.all.get(&holder.pod));
         let assigned = |device: &Device| {
@@ -142,7 +142,7 @@ impl State {
             self.nominated(holder)
                 .all(|(_, pod)| noted_gpus(&pod.assignment).all(|gpu| gpu != device.id))
         };
-        let fixed = |device: &Device| unpromised(device) && !self.is_on_demand(&device.id);
+        let fixed = |device: &Device| unpromised(device) && !self.has_other_uses(&device.id);
         let tiers: [&dyn Fn(&Device) -> bool; 4] = [&assigned, &fixed, &unpromised, &|_| true];
         let chosen = tiers.into_iter().find_map(|tier| {
             choice::choose(
@@ -168,21 +168,22 @@ impl State {
             let sharing = self.sharing(&gpu.id).filter(|sharing| {
                 sharing.resource == wanted.resource && self.off_offer(gpu).is_none()
             })?;
-            (!self.is_spoken_for(&gpu.id, wanted.resource)).then(|| SharedDevice {
-                units: sharing.units.into(),
-                idle: sharing.on_demand && !self.allocations.ledger.is_held(&gpu.id),
-                gpu: gpu.id.clone(),
-                resource: sharing.resource.clone(),
-                free_units: wanted
-                    .available
-                    .iter()
-                    .filter(|id| device_of(id) == gpu.id)
-                    .count() as u64,
-                free_containers: self
-                    .free_clients(&gpu.id)
-                    .map_or(u64::MAX, |free| free as u64),
-                max_per_container: sharing.max_per_container.into(),
-            })
+            self.is_open_to_plugin(gpu, wanted.resource)
+                .then(|| SharedDevice {
+                    units: sharing.units.into(),
+                    idle: sharing.on_demand && !self.allocations.ledger.is_held(&gpu.id),
+                    gpu: gpu.id.clone(),
+                    resource: sharing.resource.clone(),
+                    free_units: wanted
+                        .available
+                        .iter()
+                        .filter(|id| device_of(id) == gpu.id)
+                        .count() as u64,
+                    free_containers: self
+                        .free_clients(&gpu.id)
+                        .map_or(u64::MAX, |free| free as u64),
+                    max_per_container: sharing.max_per_container.into(),
+                })
         };
         let shared_devices: Vec<SharedDevice> =
             self.hardware.devices.iter().filter_map(shared).collect();
@@ -248,6 +249,16 @@ impl State {
             })
     }
 
+    /// A cordon only discourages, and a daemon that is down only delays the container's start.
+    pub fn check_fit_for_use(&self, device: &Device) -> Result<(), String> {
+        match self.off_offer(device) {
+            Some(off) if off.extent != Extent::Withdrawn || off.reason == "Changing" => Err(
+                format!("{} cannot be given out: {}", device.id, off.message),
+            ),
+            _ => Ok(()),
+        }
+    }
+
     /// The kubelet may pass over the advice, so every rule is checked here.
     pub fn grant(&self, name: &str, ids: &[String]) -> Result<Grant, String> {
         let distinct: BTreeSet<&String> = ids.iter().collect();
@@ -279,22 +290,19 @@ impl State {
             {
                 return Err(unknown(id));
             }
+            if self.allocations.ledger.is_claimed(&device.id) {
+                return Err(format!(
+                    "a resource claim has just taken GPU {}: {ADVICE}",
+                    device.index
+                ));
+            }
             if self.is_spoken_for(&device.id, name) {
                 return Err(format!(
                     "GPU {} is on demand, and another pod has just taken it in its other form: {ADVICE}",
                     device.index
                 ));
             }
-            // A cordon only discourages, and a daemon that is down only delays the container's start.
-            let unfit = |off: &super::offers::OffOffer| {
-                off.extent != Extent::Withdrawn || off.reason == "Changing"
-            };
-            if let Some(off) = self.off_offer(device).filter(unfit) {
-                return Err(format!(
-                    "{} cannot be given out: {}",
-                    device.id, off.message
-                ));
-            }
+            self.check_fit_for_use(device)?;
             if !devices.contains(device) {
                 devices.push(device.clone());
             }

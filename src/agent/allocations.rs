@@ -54,6 +54,11 @@ impl Bookkeeper {
         })
     }
 
+    /// For claims. Like `record`, it decides and changes in one step.
+    pub fn change<T>(&self, change: impl FnOnce(&State, &mut Ledger) -> T) -> T {
+        self.own.update(|state, own| change(state, &mut own.ledger))
+    }
+
     /// Notes the domain that `admit` lets the holder of these channel IDs start in, in one step with that decision.
     pub fn join_domain(
         &self,
@@ -86,11 +91,16 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
     let now = Timestamp::now().as_second();
     let changed = agent.bookkeeper.own.update(|state, own| {
         let pods = state.pods.synced.then_some(&state.pods.all);
+        let claimed = listing.claimed.iter().filter_map(|(claim, name)| {
+            let (_, resource, id) = state.unit_named(*name)?;
+            Some((claim, resource, id))
+        });
+        own.ledger.adopt(&claimed.collect::<Vec<_>>(), pods);
         own.ledger.reconcile(&listing, pods, now);
         own.synced = true;
         let holdings = own.ledger.holdings().iter();
         own.unknown_holders = holdings
-            .filter(|holding| holding.is_overdue(now))
+            .filter(|holding| holding.is_overdue(now) && !holding.ids.is_empty())
             .map(describe)
             .collect();
         *own != *state.allocations
@@ -105,10 +115,11 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
 }
 
 fn describe(holding: &Holding) -> String {
-    let who = holding.holder.as_ref().map_or_else(
-        || "an unknown container".into(),
-        |holder| format!("pod {}", holder.pod),
-    );
+    let who = match (&holding.holder, &holding.claim) {
+        (Some(holder), _) => format!("pod {}", holder.pod),
+        (None, Some(claim)) => format!("a pod of the claim {}", claim.key),
+        (None, None) => "an unknown container".into(),
+    };
     format!("{who} holds {}", list_of(&holding.ids))
 }
 

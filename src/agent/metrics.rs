@@ -1,7 +1,7 @@
 //! The agent's metrics. They are read from the state at each scrape, so that a device or a pod that has gone leaves
 //! no series behind.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use k8s_openapi::jiff::Timestamp;
@@ -99,17 +99,21 @@ fn series(state: &State) -> [(Metric, Rows); 7] {
             used.push(row(&[id, resource], held.len() as u64));
         }
         total.push(row(&[id], device.memory_mib << 20));
-        holders.extend(state.allocations.ledger.on(id).filter_map(|holding| {
-            let holder = holding.holder.as_ref()?;
-            let labels = [
-                id,
-                &holding.resource,
-                &holder.pod.namespace,
-                &holder.pod.name,
-                &holder.container,
-            ];
-            Some(row(&labels, holding.units_on(id) as u64))
-        }));
+        // A container with two claims on one GPU has one series.
+        let mut held: BTreeMap<_, u64> = BTreeMap::new();
+        for holding in state.allocations.ledger.on(id) {
+            for holder in state.holders_of(holding) {
+                *held
+                    .entry((&holding.resource, holder.pod, holder.container))
+                    .or_default() += holding.units_on(id) as u64;
+            }
+        }
+        for ((resource, pod, container), units) in held {
+            holders.push(row(
+                &[id, resource, &pod.namespace, &pod.name, &container],
+                units,
+            ));
+        }
     }
     let mps = state
         .shared

@@ -7,6 +7,7 @@ mod audit;
 
 mod devices;
 pub mod doctor;
+mod dra;
 mod fabric;
 mod injection;
 mod kubelet;
@@ -108,9 +109,10 @@ pub async fn run(
     tasks.spawn(allocations::run(handle()));
     tasks.spawn(kubelet::rival::run(handle()));
     tasks.spawn(plugin::registration::run(handle(), owners.links));
-    tasks.spawn(injection::run(handle(), owners.injection));
+    tasks.spawn(injection::run(handle(), owners.injection, owners.cdi));
     tasks.spawn(sharing::run(handle(), owners.shared));
     tasks.spawn(fabric::run(handle(), owners.domain));
+    tasks.spawn(dra::run(handle(), client.clone(), owners.drivers));
     let jitter =
         Duration::from_millis(rand::random_range(0..=agent.options.start_jitter_ms).into());
     tracing::info!("first API call in {jitter:?}");

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::ledger::{device_of, unit_id};
+use super::ledger::{Setup, device_of, unit_id};
 use super::orders::Mode;
+use super::sharing::mps::DaemonLimits;
 use super::state::{Readiness, State};
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
-use crate::model::sharing::{Limits, SharingConfig};
+use crate::api::sharing_policy::OfferAs;
+use crate::model::sharing::SharingConfig;
 use crate::vendors::{Device, node_clique};
 
 /// How many containers of one node can be in its domain at once.
@@ -88,14 +90,39 @@ impl State {
                 .any(|holding| holding.resource != resource)
     }
 
+    /// Whether a pod could take the GPU in some other way than the device plugin is asked for.
+    pub fn has_other_uses(&self, gpu: &str) -> bool {
+        self.is_on_demand(gpu)
+            || self
+                .device(gpu)
+                .is_some_and(|own| self.offer_as(own) == OfferAs::Both)
+    }
+
+    /// Whether the device plugin may give more of the device as this resource, as far as its other uses go.
+    pub fn is_open_to_plugin(&self, device: &Device, resource: &str) -> bool {
+        self.offer_as(device).has_plugin()
+            && !self.allocations.ledger.is_claimed(&device.id)
+            && !self.is_spoken_for(&device.id, resource)
+    }
+
     /// The limits of the MPS daemon that the GPU should have now.
-    pub fn due_daemon(&self, gpu: &str) -> Option<Limits> {
+    pub fn due_daemon(&self, gpu: &str) -> Option<DaemonLimits> {
         if self.are_gpus_suspended() && !self.allocations.ledger.is_held(gpu) {
             return None;
         }
-        self.sharing(gpu)
+        if let Some(Setup::Mps(limits)) = self
+            .allocations
+            .ledger
+            .on(gpu)
+            .find_map(|held| held.setup())
+        {
+            return Some(limits.clone());
+        }
+        let limits = self
+            .sharing(gpu)
             .filter(|sharing| !sharing.on_demand || self.is_spoken_for(gpu, resource::GPU))?
-            .daemon_limits()
+            .daemon_limits()?;
+        Some(DaemonLimits::of(gpu, limits))
     }
 
     pub fn off_offer(&self, device: &Device) -> Option<OffOffer> {
@@ -197,6 +224,21 @@ impl State {
                 "its sharing changes once its pods have ended",
             );
         }
+        let (ledger, offer_as) = (&self.allocations.ledger, self.offer_as(device));
+        if ledger.is_claimed(id) && !offer_as.has_claims() {
+            return off(
+                Extent::Withdrawn,
+                "Draining",
+                "a resource claim holds it, and it is offered to the device plugin only",
+            );
+        }
+        if ledger.is_held_by_plugin(id) && !offer_as.has_plugin() {
+            return off(
+                Extent::Withdrawn,
+                "Draining",
+                "pods hold it from the device plugin, and it is offered to claims only",
+            );
+        }
         if !self.holders_fit(device, self.sharing(id)) {
             return off(
                 Extent::Withdrawn,
@@ -289,7 +331,7 @@ impl State {
             .ledger
             .holdings()
             .iter()
-            .filter(|holding| holding.resource == name);
+            .filter(|holding| holding.resource == name && holding.claim.is_none());
         let held: BTreeSet<&String> = holdings.flat_map(|holding| &holding.ids).collect();
         if name == resource::CHANNEL {
             let healthy = node_clique(&self.hardware.devices).is_settled();
@@ -313,9 +355,9 @@ impl State {
             else {
                 continue;
             };
-            let full = (self.free_clients(&device.id) == Some(0)
-                || self.is_spoken_for(&device.id, name))
-            .then_some(Extent::Withdrawn);
+            let is_open = self.is_open_to_plugin(device, name);
+            let full =
+                (self.free_clients(&device.id) == Some(0) || !is_open).then_some(Extent::Withdrawn);
             // Pods that were planned on the GPU would be refused for good, and can wait for its daemon instead.
             let off = self.off_offer(device).filter(|off| {
                 !(off.reason == "MpsDown"
@@ -325,6 +367,9 @@ impl State {
             let extent = off.map(|off| off.extent).or(full);
             match extent {
                 Some(Extent::Hidden) => continue,
+                Some(Extent::Down) if !self.offer_as(device).has_plugin() => {
+                    ids.retain(|id| held.contains(id))
+                }
                 Some(Extent::Withdrawn) => {
                     ids = held
                         .iter()

@@ -331,7 +331,9 @@ fn events(before: &NodeDevicesStatus, after: &NodeDevicesStatus, node: &Subject)
         let known = before.conditions.iter().any(|old| old.reason == new.reason);
         new.status == "False"
             && new.type_ != READY
-            && new.reason != Reason::Draining.name()
+            && ![Reason::Draining, Reason::Starting]
+                .map(Reason::name)
+                .contains(&new.reason)
             && !known
     });
     health

@@ -7,13 +7,14 @@ use crate::vendors::Device;
 
 use super::devices::idle;
 use super::devices::vanished::Listed;
+use super::ledger::Driver;
 use super::orders::Mode;
 use super::plugin::registration::Link;
 use super::sharing::GpuRecord;
 use super::state::{Readiness, State};
-use crate::api::condition::{CONFIGURED, CONSISTENT, Cause, Conditions, READY, Reason};
+use crate::api::condition::{CLAIMS, CONFIGURED, CONSISTENT, Cause, Conditions, READY, Reason};
 use crate::api::node_devices::{
-    Allocation, DeviceStatus, FabricStatus, Health, NodeDevicesStatus, Offer, Vendor,
+    Allocation, DeviceStatus, DraOffer, FabricStatus, Health, NodeDevicesStatus, Offer, Vendor,
 };
 use crate::model::sharing::SharingConfig;
 use crate::model::{count, list_of};
@@ -52,6 +53,19 @@ impl State {
                 problem.unwrap_or_else(|| reason.because(message)),
             )
         };
+        let mut wanted = Driver::ALL
+            .into_iter()
+            .filter(|driver| self.wants(*driver))
+            .peekable();
+        let claims = wanted.peek().is_some().then(|| {
+            let problem = wanted.find_map(|driver| self.why_not_serving(driver));
+            condition(
+                CLAIMS,
+                problem,
+                Reason::Serving,
+                "the drivers are registered, and their devices published",
+            )
+        });
         NodeDevicesStatus {
             observed_generation: self.orders.generation,
             healthy: format!("{healthy}/{}", devices.len()),
@@ -62,6 +76,7 @@ impl State {
                     .clone()
             }),
             resources: resources.into_iter().map(String::from).collect(),
+            drivers: self.served_drivers(previous.map_or(&[], |status| &status.drivers)),
             devices,
             fabric: self.fabric_status(previous.and_then(|status| status.fabric.as_ref())),
             audited: self
@@ -69,7 +84,7 @@ impl State {
                 .audited
                 .clone()
                 .or_else(|| previous?.audited.clone()),
-            conditions: vec![
+            conditions: [
                 condition(
                     READY,
                     self.why_not_ready(),
@@ -88,7 +103,10 @@ impl State {
                     Reason::Agreed,
                     "the ledger, the kubelet, the pods and the hardware agree",
                 ),
-            ],
+            ]
+            .into_iter()
+            .chain(claims)
+            .collect(),
         }
     }
 
@@ -109,6 +127,7 @@ impl State {
                 fatal: Some(fault.fatal),
                 vanished: true,
                 on_demand: false,
+                dra: None,
                 offers: Vec::new(),
                 dormant_offer: None,
                 idle_since: None,
@@ -137,34 +156,13 @@ impl State {
             });
         let (mut dormant, offers): (Vec<_>, Vec<_>) =
             offers.partition(|offer| self.is_spoken_for(&device.id, &offer.resource));
-        let allocations = self
-            .allocations
-            .ledger
-            .on(&device.id)
-            .map(|holding| Allocation {
-                pod: holding
-                    .holder
-                    .as_ref()
-                    .map(|holder| holder.pod.to_string())
-                    .unwrap_or_default(),
-                pod_uid: holding
-                    .holder
-                    .as_ref()
-                    .and_then(|holder| holder.uid.clone()),
-                container: holding
-                    .holder
-                    .as_ref()
-                    .map(|holder| holder.container.clone())
-                    .unwrap_or_default(),
-                resource: holding.resource.clone(),
-                units: count(holding.units_on(&device.id)),
-            });
-        let mut allocations: Vec<_> = allocations.collect();
-        allocations.sort_by(|a, b| (&a.pod, &a.container).cmp(&(&b.pod, &b.container)));
+        let (allocations, offer_as) = (self.allocations_on(&device.id), self.offer_as(device));
         let fault = self.hardware.health.fault(&device.id);
-        let idle = self.hardware.idle.get(&device.id).filter(|own| {
-            fault.is_none() && own.holds_for(&idle::holders(&self.allocations.ledger, &device.id))
-        });
+        let idle = self
+            .hardware
+            .idle
+            .get(&device.id)
+            .filter(|own| fault.is_none() && own.holds_for(&idle::holders(self, &device.id)));
         DeviceStatus {
             fatal: fault.map(|own| own.fatal),
             vanished: false,
@@ -180,7 +178,7 @@ impl State {
                 .hardware
                 .devices
                 .iter()
-                .any(|gpu| self.is_on_demand(&gpu.id))
+                .any(|gpu| self.is_on_demand(&gpu.id) || self.offer_as(gpu).has_claims())
                 .then(|| Box::new(device.position.wiring())),
             compute_capability: device
                 .compute_capability
@@ -196,12 +194,42 @@ impl State {
                 .and_then(|found| found.as_ref().ok()?.first().copied()),
             strategy: sharing.map(SharingConfig::strategy).unwrap_or_default(),
             on_demand: self.is_on_demand(&device.id),
+            dra: offer_as.has_claims().then_some(DraOffer {
+                offer_as,
+                minor: device.minor,
+            }),
             offers,
             dormant_offer: dormant.pop(),
             allocations,
             reason: off.as_ref().map(|off| off.reason.clone()),
             message: off.map(|off| off.message),
         }
+    }
+
+    fn allocations_on(&self, device: &str) -> Vec<Allocation> {
+        let mut allocations = Vec::new();
+        for holding in self.allocations.ledger.on(device) {
+            let unknown = Allocation {
+                pod: String::new(),
+                pod_uid: None,
+                container: String::new(),
+                resource: holding.resource.clone(),
+                units: count(holding.units_on(device)),
+                claim: holding.claim.as_ref().map(|claim| claim.key.name.clone()),
+            };
+            let holders = self.holders_of(holding);
+            allocations.extend(holders.is_empty().then(|| unknown.clone()));
+            allocations.extend(holders.into_iter().map(|holder| Allocation {
+                pod: holder.pod.to_string(),
+                pod_uid: holder.uid,
+                container: holder.container,
+                ..unknown.clone()
+            }));
+        }
+        allocations.sort_by(|a, b| {
+            (&a.pod, &a.container, &a.claim).cmp(&(&b.pod, &b.container, &b.claim))
+        });
+        allocations
     }
 
     fn fabric_status(&self, previous: Option<&FabricStatus>) -> Option<FabricStatus> {
@@ -341,7 +369,16 @@ impl State {
             "the kubelet has said who holds them"
         };
         let indices = list_of(pending.iter().map(|gpu| gpu.index));
-        failure.or_else(|| {
+        // A rule that offers GPUs to claims is in force only while those can have them.
+        let driver = self
+            .wants(Driver::Gpu)
+            .then(|| self.why_not_serving(Driver::Gpu))
+            .flatten();
+        let driver = driver.map(|cause| match cause.reason {
+            Reason::Starting => cause,
+            _ => Reason::ApplyFailed.because(cause.message),
+        });
+        failure.or(driver).or_else(|| {
             (!pending.is_empty())
                 .then(|| Reason::Draining.because(format!("GPUs {indices} change once {obstacle}")))
         })

@@ -12,6 +12,7 @@ pub const DEVICE_FAULT: &str = "DeviceFault";
 pub const HONOURED: &str = "Honoured";
 pub const CONFIGURED: &str = "Configured";
 pub const CONSISTENT: &str = "Consistent";
+pub const CLAIMS: &str = "Claims";
 
 /// Vendor programs and drivers supply parts of messages, at any length.
 const MESSAGE_LIMIT: usize = 2048;
@@ -73,6 +74,9 @@ pub enum Reason {
     NoInjection,
     CdiUnresolved,
     RivalPlugin,
+    RivalDriver,
+    NoCdi,
+    SlicesRefused,
     NotRegistered,
     AgentStopping,
     Pausing,

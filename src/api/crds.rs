@@ -5,7 +5,9 @@ use std::path::Path;
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::{compute_domain, coscheduling, node_devices, pod_group, queue, sharing_policy};
+use super::{
+    compute_domain, coscheduling, node_devices, nvidia_domain, pod_group, queue, sharing_policy,
+};
 
 /// Kubernetes has no unsigned formats, and must refuse what the types could not read back.
 fn portable(schema: &mut Value) {
@@ -42,8 +44,11 @@ fn the_generated_crds_match_the_types() {
         queue::Queue::crd(),
         sharing_policy::SharingPolicy::crd(),
     ];
-    let optional = ("config/coscheduling", coscheduling::ForeignGroup::crd());
-    for (folder, crd) in crds.into_iter().map(|crd| ("crds", crd)).chain([optional]) {
+    let optional = [
+        ("config/coscheduling", coscheduling::ForeignGroup::crd()),
+        ("config/nvidia-domains", nvidia_domain::NvidiaDomain::crd()),
+    ];
+    for (folder, crd) in crds.into_iter().map(|crd| ("crds", crd)).chain(optional) {
         let path = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join(format!("{folder}/{}.yaml", crd.spec.names.plural));
         let mut value = serde_json::to_value(crd).unwrap();

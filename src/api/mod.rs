@@ -9,6 +9,8 @@ pub mod key;
 pub mod metrics;
 pub mod names;
 pub mod node_devices;
+pub mod nvidia_config;
+pub mod nvidia_domain;
 pub mod pod_group;
 pub mod quantity;
 pub mod queue;

@@ -24,6 +24,17 @@ pub mod resource {
     }
 }
 
+/// The names of Dynamic Resource Allocation. All but the shares' class are NVIDIA's, since users' manifests have those.
+pub mod dra {
+    pub const GPU_DRIVER: &str = "gpu.nvidia.com";
+    pub const CHANNEL_DRIVER: &str = "compute-domain.nvidia.com";
+    pub const GPU_CLASS: &str = "gpu.nvidia.com";
+    pub const SHARE_CLASS: &str = "share.oarlock.dev";
+    pub const CHANNEL_CLASS: &str = "compute-domain-default-channel.nvidia.com";
+    /// Only NVIDIA's own driver has this one, so it shows that that is installed.
+    pub const DAEMON_CLASS: &str = "compute-domain-daemon.nvidia.com";
+}
+
 pub mod label {
     pub const POD_GROUP: &str = "oarlock.dev/pod-group";
     pub const COMPUTE_DOMAIN: &str = "oarlock.dev/compute-domain";
@@ -71,7 +82,7 @@ pub mod annotation {
     pub const DOMAIN_STARTED: &str = "oarlock.dev/domain-started";
     /// On a NodeDevices: Oarlock is being uninstalled.
     pub const LEAVE: &str = "oarlock.dev/leave";
-    /// On the DaemonSets' pods: a digest of all that they were made from.
+    /// On the DaemonSets' pods and the agents' ResourceSlices: a digest of all that they were made from.
     pub const REVISION: &str = "oarlock.dev/revision";
     /// On a keeper's pod that is out of date and has daemons in use.
     pub const UPGRADE: &str = "oarlock.dev/upgrade";

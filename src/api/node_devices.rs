@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::compute_domain::PeerMode;
 use super::names::annotation::PAUSE;
 use super::names::resource;
-use super::sharing_policy::{SharingRule, Strategy};
+use super::sharing_policy::{OfferAs, SharingRule, Strategy};
 
 /// What the node's agent should do. Only the operator writes it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -81,6 +81,9 @@ pub struct NodeDevicesSpec {
     /// While this holds, the agent offers nothing and keeps no driver open. From the Node's annotation oarlock.dev/pause, or the labels of a driver upgrade.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<Pause>,
+    /// True when the agent is to serve the channels of NVIDIA's ComputeDomains, as the DRA driver compute-domain.nvidia.com.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub channel_claims: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -178,6 +181,9 @@ pub struct NodeDevicesStatus {
     /// The resources that the agent serves to the kubelet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resources: Vec<String>,
+    /// The DRA drivers that the agent is on this node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drivers: Vec<String>,
     /// Every accelerator found, and those that have vanished.
     #[serde(default)]
     pub devices: Vec<DeviceStatus>,
@@ -187,7 +193,7 @@ pub struct NodeDevicesStatus {
     /// The last value of spec.audit for which an audit has finished.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub audited: Option<String>,
-    /// Ready: the kubelet is served. Configured: the sharing rules are in force. Consistent: the audit found nothing that it could not repair.
+    /// Ready: the kubelet is served. Configured: the sharing rules are in force. Consistent: the audit found nothing that it could not repair. Claims, only where DRA is asked for: the drivers are registered and their devices published.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -210,7 +216,7 @@ pub struct DeviceStatus {
     /// The NUMA node that it is attached to, where that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub numa_node: Option<u32>,
-    /// How it is connected to the others. Given only on a node with on-demand GPUs, where the scheduler chooses among them.
+    /// How it is connected to the others. Given only on a node with GPUs that are on demand or offered to claims, where the scheduler chooses among them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wiring: Option<Box<Wiring>>,
     /// A GPU's CUDA compute capability, such as 9.0.
@@ -245,6 +251,9 @@ pub struct DeviceStatus {
     /// True when it is offered both whole and in shares while idle, and otherwise in the form in which it is held.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub on_demand: bool,
+    /// Set when claims can have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dra: Option<DraOffer>,
     /// Its capacity, held units included. Empty while it takes no new pods.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub offers: Vec<Offer>,
@@ -256,7 +265,29 @@ pub struct DeviceStatus {
     pub allocations: Vec<Allocation>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DraOffer {
+    /// DRA, or Both when the device plugin has its offers too.
+    pub offer_as: OfferAs,
+    /// The number in the names of its devices, as in gpu-3.
+    pub minor: u32,
+}
+
 impl DeviceStatus {
+    pub fn offer_as(&self) -> OfferAs {
+        self.dra.map(|dra| dra.offer_as).unwrap_or_default()
+    }
+
+    pub fn plugin_offers(&self) -> impl Iterator<Item = &Offer> {
+        self.offers.iter().filter(|_| self.offer_as().has_plugin())
+    }
+
+    /// The device plugin offers it, and a pod can take it in another way too. So the scheduler must say which pod gets it.
+    pub fn has_other_uses(&self) -> bool {
+        self.offer_as() == OfferAs::Both || (self.on_demand && self.dra.is_none())
+    }
+
     pub fn describe_fault(&self) -> String {
         let (id, index) = (&self.id, self.index);
         let reason = self.reason.as_deref().unwrap_or("Unknown");
@@ -382,6 +413,9 @@ pub struct Allocation {
     pub resource: String,
     /// How many units of this device it holds.
     pub units: u32,
+    /// The ResourceClaim through which it has them. All who name one claim have the same units.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub claim: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -100,18 +100,24 @@ impl JsonSchema for MaxDraining {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
-#[x_kube(validation = Rule::new("self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) && self.byMemory)").message("set either shares or byMemory"))]
+#[x_kube(validation = Rule::new("has(self.strategy) || has(self.offerAs)").message("set strategy, offerAs or both"))]
+#[x_kube(validation = Rule::new("!has(self.strategy) || self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) && self.byMemory)").message("set either shares or byMemory"))]
 #[x_kube(validation = Rule::new("!(has(self.byMemory) && self.byMemory) || has(self.maxPerContainer)").message("byMemory needs maxPerContainer"))]
 #[x_kube(validation = Rule::new("!(has(self.byMemory) && self.byMemory && has(self.memoryPerShare))").message("with byMemory a unit is 1Gi: remove memoryPerShare"))]
 #[x_kube(validation = Rule::new("!has(self.shares) || !has(self.maxPerContainer) || self.maxPerContainer <= self.shares").message("maxPerContainer cannot exceed shares"))]
-#[x_kube(validation = Rule::new("self.strategy == 'MPS' || !(has(self.memoryPerShare) || has(self.threadPercentPerShare))").message("only MPS enforces memoryPerShare and threadPercentPerShare"))]
-#[x_kube(validation = Rule::new("self.strategy != 'Exclusive' || !(has(self.shares) || (has(self.byMemory) && self.byMemory) || has(self.resourceName) || has(self.maxPerContainer) || has(self.reservedMemory))").message("an Exclusive rule takes only devices"))]
+#[x_kube(validation = Rule::new("(has(self.strategy) && self.strategy == 'MPS') || !(has(self.memoryPerShare) || has(self.threadPercentPerShare))").message("only MPS enforces memoryPerShare and threadPercentPerShare"))]
+#[x_kube(validation = Rule::new("(has(self.strategy) && self.strategy != 'Exclusive') || !(has(self.shares) || (has(self.byMemory) && self.byMemory) || has(self.resourceName) || has(self.maxPerContainer) || has(self.reservedMemory))").message("an Exclusive rule takes only devices"))]
 pub struct SharingRule {
     /// The GPUs that the rule matches. Absent means every NVIDIA GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub devices: Option<DeviceSelector>,
-    /// MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the GPU whole.
+    /// MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the GPU whole. A rule with offerAs may leave it out, for Exclusive.
+    #[serde(default)]
+    #[schemars(transform = without_default)]
     pub strategy: Strategy,
+    /// How pods get the GPU or its shares: as a resource of the DevicePlugin, which is the default, through the resource claims of DRA, or Both. With Both, the first holder decides until the GPU is idle again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offer_as: Option<OfferAs>,
     /// How many equal shares the GPU has.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
@@ -145,6 +151,11 @@ pub struct SharingRule {
     /// Also offer an idle GPU whole. Its first use decides, until it is idle again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_demand: Option<bool>,
+}
+
+/// OLM refuses an upgrade that gives a field a default.
+fn without_default(schema: &mut Schema) {
+    schema.remove("default");
 }
 
 impl SharingRule {
@@ -182,6 +193,25 @@ pub enum Strategy {
     TimeSlicing,
     #[default]
     Exclusive,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum OfferAs {
+    #[default]
+    DevicePlugin,
+    #[serde(rename = "DRA")]
+    Dra,
+    Both,
+}
+
+impl OfferAs {
+    pub fn has_plugin(self) -> bool {
+        self != Self::Dra
+    }
+
+    pub fn has_claims(self) -> bool {
+        self != Self::DevicePlugin
+    }
 }
 
 /// How far the policy has spread. Only the operator writes it.

@@ -201,13 +201,17 @@ fn differences(
 
     // For each pod, container and resource: the units in the ledger, and those of a pod that has been admitted.
     let mut holdings: BTreeMap<(String, &str, &str), (u64, Option<u64>)> = BTreeMap::new();
-    for held in agent.devices.iter().flat_map(|device| &device.allocations) {
+    let all = agent.devices.iter().flat_map(|device| &device.allocations);
+    for held in all.filter(|held| held.claim.is_none()) {
         holdings
             .entry((held.pod.clone(), &held.container, &held.resource))
             .or_default()
             .0 += u64::from(held.units);
     }
-    for pod in cache.pods_on(node).filter(|pod| pod.placed.is_some()) {
+    for pod in cache
+        .pods_on(node)
+        .filter(|pod| pod.placed.is_some() && !cache.has_extended_claim(pod))
+    {
         for claim in pod.requests.devices.iter().filter(|claim| {
             claim.resource != resource::CHANNEL && agent.resources.contains(&claim.resource)
         }) {
@@ -275,13 +279,13 @@ fn offered(agent: &NodeDevicesStatus, resource: &str) -> std::ops::RangeInclusiv
         let held: u64 = device
             .allocations
             .iter()
-            .filter(|held| held.resource == resource)
+            .filter(|held| held.resource == resource && held.claim.is_none())
             .map(|held| u64::from(held.units))
             .sum();
+        let is_claimed = device.allocations.iter().any(|held| held.claim.is_some());
         let (least, most) = match device
-            .offers
-            .iter()
-            .find(|offer| offer.resource == resource)
+            .plugin_offers()
+            .find(|offer| offer.resource == resource && !is_claimed)
         {
             Some(offer)
                 if offer

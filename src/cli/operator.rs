@@ -31,6 +31,14 @@ pub struct Options {
     provisioning_class: Option<String>,
     #[command(flatten)]
     domains: compute_domain::Settings,
+    /// When to serve NVIDIA's ComputeDomains, in a cluster that has their CRD.
+    #[arg(
+        long,
+        env = "OARLOCK_NVIDIA_DOMAINS",
+        value_enum,
+        default_value = "auto"
+    )]
+    nvidia_domains: controllers::nvidia_domains::Mode,
     /// How long a standby waits for a silent leader. The leader stops after two thirds of it.
     #[arg(long, env = "OARLOCK_LEASE_SECONDS", default_value_t = 15, value_parser = clap::value_parser!(u16).range(3..))]
     lease_seconds: u16,
@@ -129,6 +137,7 @@ async fn start(
         client,
         scheduler,
         domains: options.domains,
+        nvidia_domains: options.nvidia_domains,
         clocks,
         agent_selector,
     });

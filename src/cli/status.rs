@@ -1,6 +1,6 @@
 //! `oarlock status`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -206,10 +206,14 @@ fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
 }
 
 fn device(device: &DeviceStatus) -> Device {
-    let held = device
-        .allocations
-        .iter()
-        .fold(0, |sum, held| sum + u64::from(held.units));
+    let mut claims = BTreeSet::new();
+    let distinct = device.allocations.iter().filter(|held| {
+        let namespace = held.pod.split('/').next();
+        held.claim
+            .as_ref()
+            .is_none_or(|claim| claims.insert((namespace, claim)))
+    });
+    let held = distinct.fold(0, |sum, held| sum + u64::from(held.units));
     let offer = device.offers.first();
     // An init container's units are counted twice where its pod uses them again.
     let units = offer.map_or(held, |offer| offer.units.into()).max(1);

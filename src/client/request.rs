@@ -70,6 +70,13 @@ pub async fn create<K: Watchable + Serialize>(api: &Api<K>, object: &K) -> Resul
     discard(api, |url| url.create(&PostParams::default(), body(object)?)).await
 }
 
+pub async fn create_and_read<K: Watchable + Serialize>(
+    api: &Api<K>,
+    object: &K,
+) -> Result<K, Error> {
+    read(api, |url| url.create(&PostParams::default(), body(object)?)).await
+}
+
 pub async fn replace<K: Watchable + Serialize>(api: &Api<K>, object: &K) -> Result<K, Error> {
     let name = object.meta().name.as_deref().unwrap_or_default();
     read(api, |url| {

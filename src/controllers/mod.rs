@@ -4,6 +4,7 @@ pub mod admission;
 pub mod compute_domain;
 pub mod daemon_sets;
 mod derive;
+mod device_classes;
 mod draining;
 mod events;
 pub mod faults;
@@ -11,6 +12,7 @@ mod keepers;
 pub mod leader;
 mod node_devices;
 pub mod node_labels;
+pub mod nvidia_domains;
 pub mod provisioning;
 mod sharing_policy;
 
@@ -35,6 +37,7 @@ pub struct Context {
     pub client: Client,
     pub scheduler: Arc<Scheduler>,
     pub domains: compute_domain::Settings,
+    pub nvidia_domains: nvidia_domains::Mode,
     pub clocks: compute_domain::Clocks,
     /// The nodes that should have an agent, when Oarlock runs the agents itself.
     pub agent_selector: Option<Labels>,
@@ -45,6 +48,11 @@ type Outcome = Result<Action, Error>;
 pub fn start(context: &Arc<Context>, stores: Stores, tasks: &mut JoinSet<()>) {
     let queues = &context.scheduler.queues;
     tasks.spawn(derive::run(Arc::clone(context)));
+    tasks.spawn(device_classes::run(Arc::clone(context)));
+    tasks.spawn(nvidia_domains::run(
+        Arc::clone(context),
+        stores.domains.clone(),
+    ));
     tasks.spawn(events::send(Arc::clone(context)));
     tasks.spawn(events::about_domains(Arc::clone(context)));
     tasks.spawn(faults::tell_holders(Arc::clone(context)));

@@ -62,13 +62,7 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
             faults::condition_patch(node.device_fault.as_deref(), all, Timestamp::now())
         });
         (
-            decide(
-                &devices,
-                cache,
-                node,
-                node.is_some_and(selected),
-                context.domains.clique_size,
-            ),
+            decide(&devices, cache, node, node.is_some_and(selected), &context),
             labels,
             condition,
         )
@@ -110,7 +104,7 @@ fn decide(
     cache: &Cache,
     node: Option<&NodeObject>,
     selected: bool,
-    slots: u32,
+    context: &Context,
 ) -> Step {
     if let Some(deleted) = &devices.metadata.deletion_timestamp {
         let ready = devices
@@ -141,7 +135,8 @@ fn decide(
             clear_faults: node.clear_faults.clone(),
             audit: node.audit.clone(),
             pause: node.pause.as_deref().cloned(),
-            fabric: cache.fabric(&node.node.name, slots),
+            fabric: cache.fabric(&node.node.name, context.domains.clique_size),
+            channel_claims: context.nvidia_domains.is_on(cache),
         })),
     }
 }

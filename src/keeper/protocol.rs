@@ -29,6 +29,7 @@ pub enum Program {
     Imex,
     ImexCtl,
     Toolkit,
+    Smi,
 }
 
 impl Program {
@@ -38,6 +39,7 @@ impl Program {
             Self::Imex => "nvidia-imex",
             Self::ImexCtl => "nvidia-imex-ctl",
             Self::Toolkit => "nvidia-ctk",
+            Self::Smi => "nvidia-smi",
         }
     }
 }

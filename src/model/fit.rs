@@ -97,7 +97,7 @@ pub fn assign_devices<'a>(
             }
         })?;
     }
-    if info.wholes.is_some() && total.get(resource::GPU) > 0 {
+    if info.wholes.is_some() && total.get(resource::GPU) > 0 && !node.is_backed(resource::GPU) {
         let wholes =
             whole_gpus(requests, info, &gpus).ok_or(FilterFailure::Short(resource::GPU))?;
         gpus.insert(resource::GPU.into(), wholes.first());

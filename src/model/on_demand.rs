@@ -1,4 +1,4 @@
-//! Whole GPUs on a node where some can also be taken in shares. There the scheduler must say which ones a pod gets,
+//! Whole GPUs on a node where some can also be taken in shares, or by claims. There the scheduler must say which ones a pod gets,
 //! or two pods on their way could take one GPU in its two forms.
 
 use itertools::Itertools;
@@ -7,7 +7,7 @@ use super::choice;
 use super::topology::Position;
 
 /// No machine has more. A status that says otherwise must not cost the scheduler a long search.
-const MOST_GPUS_COMPARED: usize = 32;
+pub const MOST_GPUS_COMPARED: usize = 32;
 
 /// A GPU that can be taken whole now.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +15,8 @@ pub struct Whole {
     pub gpu: String,
     /// Where it is among the node's positions.
     pub at: usize,
-    pub on_demand: bool,
+    /// It could be taken in shares instead, or by a claim.
+    pub has_other_uses: bool,
 }
 
 /// The sets of GPUs that spend as few on-demand ones as can be.
@@ -29,7 +30,8 @@ pub struct Candidates<'a> {
 impl<'a> Candidates<'a> {
     /// `None` when too few are free.
     pub fn new(free: impl Iterator<Item = &'a Whole>, count: usize) -> Option<Self> {
-        let (on_demand, fixed): (Vec<&Whole>, Vec<_>) = free.partition(|whole| whole.on_demand);
+        let (on_demand, fixed): (Vec<&Whole>, Vec<_>) =
+            free.partition(|whole| whole.has_other_uses);
         let (taken, open) = if fixed.len() >= count {
             (Vec::new(), fixed)
         } else {
@@ -89,7 +91,7 @@ mod tests {
         let whole = |(at, gpu): (usize, char)| Whole {
             gpu: gpu.into(),
             at,
-            on_demand: gpu != 'f',
+            has_other_uses: gpu != 'f',
         };
         let gpus = "abcdef".chars().enumerate().map(whole).collect_vec();
         let take =

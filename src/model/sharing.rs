@@ -6,7 +6,7 @@ use wildmatch::WildMatch;
 use super::{list_of, quantity};
 use crate::api::names::resource;
 use crate::api::quantity::Amount;
-use crate::api::sharing_policy::{DeviceSelector, SharingRule, Strategy};
+use crate::api::sharing_policy::{DeviceSelector, OfferAs, SharingRule, Strategy};
 
 /// What the rules need to know about a GPU.
 pub struct Gpu<'a> {
@@ -93,12 +93,7 @@ pub fn resolve(
         }
     }
     let outcome = |gpu: &Gpu| {
-        let matches = |(_, rule): &(usize, &SharingRule)| {
-            rule.devices
-                .as_ref()
-                .is_none_or(|devices| selects(devices, gpu))
-        };
-        let Some((position, rule)) = rules.iter().enumerate().find(matches) else {
+        let Some((position, rule)) = rule_for(rules, gpu) else {
             return Ok(None);
         };
         split(rule, gpu).map_err(|why| format!("sharing[{position}] on GPU {}: {why}", gpu.index))
@@ -120,6 +115,21 @@ pub fn resolve(
         ));
     }
     Ok(outcomes)
+}
+
+/// The first that matches, with its position.
+fn rule_for<'a>(rules: &'a [SharingRule], gpu: &Gpu) -> Option<(usize, &'a SharingRule)> {
+    let matches = |rule: &SharingRule| {
+        rule.devices
+            .as_ref()
+            .is_none_or(|devices| selects(devices, gpu))
+    };
+    rules.iter().enumerate().find(|(_, rule)| matches(rule))
+}
+
+pub fn offer_as(rules: &[SharingRule], gpu: &Gpu) -> OfferAs {
+    let rule = rule_for(rules, gpu);
+    rule.and_then(|(_, rule)| rule.offer_as).unwrap_or_default()
 }
 
 fn selects(selector: &DeviceSelector, gpu: &Gpu) -> bool {

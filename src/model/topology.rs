@@ -93,6 +93,20 @@ pub fn matrix(devices: &[&Position]) -> Vec<Vec<Closeness>> {
         .collect()
 }
 
+/// The device itself, and all that links lead to from it in any number of hops.
+pub fn linked_with(devices: &[&Position], first: usize) -> Vec<usize> {
+    let (closeness, mut group, mut visited) = (matrix(devices), vec![first], 0);
+    while let Some(&from) = group.get(visited) {
+        for (to, pair) in closeness[from].iter().enumerate() {
+            if pair.links > 0 && !group.contains(&to) {
+                group.push(to);
+            }
+        }
+        visited += 1;
+    }
+    group
+}
+
 fn path(a: &Position, b: &Position) -> Path {
     if a.board.is_some() && a.board == b.board {
         return Path::SameBoard;

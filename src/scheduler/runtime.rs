@@ -19,6 +19,7 @@ use super::metrics::{self, Metrics};
 use super::settings::Settings;
 use super::work_queue::WorkQueue;
 use crate::api::key::Key;
+use crate::api::nvidia_domain;
 use crate::client::events;
 
 /// The watches wait while so many of their events have not been taken in.
@@ -44,6 +45,9 @@ pub struct WorkQueues {
     /// The same, for those who also care about domains that do not exist.
     pub derivable_domains: Arc<WorkQueue<Key>>,
     pub domain_names: Arc<WorkQueue<Key>>,
+    /// Those of them that may back one of NVIDIA's.
+    pub backing_domains: Arc<WorkQueue<Key>>,
+    pub classes: Arc<WorkQueue<()>>,
     pub nodes: Arc<WorkQueue<Key>>,
     /// By the node's name.
     pub faults: Arc<WorkQueue<String>>,
@@ -192,7 +196,11 @@ impl CoreThread {
                 Effect::Reconcile(Reconcile::Policy(name)) => {
                     queues.policies.push(Key::new("", &name));
                 }
+                Effect::Reconcile(Reconcile::Classes) => queues.classes.push(()),
                 Effect::Reconcile(Reconcile::Domain(key)) => {
+                    if nvidia_domain::may_be_backing(&key) {
+                        queues.backing_domains.push(key.clone());
+                    }
                     for queue in [
                         &queues.derivable_domains,
                         &queues.domain_names,

@@ -24,6 +24,17 @@ pub struct Device {
     pub clique: Clique,
     /// A Gaudi card's entry in `/dev/infiniband`.
     pub uverbs: Option<String>,
+    pub traits: Traits,
+}
+
+/// What only claims select on, in the words of the vendor's own DRA driver. Each is absent where the driver does not say.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Traits {
+    pub brand: Option<String>,
+    pub architecture: Option<String>,
+    pub addressing_mode: Option<String>,
+    pub cuda_version: Option<(u32, u32)>,
 }
 
 impl Device {

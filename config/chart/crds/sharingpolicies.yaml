@@ -144,6 +144,14 @@ spec:
                       nullable: true
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
+                    offerAs:
+                      description: "How pods get the GPU or its shares: as a resource of the DevicePlugin, which is the default, through the resource claims of DRA, or Both. With Both, the first holder decides until the GPU is idle again."
+                      enum:
+                      - DevicePlugin
+                      - DRA
+                      - Both
+                      nullable: true
+                      type: string
                     onDemand:
                       description: Also offer an idle GPU whole. Its first use decides, until it is idle again.
                       nullable: true
@@ -172,7 +180,7 @@ spec:
                     strategy:
                       description: >-
                         MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the
-                        GPU whole.
+                        GPU whole. A rule with offerAs may leave it out, for Exclusive.
                       enum:
                       - MPS
                       - TimeSlicing
@@ -185,14 +193,12 @@ spec:
                       minimum: 1.0
                       nullable: true
                       type: integer
-                  required:
-                  - strategy
                   type: object
                   x-kubernetes-validations:
+                  - message: set strategy, offerAs or both
+                    rule: has(self.strategy) || has(self.offerAs)
                   - message: set either shares or byMemory
-                    rule: >-
-                      self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) &&
-                      self.byMemory)
+                    rule: "!has(self.strategy) || self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) && self.byMemory)"
                   - message: byMemory needs maxPerContainer
                     rule: "!(has(self.byMemory) && self.byMemory) || has(self.maxPerContainer)"
                   - message: "with byMemory a unit is 1Gi: remove memoryPerShare"
@@ -201,13 +207,13 @@ spec:
                     rule: "!has(self.shares) || !has(self.maxPerContainer) || self.maxPerContainer <= self.shares"
                   - message: only MPS enforces memoryPerShare and threadPercentPerShare
                     rule: >-
-                      self.strategy == 'MPS' || !(has(self.memoryPerShare) ||
+                      (has(self.strategy) && self.strategy == 'MPS') || !(has(self.memoryPerShare) ||
                       has(self.threadPercentPerShare))
                   - message: an Exclusive rule takes only devices
                     rule: >-
-                      self.strategy != 'Exclusive' || !(has(self.shares) || (has(self.byMemory) &&
-                      self.byMemory) || has(self.resourceName) || has(self.maxPerContainer) ||
-                      has(self.reservedMemory))
+                      (has(self.strategy) && self.strategy != 'Exclusive') || !(has(self.shares) ||
+                      (has(self.byMemory) && self.byMemory) || has(self.resourceName) ||
+                      has(self.maxPerContainer) || has(self.reservedMemory))
                 maxItems: 64
                 type: array
             type: object

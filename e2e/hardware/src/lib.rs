@@ -30,6 +30,7 @@ pub struct Hardware {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Gpu {
     pub uuid: String,
+    pub product: String,
     /// Not the same as its index, as on real machines.
     pub minor: u32,
     pub bus: u8,
@@ -58,6 +59,7 @@ impl Hardware {
         let seed = address.to_bits();
         let gpu = |index: u8| Gpu {
             uuid: format!("GPU-{seed:08x}-0000-4000-8000-{index:012x}"),
+            product: "NVIDIA H100 80GB HBM3".into(),
             minor: (gpus - 1 - index).into(),
             bus: 0x1a + index * 8,
             numa: (index * 2 / gpus).into(),
@@ -240,6 +242,16 @@ impl Sim {
 
     pub fn set_compute_mode(&self, gpu: &str, mode: u32) -> std::io::Result<()> {
         self.append(&format!("mode.{gpu}"), &mode.to_string())
+    }
+
+    /// The number that `nvidia-smi compute-policy` was last given. 0 is the default.
+    pub fn time_slice(&self, gpu: &str) -> u32 {
+        let text = fs::read_to_string(self.0.join(format!("slice.{gpu}")));
+        text.ok().and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    pub fn set_time_slice(&self, gpu: &str, interval: u32) -> std::io::Result<()> {
+        fs::write(self.0.join(format!("slice.{gpu}")), interval.to_string())
     }
 
     /// Records that a program did something, for tests of order.

@@ -139,7 +139,12 @@ export! {
         Ok(handle.write(gpus()?.iter().position(|gpu| gpu.uuid.as_bytes() == CStr::from_ptr(uuid).to_bytes()).ok_or(NOT_FOUND)? + 1))
     }
     fn nvmlDeviceGetUUID(handle: usize, text: *mut u8, size: u32) { fits(write_text(&gpu(handle)?.uuid, text, size)) }
-    fn nvmlDeviceGetName(handle: usize, text: *mut u8, size: u32) { gpu(handle).and(fits(write_text("NVIDIA H100 80GB HBM3", text, size))) }
+    fn nvmlDeviceGetName(handle: usize, text: *mut u8, size: u32) { fits(write_text(&gpu(handle)?.product, text, size)) }
+    fn nvmlDeviceGetBrand(handle: usize, brand: *mut u32) { gpu(handle).map(|_| brand.write(14)) }
+    fn nvmlDeviceGetArchitecture(handle: usize, architecture: *mut u32) { gpu(handle).map(|_| architecture.write(9)) }
+    fn nvmlDeviceGetAddressingMode(handle: usize, version_and_mode: *mut [u32; 2]) { gpu(handle).map(|_| (*version_and_mode)[1] = 1) }
+    fn nvmlSystemGetCudaDriverVersion(version: *mut i32) { Ok(version.write(13000)) }
+    fn nvmlSystemGetCudaDriverVersion_v2(version: *mut i32) { Ok(version.write(13000)) }
     fn nvmlDeviceGetMinorNumber(handle: usize, minor: *mut u32) { Ok(minor.write(gpu(handle)?.minor)) }
     fn nvmlDeviceGetPciInfo_v3(handle: usize, info: *mut PciInfo) { Ok(info.write(pci_info(gpu(handle)?.bus))) }
     fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut Memory) {

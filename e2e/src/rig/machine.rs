@@ -61,7 +61,12 @@ impl Machine {
 
     /// Removes the libraries of another version that is there.
     pub fn place_nvidia_driver(programs: &Path, libraries: &Path, version: &str) -> Result<()> {
-        for program in ["nvidia-cuda-mps-control", "nvidia-imex", "nvidia-imex-ctl"] {
+        for program in [
+            "nvidia-cuda-mps-control",
+            "nvidia-imex",
+            "nvidia-imex-ctl",
+            "nvidia-smi",
+        ] {
             place("vendor-program", &programs.join(program))?;
         }
         for library in ["libcuda", "libnvidia-ml"] {

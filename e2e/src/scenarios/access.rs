@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::fixtures::{GPU, SHARED, ours, pod, same};
 use super::{Test, scenarios};
 use crate::manifests;
+use crate::rig::dra;
 use crate::rig::kube::{Kind, Kube};
 use crate::rig::real::SYSTEM;
 use crate::rig::simulated::Simulated;
@@ -120,6 +121,21 @@ fn an_agent_can_write_only_its_own_nodes_objects(test: &Test<Simulated>) -> Resu
             &ours("NodeDevices", &bare, &json!({"cordoned": ["x"]})),
         ),
         "empty spec",
+    )?;
+    let publish = |driver, node| bound.create(Kind::Slice, &dra::slice(driver, node, &[]));
+    refused(
+        publish("gpu.nvidia.com", other.name()),
+        "its own drivers on that node",
+    )?;
+    refused(
+        publish("nic.example.com", own.name()),
+        "its own drivers on that node",
+    )?;
+    test.kube
+        .create(Kind::Slice, &dra::slice("gpu.nvidia.com", &bare, &[]))?;
+    refused(
+        bound.delete(Kind::Slice, &bare),
+        "its own drivers on that node",
     )?;
     refused(rewrite(&unbound, own.name()), "names no node")
 }

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::fixtures::{Pod, pod, same};
+use super::fixtures::{GPU, claimant, pod, same};
 use super::steps::{is_bound, name_of};
 use super::{Test, scenarios};
 use crate::rig::control_plane::Dra;
-use crate::rig::kube::{Kind, contains, items, text};
+use crate::rig::kube::{Kind, condition, contains, items, text};
 use crate::rig::real::SYSTEM;
 use crate::rig::simulated::Simulated;
 use crate::rig::{dra, until};
@@ -24,8 +24,23 @@ scenarios! { Simulated:
     the_operator_schedules_on_a_cluster_without_the_api,
 }
 
-fn claimant(name: &str, template: &str) -> Pod {
-    pod(name, &json!({})).spec("resourceClaims", dra::from_template(template))
+impl<C> Test<'_, C> {
+    fn allocated(&self) -> Result<Vec<Value>> {
+        let mut claims = self.kube.list(Kind::ResourceClaim)?;
+        claims.retain(|claim| claim["status"]["allocation"].is_object());
+        Ok(claims)
+    }
+
+    /// The claim that is reserved for this pod.
+    pub fn claim_of(&self, pod: &str) -> Result<Value> {
+        let reserved = json!({"status": {"reservedFor": [{"resource": "pods", "name": pod}]}});
+        until(&format!("the claim of {pod}"), || {
+            let mut claims = self.allocated()?.into_iter();
+            claims
+                .find(|claim| contains(claim, &reserved))
+                .context("it has none")
+        })
+    }
 }
 
 impl Test<'_, Simulated> {
@@ -43,8 +58,7 @@ impl Test<'_, Simulated> {
 
     fn add_template(&self, name: &str, count: u32, selector: Option<&str>) -> Result<()> {
         let spec = dra::spec(&self.driver(), count, selector);
-        self.kube
-            .create(Kind::ClaimTemplate, &dra::template(name, &spec))
+        self.add_claim_template(name, &spec)
     }
 
     fn add_node_with(&self, short: &str, devices: &[Value]) -> Result<String> {
@@ -54,25 +68,8 @@ impl Test<'_, Simulated> {
         Ok(node)
     }
 
-    fn allocated(&self) -> Result<Vec<Value>> {
-        let mut claims = self.kube.list(Kind::ResourceClaim)?;
-        claims.retain(|claim| claim["status"]["allocation"].is_object());
-        Ok(claims)
-    }
-
-    /// The claim that is reserved for this pod.
-    fn claim_of(&self, pod: &str) -> Result<Value> {
-        let reserved = json!({"status": {"reservedFor": [{"resource": "pods", "name": pod}]}});
-        until(&format!("the claim of {pod}"), || {
-            let mut claims = self.allocated()?.into_iter();
-            claims
-                .find(|claim| contains(claim, &reserved))
-                .context("it has none")
-        })
-    }
-
     /// Once the pod is bound. They must be on its node.
-    fn devices_of(&self, pod: &str) -> Result<Vec<String>> {
+    pub fn devices_of(&self, pod: &str) -> Result<Vec<String>> {
         let (node, claim) = (self.node_of(pod)?, self.claim_of(pod)?);
         let term =
             json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
@@ -91,7 +88,7 @@ impl Test<'_, Simulated> {
     }
 
     /// Runs the steps on a cluster of their own, which has no operator yet.
-    fn on_a_cluster(
+    pub fn on_a_cluster(
         &self,
         dra: Dra,
         steps: impl FnOnce(&Test<Simulated>) -> Result<()>,
@@ -380,9 +377,12 @@ fn the_operator_schedules_on_a_cluster_without_the_api(test: &Test<Simulated>) -
         let (_operator, node) = (test.cluster.operator()?, test.add_plain_node("n", "r", 1)?);
         test.add(pod("p", &json!({})))?;
         same(test.node_of("p")?, node)?;
-        test.kube
-            .oarlock("explain -n own p", "")?
-            .expect(0, &[])
-            .map(drop)
+        test.kube.oarlock("explain -n own p", "")?.expect(0, &[])?;
+        let served = test.node("served", None)?;
+        test.share_on(served.name(), &json!([{"offerAs": "Both"}]))?;
+        let cause = condition("Ready", false, "ApplyFailed", "need resource.k8s.io/v1");
+        test.kube.expect(Kind::Policy, "own", &cause)?;
+        test.add(pod("plugin", &json!({GPU: 4})))?;
+        test.expect_phase("plugin", "Running").map(drop)
     })
 }

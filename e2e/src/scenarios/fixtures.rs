@@ -5,18 +5,20 @@ use oarlock_hardware::Hardware;
 use serde_json::{Value, json};
 
 use super::Test;
-use crate::rig::kube::{Kind, condition, text};
+use crate::rig::kube::{Kind, condition, items, text};
 use crate::rig::kubelet::node_object;
 use crate::rig::machine::Machine;
 use crate::rig::real::images::WORKLOAD;
 use crate::rig::simulated::{Simulated, SimulatedNode};
-use crate::rig::until;
+use crate::rig::{dra, until};
 
 pub const GPU: &str = "nvidia.com/gpu";
 pub const SHARED: &str = "nvidia.com/gpu.shared";
 pub const GIB: &str = "nvidia.com/gpu.gib";
 pub const GAUDI: &str = "habana.ai/gaudi";
 pub const CHANNEL: &str = "oarlock.dev/imex-channel";
+pub const GPU_CLASS: &str = "gpu.nvidia.com";
+pub const SHARE_CLASS: &str = "share.oarlock.dev";
 pub const MPS_DAEMON: &str = "nvidia-cuda-mps-control -f";
 pub const IMEX_DAEMON: &str = "nvidia-imex -c";
 
@@ -38,7 +40,25 @@ pub fn pod(name: &str, limits: &Value) -> Pod {
     Pod(json!({"metadata": {"name": name}, "spec": spec}))
 }
 
+/// A pod whose container takes a claim of its own, from this template.
+pub fn claimant(name: &str, template: &str) -> Pod {
+    pod(name, &json!({})).claim(&json!({"name": "devices", "resourceClaimTemplateName": template}))
+}
+
 impl Pod {
+    /// Adds an entry to `resourceClaims`, which the container takes.
+    pub fn claim(mut self, entry: &Value) -> Self {
+        let add = |list: &mut Value, item: Value| {
+            *list = items(list).iter().cloned().chain([item]).collect()
+        };
+        add(&mut self.0["spec"]["resourceClaims"], entry.clone());
+        add(
+            &mut self.0["spec"]["containers"][0]["resources"]["claims"],
+            json!({"name": entry["name"]}),
+        );
+        self
+    }
+
     pub fn label(mut self, key: &str, value: &str) -> Self {
         self.0["metadata"]["labels"][key] = json!(value);
         self
@@ -192,6 +212,35 @@ impl<C> Test<'_, C> {
         self.kube
             .expect(Kind::Policy, &self.kube.namespace, &pattern)
             .map(drop)
+    }
+
+    pub fn add_claim_template(&self, name: &str, spec: &Value) -> Result<()> {
+        self.kube
+            .create(Kind::ClaimTemplate, &dra::template(name, spec))
+    }
+
+    /// The devices of the node's slices of one driver.
+    pub fn published(&self, node: &str, driver: &str) -> Result<Vec<Value>> {
+        let slices = self.kube.list(Kind::Slice)?.into_iter();
+        let own =
+            slices.filter(|own| own["spec"]["nodeName"] == node && own["spec"]["driver"] == driver);
+        Ok(own
+            .flat_map(|own| items(&own["spec"]["devices"]).to_vec())
+            .collect())
+    }
+
+    /// Waits until those of the GPUs' driver have just these names.
+    pub fn expect_published(&self, node: &str, names: &[&str]) -> Result<()> {
+        until("the node's slices", || {
+            let devices = self.published(node, GPU_CLASS)?;
+            same(
+                devices
+                    .iter()
+                    .map(|own| text(&own["name"]))
+                    .collect::<Vec<_>>(),
+                names,
+            )
+        })
     }
 
     pub fn unshare(&self) -> Result<()> {

@@ -14,6 +14,8 @@ pub mod fixtures;
 mod framework_steps;
 mod frameworks;
 mod gangs;
+mod gpu_claim_faults;
+mod gpu_claims;
 mod guard_rails;
 mod input;
 mod kubernetes_groups;
@@ -21,6 +23,7 @@ mod layouts;
 mod ledger;
 mod maintenance;
 mod monitoring;
+mod nvidia_domains;
 mod operator;
 mod owners;
 mod packing;
@@ -29,6 +32,7 @@ mod placement;
 mod preemption;
 mod queue;
 mod real_churn;
+mod real_claims;
 mod real_faults;
 mod real_install;
 mod real_node;
@@ -97,6 +101,9 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     frameworks::ALL,
     differential::ALL,
     claims::ALL,
+    nvidia_domains::ALL,
+    gpu_claims::ALL,
+    gpu_claim_faults::ALL,
     kubernetes_groups::ALL,
     autoscaler::ALL,
     samples::ALL,
@@ -128,6 +135,7 @@ const REAL: &[&[Scenario<Real>]] = &[
     real_sharing::ALL,
     real_faults::ALL,
     real_churn::ALL,
+    real_claims::ALL,
     real_install::ALL,
 ];
 

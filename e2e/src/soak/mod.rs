@@ -5,6 +5,7 @@
 mod checker;
 mod history;
 mod observe;
+mod race;
 mod workload;
 mod world;
 
@@ -19,6 +20,7 @@ use rand::rngs::StdRng;
 
 use self::checker::{Violation, check};
 use self::history::{Fact, Facts, History, Mark};
+use self::race::Race;
 use self::workload::Workload;
 use self::world::{Victim, World};
 use crate::rig::process::Process;
@@ -41,6 +43,9 @@ pub struct Options {
     first_seed: u64,
     #[arg(long, default_value_t = 0)]
     seeds: u64,
+    /// So many more seeds, in which two schedulers race for GPUs through the device plugin and through claims.
+    #[arg(long, default_value_t = 0)]
+    races: u64,
     /// Kill each process after its Nth write in a short scenario, for every N, or every so many.
     #[arg(long, value_name = "STRIDE")]
     sweep: Option<usize>,
@@ -58,6 +63,7 @@ pub struct Options {
 #[derive(Clone, Copy, Debug)]
 enum Plan {
     Seed(u64),
+    Race(u64),
     Kill(Victim, usize),
     Last(Duration),
 }
@@ -68,6 +74,7 @@ pub fn run(dir: &Path, options: &Options) -> Result<bool> {
         .into_iter()
         .collect();
     plans.extend((options.first_seed..options.first_seed + options.seeds).map(Plan::Seed));
+    plans.extend((options.first_seed..options.first_seed + options.races).map(Plan::Race));
     if let Some(stride) = options.sweep {
         for (victim, writes) in count_writes(&Simulated::start(&dir.join("count"))?)? {
             println!("In the short scenario the {victim:?} makes {writes} writes");
@@ -115,6 +122,7 @@ fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
         Instant::now(),
         match plan {
             Plan::Seed(seed) => (format!("s{seed}"), format!("--first-seed {seed} --seeds 1")),
+            Plan::Race(seed) => (format!("r{seed}"), format!("--first-seed {seed} --races 1")),
             Plan::Kill(victim, nth) => (
                 format!("{victim:?}{nth}").to_lowercase(),
                 "--sweep 1".into(),
@@ -130,7 +138,11 @@ fn judge(cluster: &Simulated, plan: Plan, folder: &Path) -> Result<()> {
     let mut world = World::start(
         cluster,
         &name,
-        if let Plan::Seed(seed) = plan { seed } else { 0 },
+        if let Plan::Seed(seed) | Plan::Race(seed) = plan {
+            seed
+        } else {
+            0
+        },
         lease,
     )?;
     let played = play(&mut world, &name, plan);
@@ -243,13 +255,31 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
                 pass(world, STEP)?;
             }
         }
+        Plan::Race(seed) => run_race(world, &workload, seed)?,
         Plan::Last(time) => last(world, &mut workload, time)?,
     }
     workload.dismiss_thieves()?;
     world.calm()?;
     world.history.add(Fact::Mark(Mark::Calm));
     world.mend_the_gpus()?;
-    finish(world, &workload)
+    finish(world, &workload)?;
+    match plan {
+        Plan::Race(_) => race::check_it_was_one(&world.history.facts()),
+        _ => Ok(()),
+    }
+}
+
+fn run_race(world: &mut World, workload: &Workload, seed: u64) -> Result<()> {
+    let mut race = Race::start(workload.with_rules(&race::rules())?)?;
+    let (mut users, mut faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
+    for step in 0..2 * STEPS {
+        if step % 10 == 9 {
+            world.disturb(&mut faults, true)?;
+        }
+        race.act(&mut users)?;
+        pass(world, STEP)?;
+    }
+    Ok(())
 }
 
 fn pass(world: &mut World, time: Duration) -> Result<()> {

@@ -12,7 +12,7 @@ use futures::StreamExt;
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::watcher::{self, Event};
-use oarlock_hardware::Sim;
+use oarlock_hardware::{Gpu, Sim};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -192,7 +192,7 @@ struct Site {
     root: PathBuf,
     state: PathBuf,
     sim: Sim,
-    gpus: Vec<String>,
+    gpus: Vec<Gpu>,
     history: History,
     sampled: Mutex<Option<Daemons>>,
 }
@@ -206,12 +206,7 @@ impl Site {
             root: machine.root(),
             state: machine.dir.join("state"),
             sim: machine.sim.clone(),
-            gpus: machine
-                .hardware
-                .gpus
-                .iter()
-                .map(|gpu| gpu.uuid.clone())
-                .collect(),
+            gpus: machine.hardware.gpus.clone(),
             history: history.clone(),
             sampled: Mutex::default(),
         }
@@ -237,7 +232,7 @@ impl Site {
         let pipes = gpus
             .iter()
             .flat_map(|held| &held.reply.mounts)
-            .find(|mount| mount.container_path == "/mps/pipe");
+            .find(|mount| ["/mps/pipe", "/tmp/nvidia-mps"].contains(&&*mount.container_path));
         let ask = |pipes: &str| {
             let mut control = Command::new(self.root.join("usr/bin/nvidia-cuda-mps-control"));
             run_with(
@@ -258,12 +253,27 @@ impl Site {
             pod: pod.uid.clone().unwrap_or_default(),
             namespace: pod.namespace.clone().unwrap_or_default(),
             node: self.name.clone(),
-            ids: gpus.iter().flat_map(|held| held.ids.clone()).collect(),
+            ids: gpus
+                .iter()
+                .flat_map(|held| &held.ids)
+                .map(|id| self.unit(id))
+                .collect(),
             mps_limit: pipes.map(|mount| ask(&mount.host_path)),
             domain: channels
                 .first()
                 .map(|_| text(&fabric()["data"]["domainUID"]).into()),
         })
+    }
+
+    /// A claim's device, under the ID that the device plugin has for the same GPU or share.
+    fn unit(&self, id: &str) -> String {
+        let name = id.replace("-share-", "::");
+        let mut gpus = self.gpus.iter();
+        let own = gpus.find_map(|gpu| {
+            let rest = name.strip_prefix(&format!("gpu-{}", gpu.minor))?;
+            Some(format!("{}{rest}", gpu.uuid))
+        });
+        own.unwrap_or(name)
     }
 
     fn daemons(&self) -> Daemons {
@@ -291,7 +301,7 @@ impl Site {
             exclusive_gpus: self
                 .gpus
                 .iter()
-                .filter(|gpu| self.sim.compute_mode(gpu) != 0)
+                .filter(|gpu| self.sim.compute_mode(&gpu.uuid) != 0)
                 .count(),
         }
     }

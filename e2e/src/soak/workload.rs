@@ -69,6 +69,19 @@ impl Workload {
         })
     }
 
+    /// Returns the first namespace, once these rules are in force.
+    pub fn with_rules(&self, rules: &Value) -> Result<Kube> {
+        let kube = &self.spaces[0];
+        kube.patch(
+            Kind::Policy,
+            &kube.namespace,
+            &json!({"spec": {"sharing": rules}}),
+        )?;
+        let applied = json!({"status": {"observedGeneration": 2, "appliedNodes": 2}});
+        kube.expect(Kind::Policy, &kube.namespace, &applied)
+            .map(|_| kube.clone())
+    }
+
     /// Gives each namespace a Queue.
     pub fn add_queues(&self, history: &History) -> Result<()> {
         for (kube, (guaranteed, limit)) in self.spaces.iter().zip(QUOTAS) {

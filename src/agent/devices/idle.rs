@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::agent::ledger::Ledger;
+use crate::agent::state::State;
 use crate::api::key::Key;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -16,11 +16,13 @@ pub struct Idle {
 /// Each pod with its UID.
 type Holders = BTreeSet<(Key, Option<String>)>;
 
-pub fn holders(ledger: &Ledger, device: &str) -> Holders {
-    let known = ledger.on(device).filter_map(|own| own.holder.as_ref());
-    known
-        .map(|own| (own.pod.clone(), own.uid.clone()))
-        .collect()
+pub fn holders(state: &State, device: &str) -> Holders {
+    let known = state
+        .allocations
+        .ledger
+        .on(device)
+        .flat_map(|own| state.holders_of(own));
+    known.map(|own| (own.pod, own.uid)).collect()
 }
 
 impl Idle {

@@ -280,7 +280,7 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Hardware>, usages: Owner<Usages>)
             own.update(|state, hardware| {
                 let mut devices = state.hardware.devices.iter();
                 let id = &devices.find(|own| (own.vendor, own.index) == at)?.id;
-                let holders = idle::holders(&state.allocations.ledger, id);
+                let holders = idle::holders(state, id);
                 match clocks.measure(id, usage.busy_percent, holders, seconds, Timestamp::now()) {
                     Some(idle) => hardware.idle.insert(id.clone(), idle),
                     None => hardware.idle.remove(id),

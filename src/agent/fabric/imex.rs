@@ -21,6 +21,7 @@ use crate::vendors::options::NodeOptions;
 /// Where an empty slot's name points: no daemon answers there.
 const NOWHERE: &str = "127.0.0.2";
 
+const CHANNELS: &str = "nvidia-caps-imex-channels";
 const READY_FILE: &str = "ready-pid";
 pub const PORT: u16 = 50000;
 /// The first driver whose daemon takes host names.
@@ -182,22 +183,29 @@ pub fn forget_importers(options: &NodeOptions) {
     }
 }
 
+fn read_proc(options: &NodeOptions, name: &str) -> anyhow::Result<String> {
+    let path = options.proc_root.join(name);
+    fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn registered_major(options: &NodeOptions, driver: &str) -> anyhow::Result<u32> {
+    major(&read_proc(options, "devices")?, driver)
+        .with_context(|| format!("the NVIDIA driver has registered no {driver} devices"))
+}
+
+pub fn channel_major(options: &NodeOptions) -> anyhow::Result<u32> {
+    registered_major(options, CHANNELS)
+}
+
 /// The driver creates neither node, and a reboot removes both.
 pub fn make_device_nodes(options: &NodeOptions) -> anyhow::Result<()> {
-    let read = |name: &str| {
-        let path = options.proc_root.join(name);
-        fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
-    };
-    let (majors, capability) = (
-        read("devices")?,
-        read("driver/nvidia/capabilities/fabric-imex-mgmt")?,
-    );
+    let capability = read_proc(options, "driver/nvidia/capabilities/fabric-imex-mgmt")?;
     let minor = field(&capability, "DeviceFileMinor:")
         .context("fabric-imex-mgmt has no DeviceFileMinor")?;
     let wanted = [
         (
             options.host.nvidia_devices().resolve(CHANNEL_DEVICE),
-            "nvidia-caps-imex-channels",
+            CHANNELS,
             0,
             0o666,
         ),
@@ -212,8 +220,7 @@ pub fn make_device_nodes(options: &NodeOptions) -> anyhow::Result<()> {
         ),
     ];
     for (path, driver, minor, mode) in wanted.into_iter().filter(|(path, ..)| !path.exists()) {
-        let major = major(&majors, driver)
-            .with_context(|| format!("the NVIDIA driver has registered no {driver} devices"))?;
+        let major = registered_major(options, driver)?;
         let make = || {
             fs::create_dir_all(path.parent().unwrap_or(&path))?;
             rustix::fs::mknodat(

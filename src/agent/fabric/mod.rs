@@ -11,7 +11,7 @@ use anyhow::anyhow;
 use tokio::time::timeout;
 
 use self::daemon::DaemonWatch;
-pub use self::imex::Files;
+pub use self::imex::{Files, channel_major};
 use super::orders::Mode;
 use super::pods::Stage;
 use super::state::{Owner, Readiness, State};
@@ -22,6 +22,7 @@ use crate::api::node_devices::FabricSpec;
 use crate::timers;
 use crate::vendors::{Clique, node_clique};
 
+pub const CHANNEL_PREFIX: &str = "/dev/nvidia-caps-imex-channels/channel";
 pub const CHANNEL_DEVICE: &str = "/dev/nvidia-caps-imex-channels/channel0";
 pub const DAEMON: &str = "imex";
 
@@ -171,6 +172,11 @@ impl State {
             .flatten()
             .filter(|first| domains.iter().all(|other| *other == Some(first)));
         let domain = unanimous.ok_or("the pod that holds this channel is not known yet")?;
+        self.admission_to(domain)
+    }
+
+    /// The domain's UID when a container may start in it, or else what that waits for.
+    pub fn admission_to(&self, domain: &Key) -> Result<String, String> {
         let is_its = |fabric: &&FabricSpec| Key::new(&fabric.namespace, &fabric.name) == *domain;
         let due = self.due_fabric();
         let Some(fabric) = self

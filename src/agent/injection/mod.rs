@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use self::cdi::OwnSpec;
 use super::Agent;
+use super::ledger::Driver;
 use super::state::{Owner, State};
 use crate::api::condition::{Cause, Reason};
 use crate::api::node_devices::Vendor;
@@ -20,6 +21,15 @@ use crate::vendors::{self, Device};
 
 /// The methods that work for each device, best first. One that has not been looked at yet has no entry.
 pub type Injections = BTreeMap<String, Result<Vec<Method>, Cause>>;
+
+/// CDI is a claim's only way into a container, whichever method the device plugin uses.
+#[derive(Clone, Default, PartialEq)]
+pub struct ClaimInjection {
+    /// Whether the container runtime reads the agent's specs. Absent until that has been asked.
+    pub is_possible: Option<bool>,
+    /// For each GPU that is offered to claims: by its CDI name, or with the driver's folder mounted.
+    pub methods: BTreeMap<String, Result<Method, String>>,
+}
 
 /// The methods to try, best first, or why there is none.
 pub fn methods(
@@ -39,6 +49,7 @@ struct Candidate {
     device: Device,
     /// A container has its CDI name, and needs that again whenever it restarts.
     is_held_by_name: bool,
+    is_for_claims: bool,
 }
 
 /// A vendor's tool would open the driver of a suspended device.
@@ -46,6 +57,8 @@ fn candidates(state: &State) -> Vec<Candidate> {
     let candidate = |device: &Device| Candidate {
         device: device.clone(),
         is_held_by_name: state.allocations.ledger.on(&device.id).any(|held| held.cdi),
+        is_for_claims: state.offer_as(device).has_claims()
+            || state.allocations.ledger.is_claimed(&device.id),
     };
     let devices = state.hardware.devices.iter();
     devices
@@ -61,15 +74,20 @@ impl State {
     }
 }
 
-pub async fn run(agent: Arc<Agent>, own: Owner<Injections>) {
+pub async fn run(agent: Arc<Agent>, own: Owner<Injections>, for_claims: Owner<ClaimInjection>) {
     let options = &agent.options.node;
     agent.state.until(|state| state.hardware.discovered).await;
     let (mut specs, mut runtime) = (BTreeMap::<Vendor, OwnSpec>::new(), None);
     loop {
-        let all = candidates(&agent.state.read());
-        if options.injection == Injection::Auto && !all.is_empty() {
+        let look = |state: &State| (candidates(state), state.wants(Driver::Channel));
+        let seen = look(&agent.state.read());
+        let (all, has_channels) = &seen;
+        let has_claims = *has_channels || all.iter().any(|one| one.is_for_claims);
+        let mut claims = ClaimInjection::default();
+        if (options.injection == Injection::Auto || has_claims) && !all.is_empty() {
             // A toolkit's installer restarts the runtime with a new configuration. Meanwhile the last answer holds.
             runtime = runtime::ask(options).await.or(runtime);
+            claims.is_possible = Some(runtime.as_ref().is_none_or(|runtime| runtime.has_cdi));
         }
         let mut injections = Injections::new();
         for vendor in Vendor::ALL {
@@ -80,16 +98,19 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Injections>) {
             if !own.is_empty() {
                 let methods = methods(options, vendor, runtime.as_ref());
                 let spec = specs.entry(vendor).or_default();
-                injections.extend(settle(&agent, vendor, methods, &own, spec).await);
+                injections.extend(settle(&agent, vendor, methods, &own, spec, &mut claims).await);
             }
         }
-        let pause = if injections.values().any(Result::is_err) {
+        let pause = if injections.values().any(Result::is_err)
+            || claims.methods.values().any(Result::is_err)
+        {
             timers::INJECTION_RETRY
         } else {
             timers::INJECTION_RECHECK
         };
+        for_claims.edit(|own| *own = claims);
         own.edit(|own| *own = injections);
-        let changed = agent.state.until(|state| candidates(state) != all);
+        let changed = agent.state.until(|state| look(state) != seen);
         _ = tokio::time::timeout(pause.get(), changed).await;
     }
 }
@@ -101,14 +122,22 @@ async fn settle(
     methods: Result<Vec<Method>, String>,
     candidates: &[&Candidate],
     spec: &mut OwnSpec,
+    claims: &mut ClaimInjection,
 ) -> Injections {
     let backend = vendors::of(vendor);
     let prefers_cdi = methods
         .as_ref()
         .is_ok_and(|all| all.first() == Some(&Method::Cdi));
+    // A node with a bare driver folder has no toolkit to write a spec.
+    let mounts = methods
+        .as_ref()
+        .is_ok_and(|all| all.first() == Some(&Method::Mounts));
+    let has_cdi = claims.is_possible == Some(true);
+    let needs_name =
+        |one: &Candidate| one.is_held_by_name || (one.is_for_claims && has_cdi && !mounts);
     let named: Vec<&Device> = candidates
         .iter()
-        .filter(|candidate| prefers_cdi || candidate.is_held_by_name)
+        .filter(|candidate| prefers_cdi || needs_name(candidate))
         .map(|candidate| &candidate.device)
         .collect();
     let (mut names, mut is_early) = (cdi::Names::new(), false);
@@ -128,6 +157,15 @@ async fn settle(
                 .iter()
                 .map(|device| (device.id.clone(), written.clone())),
         );
+    }
+    for Candidate { device, .. } in candidates.iter().filter(|one| one.is_for_claims && has_cdi) {
+        let by_name = names
+            .get(&device.id)
+            .cloned()
+            .map(|state| state.map(|()| Method::Cdi));
+        claims
+            .methods
+            .insert(device.id.clone(), by_name.unwrap_or(Ok(Method::Mounts)));
     }
     let choose = |device: &Device| {
         let methods = methods

@@ -40,14 +40,7 @@ pub fn to(
             let mut reply = for_devices(std::slice::from_ref(gpu), false);
             if let Some(limits) = sharing.limits(*units) {
                 let folders = Folders::of(&options.host.state_dir, &gpu.id);
-                let variables = [
-                    (mps::PIPE_VARIABLE, PIPES_IN_CONTAINER.into()),
-                    (
-                        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
-                        format!("0={}M", limits.memory_mib),
-                    ),
-                    (mps::THREAD_VARIABLE, limits.thread_percent.to_string()),
-                ];
+                let variables = mps::client_variables(PIPES_IN_CONTAINER, Some(limits));
                 reply
                     .envs
                     .extend(variables.map(|(name, value)| (name.into(), value)));

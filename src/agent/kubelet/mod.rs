@@ -19,6 +19,12 @@ pub mod proto {
     pub mod plugin {
         tonic::include_proto!("v1beta1");
     }
+    pub mod dra {
+        tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+    }
+    pub mod registration {
+        tonic::include_proto!("pluginregistration");
+    }
     pub mod pods {
         tonic::include_proto!("v1");
     }
@@ -65,6 +71,12 @@ pub fn registration_socket(options: &NodeOptions) -> PathBuf {
 /// This one moves with the root, but the setting is the whole cluster's, and some nodes may have the usual root.
 pub fn pod_resources_socket(options: &NodeOptions) -> PathBuf {
     folder_in_use(options, "pod-resources", &[POD_RESOURCES_SOCKET]).join(POD_RESOURCES_SOCKET)
+}
+
+/// Where DRA drivers listen. It is under the same root as that socket.
+pub fn registry_dir(options: &NodeOptions) -> PathBuf {
+    folder_in_use(options, "pod-resources", &[POD_RESOURCES_SOCKET])
+        .with_file_name("plugins_registry")
 }
 
 pub async fn connect(socket: PathBuf, deadline: Duration) -> anyhow::Result<Channel> {

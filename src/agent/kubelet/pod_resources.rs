@@ -5,11 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use tonic::transport::Channel;
 
 use super::proto::pods::pod_resources_lister_client::PodResourcesListerClient;
-use super::proto::pods::{AllocatableResourcesRequest, ContainerDevices, ListPodResourcesRequest};
+use super::proto::pods::{
+    AllocatableResourcesRequest, ContainerDevices, DynamicResource, ListPodResourcesRequest,
+};
 use crate::agent::ledger::{Holder, Holding, Listing};
 use crate::api::key::Key;
+use crate::api::names::dra::GPU_DRIVER;
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
+use crate::model::dra::own_gpus::DeviceName;
 use crate::timers;
 use crate::vendors::options::NodeOptions;
 
@@ -53,6 +57,15 @@ pub fn is_ours(holding: &Holding) -> bool {
         || holding.ids.iter().any(|id| id.starts_with("GPU-"))
 }
 
+fn claimed_gpus(claim: &DynamicResource) -> impl Iterator<Item = (Key, DeviceName)> {
+    let gpus = claim
+        .claim_resources
+        .iter()
+        .filter(|own| own.driver_name == GPU_DRIVER);
+    let names = gpus.filter_map(|own| own.device_name.parse().ok());
+    names.map(|name| (Key::new(&claim.claim_namespace, &claim.claim_name), name))
+}
+
 pub async fn list(options: &NodeOptions) -> anyhow::Result<Listing> {
     let mut listing = Listing::default();
     let mut lister = lister(options).await?;
@@ -60,6 +73,9 @@ pub async fn list(options: &NodeOptions) -> anyhow::Result<Listing> {
     for pod in response.into_inner().pod_resources {
         let key = Key::new(&pod.namespace, &pod.name);
         for container in pod.containers {
+            listing
+                .claimed
+                .extend(container.dynamic_resources.iter().flat_map(claimed_gpus));
             let holdings = merged(container.devices)
                 .into_iter()
                 .map(|(resource, ids)| {

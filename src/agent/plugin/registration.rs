@@ -38,15 +38,7 @@ pub fn endpoint(resource: &str) -> String {
 
 pub async fn run(agent: Arc<Agent>, links: Owner<Links>) {
     let links = Arc::new(links);
-    // A node that has never joined offers nothing.
-    agent
-        .state
-        .until(|state| {
-            state.hardware.discovered && state.orders.spec.is_some() && state.rivals.is_some()
-        })
-        .await;
-    agent.state.until(State::are_injections_known).await;
-    _ = timeout(timers::WARM_UP.get(), agent.state.until(is_warm)).await;
+    warm_up(&agent).await;
     let (mut started, mut tasks) = (BTreeSet::new(), JoinSet::new());
     loop {
         let name = agent
@@ -66,6 +58,18 @@ pub async fn run(agent: Arc<Agent>, links: Owner<Links>) {
             name,
         ));
     }
+}
+
+/// Waits until a list of the devices would be right. A node that has never joined offers nothing.
+pub async fn warm_up(agent: &Agent) {
+    agent
+        .state
+        .until(|state| {
+            state.hardware.discovered && state.orders.spec.is_some() && state.rivals.is_some()
+        })
+        .await;
+    agent.state.until(State::are_injections_known).await;
+    _ = timeout(timers::WARM_UP.get(), agent.state.until(is_warm)).await;
 }
 
 fn is_warm(state: &State) -> bool {

@@ -102,15 +102,15 @@ impl Plugin {
         };
         let available = &container.available_device_ids;
         let shared = available.first().is_some_and(|id| device_of(id) != id);
-        let on_demand = available
+        let is_noted = available
             .iter()
-            .any(|id| self.agent.state.read().is_on_demand(id));
+            .any(|id| self.agent.state.read().has_other_uses(id));
         let seems_held = |id: &String| {
             let state = self.agent.state.read();
             state.allocations.ledger.is_held(id)
         };
         let is_in_doubt = self.resource != resource::CHANNEL && available.iter().any(seems_held);
-        let (holder, listing) = if shared || on_demand || is_in_doubt {
+        let (holder, listing) = if shared || is_noted || is_in_doubt {
             self.identify(size).await
         } else {
             (None, Listing::default())

@@ -1,6 +1,7 @@
 //! Brings each GPU to the sharing config that the rules want, as a transaction, and keeps its daemon well.
 //! Every GPU has its own task, so that one GPU's trouble delays no other.
 
+mod admit;
 pub mod mps;
 mod probe;
 mod record;
@@ -9,15 +10,16 @@ mod steps;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::Context;
 use backon::BackoffBuilder;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
+pub use self::admit::{admit, await_daemon, await_no_daemon};
+use self::mps::DaemonLimits;
 use self::probe::Probe;
 pub use self::record::{GpuActivity, GpuRecord, SharedGpus};
 use self::steps::Gpu;
-use super::ledger::device_of;
+use super::ledger::{Driver, Holding};
 use super::orders::Mode;
 use super::pods::Stage;
 use super::state::{Owner, Readiness, State};
@@ -33,26 +35,24 @@ enum Work {
     Change(Option<SharingConfig>),
     /// The node is leaving with this GPU in use, and no one will be here to do it later.
     RestoreMode,
-    /// An on-demand GPU has lost its last share.
+    /// An on-demand GPU has lost its last share, or a claim is done with its daemon.
     Rest,
     /// The node is paused, and the daemon would keep the driver open.
     Suspend,
 }
 
 fn needs_rest(state: &State, gpu: &str) -> bool {
-    let touched = state
-        .shared
-        .records
-        .get(gpu)
-        .is_some_and(|record| record.touched);
+    let ledger = &state.allocations.ledger;
     let stirred = state
         .shared
         .activity
         .get(gpu)
         .is_some_and(|activity| activity.daemon != Readiness::Starting);
-    state.is_on_demand(gpu)
+    // Nothing says whether an adopted claim uses a daemon.
+    (state.is_on_demand(gpu) || (state.sharing(gpu).is_none() && ledger.is_claimed(gpu)))
+        && !ledger.on(gpu).any(Holding::is_adopted)
         && state.due_daemon(gpu).is_none()
-        && (touched || stirred)
+        && (state.is_touched(gpu) || stirred)
         && state.allocations.synced
         && state.pods.synced
 }
@@ -110,7 +110,10 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
         && state.pods.synced
         && state.orders.spec.is_some()
         && state.rivals.is_some()
-        && (wanted.is_none() || state.rival(Vendor::Nvidia).is_none());
+        && (wanted.is_none() || state.rival(Vendor::Nvidia).is_none())
+        && (wanted.is_none()
+            || !state.offer_as(device).has_claims()
+            || state.has_no_rival(Driver::Gpu));
     let is_idle = !in_use && !state.waits_for_its_turn(gpu);
     (free_to_act && (is_idle || adoptable)).then_some(Work::Change(wanted))
 }
@@ -143,13 +146,7 @@ pub async fn run(agent: Arc<Agent>, own: Owner<SharedGpus>) {
 async fn tend(gpu: Gpu) {
     let (agent, id) = (&gpu.agent, &gpu.id);
     // A daemon with no record means that the record was lost, or could not be written.
-    let recorded = agent
-        .state
-        .read()
-        .shared
-        .records
-        .get(id)
-        .is_some_and(|record| record.touched);
+    let recorded = agent.state.read().is_touched(id);
     if !recorded && matches!(agent.keeper.status(&gpu.daemon_name).await, Ok(Some(_))) {
         gpu.own.edit(|own| {
             let record = own.records.entry(id.clone()).or_default();
@@ -166,7 +163,10 @@ async fn tend(gpu: Gpu) {
     let mut probe = Probe::default();
     loop {
         let limits = agent.state.read().due_daemon(id);
-        if let Some(limits) = limits.filter(|_| agent.state.read().orders.mode != Mode::Leaving) {
+        if let Some(limits) = limits
+            .as_ref()
+            .filter(|_| agent.state.read().orders.mode != Mode::Leaving)
+        {
             let health = probe.check(&gpu, limits).await;
             gpu.set_activity(|activity| activity.daemon = health);
         }
@@ -251,7 +251,9 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
     // A missing keeper or program, or a state folder that cannot be written, is found with the GPU still on offer.
     let check = async {
         if let Some(limits) = wanted.as_ref().and_then(SharingConfig::daemon_limits) {
-            gpu.folders.daemon(&agent.keeper, id, limits).await?;
+            gpu.folders
+                .daemon(&agent.keeper, &DaemonLimits::of(id, limits))
+                .await?;
         }
         agent.save()
     };
@@ -313,6 +315,10 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
         );
     }
     let succeeded = failure.is_none();
+    // A claim may start a daemon on a whole GPU, and must wait for it.
+    if daemon == Readiness::Ready && agent.state.read().sharing(id).is_none() {
+        daemon = Readiness::Starting;
+    }
     gpu.set_activity(|activity| {
         *activity = GpuActivity {
             daemon,
@@ -321,67 +327,4 @@ async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
         }
     });
     succeeded
-}
-
-/// Lets a container on these IDs start. A sharer that could not reach its daemon would run with no limits, and the
-/// holder of a whole GPU could not use it past one.
-pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> {
-    let gpu = ids
-        .first()
-        .map(|id| device_of(id))
-        .context("the request names no unit")?;
-    if ids.contains(gpu) {
-        let lingering = |state: &State| {
-            ids.iter()
-                .find(|id| {
-                    state
-                        .shared
-                        .records
-                        .get(*id)
-                        .is_some_and(|record| record.touched)
-                })
-                .cloned()
-        };
-        _ = timeout(
-            timers::SHARE_ADMIT_DEADLINE.get(),
-            agent.state.until(|state| lingering(state).is_none()),
-        )
-        .await;
-        return lingering(&agent.state.read()).map_or(Ok(()), |gpu| {
-            Err(anyhow::anyhow!(
-                "waiting for the MPS daemon of {gpu} to stop"
-            ))
-        });
-    }
-    let limits = agent
-        .state
-        .read()
-        .sharing(gpu)
-        .map(SharingConfig::daemon_limits);
-    let limits = limits.with_context(|| format!("{gpu} is not shared by Oarlock on this node"))?;
-    let Some(limits) = limits else { return Ok(()) };
-    let health = |state: &State| {
-        state
-            .shared
-            .activity
-            .get(gpu)
-            .map(|activity| activity.daemon.clone())
-            .unwrap_or_default()
-    };
-    let up = async {
-        agent
-            .state
-            .until(|state| health(state) == Readiness::Ready)
-            .await;
-        mps::Folders::of(&agent.options.node.host.state_dir, gpu)
-            .enforce(&agent.keeper, limits)
-            .await
-    };
-    timeout(timers::SHARE_ADMIT_DEADLINE.get(), up)
-        .await
-        .unwrap_or_else(|_| match health(&agent.state.read()) {
-            Readiness::Failing(why) => Err(anyhow::anyhow!(why)),
-            _ => Err(anyhow::anyhow!("it has not answered yet")),
-        })
-        .with_context(|| format!("waiting for the MPS daemon of {gpu}"))
 }

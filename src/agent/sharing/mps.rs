@@ -1,4 +1,4 @@
-//! One GPU's MPS control daemon: its folders, its launch, and its limits.
+//! An MPS control daemon: its folders, its launch, and its limits.
 
 use std::ffi::CString;
 use std::fs::{self, Permissions};
@@ -7,19 +7,78 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use itertools::Itertools;
 use rustix::mount::{MountFlags, UnmountFlags};
+use serde::{Deserialize, Serialize};
 
 use crate::api::key::digest;
 use crate::keeper::protocol::{Call, Daemon, Keeper, Program};
 use crate::model::sharing::Limits;
 
-pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
-pub const THREAD_VARIABLE: &str = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
+const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+const THREAD_VARIABLE: &str = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 const SOCKET_PATH_LIMIT: usize = 107;
 const SELINUX_LABEL: &[u8] = b"system_u:object_r:container_file_t:s0";
 
 pub fn daemon_name(gpu: &str) -> String {
     format!("mps-{gpu}")
+}
+
+/// What a container needs to reach a daemon whose folder it has at `pipes`, and to keep below that daemon's limits.
+pub fn client_variables(
+    pipes: &str,
+    limits: Option<Limits>,
+) -> impl Iterator<Item = (&'static str, String)> {
+    let own = limits.map(|limits| {
+        [
+            (
+                "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+                format!("0={}M", limits.memory_mib),
+            ),
+            (THREAD_VARIABLE, limits.thread_percent.to_string()),
+        ]
+    });
+    own.into_iter()
+        .flatten()
+        .chain([(PIPE_VARIABLE, pipes.into())])
+}
+
+/// The GPUs that a daemon serves, and what it lets each process have. It has the first one's name and folders.
+/// Only a claim's daemon can have several, since a container reaches no more than one daemon.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DaemonLimits {
+    pub gpus: Vec<GpuLimit>,
+    pub thread_percent: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuLimit {
+    pub id: String,
+    pub memory_mib: Option<u64>,
+}
+
+impl DaemonLimits {
+    pub fn of(gpu: &str, limits: Limits) -> Self {
+        Self {
+            gpus: vec![GpuLimit {
+                id: gpu.into(),
+                memory_mib: Some(limits.memory_mib),
+            }],
+            thread_percent: limits.thread_percent,
+        }
+    }
+
+    pub fn first_gpu(&self) -> &str {
+        self.gpus.first().map_or("", |gpu| &gpu.id)
+    }
+
+    /// Each with its GPU's ordinal. The daemon sees only its own GPUs, and numbers them in this order.
+    fn memory(&self) -> impl Iterator<Item = (usize, u64)> + Clone {
+        let gpus = self.gpus.iter().enumerate();
+        gpus.filter_map(|(ordinal, gpu)| Some((ordinal, gpu.memory_mib?)))
+    }
 }
 
 /// The limit on one daemon's tmpfs, which is also its containers' `/dev/shm`.
@@ -139,28 +198,28 @@ impl Folders {
         }
     }
 
-    /// The daemon sees only its own GPU, which is therefore ordinal 0. It takes the thread limit from its
-    /// environment, but the memory limit only as a command.
-    pub fn set_limits(&self, limits: Limits) -> Call {
-        let Limits {
-            memory_mib,
-            thread_percent,
-        } = limits;
-        self.client(format!("set_default_device_pinned_mem_limit 0 {memory_mib}M\nset_default_active_thread_percentage {thread_percent}\n"))
+    /// The daemon takes the thread limit from its environment, but a memory limit only as a command.
+    fn set_limits(&self, limits: &DaemonLimits) -> Call {
+        let mut memory = limits
+            .memory()
+            .map(|(gpu, mib)| format!("set_default_device_pinned_mem_limit {gpu} {mib}M\n"));
+        self.client(format!(
+            "{}set_default_active_thread_percentage {}\n",
+            memory.join(""),
+            limits.thread_percent
+        ))
     }
 
-    pub async fn daemon(
-        &self,
-        keeper: &Keeper,
-        gpu: &str,
-        limits: Limits,
-    ) -> anyhow::Result<Daemon> {
+    pub async fn daemon(&self, keeper: &Keeper, limits: &DaemonLimits) -> anyhow::Result<Daemon> {
         let mut call = Call {
             shm: Some(self.shm.clone()),
             ..self.client(String::new())
         };
         call.env.extend([
-            ("CUDA_VISIBLE_DEVICES".into(), gpu.into()),
+            (
+                "CUDA_VISIBLE_DEVICES".into(),
+                limits.gpus.iter().map(|gpu| &gpu.id).join(","),
+            ),
             (THREAD_VARIABLE.into(), limits.thread_percent.to_string()),
         ]);
         call.args.push("-f".into());
@@ -181,25 +240,24 @@ impl Folders {
     }
 
     /// Sets the limits and reads them back, on the daemon and on any server that it started before they were set.
-    pub async fn enforce(&self, keeper: &Keeper, limits: Limits) -> anyhow::Result<()> {
+    pub async fn enforce(&self, keeper: &Keeper, limits: &DaemonLimits) -> anyhow::Result<()> {
         let mut call = self.set_limits(limits);
-        call.stdin += "get_default_device_pinned_mem_limit 0\nget_server_list\n";
+        let questions = limits
+            .memory()
+            .map(|(gpu, _)| format!("get_default_device_pinned_mem_limit {gpu}\n"));
+        call.stdin
+            .extend(questions.chain(["get_server_list\n".into()]));
         let output = keeper.run(call).await?;
         ensure!(
             output.success,
             "the MPS daemon does not answer: {}",
             output.text.trim()
         );
-        let limit_server = |pid: &u32| {
-            format!(
-                "set_device_pinned_mem_limit {pid} 0 {}M\n",
-                limits.memory_mib
-            )
-        };
-        let servers: String = check_reply(&output.text, limits)?
-            .iter()
-            .map(limit_server)
-            .collect();
+        let servers = check_reply(&output.text, limits)?
+            .into_iter()
+            .cartesian_product(limits.memory())
+            .map(|(pid, (gpu, mib))| format!("set_device_pinned_mem_limit {pid} {gpu} {mib}M\n"))
+            .join("");
         if !servers.is_empty() {
             keeper.run(self.client(servers)).await?;
         }
@@ -207,26 +265,32 @@ impl Folders {
     }
 }
 
-/// The reply holds the thread limit, the memory limit, and the servers' PIDs. A rejected command still
+/// The reply holds the thread limit, each memory limit, and the servers' PIDs. A rejected command still
 /// exits with 0, so only this shows that the limits took.
-fn check_reply(reply: &str, limits: Limits) -> anyhow::Result<Vec<u32>> {
+fn check_reply(reply: &str, limits: &DaemonLimits) -> anyhow::Result<Vec<u32>> {
     let mut lines = reply.lines().map(str::trim).filter(|line| !line.is_empty());
     let threads = lines.next().and_then(|line| line.parse::<f64>().ok());
-    let memory = lines.next().and_then(|line| {
+    let shows = |line: &str, mib: u64| {
         let digits = line.trim_end_matches(char::is_alphabetic);
         let unit = [("M", 1), ("G", 1 << 10), ("T", 1 << 20)]
             .into_iter()
             .find(|(name, _)| line[digits.len()..].starts_with(name))?
             .1;
         // The daemon rounds down to its largest unit: 2000M reads back as 1G.
-        Some(digits.parse::<u64>().ok()? == limits.memory_mib / unit && limits.memory_mib >= unit)
-    });
-    if memory != Some(true)
+        Some(digits.parse::<u64>().ok()? == mib / unit && mib >= unit)
+    };
+    let has_memory = limits
+        .memory()
+        .all(|(_, mib)| lines.next().and_then(|line| shows(line, mib)) == Some(true));
+    if !has_memory
         || !threads.is_some_and(|threads| (threads - f64::from(limits.thread_percent)).abs() < 0.5)
     {
         bail!(
-            "the MPS daemon did not take the limits of {} MiB and {}%: it replied {:?}",
-            limits.memory_mib,
+            "the MPS daemon did not take the limits of {}{}%: it replied {:?}",
+            limits
+                .memory()
+                .map(|(_, mib)| format!("{mib} MiB and "))
+                .join(""),
             limits.thread_percent,
             reply.trim()
         );
@@ -238,18 +302,19 @@ fn check_reply(reply: &str, limits: Limits) -> anyhow::Result<Vec<u32>> {
 mod tests {
     use super::*;
 
+    fn quarter() -> DaemonLimits {
+        DaemonLimits::of(
+            "GPU-a",
+            Limits {
+                memory_mib: 20389,
+                thread_percent: 25,
+            },
+        )
+    }
+
     #[test]
     fn only_a_reply_that_shows_both_limits_passes() {
-        let check = |reply| {
-            check_reply(
-                reply,
-                Limits {
-                    memory_mib: 20389,
-                    thread_percent: 25,
-                },
-            )
-            .ok()
-        };
+        let check = |reply| check_reply(reply, &quarter()).ok();
         assert_eq!(check("25.0\n19G\n691\n"), Some(vec![691]));
         assert_eq!(check("25\r\n20389M\r\n"), Some(vec![]));
         for reply in [
@@ -281,7 +346,7 @@ mod tests {
 
     crate::fuzz::fuzz! {
         fn no_reply_passes_without_both_limits(reply in ["25.0\n19G\n691\n", "25\n20389M\n"]) {
-            if check_reply(&reply, Limits { memory_mib: 20389, thread_percent: 25 }).is_ok() {
+            if check_reply(&reply, &quarter()).is_ok() {
                 assert!(reply.contains("19G") || reply.contains("20389M") , "{reply:?}");
             }
         }

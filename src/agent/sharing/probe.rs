@@ -2,10 +2,10 @@
 
 use tokio::time::Instant;
 
+use super::mps::DaemonLimits;
 use super::steps::Gpu;
 use crate::agent::state::Readiness;
 use crate::keeper::protocol::{Request, RestartCount};
-use crate::model::sharing::Limits;
 use crate::timers;
 
 #[derive(Default)]
@@ -14,13 +14,18 @@ pub struct Probe {
     verified: Option<(u32, Instant)>,
     /// The process that is failing its probes, and since when.
     failing: Option<(u32, Instant)>,
+    /// When a GPU that has no daemon of its own last had its compute mode set.
+    joined: Option<Instant>,
     restarts: u32,
     /// The keeper's count of them.
     exits: RestartCount,
 }
 
 impl Probe {
-    pub async fn check(&mut self, gpu: &Gpu, limits: Limits) -> Readiness {
+    pub async fn check(&mut self, gpu: &Gpu, limits: &DaemonLimits) -> Readiness {
+        if limits.first_gpu() != gpu.id {
+            return self.check_follower(gpu).await;
+        }
         let keeper = &gpu.agent.keeper;
         let status = keeper.status(&gpu.daemon_name).await.ok().flatten();
         gpu.add_restarts(self.exits.more(status.as_ref()));
@@ -77,9 +82,25 @@ impl Probe {
         self.verified = pid
             .filter(|_| result.is_ok())
             .map(|pid| (pid, Instant::now()));
-        result.map_or_else(
-            |error| Readiness::Failing(format!("{error:#}")),
-            |()| Readiness::Ready,
-        )
+        readiness(result)
     }
+
+    async fn check_follower(&mut self, gpu: &Gpu) -> Readiness {
+        if self
+            .joined
+            .is_some_and(|at| at.elapsed() < timers::MPS_PROBE.get())
+        {
+            return Readiness::Ready;
+        }
+        let result = gpu.join_mps().await;
+        self.joined = result.is_ok().then(Instant::now);
+        readiness(result)
+    }
+}
+
+fn readiness(result: anyhow::Result<()>) -> Readiness {
+    result.map_or_else(
+        |error| Readiness::Failing(format!("{error:#}")),
+        |()| Readiness::Ready,
+    )
 }

@@ -8,9 +8,10 @@ use crate::agent::orders::Mode;
 use crate::agent::pods::Stage;
 use crate::agent::state::{Readiness, State};
 use crate::api::node_devices::Vendor;
+use crate::api::sharing_policy::{OfferAs, SharingRule};
 use crate::api::workload::noted_gpus;
 use crate::model::sharing::{self, Outcome, SharingConfig};
-use crate::vendors::ComputeMode;
+use crate::vendors::{ComputeMode, Device};
 
 /// Each map is by the GPU's ID.
 #[derive(Clone, Default, PartialEq)]
@@ -41,20 +42,42 @@ pub struct GpuActivity {
     pub failure: Option<(Option<SharingConfig>, String)>,
 }
 
+fn for_rules(gpu: &Device) -> sharing::Gpu<'_> {
+    sharing::Gpu {
+        id: &gpu.id,
+        index: gpu.index,
+        product: &gpu.product,
+        memory_mib: gpu.memory_mib,
+        compute_major: gpu.compute_capability.map_or(0, |(major, _)| major),
+    }
+}
+
 impl State {
+    fn rules(&self) -> &[SharingRule] {
+        let spec = self
+            .orders
+            .spec
+            .as_ref()
+            .filter(|_| self.orders.mode == Mode::Serving);
+        spec.map_or(&[], |spec| &spec.sharing)
+    }
+
+    /// A change of this needs no transaction, since each path keeps off what the other holds.
+    pub fn offer_as(&self, device: &Device) -> OfferAs {
+        if device.is_shareable() {
+            sharing::offer_as(self.rules(), &for_rules(device))
+        } else {
+            OfferAs::DevicePlugin
+        }
+    }
+
     pub fn sharing(&self, gpu: &str) -> Option<&SharingConfig> {
         self.shared.records.get(gpu)?.sharing.as_ref()
     }
 
     /// How the rules would divide each GPU that can be shared, or why they do not suit this node.
     pub fn wanted_splits(&self) -> Result<BTreeMap<&str, Outcome>, String> {
-        let rules = self
-            .orders
-            .spec
-            .as_ref()
-            .filter(|_| self.orders.mode == Mode::Serving)
-            .map(|spec| &spec.sharing[..])
-            .unwrap_or_default();
+        let rules = self.rules();
         let present: Vec<u32> = self
             .hardware
             .devices
@@ -67,13 +90,7 @@ impl State {
             .devices
             .iter()
             .filter(|device| device.is_shareable())
-            .map(|gpu| sharing::Gpu {
-                id: &gpu.id,
-                index: gpu.index,
-                product: &gpu.product,
-                memory_mib: gpu.memory_mib,
-                compute_major: gpu.compute_capability.map_or(0, |(major, _)| major),
-            });
+            .map(for_rules);
         let gpus: Vec<_> = shareable.collect();
         // A policy with no selector also covers nodes that have no GPU.
         let outcomes = if present.is_empty() {
@@ -127,10 +144,18 @@ impl State {
             && (self.allocations.ledger.is_held(gpu) || self.is_awaited_by_a_pod(gpu))
     }
 
-    /// A GPU that a crash or a failed step left with part of MPS.
+    pub fn is_touched(&self, gpu: &str) -> bool {
+        self.shared
+            .records
+            .get(gpu)
+            .is_some_and(|record| record.touched)
+    }
+
+    /// A GPU that a crash or a failed step left with part of MPS. A claim may have asked for that.
     pub fn has_leftovers(&self, gpu: &str) -> bool {
         self.shared.records.get(gpu).is_some_and(|record| {
             record.touched
+                && !self.allocations.ledger.is_claimed(gpu)
                 && record
                     .sharing
                     .as_ref()

@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::mps::{self, Folders, ShmSize};
+use super::mps::{self, DaemonLimits, Folders, ShmSize};
 use super::{GpuActivity, GpuRecord, SharedGpus};
 use crate::agent::Agent;
 use crate::agent::state::Owner;
-use crate::model::sharing::{Limits, SharingConfig};
+use crate::model::sharing::SharingConfig;
 use crate::timers;
 use crate::vendors::ComputeMode;
 
@@ -44,7 +44,7 @@ impl Gpu {
             .filter(|sharing| !sharing.on_demand)
             .and_then(SharingConfig::daemon_limits)
         {
-            Some(limits) => self.start_mps(limits).await,
+            Some(limits) => self.start_mps(&DaemonLimits::of(&self.id, limits)).await,
             None => self.stop_mps().await,
         }
     }
@@ -71,8 +71,11 @@ impl Gpu {
     }
 
     fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
-        self.own
-            .edit(|own| edit(own.records.entry(self.id.clone()).or_default()));
+        self.own.edit(|own| {
+            edit(own.records.entry(self.id.clone()).or_default());
+            own.records
+                .retain(|_, record| *record != GpuRecord::default());
+        });
         // A GPU whose sharing config has MPS has its record on disk already, and must get its daemon back even if the disk has failed since.
         self.agent.save().or_else(|error| {
             self.record()
@@ -83,9 +86,9 @@ impl Gpu {
         })
     }
 
-    pub async fn start_mps(&self, limits: Limits) -> anyhow::Result<()> {
+    pub async fn start_mps(&self, limits: &DaemonLimits) -> anyhow::Result<()> {
         let (keeper, options) = (&self.agent.keeper, &self.agent.options);
-        let daemon = self.folders.daemon(keeper, &self.id, limits).await?;
+        let daemon = self.folders.daemon(keeper, limits).await?;
         self.store(|record| record.touched = true)?;
         self.make_exclusive().await?;
         let gpus = self
@@ -126,6 +129,12 @@ impl Gpu {
             }
             sleep(timers::MPS_START_POLL.get()).await;
         }
+    }
+
+    /// For a GPU that another one's daemon serves.
+    pub async fn join_mps(&self) -> anyhow::Result<()> {
+        self.store(|record| record.touched = true)?;
+        self.make_exclusive().await
     }
 
     pub async fn make_exclusive(&self) -> anyhow::Result<()> {

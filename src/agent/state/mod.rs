@@ -10,9 +10,11 @@ use super::allocations::Allocations;
 use super::audit::Audit;
 use super::devices::health::HealthRecord;
 use super::devices::inventory::{Hardware, Usages};
+use super::dra::Drivers;
 use super::fabric::Membership;
-use super::injection::Injections;
+use super::injection::{ClaimInjection, Injections};
 use super::kubelet::rival::Rivals;
+use super::ledger::{Holder, Holding};
 use super::orders::{Mode, Orders};
 use super::plugin::registration::Links;
 use super::pods::LocalPods;
@@ -29,6 +31,8 @@ pub struct State {
     pub hardware: Part<Hardware>,
     pub usage: Part<Usages>,
     pub injection: Part<Injections>,
+    pub cdi: Part<ClaimInjection>,
+    pub drivers: Part<Drivers>,
     pub allocations: Part<Allocations>,
     pub links: Part<Links>,
     /// Absent until the first look.
@@ -45,6 +49,8 @@ pub struct Owners {
     pub hardware: Owner<Hardware>,
     pub usage: Owner<Usages>,
     pub injection: Owner<Injections>,
+    pub cdi: Owner<ClaimInjection>,
+    pub drivers: Owner<Drivers>,
     pub allocations: Owner<Allocations>,
     pub links: Owner<Links>,
     pub rivals: Owner<Option<Rivals>>,
@@ -118,6 +124,8 @@ impl State {
             hardware: shared.owner(|s| &mut s.hardware),
             usage: shared.owner(|s| &mut s.usage),
             injection: shared.owner(|s| &mut s.injection),
+            cdi: shared.owner(|s| &mut s.cdi),
+            drivers: shared.owner(|s| &mut s.drivers),
             allocations: shared.owner(|s| &mut s.allocations),
             links: shared.owner(|s| &mut s.links),
             rivals: shared.owner(|s| &mut s.rivals),
@@ -128,7 +136,7 @@ impl State {
         (shared, owners)
     }
 
-    fn signals(&self) -> [&Signal; 11] {
+    fn signals(&self) -> [&Signal; 13] {
         // Taken apart, so that a new part cannot be forgotten here.
         let Self {
             orders,
@@ -136,6 +144,8 @@ impl State {
             hardware,
             usage,
             injection,
+            cdi,
+            drivers,
             allocations,
             links,
             rivals,
@@ -149,6 +159,8 @@ impl State {
             &hardware.signal,
             &usage.signal,
             &injection.signal,
+            &cdi.signal,
+            &drivers.signal,
             &allocations.signal,
             &links.signal,
             &rivals.signal,
@@ -186,6 +198,14 @@ impl State {
 
     pub fn device(&self, id: &str) -> Option<&Device> {
         self.hardware.devices.iter().find(|device| device.id == id)
+    }
+
+    /// Reads the pods only for a claim, so that no other holding makes a task wake for them.
+    pub fn holders_of(&self, holding: &Holding) -> Vec<Holder> {
+        match holding.claim {
+            Some(_) => holding.users(&self.pods.all),
+            None => holding.holder.iter().cloned().collect(),
+        }
     }
 
     pub fn rival(&self, vendor: Vendor) -> Option<&String> {

@@ -95,7 +95,7 @@ pub fn holders(cache: &Cache, node: &str, device: Option<&str>) -> Vec<PodId> {
             return node.devices_of(pod).any(|own| own.id == device);
         }
         let is_in_a_gang = matches!(pod.gang(), Some(GangId::Group(_)));
-        pod.requests.accelerators() > 0 || pod.requests.wants_channel() || is_in_a_gang
+        pod.uses_accelerators() || pod.domain.is_some() || is_in_a_gang
     };
     let pods = node.pods().iter().copied();
     let stays = |pod: &PodEntry| pod.bound().is_none() || cache.is_permanent(pod);

@@ -9,11 +9,12 @@ use k8s_openapi::jiff::Timestamp;
 use super::Settings;
 use crate::api::compute_domain::{ComputeDomain, Member};
 use crate::api::key::Key;
+use crate::api::names::dra::CHANNEL_DRIVER;
 use crate::api::node_devices::FabricStatus;
 use crate::model::domain::assign_indices;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeEntry;
-use crate::scheduler::cache::pod::PodPhase;
+use crate::scheduler::cache::pod::{PodEntry, PodPhase};
 use crate::timers;
 
 #[derive(Default)]
@@ -59,11 +60,18 @@ pub fn observe<'a>(
         .iter()
         .map(|member| (&*member.name, None))
         .collect();
-    for (node, phase) in cache
+    for (pod, node) in cache
         .pods_of(&key)
-        .filter_map(|pod| Some((&*pod.bound()?.node, pod.phase)))
+        .filter_map(|pod| Some((pod, &*pod.bound()?.node)))
     {
-        *nodes.entry(node).or_default().get_or_insert(false) |= phase == PodPhase::Running;
+        if !nodes.contains_key(node)
+            && !cache
+                .node(node)
+                .is_some_and(|node| gives_its_channel(node, pod))
+        {
+            continue;
+        }
+        *nodes.entry(node).or_default().get_or_insert(false) |= pod.phase == PodPhase::Running;
     }
     let mut observer = Observer {
         domain,
@@ -95,6 +103,12 @@ pub fn observe<'a>(
         members: assigned.members,
         ..observer.found
     }
+}
+
+/// A claimed channel may come from NVIDIA's own driver, which then runs the node's daemon too.
+fn gives_its_channel(node: &NodeEntry, pod: &PodEntry) -> bool {
+    let mut drivers = node.agent().into_iter().flat_map(|agent| &agent.drivers);
+    pod.requests.wants_channel() || drivers.any(|name| name == CHANNEL_DRIVER)
 }
 
 /// As the API server keeps it.
@@ -205,7 +219,10 @@ impl<'a> Observer<'a> {
 
     /// A domain with a pod on the node and a better claim to it: an older one, or any where this has no pod.
     fn rival(&self, node: &'a NodeEntry, has_pod: bool) -> Option<&'a Key> {
-        let pods = self.cache.pods_on(node).filter(|pod| pod.bound().is_some());
+        let pods = self
+            .cache
+            .pods_on(node)
+            .filter(|pod| pod.bound().is_some() && gives_its_channel(node, pod));
         let domains =
             pods.filter_map(|pod| Some((pod.domain_key()?, self.cache.domain(pod.domain_key()?)?)));
         let others = domains.filter(|(key, other)| **key != self.key && !other.deleting);

@@ -48,6 +48,11 @@ impl Manifests<'_> {
                 "None",
             ),
             same_path("pod-resources", &kubelet_dir.join("pod-resources"), "None"),
+            same_path(
+                "plugins-registry",
+                &kubelet_dir.join("plugins_registry"),
+                "None",
+            ),
             same_path("cdi", Path::new("/var/run/cdi"), "None"),
             // The kubelet and the keeper must see the tmpfs of each MPS daemon.
             same_path("state", state_dir, "Bidirectional"),
@@ -305,8 +310,9 @@ mod tests {
     }
 
     #[test]
-    fn the_same_settings_give_the_revisions_of_the_first_release() {
-        assert_eq!(revisions(&options()), ["9df10a6c2a", "e1567ef4b7"]);
+    fn the_same_settings_give_the_keeper_its_revision_of_the_first_release() {
+        let [_, keeper] = revisions(&options());
+        assert_eq!(keeper, "e1567ef4b7");
     }
 
     #[test]

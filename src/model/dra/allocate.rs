@@ -1,19 +1,14 @@
 //! Finds devices for all of a pod's claims on one node, depth first.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::Nanos;
 use super::allocation::{Allocation, Grant};
-use super::claim::{ClaimSpec, Count, MOST_DEVICES, Request, covers};
+use super::claim::{ClaimSpec, MOST_DEVICES, covers};
 use super::device::Reach;
-use super::pool::{Pool, PoolDevice, PoolUse};
-use super::selection::Verdicts;
-use crate::model::node::Node;
+use super::supply::{Candidate, Choice, Pick, Supply};
 
 /// The devices that the search on one node may try.
 const MOST_TRIES: usize = 10_000;
@@ -30,6 +25,8 @@ pub enum DeviceConflict {
     InUse,
     Constraint,
     TooMany,
+    /// The most shares that a GPU gives to one claim.
+    TooManyShares(u32),
     TooHard,
     /// A claim is allocated already, for other nodes.
     OutOfReach,
@@ -37,31 +34,6 @@ pub enum DeviceConflict {
     /// A claim, or its template, does not exist.
     UnknownClaim,
 }
-
-/// What a node can reach.
-pub struct Supply<'a> {
-    pub node: &'a Node,
-    pub pools: Vec<(&'a Pool, Rc<PoolUse>)>,
-    pub verdicts: &'a dyn Fn(&Request) -> Option<&'a Verdicts>,
-}
-
-/// A device that would do for a request, if no other request took it.
-struct Candidate<'a> {
-    /// Indices into the supply's pools, and into that pool's devices.
-    at: (usize, usize),
-    device: &'a PoolDevice,
-    consumed: Option<BTreeMap<String, Nanos>>,
-}
-
-/// One alternative of a request, with its candidates.
-struct Choice<'a> {
-    claim: usize,
-    request: &'a Request,
-    count: usize,
-    candidates: Vec<Candidate<'a>>,
-}
-
-type Pick<'s, 'a> = (&'s Choice<'a>, &'s Candidate<'a>);
 
 struct Search<'s, 'a> {
     supply: &'s Supply<'a>,
@@ -106,13 +78,46 @@ pub fn allocate<'a>(
             requests.push(choices);
         }
     }
-    if are_too_few(&requests) {
-        return (Err(DeviceConflict::InUse), looks);
+    supply.prefer(&mut requests);
+    let parents = supply.parents(&requests);
+    if parents.is_empty() {
+        let (found, tries) = search(claims, supply, &requests);
+        return (found, looks + tries * (1 + depth / 8));
+    }
+    // A container reaches one MPS daemon, so a pod's shares are all on one GPU. It may also do with none.
+    let mut conflict = DeviceConflict::InUse;
+    for parent in parents.into_iter().map(Some).chain([None]) {
+        let narrow = |choice: &Choice<'a>| match parent {
+            Some(minor) => choice.with_shares_of(minor),
+            None => choice.without_shares(),
+        };
+        let narrowed = requests
+            .iter()
+            .map(|choices| choices.iter().map(narrow).collect())
+            .collect_vec();
+        let (found, tries) = search(claims, supply, &narrowed);
+        looks += devices + tries * (1 + depth / 8);
+        match found {
+            Ok(_) => return (found, looks),
+            Err(own) => conflict = conflict.max(own),
+        }
+    }
+    (Err(conflict), looks)
+}
+
+/// With how many devices it tried.
+fn search<'a>(
+    claims: &[&'a ClaimSpec],
+    supply: &Supply<'a>,
+    requests: &[Vec<Choice<'a>>],
+) -> (Result<Vec<Allocation>, DeviceConflict>, usize) {
+    if are_too_few(requests) {
+        return (Err(DeviceConflict::InUse), 0);
     }
     let mut search = Search {
         supply,
         claims,
-        requests: &requests,
+        requests,
         picks: Vec::new(),
         tries: 0,
         conflict: DeviceConflict::InUse,
@@ -124,7 +129,7 @@ pub fn allocate<'a>(
     } else {
         Err(search.conflict)
     };
-    (found, looks + search.tries * (1 + depth / 8))
+    (found, search.tries)
 }
 
 /// Whether the requests that need devices to themselves want more than they have between them. The search would try
@@ -143,129 +148,6 @@ fn are_too_few(requests: &[Vec<Choice>]) -> bool {
     requests.len() > 1 && least.sum::<usize>() > candidates.map(|own| own.at).unique().count()
 }
 
-impl<'a> Supply<'a> {
-    fn choice(&self, claim: usize, request: &'a Request) -> Result<Choice<'a>, DeviceConflict> {
-        let verdicts = (self.verdicts)(request).ok_or(DeviceConflict::NoMatch)?;
-        let (mut candidates, mut obstacle, mut is_unknown) = (Vec::new(), None, false);
-        for (at, (pool, _)) in self.pools.iter().enumerate() {
-            is_unknown |= !pool.is_usable;
-            for (index, device) in pool.devices.iter().enumerate() {
-                if !device.device.reach.includes(self.node) {
-                    continue;
-                }
-                is_unknown |= device.serial >= verdicts.end;
-                if verdicts.matches.contains(device.serial) {
-                    match self.candidate(request, (at, index)) {
-                        Ok(candidate) => candidates.push(candidate),
-                        Err(DeviceConflict::NoMatch) => {}
-                        Err(conflict) => obstacle = obstacle.max(Some(conflict)),
-                    }
-                }
-            }
-        }
-        let count = match (request.count, obstacle) {
-            (Count::Exactly(count), _) => count,
-            (Count::All, _) if is_unknown => return Err(DeviceConflict::UnusablePool),
-            (Count::All, Some(conflict)) => return Err(conflict),
-            (Count::All, None) => candidates.len().max(1),
-        };
-        if count > MOST_DEVICES {
-            return Err(DeviceConflict::TooMany);
-        }
-        if candidates.len() < count {
-            return Err(obstacle.unwrap_or(DeviceConflict::NoMatch));
-        }
-        // Devices that are ready at once come first.
-        candidates.sort_by_key(|own| own.device.device.conditions.is_some());
-        Ok(Choice {
-            claim,
-            request,
-            count,
-            candidates,
-        })
-    }
-
-    /// For a device that passes the request's selectors.
-    fn candidate(
-        &self,
-        request: &Request,
-        at: (usize, usize),
-    ) -> Result<Candidate<'a>, DeviceConflict> {
-        let pool = self.pools[at.0].0;
-        let device = &pool.devices[at.1];
-        let traits = &device.device.traits;
-        if !traits.offers(&request.capacity) {
-            return Err(DeviceConflict::NoMatch);
-        }
-        let mut consumed = None;
-        if traits.is_shareable {
-            consumed = Some(
-                traits
-                    .consumed_by(&request.capacity)
-                    .ok_or(DeviceConflict::NoMatch)?,
-            );
-        }
-        if !pool.is_usable {
-            return Err(DeviceConflict::UnusablePool);
-        }
-        if let Some(feature) = device.device.unsupported {
-            return Err(DeviceConflict::Unsupported(feature));
-        }
-        if !device
-            .taints
-            .iter()
-            .all(|taint| taint.is_tolerated(&request.tolerations))
-        {
-            return Err(DeviceConflict::Tainted);
-        }
-        let candidate = Candidate {
-            at,
-            device,
-            consumed,
-        };
-        if self.has_room(request, &candidate, &[]) {
-            Ok(candidate)
-        } else {
-            Err(DeviceConflict::InUse)
-        }
-    }
-
-    /// Whether the device and the pool's counters have room for it, beside what is in use and what has been picked.
-    /// As in kube-scheduler, administrative access may take a whole device that is in use, but overdraw nothing.
-    fn has_room(&self, request: &Request, candidate: &Candidate, picks: &[Pick]) -> bool {
-        let (pool, used) = &self.pools[candidate.at.0];
-        let in_pool = picks
-            .iter()
-            .map(|(_, own)| *own)
-            .filter(|own| own.at.0 == candidate.at.0);
-        let mut own = used.of(candidate.at.1).cloned().unwrap_or_default();
-        for earlier in in_pool.clone().filter(|earlier| earlier.at == candidate.at) {
-            own.add(earlier.consumed.as_ref());
-        }
-        let is_share = candidate.consumed.is_some();
-        let has_drawn = is_share && !own.is_idle();
-        own.add(candidate.consumed.as_ref());
-        if own.is_overdrawn(&candidate.device.device) && (is_share || !request.is_admin) {
-            return false;
-        }
-        if has_drawn || candidate.device.draws.is_empty() {
-            return true;
-        }
-        let new = in_pool
-            .filter(|own| own.consumed.is_none() || used.of(own.at.1).is_none())
-            .unique_by(|own| own.at);
-        let draws = new
-            .chain([candidate])
-            .flat_map(|own| &own.device.draws)
-            .collect_vec();
-        candidate.device.draws.iter().all(|(counter, _)| {
-            let of_counter = draws.iter().filter(|(own, _)| own == counter);
-            of_counter.fold(0, |sum: Nanos, (_, own)| sum.saturating_add(*own))
-                <= used.left(pool, *counter)
-        })
-    }
-}
-
 impl<'s, 'a> Search<'s, 'a> {
     /// Serves this request and all the later ones.
     fn serve(&mut self, request: usize) -> bool {
@@ -273,13 +155,24 @@ impl<'s, 'a> Search<'s, 'a> {
             return true;
         };
         for choice in choices {
-            if self.picks_of(choice.claim).count() + choice.count > MOST_DEVICES {
-                self.conflict = self.conflict.max(DeviceConflict::TooMany);
+            if let Some(excess) = self.excess(choice) {
+                self.conflict = self.conflict.max(excess);
             } else if self.pick(request, choice, 0..choice.candidates.len(), choice.count) {
                 return true;
             }
         }
         false
+    }
+
+    /// Why the claim could not have this choice's devices beside those that it has.
+    fn excess(&self, choice: &Choice) -> Option<DeviceConflict> {
+        let earlier = || self.picks_of(choice.claim);
+        if earlier().count() + choice.count > MOST_DEVICES {
+            return Some(DeviceConflict::TooMany);
+        }
+        let most = choice.candidates.first()?.parent()?.most_shares;
+        let shares = earlier().filter(|(_, own)| own.parent().is_some()).count();
+        (shares + choice.count > most as usize).then_some(DeviceConflict::TooManyShares(most))
     }
 
     /// Takes the devices in their order, so that no combination is tried twice.

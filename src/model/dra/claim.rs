@@ -6,9 +6,12 @@ use std::sync::Arc;
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1 as api;
 use k8s_openapi::jiff::Timestamp;
+use uuid::Uuid;
 
 use super::selection::{Selection, Selectors};
 use super::{Nanos, is_set, nanos};
+use crate::api::names::dra::CHANNEL_DRIVER;
+use crate::api::nvidia_config::Config;
 use crate::model::Signature;
 
 /// The API server's limits on one claim.
@@ -21,6 +24,8 @@ pub struct ClaimSpec {
     pub requests: Vec<Vec<Request>>,
     pub constraints: Vec<Constraint>,
     pub config: Vec<api::DeviceClaimConfiguration>,
+    /// The UID of NVIDIA's ComputeDomain, for a claim on one of its channels.
+    pub domain: Option<Uuid>,
     /// A feature of it that Oarlock cannot honour.
     pub unsupported: Option<&'static str>,
     pub signature: Signature,
@@ -72,6 +77,12 @@ impl ClaimSpec {
             Ok(Self {
                 requests: requests.map(alternatives).try_collect()?,
                 constraints: constraints.map(Constraint::of).try_collect()?,
+                domain: devices
+                    .config
+                    .iter()
+                    .flatten()
+                    .filter_map(domain_of)
+                    .next_back(),
                 config: devices.config.unwrap_or_default(),
                 unsupported: None,
                 signature,
@@ -103,6 +114,17 @@ impl ClaimSpec {
             let held = |own: &Request| if own.is_admin { 0 } else { own.count.least() };
             Some((class, alternatives.iter().map(held).min()? as u64))
         })
+    }
+}
+
+fn domain_of(entry: &api::DeviceClaimConfiguration) -> Option<Uuid> {
+    let opaque = entry
+        .opaque
+        .as_ref()
+        .filter(|own| own.driver == CHANNEL_DRIVER)?;
+    match Config::parse(&opaque.parameters.0) {
+        Ok(Config::Channel(channel)) => Some(channel.domain_id),
+        _ => None,
     }
 }
 

@@ -6,9 +6,11 @@ mod cel;
 pub mod claim;
 pub mod device;
 pub mod extended;
+pub mod own_gpus;
 pub mod pool;
 pub mod selection;
 pub mod status;
+pub mod supply;
 #[cfg(test)]
 mod tests;
 

@@ -6,12 +6,13 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 
-use super::allocate::{DeviceConflict, Supply, allocate};
+use super::allocate::{DeviceConflict, allocate};
 use super::allocation::Allocation;
 use super::claim::{ClaimSpec, Class};
 use super::device::Slice;
 use super::pool::{NumberedSlice, Pool, PoolUse};
 use super::selection::Evaluation;
+use super::supply::{Preference, Supply};
 use crate::model::node::Node;
 
 /// One node's pool, and what earlier claims have of it.
@@ -91,6 +92,8 @@ impl Bench {
             node: &Node::default(),
             pools: vec![(&pool, Rc::new(used))],
             verdicts: &|request| verdicts.get(&request.name),
+            own_gpus: &[],
+            preference: Preference::None,
         };
         let found = allocate(&[&spec], &supply).0?.remove(0);
         let pairs = found

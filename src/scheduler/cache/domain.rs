@@ -115,6 +115,7 @@ impl Cache {
         let same_terms = both.is_some_and(|(new, old)| {
             new.config.spec == old.config.spec && new.deleting == old.deleting
         });
+        let is_new = both.is_none() && domain.is_some();
         let was_degraded = self.domain(key).is_some_and(|old| old.degraded);
         let names = |domain: &DomainEntry| {
             domain
@@ -133,6 +134,9 @@ impl Cache {
         let after = domain.as_ref().map(names).unwrap_or_default();
         self.domains
             .extend(domain.map(|domain| (key.clone(), domain)));
+        if is_new {
+            self.join_claimants(key);
+        }
         if was_degraded || self.domain(key).is_some_and(|new| new.degraded) {
             self.tell_domain_members(key);
         }

@@ -64,6 +64,11 @@ pub enum Update {
     Queue(Option<Arc<Queue>>),
     /// A pod has shown a mistake that its owner is to hear of.
     Mistake(Box<Event>),
+    /// This node's kubelet has refused a pod its GPUs. The Event is for the case that claims took them.
+    Refusal {
+        node: String,
+        event: Box<Event>,
+    },
     Domain(Option<Arc<ComputeDomain>>),
     /// From the reply to a write, which the watch may not have shown yet.
     WrittenDomain(Box<ComputeDomain>),
@@ -151,6 +156,8 @@ pub enum Reconcile {
     /// The pods on this node may have a fault.
     Faults(String),
     Policy(String),
+    /// The DeviceClasses of Oarlock's own drivers.
+    Classes,
 }
 
 #[derive(Default)]
@@ -160,6 +167,7 @@ pub struct Cache {
     /// The entries that have a Node.
     existing_nodes: NodeSet,
     lost_nodes: NodeSet,
+    /// Those whose allocatable shrinks while a GPU is held in another way: on demand, or by a claim.
     on_demand_nodes: NodeSet,
     pods: Slab<PodEntry>,
     pod_ids: HashMap<Key, PodId>,
@@ -211,6 +219,7 @@ impl Cache {
             Update::Quota(quota) => self.set_quota(key, quota),
             Update::Queue(queue) => self.set_queue(&key.name, queue),
             Update::Mistake(event) => self.events.push(ClusterEvent::Mistake(event)),
+            Update::Refusal { node, event } => self.explain_refusal(&node, event),
             Update::Domain(domain) => self.set_domain(key, domain.as_deref().map(DomainEntry::of)),
             Update::WrittenDomain(domain) => {
                 if self

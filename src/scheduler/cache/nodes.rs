@@ -86,7 +86,7 @@ impl Cache {
         let has_pod = |uid: &str| self.pods_on(entry).any(|pod| pod.uid == uid);
         let devices = entry.devices().map(|own| still_on_offer(own, has_pod));
         let mut info = match devices.as_deref() {
-            Some(devices) if when == When::Eventually && entry.info().wholes.is_some() => {
+            Some(devices) if when == When::Eventually && self.on_demand_nodes.contains(id) => {
                 let (node, devices) = as_if_idle(node, devices);
                 NodeInfo::of(&node, Some(&devices), &pods)
             }
@@ -105,6 +105,7 @@ impl Cache {
                 .cloned()
                 .collect();
         }
+        self.take_claimed_gpus(entry, &mut info, when, &is_there);
         self.count_free_devices(node, &mut info, when, &is_there);
         if when == When::Now {
             for gpu in entry.withheld_gpus() {
@@ -120,12 +121,12 @@ impl Cache {
             return Vec::new();
         };
         let needs_one = |pod: &&PodEntry| {
+            let requested = pod.requests.devices.iter().map(|own| own.resource.as_str());
+            let mut resources = requested.chain(pod.domain.as_ref().map(|_| resource::CHANNEL));
+            // Any claim's configuration may ask for MPS.
             pod.placed.is_some()
-                && pod
-                    .requests
-                    .devices
-                    .iter()
-                    .any(|request| entry.needs_daemon_for(&request.resource))
+                && (resources.any(|name| entry.needs_daemon_for(name))
+                    || self.has_claimed_gpus(pod, node))
         };
         self.pods_on(entry).filter(needs_one).collect()
     }
@@ -250,6 +251,7 @@ impl Cache {
                 Some(spec) => self.policies.insert(name.into(), spec),
                 None => self.policies.remove(name),
             };
+            self.reconcile(Reconcile::Classes);
             for id in self.node_ids.values().copied().sorted() {
                 self.reconcile(Reconcile::Node(self[id].name().into()));
                 self.refresh_and_offer(id);
@@ -291,7 +293,7 @@ impl Cache {
     pub(super) fn refresh(&mut self, id: NodeId) -> bool {
         self.recharge_node(id);
         let info = self.node_info(id, When::Now, |_| true);
-        if info.wholes.is_some() {
+        if info.wholes.is_some() || info.own_gpus.iter().any(|gpu| gpu.is_on_both_paths) {
             self.on_demand_nodes.insert(id);
         } else {
             self.on_demand_nodes.remove(id);

@@ -93,6 +93,9 @@ impl Cache {
         if let Some(pod) = &mut pod {
             self.give_group_priority(pod);
             self.follow_peers_into_their_domain(pod);
+            if pod.domain.is_none() {
+                pod.domain = self.claimed_link(pod);
+            }
         }
         let known = self.pod_ids.get(key).copied();
         match (known, pod) {
@@ -129,6 +132,8 @@ impl Cache {
         let old = &self[id];
         // The watch can trail a Binding or an eviction.
         new.deletion = new.deletion.or(old.deletion);
+        // A pod stays in its domain when its claim or that domain goes first.
+        new.domain = new.domain.take().or_else(|| old.domain.clone());
         if new.placed.is_none() {
             new.placed.clone_from(&old.placed);
             if new.is_active() {

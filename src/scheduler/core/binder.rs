@@ -194,7 +194,7 @@ impl PlannedBinding {
         let Ok(mut assignment) = txn.check(0, node) else {
             return false;
         };
-        txn.keep_whole_gpus(&mut assignment, &self.placed.gpus);
+        txn.keep_planned(&mut assignment, &self.placed);
         if !assignment.volumes.is_empty() {
             return false;
         }

@@ -8,6 +8,7 @@ use lru::LruCache;
 
 use super::optional::OptionalKinds;
 use super::{Feed, Message};
+use crate::api::nvidia_domain::NvidiaDomain;
 use crate::model::dra::claim::{ClaimSpec, Class};
 use crate::model::dra::device::{Slice, Taint, TaintRule};
 use crate::model::dra::status::Claim;
@@ -57,6 +58,15 @@ pub(super) fn add_kinds<M: Message>(optional: &mut OptionalKinds<M>) {
         });
     });
     optional.add::<v1::ResourceClaim>(claims);
+    optional.add::<NvidiaDomain>(|feed| {
+        let read = |_: &_, domain| {
+            vec![Update::Dra(DraUpdate::NvidiaDomain(Option::map(
+                domain,
+                Arc::new,
+            )))]
+        };
+        feed.kind_with_several(read, Some(Update::Dra(DraUpdate::NvidiaDomainsListed)));
+    });
 }
 
 pub fn spec_of_template(template: v1::ResourceClaimTemplate) -> Arc<ClaimSpec> {

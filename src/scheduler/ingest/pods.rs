@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use k8s_openapi::api::core::v1::Pod;
 use lru::LruCache;
 
+use crate::api::names::resource::GPU;
 use crate::api::workload;
 use crate::client::events::{Event, Subject};
 use crate::scheduler::cache::Update;
@@ -45,6 +46,7 @@ impl PodReader {
                 updates.push(Update::Mistake(Box::new(event)));
             }
         }
+        updates.extend(refusal(pod));
         updates.push(Update::Pod(Some(Box::new(self.recent.share(entry)))));
         updates
     }
@@ -69,4 +71,23 @@ impl PodReader {
             .map(|(reason, note)| subject().warning(reason, &note).once())
             .collect()
     }
+}
+
+/// A kubelet that has too few devices refuses a pod without asking the agent, and in words that name no cause.
+fn refusal(pod: &Pod) -> Option<Update> {
+    let status = pod.status.as_ref()?;
+    let (reason, message) = (status.reason.as_ref()?, status.message.as_ref()?);
+    let is_refused = reason == "UnexpectedAdmissionError" || reason.starts_with("OutOf");
+    let node = pod
+        .spec
+        .as_ref()?
+        .node_name
+        .clone()
+        .filter(|_| is_refused && message.contains(GPU))?;
+    let note = format!(
+        "{node} offers GPUs both to the device plugin and to resource claims, and claims took some first. \
+         kube-scheduler counts the two apart: create the pod again, or set schedulerName: oarlock on all pods of such nodes"
+    );
+    let event = Box::new(Subject::of(pod).warning("LostGpuToClaim", &note).once());
+    Some(Update::Refusal { node, event })
 }

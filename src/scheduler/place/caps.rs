@@ -270,7 +270,7 @@ impl<'a> Txn<'a> {
     /// The cap that keeps the member off this node, if no other node would escape it.
     pub(super) fn inescapable_cap(&self, member: usize, node: NodeId) -> Option<&'a Cap> {
         let claims = self
-            .check_devices(member, self.request.cache[node].node()?)
+            .check_devices(member, node, &DeviceAssignment::new())
             .unwrap_or_default();
         let charges = self.charges(member, node, &DeviceAssignment::new(), &claims);
         self.exceeded_by(charges).filter(|cap| cap.is_inescapable)

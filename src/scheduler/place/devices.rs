@@ -8,22 +8,27 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::request::PlacementRequest;
-use super::txn::Txn;
+use super::txn::{Assignment, Txn};
 use crate::api::key::Key;
 use crate::api::names::resource;
+use crate::api::workload::DeviceAssignment;
 use crate::model::Signature;
-use crate::model::dra::allocate::{DeviceConflict, Supply, allocate};
+use crate::model::choice;
+use crate::model::dra::allocate::{DeviceConflict, allocate};
 use crate::model::dra::allocation::Allocation;
 use crate::model::dra::claim::MOST_CONSUMERS;
 use crate::model::dra::device::{PoolKey, Reach};
 use crate::model::dra::extended;
+use crate::model::dra::own_gpus::DeviceName;
 use crate::model::dra::pool::{Pool, PoolUse};
+use crate::model::dra::supply::{self, Supply};
 use crate::model::node::Node;
+use crate::model::on_demand::MOST_GPUS_COMPARED;
 use crate::model::requests::PodRequests;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::dra::{ClaimKind, ClaimPlan, DeviceNeed};
-use crate::scheduler::cache::index::{NodeSet, Preference};
-use crate::scheduler::cache::pod::PodEntry;
+use crate::scheduler::cache::index::{NodeId, NodeSet, Preference};
+use crate::scheduler::cache::pod::{Placed, PodEntry};
 
 /// The devices of a transaction's members.
 #[derive(Default)]
@@ -202,16 +207,84 @@ impl PlacementRequest<'_> {
 }
 
 impl Txn<'_> {
-    /// The devices that the member would get on the node.
+    /// Swaps the GPUs that `check` found, for the device plugin and for claims, for the best linked ones.
+    pub(super) fn choose_linked(&self, assignment: &mut Assignment) {
+        let positions = &self.info(assignment.node).positions;
+        let choose = |free: &[usize], count: usize| {
+            let is_affordable = (1..free.len()).contains(&count)
+                && positions.len() <= MOST_GPUS_COMPARED
+                && self
+                    .request
+                    .budget
+                    .may_compare(choice::combinations(free.len(), count));
+            let chosen = is_affordable
+                .then(|| choice::choose(&positions.iter().collect_vec(), free, &[], count));
+            chosen.flatten().unwrap_or_default()
+        };
+        let gpus = self.linked_gpus(assignment);
+        self.swap(assignment, gpus, supply::Preference::Closest(&choose));
+    }
+
+    /// Swaps them for those of an earlier plan, if they still will do.
+    pub fn keep_planned(&self, assignment: &mut Assignment, planned: &Placed) {
+        let names = planned
+            .claims
+            .iter()
+            .flat_map(|plan| DeviceName::held_by(&plan.allocation, &planned.node));
+        let gpus = self.kept_gpus(assignment, &planned.gpus);
+        self.swap(
+            assignment,
+            gpus,
+            supply::Preference::These(&names.collect_vec()),
+        );
+    }
+
+    /// Changes nothing if the member's claims cannot be met beside those other `gpus`.
+    fn swap(
+        &self,
+        assignment: &mut Assignment,
+        gpus: Option<String>,
+        preference: supply::Preference,
+    ) {
+        let mut all = assignment.gpus.clone();
+        all.extend(gpus.map(|gpus| (resource::GPU.into(), gpus)));
+        let (member, id) = (assignment.member, assignment.node);
+        if !assignment.claims.is_empty() && !self.info(id).own_gpus.is_empty() {
+            let claims = self.find_devices(member, id, &all, preference);
+            let is_within_quota = |claims: &Vec<ClaimPlan>| {
+                self.exceeded_by(self.charges(member, id, &all, claims))
+                    .is_none()
+            };
+            let Some(claims) = claims.ok().filter(is_within_quota) else {
+                return;
+            };
+            assignment.claims = claims;
+        }
+        assignment.gpus = all;
+    }
+
+    /// The devices that the member would get on the node, beside these `gpus` from the device plugin.
     pub(super) fn check_devices(
         &self,
         member: usize,
-        node: &Node,
+        id: NodeId,
+        gpus: &DeviceAssignment,
+    ) -> Result<Vec<ClaimPlan>, DeviceConflict> {
+        self.find_devices(member, id, gpus, supply::Preference::None)
+    }
+
+    fn find_devices(
+        &self,
+        member: usize,
+        id: NodeId,
+        gpus: &DeviceAssignment,
+        preference: supply::Preference,
     ) -> Result<Vec<ClaimPlan>, DeviceConflict> {
         let (request, own) = (self.request, &self.request.members[member]);
         if !request.claims_devices {
             return Ok(Vec::new());
         }
+        let node = request.cache[id].node().ok_or(DeviceConflict::NoMatch)?;
         let (needs, pod) = (
             own.needs.as_deref().ok_or(DeviceConflict::UnknownClaim)?,
             own.member.pod,
@@ -260,6 +333,8 @@ impl Txn<'_> {
                 .map(|pool| (pool, self.use_of(pool)))
                 .collect(),
             verdicts: &|own| request.cache.verdicts(&pod.key.namespace, own),
+            own_gpus: &self.info(id).open_to_claims(gpus),
+            preference,
         };
         let (found, looks) = allocate(&open.iter().map(|need| &*need.spec).collect_vec(), &supply);
         request

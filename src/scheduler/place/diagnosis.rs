@@ -275,6 +275,9 @@ fn describe_devices(conflict: DeviceConflict, have: &str) -> String {
             format!("{have} no free devices that meet a claim's constraints")
         }
         DeviceConflict::TooMany => format!("would give a claim more than {MOST_DEVICES} devices"),
+        DeviceConflict::TooManyShares(most) => {
+            format!("{have} GPUs that give a claim at most {most} of their shares")
+        }
         DeviceConflict::TooHard => format!("{have} too many combinations of devices to try"),
         DeviceConflict::OutOfReach => "cannot reach the devices that the pod's claim has".into(),
         DeviceConflict::TooManyConsumers => {
@@ -297,6 +300,7 @@ fn remedy_for_devices(conflict: DeviceConflict) -> &'static str {
         }
         DeviceConflict::Unsupported(_) => "use the default scheduler for these devices",
         DeviceConflict::Tainted => "tolerate the taint in the claim, or remove it",
+        DeviceConflict::TooManyShares(_) => "ask for fewer shares, or raise maxPerContainer",
         DeviceConflict::InUse => "end the pods that hold them, or ask for fewer",
         DeviceConflict::TooMany | DeviceConflict::TooHard => {
             "ask for fewer devices in one claim, or narrow its selectors"

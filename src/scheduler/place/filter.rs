@@ -10,6 +10,7 @@ use crate::api::names::resource;
 use crate::api::workload::DeviceAssignment;
 use crate::model::fit::{self, FilterFailure};
 use crate::model::node::Node;
+use crate::model::on_demand::Candidates;
 use crate::model::volumes::{self, ClaimNeed, Source, VolumeBinding, VolumeConflict};
 use crate::scheduler::cache::index::NodeId;
 
@@ -42,7 +43,7 @@ impl<'a> Txn<'a> {
             }
         }
         let claims = self
-            .check_devices(member, node)
+            .check_devices(member, id, &gpus)
             .map_err(FilterFailure::Devices)?;
         if !request.caps.is_empty()
             && self
@@ -60,26 +61,29 @@ impl<'a> Txn<'a> {
         })
     }
 
-    /// Swaps the whole GPUs that `check` found for the best linked ones.
-    pub(super) fn choose_linked_gpus(&self, assignment: &mut Assignment) {
-        let (set, info) = (self.set_of(assignment.member), self.info(assignment.node));
-        let closest = fit::whole_gpus(&set.requests, info, &assignment.gpus)
-            .filter(|sets| sets.count() > 1 && self.request.budget.may_compare(sets.count()))
-            .and_then(|sets| sets.closest(&info.positions));
-        assignment
-            .gpus
-            .extend(closest.map(|gpus| (resource::GPU.into(), gpus)));
+    /// The best linked whole GPUs, where `check` has chosen some for the device plugin.
+    pub(super) fn linked_gpus(&self, assignment: &Assignment) -> Option<String> {
+        self.whole_gpus(assignment)
+            .filter(|sets| sets.count() > 1 && self.request.budget.may_compare(sets.count()))?
+            .closest(&self.info(assignment.node).positions)
     }
 
-    /// Swaps the whole GPUs that `check` found for those of an earlier plan, if they still will do.
-    pub fn keep_whole_gpus(&self, assignment: &mut Assignment, planned: &DeviceAssignment) {
+    /// The whole GPUs of an earlier plan, if they still will do.
+    pub(super) fn kept_gpus(
+        &self,
+        assignment: &Assignment,
+        planned: &DeviceAssignment,
+    ) -> Option<String> {
+        let gpus = planned.get(resource::GPU)?;
+        self.whole_gpus(assignment)?
+            .include(gpus)
+            .then(|| gpus.clone())
+    }
+
+    fn whole_gpus(&self, assignment: &Assignment) -> Option<Candidates<'_>> {
         let (set, info) = (self.set_of(assignment.member), self.info(assignment.node));
-        if let Some(gpus) = planned.get(resource::GPU)
-            && fit::whole_gpus(&set.requests, info, &assignment.gpus)
-                .is_some_and(|sets| sets.include(gpus))
-        {
-            assignment.gpus.insert(resource::GPU.into(), gpus.clone());
-        }
+        fit::whole_gpus(&set.requests, info, &assignment.gpus)
+            .filter(|_| assignment.gpus.contains_key(resource::GPU))
     }
 
     /// The part of `check` that neither the node's labels nor its free state can answer.

@@ -15,6 +15,7 @@ use super::picker::{Penalty, Picker, Want};
 use super::request::PodSet;
 use super::txn::Txn;
 use crate::api::pod_group::Placement;
+use crate::api::workload::DeviceAssignment;
 use crate::scheduler::cache::index::{Bound, DomainId, NodeSet};
 
 /// The steps that one choice spends on finding a better domain than the first that fits.
@@ -311,7 +312,9 @@ impl<'t, 'a> Arranger<'t, 'a> {
         {
             if txn.request.cache[best.node].node().is_some_and(|node| {
                 txn.check_neighbours(*member, best.node, node).is_ok()
-                    && txn.check_devices(*member, node).is_ok()
+                    && txn
+                        .check_devices(*member, best.node, &DeviceAssignment::new())
+                        .is_ok()
             }) {
                 let own = best
                     .capacity

@@ -278,12 +278,18 @@ impl<'a> Txn<'a> {
         self.request.budget.spend(1 + cache[node].pods().len() / 8);
         let mut info = cache.node_info(node, self.when, |pod| !self.removed.contains(&pod));
         for &index in self.by_node.get(&node).into_iter().flatten() {
-            let assignment = &self.assignments[index];
-            let set = self.set_of(assignment.member);
-            fit::take(&set.requests, set.domain, &assignment.gpus, &mut info);
+            self.take_room(&self.assignments[index], &mut info);
         }
         self.infos.insert(node, info);
         self.changed.insert(node);
+    }
+
+    fn take_room(&self, assignment: &Assignment, info: &mut NodeInfo) {
+        let set = self.set_of(assignment.member);
+        fit::take(&set.requests, set.domain, &assignment.gpus, info);
+        for plan in &assignment.claims {
+            info.take_claimed(self.request.cache[assignment.node].name(), &plan.allocation);
+        }
     }
 
     pub fn set_of(&self, member: usize) -> &'a PodSet<'a> {
@@ -293,7 +299,7 @@ impl<'a> Txn<'a> {
     /// Places the member on the node, if it fits there.
     pub fn assign(&mut self, member: usize, node: NodeId) -> Result<(), FilterFailure<'a>> {
         let mut assignment = self.check(member, node)?;
-        self.choose_linked_gpus(&mut assignment);
+        self.choose_linked(&mut assignment);
         let (request, set) = (self.request, self.set_of(member));
         let charges = self.charges(member, node, &assignment.gpus, &assignment.claims);
         self.devices.push(&assignment.claims);
@@ -301,7 +307,7 @@ impl<'a> Txn<'a> {
         let mut info = self.info(node).clone();
         let doubled = set.domain.is_some_and(|own| info.domains.contains(own));
         self.spare -= usize::from(doubled);
-        fit::take(&set.requests, set.domain, &assignment.gpus, &mut info);
+        self.take_room(&assignment, &mut info);
         self.count_member(set, node, true);
 
         let mut pinned_segment = None;

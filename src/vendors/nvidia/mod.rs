@@ -4,6 +4,7 @@ mod doctor;
 mod driver;
 mod injection;
 mod profile;
+mod traits;
 mod usage;
 mod xids;
 

@@ -13,6 +13,9 @@ rules:
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 - {apiGroups: [oarlock.dev], resources: [nodedevices], verbs: [list, watch, create]}
 - {apiGroups: [oarlock.dev], resources: [nodedevices/status], verbs: [update]}
+# As a DRA driver. The kubelet names a claim, and the agent reads its devices.
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

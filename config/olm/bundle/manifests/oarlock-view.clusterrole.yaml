@@ -16,6 +16,14 @@ rules:
   - list
   - watch
 - apiGroups:
+  - resource.nvidia.com
+  resources:
+  - computedomains
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
   - oarlock.dev
   resources:
   - queues

@@ -171,6 +171,22 @@ spec:
           - nodedevices/status
           verbs:
           - update
+        - apiGroups:
+          - resource.k8s.io
+          resources:
+          - resourceclaims
+          verbs:
+          - get
+        - apiGroups:
+          - resource.k8s.io
+          resources:
+          - resourceslices
+          verbs:
+          - list
+          - watch
+          - create
+          - update
+          - delete
         serviceAccountName: oarlock-agent
       - rules:
         - apiGroups:
@@ -278,6 +294,26 @@ spec:
           - resourceclaims/status
           verbs:
           - patch
+        - apiGroups:
+          - resource.k8s.io
+          resources:
+          - deviceclasses
+          - resourceclaimtemplates
+          verbs:
+          - create
+        - apiGroups:
+          - resource.nvidia.com
+          resources:
+          - computedomains
+          verbs:
+          - list
+          - watch
+        - apiGroups:
+          - resource.nvidia.com
+          resources:
+          - computedomains/status
+          verbs:
+          - update
         - apiGroups:
           - policy
           resources:

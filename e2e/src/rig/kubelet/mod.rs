@@ -1,6 +1,7 @@
-//! A small stand-in for the kubelet. It speaks the real gRPC to device plugins and admits pods as the
+//! A small stand-in for the kubelet. It speaks the real gRPC to device plugins and DRA drivers, and admits pods as the
 //! real one does, but runs no container: a container's log is what it would have been given.
 
+mod claims;
 mod logs;
 mod pods;
 mod services;
@@ -29,6 +30,13 @@ use super::kube::{Kind, Kube};
 pub mod proto {
     tonic::include_proto!("v1beta1");
     tonic::include_proto!("v1");
+
+    pub mod dra {
+        tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+    }
+    pub mod registry {
+        tonic::include_proto!("pluginregistration");
+    }
 }
 
 #[derive(Clone)]
@@ -67,6 +75,7 @@ pub struct Kubelet {
     /// Held IDs that it takes for free.
     forgotten: Mutex<Vec<String>>,
     logs: Mutex<BTreeMap<String, String>>,
+    claims: claims::Claims,
     /// Registration and the plugins' streams, which a restart ends.
     session: Mutex<JoinSet<()>>,
     tasks: Mutex<JoinSet<()>>,
@@ -111,6 +120,7 @@ impl Kubelet {
             pods: Mutex::default(),
             forgotten: Mutex::default(),
             logs: Mutex::default(),
+            claims: claims::Claims::default(),
             session: Mutex::default(),
             tasks: Mutex::default(),
             observer: OnceLock::new(),
@@ -131,9 +141,18 @@ impl Kubelet {
         RUNTIME.block_on(old.shutdown());
         self.plugins
             .send_modify(|plugins| plugins.values_mut().for_each(|plugin| plugin.units.clear()));
-        _ = std::fs::remove_dir_all(&self.dir);
+        for folder in ["device-plugins", "pod-resources"] {
+            _ = std::fs::remove_dir_all(self.dir.join(folder));
+        }
+        std::fs::create_dir_all(self.registry())?;
         let _runtime = RUNTIME.enter();
+        lock(&self.session).spawn(Arc::clone(self).register_drivers());
         services::serve(self)
+    }
+
+    /// Where DRA drivers have their sockets.
+    pub fn registry(&self) -> PathBuf {
+        self.dir.join("plugins_registry")
     }
 
     pub fn observe(

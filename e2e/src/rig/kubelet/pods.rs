@@ -22,7 +22,7 @@ use super::proto::{
     AllocateRequest, ContainerAllocateRequest, ContainerPreferredAllocationRequest,
     PreStartContainerRequest, PreferredAllocationRequest,
 };
-use super::{Allocation, Kubelet, lock};
+use super::{Allocation, Kubelet, claims, lock};
 
 /// A pod with this annotation succeeds after that many seconds. Any other runs until it is deleted.
 const RUN_SECONDS: &str = "sim.oarlock.dev/run-seconds";
@@ -62,6 +62,7 @@ pub async fn run(kubelet: Arc<Kubelet>) {
     // Dropping a pod's set of tasks ends its life.
     let mut lives: HashMap<Option<String>, JoinSet<()>> = HashMap::new();
     let mut deferred: HashMap<String, Pod> = HashMap::new();
+    let mut ending = JoinSet::new();
     while let Some(event) = events.next().await {
         let (pod, gone) = match event {
             Ok(Event::Apply(pod) | Event::InitApply(pod)) => (pod, false),
@@ -73,22 +74,15 @@ pub async fn run(kubelet: Arc<Kubelet>) {
                 life.shutdown().await;
                 kubelet.release(&pod);
             }
-            let now = DeleteParams::default()
-                .grace_period(0)
-                .preconditions(Preconditions {
-                    uid: pod.uid(),
-                    resource_version: None,
-                });
-            if !gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
-                // A Job that has a podFailurePolicy keeps the pod until it has ended.
-                let phase = pod.status.as_ref().and_then(|own| own.phase.as_deref());
-                if !matches!(phase, Some("Succeeded" | "Failed")) {
-                    let killed = json!({"terminated": {"exitCode": 143, "reason": "Error"}});
-                    kubelet.report(&pod, status(&pod, "Failed", &killed)).await;
-                }
-                let (api, name) = (kubelet.api(&pod), pod.name_any());
-                insist(|| api.delete(&name, &now)).await;
+            let has_claims = claims::has_any(&pod);
+            let end = Arc::clone(&kubelet).end(pod, gone);
+            // A driver that is down keeps this pod from ending, and no other.
+            if has_claims {
+                ending.spawn(end);
+            } else {
+                end.await;
             }
+            while ending.try_join_next().is_some() {}
         } else if let Some(first) = pod.annotations().get(ADMIT_AFTER) {
             deferred.insert(first.clone(), pod);
         } else if !lives.contains_key(&pod.uid()) {
@@ -122,6 +116,26 @@ impl Kubelet {
         lock(&self.pods).remove(&key(pod));
     }
 
+    async fn end(self: Arc<Self>, pod: Pod, is_gone: bool) {
+        self.unprepare_claims(&pod).await;
+        let now = DeleteParams::default()
+            .grace_period(0)
+            .preconditions(Preconditions {
+                uid: pod.uid(),
+                resource_version: None,
+            });
+        if !is_gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
+            // A Job that has a podFailurePolicy keeps the pod until it has ended.
+            let phase = pod.status.as_ref().and_then(|own| own.phase.as_deref());
+            if !matches!(phase, Some("Succeeded" | "Failed")) {
+                let killed = json!({"terminated": {"exitCode": 143, "reason": "Error"}});
+                self.report(&pod, status(&pod, "Failed", &killed)).await;
+            }
+            let (api, name) = (self.api(&pod), pod.name_any());
+            insist(|| api.delete(&name, &now)).await;
+        }
+    }
+
     async fn start_pod(self: &Arc<Self>, pod: Pod) -> JoinSet<()> {
         let mut life = JoinSet::new();
         match self.admit(&pod).await {
@@ -153,7 +167,9 @@ impl Kubelet {
                 .resources
                 .iter()
                 .flat_map(|resources| resources.limits.iter().flatten());
-            for (resource, amount) in limits.filter(|(name, _)| name.contains('/')) {
+            let is_the_plugins =
+                |name: &str| name.contains('/') && !claims::stands_for(pod, &container.name, name);
+            for (resource, amount) in limits.filter(|(name, _)| is_the_plugins(name)) {
                 let (mut plugin, size) = (self.plugin(resource)?, amount.0.parse::<u16>()?);
                 let (held, mut reusable) = self.held(pod, resource);
                 reusable.truncate(size.into());
@@ -248,7 +264,18 @@ impl Kubelet {
         creating["startTime"] = json!(Time(Timestamp::now()));
         self.report(&pod, creating).await;
         let status = |phase: &str, state: Value| status(&pod, phase, &state);
-        let allocations = lock(&self.pods)
+        let claimed = loop {
+            match self.prepare_claims(&pod).await {
+                Ok(claimed) => break claimed,
+                // The real one records an Event, and tries again only after a minute.
+                Err(error) => {
+                    let waiting = json!({"waiting": {"reason": "ContainerCreating", "message": format!("{error:#}")}});
+                    self.report(&pod, status("Pending", waiting)).await;
+                    sleep(Duration::from_secs(1)).await;
+                }
+            }
+        };
+        let mut allocations = lock(&self.pods)
             .get(&key(&pod))
             .cloned()
             .unwrap_or_default();
@@ -273,6 +300,7 @@ impl Kubelet {
                 sleep(Duration::from_secs(1)).await;
             }
         }
+        allocations.extend(claimed);
         self.tell(&pod, Some(&allocations));
         for container in containers {
             let log = describe(
@@ -300,6 +328,7 @@ impl Kubelet {
         {
             sleep(Duration::from_secs(seconds)).await;
             self.release(&pod);
+            self.unprepare_claims(&pod).await;
             self.report(
                 &pod,
                 status(

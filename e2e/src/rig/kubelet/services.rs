@@ -43,12 +43,14 @@ pub fn serve(kubelet: &Arc<Kubelet>) -> Result<()> {
 }
 
 pub fn dial(socket: PathBuf) -> Channel {
-    Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(
-        move |_| {
-            let socket = socket.clone();
-            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-        },
-    ))
+    dial_as(&Endpoint::from_static("http://localhost"), socket)
+}
+
+pub(super) fn dial_as(endpoint: &Endpoint, socket: PathBuf) -> Channel {
+    endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
+        let socket = socket.clone();
+        async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+    }))
 }
 
 /// Makes it look as if another plugin serves these IDs: a socket that answers, and the kubelet's list.
@@ -146,6 +148,7 @@ impl PodResourcesLister for Service {
                     device_ids: vec![id.clone()],
                 })
                 .collect(),
+            ..ContainerResources::default()
         };
         let pods = lock(&self.0.pods);
         let listed = pods.iter().map(|((namespace, name), held)| PodResources {
@@ -155,6 +158,7 @@ impl PodResourcesLister for Service {
                 .iter()
                 .filter(|held| !held.init)
                 .map(container)
+                .chain(self.0.listed_claims(namespace, name))
                 .collect(),
         });
         Ok(Response::new(ListPodResourcesResponse {

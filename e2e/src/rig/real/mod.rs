@@ -89,8 +89,8 @@ impl Real {
         images.ok().context("building the images")??;
         let cluster = Self {
             nodes: [
-                RealNode::new(dir, 1, Profile::HostDriver)?,
-                RealNode::new(dir, 2, Profile::GpuOperator)?,
+                RealNode::new(dir, 1, Profile::HostDriver, |_| ())?,
+                RealNode::new(dir, 2, Profile::GpuOperator, |_| ())?,
             ],
             control: control?,
         };
@@ -126,7 +126,16 @@ impl Real {
 
     /// One more node, which the scenario removes again.
     pub fn add_node(&self, number: u8, profile: Profile) -> Result<RealNode> {
-        let node = RealNode::new(&self.control.dir, number, profile)?;
+        self.add_node_with(number, profile, |_| ())
+    }
+
+    pub fn add_node_with(
+        &self,
+        number: u8,
+        profile: Profile,
+        change: impl FnOnce(&mut Hardware),
+    ) -> Result<RealNode> {
+        let node = RealNode::new(&self.control.dir, number, profile, change)?;
         node.power_on().map(|()| node)
     }
 
@@ -198,9 +207,14 @@ impl Real {
 }
 
 impl RealNode {
-    fn new(cluster_dir: &Path, number: u8, profile: Profile) -> Result<Self> {
+    fn new(
+        cluster_dir: &Path,
+        number: u8,
+        profile: Profile,
+        change: impl FnOnce(&mut Hardware),
+    ) -> Result<Self> {
         let name = format!("node-{number}");
-        let hardware = Hardware::new(
+        let mut hardware = Hardware::new(
             Ipv4Addr::new(10, 88, 0, 10 + number),
             4,
             Some(0xaa),
@@ -210,6 +224,7 @@ impl RealNode {
                 0
             },
         );
+        change(&mut hardware);
         let machine = Machine::new(&name, &cluster_dir.join(&name), hardware)?;
         let dir = &machine.dir;
         profile.install(&machine)?;

@@ -7,16 +7,15 @@ use itertools::Itertools;
 
 use super::{ClaimKind, ClaimPlan, PodClaim};
 use crate::api::key::Key;
+use crate::api::names::dra::GPU_CLASS;
 use crate::api::names::resource;
 use crate::model::charge;
+use crate::model::dra::own_gpus::DeviceName;
 use crate::model::node::Node;
 use crate::model::resources::Resources;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeEntry;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
-
-/// Its devices are GPUs, also where a feature gate has dropped its `extendedResourceName`.
-const GPU_CLASS: &str = "gpu.nvidia.com";
 
 impl Cache {
     /// The resources as which a device of the class is counted.
@@ -26,6 +25,7 @@ impl Cache {
             .classes
             .get(class)
             .and_then(|own| own.extended_resource.clone());
+        // Its devices are GPUs, also where a feature gate has dropped its `extendedResourceName`.
         let named = named.or_else(|| (class == GPU_CLASS).then(|| resource::GPU.into()));
         named.into_iter().chain([resource::of_class(class)])
     }
@@ -133,8 +133,26 @@ impl Cache {
             for class in plan.allocation.classes(&plan.spec).filter(|_| is_borne) {
                 self.add_devices(sum.to_mut(), class, 1);
             }
+            let names = DeviceName::held_by(&plan.allocation, &node.name);
+            for name in names.filter(|name| is_borne && name.share.is_some()) {
+                let resource = self.resource_of_shares(node, name.minor);
+                let more = sum.get(resource).saturating_add(1);
+                sum.to_mut().set(resource, more);
+            }
         }
         sum
+    }
+
+    /// A share that is claimed counts as the same share would from the device plugin.
+    fn resource_of_shares(&self, node: &Node, minor: u32) -> &str {
+        let gpus = self
+            .node(&node.name)
+            .map_or(&[][..], NodeEntry::all_devices)
+            .iter();
+        let own = gpus.filter(|gpu| gpu.dra.is_some_and(|dra| dra.minor == minor));
+        let mut offers = own.flat_map(|gpu| gpu.offers.iter().chain(&gpu.dormant_offer));
+        let shares = offers.find(|offer| offer.max_per_container.is_some());
+        shares.map_or(resource::GPU_SHARED, |offer| &offer.resource)
     }
 
     /// The same, for a pod that has a node or room on one.
@@ -173,7 +191,7 @@ impl Cache {
         let classes = classes
             .filter(|class| self.counted_as(class).any(|own| own == resource))
             .collect_vec();
-        let own = if node.is_backed(resource) {
+        let own = if node.is_backed(resource) && entry.info().own_gpus.is_empty() {
             0
         } else {
             charge::capacity(resource, node, entry.agent())

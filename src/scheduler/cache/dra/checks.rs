@@ -50,6 +50,7 @@ impl Cache {
                 }
             }
         }
+        self.check_claimed_domains(pod)?;
         let Some((key, claim)) = self.extended_claim(pod) else {
             return Ok(());
         };

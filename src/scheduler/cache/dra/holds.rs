@@ -7,6 +7,7 @@ use itertools::Itertools;
 use super::ClaimKind;
 use crate::api::key::Key;
 use crate::model::dra::allocation::{Allocation, Grant};
+use crate::model::dra::device::PoolKey;
 use crate::model::dra::pool::{DeviceUse, Pool, PoolUse};
 use crate::model::dra::status::{Claim, Consumer, is_pod};
 use crate::scheduler::cache::index::NodeSet;
@@ -154,6 +155,37 @@ impl Cache {
         }
     }
 
+    fn holds_on<'a>(
+        &'a self,
+        pool: &PoolKey,
+        when: When,
+        is_there: &dyn Fn(PodId) -> bool,
+    ) -> impl Iterator<Item = &'a Hold> {
+        let counts = move |hold: &&Hold| match &hold.holder {
+            Holder::Claim(key) => !self
+                .dra
+                .claims
+                .get(key)
+                .is_some_and(|own| self.lapses(key, own, when, is_there)),
+            Holder::Plan(pod, _) => is_there(*pod) && !self.is_replaced(&hold.holder),
+        };
+        let holds = self.dra.holds.get(pool).into_iter();
+        holds.flat_map(|own| own.values().flatten()).filter(counts)
+    }
+
+    /// Each allocation that has some of the pool's devices, whether or not a slice lists those now.
+    pub(super) fn allocations_on<'a>(
+        &'a self,
+        pool: &PoolKey,
+        when: When,
+        is_there: &dyn Fn(PodId) -> bool,
+    ) -> impl Iterator<Item = &'a Allocation> {
+        let holds = self.holds_on(pool, when, is_there);
+        holds
+            .map(|hold| &*hold.allocation)
+            .unique_by(|own| std::ptr::from_ref(*own))
+    }
+
     /// What is held of the pool while only some pods are there, together with `more`.
     pub fn pool_use(
         &self,
@@ -162,28 +194,14 @@ impl Cache {
         is_there: &dyn Fn(PodId) -> bool,
         more: &[Arc<Allocation>],
     ) -> PoolUse {
-        let counts = |hold: &&Hold| match &hold.holder {
-            Holder::Claim(key) => !self
-                .dra
-                .claims
-                .get(key)
-                .is_some_and(|own| self.lapses(key, own, when, is_there)),
-            Holder::Plan(pod, _) => is_there(*pod) && !self.is_replaced(&hold.holder),
-        };
-        let holds = self
-            .dra
-            .holds
-            .get(&pool.key)
-            .into_iter()
-            .flat_map(|own| own.values().flatten());
         let more = more
             .iter()
             .flat_map(|own| &own.grants)
             .filter(|own| own.pool == pool.key);
         let mut used = PoolUse::default();
         // Pods that share a claim have one allocation.
-        for grant in holds
-            .filter(counts)
+        for grant in self
+            .holds_on(&pool.key, when, is_there)
             .map(Hold::grant)
             .chain(more)
             .unique_by(|own| std::ptr::from_ref(*own))

@@ -7,6 +7,8 @@ mod charges;
 mod checks;
 mod holds;
 mod needs;
+mod nvidia_domains;
+mod own_gpus;
 mod supply;
 mod verdicts;
 mod writes;
@@ -16,12 +18,14 @@ use std::sync::Arc;
 
 use self::holds::{Hold, Holder};
 pub use self::needs::{ClaimKind, ClaimPlan, DeviceNeed, PodClaim};
+use self::nvidia_domains::NvidiaDomains;
 use self::supply::Served;
 use self::verdicts::Judgements;
 pub use self::writes::{ClaimOrigin, ClaimRelease, ClaimWrite};
 use super::pod::PodId;
-use super::{Cache, ClusterEvent, Subject};
+use super::{Cache, ClusterEvent, Reconcile, Subject};
 use crate::api::key::Key;
+use crate::api::nvidia_domain::NvidiaDomain;
 use crate::model::dra::claim::{ClaimSpec, Class};
 use crate::model::dra::device::{PoolKey, Slice, TaintRule};
 use crate::model::dra::pool::{NumberedSlice, Pool};
@@ -38,6 +42,9 @@ pub enum DraUpdate {
     WrittenClaim(Box<Claim>),
     /// Until all claims are known, no device is known to be free.
     ClaimsListed,
+    NvidiaDomain(Option<Arc<NvidiaDomain>>),
+    /// The cluster has that kind.
+    NvidiaDomainsListed,
 }
 
 #[derive(Default)]
@@ -71,6 +78,7 @@ pub(super) struct Dra {
     users: HashMap<Key, BTreeSet<PodId>>,
     /// By pool, and then by device.
     holds: HashMap<PoolKey, BTreeMap<Arc<str>, Vec<Hold>>>,
+    nvidia: NvidiaDomains,
 }
 
 impl Cache {
@@ -87,6 +95,7 @@ impl Cache {
                     None => self.dra.templates.remove(key),
                 };
                 self.tell(Subject::ClaimTemplate(key.clone()));
+                self.touch_owners_of_template(key);
             }
             DraUpdate::Claim(claim) => {
                 self.dra.unseen.remove(key);
@@ -119,7 +128,11 @@ impl Cache {
                 self.dra.are_claims_listed = true;
                 self.serve_classes();
                 self.tell(Subject::Slices);
+                self.reconcile(Reconcile::Classes);
+                self.touch_nvidia_domains();
             }
+            DraUpdate::NvidiaDomain(domain) => self.set_nvidia_domain(key, domain),
+            DraUpdate::NvidiaDomainsListed => self.note_nvidia_domains_listed(),
         }
         self.refresh_stale_nodes();
     }
@@ -149,6 +162,15 @@ impl Cache {
         self.dra.claims.get(key)
     }
 
+    pub fn claim_template(&self, key: &Key) -> Option<&ClaimSpec> {
+        self.dra.templates.get(key).map(|spec| &**spec)
+    }
+
+    /// Whether the cluster has DRA, and no class of this name.
+    pub fn lacks_class(&self, name: &str) -> bool {
+        self.dra.are_claims_listed && !self.dra.classes.contains_key(name)
+    }
+
     fn set_claim(&mut self, key: &Key, new: Option<Claim>) {
         let old = self.dra.claims.remove(key);
         let is_change = old
@@ -156,6 +178,7 @@ impl Cache {
             .zip(new.as_ref())
             .is_none_or(|(old, new)| !old.is_like(new));
         let [before, after] = [&old, &new].map(|claim| claim.as_ref()?.allocation.clone());
+        let domains = [&old, &new].map(|claim| claim.as_ref()?.spec.domain);
         let [old_pod, new_pod] = [&old, &new].map(|claim| {
             claim
                 .as_ref()
@@ -185,6 +208,7 @@ impl Cache {
             }
             self.touch_plans_for(key);
         }
+        self.link_channel_claim(key, domains);
         if is_change {
             self.recharge_users(key);
             self.tell(Subject::ResourceClaim(key.clone()));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::Dra;
+use crate::api::names::dra::{DAEMON_CLASS, GPU_DRIVER};
 use crate::api::names::resource;
 use crate::model::dra::claim::Class;
 use crate::model::dra::device::{PoolKey, Slice, TaintRule};
@@ -14,7 +15,7 @@ use crate::model::dra::pool::{NumberedSlice, Pool, PoolDevice};
 use crate::model::node::{Node, NodeInfo};
 use crate::scheduler::cache::index::NodeId;
 use crate::scheduler::cache::pod::PodId;
-use crate::scheduler::cache::{Cache, ClusterEvent, Subject, When};
+use crate::scheduler::cache::{Cache, ClusterEvent, Reconcile, Subject, When};
 use crate::scheduler::collections::{enlist, tally};
 
 /// The amount of a class on a node where counting devices sets no bound, as they can be shared or are not its own.
@@ -185,6 +186,10 @@ impl Cache {
         self.ask_about_classes();
         self.serve_classes();
         self.tell(Subject::DeviceClass(name.into()));
+        self.reconcile(Reconcile::Classes);
+        if name == DAEMON_CLASS {
+            self.touch_nvidia_domains();
+        }
         // The same amounts may now be other devices, and count against other quotas.
         self.stale_nodes |= &self.existing_nodes;
     }
@@ -233,17 +238,20 @@ impl Cache {
 
     /// The pool's room has changed.
     pub(super) fn touch_pool(&mut self, key: &PoolKey, has_grown: bool) {
-        let Some(pool) = self.dra.pools.get(key) else {
-            return;
-        };
-        match pool.home().map(|name| self.node_id(name)) {
-            Some(None) => {}
-            Some(Some(node)) => {
+        let pool = self.dra.pools.get(key);
+        // Claims keep the agent's GPUs from the device plugin, also while a starting kubelet has deleted their slices.
+        let home = pool.map_or(
+            (&*key.driver == GPU_DRIVER).then_some(&key.name),
+            Pool::home,
+        );
+        match (home.map(|name| self.node_id(name)), pool) {
+            (Some(None), _) | (None, None) => {}
+            (Some(Some(node)), _) => {
                 self.stale_nodes.insert(node);
                 self.events
                     .extend(has_grown.then_some(ClusterEvent::Freed(node)));
             }
-            None => {
+            (None, Some(pool)) => {
                 let classes = self.dra.classes.keys();
                 let helped = classes
                     .filter(|class| has_grown && self.dra.of_class(pool, class).next().is_some());

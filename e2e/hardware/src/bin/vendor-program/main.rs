@@ -3,6 +3,7 @@
 mod cuda;
 mod imex;
 mod mps;
+mod smi;
 mod toolkit;
 
 use std::path::PathBuf;
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
         "nvidia-imex" => sim().and_then(|sim| imex::daemon(&sim, &args)),
         "nvidia-imex-ctl" => sim().and_then(|sim| imex::control(&sim, &args)),
         "nvidia-ctk" => sim().and_then(|sim| toolkit::ctk(&sim, &args)),
+        "nvidia-smi" => sim().and_then(|sim| smi::run(&sim, &args)),
         "nvidia-cdi-hook" => Ok(()),
         "nvidia-container-runtime" => toolkit::runtime(&args),
         "habana-container-hook" => sim().and_then(|sim| toolkit::gaudi_hook(&sim, &args)),

@@ -41,8 +41,13 @@ pub fn application() -> anyhow::Result<()> {
         return writeln!(std::io::stdout(), "no daemon: running with no limits")
             .map_err(Into::into);
     };
-    let [gpu, memory, threads] = reply.split_whitespace().collect::<Vec<_>>()[..] else {
-        bail!("{reply}")
+    reply.lines().try_for_each(attach)
+}
+
+/// The daemon has a line for each of its GPUs.
+fn attach(line: &str) -> anyhow::Result<()> {
+    let [gpu, memory, threads] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+        bail!("{line}")
     };
     let own_memory = var("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
         .ok()
@@ -68,15 +73,24 @@ fn mebibytes(text: &str) -> Option<u64> {
     in_unit('M', 1).or_else(|| in_unit('G', 1024))
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Limits {
-    memory: Option<u64>,
+    /// By the GPU's ordinal among those that the daemon sees.
+    memory: Vec<Option<u64>>,
     threads: u64,
+}
+
+impl Limits {
+    fn of(&mut self, ordinal: &str) -> Option<&mut Option<u64>> {
+        self.memory.get_mut(ordinal.parse::<usize>().ok()?)
+    }
 }
 
 struct Daemon<'a> {
     sim: &'a Sim,
+    /// The first of them, whose faults it has.
     gpu: String,
+    gpus: Vec<String>,
     multi_user: bool,
     defaults: Limits,
     /// Started for the first application, with the defaults of that moment, for that UID.
@@ -99,10 +113,16 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         );
         return Ok(());
     }
-    let gpu = var("CUDA_VISIBLE_DEVICES")
-        .context("the simulated daemon serves one GPU: set CUDA_VISIBLE_DEVICES")?;
+    let visible = var("CUDA_VISIBLE_DEVICES")
+        .context("the simulated daemon serves only the GPUs in CUDA_VISIBLE_DEVICES")?;
+    let (gpus, known) = (
+        visible.split(',').map(String::from).collect::<Vec<_>>(),
+        sim.hardware()?.gpus,
+    );
+    let gpu = gpus[0].clone();
     ensure!(
-        sim.hardware()?.gpus.iter().any(|known| known.uuid == gpu),
+        gpus.iter()
+            .all(|gpu| known.iter().any(|known| known.uuid == *gpu)),
         "no CUDA-capable device is detected"
     );
     ensure!(
@@ -113,7 +133,8 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         UnixStream::connect(socket()).is_err(),
         "An instance of this daemon is already running"
     );
-    crate::cuda::attach(sim, &gpu)?;
+    gpus.iter()
+        .try_for_each(|gpu| crate::cuda::attach(sim, gpu))?;
     if sim.has(&gpu, Fault::MpsIgnoresQuit) {
         signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::default())?;
     }
@@ -138,9 +159,10 @@ pub fn daemon(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         gpu,
         multi_user: args.contains(&"-multiuser-server"),
         defaults: Limits {
-            memory: None,
+            memory: vec![None; gpus.len()],
             threads,
         },
+        gpus,
         server: None,
     };
     for mut stream in listener.incoming().flatten() {
@@ -190,32 +212,51 @@ impl Daemon<'_> {
             }
             ["get_default_active_thread_percentage"] => format!("{}.0", self.defaults.threads),
             ["set_default_device_pinned_mem_limit", device, size] => {
-                self.defaults.memory = mebibytes(size)
-                    .filter(|_| device == "0")
-                    .or(self.defaults.memory);
+                if let Some(limit) = self.defaults.of(device) {
+                    *limit = mebibytes(size).or(*limit);
+                }
                 String::new()
             }
-            ["set_device_pinned_mem_limit", SERVER_PID, "0", size] => {
-                self.server
-                    .iter_mut()
-                    .for_each(|(limits, _)| limits.memory = mebibytes(size));
+            ["set_device_pinned_mem_limit", SERVER_PID, device, size] => {
+                if let Some(limit) = self
+                    .server
+                    .as_mut()
+                    .and_then(|(limits, _)| limits.of(device))
+                {
+                    *limit = mebibytes(size);
+                }
                 String::new()
             }
-            ["get_default_device_pinned_mem_limit", "0"] => match self.defaults.memory {
-                Some(size @ 1024..) => format!("{}G", size / 1024),
-                size => size.map(|size| format!("{size}M")).unwrap_or_default(),
-            },
-            ["get_server_list"] => self.server.map(|_| SERVER_PID.into()).unwrap_or_default(),
-            ["attach"] => match *self.server.get_or_insert((self.defaults, uid)) {
-                (_, owner) if owner != uid && !self.multi_user => {
+            ["get_default_device_pinned_mem_limit", device] => {
+                match self.defaults.of(device).and_then(|limit| *limit) {
+                    Some(size @ 1024..) => format!("{}G", size / 1024),
+                    size => size.map(|size| format!("{size}M")).unwrap_or_default(),
+                }
+            }
+            ["get_server_list"] => self
+                .server
+                .as_ref()
+                .map(|_| SERVER_PID.into())
+                .unwrap_or_default(),
+            ["attach"] => match self.server.get_or_insert((self.defaults.clone(), uid)) {
+                (_, owner) if *owner != uid && !self.multi_user => {
                     "waiting for another user's server to end".into()
                 }
-                (limits, _) => format!(
-                    "{} {} {}",
-                    self.gpu,
-                    limits.memory.unwrap_or(GPU_MEMORY_MIB),
-                    limits.threads
-                ),
+                (limits, _) => {
+                    let line = |(gpu, memory): (&String, &Option<u64>)| {
+                        format!(
+                            "{gpu} {} {}",
+                            memory.unwrap_or(GPU_MEMORY_MIB),
+                            limits.threads
+                        )
+                    };
+                    self.gpus
+                        .iter()
+                        .zip(&limits.memory)
+                        .map(line)
+                        .collect::<Vec<_>>()
+                        .join("\n")
+                }
             },
             _ => format!("Unknown command \"{}\"", words.first().unwrap_or(&"")),
         };

@@ -6,8 +6,12 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Taint;
 
+use itertools::Itertools;
+
 use super::Labels;
+use super::dra::allocation::Allocation as ClaimAllocation;
 use super::dra::extended::Backed;
+use super::dra::own_gpus::{DeviceName, OwnGpu, Usage};
 use super::features::Feature;
 use super::on_demand::Whole;
 use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
@@ -16,7 +20,7 @@ use super::shares::{self, SharedDevice};
 use super::topology::Position;
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
-use crate::api::names::resource;
+use crate::api::names::{dra, resource};
 use crate::api::node_devices::{Allocation, DeviceStatus, NodeDevices};
 use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload::{DeviceAssignment, noted_gpus, whole_gpus};
@@ -44,9 +48,11 @@ impl Node {
 pub struct NodeInfo {
     pub free: Resources,
     pub shares: Vec<SharedDevice>,
-    /// Present on a node that has on-demand GPUs.
+    /// Present on a node where the device plugin has GPUs with other uses: on demand, or offered to claims too.
     pub wholes: Option<Vec<Whole>>,
-    /// Where each device of such a node sits.
+    /// The GPUs that its agent offers to claims.
+    pub own_gpus: Vec<OwnGpu>,
+    /// Where each device sits, on a node that has either.
     pub positions: Arc<[Position]>,
     /// Resources that the node's agent serves while it is not ready.
     pub not_ready: Vec<String>,
@@ -85,12 +91,14 @@ pub fn as_if_idle(node: &Node, devices: &NodeDevices) -> (Node, NodeDevices) {
         .status
         .iter_mut()
         .flat_map(|status| &mut status.devices)
-        .filter(|device| device.on_demand)
+        .filter(|device| device.on_demand || device.has_other_uses())
     {
         gpu.offers.extend(gpu.dormant_offer.take());
         // The offers alone then set the limit.
-        gpu.offers
-            .iter()
+        gpu.plugin_offers()
+            .filter(|offer| !node.is_backed(&offer.resource))
+            .collect_vec()
+            .into_iter()
             .for_each(|offer| node.allocatable.set(&offer.resource, u32::MAX.into()));
     }
     (node, devices)
@@ -166,8 +174,19 @@ impl NodeInfo {
                 info.free.lower(resource, units);
             }
             info.shares = devices.iter().flat_map(shared_devices).collect();
-            if devices.iter().any(|device| device.on_demand) {
+            let can_be_whole =
+                |gpu: &&DeviceStatus| gpu.on_demand || gpu.strategy == Strategy::Exclusive;
+            if devices
+                .iter()
+                .filter(can_be_whole)
+                .any(DeviceStatus::has_other_uses)
+            {
                 info.wholes = Some(devices.iter().enumerate().filter_map(whole).collect());
+            }
+            if agent.drivers.iter().any(|name| name == dra::GPU_DRIVER) {
+                info.own_gpus = devices.iter().enumerate().filter_map(OwnGpu::of).collect();
+            }
+            if info.wholes.is_some() || !info.own_gpus.is_empty() {
                 info.positions = devices.iter().map(Position::of_status).collect();
             }
         }
@@ -195,12 +214,59 @@ impl NodeInfo {
         if let Some(wholes) = &mut self.wholes {
             wholes.retain(|whole| noted_gpus(assignment).all(|gpu| gpu != whole.gpu));
         }
+        close_noted(&mut self.own_gpus, assignment);
     }
 
-    /// Lets neither form of the on-demand GPUs have more room than the GPUs themselves.
+    /// Takes the GPUs that a claim has on this node.
+    pub fn take_claimed(&mut self, node: &str, allocation: &ClaimAllocation) {
+        if self.own_gpus.is_empty() {
+            return;
+        }
+        for name in DeviceName::held_by(allocation, node).unique_by(|name| name.minor) {
+            if let Some(gpu) = self.claim_gpu(name.minor, name.share.is_some()) {
+                gpu.free_clients = gpu.free_clients.saturating_sub(1);
+            }
+        }
+    }
+
+    /// The device plugin loses all of a GPU that a claim has any of.
+    pub fn claim_gpu(&mut self, minor: u32, is_share: bool) -> Option<&mut OwnGpu> {
+        let at = self.own_gpus.iter().position(|gpu| gpu.minor == minor)?;
+        let id = &self.own_gpus[at].id;
+        if let Some(wholes) = &mut self.wholes {
+            wholes.retain(|whole| whole.gpu != *id);
+        }
+        for shared in self.shares.iter_mut().filter(|shared| shared.gpu == *id) {
+            (shared.idle, shared.free_units) = (false, 0);
+        }
+        self.count_gpus();
+        let gpu = &mut self.own_gpus[at];
+        gpu.claim(is_share);
+        Some(gpu)
+    }
+
+    /// The GPUs that claims can have now, beside these that the pod gets from the device plugin.
+    pub fn open_to_claims(&self, assignment: &DeviceAssignment) -> Vec<OwnGpu> {
+        let mut gpus = self.own_gpus.clone();
+        close_noted(&mut gpus, assignment);
+        let is_in_flux = !self.not_ready.is_empty() || !self.changing.is_empty();
+        for gpu in &mut gpus {
+            let may_be_taken =
+                gpu.is_on_both_paths && gpu.usage == Usage::Idle && !self.unsettled.is_empty();
+            if is_in_flux || may_be_taken {
+                gpu.usage = Usage::Closed;
+            }
+        }
+        gpus
+    }
+
+    /// Lets no form of the GPUs that have several have more room than the GPUs themselves.
     pub fn count_gpus(&mut self) {
-        let Some(wholes) = &self.wholes else { return };
-        self.free.lower(resource::GPU, wholes.len() as u64);
+        match &self.wholes {
+            Some(wholes) => self.free.lower(resource::GPU, wholes.len() as u64),
+            None if self.own_gpus.is_empty() => return,
+            None => {}
+        }
         for shared in &self.shares {
             let alike = self
                 .shares
@@ -235,9 +301,10 @@ impl NodeInfo {
                 .iter()
                 .filter(|held| held.pod_uid.as_deref() == Some(pod.uid))
             {
+                // A claim can stand for a request of whole GPUs. One on shares leaves the GPU open to other claims.
                 if held.resource == resource::GPU && self.wholes.is_some() {
                     given.insert(&*device.id);
-                } else {
+                } else if held.claim.is_none() {
                     assignment.insert(held.container.clone(), device.id.clone());
                 }
             }
@@ -275,11 +342,18 @@ impl NodeInfo {
     }
 }
 
+fn close_noted(gpus: &mut [OwnGpu], assignment: &DeviceAssignment) {
+    for gpu in gpus {
+        if noted_gpus(assignment).any(|id| id == gpu.id) {
+            gpu.usage = Usage::Closed;
+        }
+    }
+}
+
 /// A device that is off offer counts only for what pods still hold, so that they strand nothing else.
 fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
     if let Some(offer) = device
-        .offers
-        .iter()
+        .plugin_offers()
         .find(|offer| offer.resource == resource)
     {
         return offer.units.into();
@@ -289,6 +363,7 @@ fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
             device
                 .allocations
                 .iter()
+                .filter(|a| a.claim.is_none())
                 .filter(|a| a.resource == resource && a.pod_uid.as_deref() == Some(pod.uid))
         };
         let units = |request: &DeviceRequest| {
@@ -314,20 +389,18 @@ fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
 
 fn whole((at, device): (usize, &DeviceStatus)) -> Option<Whole> {
     let offered = device
-        .offers
-        .iter()
+        .plugin_offers()
         .any(|offer| offer.resource == resource::GPU);
     offered.then(|| Whole {
         gpu: device.id.clone(),
         at,
-        on_demand: device.on_demand,
+        has_other_uses: device.has_other_uses(),
     })
 }
 
 fn shared_devices(device: &DeviceStatus) -> impl Iterator<Item = SharedDevice> {
     device
-        .offers
-        .iter()
+        .plugin_offers()
         .filter(|_| device.strategy != Strategy::Exclusive)
         .filter(|offer| !device.on_demand || offer.resource != resource::GPU)
         .map(|offer| SharedDevice {
@@ -342,112 +415,4 @@ fn shared_devices(device: &DeviceStatus) -> impl Iterator<Item = SharedDevice> {
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::{Value, from_value, json};
-
-    use super::*;
-
-    fn room(
-        resource: &str,
-        allocatable: u64,
-        devices: &[Value],
-        assignment: &DeviceAssignment,
-    ) -> NodeInfo {
-        let device = |(index, extra): (usize, &Value)| {
-            let mut device = json!({"id": format!("g{index}"), "index": index, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy"});
-            device
-                .as_object_mut()
-                .unwrap()
-                .extend(extra.as_object().unwrap().clone());
-            device
-        };
-        let devices: Vec<_> = devices.iter().enumerate().map(device).collect();
-        let agent =
-            from_value(json!({"metadata": {}, "spec": {}, "status": {"resources": [resource], "devices": devices}}))
-                .unwrap();
-        let pod = json!({"spec": {"containers": [{"name": "c", "resources": {"requests": {resource: "1"}}}]}});
-        let pod = PodInfo {
-            uid: "u",
-            requests: &PodRequests::of(&from_value(pod).unwrap()),
-            assignment,
-            domain: None,
-        };
-        NodeInfo::of(
-            &Node {
-                allocatable: [(resource, allocatable)].into(),
-                ..Node::default()
-            },
-            Some(&agent),
-            &[pod],
-        )
-    }
-
-    fn held(uid: &str) -> Value {
-        json!([{"pod": "n/p", "podUID": uid, "container": "c", "resource": "x/r", "units": 1}])
-    }
-
-    #[test]
-    fn a_cordoned_device_is_not_free_once_its_holder_has_gone() {
-        let open = json!({"offers": [{"resource": "x/r", "units": 1}]});
-        let free = |holder| {
-            room(
-                "x/r",
-                2,
-                &[json!({"allocations": held(holder)}), open.clone()],
-                &DeviceAssignment::new(),
-            )
-            .free
-            .get("x/r")
-        };
-        assert_eq!((free("u"), free("gone")), (1, 0));
-    }
-
-    #[test]
-    fn a_gpu_that_awaits_a_change_takes_pods_only_while_it_has_one() {
-        let gpu = json!({"id": "g", "index": 0, "vendor": "nvidia", "product": "", "memoryMiB": 1, "health": "Healthy", "awaitsChange": true, "offers": [{"resource": "x/r", "units": 4}], "allocations": held("u")});
-        let devices =
-            from_value(json!({"metadata": {}, "spec": {}, "status": {"devices": [gpu]}})).unwrap();
-        let offers = |pod: &str| {
-            let status = still_on_offer(&devices, |uid| uid == pod)
-                .into_owned()
-                .status;
-            status.unwrap().devices[0].offers.len()
-        };
-        assert_eq!((offers("u"), offers("another")), (1, 0));
-    }
-
-    #[test]
-    fn the_ledger_overrides_the_note_and_a_pod_with_neither_blocks_the_resource() {
-        let shared = |allocations| json!({"strategy": "MPS", "offers": [{"resource": "x/r", "units": 4}], "allocations": allocations});
-        let noted = room(
-            "x/r",
-            8,
-            &[shared(json!([])), shared(held("u"))],
-            &[("c".into(), "g0".into())].into(),
-        );
-        assert_eq!(
-            noted
-                .shares
-                .iter()
-                .map(|shared| shared.free_units)
-                .collect::<Vec<_>>(),
-            [4, 3]
-        );
-        assert!(noted.unsettled.is_empty());
-        assert_eq!(
-            room("x/r", 4, &[shared(json!([]))], &DeviceAssignment::new()).unsettled,
-            ["x/r"]
-        );
-    }
-
-    #[test]
-    fn allocatable_below_what_is_held_leaves_nothing() {
-        let info = room(
-            "x/r",
-            0,
-            &[json!({"offers": [{"resource": "x/r", "units": 1}]})],
-            &DeviceAssignment::new(),
-        );
-        assert_eq!((info.free.get("x/r"), info.not_ready.len()), (0, 1));
-    }
-}
+mod tests;

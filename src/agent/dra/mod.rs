@@ -1,0 +1,248 @@
+//! The agent as a DRA driver, under NVIDIA's two names. Until one is asked for, none of this runs.
+
+mod allocated;
+mod cdi;
+mod devices;
+mod grant;
+mod prepare;
+pub mod rival;
+mod service;
+mod slices;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use kube::Client;
+use tokio::net::UnixListener;
+use tokio::time::{Instant, sleep};
+
+use self::prepare::Turns;
+use super::ledger::{Driver, Holding};
+use super::orders::Mode;
+use super::plugin::registration::{Link, warm_up};
+use super::state::{Owner, State};
+use super::{Agent, kubelet};
+use crate::api::condition::{Cause, Reason};
+use crate::api::node_devices::Vendor;
+use crate::timers;
+use crate::vendors::Device;
+
+/// A driver has no entry until the agent has looked for NVIDIA's own.
+pub type Drivers = BTreeMap<Driver, Standing>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    /// NVIDIA's own driver has the name. With where it was seen.
+    Rival(String),
+    Own {
+        link: Link,
+        /// Absent until they are first written.
+        slices: Option<Result<(), String>>,
+    },
+}
+
+impl State {
+    /// Whether the cluster asks this node for the driver's devices.
+    pub fn wants(&self, driver: Driver) -> bool {
+        let spec = self
+            .orders
+            .spec
+            .as_ref()
+            .filter(|_| self.orders.mode == Mode::Serving);
+        let any = |such: &dyn Fn(&Device) -> bool| self.hardware.devices.iter().any(such);
+        match driver {
+            Driver::Gpu => any(&|device| self.offer_as(device).has_claims()),
+            Driver::Channel => {
+                spec.is_some_and(|spec| spec.channel_claims)
+                    && any(&|device| device.vendor == Vendor::Nvidia)
+            }
+        }
+    }
+
+    /// A pod cannot end until its claims' drivers have answered.
+    fn needs(&self, driver: Driver) -> bool {
+        let mut claims = self
+            .allocations
+            .ledger
+            .holdings()
+            .iter()
+            .filter_map(Holding::claim_id);
+        let is_wanted = self.wants(driver) && self.cdi.is_possible != Some(false);
+        self.orders.mode != Mode::Leaving
+            && (is_wanted || claims.any(|claim| claim.driver == driver))
+    }
+
+    pub fn has_no_rival(&self, driver: Driver) -> bool {
+        matches!(self.drivers.get(&driver), Some(Standing::Own { .. }))
+    }
+
+    /// What the last agent said holds until this one has looked.
+    pub fn served_drivers(&self, before: &[String]) -> Vec<String> {
+        let is_served = |driver: &Driver| match self.drivers.get(driver) {
+            Some(standing) => matches!(standing, Standing::Own { .. }),
+            None => before.iter().any(|name| name == driver.name()),
+        };
+        let needed = Driver::ALL.into_iter().filter(|driver| self.needs(*driver));
+        needed
+            .filter(is_served)
+            .map(|driver| driver.name().into())
+            .collect()
+    }
+
+    pub fn why_not_serving(&self, driver: Driver) -> Option<Cause> {
+        let name = driver.name();
+        let starting =
+            || Some(Reason::Starting.because(format!("starting as the DRA driver {name}")));
+        if self.cdi.is_possible == Some(false) {
+            return Some(Reason::NoCdi.because(
+                "claims reach a container only through CDI: set enable_cdi in containerd, with the agent's CDI folder among its cdi_spec_dirs",
+            ));
+        }
+        match self.drivers.get(&driver) {
+            None => starting(),
+            Some(Standing::Rival(place)) => Some(Reason::RivalDriver.because(format!(
+                "NVIDIA's own driver serves {name} here, from {place}; Oarlock takes over once it has gone"
+            ))),
+            Some(Standing::Own { slices: Some(Err(why)), .. }) => Some(Reason::SlicesRefused.because(format!("{name}: {why}"))),
+            Some(Standing::Own { link: Link::Down(why), .. }) => Some(Reason::NotRegistered.because(format!("{name}: {why}"))),
+            Some(Standing::Own { link: Link::Registering, .. } | Standing::Own { slices: None, .. }) => starting(),
+            Some(Standing::Own { .. }) => {
+                let mut methods = self.cdi.methods.values().filter(|_| driver == Driver::Gpu);
+                methods.find_map(|method| Some(Reason::CdiUnresolved.because(method.as_ref().err()?)))
+            }
+        }
+    }
+}
+
+/// What one driver's tasks share.
+struct Serving {
+    agent: Arc<Agent>,
+    client: Client,
+    driver: Driver,
+    own: Arc<Owner<Drivers>>,
+    turns: Turns,
+}
+
+/// The kubelet would go on dialling a socket that is left behind.
+struct Socket(PathBuf);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        _ = std::fs::remove_file(&self.0);
+    }
+}
+
+/// The kubelet sends a socket's escaped path as the authority of its first calls. HTTP/2 allows `%` there only before
+/// an `@`.
+fn socket_name(driver: Driver) -> String {
+    format!("{}@oarlock.sock", driver.name())
+}
+
+pub async fn run(agent: Arc<Agent>, client: Client, own: Owner<Drivers>) {
+    let own = Arc::new(own);
+    let each = Driver::ALL.map(async |driver| {
+        agent.state.until(|state| state.needs(driver)).await;
+        let serving = Arc::new(Serving {
+            agent: Arc::clone(&agent),
+            client: client.clone(),
+            driver,
+            own: Arc::clone(&own),
+            turns: Turns::default(),
+        });
+        // Boxed, so that a node without DRA keeps no room for them.
+        tokio::join!(
+            Box::pin(serving.keep_registered()),
+            Box::pin(serving.sweep())
+        );
+    });
+    futures::future::join_all(each).await;
+}
+
+impl Serving {
+    fn set(&self, standing: Option<Standing>) {
+        self.own.edit(|own| match standing {
+            Some(standing) => own.insert(self.driver, standing),
+            None => own.remove(&self.driver),
+        });
+    }
+
+    fn edit(&self, edit: impl FnOnce(&mut Link, &mut Option<Result<(), String>>)) {
+        self.own.edit(|own| {
+            if let Some(Standing::Own { link, slices }) = own.get_mut(&self.driver) {
+                edit(link, slices);
+            }
+        });
+    }
+
+    async fn keep_registered(self: &Arc<Self>) {
+        let (agent, driver) = (&self.agent, self.driver);
+        warm_up(agent).await;
+        let mut rival_seen: Option<Instant> = None;
+        loop {
+            if !agent.state.read().needs(driver) {
+                self.set(None);
+                agent.state.until(|state| state.needs(driver)).await;
+            }
+            if let Some(place) = rival::find(agent, driver).await {
+                self.set(Some(Standing::Rival(place)));
+                rival_seen = Some(Instant::now());
+            }
+            if rival_seen.is_some_and(|at| at.elapsed() < timers::RIVAL_LINGER.get()) {
+                sleep(timers::RIVAL_POLL.get()).await;
+            } else if let Err(error) = self.serve().await {
+                let link = Link::Down(format!("{error:#}"));
+                self.set(Some(Standing::Own { link, slices: None }));
+                sleep(timers::SOCKET_POLL.get()).await;
+            }
+        }
+    }
+
+    /// Returns once the driver must withdraw, or listen again.
+    async fn serve(self: &Arc<Self>) -> anyhow::Result<()> {
+        let (agent, driver) = (&self.agent, self.driver);
+        let socket = Socket(kubelet::registry_dir(&agent.options.node).join(socket_name(driver)));
+        _ = std::fs::remove_file(&socket.0);
+        let listener = UnixListener::bind(&socket.0)
+            .with_context(|| format!("cannot listen on {}", socket.0.display()))?;
+        self.set(Some(Standing::Own {
+            link: Link::Registering,
+            slices: None,
+        }));
+        let unanswered = async {
+            sleep(timers::REGISTRATION_DEADLINE.get()).await;
+            self.edit(|link, _| {
+                if *link == Link::Registering {
+                    *link =
+                        Link::Down("the kubelet has not registered it, and may lack DRA".into());
+                }
+            });
+            std::future::pending::<()>().await;
+        };
+        let wiped = async {
+            while socket.0.exists() {
+                sleep(timers::SOCKET_POLL.get()).await;
+            }
+        };
+        let rival_came = async {
+            while rival::find(agent, driver).await.is_none() {
+                sleep(timers::RIVAL_POLL.get()).await;
+            }
+        };
+        tokio::select! {
+            ended = service::serve(Arc::clone(self), listener) => return ended.context("the server failed"),
+            () = self.publish() => {}
+            () = unanswered => {}
+            () = wiped => return Ok(()),
+            () = rival_came => {}
+            () = agent.state.until(|state| !state.needs(driver)) => {}
+        }
+        drop(socket);
+        tracing::info!("{}: withdrawn", driver.name());
+        self.withdraw_slices().await;
+        Ok(())
+    }
+}

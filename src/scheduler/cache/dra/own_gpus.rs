@@ -1,0 +1,64 @@
+//! What claims hold of the GPUs that Oarlock's own agents offer.
+
+use crate::api::names::resource;
+use crate::api::sharing_policy::Strategy;
+use crate::client::events::Event;
+use crate::model::dra::own_gpus::{DeviceName, pool_of};
+use crate::model::node::NodeInfo;
+use crate::scheduler::cache::node::NodeEntry;
+use crate::scheduler::cache::pod::{PodEntry, PodId};
+use crate::scheduler::cache::{Cache, ClusterEvent, When};
+
+impl Cache {
+    pub(in crate::scheduler::cache) fn take_claimed_gpus(
+        &self,
+        node: &NodeEntry,
+        info: &mut NodeInfo,
+        when: When,
+        is_there: &dyn Fn(PodId) -> bool,
+    ) {
+        if info.own_gpus.is_empty() {
+            return;
+        }
+        for allocation in self.allocations_on(&pool_of(node.name()), when, is_there) {
+            info.take_claimed(node.name(), allocation);
+        }
+        if when == When::Eventually {
+            return;
+        }
+        // After a forced deletion a claim is still prepared when the API has let it go.
+        for gpu in node.all_devices() {
+            let mut held = gpu.allocations.iter();
+            if let Some((held, dra)) = held.find(|held| held.claim.is_some()).zip(gpu.dra) {
+                let is_whole = gpu.strategy == Strategy::Exclusive
+                    || (gpu.on_demand && held.resource == resource::GPU);
+                info.claim_gpu(dra.minor, !is_whole);
+            }
+        }
+    }
+
+    /// Whether the pod's claims have some of the node's GPUs, or are about to.
+    pub fn has_claimed_gpus(&self, pod: &PodEntry, node: &str) -> bool {
+        let claims = pod.device_claims.iter().filter_map(super::PodClaim::claim);
+        let made = self.extended_claim(pod).map(|(key, _)| key);
+        let allocated = claims.chain(made).filter_map(|key| self.allocation_of(key));
+        let planned = pod.claim_plans().iter().map(|plan| &plan.allocation);
+        let mut all = allocated.chain(planned);
+        all.any(|own| DeviceName::held_by(own, node).next().is_some())
+    }
+
+    /// A kubelet has refused a pod for want of GPUs. The Event says why, where claims have taken some that it offered.
+    pub(in crate::scheduler::cache) fn explain_refusal(&mut self, node: &str, event: Box<Event>) {
+        let Some(entry) = self.node(node) else { return };
+        let is_on_both_paths = |name: DeviceName| {
+            let mut gpus = entry.info().own_gpus.iter();
+            gpus.any(|gpu| gpu.minor == name.minor && gpu.is_on_both_paths)
+        };
+        let has_lost = self
+            .allocations_on(&pool_of(node), When::Now, &|_| true)
+            .flat_map(|own| DeviceName::held_by(own, node))
+            .any(is_on_both_paths);
+        self.events
+            .extend(has_lost.then_some(ClusterEvent::Mistake(event)));
+    }
+}
