@@ -452,6 +452,82 @@ spec:
                       - minor
                       - offerAs
                       type: object
+                    draForms:
+                      description: >-
+                        What its ResourceSlice lists while it is idle. Given only where a pod can take
+                        it in another way, which takes it out of the slice.
+                      items:
+                        description: A GPU as one device, or as several shares that are alike.
+                        properties:
+                          attributes:
+                            additionalProperties:
+                              description: DeviceAttribute must have exactly one field set.
+                              properties:
+                                bool:
+                                  description: BoolValue is a true/false value.
+                                  type: boolean
+                                bools:
+                                  description: BoolValues is a non-empty list of true/false values.
+                                  items:
+                                    type: boolean
+                                  type: array
+                                int:
+                                  description: IntValue is a number.
+                                  format: int64
+                                  type: integer
+                                ints:
+                                  description: |-
+                                    IntValues is a non-empty list of numbers.
+
+                                    This is an alpha field and requires enabling the DRAListTypeAttributes feature gate.
+                                  items:
+                                    format: int64
+                                    type: integer
+                                  type: array
+                                string:
+                                  description: StringValue is a string. Must not be longer than 64 characters.
+                                  type: string
+                                strings:
+                                  description: |-
+                                    StringValues is a non-empty list of strings. Each string must not be longer than 64 characters.
+
+                                    This is an alpha field and requires enabling the DRAListTypeAttributes feature gate.
+                                  items:
+                                    type: string
+                                  type: array
+                                version:
+                                  description: >-
+                                    VersionValue is a semantic version according to semver.org spec 2.0.0. Must not
+                                    be longer than 64 characters.
+                                  type: string
+                                versions:
+                                  description: |-
+                                    VersionValues is a non-empty list of semantic versions according to semver.org spec 2.0.0. Each version string must not be longer than 64 characters.
+
+                                    This is an alpha field and requires enabling the DRAListTypeAttributes feature gate.
+                                  items:
+                                    type: string
+                                  type: array
+                              type: object
+                            description: The attributes of each device.
+                            type: object
+                          memoryMiB:
+                            description: The memory of each device, where it is limited.
+                            format: int64
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          shares:
+                            description: How many shares there are. Absent for the whole GPU.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                        required:
+                        - attributes
+                        type: object
+                      type: array
                     fatal:
                       description: "For an unhealthy device: true when it stays so until it is reset or cleared, and false when the fault may pass."
                       nullable: true

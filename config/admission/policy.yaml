@@ -60,6 +60,12 @@ spec:
       && variables.written.spec.driver in ['gpu.nvidia.com', 'compute-domain.nvidia.com'])
     messageExpression: "'the agent of ' + variables.node + ' may write only the ResourceSlices of its own drivers on that node'"
     reason: Forbidden
+  # Or it could take the name that another node's agent needs. A very long name of a node is cut.
+  - expression: >-
+      !variables.isSlice || request.operation != 'CREATE' || size(variables.node) > 180
+      || variables.written.metadata.name.startsWith(variables.node + '-' + variables.written.spec.driver + '-')
+    message: the name of an agent's ResourceSlice must begin with its node and its driver
+    reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -8,7 +8,7 @@ use tokio::sync::{Mutex, Notify};
 
 use super::Agent;
 use super::kubelet::{self, checkpoint, pod_resources};
-use super::ledger::{Holding, Ledger, Listing};
+use super::ledger::{Driver, Holding, Ledger, Listing};
 use super::state::{Owner, State};
 use crate::api::names::resource::CHANNEL;
 use crate::model::list_of;
@@ -17,7 +17,7 @@ use crate::timers;
 #[derive(Clone, Default, PartialEq)]
 pub struct Allocations {
     pub ledger: Ledger,
-    /// The kubelet has answered since the agent started.
+    /// The kubelet has answered since the agent started, and the ledger has all that it said.
     pub synced: bool,
     pub unknown_holders: Vec<String>,
 }
@@ -91,13 +91,11 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
     let now = Timestamp::now().as_second();
     let changed = agent.bookkeeper.own.update(|state, own| {
         let pods = state.pods.synced.then_some(&state.pods.all);
-        let claimed = listing.claimed.iter().filter_map(|(claim, name)| {
-            let (_, resource, id) = state.unit_named(*name)?;
-            Some((claim, resource, id))
-        });
-        own.ledger.adopt(&claimed.collect::<Vec<_>>(), pods);
+        own.ledger.adopt(state.listed_claims(&listing), pods);
         own.ledger.reconcile(&listing, pods, now);
-        own.synced = true;
+        // A claim's devices mean nothing until the GPUs and their rules are known.
+        own.synced |= listing.claimed.is_empty()
+            || (state.hardware.discovered && state.orders.spec.is_some());
         let holdings = own.ledger.holdings().iter();
         own.unknown_holders = holdings
             .filter(|holding| holding.is_overdue(now) && !holding.ids.is_empty())
@@ -114,6 +112,35 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
     Ok(listing)
 }
 
+impl State {
+    /// Only of the drivers that this node is asked for. Any others are NVIDIA's own business.
+    fn listed_claims(&self, listing: &Listing) -> Vec<Holding> {
+        let gpus = listing.claimed.iter().filter_map(|(claim, name)| {
+            let (gpu, resource, id) = self.unit_named(*name)?;
+            self.offer_as(gpu)
+                .has_claims()
+                .then(|| Holding::adopted(Driver::Gpu, claim, resource, id))
+        });
+        let channels = listing.channel_claims.iter().filter_map(|claim| {
+            let fabric = self
+                .domain
+                .fabric
+                .as_ref()
+                .filter(|own| own.namespace == claim.namespace)?;
+            self.has_no_rival(Driver::Channel).then(|| Holding {
+                domain: Some(fabric.domain_uid.clone()),
+                ..Holding::adopted(
+                    Driver::Channel,
+                    claim,
+                    CHANNEL,
+                    format!("claim-{}", claim.name),
+                )
+            })
+        });
+        gpus.chain(channels).collect()
+    }
+}
+
 fn describe(holding: &Holding) -> String {
     let who = match (&holding.holder, &holding.claim) {
         (Some(holder), _) => format!("pod {}", holder.pod),
@@ -126,7 +153,7 @@ fn describe(holding: &Holding) -> String {
 /// The kubelet has no watch, so this asks when a pod changes, and now and then.
 pub async fn run(agent: Arc<Agent>) {
     loop {
-        let answered = sync(&agent).await.is_ok();
+        let answered = sync(&agent).await.is_ok() && agent.state.read().allocations.synced;
         let now = Timestamp::now().as_second();
         let is_unsettled =
             |held: &Holding| held.unexplained_since.is_some() && !held.is_overdue(now);

@@ -51,6 +51,7 @@ use crate::vendors::Driver;
 
 struct Agent {
     options: Options,
+    client: Client,
     state: Shared,
     store: Store,
     keeper: Keeper,
@@ -87,6 +88,7 @@ pub async fn run(
     let (state, owners) = State::load(&store, &options.node).share();
     let agent = Arc::new(Agent {
         options,
+        client,
         state,
         store,
         keeper,
@@ -94,11 +96,7 @@ pub async fn run(
         bookkeeper: Bookkeeper::new(owners.allocations),
         lookout: Lookout::new(owners.rivals),
     });
-    let publisher = Arc::new(Publisher::new(
-        Arc::clone(&agent),
-        client.clone(),
-        owners.orders,
-    ));
+    let publisher = Arc::new(Publisher::new(Arc::clone(&agent), owners.orders));
     let mut tasks = JoinSet::new();
     let handle = || Arc::clone(&agent);
     tasks.spawn(devices::inventory::run(
@@ -112,13 +110,13 @@ pub async fn run(
     tasks.spawn(injection::run(handle(), owners.injection, owners.cdi));
     tasks.spawn(sharing::run(handle(), owners.shared));
     tasks.spawn(fabric::run(handle(), owners.domain));
-    tasks.spawn(dra::run(handle(), client.clone(), owners.drivers));
+    tasks.spawn(dra::run(handle(), owners.drivers));
     let jitter =
         Duration::from_millis(rand::random_range(0..=agent.options.start_jitter_ms).into());
     tracing::info!("first API call in {jitter:?}");
     let with_the_api = futures::future::join3(
         Arc::clone(&publisher).run(),
-        pods::run(handle(), client, owners.pods),
+        pods::run(handle(), owners.pods),
         audit::run(handle(), Arc::clone(&publisher), owners.audit),
     );
     tasks.spawn(async move {

@@ -7,6 +7,7 @@ use super::orders::Mode;
 use super::sharing::mps::DaemonLimits;
 use super::state::{Readiness, State};
 use crate::api::names::resource;
+use crate::api::node_devices::CORDONED;
 use crate::api::node_devices::Vendor;
 use crate::api::sharing_policy::OfferAs;
 use crate::model::sharing::SharingConfig;
@@ -213,7 +214,7 @@ impl State {
         {
             return off(
                 Extent::Withdrawn,
-                "Cordoned",
+                CORDONED,
                 "it is listed in oarlock.dev/cordoned-devices",
             );
         }
@@ -279,6 +280,11 @@ impl State {
             .devices
             .iter()
             .filter(|device| device.is_servable() && self.rival(device.vendor).is_none());
+        // A Node keeps a resource's name for good, and Kubernetes 1.34 then lets no DeviceClass stand in for it.
+        let usable = usable.filter(|device| {
+            self.offer_as(device).has_plugin()
+                || self.allocations.ledger.is_held_by_plugin(&device.id)
+        });
         let names = usable.flat_map(|device| {
             [
                 Some(device.vendor.whole_resource()),

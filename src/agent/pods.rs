@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::StreamExt;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client};
+use kube::Api;
 
 use super::ledger::Driver;
 use super::state::Owner;
@@ -142,9 +142,12 @@ fn claim_users(pod: &Pod) -> Vec<ClaimUser> {
     users
 }
 
-pub async fn run(agent: Arc<Agent>, client: Client, own: Owner<LocalPods>) {
+pub async fn run(agent: Arc<Agent>, own: Owner<LocalPods>) {
     let here = format!("spec.nodeName={}", agent.options.node_name);
-    let mut changes = std::pin::pin!(watch::changes::<Pod>(Api::all(client), Some(&here)));
+    let mut changes = std::pin::pin!(watch::changes::<Pod>(
+        Api::all(agent.client.clone()),
+        Some(&here)
+    ));
     while let Some(change) = changes.next().await {
         let changed = own.edit(|pods| match change {
             Change::Apply(pod) => {

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Api, Resource, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -37,7 +37,6 @@ enum Own {
 
 pub struct Publisher {
     agent: Arc<Agent>,
-    client: Client,
     own: watch::Sender<Own>,
     orders: Owner<Orders>,
     published: AtomicBool,
@@ -51,10 +50,9 @@ pub fn belongs(agent: &Agent, node: &Node) -> bool {
 }
 
 impl Publisher {
-    pub fn new(agent: Arc<Agent>, client: Client, orders: Owner<Orders>) -> Self {
+    pub fn new(agent: Arc<Agent>, orders: Owner<Orders>) -> Self {
         Self {
             agent,
-            client,
             own: watch::Sender::default(),
             orders,
             published: AtomicBool::new(false),
@@ -77,7 +75,7 @@ impl Publisher {
     /// Reads this agent's Node, and takes its address from it.
     pub async fn read_node(&self) -> anyhow::Result<Node> {
         let name = &self.agent.options.node_name;
-        let node = request::get(&Api::<Node>::all(self.client.clone()), name)
+        let node = request::get(&Api::<Node>::all(self.agent.client.clone()), name)
             .await
             .with_context(|| format!("cannot read the Node {name} (--node-name)"))?;
         self.orders
@@ -110,7 +108,7 @@ impl Publisher {
     async fn follow(&self) {
         let name = format!("metadata.name={}", self.agent.options.node_name);
         let mut changes = std::pin::pin!(changes::<NodeDevices>(
-            Api::all(self.client.clone()),
+            Api::all(self.agent.client.clone()),
             Some(&name)
         ));
         while let Some(change) = changes.next().await {
@@ -233,7 +231,7 @@ impl Publisher {
     }
 
     async fn write_once(&self, node: &mut Option<Subject>) -> anyhow::Result<()> {
-        let api: Api<NodeDevices> = Api::all(self.client.clone());
+        let api: Api<NodeDevices> = Api::all(self.agent.client.clone());
         let name = &self.agent.options.node_name;
         let missing = matches!(*self.own.borrow(), Own::Missing);
         if missing || node.is_none() {
@@ -288,7 +286,10 @@ impl Publisher {
     }
 
     fn announce(&self, events: Vec<Event>) {
-        let (client, node) = (self.client.clone(), self.agent.options.node_name.clone());
+        let (client, node) = (
+            self.agent.client.clone(),
+            self.agent.options.node_name.clone(),
+        );
         tokio::spawn(async move {
             for event in events {
                 event.send(&client, "agent", &node).await;

@@ -128,6 +128,7 @@ impl State {
                 vanished: true,
                 on_demand: false,
                 dra: None,
+                dra_forms: Vec::new(),
                 offers: Vec::new(),
                 dormant_offer: None,
                 idle_since: None,
@@ -198,6 +199,11 @@ impl State {
                 offer_as,
                 minor: device.minor,
             }),
+            dra_forms: if self.has_other_uses(&device.id) {
+                self.dra_forms(device)
+            } else {
+                Vec::new()
+            },
             offers,
             dormant_offer: dormant.pop(),
             allocations,
@@ -316,7 +322,7 @@ impl State {
                 )));
             }
         }
-        if resources.is_empty() {
+        if resources.is_empty() && !self.wants(Driver::Gpu) {
             let problem = self.hardware.driver_problems.values().next().map_or(
                 "no NVIDIA or Gaudi device can be offered yet",
                 String::as_str,

@@ -1,6 +1,7 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use k8s_openapi::api::resource::v1::DeviceAttribute;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::CustomResource;
@@ -11,6 +12,9 @@ use super::compute_domain::PeerMode;
 use super::names::annotation::PAUSE;
 use super::names::resource;
 use super::sharing_policy::{OfferAs, SharingRule, Strategy};
+
+/// The reason of a device that an admin has taken off offer.
+pub const CORDONED: &str = "Cordoned";
 
 /// What the node's agent should do. Only the operator writes it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -254,6 +258,9 @@ pub struct DeviceStatus {
     /// Set when claims can have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dra: Option<DraOffer>,
+    /// What its ResourceSlice lists while it is idle. Given only where a pod can take it in another way, which takes it out of the slice.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dra_forms: Vec<DraForm>,
     /// Its capacity, held units included. Empty while it takes no new pods.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub offers: Vec<Offer>,
@@ -272,6 +279,19 @@ pub struct DraOffer {
     pub offer_as: OfferAs,
     /// The number in the names of its devices, as in gpu-3.
     pub minor: u32,
+}
+
+/// A GPU as one device, or as several shares that are alike.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DraForm {
+    /// How many shares there are. Absent for the whole GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shares: Option<u32>,
+    /// The attributes of each device.
+    pub attributes: BTreeMap<String, DeviceAttribute>,
+    /// The memory of each device, where it is limited.
+    #[serde(rename = "memoryMiB", skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u64>,
 }
 
 impl DeviceStatus {

@@ -202,21 +202,22 @@ fn differences(
     // For each pod, container and resource: the units in the ledger, and those of a pod that has been admitted.
     let mut holdings: BTreeMap<(String, &str, &str), (u64, Option<u64>)> = BTreeMap::new();
     let all = agent.devices.iter().flat_map(|device| &device.allocations);
-    for held in all.filter(|held| held.claim.is_none()) {
+    for held in all.clone().filter(|held| held.claim.is_none()) {
         holdings
             .entry((held.pod.clone(), &held.container, &held.resource))
             .or_default()
             .0 += u64::from(held.units);
     }
-    for pod in cache
-        .pods_on(node)
-        .filter(|pod| pod.placed.is_some() && !cache.has_extended_claim(pod))
-    {
+    for pod in cache.pods_on(node).filter(|pod| pod.placed.is_some()) {
+        // Such a claim may stand for the pod's requests.
+        let has_claim = all
+            .clone()
+            .any(|held| held.claim.is_some() && held.pod_uid.as_ref() == Some(&pod.uid));
         for claim in pod.requests.devices.iter().filter(|claim| {
             claim.resource != resource::CHANNEL && agent.resources.contains(&claim.resource)
         }) {
             let which = (pod.key.to_string(), &*claim.container, &*claim.resource);
-            if (pod.phase == PodPhase::Running && !pod.terminating())
+            if (pod.phase == PodPhase::Running && !pod.terminating() && !has_claim)
                 || holdings.contains_key(&which)
             {
                 holdings.entry(which).or_default().1 = Some(claim.units);

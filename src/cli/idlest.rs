@@ -93,12 +93,14 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     let (cache, _) = ingest::snapshot(&connection.client, Vec::new(), Extent::Fleet).await?;
     let row = |name: String| {
         let entry = cache.node(&name)?;
-        let (node, requested) = (entry.node()?, usage::requested(&cache, entry));
+        let (node, mut requested) = (entry.node()?, usage::requested(&cache, entry));
+        let mut allocatable = node.allocatable.clone();
+        usage::add_claimable_gpus(entry, &mut requested, &mut allocatable);
         Some(Row {
             name,
-            usage: usage::part(&requested, &node.allocatable),
+            usage: usage::part(&requested, &allocatable),
             accelerators_used: requested.accelerators(),
-            accelerators: node.allocatable.accelerators(),
+            accelerators: allocatable.accelerators(),
             pods: entry.pods().len(),
             cordoned: node.cordoned,
         })

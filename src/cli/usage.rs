@@ -1,6 +1,6 @@
 //! How used a node is, as one figure.
 
-use crate::api::names::resource::is_accelerator;
+use crate::api::names::resource::{GPU, is_accelerator};
 use crate::model::resources::Resources;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeEntry;
@@ -12,6 +12,23 @@ pub fn requested(cache: &Cache, node: &NodeEntry) -> Resources {
         sum.add(&pod.requests.total);
     }
     sum
+}
+
+/// Adds the GPUs that only claims can have, or that claims do have. The Node's status has neither.
+pub fn add_claimable_gpus(
+    node: &NodeEntry,
+    requested: &mut Resources,
+    allocatable: &mut Resources,
+) {
+    for gpu in node.all_devices().iter().filter(|gpu| gpu.dra.is_some()) {
+        let is_claimed = gpu.allocations.iter().any(|held| held.claim.is_some());
+        if is_claimed || (!gpu.offer_as().has_plugin() && !gpu.offers.is_empty()) {
+            allocatable.set(GPU, allocatable.get(GPU) + 1);
+            // A claim that stands for a request is in the sum already, so the sum has a cap.
+            let used = requested.get(GPU) + u64::from(is_claimed);
+            requested.set(GPU, used.min(allocatable.get(GPU)).max(requested.get(GPU)));
+        }
+    }
 }
 
 /// The part of the node that these amounts are: a mean over its kinds of resource, in which each accelerator weighs

@@ -54,8 +54,7 @@ pub async fn tell_holders(context: Arc<Context>) {
 
 fn notices(cache: &Cache, node: &str) -> HashSet<Notice> {
     let group_of = |pod: PodId| cache.group(&cache[pod].gang()?);
-    let is_concerned =
-        |pod: &PodId| cache[*pod].requests.accelerators() > 0 || group_of(*pod).is_some();
+    let is_concerned = |pod: &PodId| cache[*pod].uses_accelerators() || group_of(*pod).is_some();
     let pods = cache.node(node).into_iter().flat_map(NodeEntry::pods);
     let faults = cache.faults(pods.copied().filter(is_concerned));
     let notice = |fault: Fault| Notice {

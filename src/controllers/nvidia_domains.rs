@@ -27,7 +27,7 @@ use crate::timers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mode {
-    /// Unless NVIDIA's own DRA driver is installed.
+    /// From the first such domain on, unless NVIDIA's own DRA driver is installed.
     Auto,
     /// Also while it is, on the nodes where it does not run.
     Always,
@@ -38,7 +38,7 @@ impl Mode {
     pub fn is_on(self, cache: &Cache) -> bool {
         cache.can_have_nvidia_domains()
             && match self {
-                Self::Auto => !cache.has_nvidias_driver(),
+                Self::Auto => cache.has_had_nvidia_domains() && !cache.has_nvidias_driver(),
                 Self::Always => true,
                 Self::Never => false,
             }
@@ -163,7 +163,7 @@ fn backing_of(domain: &NvidiaDomain, key: &Key) -> ComputeDomain {
     }
 }
 
-fn template_of(domain: &NvidiaDomain, id: Uuid) -> api::ResourceClaimTemplate {
+pub fn template_of(domain: &NvidiaDomain, id: Uuid) -> api::ResourceClaimTemplate {
     const REQUEST: &str = "channel";
     let config = ChannelConfig {
         domain_id: id,

@@ -50,10 +50,7 @@ pub fn evaluate_for(cache: &mut Cache, pods: &[PodId]) {
         .map(|pod| &cache[*pod])
         .filter(|pod| pod.constraints().is_some())
     {
-        let needs = cache.device_needs(pod, false).unwrap_or_default();
-        for request in needs.iter().flat_map(|need| need.spec.alternatives()) {
-            cache.verdicts(&pod.key.namespace, request);
-        }
+        cache.ask_about(pod);
     }
     let deadline = Instant::now() + timers::OFFLINE_SELECTORS.get();
     while Instant::now() < deadline {

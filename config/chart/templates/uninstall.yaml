@@ -15,6 +15,11 @@ rules:
 - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods], verbs: [list]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses]
+  resourceNames: [gpu.nvidia.com, share.oarlock.dev, compute-domain-default-channel.nvidia.com]
+  verbs: [get, delete]
 - {apiGroups: [""], resources: [namespaces], verbs: [get]}
 - {apiGroups: [oarlock.dev], resources: [nodedevices, podgroups, computedomains], verbs: [list, patch, delete]}
 - apiGroups: [admissionregistration.k8s.io]

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::throughput::{Binder, Run, each_rate, measure_with};
+use super::throughput::{Binder, Run, each_rate, in_turns, measure_with};
 use super::{fleet, median, sized};
 use crate::rig::dra;
 use crate::rig::kube::{Kind, Kube, in_parallel};
@@ -44,19 +44,16 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     println!(
         "\nBinding {pods} waiting pods with a claim each to {nodes} nodes; medians of {rounds}"
     );
-    let mut runs: [Vec<Run>; 3] = Default::default();
-    for round in 0..rounds {
-        for (at, (_, binder)) in BINDERS.iter().enumerate() {
-            let dir = dir.join(format!("claims-{round}-{at}"));
-            runs[at].push(measure_with(
-                &dir,
-                *binder,
-                (nodes, pods),
-                |kube| prepare(kube, nodes),
-                claim,
-            )?);
-        }
-    }
+    let runs = in_turns(&BINDERS, rounds, |binder, name| {
+        let dir = dir.join(format!("claims-{name}"));
+        measure_with(
+            &dir,
+            binder,
+            (nodes, pods),
+            |kube| prepare(kube, nodes),
+            claim,
+        )
+    })?;
     let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
     let (rates, cpu) = (of(|run| run.rate), of(|run| run.cpu_ms_per_pod));
     for (at, (name, _)) in BINDERS.iter().enumerate() {

@@ -40,21 +40,28 @@ pub struct Run {
     status_lag: f64,
 }
 
+/// Each binder's runs. They take turns, so that a slow spell of the machine falls on all. `measure` gets a name for the run.
+pub fn in_turns<const N: usize>(
+    binders: &[(&str, Binder); N],
+    rounds: usize,
+    measure: impl Fn(Binder, &str) -> Result<Run>,
+) -> Result<[Vec<Run>; N]> {
+    let mut runs = [const { Vec::new() }; N];
+    for round in 0..rounds {
+        for (at, (_, binder)) in binders.iter().enumerate() {
+            runs[at].push(measure(*binder, &format!("{round}-{at}"))?);
+        }
+    }
+    Ok(runs)
+}
+
 pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     println!(
         "\nBinding 5,000 waiting one-GPU pods to 1,000 nodes, from the binder's start to the last Binding; medians of {rounds}"
     );
-    let mut runs: [Vec<Run>; 4] = Default::default();
-    for round in 0..rounds {
-        for (at, (_, binder)) in BINDERS.iter().enumerate() {
-            runs[at].push(measure(
-                &dir.join(format!("bind-{round}-{at}")),
-                *binder,
-                1000,
-                5000,
-            )?);
-        }
-    }
+    let runs = in_turns(&BINDERS, rounds, |binder, name| {
+        measure(&dir.join(format!("bind-{name}")), binder, 1000, 5000)
+    })?;
     let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
     let (rates, memory) = (of(|run| run.rate), of(|run| run.mebibytes));
     for (at, (name, _)) in BINDERS.iter().enumerate() {

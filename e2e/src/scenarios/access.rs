@@ -131,6 +131,10 @@ fn an_agent_can_write_only_its_own_nodes_objects(test: &Test<Simulated>) -> Resu
         publish("nic.example.com", own.name()),
         "its own drivers on that node",
     )?;
+    refused(
+        publish("gpu.nvidia.com", own.name()),
+        "must begin with its node and its driver",
+    )?;
     test.kube
         .create(Kind::Slice, &dra::slice("gpu.nvidia.com", &bare, &[]))?;
     refused(

@@ -3,15 +3,15 @@
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use oarlock_hardware::{Event, Fault};
 use serde_json::{Value, json};
 
 use super::fixtures::{GPU, GPU_CLASS, MPS_DAEMON, SHARE_CLASS, claimant, device, pod, same};
 use super::gpu_claims::{ALL_FOUR, attach, compute_modes};
-use super::steps::gpu_pod;
+use super::steps::{gpu_pod, name_of};
 use super::{Test, scenarios};
-use crate::rig::kube::{Kind, condition};
+use crate::rig::kube::{Kind, condition, contains};
 use crate::rig::simulated::{Simulated, SimulatedNode};
 use crate::rig::{dra, throughout, until};
 
@@ -19,6 +19,10 @@ scenarios! { Simulated:
     the_loser_of_a_race_for_a_gpu_is_told_and_never_gets_it,
     shares_of_two_gpus_are_refused,
     a_gpu_that_is_unhealthy_or_cordoned_leaves_the_slice_and_its_pod_is_told,
+    a_deployments_named_claim_leaves_its_failed_gpu,
+    the_device_plugin_leaves_a_pod_the_gpu_of_its_own_claim,
+    a_time_slice_is_undone_once_the_keeper_is_back,
+    uninstall_names_the_pods_with_claims_and_takes_its_classes,
     a_claims_daemon_outlasts_restarts_and_a_lost_ledger,
     a_pod_whose_daemon_fails_waits_and_can_end,
     a_claim_that_the_kubelet_forgets_ends_in_time,
@@ -141,6 +145,88 @@ fn a_gpu_that_is_unhealthy_or_cordoned_leaves_the_slice_and_its_pod_is_told(
     same(test.devices_of("next")?, &ALL_FOUR[2..])
 }
 
+fn a_deployments_named_claim_leaves_its_failed_gpu(test: &Test<Simulated>) -> Result<()> {
+    let node = test.claimable_node(&json!([{"offerAs": "DRA"}]))?;
+    let claim = json!({"metadata": {"name": "c"}, "spec": dra::spec(GPU_CLASS, 1, None)});
+    test.kube.create(Kind::ResourceClaim, &claim)?;
+    let named = json!({"name": "c", "resourceClaimName": "c"});
+    let server = pod("server", &json!({})).claim(&named);
+    test.add_workload(
+        Kind::Deployment,
+        server
+            .clone()
+            .annotation("oarlock.dev/on-device-fault", "ReplaceMember")
+            .deployment(1),
+    )?;
+    // Like a pod that is slow to end, this one keeps the claim allocated when the replacement comes.
+    test.add(server)?;
+    let gpus = test.gpus_of("server")?;
+    for name in test.expect_all_bound(2)? {
+        test.expect_phase(&name, "Running")?;
+    }
+    node.machine.sim.emit(node.machine.gpu(0), Event::Xid(79))?;
+    let next = until("a replacement that waits", || {
+        let pods = test.kube.list(Kind::Pod)?;
+        let waiting = pods.iter().find(|own| {
+            contains(
+                own,
+                &condition("PodScheduled", false, "Unschedulable", "has failed"),
+            )
+        });
+        waiting
+            .map(|own| name_of(own).to_owned())
+            .context("there is none")
+    })?;
+    test.remove("server")?;
+    same(test.gpus_of(&next)?.is_disjoint(&gpus), true)
+}
+
+fn the_device_plugin_leaves_a_pod_the_gpu_of_its_own_claim(test: &Test<Simulated>) -> Result<()> {
+    let _node = test.claimable_node(&json!([{"offerAs": "Both"}]))?;
+    test.add(
+        gpu_pod("mixed", 3)
+            .claim(&dra::from_template("one")[0])
+            .by_default_scheduler(),
+    )?;
+    same(test.gpus_of("mixed")?.len(), 4)
+}
+
+fn a_time_slice_is_undone_once_the_keeper_is_back(test: &Test<Simulated>) -> Result<()> {
+    let mut node = test.claimable_node(&json!([{"offerAs": "DRA"}]))?;
+    let sharing = json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}});
+    test.add_claim_template(
+        "long",
+        &dra::with_gpu_config(dra::spec(GPU_CLASS, 1, None), &sharing),
+    )?;
+    test.add(claimant("p", "long"))?;
+    test.expect_phase("p", "Running")?;
+    let interval = |node: &SimulatedNode| node.machine.sim.time_slice(node.machine.gpu(0));
+    node.keeper = None;
+    test.remove("p")?;
+    same(interval(&node), 3)?;
+    node.start_keeper()?;
+    until("the default interval", || same(interval(&node), 0))
+}
+
+fn uninstall_names_the_pods_with_claims_and_takes_its_classes(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    test.alone(|test| {
+        let operator = test.cluster.operator()?;
+        let _node = test.claimable_node(&json!([{"offerAs": "DRA"}]))?;
+        test.add_mps_claimant("user")?;
+        test.expect_phase("user", "Running")?;
+        test.kube
+            .oarlock("uninstall --dry-run", "")?
+            .expect(0, &["/user"])?;
+        test.remove("user")?;
+        drop(operator);
+        same(test.kube.list(Kind::DeviceClass)?.len(), 2)?;
+        test.kube.oarlock("uninstall", "")?.expect(0, &[])?;
+        same(test.kube.list(Kind::DeviceClass)?.len(), 0)
+    })
+}
+
 fn a_claims_daemon_outlasts_restarts_and_a_lost_ledger(test: &Test<Simulated>) -> Result<()> {
     let mut node = test.claimable_node(&json!([{"offerAs": "Both"}]))?;
     test.add_mps_claimant("p")?;
@@ -260,11 +346,11 @@ fn the_agent_keeps_out_of_the_way_of_nvidias_own_driver(test: &Test<Simulated>) 
     test.expect_published(node.name(), &["gpu-3", "gpu-2", "gpu-1", "gpu-0-share-0"])?;
     let registry =
         json!([{"name": "r", "hostPath": {"path": "/var/lib/kubelet/plugins_registry"}}]);
-    test.add(
-        pod("nvidias", &json!({}))
-            .script("gpu-kubelet-plugin -v 4")
-            .spec("volumes", registry),
-    )?;
+    let mut rival = pod("nvidias", &json!({}))
+        .script("gpu-kubelet-plugin -v 4")
+        .spec("volumes", registry);
+    rival.0["spec"]["containers"][0]["securityContext"] = json!({"privileged": true});
+    test.add(rival)?;
     node.expect(&condition("Claims", false, "RivalDriver", "/nvidias"))?;
     same(ours.exists(), false)?;
     test.expect_published(node.name(), &[])

@@ -7,10 +7,9 @@ use anyhow::{Context, Result, ensure};
 use oarlock_hardware::Hardware;
 use serde_json::{Value, json};
 
-use super::fixtures::{GPU, GPU_CLASS, MPS_DAEMON, SHARE_CLASS, SHARED, claimant, ours, pod, same};
+use super::fixtures::{GPU, GPU_CLASS, MPS_DAEMON, SHARE_CLASS, SHARED, claimant, pod, same};
 use super::steps::gpu_pod;
 use super::{Test, scenarios};
-use crate::rig::control_plane::Dra;
 use crate::rig::kube::{Kind, contains, items, text};
 use crate::rig::simulated::{Simulated, SimulatedNode};
 use crate::rig::{dra, throughout, until};
@@ -20,10 +19,8 @@ scenarios! { Simulated:
     a_claim_gets_the_gpus_that_are_linked,
     a_config_sets_gpus_up_for_as_long_as_its_claim_lasts,
     a_gpu_on_both_paths_is_counted_once,
-    a_pod_of_the_device_plugin_preempts_a_claims,
     shares_go_to_claims_of_two_namespaces_with_their_limits,
     a_gpu_on_demand_goes_to_claims_whole_or_in_shares,
-    a_queue_charges_claimed_gpus_and_a_plain_request_is_served_by_a_claim,
 }
 
 /// The simulated GPUs' minors run against their indices.
@@ -36,7 +33,7 @@ impl Test<'_, Simulated> {
         self.offer_to_claims(&node, rules).map(|()| node)
     }
 
-    fn offer_to_claims(&self, node: &SimulatedNode, rules: &Value) -> Result<()> {
+    pub fn offer_to_claims(&self, node: &SimulatedNode, rules: &Value) -> Result<()> {
         self.share_on(node.name(), rules)?;
         self.add_claim_template("one", &dra::spec(GPU_CLASS, 1, None))?;
         self.add_claim_template("two", &dra::spec(GPU_CLASS, 2, None))?;
@@ -245,6 +242,9 @@ fn a_gpu_on_both_paths_is_counted_once(test: &Test<Simulated>) -> Result<()> {
         .oarlock(&format!("audit {}", node.name()), "")?
         .expect(0, &[])?;
 
+    let idlest = test.kube.oarlock(&format!("idlest {}", node.name()), "")?;
+    idlest.expect(0, &["4/4"])?;
+
     // Each takes over a GPU from the other path.
     for (goes, comes, pod) in [
         ("claim", "next", gpu_pod("next", 1)),
@@ -257,24 +257,6 @@ fn a_gpu_on_both_paths_is_counted_once(test: &Test<Simulated>) -> Result<()> {
         same(test.gpus_of(comes)?, gpus)?;
     }
     Ok(())
-}
-
-fn a_pod_of_the_device_plugin_preempts_a_claims(test: &Test<Simulated>) -> Result<()> {
-    let node = test.claimable_node(&json!([{"offerAs": "Both"}]))?;
-    test.add(test.with_priority(claimant("stays", "two"), 5)?)?;
-    test.add(claimant("victim", "two"))?;
-    let gpus = test.gpus_of("victim")?;
-    node.expect_allocatable(GPU, 0)?;
-    test.add(test.with_priority(gpu_pod("urgent", 2), 10)?)?;
-    same(test.gpus_of("urgent")?, gpus)?;
-    test.kube.expect_gone(Kind::Pod, "victim")?;
-    test.kube
-        .check(
-            Kind::Pod,
-            "stays",
-            &json!({"metadata": {"deletionTimestamp": null}}),
-        )
-        .map(drop)
 }
 
 fn shares_go_to_claims_of_two_namespaces_with_their_limits(test: &Test<Simulated>) -> Result<()> {
@@ -290,6 +272,12 @@ fn shares_go_to_claims_of_two_namespaces_with_their_limits(test: &Test<Simulated
     for count in [2, 3, 4] {
         test.add_claim_template(&format!("s{count}"), &dra::spec(SHARE_CLASS, count, None))?;
     }
+    test.add(claimant("greedy", "s4"))?;
+    test.expect_waiting(
+        "greedy",
+        "Unschedulable",
+        "give a claim at most 3 of their shares",
+    )?;
     test.add(claimant("large", "s3"))?;
     let large = test.report("large", "main")?;
     same(
@@ -317,12 +305,6 @@ fn shares_go_to_claims_of_two_namespaces_with_their_limits(test: &Test<Simulated
                 .get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"),
         ),
         (first, "0=20389M"),
-    )?;
-    test.add(claimant("greedy", "s4"))?;
-    test.expect_waiting(
-        "greedy",
-        "Unschedulable",
-        "give a claim at most 3 of their shares",
     )?;
 
     // Two shares of the second GPU are free, but claims have that GPU.
@@ -392,29 +374,4 @@ fn a_gpu_on_demand_goes_to_claims_whole_or_in_shares(test: &Test<Simulated>) -> 
         (0, 0),
     )?;
     test.expect_published(node.name(), &every[..1])
-}
-
-fn a_queue_charges_claimed_gpus_and_a_plain_request_is_served_by_a_claim(
-    test: &Test<Simulated>,
-) -> Result<()> {
-    test.on_a_cluster(Dra::WithGates, |test| {
-        let _operator = test.cluster.operator()?;
-        let shared = json!({"devices": {"indices": [0]}, "strategy": "MPS", "shares": 4, "maxPerContainer": 2, "offerAs": "DRA"});
-        let node = test.claimable_node(&json!([shared, {"offerAs": "DRA"}]))?;
-        node.expect_allocatable(GPU, 0)?;
-        let queue = ours("Queue", "own", &json!({"quota": [{"resource": GPU, "limit": "2.5"}]}));
-        test.kube.create(Kind::Queue, &queue)?;
-        test.add_claim_template("half", &dra::spec(SHARE_CLASS, 2, None))?;
-        for pod in [gpu_pod("ours", 1), gpu_pod("theirs", 1).by_default_scheduler(), claimant("half", "half")] {
-            let name = super::steps::name_of(&pod.0).to_owned();
-            test.add(pod)?;
-            same(test.gpus_of(&name)?.len(), 1)?;
-        }
-        test.kube.expect(Kind::Queue, "own", &json!({"status": {"quota": [{"used": "2500m"}]}}))?;
-        test.add(claimant("more", "half"))?;
-        test.expect_waiting("more", "QueueLimitReached", "has a limit of 2.5")?;
-        test.kube.oarlock("audit", "")?.expect(0, &[])?;
-        test.remove("theirs")?;
-        test.expect_phase("more", "Running").map(drop)
-    })
 }

@@ -14,6 +14,7 @@ pub mod fixtures;
 mod framework_steps;
 mod frameworks;
 mod gangs;
+mod gpu_claim_contests;
 mod gpu_claim_faults;
 mod gpu_claims;
 mod guard_rails;
@@ -103,6 +104,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     claims::ALL,
     nvidia_domains::ALL,
     gpu_claims::ALL,
+    gpu_claim_contests::ALL,
     gpu_claim_faults::ALL,
     kubernetes_groups::ALL,
     autoscaler::ALL,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::fixtures::{GPU, IMEX_DAEMON, Pod, claimant, pod, same};
+use super::fixtures::{GPU, IMEX_DAEMON, Pod, claimant, ours, pod, same};
 use super::{Test, scenarios};
 use crate::rig::dra::{self, NVIDIA_DOMAIN, nvidia_domain};
 use crate::rig::frameworks::crds;
@@ -16,6 +16,7 @@ use crate::rig::{throughout, until};
 scenarios! { Simulated:
     a_domain_of_the_real_crd_gets_its_template_its_daemons_and_its_status,
     a_fleet_moves_from_nvidias_driver_node_by_node,
+    a_channel_alone_is_charged_its_nodes_gpus,
 }
 
 const DRIVER: &str = "compute-domain.nvidia.com";
@@ -32,6 +33,7 @@ fn a_domain_of_the_real_crd_gets_its_template_its_daemons_and_its_status(
         let (kube, _operator) = (&test.kube, test.cluster.operator_with(&["--domain-leave-seconds=1"])?);
         crds::install(kube, NVIDIA_DOMAIN, "ComputeDomain")?;
         let nodes = [test.node("a", Some(1))?, test.node("b", Some(1))?];
+        throughout(Duration::from_secs(3), "the CRD alone to change nothing", || same(kube.list(Kind::DeviceClass)?.len(), 0))?;
         // Its numNodes is more than it will have at first, and must hold no pod back.
         kube.create(NVIDIA_DOMAIN, &nvidia_domain("train", 2))?;
         let uid = kube.expect(NVIDIA_DOMAIN, "train", &json!({"status": {"status": "NotReady"}}))?["metadata"]["uid"].clone();
@@ -124,5 +126,38 @@ fn a_fleet_moves_from_nvidias_driver_node_by_node(test: &Test<Simulated>) -> Res
         kube.create(NVIDIA_DOMAIN, &second)?;
         kube.expect_event("second", "TemplateNotMade", "is not for this domain")?;
         kube.expect(NVIDIA_DOMAIN, "second", &json!({"status": {"status": "NotReady"}})).map(drop)
+    })
+}
+
+fn a_channel_alone_is_charged_its_nodes_gpus(test: &Test<Simulated>) -> Result<()> {
+    test.alone(|test| {
+        let (kube, _operator) = (&test.kube, test.cluster.operator()?);
+        kube.apply_folder("config/nvidia-domains")?;
+        let nodes = [test.node("a", Some(1))?, test.node("b", Some(1))?];
+        until("the CRD", || {
+            kube.create(NVIDIA_DOMAIN, &nvidia_domain("d", 0))
+        })?;
+        test.add(claimant("first", "d").on(nodes[0].name()))?;
+        test.expect_phase("first", "Running")?;
+
+        // A domain that is only in a file can have the other node.
+        let mut planned = worker("planned", "planned").0;
+        (planned["apiVersion"], planned["kind"]) = (json!("v1"), json!("Pod"));
+        let file = format!("{}\n---\n{planned}", nvidia_domain("planned", 0));
+        let command = format!("capacity -n {} -f - -o json", kube.namespace);
+        until("room for two", || {
+            kube.oarlock(&command, &file)?
+                .expect(0, &["\"copies\": 2,"])
+        })?;
+
+        let quota = json!({"quota": [{"resource": GPU, "limit": 6}]});
+        kube.create(Kind::Queue, &ours("Queue", &kube.namespace, &quota))?;
+        kube.expect(
+            Kind::Queue,
+            &kube.namespace,
+            &json!({"status": {"quota": [{"used": 4}]}}),
+        )?;
+        test.add(claimant("second", "d").on(nodes[1].name()))?;
+        test.expect_waiting("second", "QueueLimitReached", "")
     })
 }

@@ -33,7 +33,7 @@ fn node() -> State {
             GpuRecord {
                 sharing,
                 touched: true,
-                original_mode: None,
+                ..GpuRecord::default()
             },
         );
         state.shared.activity.insert(

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::resource::v1 as api;
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use crate::agent::ledger::{Driver, unit_id};
 use crate::agent::state::State;
 use crate::api::names::resource;
-use crate::model::dra::own_gpus::DeviceName;
+use crate::api::node_devices::DraForm;
+use crate::model::dra::own_gpus::{DeviceName, devices_in};
 use crate::model::sharing::SharingConfig;
 use crate::model::topology;
 use crate::vendors::{Clique, Device, node_clique};
@@ -18,7 +18,7 @@ const CHANNELS: u32 = 32;
 /// The API server refuses a longer value, and with it the whole slice.
 const LONGEST_VALUE: usize = 64;
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Attributes(BTreeMap<String, api::DeviceAttribute>);
 
 impl Attributes {
@@ -65,19 +65,6 @@ impl Attributes {
             )
         }));
     }
-
-    fn device(self, name: String, memory_mib: Option<u64>) -> api::Device {
-        let capacity = |mib| api::DeviceCapacity {
-            value: Quantity(format!("{mib}Mi")),
-            request_policy: None,
-        };
-        api::Device {
-            name,
-            attributes: Some(self.0),
-            capacity: memory_mib.map(|mib| [("memory".into(), capacity(mib))].into()),
-            ..api::Device::default()
-        }
-    }
 }
 
 impl State {
@@ -122,37 +109,62 @@ impl State {
         attributes.number("id", Some(0));
         let numbers = (0..CHANNELS).filter(|_| is_open);
         numbers
-            .map(|number| attributes.clone().device(format!("channel-{number}"), None))
+            .map(|number| api::Device {
+                name: format!("channel-{number}"),
+                attributes: Some(attributes.0.clone()),
+                ..api::Device::default()
+            })
             .collect()
     }
 
     fn devices_of(&self, gpu: &Device) -> Vec<api::Device> {
         let (id, ledger) = (&gpu.id, &self.allocations.ledger);
+        if ledger.is_held_by_plugin(id) || self.is_awaited_by_a_pod(id) {
+            return Vec::new();
+        }
+        let has_room = self.free_clients(id) != Some(0);
+        let is_open = |name: DeviceName| {
+            self.unit_named(name).is_some_and(|(_, resource, unit)| {
+                let is_held = || ledger.on(id).any(|held| held.ids.contains(&unit));
+                !self.is_spoken_for(id, resource) && (name.share.is_none() || has_room || is_held())
+            })
+        };
+        let forms = self.dra_forms(gpu);
+        let all = forms.iter().flat_map(|form| devices_in(form, gpu.minor));
+        all.filter(|(name, _)| is_open(*name))
+            .map(|(_, device)| device)
+            .collect()
+    }
+
+    /// What claims can have of the GPU while it is idle.
+    pub fn dra_forms(&self, gpu: &Device) -> Vec<DraForm> {
         let is_open = self.offer_as(gpu).has_claims()
-            && self.cdi.methods.get(id).is_some_and(Result::is_ok)
-            && self.off_offer(gpu).is_none()
-            && !ledger.is_held_by_plugin(id)
-            && !self.is_awaited_by_a_pod(id);
+            && self.cdi.methods.get(&gpu.id).is_some_and(Result::is_ok)
+            && self.off_offer(gpu).is_none();
         if !is_open {
             return Vec::new();
         }
-        let (sharing, mut devices) = (self.sharing(id), Vec::new());
-        if sharing.is_none_or(|own| own.on_demand) && !self.is_spoken_for(id, resource::GPU) {
-            let mut attributes = self.attributes(gpu, "gpu");
-            attributes.text("uuid", Some(id));
-            let name = DeviceName {
-                minor: gpu.minor,
-                share: None,
-            };
-            devices.push(attributes.device(name.to_string(), Some(gpu.memory_mib)));
-        }
-        if let Some(sharing) = sharing.filter(|own| !self.is_spoken_for(id, &own.resource)) {
-            devices.extend(self.shares(gpu, sharing));
-        }
-        devices
+        let sharing = self.sharing(&gpu.id);
+        let whole = sharing
+            .is_none_or(|own| own.on_demand)
+            .then(|| self.whole(gpu));
+        whole
+            .into_iter()
+            .chain(sharing.map(|own| self.shares(gpu, own)))
+            .collect()
     }
 
-    fn shares(&self, gpu: &Device, sharing: &SharingConfig) -> Vec<api::Device> {
+    fn whole(&self, gpu: &Device) -> DraForm {
+        let mut attributes = self.attributes(gpu, "gpu");
+        attributes.text("uuid", Some(&gpu.id));
+        DraForm {
+            shares: None,
+            attributes: attributes.0,
+            memory_mib: Some(gpu.memory_mib),
+        }
+    }
+
+    fn shares(&self, gpu: &Device, sharing: &SharingConfig) -> DraForm {
         let (mut attributes, limits) = (self.attributes(gpu, "share"), sharing.limits(1));
         attributes.text("parentUUID", Some(&gpu.id));
         attributes.text("oarlock.dev/resource", Some(&sharing.resource));
@@ -160,24 +172,11 @@ impl State {
             "oarlock.dev/threadPercent",
             limits.map(|own| own.thread_percent),
         );
-        let has_room = self.free_clients(&gpu.id) != Some(0);
-        let is_held = |unit: &u32| {
-            let mut holdings = self.allocations.ledger.on(&gpu.id);
-            holdings.any(|held| held.ids.contains(&unit_id(&gpu.id, *unit)))
-        };
-        let share = |unit| {
-            let name = DeviceName {
-                minor: gpu.minor,
-                share: Some(unit),
-            };
-            attributes
-                .clone()
-                .device(name.to_string(), limits.map(|own| own.memory_mib))
-        };
-        (0..sharing.units)
-            .filter(|unit| has_room || is_held(unit))
-            .map(share)
-            .collect()
+        DraForm {
+            shares: Some(sharing.units),
+            attributes: attributes.0,
+            memory_mib: limits.map(|own| own.memory_mib),
+        }
     }
 
     /// What a GPU and its shares have in common.

@@ -97,6 +97,24 @@ impl State {
         Ok(ClaimGrant { holdings, handouts })
     }
 
+    /// Whether the claim holds a GPU that no longer has one of its devices' names. A reboot with a GPU missing moves the
+    /// others' minor numbers, and the claims would then wait for each other.
+    pub(super) fn has_renumbered(&self, claim: &ClaimId, allocated: &Allocated) -> bool {
+        let ids = self
+            .allocations
+            .ledger
+            .of_claim(claim)
+            .flat_map(|own| &own.ids);
+        let mut held = ids.filter_map(|id| self.device(device_of(id)));
+        held.any(|gpu| {
+            allocated
+                .devices
+                .iter()
+                .filter_map(|own| own.gpu)
+                .all(|name| name.minor != gpu.minor)
+        })
+    }
+
     fn unit<'a>(&'a self, given: &'a Given) -> Result<Unit<'a>, String> {
         let found = given.gpu.and_then(|name| self.unit_named(name));
         let (gpu, resource, id) =

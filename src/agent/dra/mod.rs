@@ -4,6 +4,7 @@ mod allocated;
 mod cdi;
 mod devices;
 mod grant;
+pub mod lookup;
 mod prepare;
 pub mod rival;
 mod service;
@@ -16,7 +17,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use kube::Client;
 use tokio::net::UnixListener;
 use tokio::time::{Instant, sleep};
 
@@ -24,6 +24,7 @@ use self::prepare::Turns;
 use super::ledger::{Driver, Holding};
 use super::orders::Mode;
 use super::plugin::registration::{Link, warm_up};
+use super::pods::Stage;
 use super::state::{Owner, State};
 use super::{Agent, kubelet};
 use crate::api::condition::{Cause, Reason};
@@ -63,7 +64,8 @@ impl State {
         }
     }
 
-    /// A pod cannot end until its claims' drivers have answered.
+    /// A pod cannot end until all its claims' drivers have answered in one go. So a driver that is there stays for any
+    /// pod with a claim, and one that has prepared a claim comes back for it.
     fn needs(&self, driver: Driver) -> bool {
         let mut claims = self
             .allocations
@@ -72,8 +74,16 @@ impl State {
             .iter()
             .filter_map(Holding::claim_id);
         let is_wanted = self.wants(driver) && self.cdi.is_possible != Some(false);
+        let lingers = || {
+            self.has_no_rival(driver)
+                && self
+                    .pods
+                    .all
+                    .values()
+                    .any(|pod| pod.stage != Stage::Finished && !pod.claims.is_empty())
+        };
         self.orders.mode != Mode::Leaving
-            && (is_wanted || claims.any(|claim| claim.driver == driver))
+            && (is_wanted || claims.any(|claim| claim.driver == driver) || lingers())
     }
 
     pub fn has_no_rival(&self, driver: Driver) -> bool {
@@ -121,7 +131,6 @@ impl State {
 /// What one driver's tasks share.
 struct Serving {
     agent: Arc<Agent>,
-    client: Client,
     driver: Driver,
     own: Arc<Owner<Drivers>>,
     turns: Turns,
@@ -142,13 +151,12 @@ fn socket_name(driver: Driver) -> String {
     format!("{}@oarlock.sock", driver.name())
 }
 
-pub async fn run(agent: Arc<Agent>, client: Client, own: Owner<Drivers>) {
+pub async fn run(agent: Arc<Agent>, own: Owner<Drivers>) {
     let own = Arc::new(own);
     let each = Driver::ALL.map(async |driver| {
         agent.state.until(|state| state.needs(driver)).await;
         let serving = Arc::new(Serving {
             agent: Arc::clone(&agent),
-            client: client.clone(),
             driver,
             own: Arc::clone(&own),
             turns: Turns::default(),
@@ -156,7 +164,8 @@ pub async fn run(agent: Arc<Agent>, client: Client, own: Owner<Drivers>) {
         // Boxed, so that a node without DRA keeps no room for them.
         tokio::join!(
             Box::pin(serving.keep_registered()),
-            Box::pin(serving.sweep())
+            Box::pin(serving.sweep()),
+            Box::pin(lookup::release_admin_claims(&agent, driver)),
         );
     });
     futures::future::join_all(each).await;

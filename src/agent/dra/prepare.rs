@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use k8s_openapi::jiff::Timestamp;
@@ -17,13 +17,13 @@ use super::allocated::Allocated;
 use super::cdi::{self, Edits};
 use crate::agent::kubelet::proto::dra::Device as Prepared;
 use crate::agent::ledger::{ClaimId, Driver, Holding, Setup};
+use crate::agent::sharing::time_slice;
 use crate::agent::state::State;
 use crate::agent::{allocations, fabric, sharing};
 use crate::api::names::resource;
 use crate::api::nvidia_config::Interval;
 use crate::api::nvidia_domain::backing_key;
 use crate::client::request;
-use crate::keeper::protocol::{Call, Program};
 use crate::timers;
 use crate::vendors::{Clique, node_clique};
 
@@ -67,7 +67,7 @@ impl Serving {
 
     async fn read_claim(&self, id: &ClaimId) -> anyhow::Result<ResourceClaim> {
         let (api, began) = (
-            Api::namespaced(self.client.clone(), &id.key.namespace),
+            Api::namespaced(self.agent.client.clone(), &id.key.namespace),
             Instant::now(),
         );
         loop {
@@ -92,6 +92,11 @@ impl Serving {
         if !agent.state.read().allocations.synced {
             allocations::sync(agent).await?;
         }
+        agent.bookkeeper.change(|state, ledger| {
+            if state.has_renumbered(id, allocated) {
+                ledger.empty_claim(id);
+            }
+        });
         let is_free = agent
             .state
             .until(|state| state.grant_claim(id, allocated).is_ok());
@@ -168,25 +173,21 @@ impl Serving {
         gpus: &BTreeSet<String>,
         interval: Interval,
     ) -> anyhow::Result<()> {
-        let number = (interval as u8).to_string();
+        let is_noted = self
+            .agent
+            .state
+            .until(|state| gpus.iter().all(|gpu| state.is_sliced(gpu)));
+        timeout(timers::SHARE_ADMIT_DEADLINE.get(), is_noted)
+            .await
+            .ok()
+            .context("the GPUs' time slices cannot be changed yet")?;
         for gpu in gpus {
-            let call = Call::new(
-                Program::Smi,
-                &["compute-policy", "-i", gpu, "--set-timeslice", &number],
-            );
-            let output = self.agent.keeper.run(call).await;
-            let output =
-                output.context("cannot run nvidia-smi, which needs this release's keeper")?;
-            ensure!(
-                output.success,
-                "cannot set the time slice of {gpu}: {}",
-                output.text.trim()
-            );
+            time_slice::set(&self.agent.keeper, gpu, interval).await?;
         }
         Ok(())
     }
 
-    /// It cannot fail, since the pod would never end. A GPU that keeps part of MPS stays off offer until that is gone.
+    /// It cannot fail, since the pod would never end. What cannot be undone now, each GPU's own task undoes later.
     pub(super) async fn unprepare(&self, id: &ClaimId) {
         let (agent, _turn) = (&self.agent, self.turns.take(id.uid).await);
         let holdings = agent
@@ -197,24 +198,19 @@ impl Serving {
             .of_claim(id)
             .cloned()
             .collect_vec();
-        for holding in holdings
-            .iter()
-            .filter(|own| matches!(own.setup(), Some(Setup::TimeSlice(_))))
-        {
-            if let Err(error) = self.set_time_slice(&holding.ids, Interval::Default).await {
-                tracing::warn!("claim {}: {error:#}", id.key);
-            }
-        }
-        // The claim keeps its GPUs until its daemon has stopped, so that the next holder finds none.
+        // The claim keeps its GPUs until they are as they were, so that the next holder finds them so.
         agent.bookkeeper.change(|_, ledger| ledger.end_setups(id));
-        let wholes = holdings
+        let held = holdings
             .iter()
             .filter(|own| !own.is_adopted())
-            .flat_map(|own| own.ids.clone())
-            .collect();
-        if !agent.state.read().are_gpus_suspended() {
-            _ = sharing::await_no_daemon(agent, &wholes).await;
-        }
+            .flat_map(|own| &own.ids);
+        let is_undone = |state: &State| {
+            state.are_gpus_suspended()
+                || held
+                    .clone()
+                    .all(|gpu| !state.is_touched(gpu) && !state.is_sliced(gpu))
+        };
+        _ = timeout(timers::PREPARE_PATIENCE.get(), agent.state.until(is_undone)).await;
         cdi::remove(&agent.options.node, id);
         agent
             .bookkeeper

@@ -7,7 +7,7 @@ use crate::agent::ledger::Driver;
 use crate::agent::pods::Stage;
 use crate::agent::{Agent, kubelet};
 
-/// The drivers that a pod runs. Only one with the kubelet's registry mounted counts, which no tenant's pod has.
+/// The drivers that a pod runs. Only a privileged one with the kubelet's registry mounted counts, which no tenant's is.
 pub fn drivers_in(pod: &PodSpec) -> Vec<Driver> {
     let mut folders = pod
         .volumes
@@ -21,6 +21,11 @@ pub fn drivers_in(pod: &PodSpec) -> Vec<Driver> {
         let lines = pod
             .containers
             .iter()
+            .filter(|own| {
+                own.security_context
+                    .as_ref()
+                    .is_some_and(|own| own.privileged == Some(true))
+            })
             .flat_map(|own| [&own.command, &own.args]);
         lines.flatten().flatten().any(|word| word.contains(program))
     };

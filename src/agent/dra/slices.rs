@@ -88,7 +88,7 @@ fn is_same(old: &ResourceSlice, new: &ResourceSlice) -> bool {
 
 impl Serving {
     fn api(&self) -> Api<ResourceSlice> {
-        Api::all(self.client.clone())
+        Api::all(self.agent.client.clone())
     }
 
     fn selector(&self) -> String {
@@ -131,9 +131,11 @@ impl Serving {
             })
             .await;
 
-        let mut changes =
-            watch::changes::<ResourceSlice>(Api::all(self.client.clone()), Some(&self.selector()))
-                .boxed();
+        let mut changes = watch::changes::<ResourceSlice>(
+            Api::all(self.agent.client.clone()),
+            Some(&self.selector()),
+        )
+        .boxed();
         let (mut existing, mut is_synced, mut node) = (Existing::new(), false, None);
         loop {
             let (devices, sources) = state.observe(|state| state.published(self.driver));
@@ -185,7 +187,7 @@ impl Serving {
         let owner = match node {
             Some(known) => known,
             None => {
-                let read = request::get(&Api::<Node>::all(self.client.clone()), name)
+                let read = request::get(&Api::<Node>::all(self.agent.client.clone()), name)
                     .await
                     .context("cannot read the Node")?;
                 let metadata = ObjectMeta {
@@ -236,7 +238,7 @@ impl Serving {
     pub(super) async fn withdraw_slices(&self) {
         let (mut own, params) = (Vec::new(), ListParams::default().fields(&self.selector()));
         _ = watch::list(
-            Api::all(self.client.clone()),
+            Api::all(self.agent.client.clone()),
             params,
             |slice: ResourceSlice| own.push(slice),
         )

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 
 use self::daemon::DaemonWatch;
 pub use self::imex::{Files, channel_major};
+use super::ledger::{Driver, Holding};
 use super::orders::Mode;
 use super::pods::Stage;
 use super::state::{Owner, Readiness, State};
@@ -106,7 +107,17 @@ impl State {
         let stays = self
             .assigned_fabric()
             .is_some_and(|assigned| same_seat(current, assigned));
-        (!stays || domains.any(|domain| *domain != own)) && self.fabric_in_use()
+        // Only its claim says which domain a pod is in. One that has not been let in may well be another's.
+        let is_kept_waiting =
+            |held: &Holding| held.is_for(Driver::Channel) && held.domain.is_none();
+        let has_rival = domains.any(|domain| *domain != own)
+            || self
+                .allocations
+                .ledger
+                .holdings()
+                .iter()
+                .any(is_kept_waiting);
+        (!stays || has_rival) && self.fabric_in_use()
     }
 
     /// The node is about to have news of its domain, which its status should wait for.
@@ -328,7 +339,7 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Membership>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::agent::ledger::{Holder, Holding};
+    use crate::agent::ledger::Holder;
     use crate::agent::pods::LocalPod;
     use crate::api::node_devices::NodeDevicesSpec;
 

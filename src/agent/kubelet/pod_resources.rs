@@ -10,7 +10,7 @@ use super::proto::pods::{
 };
 use crate::agent::ledger::{Holder, Holding, Listing};
 use crate::api::key::Key;
-use crate::api::names::dra::GPU_DRIVER;
+use crate::api::names::dra::{CHANNEL_DRIVER, GPU_DRIVER};
 use crate::api::names::resource;
 use crate::api::node_devices::Vendor;
 use crate::model::dra::own_gpus::DeviceName;
@@ -66,6 +66,13 @@ fn claimed_gpus(claim: &DynamicResource) -> impl Iterator<Item = (Key, DeviceNam
     names.map(|name| (Key::new(&claim.claim_namespace, &claim.claim_name), name))
 }
 
+fn channel_claim(claim: &DynamicResource) -> Option<Key> {
+    let mut devices = claim.claim_resources.iter();
+    let has_one = devices
+        .any(|own| own.driver_name == CHANNEL_DRIVER && own.device_name.starts_with("channel-"));
+    has_one.then(|| Key::new(&claim.claim_namespace, &claim.claim_name))
+}
+
 pub async fn list(options: &NodeOptions) -> anyhow::Result<Listing> {
     let mut listing = Listing::default();
     let mut lister = lister(options).await?;
@@ -73,6 +80,9 @@ pub async fn list(options: &NodeOptions) -> anyhow::Result<Listing> {
     for pod in response.into_inner().pod_resources {
         let key = Key::new(&pod.namespace, &pod.name);
         for container in pod.containers {
+            listing
+                .channel_claims
+                .extend(container.dynamic_resources.iter().filter_map(channel_claim));
             listing
                 .claimed
                 .extend(container.dynamic_resources.iter().flat_map(claimed_gpus));

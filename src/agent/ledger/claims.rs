@@ -90,6 +90,32 @@ impl Holding {
         })
     }
 
+    pub fn is_for(&self, driver: Driver) -> bool {
+        self.claim
+            .as_ref()
+            .is_some_and(|claim| claim.driver == driver)
+    }
+
+    /// An entry for a claim that only the kubelet's list tells of.
+    pub fn adopted(driver: Driver, key: &Key, resource: &str, id: String) -> Self {
+        Self {
+            resource: resource.into(),
+            ids: [id].into(),
+            claim: Some(Box::new(ClaimUse {
+                driver,
+                key: key.clone(),
+                uid: None,
+                setup: None,
+            })),
+            ..Self::default()
+        }
+    }
+
+    fn has_the_claim_of(&self, other: &Self) -> bool {
+        let both = self.claim.as_ref().zip(other.claim.as_ref());
+        both.is_some_and(|(a, b)| (a.driver, &a.key) == (b.driver, &b.key))
+    }
+
     pub fn is_adopted(&self) -> bool {
         self.claim.as_ref().is_some_and(|claim| claim.uid.is_none())
     }
@@ -148,6 +174,10 @@ impl Ledger {
         self.0.extend(holdings);
     }
 
+    pub fn empty_claim(&mut self, id: &ClaimId) {
+        self.set_claim(id, vec![id.holding("", BTreeSet::new(), None)]);
+    }
+
     /// The claim keeps its GPUs, but no longer wants anything done to them.
     pub fn end_setups(&mut self, id: &ClaimId) {
         let own = self.0.iter_mut().filter(|holding| holding.is_of(id));
@@ -156,44 +186,29 @@ impl Ledger {
         }
     }
 
-    /// Takes over the claims that the kubelet lists and that are not recorded, each as its resource and one ID.
-    /// They end when neither the kubelet nor a pod has them.
-    pub fn adopt(&mut self, listed: &[(&Key, &str, String)], pods: Option<&Pods>) {
+    /// Takes over the claims that the kubelet lists and that are not recorded. They end when neither the kubelet nor a
+    /// pod has them.
+    pub fn adopt(&mut self, listed: Vec<Holding>, pods: Option<&Pods>) {
         self.0.retain(|holding| {
-            let Some(claim) = holding.claim.as_ref().filter(|claim| claim.uid.is_none()) else {
-                return true;
-            };
-            listed.iter().any(|(key, ..)| **key == claim.key)
+            !holding.is_adopted()
+                || listed.iter().any(|own| own.has_the_claim_of(holding))
                 || pods.is_none_or(|pods| !holding.users(pods).is_empty())
         });
-        for (key, resource, id) in listed {
-            let is_same = |holding: &Holding| {
-                holding
-                    .claim
-                    .as_ref()
-                    .is_some_and(|own| own.driver == Driver::Gpu && own.key == **key)
-            };
-            if self.0.iter().any(|own| is_same(own) && !own.is_adopted()) {
+        for new in listed {
+            if self
+                .0
+                .iter()
+                .any(|own| own.has_the_claim_of(&new) && !own.is_adopted())
+            {
                 continue;
             }
             match self
                 .0
                 .iter_mut()
-                .find(|own| is_same(own) && own.resource == *resource)
+                .find(|own| own.has_the_claim_of(&new) && own.resource == new.resource)
             {
-                Some(known) => _ = known.ids.insert(id.clone()),
-                None => self.0.push(Holding {
-                    resource: (*resource).into(),
-                    ids: [id.clone()].into(),
-                    cdi: true,
-                    claim: Some(Box::new(ClaimUse {
-                        driver: Driver::Gpu,
-                        key: (*key).clone(),
-                        uid: None,
-                        setup: None,
-                    })),
-                    ..Holding::default()
-                }),
+                Some(known) => known.ids.extend(new.ids),
+                None => self.0.push(new),
             }
         }
     }

@@ -57,6 +57,8 @@ pub struct Listing {
     pub holdings: Vec<Holding>,
     /// The GPUs and shares of each prepared claim.
     pub claimed: Vec<(Key, DeviceName)>,
+    /// The prepared claims on channels.
+    pub channel_claims: Vec<Key>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -243,7 +245,12 @@ impl Ledger {
             }
         }
         self.0.extend(claims);
-        for holding in &mut self.0 {
+        // A claim's wait is long, and a restart does not begin it again.
+        for holding in self
+            .0
+            .iter_mut()
+            .filter(|own| own.claim.is_none() || pods.is_some())
+        {
             let explained = pods.is_none_or(|pods| {
                 holding.live_pod(pods).is_some() || !holding.users(pods).is_empty()
             });

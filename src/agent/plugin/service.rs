@@ -21,7 +21,7 @@ use crate::agent::kubelet::proto::plugin::{
     TopologyInfo,
 };
 use crate::agent::ledger::{Holder, Holding, Listing, device_of};
-use crate::agent::{Agent, allocations, fabric, offers, sharing, taken};
+use crate::agent::{Agent, allocations, dra, fabric, offers, sharing, taken};
 use crate::api::key::Key;
 use crate::api::names::resource;
 use crate::model::list_of;
@@ -116,6 +116,8 @@ impl Plugin {
             (None, Listing::default())
         };
 
+        let claimed = dra::lookup::allocated_gpus(&self.agent).await;
+
         let state = self.agent.state.read();
         let must_include = &container.must_include_device_ids;
         let held = taken::ids(
@@ -133,13 +135,17 @@ impl Plugin {
                 list_of(&offered_twice)
             );
         }
+        let mut avoided = offered_twice;
+        let is_claimed =
+            |id: &&String| claimed.contains(device_of(id)) && !must_include.contains(id);
+        avoided.extend(available.iter().filter(is_claimed).cloned());
         let wanted = AllocationRequest {
             resource: &self.resource,
             available,
             must_include,
             size,
         };
-        Ok(state.prefer_unheld(&wanted, holder.as_ref(), &offered_twice))
+        Ok(state.prefer_unheld(&wanted, holder.as_ref(), &avoided))
     }
 
     async fn allocate_container(

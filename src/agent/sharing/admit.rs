@@ -33,7 +33,7 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
     }
 }
 
-pub async fn await_no_daemon(agent: &Agent, gpus: &BTreeSet<String>) -> anyhow::Result<()> {
+async fn await_no_daemon(agent: &Agent, gpus: &BTreeSet<String>) -> anyhow::Result<()> {
     let lingering = |state: &State| gpus.iter().find(|gpu| state.is_touched(gpu));
     _ = timeout(
         timers::SHARE_ADMIT_DEADLINE.get(),

@@ -6,6 +6,7 @@ pub mod mps;
 mod probe;
 mod record;
 mod steps;
+pub mod time_slice;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use backon::BackoffBuilder;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
-pub use self::admit::{admit, await_daemon, await_no_daemon};
+pub use self::admit::{admit, await_daemon};
 use self::mps::DaemonLimits;
 use self::probe::Probe;
 pub use self::record::{GpuActivity, GpuRecord, SharedGpus};
@@ -39,6 +40,8 @@ enum Work {
     Rest,
     /// The node is paused, and the daemon would keep the driver open.
     Suspend,
+    /// A claim sets the GPU's time slice, or is done with it.
+    TimeSlice(bool),
 }
 
 fn needs_rest(state: &State, gpu: &str) -> bool {
@@ -62,6 +65,9 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
         return state.has_idle_daemon(gpu).then_some(Work::Suspend);
     }
     let device = state.device(gpu)?;
+    if let Some(is_wanted) = state.pending_time_slice(gpu).filter(|_| may_retry) {
+        return Some(Work::TimeSlice(is_wanted));
+    }
     let in_use = state.allocations.ledger.is_held(gpu);
     if state.orders.mode == Mode::Leaving && in_use {
         return state
@@ -113,7 +119,8 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
         && (wanted.is_none() || state.rival(Vendor::Nvidia).is_none())
         && (wanted.is_none()
             || !state.offer_as(device).has_claims()
-            || state.has_no_rival(Driver::Gpu));
+            || state.has_no_rival(Driver::Gpu)
+            || state.cdi.is_possible == Some(false));
     let is_idle = !in_use && !state.waits_for_its_turn(gpu);
     (free_to_act && (is_idle || adoptable)).then_some(Work::Change(wanted))
 }
@@ -191,6 +198,11 @@ async fn tend(gpu: Gpu) {
                 .inspect_err(|error| tracing::error!("{id}: {error:#}"))
                 .is_ok(),
             Work::Change(wanted) => change(&gpu, wanted).await,
+            Work::TimeSlice(is_wanted) => gpu
+                .follow_time_slice(is_wanted)
+                .await
+                .inspect_err(|error| tracing::warn!("{id}: {error:#}"))
+                .is_ok(),
             Work::Rest => rest(&gpu).await,
             Work::Suspend => suspend(&gpu).await,
         };

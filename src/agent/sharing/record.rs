@@ -30,6 +30,9 @@ pub struct GpuRecord {
     /// Set before the first step towards MPS, and cleared after the last step away from it.
     pub touched: bool,
     pub original_mode: Option<ComputeMode>,
+    /// Set before a claim changes its time slice, and cleared once that is the default again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sliced: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -9,9 +9,10 @@ use anyhow::{Context, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::mps::{self, DaemonLimits, Folders, ShmSize};
-use super::{GpuActivity, GpuRecord, SharedGpus};
+use super::{GpuActivity, GpuRecord, SharedGpus, time_slice};
 use crate::agent::Agent;
 use crate::agent::state::Owner;
+use crate::api::nvidia_config::Interval;
 use crate::model::sharing::SharingConfig;
 use crate::timers;
 use crate::vendors::ComputeMode;
@@ -167,6 +168,14 @@ impl Gpu {
         // A record that is stored late only makes the next start repeat these steps.
         _ = self.store(|record| record.touched = false);
         Ok(())
+    }
+
+    /// The claim sets its own interval, since it must do that again after a reboot.
+    pub async fn follow_time_slice(&self, is_wanted: bool) -> anyhow::Result<()> {
+        if !is_wanted {
+            time_slice::set(&self.agent.keeper, &self.id, Interval::Default).await?;
+        }
+        self.store(|record| record.sliced = is_wanted)
     }
 
     pub async fn restore_mode(&self) -> anyhow::Result<()> {

@@ -1,12 +1,18 @@
 //! The objects in a file that make no pods, and that count as if they had been applied.
 
+use std::hash::BuildHasher;
+
 use k8s_openapi::api::resource::v1::ResourceClaim;
+use rustc_hash::FxBuildHasher;
+use uuid::Uuid;
 
 use super::template::path;
-use crate::api::compute_domain::ComputeDomain;
+use crate::api::compute_domain::{ComputeDomain, ComputeDomainSpec};
 use crate::api::key::Key;
+use crate::api::nvidia_domain::{NvidiaDomain, backing_key};
 use crate::api::pod_group::PodGroup;
 use crate::cli::manifest::Document;
+use crate::controllers::nvidia_domains;
 use crate::model::dra::claim::Class;
 use crate::model::dra::status::Claim;
 use crate::model::quota::{Quota, Usage};
@@ -29,6 +35,13 @@ pub fn add(cache: &mut Cache, key: &Key, document: &Document) -> anyhow::Result<
             if cache.domain(key).is_none() {
                 cache.set_domain(key, Some(DomainEntry::of(&domain)));
             }
+        }
+        (Some("resource.nvidia.com"), "ComputeDomain") => {
+            add_nvidia_domain(
+                cache,
+                key,
+                NvidiaDomain::new(&key.name, document.typed(&spec)?),
+            );
         }
         (Some(""), "ResourceQuota") => {
             let before = cache
@@ -84,6 +97,24 @@ pub fn add(cache: &mut Cache, key: &Key, document: &Document) -> anyhow::Result<
         }
     }
     Ok(true)
+}
+
+/// With what the operator would make for it. One that exists has all that.
+fn add_nvidia_domain(cache: &mut Cache, key: &Key, mut domain: NvidiaDomain) {
+    let id = Uuid::from_u64_pair(0, FxBuildHasher.hash_one(key));
+    domain.metadata.namespace = Some(key.namespace.clone());
+    domain.metadata.uid = Some(id.to_string());
+    let template = domain.template_key();
+    if cache.claim_template(&template).is_none() {
+        let spec = spec_of_template(nvidia_domains::template_of(&domain, id));
+        let backing = DomainEntry::of(&ComputeDomain::new("", ComputeDomainSpec::default()));
+        cache.set_domain(&backing_key(&key.namespace, id), Some(backing));
+        cache.apply(
+            key,
+            Update::Dra(DraUpdate::NvidiaDomain(Some(domain.into()))),
+        );
+        cache.apply(&template, Update::Dra(DraUpdate::Template(Some(spec))));
+    }
 }
 
 struct GroupReader<'a> {

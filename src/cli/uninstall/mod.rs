@@ -11,6 +11,7 @@ use k8s_openapi::api::admissionregistration::v1::{
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, Patch};
 use kube::core::NamespaceResourceScope;
@@ -23,7 +24,7 @@ use super::connection::Connection;
 use super::output::{Output, Page, counted};
 use crate::api::compute_domain::ComputeDomain;
 use crate::api::key::Key;
-use crate::api::names::{annotation, finalizer, object};
+use crate::api::names::{annotation, dra, finalizer, object};
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
 use crate::client::watch::{self, Watchable};
@@ -32,9 +33,11 @@ use crate::client::{Error, request};
 use crate::controllers::{faults, node_labels};
 use crate::model::Labels;
 use crate::model::count;
-use crate::scheduler::cache::Cache;
-use crate::scheduler::cache::node::NodeObject;
+use crate::model::dra::status::Claim;
+use crate::scheduler::cache::dra::DraUpdate;
+use crate::scheduler::cache::node::{NodeEntry, NodeObject};
 use crate::scheduler::cache::pod::PodEntry;
+use crate::scheduler::cache::{Cache, Update};
 use crate::timers;
 
 #[derive(Debug, clap::Args)]
@@ -172,6 +175,19 @@ impl Uninstall {
         for devices in self.all::<NodeDevices>().await? {
             cache.set_devices(&devices.name_any(), Some(devices.into()));
         }
+        let has_drivers = cache
+            .nodes_by_name()
+            .filter_map(NodeEntry::agent)
+            .any(|agent| !agent.drivers.is_empty());
+        if has_drivers {
+            for claim in self.all::<ResourceClaim>().await? {
+                let key = Key::of(&claim.metadata);
+                cache.apply(
+                    &key,
+                    Update::Dra(DraUpdate::Claim(Some(Claim::of(claim).into()))),
+                );
+            }
+        }
         let take = |pod: Pod| cache.observe_pod(&Key::of(&pod.metadata), PodEntry::of(&pod, &[]));
         watch::list(Api::all(self.client.clone()), ListParams::default(), take).await?;
         Ok(cache)
@@ -277,6 +293,9 @@ impl Uninstall {
         for name in [object::AGENT, object::OPERATOR, object::WORKLOADS] {
             delete_if_made(Api::<ValidatingAdmissionPolicyBinding>::all(client()), name).await?;
             delete_if_made(Api::<ValidatingAdmissionPolicy>::all(client()), name).await?;
+        }
+        for name in [dra::GPU_CLASS, dra::SHARE_CLASS, dra::CHANNEL_CLASS] {
+            delete_if_made(Api::<DeviceClass>::all(client()), name).await?;
         }
         delete_if_made(self.own::<ResourceQuota>(), object::QUOTA).await
     }

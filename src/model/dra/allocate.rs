@@ -30,6 +30,8 @@ pub enum DeviceConflict {
     TooHard,
     /// A claim is allocated already, for other nodes.
     OutOfReach,
+    /// A claim is allocated already, with a GPU that has failed or is cordoned.
+    OutOfService,
     TooManyConsumers,
     /// A claim, or its template, does not exist.
     UnknownClaim,

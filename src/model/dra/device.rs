@@ -28,6 +28,8 @@ pub struct Slice {
     pub reach: Option<Reach>,
     pub devices: Vec<Arc<Device>>,
     pub counter_sets: Vec<(String, BTreeMap<String, Nanos>)>,
+    /// It is no object of the API, but [a list of what the pool can have](super::own_gpus::catalogue).
+    pub is_catalogue: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -151,6 +153,7 @@ impl Slice {
                 .collect(),
             counter_sets: sets.map(|set| (set.name, counters(set.counters))).collect(),
             reach,
+            is_catalogue: false,
         }
     }
 

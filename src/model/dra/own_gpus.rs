@@ -4,10 +4,16 @@
 use std::fmt;
 use std::str::FromStr;
 
+use k8s_openapi::api::resource::v1 as api;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
 use super::allocation::Allocation;
-use super::device::PoolKey;
+use super::device::{PoolKey, Slice};
 use crate::api::names::dra::GPU_DRIVER;
-use crate::api::node_devices::DeviceStatus;
+use crate::api::node_devices::{CORDONED, DeviceStatus, DraForm, Health, NodeDevicesStatus};
+
+/// More than any rule makes of one GPU. It bounds what a false status can cost.
+const MOST_SHARES: u32 = 1024;
 
 /// A whole GPU has the name that NVIDIA's driver gives it, and a share its number after that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +65,63 @@ pub fn pool_of(node: &str) -> PoolKey {
     }
 }
 
+/// The devices of one form of the GPU with this minor number.
+pub fn devices_in(form: &DraForm, minor: u32) -> impl Iterator<Item = (DeviceName, api::Device)> {
+    let capacity = |mib| api::DeviceCapacity {
+        value: Quantity(format!("{mib}Mi")),
+        request_policy: None,
+    };
+    (0..form.shares.unwrap_or(1).min(MOST_SHARES)).map(move |unit| {
+        let name = DeviceName {
+            minor,
+            share: form.shares.map(|_| unit),
+        };
+        let device = api::Device {
+            name: name.to_string(),
+            attributes: Some(form.attributes.clone()),
+            capacity: form
+                .memory_mib
+                .map(|mib| [("memory".into(), capacity(mib))].into()),
+            ..api::Device::default()
+        };
+        (name, device)
+    })
+}
+
+/// What the node's slices would list of the GPUs that pods can take in another way, if all were idle. A claim can
+/// preempt for these devices, or wait its turn for them, while no slice has them.
+pub fn catalogue(node: &str, agent: &NodeDevicesStatus) -> Option<Slice> {
+    let gpus = agent
+        .devices
+        .iter()
+        .filter(|_| agent.drivers.iter().any(|name| name == GPU_DRIVER));
+    let forms = gpus.filter_map(|gpu| Some((&gpu.dra_forms, gpu.dra?.minor)));
+    let devices: Vec<_> = forms
+        .flat_map(|(forms, minor)| forms.iter().flat_map(move |form| devices_in(form, minor)))
+        .map(|(_, device)| device)
+        .collect();
+    if devices.is_empty() {
+        return None;
+    }
+    let spec = api::ResourceSliceSpec {
+        driver: GPU_DRIVER.into(),
+        node_name: Some(node.into()),
+        pool: api::ResourcePool {
+            name: node.into(),
+            ..api::ResourcePool::default()
+        },
+        devices: Some(devices),
+        ..api::ResourceSliceSpec::default()
+    };
+    Some(Slice {
+        is_catalogue: true,
+        ..Slice::of(api::ResourceSlice {
+            spec,
+            ..api::ResourceSlice::default()
+        })
+    })
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OwnGpu {
     pub id: String,
@@ -66,6 +129,9 @@ pub struct OwnGpu {
     /// Where it is among the node's positions.
     pub at: usize,
     pub is_on_both_paths: bool,
+    pub is_on_demand: bool,
+    /// It has a fault or a cordon, so not even a claim that has it may bring a new pod.
+    pub is_out_of_service: bool,
     pub usage: Usage,
     /// The most shares that one claim may have.
     pub most_shares: u32,
@@ -92,6 +158,9 @@ impl OwnGpu {
             minor: dra.minor,
             at,
             is_on_both_paths: dra.offer_as.has_plugin(),
+            is_on_demand: device.on_demand,
+            is_out_of_service: device.health != Health::Healthy
+                || device.reason.as_deref() == Some(CORDONED),
             usage: if device.offers.is_empty() {
                 Usage::Closed
             } else {
@@ -106,7 +175,7 @@ impl OwnGpu {
 
     pub fn admits(&self, is_share: bool) -> bool {
         match self.usage {
-            Usage::Idle => true,
+            Usage::Idle => !is_share || self.free_clients > 0,
             Usage::Shares => is_share && self.free_clients > 0,
             Usage::Whole | Usage::Closed => false,
         }

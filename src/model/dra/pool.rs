@@ -1,6 +1,6 @@
 //! A driver's pool of devices, put together from its slices, and what allocations hold of it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -37,11 +37,15 @@ pub struct PoolDevice {
     pub taints: Vec<Taint>,
     /// By index into the pool's counters.
     pub draws: Vec<(usize, Nanos)>,
+    /// No slice lists it while a pod has its GPU in another way.
+    pub is_withheld: bool,
 }
 
 impl Pool {
     /// Only the slices of the highest generation count.
-    pub fn new(key: PoolKey, mut slices: Vec<&NumberedSlice>, rules: &[&TaintRule]) -> Self {
+    pub fn new(key: PoolKey, slices: Vec<&NumberedSlice>, rules: &[&TaintRule]) -> Self {
+        let (catalogue, mut slices): (Vec<_>, Vec<_>) =
+            slices.into_iter().partition(|own| own.slice.is_catalogue);
         let generation = slices.iter().map(|own| own.slice.generation).max();
         slices.retain(|own| Some(own.slice.generation) == generation);
         let sets = slices.iter().flat_map(|own| &own.slice.counter_sets);
@@ -58,9 +62,17 @@ impl Pool {
         }
 
         let (mut devices, mut reaches) = (Vec::new(), Vec::new());
-        for NumberedSlice { first, slice } in slices {
+        let all = slices.iter().flat_map(|own| &own.slice.devices);
+        let listed: HashSet<_> = all
+            .filter(|_| !catalogue.is_empty())
+            .map(|own| &own.name)
+            .collect();
+        for NumberedSlice { first, slice } in slices.iter().chain(&catalogue) {
             reaches.extend(slice.reach.clone());
             for (serial, device) in (*first..).zip(&slice.devices) {
+                if slice.is_catalogue && listed.contains(&device.name) {
+                    continue;
+                }
                 reaches.extend(slice.reach.is_none().then(|| device.reach.clone()));
                 let mut draws = Vec::new();
                 for (set, own) in &device.draws {
@@ -77,6 +89,7 @@ impl Pool {
                     device: Arc::clone(device),
                     taints: taints.cloned().collect(),
                     draws,
+                    is_withheld: slice.is_catalogue,
                 });
             }
         }

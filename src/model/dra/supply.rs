@@ -21,6 +21,8 @@ pub struct Supply<'a> {
     /// Empty unless the node's own agent offers GPUs to claims.
     pub own_gpus: &'a [OwnGpu],
     pub preference: Preference<'a>,
+    /// For a plan for later, when the slices have caught up with the pods that go.
+    pub counts_withheld: bool,
 }
 
 /// Which of the agent's devices are tried first. Any others will do, if those do not.
@@ -155,6 +157,12 @@ impl<'a> Supply<'a> {
                     .consumed_by(&request.capacity)
                     .ok_or(DeviceConflict::NoMatch)?,
             );
+        }
+        if device.is_withheld && request.is_admin {
+            return Err(DeviceConflict::NoMatch);
+        }
+        if device.is_withheld && !self.counts_withheld {
+            return Err(DeviceConflict::InUse);
         }
         if !pool.is_usable {
             return Err(DeviceConflict::UnusablePool);

@@ -94,6 +94,7 @@ impl Bench {
             verdicts: &|request| verdicts.get(&request.name),
             own_gpus: &[],
             preference: Preference::None,
+            counts_withheld: false,
         };
         let found = allocate(&[&spec], &supply).0?.remove(0);
         let pairs = found

@@ -150,9 +150,6 @@ impl NodeInfo {
                     Imex::Failed
                 };
             }
-            if !condition::is_true(&agent.conditions, READY) {
-                info.not_ready.clone_from(&agent.resources);
-            }
             // Either of the Node's allocatable and the agent's status can trail the other, so the lower counts.
             let serves_gpus = agent.resources.iter().any(|name| name == resource::GPU);
             let coming = published
@@ -185,6 +182,10 @@ impl NodeInfo {
             }
             if agent.drivers.iter().any(|name| name == dra::GPU_DRIVER) {
                 info.own_gpus = devices.iter().enumerate().filter_map(OwnGpu::of).collect();
+            }
+            if !condition::is_true(&agent.conditions, READY) {
+                info.not_ready.clone_from(&agent.resources);
+                info.close_to_claims();
             }
             if info.wholes.is_some() || !info.own_gpus.is_empty() {
                 info.positions = devices.iter().map(Position::of_status).collect();
@@ -249,15 +250,19 @@ impl NodeInfo {
     pub fn open_to_claims(&self, assignment: &DeviceAssignment) -> Vec<OwnGpu> {
         let mut gpus = self.own_gpus.clone();
         close_noted(&mut gpus, assignment);
-        let is_in_flux = !self.not_ready.is_empty() || !self.changing.is_empty();
-        for gpu in &mut gpus {
-            let may_be_taken =
-                gpu.is_on_both_paths && gpu.usage == Usage::Idle && !self.unsettled.is_empty();
-            if is_in_flux || may_be_taken {
+        // A pod whose GPU is not known yet may have any of these.
+        for gpu in gpus.iter_mut().filter(|_| !self.unsettled.is_empty()) {
+            if gpu.is_on_both_paths && gpu.usage == Usage::Idle {
                 gpu.usage = Usage::Closed;
             }
         }
         gpus
+    }
+
+    pub fn close_to_claims(&mut self) {
+        for gpu in &mut self.own_gpus {
+            gpu.usage = Usage::Closed;
+        }
     }
 
     /// Lets no form of the GPUs that have several have more room than the GPUs themselves.
@@ -295,6 +300,7 @@ impl NodeInfo {
         }
         // What the kubelet gave overrides what the scheduler chose.
         let (mut assignment, mut given) = (pod.assignment.clone(), BTreeSet::new());
+        let mut claimed = BTreeSet::new();
         for device in devices {
             for held in device
                 .allocations
@@ -303,7 +309,12 @@ impl NodeInfo {
             {
                 // A claim can stand for a request of whole GPUs. One on shares leaves the GPU open to other claims.
                 if held.resource == resource::GPU && self.wholes.is_some() {
-                    given.insert(&*device.id);
+                    let gpus = if held.claim.is_some() {
+                        &mut claimed
+                    } else {
+                        &mut given
+                    };
+                    gpus.insert(&*device.id);
                 } else if held.claim.is_none() {
                     assignment.insert(held.container.clone(), device.id.clone());
                 }
@@ -313,6 +324,7 @@ impl NodeInfo {
         if (given.len() as u64) < wanted {
             given.extend(whole_gpus(pod.assignment));
         }
+        given.extend(claimed);
         let all_known = given.len() as u64 >= wanted;
         assignment.extend(
             (!given.is_empty()).then(|| (resource::GPU.into(), Vec::from_iter(given).join("+"))),

@@ -12,6 +12,7 @@ use super::pod::{PodEntry, PodId, PodPhase, PodRef};
 use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::condition::Reason;
 use crate::api::key::Key;
+use crate::api::names::dra::GPU_DRIVER;
 use crate::api::names::resource::{GAUDI, GPU};
 use crate::api::node_devices::{Allocation, DeviceStatus, FabricStatus, Health};
 use crate::model::charge::{self, WHOLE_GPU};
@@ -175,7 +176,10 @@ impl Cache {
     pub fn idleness(&self, pods: impl IntoIterator<Item = PodId>) -> Option<(usize, Timestamp)> {
         let (mut devices, mut since) = (BTreeSet::new(), None);
         for pod in pods.into_iter().map(|pod| &self[pod]) {
-            if pod.requests.accelerators() == 0 {
+            let has_claimed = pod
+                .bound()
+                .is_some_and(|own| self.has_claimed(pod, &own.node, GPU_DRIVER));
+            if pod.requests.accelerators() == 0 && !has_claimed {
                 continue;
             }
             let mut held = self.node(&pod.bound()?.node)?.devices_of(pod).peekable();
@@ -216,11 +220,17 @@ impl Cache {
 
     /// The devices that the pods take, with their shares rounded up together.
     pub fn devices_taken(&self, pods: &[PodId]) -> u64 {
-        let taken = |pod: &PodId| {
-            let (pod, requests) = (&self[*pod], &self[*pod].requests.total);
-            let agent = self.node_of(pod).and_then(|node| self[node].agent());
+        let taken = |id: &PodId| {
+            let (pod, requests) = (&self[*id], &self[*id].requests.total);
+            let entry = self.node_of(pod).map(|node| &self[node]);
+            let gpus = match entry.and_then(|own| Some((own.node()?, own.agent()))) {
+                Some((node, agent)) => self
+                    .with_held_devices(*id, requests, node)
+                    .charge(GPU, agent),
+                None => charge::with_division(GPU, requests, |_| None),
+            };
             let cards = requests.get(GAUDI).saturating_mul(WHOLE_GPU);
-            charge::on_node(GPU, requests, pod.info().assignment, agent).saturating_add(cards)
+            gpus.saturating_add(cards)
         };
         let sum = pods.iter().map(taken).fold(0, u64::saturating_add);
         sum.div_ceil(WHOLE_GPU)

@@ -9,7 +9,7 @@ use super::index::{NodeId, NodeSet};
 use super::node::{NodeEntry, NodeObject};
 use super::pod::{PodEntry, PodId};
 use super::{Cache, ClusterEvent, Reconcile};
-use crate::api::names::resource;
+use crate::api::names::{dra, resource};
 use crate::api::node_devices::{NodeDevices, Offer};
 use crate::api::sharing_policy::SharingPolicy;
 use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle, still_on_offer};
@@ -104,6 +104,7 @@ impl Cache {
                 .filter(|name| *name != resource::CHANNEL)
                 .cloned()
                 .collect();
+            info.close_to_claims();
         }
         self.take_claimed_gpus(entry, &mut info, when, &is_there);
         self.count_free_devices(node, &mut info, when, &is_there);
@@ -122,11 +123,12 @@ impl Cache {
         };
         let needs_one = |pod: &&PodEntry| {
             let requested = pod.requests.devices.iter().map(|own| own.resource.as_str());
-            let mut resources = requested.chain(pod.domain.as_ref().map(|_| resource::CHANNEL));
+            let has_channel = self.has_claimed(pod, node, dra::CHANNEL_DRIVER);
+            let mut resources = requested.chain(has_channel.then_some(resource::CHANNEL));
             // Any claim's configuration may ask for MPS.
             pod.placed.is_some()
                 && (resources.any(|name| entry.needs_daemon_for(name))
-                    || self.has_claimed_gpus(pod, node))
+                    || self.has_claimed(pod, node, dra::GPU_DRIVER))
         };
         self.pods_on(entry).filter(needs_one).collect()
     }
@@ -177,6 +179,7 @@ impl Cache {
     }
 
     pub fn set_devices(&mut self, name: &str, devices: Option<Arc<NodeDevices>>) {
+        let forms_before = self.dra_forms(name);
         let id = self.node_entry(name);
         let entry = &mut self.nodes[id.index()];
         let progress = |entry: &NodeEntry| {
@@ -210,6 +213,9 @@ impl Cache {
         self.tell_holders(id, was_troubled);
         self.touch_node(id);
         self.refresh_and_offer(id);
+        if forms_before != self.dra_forms(name) {
+            self.follow_catalogue(name);
+        }
     }
 
     /// `None` where no policy sets a limit.
@@ -293,7 +299,12 @@ impl Cache {
     pub(super) fn refresh(&mut self, id: NodeId) -> bool {
         self.recharge_node(id);
         let info = self.node_info(id, When::Now, |_| true);
-        if info.wholes.is_some() || info.own_gpus.iter().any(|gpu| gpu.is_on_both_paths) {
+        if info.wholes.is_some()
+            || info
+                .own_gpus
+                .iter()
+                .any(|gpu| gpu.is_on_both_paths || gpu.is_on_demand)
+        {
             self.on_demand_nodes.insert(id);
         } else {
             self.on_demand_nodes.remove(id);

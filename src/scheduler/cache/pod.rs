@@ -466,13 +466,18 @@ impl PodEntry {
 
     /// Which devices a claim will get is not known in advance, so any claim counts.
     pub fn uses_accelerators(&self) -> bool {
+        self.requests_accelerators() || !self.device_claims.is_empty()
+    }
+
+    /// In its containers' resources.
+    pub fn requests_accelerators(&self) -> bool {
         let asks_for_a_class = || {
             self.requests
                 .devices
                 .iter()
                 .any(|own| resource::class_of(&own.resource).is_some())
         };
-        self.requests.accelerators() > 0 || !self.device_claims.is_empty() || asks_for_a_class()
+        self.requests.accelerators() > 0 || asks_for_a_class()
     }
 
     pub fn domain_key(&self) -> Option<&Key> {

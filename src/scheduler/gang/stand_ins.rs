@@ -55,6 +55,7 @@ impl GangView<'_> {
                     derived: true,
                 };
             }
+            pod.domain = pod.domain.take().or_else(|| self.cache.claimed_link(pod));
         }
         pods
     }

@@ -184,7 +184,7 @@ impl PlacementRequest<'_> {
                     u64::MAX
                 }
                 Overlap::None => 0,
-                _ if resource == GPU && locks_gpus(set) => u64::MAX,
+                _ if resource == GPU && set.locks_gpus => u64::MAX,
                 _ => charge::with_division(resource, &set.requests.total, whole),
             };
             at_most = at_most.saturating_add(each_at_most.saturating_mul(set.members.len() as u64));
@@ -212,11 +212,6 @@ impl PlacementRequest<'_> {
     }
 }
 
-/// Such a member takes a node for its domain, and with it the node's GPUs.
-fn locks_gpus(set: &PodSet) -> bool {
-    set.domain.is_some() && !set.uses_accelerators
-}
-
 impl<'a> Txn<'a> {
     /// What the member would add to each cap on this node.
     pub(super) fn charges(
@@ -235,7 +230,7 @@ impl<'a> Txn<'a> {
                 && cache.payer(claim, |pod| !self.is_removed(pod)).is_none()
         };
         let requests = &self.request.members[member].member.pod.requests.total;
-        let requests = cache.with_claimed(requests, node, claims, pays);
+        let taken = cache.with_claimed(requests, gpus, node, claims, pays);
         let is_first = || {
             set.domain
                 .is_some_and(|own| !self.info(id).domains.contains(own))
@@ -245,10 +240,10 @@ impl<'a> Txn<'a> {
             let is_exempt = matches!(&cap.kind, Kind::NothingBeyond(nodes) if nodes.contains(id));
             if is_exempt || !pool.selects(&node.labels) {
                 0
-            } else if pool.resource == GPU && locks_gpus(set) && is_first() {
+            } else if pool.resource == GPU && set.locks_gpus && is_first() {
                 charge::capacity(GPU, node, cache[id].agent())
             } else {
-                charge::on_node(&pool.resource, &requests, gpus, cache[id].agent())
+                taken.charge(&pool.resource, cache[id].agent())
             }
         };
         self.request.caps.iter().map(charge).collect()

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::request::PlacementRequest;
 use super::txn::{Assignment, Txn};
 use crate::api::key::Key;
+use crate::api::names::dra::SHARE_CLASS;
 use crate::api::names::resource;
 use crate::api::workload::DeviceAssignment;
 use crate::model::Signature;
@@ -19,16 +20,16 @@ use crate::model::dra::allocation::Allocation;
 use crate::model::dra::claim::MOST_CONSUMERS;
 use crate::model::dra::device::{PoolKey, Reach};
 use crate::model::dra::extended;
-use crate::model::dra::own_gpus::DeviceName;
+use crate::model::dra::own_gpus::{DeviceName, OwnGpu};
 use crate::model::dra::pool::{Pool, PoolUse};
 use crate::model::dra::supply::{self, Supply};
 use crate::model::node::Node;
 use crate::model::on_demand::MOST_GPUS_COMPARED;
 use crate::model::requests::PodRequests;
-use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::dra::{ClaimKind, ClaimPlan, DeviceNeed};
 use crate::scheduler::cache::index::{NodeId, NodeSet, Preference};
 use crate::scheduler::cache::pod::{Placed, PodEntry};
+use crate::scheduler::cache::{Cache, When};
 
 /// The devices of a transaction's members.
 #[derive(Default)]
@@ -152,6 +153,22 @@ pub(super) fn requests(pod: &PodEntry, needs: &[DeviceNeed]) -> Arc<PodRequests>
         total.set(&resource, total.get(&resource).saturating_add(devices));
     }
     requests
+}
+
+/// Closes to the `open` claims the shares that the agent would refuse: a pod's are all on one GPU, and each claim is a
+/// client of its daemon.
+fn narrow_shares(gpus: &mut [OwnGpu], settled: &[DeviceName], open: &[&DeviceNeed]) {
+    let parent = settled.iter().find(|name| name.share.is_some());
+    let is_for_shares =
+        |need: &&&DeviceNeed| need.spec.least().any(|(class, _)| class == SHARE_CLASS);
+    let clients = open.iter().filter(is_for_shares).count();
+    for gpu in gpus {
+        if parent.is_some_and(|name| name.minor != gpu.minor)
+            || (gpu.free_clients as usize) < clients
+        {
+            gpu.free_clients = 0;
+        }
+    }
 }
 
 impl PlacementRequest<'_> {
@@ -322,9 +339,23 @@ impl Txn<'_> {
                 None => open.push(need),
             }
         }
+        let settled = plans
+            .iter()
+            .flat_map(|plan| DeviceName::held_by(&plan.allocation, &node.name))
+            .collect_vec();
+        let mut out_of_service = self
+            .info(id)
+            .own_gpus
+            .iter()
+            .filter(|gpu| gpu.is_out_of_service);
+        if out_of_service.any(|gpu| settled.iter().any(|name| name.minor == gpu.minor)) {
+            return Err(DeviceConflict::OutOfService);
+        }
         if open.is_empty() {
             return Ok(plans);
         }
+        let mut own_gpus = self.info(id).open_to_claims(gpus);
+        narrow_shares(&mut own_gpus, &settled, &open);
         let supply = Supply {
             node,
             pools: request
@@ -333,8 +364,9 @@ impl Txn<'_> {
                 .map(|pool| (pool, self.use_of(pool)))
                 .collect(),
             verdicts: &|own| request.cache.verdicts(&pod.key.namespace, own),
-            own_gpus: &self.info(id).open_to_claims(gpus),
+            own_gpus: &own_gpus,
             preference,
+            counts_withheld: self.when() == When::Eventually,
         };
         let (found, looks) = allocate(&open.iter().map(|need| &*need.spec).collect_vec(), &supply);
         request

@@ -280,6 +280,9 @@ fn describe_devices(conflict: DeviceConflict, have: &str) -> String {
         }
         DeviceConflict::TooHard => format!("{have} too many combinations of devices to try"),
         DeviceConflict::OutOfReach => "cannot reach the devices that the pod's claim has".into(),
+        DeviceConflict::OutOfService => {
+            format!("{have} the GPU of the pod's claim, which has failed or is cordoned")
+        }
         DeviceConflict::TooManyConsumers => {
             format!("would give a claim more than {MOST_CONSUMERS} pods")
         }
@@ -308,6 +311,7 @@ fn remedy_for_devices(conflict: DeviceConflict) -> &'static str {
         DeviceConflict::OutOfReach | DeviceConflict::TooManyConsumers => {
             "give each pod a claim of its own, from a ResourceClaimTemplate"
         }
+        DeviceConflict::OutOfService => "end the claim's other pods, so that it gets another GPU",
         DeviceConflict::UnknownClaim => "create the claims and templates that the workload names",
     }
 }

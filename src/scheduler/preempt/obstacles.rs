@@ -90,7 +90,11 @@ pub fn set_costs(txn: &mut Txn, removable: &[PodId], cost: impl Fn(PodId) -> u64
     for (node, pods) in by_node(cache, removable) {
         let members_in = |free: &_| lead.requests.total.times_in(free).min(most);
         let held_by = |pod: PodId| match cache[node].node() {
-            Some(node) => cache.with_held_devices(pod, &cache[pod].requests.total, node),
+            Some(node) => {
+                cache
+                    .with_held_devices(pod, &cache[pod].requests.total, node)
+                    .amounts
+            }
             None => Cow::Borrowed(&cache[pod].requests.total),
         };
         let without = |pods: &[(u64, PodId)]| {

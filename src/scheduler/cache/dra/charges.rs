@@ -7,8 +7,10 @@ use itertools::Itertools;
 
 use super::{ClaimKind, ClaimPlan, PodClaim};
 use crate::api::key::Key;
-use crate::api::names::dra::GPU_CLASS;
+use crate::api::names::dra::{CHANNEL_CLASS, GPU_CLASS, SHARE_CLASS};
 use crate::api::names::resource;
+use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus};
+use crate::api::workload::DeviceAssignment;
 use crate::model::charge;
 use crate::model::dra::own_gpus::DeviceName;
 use crate::model::node::Node;
@@ -17,7 +19,31 @@ use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeEntry;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 
+/// What a pod has on its node, with its claims' devices as resources.
+pub struct Taken<'a> {
+    pub amounts: Cow<'a, Resources>,
+    /// The GPUs decide how much a share is.
+    gpus: Cow<'a, DeviceAssignment>,
+}
+
+impl Taken<'_> {
+    pub fn charge(&self, resource: &str, agent: Option<&NodeDevicesStatus>) -> u64 {
+        charge::on_node(resource, &self.amounts, &self.gpus, agent)
+    }
+}
+
 impl Cache {
+    /// As `uses_accelerators`, but a claim on a channel alone does not count.
+    pub fn has_more_than_a_channel(&self, pod: &PodEntry) -> bool {
+        let is_channel = |own| {
+            self.spec_of(own).is_some_and(|spec| {
+                spec.alternatives()
+                    .all(|request| request.class == CHANNEL_CLASS)
+            })
+        };
+        pod.requests_accelerators() || !pod.device_claims.iter().all(is_channel)
+    }
+
     /// The resources as which a device of the class is counted.
     fn counted_as(&self, class: &str) -> impl Iterator<Item = String> + use<> {
         let named = self
@@ -33,7 +59,10 @@ impl Cache {
     /// Whether devices of some class are counted as this resource.
     pub fn counts_devices(&self, resource: &str) -> bool {
         let mut classes = self.dra.classes.keys();
-        classes.any(|class| self.counted_as(class).any(|own| own == resource))
+        classes.any(|class| {
+            self.counted_as(class).any(|own| own == resource)
+                || (class == SHARE_CLASS && self.is_of_gpus(resource))
+        })
     }
 
     fn add_devices(&self, sum: &mut Resources, class: &str, devices: u64) {
@@ -108,11 +137,12 @@ impl Cache {
     pub fn with_claimed<'a>(
         &self,
         requests: &'a Resources,
+        gpus: &'a DeviceAssignment,
         node: &Node,
         plans: &[ClaimPlan],
         pays: impl Fn(&Key) -> bool,
-    ) -> Cow<'a, Resources> {
-        let mut sum = Cow::Borrowed(requests);
+    ) -> Taken<'a> {
+        let (mut sum, mut gpus) = (Cow::Borrowed(requests), Cow::Borrowed(gpus));
         let backed = || {
             node.backed
                 .iter()
@@ -135,33 +165,30 @@ impl Cache {
             }
             let names = DeviceName::held_by(&plan.allocation, &node.name);
             for name in names.filter(|name| is_borne && name.share.is_some()) {
-                let resource = self.resource_of_shares(node, name.minor);
+                let gpu = self.own_gpu(node, name.minor);
+                // No container has such a name.
+                gpus.to_mut()
+                    .extend(gpu.map(|own| (name.to_string() + "/claimed", own.id.clone())));
+                let resource = resource_of_shares(gpu);
                 let more = sum.get(resource).saturating_add(1);
                 sum.to_mut().set(resource, more);
             }
         }
-        sum
+        Taken { amounts: sum, gpus }
     }
 
-    /// A share that is claimed counts as the same share would from the device plugin.
-    fn resource_of_shares(&self, node: &Node, minor: u32) -> &str {
-        let gpus = self
-            .node(&node.name)
-            .map_or(&[][..], NodeEntry::all_devices)
-            .iter();
-        let own = gpus.filter(|gpu| gpu.dra.is_some_and(|dra| dra.minor == minor));
-        let mut offers = own.flat_map(|gpu| gpu.offers.iter().chain(&gpu.dormant_offer));
-        let shares = offers.find(|offer| offer.max_per_container.is_some());
-        shares.map_or(resource::GPU_SHARED, |offer| &offer.resource)
+    fn own_gpu(&self, node: &Node, minor: u32) -> Option<&DeviceStatus> {
+        let mut gpus = self.node(&node.name)?.all_devices().iter();
+        gpus.find(|gpu| gpu.dra.is_some_and(|dra| dra.minor == minor))
     }
 
     /// The same, for a pod that has a node or room on one.
     pub fn with_held_devices<'a>(
-        &self,
+        &'a self,
         id: PodId,
         requests: &'a Resources,
         node: &Node,
-    ) -> Cow<'a, Resources> {
+    ) -> Taken<'a> {
         let pod = &self[id];
         let allocated = pod.device_claims.iter().filter_map(|own| {
             let (key, is_shared) = (own.claim()?, own.template().is_none());
@@ -180,7 +207,7 @@ impl Cache {
             [] => Cow::Owned(allocated.collect()),
             planned => Cow::Borrowed(planned),
         };
-        self.with_claimed(requests, node, &plans, |claim| {
+        self.with_claimed(requests, pod.info().assignment, node, &plans, |claim| {
             self.payer(claim, |_| true) == Some(id)
         })
     }
@@ -207,4 +234,13 @@ impl Cache {
         let devices = self.dra.local_pools_of(node).flat_map(of_pool);
         devices.unique_by(|(_, device)| device.serial).count() as u64 * charge::scale(resource)
     }
+}
+
+/// A share that is claimed counts as the same share would from the device plugin.
+fn resource_of_shares(gpu: Option<&DeviceStatus>) -> &str {
+    let mut offers = gpu
+        .into_iter()
+        .flat_map(|gpu| gpu.offers.iter().chain(&gpu.dormant_offer));
+    let shares = offers.find(|offer| offer.max_per_container.is_some());
+    shares.map_or(resource::GPU_SHARED, |offer| &offer.resource)
 }

@@ -98,8 +98,7 @@ impl Cache {
                     "has the device {device}, which another claim has too"
                 )));
             }
-            let pool = self.dra.pools.get(&grant.pool);
-            let taints = pool.and_then(|pool| Some(&pool.devices[pool.position(device)?].taints));
+            let taints = self.device_of(grant).map(|own| &own.taints);
             let tolerations = claim
                 .spec
                 .request(&grant.request)

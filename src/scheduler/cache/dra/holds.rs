@@ -8,7 +8,7 @@ use super::ClaimKind;
 use crate::api::key::Key;
 use crate::model::dra::allocation::{Allocation, Grant};
 use crate::model::dra::device::PoolKey;
-use crate::model::dra::pool::{DeviceUse, Pool, PoolUse};
+use crate::model::dra::pool::{DeviceUse, Pool, PoolDevice, PoolUse};
 use crate::model::dra::status::{Claim, Consumer, is_pod};
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
@@ -255,11 +255,15 @@ impl Cache {
         (nodes.collect(), self.dra.claims.len())
     }
 
+    /// `None` when no slice lists it now.
+    pub(super) fn device_of(&self, grant: &Grant) -> Option<&PoolDevice> {
+        let pool = self.dra.pools.get(&grant.pool)?;
+        Some(&pool.devices[pool.position(&grant.device)?])
+    }
+
     /// Whether the claims together hold more of this device than it has. The API server does not prevent that.
     pub(super) fn is_contested(&self, grant: &Grant) -> bool {
-        let pool = self.dra.pools.get(&grant.pool).filter(|_| !grant.is_admin);
-        let Some(device) = pool.and_then(|pool| Some(&pool.devices[pool.position(&grant.device)?]))
-        else {
+        let Some(device) = self.device_of(grant).filter(|_| !grant.is_admin) else {
             return false;
         };
         let mut used = DeviceUse::default();

@@ -152,10 +152,6 @@ impl Cache {
         Some((key, self.dra.claims.get(key)?))
     }
 
-    pub fn has_extended_claim(&self, pod: &PodEntry) -> bool {
-        self.extended_claim(pod).is_some()
-    }
-
     /// `None` when one of its claims is not known. A copy of the pod would get claims of its own.
     pub fn device_needs(&self, pod: &PodEntry, is_copy: bool) -> Option<Vec<DeviceNeed>> {
         let (mut needs, is_new) = (Vec::new(), is_copy || is_remade(pod));

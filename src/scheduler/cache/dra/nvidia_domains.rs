@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
-use crate::api::names::dra::DAEMON_CLASS;
+use crate::api::names::dra::{CHANNEL_CLASS, DAEMON_CLASS};
 use crate::api::nvidia_domain::{NvidiaDomain, backing_key};
 use crate::api::workload::Link;
 use crate::scheduler::cache::pod::PodEntry;
@@ -34,6 +34,11 @@ impl Cache {
 
     pub fn has_nvidias_driver(&self) -> bool {
         self.dra.classes.contains_key(DAEMON_CLASS)
+    }
+
+    /// The CRD alone says nothing, since NVIDIA's chart leaves it behind. The class stays when the last domain goes.
+    pub fn has_had_nvidia_domains(&self) -> bool {
+        !self.dra.nvidia.all.is_empty() || self.dra.classes.contains_key(CHANNEL_CLASS)
     }
 
     pub fn nvidia_domain(&self, backing: &Key) -> Option<&Arc<NvidiaDomain>> {
@@ -62,6 +67,7 @@ impl Cache {
     }
 
     pub(super) fn set_nvidia_domain(&mut self, key: &Key, domain: Option<Arc<NvidiaDomain>>) {
+        let had_some = self.has_had_nvidia_domains();
         let nvidia = &mut self.dra.nvidia;
         let old = nvidia.backing.remove(key);
         if let Some(old) = &old {
@@ -80,6 +86,9 @@ impl Cache {
         }
         if let Some(backing) = new {
             self.reconcile(Reconcile::Domain(backing));
+        }
+        if had_some != self.has_had_nvidia_domains() {
+            self.touch_nvidia_domains();
         }
     }
 
@@ -150,7 +159,7 @@ impl Cache {
     }
 
     /// `None` too where NVIDIA's own driver serves the domain, since nothing backs it then.
-    pub(in crate::scheduler::cache) fn claimed_link(&self, pod: &PodEntry) -> Option<Link> {
+    pub fn claimed_link(&self, pod: &PodEntry) -> Option<Link> {
         let key = self
             .claimed_domains(pod)
             .find(|key| self.domain(key).is_some())?;

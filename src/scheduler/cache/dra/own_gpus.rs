@@ -1,15 +1,38 @@
 //! What claims hold of the GPUs that Oarlock's own agents offer.
 
+use crate::api::names::dra::GPU_DRIVER;
 use crate::api::names::resource;
+use crate::api::node_devices::{DraForm, DraOffer};
 use crate::api::sharing_policy::Strategy;
 use crate::client::events::Event;
-use crate::model::dra::own_gpus::{DeviceName, pool_of};
+use crate::model::dra::own_gpus::{DeviceName, catalogue, pool_of};
 use crate::model::node::NodeInfo;
 use crate::scheduler::cache::node::NodeEntry;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::cache::{Cache, ClusterEvent, When};
 
 impl Cache {
+    /// All that the node's catalogue depends on. It is empty on most nodes.
+    pub(in crate::scheduler::cache) fn dra_forms(
+        &self,
+        node: &str,
+    ) -> Vec<(DraOffer, Vec<DraForm>)> {
+        let agent = self.node(node).and_then(NodeEntry::agent);
+        let serving = agent.filter(|own| own.drivers.iter().any(|name| name == GPU_DRIVER));
+        let gpus = serving.into_iter().flat_map(|own| &own.devices);
+        gpus.filter_map(|gpu| Some((gpu.dra?, gpu.dra_forms.clone())))
+            .collect()
+    }
+
+    pub(in crate::scheduler::cache) fn follow_catalogue(&mut self, node: &str) {
+        let agent = self.node(node).and_then(NodeEntry::agent);
+        let slice = agent.and_then(|own| catalogue(node, own));
+        // No real object has a slash in its name.
+        self.set_slice(&format!("{node}/catalogue"), slice.map(Into::into));
+        self.follow_homes(vec![Some(node.into())]);
+        self.refresh_stale_nodes();
+    }
+
     pub(in crate::scheduler::cache) fn take_claimed_gpus(
         &self,
         node: &NodeEntry,
@@ -37,14 +60,18 @@ impl Cache {
         }
     }
 
-    /// Whether the pod's claims have some of the node's GPUs, or are about to.
-    pub fn has_claimed_gpus(&self, pod: &PodEntry, node: &str) -> bool {
+    /// Whether the pod's claims have devices that the node's own agent serves as this driver, or are about to.
+    pub fn has_claimed(&self, pod: &PodEntry, node: &str, driver: &str) -> bool {
+        let agent = self.node(node).and_then(NodeEntry::agent);
+        if agent.is_none_or(|own| own.drivers.iter().all(|name| name != driver)) {
+            return false;
+        }
         let claims = pod.device_claims.iter().filter_map(super::PodClaim::claim);
         let made = self.extended_claim(pod).map(|(key, _)| key);
         let allocated = claims.chain(made).filter_map(|key| self.allocation_of(key));
         let planned = pod.claim_plans().iter().map(|plan| &plan.allocation);
-        let mut all = allocated.chain(planned);
-        all.any(|own| DeviceName::held_by(own, node).next().is_some())
+        let mut grants = allocated.chain(planned).flat_map(|own| &own.grants);
+        grants.any(|own| !own.is_admin && *own.pool.driver == *driver)
     }
 
     /// A kubelet has refused a pod for want of GPUs. The Event says why, where claims have taken some that it offered.

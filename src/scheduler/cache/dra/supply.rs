@@ -6,14 +6,17 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::Dra;
-use crate::api::names::dra::{DAEMON_CLASS, GPU_DRIVER};
+use crate::api::names::dra::{CHANNEL_CLASS, DAEMON_CLASS, GPU_DRIVER};
 use crate::api::names::resource;
+use crate::api::node_devices::NodeDevicesStatus;
+use crate::api::sharing_policy::OfferAs;
 use crate::model::dra::claim::Class;
 use crate::model::dra::device::{PoolKey, Slice, TaintRule};
 use crate::model::dra::extended::Backed;
 use crate::model::dra::pool::{NumberedSlice, Pool, PoolDevice};
 use crate::model::node::{Node, NodeInfo};
 use crate::scheduler::cache::index::NodeId;
+use crate::scheduler::cache::node::NodeEntry;
 use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::cache::{Cache, ClusterEvent, Reconcile, Subject, When};
 use crate::scheduler::collections::{enlist, tally};
@@ -57,8 +60,8 @@ impl Dra {
         })
     }
 
-    /// A device plugin's resource goes first, on the nodes where it has some.
-    fn backed_on(&self, node: &Node) -> Vec<(Backed, u64)> {
+    /// A device plugin's resource goes first, on the nodes where it has some, or will once claims give its GPUs back.
+    fn backed_on(&self, node: &Node, agent: Option<&NodeDevicesStatus>) -> Vec<(Backed, u64)> {
         let mut backed = Vec::new();
         for (
             resource,
@@ -69,6 +72,13 @@ impl Dra {
         ) in &self.served
         {
             if node.allocatable.get(resource) > 0 && !node.is_backed(resource) {
+                continue;
+            }
+            let mut gpus = agent
+                .filter(|own| own.resources.contains(resource))
+                .into_iter()
+                .flat_map(|own| &own.devices);
+            if gpus.any(|gpu| gpu.offer_as() == OfferAs::Both) {
                 continue;
             }
             let mut afar = network_pools.iter().filter_map(|key| self.pools.get(key));
@@ -187,7 +197,7 @@ impl Cache {
         self.serve_classes();
         self.tell(Subject::DeviceClass(name.into()));
         self.reconcile(Reconcile::Classes);
-        if name == DAEMON_CLASS {
+        if [DAEMON_CLASS, CHANNEL_CLASS].contains(&name) {
             self.touch_nvidia_domains();
         }
         // The same amounts may now be other devices, and count against other quotas.
@@ -309,7 +319,7 @@ impl Cache {
             .backed
             .iter()
             .map(|own| (own.clone(), node.allocatable.get(&own.resource)));
-        if !before.eq(self.dra.backed_on(node)) {
+        if !before.eq(self.dra.backed_on(node, self[id].agent())) {
             self.set_node(&node.name.clone(), Some(object.clone()));
         }
     }
@@ -319,7 +329,8 @@ impl Cache {
         for Backed { resource, .. } in std::mem::take(&mut node.backed) {
             node.allocatable.set(&resource, 0);
         }
-        for (backed, amount) in self.dra.backed_on(node) {
+        let agent = self.node(&node.name).and_then(NodeEntry::agent);
+        for (backed, amount) in self.dra.backed_on(node, agent) {
             node.allocatable.set(&backed.resource, amount);
             node.backed.push(backed);
         }
@@ -357,6 +368,7 @@ impl Cache {
                 self.dra
                     .of_class(pool, class)
                     .filter(|(index, _)| used.of(*index).is_none())
+                    .filter(|(_, device)| !device.is_withheld || when == When::Eventually)
                     .count() as u64
             });
             let is_counted = node.allocatable.get(resource) < PLENTY;

@@ -45,10 +45,22 @@ impl Cache {
         self.ask(namespace, self.selection(request)?)
     }
 
+    /// Whether there are devices that the selection has not seen.
+    fn is_behind(&self, known: Option<&Verdicts>) -> bool {
+        known.is_none_or(|known| known.end < self.dra.next_serial)
+    }
+
+    fn class_selections(&self) -> impl Iterator<Item = Selection> {
+        self.dra
+            .classes
+            .values()
+            .filter_map(|class| class.selection(None))
+    }
+
     fn ask(&self, namespace: &str, selection: Selection) -> Option<&Verdicts> {
         let judgements = &self.dra.judgements;
         let known = judgements.of(selection.id());
-        if known.is_none_or(|known| known.end < self.dra.next_serial) {
+        if self.is_behind(known) {
             let lane = if selection.own.is_some() {
                 namespace
             } else {
@@ -65,12 +77,7 @@ impl Cache {
 
     /// Nodes' resources depend on these, so they are kept up whether or not a pod waits.
     pub(super) fn ask_about_classes(&self) {
-        for selection in self
-            .dra
-            .classes
-            .values()
-            .filter_map(|class| class.selection(None))
-        {
+        for selection in self.class_selections() {
             self.ask(CLASSES, selection);
         }
     }
@@ -80,6 +87,11 @@ impl Cache {
         if pod.placed.is_some() || !pod.is_active() || self.dra.classes.is_empty() {
             return Vec::new();
         }
+        self.ask_about(pod)
+    }
+
+    /// The same for any pod, also one that has a node and is to be planned again.
+    pub fn ask_about(&self, pod: &PodEntry) -> Vec<SelectionId> {
         let specs = pod.device_claims.iter().filter_map(|own| self.spec_of(own));
         let of_claims = specs
             .flat_map(|spec| spec.alternatives())
@@ -90,10 +102,8 @@ impl Cache {
             .iter()
             .filter_map(|own| self.dra.served.get(&own.resource));
         let of_classes = served.filter_map(|own| self.dra.classes.get(&own.class)?.selection(None));
-        let is_awaited = |selection: &Selection| {
-            let known = self.ask(&pod.key.namespace, selection.clone());
-            known.is_none_or(|known| known.end < self.dra.next_serial)
-        };
+        let is_awaited =
+            |selection: &Selection| self.is_behind(self.ask(&pod.key.namespace, selection.clone()));
         of_claims
             .chain(of_classes)
             .filter(is_awaited)
@@ -182,13 +192,10 @@ impl Cache {
         let of_requests = specs
             .flat_map(|spec| spec.alternatives())
             .filter_map(|own| self.selection(own));
-        let of_classes = self
-            .dra
-            .classes
-            .values()
-            .filter_map(|class| class.selection(None));
-        let needed: HashSet<SelectionId> =
-            of_requests.chain(of_classes).map(|own| own.id()).collect();
+        let needed: HashSet<SelectionId> = of_requests
+            .chain(self.class_selections())
+            .map(|own| own.id())
+            .collect();
         let judgements = &mut self.dra.judgements;
         judgements.known.retain(|id, _| needed.contains(id));
         judgements.needed = judgements.known.len();

@@ -46,7 +46,7 @@ impl NodeFit {
         Self {
             capacity,
             packing: histogram.score(requests, capacity, histogram.selections_met(node), info),
-            has_accelerators: node.allocatable.accelerators() > 0,
+            has_accelerators: has_accelerators(node, info),
             free_accelerators: info.free.accelerators(),
             imex_failed: info.imex == Imex::Failed,
         }
@@ -72,6 +72,10 @@ pub(super) struct FreeStates {
     fits: RefCell<FxHashMap<(Signature, u64, Signature), NodeFit>>,
 }
 
+fn has_accelerators(node: &Node, info: &NodeInfo) -> bool {
+    node.allocatable.accelerators() > 0 || !info.own_gpus.is_empty()
+}
+
 /// Stands for all that `NodeFit::of` reads of a node.
 fn signature(node: &Node, info: &NodeInfo, histogram: &WorkloadHistogram) -> Signature {
     let shares: Vec<_> = info
@@ -90,10 +94,7 @@ fn signature(node: &Node, info: &NodeInfo, histogram: &WorkloadHistogram) -> Sig
         .collect();
     let wholes = info.wholes.as_ref().map(Vec::len);
     let withheld = (&info.not_ready, &info.unsettled, &info.changing, info.imex);
-    let kind = (
-        node.allocatable.accelerators() > 0,
-        histogram.selections_met(node),
-    );
+    let kind = (has_accelerators(node, info), histogram.selections_met(node));
     Signature::of(&(&info.free, shares, wholes, withheld, kind))
 }
 

@@ -16,7 +16,8 @@ use super::index::{NodeId, NodeSet};
 use super::pod::{PodEntry, PodId};
 use super::{Cache, ClusterEvent};
 use crate::api::key::Key;
-use crate::api::names::resource::GPU;
+use crate::api::names::dra::SHARE_CLASS;
+use crate::api::names::resource::{GPU, of_class};
 use crate::api::queue::Queue;
 use crate::api::workload::QueueWish;
 use crate::model::charge;
@@ -91,10 +92,22 @@ impl Cache {
             let of_any_node = divisions.last_key_value().filter(|_| name != GPU);
             usable.or(of_any_node).map(|(units, _)| *units)
         };
-        let claimed = self
-            .least_claimed(pod)
+        let devices = self.least_claimed(pod);
+        let mut claimed = devices
             .get(resource)
             .saturating_mul(charge::scale(resource));
+        if resource == GPU && !devices.is_empty() {
+            let shares = devices
+                .get(&of_class(SHARE_CLASS))
+                .saturating_mul(charge::WHOLE_GPU);
+            let units = self
+                .queues
+                .divisions
+                .keys()
+                .filter_map(|name| finest(name))
+                .max();
+            claimed = claimed.saturating_add(shares / units.unwrap_or(1).max(1));
+        }
         charge::with_division(resource, &pod.requests.total, finest).saturating_add(claimed)
     }
 
@@ -269,11 +282,8 @@ impl Cache {
                 (None, Some(_)) => Holding::Held,
                 (None, None) => return None,
             };
-            let (requests, gpus) = (
-                &net.get(&at).unwrap_or(&own.requests).total,
-                own.info().assignment,
-            );
-            let requests = &self.with_held_devices(pod, requests, node);
+            let requests = &net.get(&at).unwrap_or(&own.requests).total;
+            let taken = self.with_held_devices(pod, requests, node);
             let terms = self.joint_terms(own, [own].into_iter());
             Some(Charge {
                 pod,
@@ -286,7 +296,7 @@ impl Cache {
                     Some(locker) if resource == GPU && std::ptr::eq(locker, own) => {
                         charge::capacity(GPU, node, entry.agent())
                     }
-                    _ => charge::on_node(resource, requests, gpus, entry.agent()),
+                    _ => taken.charge(resource, entry.agent()),
                 }),
             })
         };
@@ -309,7 +319,7 @@ impl Cache {
         };
         let uses_none = |pod: &&PodEntry| {
             let mut peers = joined().filter(|other| other.domain_key() == pod.domain_key());
-            peers.all(|other| !other.uses_accelerators())
+            peers.all(|other| !self.has_more_than_a_channel(other))
         };
         joined()
             .filter(uses_none)
