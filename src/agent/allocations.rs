@@ -117,8 +117,8 @@ impl State {
     fn listed_claims(&self, listing: &Listing) -> Vec<Holding> {
         let gpus = listing.claimed.iter().filter_map(|(claim, name)| {
             let (gpu, resource, id) = self.unit_named(*name)?;
-            self.offer_as(gpu)
-                .has_claims()
+            // A lost ledger may have had claims from before the rules changed.
+            (self.offer_as(gpu).has_claims() || !self.audit.losses.is_empty())
                 .then(|| Holding::adopted(Driver::Gpu, claim, resource, id))
         });
         let channels = listing.channel_claims.iter().filter_map(|claim| {

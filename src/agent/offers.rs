@@ -374,7 +374,7 @@ impl State {
             match extent {
                 Some(Extent::Hidden) => continue,
                 Some(Extent::Down) if !self.offer_as(device).has_plugin() => {
-                    ids.retain(|id| held.contains(id))
+                    ids.retain(|id| held.contains(id));
                 }
                 Some(Extent::Withdrawn) => {
                     ids = held

@@ -199,7 +199,7 @@ impl State {
                 offer_as,
                 minor: device.minor,
             }),
-            dra_forms: if self.has_other_uses(&device.id) {
+            dra_forms: if self.has_other_uses(&device.id) && self.is_publishing(Driver::Gpu) {
                 self.dra_forms(device)
             } else {
                 Vec::new()

@@ -294,6 +294,12 @@ pub struct DraForm {
     pub memory_mib: Option<u64>,
 }
 
+impl NodeDevicesStatus {
+    pub fn has_driver(&self, name: &str) -> bool {
+        self.drivers.iter().any(|own| own == name)
+    }
+}
+
 impl DeviceStatus {
     pub fn offer_as(&self) -> OfferAs {
         self.dra.map(|dra| dra.offer_as).unwrap_or_default()

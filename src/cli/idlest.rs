@@ -95,7 +95,7 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         let entry = cache.node(&name)?;
         let (node, mut requested) = (entry.node()?, usage::requested(&cache, entry));
         let mut allocatable = node.allocatable.clone();
-        usage::add_claimable_gpus(entry, &mut requested, &mut allocatable);
+        usage::add_claimable_gpus(&cache, entry, &mut requested, &mut allocatable);
         Some(Row {
             name,
             usage: usage::part(&requested, &allocatable),

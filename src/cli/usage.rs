@@ -1,5 +1,7 @@
 //! How used a node is, as one figure.
 
+use itertools::Itertools;
+
 use crate::api::names::resource::{GPU, is_accelerator};
 use crate::model::resources::Resources;
 use crate::scheduler::cache::Cache;
@@ -16,17 +18,30 @@ pub fn requested(cache: &Cache, node: &NodeEntry) -> Resources {
 
 /// Adds the GPUs that only claims can have, or that claims do have. The Node's status has neither.
 pub fn add_claimable_gpus(
+    cache: &Cache,
     node: &NodeEntry,
     requested: &mut Resources,
     allocatable: &mut Resources,
 ) {
-    for gpu in node.all_devices().iter().filter(|gpu| gpu.dra.is_some()) {
+    let gpus = node.all_devices();
+    // A claim stands for the request of a pod that has nothing from the device plugin.
+    for pod in cache.pods_on(node) {
+        let held = gpus.iter().flat_map(|gpu| &gpu.allocations);
+        let own = held.filter(|held| held.pod_uid.as_ref() == Some(&pod.uid));
+        if own.map(|held| held.claim.is_some()).all_equal_value() == Ok(true) {
+            requested.set(
+                GPU,
+                requested
+                    .get(GPU)
+                    .saturating_sub(pod.requests.total.get(GPU)),
+            );
+        }
+    }
+    for gpu in gpus.iter().filter(|gpu| gpu.dra.is_some()) {
         let is_claimed = gpu.allocations.iter().any(|held| held.claim.is_some());
         if is_claimed || (!gpu.offer_as().has_plugin() && !gpu.offers.is_empty()) {
-            allocatable.set(GPU, allocatable.get(GPU) + 1);
-            // A claim that stands for a request is in the sum already, so the sum has a cap.
-            let used = requested.get(GPU) + u64::from(is_claimed);
-            requested.set(GPU, used.min(allocatable.get(GPU)).max(requested.get(GPU)));
+            allocatable.set(GPU, allocatable.get(GPU).saturating_add(1));
+            requested.set(GPU, requested.get(GPU).saturating_add(is_claimed.into()));
         }
     }
 }

@@ -105,7 +105,7 @@ async fn reconcile(
     match template {
         Template::Own => {}
         Template::Foreign => {
-            warn("exists already, and is not for this domain: delete that, or name another")
+            warn("exists already, and is not for this domain: delete that, or name another");
         }
         Template::Missing => match request::create(
             &Api::namespaced(client(), &key.namespace),

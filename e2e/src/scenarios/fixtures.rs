@@ -49,7 +49,7 @@ impl Pod {
     /// Adds an entry to `resourceClaims`, which the container takes.
     pub fn claim(mut self, entry: &Value) -> Self {
         let add = |list: &mut Value, item: Value| {
-            *list = items(list).iter().cloned().chain([item]).collect()
+            *list = items(list).iter().cloned().chain([item]).collect();
         };
         add(&mut self.0["spec"]["resourceClaims"], entry.clone());
         add(

@@ -4,7 +4,8 @@ use anyhow::Result;
 use oarlock_hardware::Hardware;
 use serde_json::json;
 
-use super::fixtures::{GPU, GPU_CLASS, SHARE_CLASS, SHARED, claimant, ours, pod, same};
+use super::fixtures::{GPU, GPU_CLASS, SHARE_CLASS, claimant, ours, pod, same};
+use super::gpu_claims::ALL_FOUR;
 use super::steps::gpu_pod;
 use super::{Test, scenarios};
 use crate::rig::control_plane::Dra;
@@ -111,50 +112,54 @@ fn a_queue_charges_claimed_gpus_and_a_plain_request_is_served_by_a_claim(
         test.add(claimant("more", "half"))?;
         test.expect_waiting("more", "QueueLimitReached", "has a limit of 2.5")?;
         test.kube.oarlock("audit", "")?.expect(0, &[])?;
+        test.kube.oarlock("idlest", "")?.expect(0, &["3/4"])?;
         test.remove("theirs")?;
         test.expect_phase("more", "Running").map(drop)
     })
 }
 
 fn claimed_shares_keep_to_a_queues_guarantee_and_limit(test: &Test<Simulated>) -> Result<()> {
+    const PART: &str = "example.com/part";
     test.alone(|test| {
-        let _operator = test.cluster.operator()?;
-        let rule = |index, shares| json!({"devices": {"indices": [index]}, "strategy": "MPS", "shares": shares, "offerAs": "DRA"});
-        let _node = test.claimable_node(&json!([rule(0, 10), rule(1, 2)]))?;
+        let (kube, _operator) = (&test.kube, test.cluster.operator()?);
+        let rule = |index, shares| json!({"devices": {"indices": [index]}, "strategy": "MPS", "shares": shares, "resourceName": PART, "offerAs": "DRA"});
+        let node = test.claimable_node(&json!([rule(0, 10), rule(1, 2)]))?;
         test.add_queue("other", json!({"guaranteed": 1}))?;
-        let quota = json!([{"resource": GPU}, {"resource": SHARED, "limit": 1}]);
-        test.kube.create(Kind::Queue, &ours("Queue", "own", &json!({"quota": quota})))?;
+        let quota = json!([{"resource": GPU}, {"resource": PART, "limit": 1}]);
+        kube.create(Kind::Queue, &ours("Queue", &kube.namespace, &json!({"quota": quota})))?;
+        let expect_used = |gpus| kube.expect(Kind::Queue, &kube.namespace, &json!({"status": {"quota": [{"used": gpus}, {"used": 1}]}}));
         let second = "device.attributes['gpu.nvidia.com'].index == 1";
         test.add_claim_template("half", &dra::spec(SHARE_CLASS, 1, Some(second)))?;
         test.add(claimant("pinned", "half").annotation("oarlock.dev/preemptible", "false"))?;
         test.expect_waiting("pinned", "OutsideGuarantee", "")?;
         test.add(claimant("first", "half"))?;
-        test.kube.expect(Kind::Queue, "own", &json!({"status": {"quota": [{"used": "500m"}, {"used": 1}]}}))?;
+        test.expect_phase("first", "Running")?;
+        expect_used("500m")?;
         test.add(claimant("second", "half"))?;
-        test.expect_waiting("second", "QueueLimitReached", SHARED)
+        test.expect_waiting("second", "QueueLimitReached", PART)?;
+        // A GPU that is off offer is taken to be divided like its neighbour.
+        kube.annotate_node(node.name(), "oarlock.dev/cordoned-devices", Some(node.machine.gpu(1)))?;
+        expect_used("100m").map(drop)
     })
 }
 
 fn a_plain_request_on_both_paths_waits_for_the_device_plugin(test: &Test<Simulated>) -> Result<()> {
     test.on_a_cluster(Dra::WithGates, |test| {
         let _operator = test.cluster.operator()?;
-        let node = test.claimable_node(&json!([{"offerAs": "Both"}]))?;
-        test.add(claimant("stays", "two"))?;
-        test.add(claimant("goes", "two"))?;
+        let mut node = test.claimable_node(&json!([{"offerAs": "Both"}]))?;
+        test.expect_published(node.name(), &ALL_FOUR)?;
+        // The Node shows none while the slice has them, as it also does for a moment when claims end.
+        node.agent = None;
         node.expect_allocatable(GPU, 0)?;
-        for name in ["a", "b"] {
-            test.add(gpu_pod(name, 1))?;
-            test.expect_turn(name)?;
-        }
-        test.remove("goes")?;
-        same((test.gpus_of("a")?.len(), test.gpus_of("b")?.len()), (1, 1))?;
-        let claims = test.kube.list(Kind::ResourceClaim)?;
+        test.add(gpu_pod("p", 4))?;
+        test.expect_waiting("p", "Unschedulable", GPU)?;
+        node.start_agent()?;
         same(
-            claims
-                .iter()
-                .filter(|own| own["status"]["allocation"].is_object())
-                .count(),
-            1,
+            (
+                test.gpus_of("p")?.len(),
+                test.kube.list(Kind::ResourceClaim)?.len(),
+            ),
+            (4, 0),
         )
     })
 }

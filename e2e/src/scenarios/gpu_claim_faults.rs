@@ -20,6 +20,7 @@ scenarios! { Simulated:
     shares_of_two_gpus_are_refused,
     a_gpu_that_is_unhealthy_or_cordoned_leaves_the_slice_and_its_pod_is_told,
     a_deployments_named_claim_leaves_its_failed_gpu,
+    a_claim_whose_gpu_has_vanished_gets_no_new_pod,
     the_device_plugin_leaves_a_pod_the_gpu_of_its_own_claim,
     a_time_slice_is_undone_once_the_keeper_is_back,
     uninstall_names_the_pods_with_claims_and_takes_its_classes,
@@ -181,6 +182,21 @@ fn a_deployments_named_claim_leaves_its_failed_gpu(test: &Test<Simulated>) -> Re
     same(test.gpus_of(&next)?.is_disjoint(&gpus), true)
 }
 
+fn a_claim_whose_gpu_has_vanished_gets_no_new_pod(test: &Test<Simulated>) -> Result<()> {
+    let node = test.claimable_node(&json!([{"offerAs": "DRA"}]))?;
+    let claim = json!({"metadata": {"name": "c"}, "spec": dra::spec(GPU_CLASS, 1, None)});
+    test.kube.create(Kind::ResourceClaim, &claim)?;
+    let user = |name| pod(name, &json!({})).claim(&json!({"name": "c", "resourceClaimName": "c"}));
+    test.add(user("first"))?;
+    test.expect_phase("first", "Running")?;
+    node.machine
+        .sim
+        .inject(node.machine.gpu(0), Fault::Vanished)?;
+    node.expect(&json!({"status": {"devices": [{"vanished": true}]}}))?;
+    test.add(user("second"))?;
+    test.expect_waiting("second", "Unschedulable", "has failed")
+}
+
 fn the_device_plugin_leaves_a_pod_the_gpu_of_its_own_claim(test: &Test<Simulated>) -> Result<()> {
     let _node = test.claimable_node(&json!([{"offerAs": "Both"}]))?;
     test.add(
@@ -218,7 +234,7 @@ fn uninstall_names_the_pods_with_claims_and_takes_its_classes(
         test.expect_phase("user", "Running")?;
         test.kube
             .oarlock("uninstall --dry-run", "")?
-            .expect(0, &["/user"])?;
+            .expect(0, &["/user", "cannot finish terminating"])?;
         test.remove("user")?;
         drop(operator);
         same(test.kube.list(Kind::DeviceClass)?.len(), 2)?;
@@ -255,7 +271,15 @@ fn a_claims_daemon_outlasts_restarts_and_a_lost_ledger(test: &Test<Simulated>) -
     test.remove("p")?;
     test.unshare()?;
     test.expect_published(node.name(), &[])?;
-    node.start_agent()?;
+    for loses_its_ledger in [false, true] {
+        node.stop_agent()?;
+        node.expect_allocatable(GPU, 0)?;
+        if loses_its_ledger {
+            std::fs::write(node.machine.dir.join("state/agent/ledger.json"), "")?;
+        }
+        node.start_agent()?;
+        node.expect_allocatable(GPU, 3)?;
+    }
     test.remove("q")?;
     node.expect_allocatable(GPU, 4)?;
     until("the GPU to be as it was", || {

@@ -198,7 +198,7 @@ pub fn remove(options: &NodeOptions, claim: &ClaimId) {
     let file = file(options, claim);
     match std::fs::remove_file(&file) {
         Err(error) if error.kind() != ErrorKind::NotFound => {
-            tracing::warn!("cannot remove {}: {error}", file.display())
+            tracing::warn!("cannot remove {}: {error}", file.display());
         }
         _ => {}
     }

@@ -21,7 +21,7 @@ use tokio::net::UnixListener;
 use tokio::time::{Instant, sleep};
 
 use self::prepare::Turns;
-use super::ledger::{Driver, Holding};
+use super::ledger::Driver;
 use super::orders::Mode;
 use super::plugin::registration::{Link, warm_up};
 use super::pods::Stage;
@@ -67,12 +67,7 @@ impl State {
     /// A pod cannot end until all its claims' drivers have answered in one go. So a driver that is there stays for any
     /// pod with a claim, and one that has prepared a claim comes back for it.
     fn needs(&self, driver: Driver) -> bool {
-        let mut claims = self
-            .allocations
-            .ledger
-            .holdings()
-            .iter()
-            .filter_map(Holding::claim_id);
+        let mut holdings = self.allocations.ledger.holdings().iter();
         let is_wanted = self.wants(driver) && self.cdi.is_possible != Some(false);
         let lingers = || {
             self.has_no_rival(driver)
@@ -83,11 +78,22 @@ impl State {
                     .any(|pod| pod.stage != Stage::Finished && !pod.claims.is_empty())
         };
         self.orders.mode != Mode::Leaving
-            && (is_wanted || claims.any(|claim| claim.driver == driver) || lingers())
+            && (is_wanted || holdings.any(|held| held.is_for(driver)) || lingers())
     }
 
     pub fn has_no_rival(&self, driver: Driver) -> bool {
         matches!(self.drivers.get(&driver), Some(Standing::Own { .. }))
+    }
+
+    /// Whether a device that the driver offers can really be had.
+    pub fn is_publishing(&self, driver: Driver) -> bool {
+        matches!(
+            self.drivers.get(&driver),
+            Some(Standing::Own {
+                link: Link::Serving,
+                slices: Some(Ok(()))
+            })
+        )
     }
 
     /// What the last agent said holds until this one has looked.
@@ -105,21 +111,20 @@ impl State {
 
     pub fn why_not_serving(&self, driver: Driver) -> Option<Cause> {
         let name = driver.name();
-        let starting =
-            || Some(Reason::Starting.because(format!("starting as the DRA driver {name}")));
         if self.cdi.is_possible == Some(false) {
             return Some(Reason::NoCdi.because(
                 "claims reach a container only through CDI: set enable_cdi in containerd, with the agent's CDI folder among its cdi_spec_dirs",
             ));
         }
         match self.drivers.get(&driver) {
-            None => starting(),
             Some(Standing::Rival(place)) => Some(Reason::RivalDriver.because(format!(
                 "NVIDIA's own driver serves {name} here, from {place}; Oarlock takes over once it has gone"
             ))),
             Some(Standing::Own { slices: Some(Err(why)), .. }) => Some(Reason::SlicesRefused.because(format!("{name}: {why}"))),
             Some(Standing::Own { link: Link::Down(why), .. }) => Some(Reason::NotRegistered.because(format!("{name}: {why}"))),
-            Some(Standing::Own { link: Link::Registering, .. } | Standing::Own { slices: None, .. }) => starting(),
+            None | Some(Standing::Own { link: Link::Registering, .. } | Standing::Own { slices: None, .. }) => {
+                Some(Reason::Starting.because(format!("starting as the DRA driver {name}")))
+            }
             Some(Standing::Own { .. }) => {
                 let mut methods = self.cdi.methods.values().filter(|_| driver == Driver::Gpu);
                 methods.find_map(|method| Some(Reason::CdiUnresolved.because(method.as_ref().err()?)))

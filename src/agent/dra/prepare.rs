@@ -114,7 +114,7 @@ impl Serving {
             match holding.setup() {
                 Some(Setup::Mps(limits)) => sharing::await_daemon(agent, limits).await?,
                 Some(Setup::TimeSlice(interval)) => {
-                    self.set_time_slice(&holding.ids, *interval).await?
+                    self.set_time_slice(&holding.ids, *interval).await?;
                 }
                 None => sharing::admit(agent, &holding.ids).await?,
             }

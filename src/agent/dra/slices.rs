@@ -153,7 +153,7 @@ impl Serving {
                     .is_err_and(|error| error.downcast_ref().is_some_and(is_passing))
                 {
                     self.edit(|_, slices| {
-                        *slices = Some(written.map_err(|error| format!("{error:#}")))
+                        *slices = Some(written.map_err(|error| format!("{error:#}")));
                     });
                 }
             }
@@ -184,22 +184,21 @@ impl Serving {
         node: &mut Option<Node>,
     ) -> anyhow::Result<()> {
         let (api, name) = (self.api(), &self.agent.options.node_name);
-        let owner = match node {
-            Some(known) => known,
-            None => {
-                let read = request::get(&Api::<Node>::all(self.agent.client.clone()), name)
-                    .await
-                    .context("cannot read the Node")?;
-                let metadata = ObjectMeta {
-                    name: read.metadata.name,
-                    uid: read.metadata.uid,
-                    ..ObjectMeta::default()
-                };
-                node.insert(Node {
-                    metadata,
-                    ..Node::default()
-                })
-            }
+        let owner = if let Some(known) = node {
+            known
+        } else {
+            let read = request::get(&Api::<Node>::all(self.agent.client.clone()), name)
+                .await
+                .context("cannot read the Node")?;
+            let metadata = ObjectMeta {
+                name: read.metadata.name,
+                uid: read.metadata.uid,
+                ..ObjectMeta::default()
+            };
+            node.insert(Node {
+                metadata,
+                ..Node::default()
+            })
         };
         let wanted = devices
             .map(|devices| pool(self.driver, owner, devices, existing))

@@ -19,7 +19,7 @@ fn config(source: &str, requests: &[&str], sharing: &Value) -> Value {
 fn read(devices: &[(&str, &str)], configs: &[Value]) -> Result<Allocated, String> {
     let result = |(request, device): &(&str, &str)| json!({"request": request, "driver": GPU_DRIVER, "pool": "n", "device": device});
     let devices =
-        json!({"results": Value::from_iter(devices.iter().map(result)), "config": configs});
+        json!({"results": devices.iter().map(result).collect::<Value>(), "config": configs});
     let claim = json!({"metadata": {"uid": Uuid::max()}, "spec": {}, "status": {"allocation": {"devices": devices}}});
     let id = ClaimId {
         driver: Driver::Gpu,
@@ -43,7 +43,7 @@ fn a_claims_configuration_overrides_its_classes_for_the_requests_that_it_names()
     .unwrap();
     let each = found.devices.iter().map(|own| (&*own.request, own.config));
     assert_eq!(
-        Vec::from_iter(each),
+        each.collect::<Vec<_>>(),
         [("a", Some(1)), ("b", Some(0)), ("c", None)]
     );
 }
@@ -95,7 +95,7 @@ fn a_pool_gets_a_new_generation_only_when_its_devices_change() {
             name: format!("d{index}"),
             ..Device::default()
         });
-        let made = slices::pool(Driver::Gpu, &node, &Vec::from_iter(devices), &existing);
+        let made = slices::pool(Driver::Gpu, &node, &devices.collect::<Vec<_>>(), &existing);
         existing = made
             .iter()
             .map(|own| (own.name_any(), own.clone()))

@@ -27,6 +27,7 @@ use super::state::{Owner, Readiness, State};
 use super::{Agent, allocations};
 use crate::api::node_devices::Vendor;
 use crate::vendors::ComputeMode;
+use crate::vendors::Device;
 
 use crate::model::sharing::SharingConfig;
 use crate::timers;
@@ -65,9 +66,16 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
         return state.has_idle_daemon(gpu).then_some(Work::Suspend);
     }
     let device = state.device(gpu)?;
-    if let Some(is_wanted) = state.pending_time_slice(gpu).filter(|_| may_retry) {
-        return Some(Work::TimeSlice(is_wanted));
+    let time_slice = state.pending_time_slice(gpu).filter(|_| may_retry);
+    // A pod waits for a time slice to be set. Undoing one comes last, so that its failure holds nothing up.
+    match time_slice {
+        Some(true) => Some(Work::TimeSlice(true)),
+        undo => sharing_work(state, device, may_retry).or(undo.map(Work::TimeSlice)),
     }
+}
+
+fn sharing_work(state: &State, device: &Device, may_retry: bool) -> Option<Work> {
+    let gpu = device.id.as_str();
     let in_use = state.allocations.ledger.is_held(gpu);
     if state.orders.mode == Mode::Leaving && in_use {
         return state

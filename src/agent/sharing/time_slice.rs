@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 
-use crate::agent::ledger::Setup;
+use crate::agent::ledger::{Holding, Setup};
 use crate::agent::state::State;
 use crate::api::nvidia_config::Interval;
 use crate::keeper::protocol::{Call, Keeper, Program};
@@ -16,7 +16,7 @@ impl State {
     pub(super) fn pending_time_slice(&self, gpu: &str) -> Option<bool> {
         let mut holdings = self.allocations.ledger.on(gpu);
         // Nothing says what an adopted claim has asked for.
-        if !self.allocations.synced || holdings.clone().any(|own| own.is_adopted()) {
+        if !self.allocations.synced || holdings.clone().any(Holding::is_adopted) {
             return None;
         }
         let is_wanted = holdings.any(|own| matches!(own.setup(), Some(Setup::TimeSlice(_))));

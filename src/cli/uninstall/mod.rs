@@ -72,6 +72,9 @@ struct Outcome {
     nodes: BTreeSet<String>,
     /// The pods that use an MPS or IMEX daemon.
     disturbed_pods: Vec<String>,
+    /// The pods with a claim on one of the agents' drivers.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    claiming_pods: Vec<String>,
     failures: Vec<Failure>,
 }
 
@@ -99,6 +102,11 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         .flat_map(|node| cache.daemon_users(node))
         .map(|pod| pod.key.to_string())
         .collect();
+    let claiming_pods = nodes
+        .iter()
+        .flat_map(|node| cache.claim_users(node))
+        .map(|pod| pod.key.to_string())
+        .collect();
     let mut failures = Vec::new();
     if !dry_run {
         this.stop_operator().await?;
@@ -114,6 +122,7 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         dry_run,
         nodes,
         disturbed_pods,
+        claiming_pods,
         failures,
     };
     this.options.output.print(&outcome, describe)?;
@@ -358,6 +367,12 @@ fn describe(outcome: &Outcome, page: &mut Page) {
         page.say(format!(
             "The MPS or IMEX daemons of these pods {would}stopped: {}",
             outcome.disturbed_pods.join(", ")
+        ));
+    }
+    if !outcome.claiming_pods.is_empty() {
+        page.say(format!(
+            "These pods have claims, and cannot finish terminating without an agent: {}",
+            outcome.claiming_pods.join(", ")
         ));
     }
     for Failure { node, message } in &outcome.failures {

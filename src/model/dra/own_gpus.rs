@@ -94,7 +94,7 @@ pub fn catalogue(node: &str, agent: &NodeDevicesStatus) -> Option<Slice> {
     let gpus = agent
         .devices
         .iter()
-        .filter(|_| agent.drivers.iter().any(|name| name == GPU_DRIVER));
+        .filter(|_| agent.has_driver(GPU_DRIVER));
     let forms = gpus.filter_map(|gpu| Some((&gpu.dra_forms, gpu.dra?.minor)));
     let devices: Vec<_> = forms
         .flat_map(|(forms, minor)| forms.iter().flat_map(move |form| devices_in(form, minor)))

@@ -180,7 +180,7 @@ impl NodeInfo {
             {
                 info.wholes = Some(devices.iter().enumerate().filter_map(whole).collect());
             }
-            if agent.drivers.iter().any(|name| name == dra::GPU_DRIVER) {
+            if agent.has_driver(dra::GPU_DRIVER) {
                 info.own_gpus = devices.iter().enumerate().filter_map(OwnGpu::of).collect();
             }
             if !condition::is_true(&agent.conditions, READY) {

@@ -166,6 +166,12 @@ impl PlacementRequest<'_> {
             .least_charge(resource, &self.members[set.members[0]].member)
     }
 
+    /// Such a member takes a node for its domain, and with it the node's GPUs.
+    fn locks_gpus(&self, set: &PodSet) -> bool {
+        let pod = self.members[set.members[0]].member.pod;
+        set.domain.is_some() && !self.cache.has_more_than_a_channel(pod)
+    }
+
     fn cap(&self, branch: Branch, pool: PoolId, most: u64, kind: Kind) -> Option<Cap> {
         let (cache, resource) = (self.cache, &self.cache.queue_tree()[pool].resource);
         let (mut unavoidable, mut at_most, mut is_inescapable) = (Vec::new(), 0_u64, false);
@@ -184,7 +190,7 @@ impl PlacementRequest<'_> {
                     u64::MAX
                 }
                 Overlap::None => 0,
-                _ if resource == GPU && set.locks_gpus => u64::MAX,
+                _ if resource == GPU && self.locks_gpus(set) => u64::MAX,
                 _ => charge::with_division(resource, &set.requests.total, whole),
             };
             at_most = at_most.saturating_add(each_at_most.saturating_mul(set.members.len() as u64));
@@ -240,7 +246,7 @@ impl<'a> Txn<'a> {
             let is_exempt = matches!(&cap.kind, Kind::NothingBeyond(nodes) if nodes.contains(id));
             if is_exempt || !pool.selects(&node.labels) {
                 0
-            } else if pool.resource == GPU && set.locks_gpus && is_first() {
+            } else if pool.resource == GPU && self.request.locks_gpus(set) && is_first() {
                 charge::capacity(GPU, node, cache[id].agent())
             } else {
                 taken.charge(&pool.resource, cache[id].agent())

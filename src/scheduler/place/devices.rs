@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::request::PlacementRequest;
 use super::txn::{Assignment, Txn};
 use crate::api::key::Key;
-use crate::api::names::dra::SHARE_CLASS;
+use crate::api::names::dra::{GPU_DRIVER, SHARE_CLASS};
 use crate::api::names::resource;
 use crate::api::workload::DeviceAssignment;
 use crate::model::Signature;
@@ -343,12 +343,14 @@ impl Txn<'_> {
             .iter()
             .flat_map(|plan| DeviceName::held_by(&plan.allocation, &node.name))
             .collect_vec();
-        let mut out_of_service = self
-            .info(id)
-            .own_gpus
-            .iter()
-            .filter(|gpu| gpu.is_out_of_service);
-        if out_of_service.any(|gpu| settled.iter().any(|name| name.minor == gpu.minor)) {
+        // A GPU that has vanished is not among the agent's own any more.
+        let is_in_service = |name: &DeviceName| {
+            let mut gpus = self.info(id).own_gpus.iter();
+            gpus.any(|gpu| gpu.minor == name.minor && !gpu.is_out_of_service)
+        };
+        let agent = request.cache[id].agent();
+        if !settled.iter().all(is_in_service) && agent.is_some_and(|own| own.has_driver(GPU_DRIVER))
+        {
             return Err(DeviceConflict::OutOfService);
         }
         if open.is_empty() {

@@ -281,7 +281,7 @@ fn describe_devices(conflict: DeviceConflict, have: &str) -> String {
         DeviceConflict::TooHard => format!("{have} too many combinations of devices to try"),
         DeviceConflict::OutOfReach => "cannot reach the devices that the pod's claim has".into(),
         DeviceConflict::OutOfService => {
-            format!("{have} the GPU of the pod's claim, which has failed or is cordoned")
+            format!("{have} the GPU of the pod's claim, which has failed or takes no new pods")
         }
         DeviceConflict::TooManyConsumers => {
             format!("would give a claim more than {MOST_CONSUMERS} pods")

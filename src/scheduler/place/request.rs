@@ -32,8 +32,6 @@ pub struct PodSet<'a> {
     /// With the devices that their resource claims need at least.
     pub requests: Arc<PodRequests>,
     pub uses_accelerators: bool,
-    /// A member takes a node for its domain, and with it the node's GPUs, though it uses none.
-    pub locks_gpus: bool,
     /// Stands for the requests.
     pub shape: Signature,
     pub constraints: &'a Arc<Constraints>,
@@ -311,7 +309,6 @@ impl<'a> PlacementRequest<'a> {
                         shape: Signature::of(&requests),
                         requests,
                         uses_accelerators: pod.uses_accelerators(),
-                        locks_gpus: pod.domain.is_some() && !cache.has_more_than_a_channel(pod),
                         constraints,
                         domain: pod.domain_key(),
                         ties: Arc::clone(&key.2),

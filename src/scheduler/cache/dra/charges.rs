@@ -242,5 +242,15 @@ fn resource_of_shares(gpu: Option<&DeviceStatus>) -> &str {
         .into_iter()
         .flat_map(|gpu| gpu.offers.iter().chain(&gpu.dormant_offer));
     let shares = offers.find(|offer| offer.max_per_container.is_some());
-    shares.map_or(resource::GPU_SHARED, |offer| &offer.resource)
+    // A GPU that is off offer still says what its holders have.
+    let held = || {
+        gpu?.allocations
+            .iter()
+            .find(|held| held.claim.is_some())
+            .map(|held| &held.resource)
+    };
+    shares
+        .map(|offer| &offer.resource)
+        .or_else(held)
+        .map_or(resource::GPU_SHARED, String::as_str)
 }

@@ -5,6 +5,7 @@ use crate::api::names::resource;
 use crate::api::node_devices::{DraForm, DraOffer};
 use crate::api::sharing_policy::Strategy;
 use crate::client::events::Event;
+use crate::model::dra::allocation::Grant;
 use crate::model::dra::own_gpus::{DeviceName, catalogue, pool_of};
 use crate::model::node::NodeInfo;
 use crate::scheduler::cache::node::NodeEntry;
@@ -18,7 +19,7 @@ impl Cache {
         node: &str,
     ) -> Vec<(DraOffer, Vec<DraForm>)> {
         let agent = self.node(node).and_then(NodeEntry::agent);
-        let serving = agent.filter(|own| own.drivers.iter().any(|name| name == GPU_DRIVER));
+        let serving = agent.filter(|own| own.has_driver(GPU_DRIVER));
         let gpus = serving.into_iter().flat_map(|own| &own.devices);
         gpus.filter_map(|gpu| Some((gpu.dra?, gpu.dra_forms.clone())))
             .collect()
@@ -62,16 +63,32 @@ impl Cache {
 
     /// Whether the pod's claims have devices that the node's own agent serves as this driver, or are about to.
     pub fn has_claimed(&self, pod: &PodEntry, node: &str, driver: &str) -> bool {
+        let mut grants = self.agents_grants(pod, node);
+        grants.any(|own| !own.is_admin && *own.pool.driver == *driver)
+    }
+
+    /// The pods whose end the node's kubelet must report to the agent.
+    pub fn claim_users(&self, node: &str) -> Vec<&PodEntry> {
+        let pods = self
+            .node(node)
+            .into_iter()
+            .flat_map(|own| self.pods_on(own));
+        pods.filter(|pod| pod.placed.is_some() && self.agents_grants(pod, node).next().is_some())
+            .collect()
+    }
+
+    fn agents_grants<'a>(
+        &'a self,
+        pod: &'a PodEntry,
+        node: &str,
+    ) -> impl Iterator<Item = &'a Grant> + use<'a> {
         let agent = self.node(node).and_then(NodeEntry::agent);
-        if agent.is_none_or(|own| own.drivers.iter().all(|name| name != driver)) {
-            return false;
-        }
         let claims = pod.device_claims.iter().filter_map(super::PodClaim::claim);
         let made = self.extended_claim(pod).map(|(key, _)| key);
         let allocated = claims.chain(made).filter_map(|key| self.allocation_of(key));
         let planned = pod.claim_plans().iter().map(|plan| &plan.allocation);
-        let mut grants = allocated.chain(planned).flat_map(|own| &own.grants);
-        grants.any(|own| !own.is_admin && *own.pool.driver == *driver)
+        let grants = allocated.chain(planned).flat_map(|own| &own.grants);
+        grants.filter(move |grant| agent.is_some_and(|own| own.has_driver(&grant.pool.driver)))
     }
 
     /// A kubelet has refused a pod for want of GPUs. The Event says why, where claims have taken some that it offered.
