@@ -391,6 +391,48 @@ spec:
                         - units
                         type: object
                       type: array
+                    amd:
+                      description: What only an AMD GPU has.
+                      nullable: true
+                      properties:
+                        computeUnits:
+                          description: How many compute units it has.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                        deviceId:
+                          description: Its PCI device ID, such as 74a1.
+                          type: string
+                        driverVersion:
+                          description: The version of amdgpu. The kernel's own driver has none.
+                          nullable: true
+                          type: string
+                        gfxTarget:
+                          description: "Its instruction set as the driver numbers it: 90402 is gfx942. It is 0 on old kernels."
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                        partitionMode:
+                          description: >-
+                            The GPU's compute and memory modes, joined by an underscore. Absent where it
+                            cannot be partitioned.
+                          nullable: true
+                          type: string
+                        pciAddress:
+                          description: The address of the GPU, which all its partitions have.
+                          type: string
+                        simds:
+                          description: How many SIMD units it has.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - computeUnits
+                      - deviceId
+                      - gfxTarget
+                      - pciAddress
+                      - simds
+                      type: object
                     awaitsChange:
                       description: >-
                         True when the rules want it shared in another way, and that waits for its pods
@@ -539,7 +581,9 @@ spec:
                       - Unhealthy
                       type: string
                     id:
-                      description: A GPU's UUID, or a Gaudi card's serial number.
+                      description: >-
+                        An NVIDIA GPU's UUID, a Gaudi card's serial number, an AMD GPU's PCI address,
+                        or the name of a further partition of that.
                       type: string
                     idleSince:
                       description: >-
@@ -640,6 +684,7 @@ spec:
                       enum:
                       - nvidia
                       - intel
+                      - amd
                       type: string
                     wiring:
                       description: >-

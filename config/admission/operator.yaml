@@ -45,7 +45,7 @@ spec:
     message: the operator may not change a Node's finalizers or owners
     reason: Forbidden
   - expression: >-
-      variables.labels.all(key, key.matches('^(nvidia[.]com/(gpu|cuda)|habana[.]ai/gaudi)[.]')
+      variables.labels.all(key, key.matches('^(nvidia[.]com/(gpu|cuda)|habana[.]ai/gaudi|amd[.]com/gpu)[.]')
       && !key.startsWith('nvidia.com/gpu.deploy.'))
     message: the operator may change only the labels that describe a Node's devices
     reason: Forbidden

@@ -117,7 +117,7 @@ impl State {
             .hardware
             .devices
             .iter()
-            .filter(|device| device.vendor.whole_resource() == wanted.resource)
+            .filter(|device| device.whole_resource() == wanted.resource)
             .collect();
         let among = |such: &dyn Fn(&Device) -> bool| {
             (0..devices.len())
@@ -318,7 +318,7 @@ impl State {
                     .hardware
                     .devices
                     .iter()
-                    .filter(|device| device.vendor.whole_resource() == name)
+                    .filter(|device| device.whole_resource() == name)
                     .count();
             return Ok(Grant::Whole { devices, all });
         };

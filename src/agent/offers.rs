@@ -55,12 +55,12 @@ fn off(extent: Extent, reason: &str, message: &str) -> Option<OffOffer> {
 
 /// Each resource that a device can be had as, with its IDs, when it is whole or shared like this.
 pub fn forms_of<'a>(
-    device: &Device,
+    device: &'a Device,
     sharing: Option<&'a SharingConfig>,
 ) -> Vec<(&'a str, Vec<String>)> {
     let whole = sharing
         .is_none_or(|sharing| sharing.on_demand)
-        .then(|| (device.vendor.whole_resource(), vec![device.id.clone()]));
+        .then(|| (device.whole_resource(), vec![device.id.clone()]));
     let shares = sharing.map(|sharing| {
         (
             &*sharing.resource,
@@ -73,7 +73,7 @@ pub fn forms_of<'a>(
 }
 
 impl State {
-    pub fn forms(&self, device: &Device) -> Vec<(&str, Vec<String>)> {
+    pub fn forms<'a>(&'a self, device: &'a Device) -> Vec<(&'a str, Vec<String>)> {
         forms_of(device, self.sharing(&device.id))
     }
 
@@ -81,9 +81,9 @@ impl State {
         self.sharing(gpu).is_some_and(|sharing| sharing.on_demand)
     }
 
-    /// Whether an on-demand GPU is held in its other form.
+    /// Whether an on-demand GPU is held in its other form, or an AMD GPU under the name that it had before.
     pub fn is_spoken_for(&self, gpu: &str, resource: &str) -> bool {
-        self.is_on_demand(gpu)
+        (self.is_on_demand(gpu) || resource::is_amd_gpu(resource))
             && self
                 .allocations
                 .ledger
@@ -287,7 +287,7 @@ impl State {
         });
         let names = usable.flat_map(|device| {
             [
-                Some(device.vendor.whole_resource()),
+                Some(device.whole_resource()),
                 self.sharing(&device.id).map(|sharing| &*sharing.resource),
             ]
         });

@@ -175,6 +175,7 @@ impl State {
             product: device.product.clone(),
             memory_mib: device.memory_mib,
             numa_node: device.position.numa,
+            amd: device.amd.clone(),
             wiring: self
                 .hardware
                 .devices
@@ -324,7 +325,7 @@ impl State {
         }
         if resources.is_empty() && !self.wants(Driver::Gpu) {
             let problem = self.hardware.driver_problems.values().next().map_or(
-                "no NVIDIA or Gaudi device can be offered yet",
+                "no NVIDIA, AMD or Gaudi device can be offered yet",
                 String::as_str,
             );
             return Some(Reason::NoDevices.because(problem));

@@ -16,4 +16,5 @@ pub mod quantity;
 pub mod queue;
 pub mod recovery;
 pub mod sharing_policy;
+mod vendor;
 pub mod workload;

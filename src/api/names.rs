@@ -7,6 +7,7 @@ pub mod resource {
     pub const GPU_SHARED: &str = "nvidia.com/gpu.shared";
     pub const GPU_GIB: &str = "nvidia.com/gpu.gib";
     pub const GAUDI: &str = "habana.ai/gaudi";
+    pub const AMD_GPU: &str = "amd.com/gpu";
     pub const CHANNEL: &str = "oarlock.dev/imex-channel";
     /// With a DeviceClass's name after it, Kubernetes' own name for the devices of that class.
     const CLASS_PREFIX: &str = "deviceclass.resource.kubernetes.io/";
@@ -20,7 +21,22 @@ pub mod resource {
     }
 
     pub fn is_accelerator(name: &str) -> bool {
-        name.starts_with(GPU) || name.starts_with("nvidia.com/mig") || name == GAUDI
+        name.starts_with(GPU) || name.starts_with("nvidia.com/mig") || is_other_vendors(name)
+    }
+
+    /// An accelerator that is not NVIDIA's, and so is never shared.
+    pub fn is_other_vendors(name: &str) -> bool {
+        name == GAUDI || is_amd_gpu(name)
+    }
+
+    /// Also under the name of a partition mode, such as `amd.com/cpx_nps4`.
+    pub fn is_amd_gpu(name: &str) -> bool {
+        let mode = name
+            .strip_prefix("amd.com/")
+            .and_then(|rest| rest.split_once("px_nps"));
+        name == AMD_GPU
+            || mode
+                .is_some_and(|(compute, memory)| compute.len() == 1 && memory.parse::<u8>().is_ok())
     }
 }
 

@@ -6,12 +6,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::CustomResource;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::compute_domain::PeerMode;
 use super::names::annotation::PAUSE;
-use super::names::resource;
 use super::sharing_policy::{OfferAs, SharingRule, Strategy};
+pub use super::vendor::{AmdTraits, Vendor};
 
 /// The reason of a device that an admin has taken off offer.
 pub const CORDONED: &str = "Cordoned";
@@ -189,7 +190,7 @@ pub struct NodeDevicesStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drivers: Vec<String>,
     /// Every accelerator found, and those that have vanished.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "known_devices")]
     pub devices: Vec<DeviceStatus>,
     /// The node's place in the NVLink fabric. Absent on a node with no NVIDIA GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -206,7 +207,7 @@ pub struct NodeDevicesStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DeviceStatus {
-    /// A GPU's UUID, or a Gaudi card's serial number.
+    /// An NVIDIA GPU's UUID, a Gaudi card's serial number, an AMD GPU's PCI address, or the name of a further partition of that.
     pub id: String,
     /// Its index among its vendor's devices.
     pub index: u32,
@@ -226,6 +227,9 @@ pub struct DeviceStatus {
     /// A GPU's CUDA compute capability, such as 9.0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_capability: Option<String>,
+    /// What only an AMD GPU has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub amd: Option<Box<AmdTraits>>,
     /// Whether it is fit for use.
     pub health: Health,
     /// Why it is unhealthy, or healthy and off offer.
@@ -294,6 +298,26 @@ pub struct DraForm {
     pub memory_mib: Option<u64>,
 }
 
+/// A later release's agent may list a vendor or a strategy that this one does not know. The other devices still count.
+fn known_devices<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<DeviceStatus>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Listed {
+        Known(Box<DeviceStatus>),
+        Unknown(IgnoredAny),
+    }
+    let known = |listed| match listed {
+        Listed::Known(device) => Some(*device),
+        Listed::Unknown(_) => None,
+    };
+    let mut devices: Vec<_> = Vec::deserialize(list)?
+        .into_iter()
+        .filter_map(known)
+        .collect();
+    devices.shrink_to_fit();
+    Ok(devices)
+}
+
 impl NodeDevicesStatus {
     pub fn has_driver(&self, name: &str) -> bool {
         self.drivers.iter().any(|own| own == name)
@@ -343,55 +367,6 @@ pub struct Wiring {
     /// The PCI address at the far end of each active NVLink.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nvlinks: Vec<String>,
-}
-
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    strum::Display,
-)]
-#[serde(rename_all = "lowercase")]
-pub enum Vendor {
-    #[default]
-    Nvidia,
-    Intel,
-}
-
-impl Vendor {
-    pub const ALL: [Self; 2] = [Self::Nvidia, Self::Intel];
-
-    /// The vendor whose whole devices this resource is.
-    pub fn of_whole(resource: &str) -> Option<Self> {
-        Self::ALL
-            .into_iter()
-            .find(|vendor| vendor.whole_resource() == resource)
-    }
-
-    /// For a device of which nothing else is known.
-    pub fn of_id(id: &str) -> Self {
-        if id.starts_with("GPU-") {
-            Self::Nvidia
-        } else {
-            Self::Intel
-        }
-    }
-
-    pub fn whole_resource(self) -> &'static str {
-        match self {
-            Self::Nvidia => resource::GPU,
-            Self::Intel => resource::GAUDI,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]

@@ -9,7 +9,8 @@ use super::output::{Output, Page, counted};
 use super::usage;
 use crate::api::condition::{self, DEGRADED, SCHEDULED};
 use crate::api::key::Key;
-use crate::api::names::{label, resource};
+use crate::api::names::label;
+use crate::api::node_devices::Vendor;
 use crate::api::node_devices::{DeviceStatus, Health};
 use crate::model::{count, list_of};
 use crate::scheduler::cache::Cache;
@@ -159,7 +160,7 @@ fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
         agent.devices.iter().map(device).collect()
     } else {
         let requested = &usage::requested(cache, entry);
-        let alike = |name: &'static str| {
+        let alike = |name| {
             (0..node.allocatable.get(name).min(64)).map(move |at| Device {
                 id: None,
                 index: None,
@@ -168,15 +169,16 @@ fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
                     .get(&format!("{name}.product"))
                     .cloned()
                     .unwrap_or_default(),
-                resource: name.into(),
+                resource: String::from(name),
                 used: (at < requested.get(name)).into(),
                 units: 1,
                 healthy: true,
                 reason: None,
             })
         };
-        [resource::GPU, resource::GAUDI]
-            .into_iter()
+        node.allocatable
+            .names()
+            .filter(|name| Vendor::of_whole(name).is_some())
             .flat_map(alike)
             .collect()
     };

@@ -28,7 +28,7 @@ pub fn wanted(status: &NodeDevicesStatus) -> Labels {
         // A device that never answered has no product.
         if let Some(first) = devices.iter().find(|device| !device.product.is_empty()) {
             for (key, value) in vendors::of(vendor).labels(first, &devices, status) {
-                set(key, &value);
+                set(&key, &value);
             }
         }
     }

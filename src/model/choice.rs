@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
+
 use super::topology::{self, Closeness, Position};
 
 /// Up to this many sets are all scored, which covers every request on a node of 18 devices.
@@ -61,7 +63,9 @@ pub fn choose(
     let best = if combinations(free.len(), more) <= EXACT_LIMIT {
         scorer.best_completion(&mut must.clone(), &free, more)
     } else {
+        // The partitions of one GPU are alike, so one of them will do.
         free.iter()
+            .unique_by(|&&seed| devices[seed].hive.map(|_| &devices[seed].pci).ok_or(seed))
             .map(|&seed| scorer.grow([&must[..], &[seed]].concat(), size))
             .max()
     };

@@ -8,6 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::resources::Resources;
 use crate::api::names::{annotation, resource};
+use crate::api::node_devices::Vendor;
 use crate::api::workload::{self, DeviceAssignment};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -119,8 +120,7 @@ impl PodRequests {
             .map(workload::parse_pairs)
             .unwrap_or_default();
         let takes_shares = |request: &&DeviceRequest| {
-            ![resource::GPU, resource::GAUDI, resource::CHANNEL]
-                .contains(&request.resource.as_str())
+            Vendor::of_whole(&request.resource).is_none() && request.resource != resource::CHANNEL
         };
         assignment.retain(|key, gpus| {
             let most = match key.as_str() {

@@ -5,10 +5,10 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::quantity::{self, BadQuantity};
 use crate::api::names::resource::{
-    CHANNEL, GAUDI, GPU, GPU_GIB, GPU_SHARED, class_of, is_accelerator,
+    AMD_GPU, CHANNEL, GAUDI, GPU, GPU_GIB, GPU_SHARED, class_of, is_accelerator, is_other_vendors,
 };
 
-const USUAL: [&str; 9] = [
+const USUAL: [&str; 10] = [
     "cpu",
     "memory",
     "pods",
@@ -18,6 +18,7 @@ const USUAL: [&str; 9] = [
     GPU_GIB,
     GAUDI,
     CHANNEL,
+    AMD_GPU,
 ];
 
 /// Amounts by resource name: CPU in thousandths, the rest in whole units. Zeros are left out. Every pod and
@@ -106,6 +107,11 @@ impl Resources {
     }
 
     /// The units of every accelerator resource together.
+    pub fn other_vendors_devices(&self) -> u64 {
+        let amounts = self.iter().filter(|(name, _)| is_other_vendors(name));
+        amounts.fold(0, |sum, (_, amount)| sum.saturating_add(amount))
+    }
+
     pub fn accelerators(&self) -> u64 {
         self.iter()
             .filter(|(name, _)| is_accelerator(name))

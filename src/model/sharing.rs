@@ -189,7 +189,8 @@ fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
         ));
     }
     let name = rule.resource();
-    if [resource::GAUDI, resource::CHANNEL].contains(&name)
+    if resource::is_other_vendors(name)
+        || name == resource::CHANNEL
         || name.contains("kubernetes.io/")
         || name.starts_with("requests.")
     {

@@ -19,6 +19,9 @@ pub struct Position {
     pub nvlinks: Vec<String>,
     /// A Gaudi card's module ID.
     pub module: Option<u32>,
+    /// An AMD GPU's XGMI group, or 0 when it is in none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hive: Option<u64>,
 }
 
 impl Position {
@@ -40,7 +43,7 @@ impl Position {
             numa: device.numa_node,
             board: wiring.board,
             nvlinks: wiring.nvlinks,
-            module: None,
+            ..Self::default()
         }
     }
 }
@@ -58,7 +61,8 @@ pub enum Path {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Closeness {
-    /// NVLinks between them; for Gaudi, 2 within a module pair and 1 within a set of four.
+    /// NVLinks between them; for Gaudi, 2 within a module pair and 1 within a set of four; for AMD, 1 within
+    /// an XGMI group and 2 more between the partitions of one GPU.
     pub links: usize,
     pub path: Path,
 }
@@ -79,9 +83,12 @@ pub fn matrix(devices: &[&Position]) -> Vec<Vec<Closeness>> {
         let direct = |from: &Position, to: &Position| {
             from.nvlinks.iter().filter(|end| **end == to.pci).count()
         };
-        let links = match a.module.zip(b.module) {
-            Some((a, b)) => usize::from(a / 2 == b / 2) + usize::from(a / 4 == b / 4),
-            None => direct(a, b).min(direct(b, a)) + switched[first].min(switched[second]),
+        let links = match (a.module.zip(b.module), a.hive) {
+            (Some((a, b)), _) => usize::from(a / 2 == b / 2) + usize::from(a / 4 == b / 4),
+            (None, Some(hive)) => {
+                usize::from(hive > 0 && a.hive == b.hive) + 2 * usize::from(a.pci == b.pci)
+            }
+            (None, None) => direct(a, b).min(direct(b, a)) + switched[first].min(switched[second]),
         };
         Closeness {
             links,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::node_devices::Vendor;
+use crate::api::node_devices::{AmdTraits, Vendor};
 use crate::model::topology::Position;
 
 /// It is stored during a pause.
@@ -25,6 +25,14 @@ pub struct Device {
     /// A Gaudi card's entry in `/dev/infiniband`.
     pub uverbs: Option<String>,
     pub traits: Traits,
+    /// The number of an AMD GPU's `/dev/dri/card<N>`. Its `minor` is that of its render node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub card: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub amd: Option<Box<AmdTraits>>,
+    /// Set where it is not offered as its vendor's usual resource.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource: Option<String>,
 }
 
 /// What only claims select on, in the words of the vendor's own DRA driver. Each is absent where the driver does not say.
@@ -45,6 +53,12 @@ impl Device {
             vendor,
             ..Self::default()
         }
+    }
+
+    pub fn whole_resource(&self) -> &str {
+        self.resource
+            .as_deref()
+            .unwrap_or(self.vendor.whole_resource())
     }
 
     pub fn is_identified(&self) -> bool {

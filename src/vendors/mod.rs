@@ -1,5 +1,6 @@
 //! All that differs by vendor, behind one trait. A new vendor is a variant of `Vendor`, and a folder here.
 
+mod amd;
 mod device;
 mod findings;
 mod gaudi;
@@ -76,7 +77,7 @@ pub trait Backend: Sync {
         first: &DeviceStatus,
         devices: &[&DeviceStatus],
         status: &NodeDevicesStatus,
-    ) -> Vec<(&'static str, String)>;
+    ) -> Vec<(String, String)>;
 
     /// The Node's label by which the vendor's operator says that it is replacing the driver, if there is one.
     fn upgrade_label(&self, _labels: &Labels) -> Option<&'static str> {
@@ -103,6 +104,18 @@ pub fn of(vendor: Vendor) -> &'static dyn Backend {
     match vendor {
         Vendor::Nvidia => &nvidia::Nvidia,
         Vendor::Intel => &gaudi::Gaudi,
+        Vendor::Amd => &amd::Amd,
+    }
+}
+
+/// The vendor of a device of which nothing else is known.
+pub fn of_id(id: &str) -> Vendor {
+    if id.starts_with("GPU-") {
+        Vendor::Nvidia
+    } else if amd::is_id(id) {
+        Vendor::Amd
+    } else {
+        Vendor::Intel
     }
 }
 

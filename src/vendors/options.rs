@@ -43,6 +43,17 @@ pub struct NodeOptions {
         default_value = "/usr/bin/habana-container-hook"
     )]
     pub gaudi_hook: PathBuf,
+    /// The resource as which AMD's GPUs and their partitions are offered.
+    #[arg(long, env = "OARLOCK_AMD_NAMING", value_enum, default_value = "single")]
+    pub amd_naming: AmdNaming,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum AmdNaming {
+    /// All are amd.com/gpu.
+    Single,
+    /// A GPU that can be partitioned is named after its mode, as in `amd.com/cpx_nps4`.
+    Mixed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

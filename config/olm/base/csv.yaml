@@ -5,7 +5,7 @@ metadata:
   annotations:
     capabilities: Basic Install
     categories: AI/Machine Learning
-    description: Devices, MPS sharing, gang scheduling and NVLink domains for NVIDIA GPU and Intel Gaudi clusters.
+    description: Devices, MPS sharing, gang scheduling and NVLink domains for NVIDIA, AMD and Intel Gaudi clusters.
     operatorframework.io/suggested-namespace: oarlock-system
     operatorframework.io/suggested-namespace-template: >-
       {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "oarlock-system",
@@ -14,7 +14,7 @@ metadata:
 spec:
   displayName: Oarlock
   description: |
-    Oarlock serves NVIDIA GPUs and Intel Gaudi cards to the kubelet, shares GPUs through MPS, starts multi-pod
+    Oarlock serves NVIDIA and AMD GPUs and Intel Gaudi cards to the kubelet, shares GPUs through MPS, starts multi-pod
     jobs all at once or not at all, and joins their nodes into multi-node NVLink (IMEX) domains.
 
     ## Before you install

@@ -23,7 +23,7 @@ spec:
   - name: asks-for-an-accelerator
     expression: >-
       (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
-      container.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia[.]com/(gpu|mig)|habana[.]ai/gaudi$)')
+      container.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia[.]com/(gpu|mig)|habana[.]ai/gaudi$|amd[.]com/(gpu|.px_nps[0-9]+)$)')
       && string(container.resources.limits[name]) != '0'))
   mutations:
   - patchType: ApplyConfiguration

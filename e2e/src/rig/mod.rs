@@ -1,5 +1,6 @@
 //! A real Kubernetes control plane on this machine, with real or simulated nodes.
 
+pub mod amd;
 pub mod control_plane;
 pub mod dra;
 pub mod frameworks;

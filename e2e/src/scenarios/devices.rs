@@ -54,7 +54,7 @@ fn a_driver_that_comes_later_is_picked_up(test: &Test<Simulated>) -> Result<()> 
         "Ready",
         false,
         "NoDevices",
-        "no NVIDIA or Gaudi device",
+        "no NVIDIA, AMD or Gaudi device",
     ))?;
     until("the agent to be ready", || {
         scrape(node.machine.hardware.address, "readyz")

@@ -1,6 +1,7 @@
 //! The cluster tests. Those of one kind share a cluster, and each has a namespace of its own.
 
 mod access;
+mod amd;
 mod autoscaler;
 mod capacity;
 mod capacity_files;
@@ -103,6 +104,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     differential::ALL,
     claims::ALL,
     nvidia_domains::ALL,
+    amd::ALL,
     gpu_claims::ALL,
     gpu_claim_contests::ALL,
     gpu_claim_faults::ALL,

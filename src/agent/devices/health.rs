@@ -65,12 +65,33 @@ impl HealthRecord {
             vendor: device.vendor,
             product: device.product.clone(),
             memory_mib: device.memory_mib,
+            amd: device.amd.clone(),
             ..Device::default()
         };
-        if self.known.insert(device.id.clone()) {
+        self.forget_other_partitioning(device);
+        // A GPU's further partitions replace nothing.
+        let is_partition = device
+            .amd
+            .as_ref()
+            .is_some_and(|own| own.pci_address != device.id);
+        if self.known.insert(device.id.clone()) && !is_partition {
             self.newcomers.insert(device.id.clone());
         }
         self.last_seen.insert(device.id.clone(), kept);
+    }
+
+    /// The partitions that a GPU had in another mode are not missing.
+    fn forget_other_partitioning(&mut self, device: &Device) {
+        let Some(new) = &device.amd else { return };
+        let is_outdated = |id: &String, old: &mut Device| {
+            let mut traits = old.amd.iter().filter(|_| *id != device.id);
+            traits.any(|own| {
+                own.pci_address == new.pci_address && own.partition_mode != new.partition_mode
+            })
+        };
+        for (id, _) in self.last_seen.extract_if(.., is_outdated) {
+            self.known.remove(&id);
+        }
     }
 
     /// Each new device takes the place of one that is missing, as after a repair or a virtual machine's move.
@@ -78,7 +99,7 @@ impl HealthRecord {
         let is_missing = |id: &&String| present.iter().all(|own| own.id != **id);
         for new in present.iter().filter(|own| self.newcomers.remove(&own.id)) {
             let mut missing = self.known.iter().filter(is_missing);
-            if let Some(old) = missing.find(|id| Vendor::of_id(id) == new.vendor).cloned() {
+            if let Some(old) = missing.find(|id| vendors::of_id(id) == new.vendor).cloned() {
                 self.known.remove(&old);
                 self.last_seen.remove(&old);
             }

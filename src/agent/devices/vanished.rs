@@ -7,7 +7,7 @@ use crate::agent::state::State;
 use crate::api::condition::Reason;
 use crate::api::names::resource::CHANNEL;
 use crate::api::node_devices::Vendor;
-use crate::vendors::{Device, Fault};
+use crate::vendors::{self, Device, Fault};
 
 /// A device as the status and the metrics list it.
 pub struct Listed {
@@ -45,7 +45,7 @@ impl State {
                     .map(|own| own.device.index + 1)
                     .max()
                     .unwrap_or(0),
-                vendor: Vendor::of_id(id),
+                vendor: vendors::of_id(id),
                 ..Device::default()
             });
             let Some(absence) = self.absence(device.vendor) else {

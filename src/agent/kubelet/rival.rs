@@ -65,10 +65,7 @@ pub async fn find(options: &NodeOptions, devices: &[Device], ours: &[String]) ->
         rivals.extend((!own.is_empty()).then(|| (vendor, own.join(" and "))));
     }
     // A plugin under any other name shows by its devices, which the kubelet lists only while it is connected.
-    let is_ours = |device: &Device| {
-        ours.iter()
-            .any(|name| name == device.vendor.whole_resource())
-    };
+    let is_ours = |device: &Device| ours.iter().any(|name| name == device.whole_resource());
     if !strangers.is_empty() && !devices.iter().all(is_ours) {
         let served = pod_resources::allocatable(options)
             .await
@@ -78,7 +75,7 @@ pub async fn find(options: &NodeOptions, devices: &[Device], ours: &[String]) ->
             .filter(|(resource, _)| !ours.contains(resource))
         {
             let contested = |device: &&Device| {
-                device.vendor.whole_resource() == resource
+                device.whole_resource() == resource
                     || ids.iter().any(|id| device_of(id) == device.id)
             };
             if let Some(device) = devices.iter().find(contested) {

@@ -13,7 +13,7 @@ use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::condition::Reason;
 use crate::api::key::Key;
 use crate::api::names::dra::GPU_DRIVER;
-use crate::api::names::resource::{GAUDI, GPU};
+use crate::api::names::resource::GPU;
 use crate::api::node_devices::{Allocation, DeviceStatus, FabricStatus, Health};
 use crate::model::charge::{self, WHOLE_GPU};
 use crate::model::list_of;
@@ -211,7 +211,10 @@ impl Cache {
     /// The devices of all nodes, healthy or not.
     pub fn fleet_size(&self) -> u64 {
         let of_node = |node: NodeId| match (self[node].all_devices(), self[node].node()) {
-            ([], Some(node)) => node.allocatable.get(GPU) + node.allocatable.get(GAUDI),
+            ([], Some(node)) => node
+                .allocatable
+                .get(GPU)
+                .saturating_add(node.allocatable.other_vendors_devices()),
             (devices, _) => devices.len() as u64,
         };
         let each = self.existing_nodes().iter().map(of_node);
@@ -229,7 +232,7 @@ impl Cache {
                     .charge(GPU, agent),
                 None => charge::with_division(GPU, requests, |_| None),
             };
-            let cards = requests.get(GAUDI).saturating_mul(WHOLE_GPU);
+            let cards = requests.other_vendors_devices().saturating_mul(WHOLE_GPU);
             gpus.saturating_add(cards)
         };
         let sum = pods.iter().map(taken).fold(0, u64::saturating_add);

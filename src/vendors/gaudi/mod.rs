@@ -71,11 +71,14 @@ impl Backend for Gaudi {
         first: &DeviceStatus,
         cards: &[&DeviceStatus],
         _status: &NodeDevicesStatus,
-    ) -> Vec<(&'static str, String)> {
+    ) -> Vec<(String, String)> {
         vec![
-            ("habana.ai/gaudi.product", first.product.clone()),
-            ("habana.ai/gaudi.count", cards.len().to_string()),
-            ("habana.ai/gaudi.memory", first.memory_mib.to_string()),
+            ("habana.ai/gaudi.product".into(), first.product.clone()),
+            ("habana.ai/gaudi.count".into(), cards.len().to_string()),
+            (
+                "habana.ai/gaudi.memory".into(),
+                first.memory_mib.to_string(),
+            ),
         ]
     }
 

@@ -221,8 +221,8 @@ impl Driver for Gpus {
             position,
             mig: optional(gpu.mig_mode())?.is_some_and(|mode| mode.current != 0),
             clique: self.clique(&gpu)?,
-            uverbs: None,
             traits: super::traits::of(&self.nvml, &gpu),
+            ..Device::default()
         })
     }
 

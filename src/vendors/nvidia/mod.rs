@@ -91,7 +91,7 @@ impl Backend for Nvidia {
         first: &DeviceStatus,
         gpus: &[&DeviceStatus],
         status: &NodeDevicesStatus,
-    ) -> Vec<(&'static str, String)> {
+    ) -> Vec<(String, String)> {
         let capability = first.compute_capability.as_deref().unwrap_or_default();
         let (major, minor) = capability.split_once('.').unwrap_or_default();
         let uses = |strategy| gpus.iter().any(|gpu| gpu.strategy == strategy);
@@ -104,13 +104,13 @@ impl Backend for Nvidia {
         };
         let version = status.nvidia_driver_version.clone().unwrap_or_default();
         vec![
-            ("nvidia.com/gpu.product", first.product.clone()),
-            ("nvidia.com/gpu.count", gpus.len().to_string()),
-            ("nvidia.com/gpu.memory", first.memory_mib.to_string()),
-            ("nvidia.com/gpu.compute.major", major.into()),
-            ("nvidia.com/gpu.compute.minor", minor.into()),
-            ("nvidia.com/gpu.sharing-strategy", strategy.into()),
-            ("nvidia.com/cuda.driver-version.full", version),
+            ("nvidia.com/gpu.product".into(), first.product.clone()),
+            ("nvidia.com/gpu.count".into(), gpus.len().to_string()),
+            ("nvidia.com/gpu.memory".into(), first.memory_mib.to_string()),
+            ("nvidia.com/gpu.compute.major".into(), major.into()),
+            ("nvidia.com/gpu.compute.minor".into(), minor.into()),
+            ("nvidia.com/gpu.sharing-strategy".into(), strategy.into()),
+            ("nvidia.com/cuda.driver-version.full".into(), version),
         ]
     }
 

@@ -89,7 +89,7 @@ spec:
       && !(template.?spec.?schedulerName.orValue('default-scheduler') in variables.schedulers)
       && !(variables.setsScheduler && template.?spec.?schedulerName.orValue('default-scheduler') == 'default-scheduler'
       && (template.?spec.?containers.orValue([]) + template.?spec.?initContainers.orValue([])).exists(container,
-      container.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia[.]com/(gpu|mig)|habana[.]ai/gaudi$)')))))
+      container.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia[.]com/(gpu|mig)|habana[.]ai/gaudi$|amd[.]com/(gpu|.px_nps[0-9]+)$)')))))
   # Any scheduler's channel pods are grouped into a domain by the first three keys. Kubeflow's and Ray's operators set
   # the scheduler themselves when they make a group, to which the other keys then apply.
   - name: idle

@@ -123,7 +123,7 @@ properties:
       categories: AI/Machine Learning
       containerImage: oarlock:0.1.0
       description: >-
-        Devices, MPS sharing, gang scheduling and NVLink domains for NVIDIA GPU and
+        Devices, MPS sharing, gang scheduling and NVLink domains for NVIDIA, AMD and
         Intel Gaudi clusters.
       operatorframework.io/suggested-namespace: oarlock-system
       operatorframework.io/suggested-namespace-template: "{\"apiVersion\": \"v1\", \"kind\": \"Namespace\", \"metadata\": {\"name\": \"oarlock-system\", \"labels\": {\"pod-security.kubernetes.io/enforce\": \"privileged\"}}}"
@@ -158,7 +158,7 @@ properties:
         name: sharingpolicies.oarlock.dev
         version: v1alpha1
     description: |
-      Oarlock serves NVIDIA GPUs and Intel Gaudi cards to the kubelet, shares GPUs through MPS, starts multi-pod
+      Oarlock serves NVIDIA and AMD GPUs and Intel Gaudi cards to the kubelet, shares GPUs through MPS, starts multi-pod
       jobs all at once or not at all, and joins their nodes into multi-node NVLink (IMEX) domains.
 
       ## Before you install

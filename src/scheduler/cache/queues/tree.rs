@@ -8,7 +8,7 @@ use itertools::Itertools;
 use kube::core::{Selector, SelectorExt};
 
 use crate::api::condition::{Cause, Reason};
-use crate::api::names::resource::{GAUDI, GPU};
+use crate::api::names::resource::{AMD_GPU, GAUDI, GPU};
 use crate::api::quantity::Amount;
 use crate::api::queue::{QueueSpec, QuotaEntry};
 use crate::model::{Labels, charge, count};
@@ -211,7 +211,7 @@ impl Tree {
         let guaranteed = entries().filter(|entry| entry.guaranteed.is_some());
         let guaranteed = guaranteed.map(|entry| entry.resource.as_str());
         let devices_first = guaranteed.sorted_by_key(|name| (!name.contains('/'), *name));
-        self.contested = self.add_leads([GPU, GAUDI].into_iter().chain(devices_first));
+        self.contested = self.add_leads([GPU, GAUDI, AMD_GPU].into_iter().chain(devices_first));
         let others = entries().map(|entry| entry.resource.as_str()).sorted();
         self.leads = self.add_leads(["cpu"].into_iter().chain(others));
 
