@@ -163,6 +163,8 @@ pub const DEVICE_SCAN: Timer = Timer::seconds(2).shrinkable();
 pub const DEVICE_CHECK: Timer = Timer::millis(500);
 /// MIG mode, links and the clique can change under a running driver.
 pub const DEVICE_DESCRIBE: Timer = Timer::seconds(30).shrinkable();
+/// How long an AMD GPU may be out of the driver's list before it counts as vanished.
+pub const AMD_ABSENCE: Timer = Timer::seconds(30).shrinkable();
 pub const DEVICE_MEASURE: Timer = Timer::seconds(5).shrinkable();
 /// The faults of a device that are counted to tell that it keeps failing.
 pub const FLAP_WINDOW: Timer = Timer::minutes(60);

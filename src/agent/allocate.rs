@@ -298,7 +298,7 @@ impl State {
             }
             if self.is_spoken_for(&device.id, name) {
                 return Err(format!(
-                    "GPU {} is on demand, and another pod has just taken it in its other form: {ADVICE}",
+                    "another pod has just taken GPU {} in its other form: {ADVICE}",
                     device.index
                 ));
             }

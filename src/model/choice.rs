@@ -98,10 +98,19 @@ impl Scorer<'_> {
     fn grow(&self, mut set: Vec<usize>, size: usize) -> Score {
         while set.len() < size {
             let options = self.free.iter().filter(|device| !set.contains(device));
-            let Some(best) = options
-                .map(|&device| self.score(&[&set[..], &[device]].concat()))
-                .max()
-            else {
+            // Of GPUs that are linked alike, the next is the one whose partitions cover the most that is still needed.
+            let rank = |&device: &usize| {
+                let (score, own) = (
+                    self.score(&[&set[..], &[device]].concat()),
+                    self.devices[device],
+                );
+                let siblings = self
+                    .free
+                    .iter()
+                    .filter(|other| own.hive.is_some() && self.devices[**other].pci == own.pci);
+                (score.links, siblings.count().min(size - set.len()), score)
+            };
+            let Some((.., best)) = options.map(rank).max() else {
                 break;
             };
             set = best.first.0;
@@ -200,6 +209,22 @@ mod tests {
         let mut devices = two_sockets();
         (devices[1].nvlinks, devices[6].nvlinks) = (vec!["d6".into()], vec!["d1".into()]);
         assert_eq!(pick(&devices, &[0, 1, 2, 6], &[], 2), Some(vec![1, 6]));
+    }
+
+    #[test]
+    fn partitions_come_from_the_fewest_gpus() {
+        let partition = |at: u32| Position {
+            pci: (at / 8).to_string(),
+            numa: Some(at / 32),
+            hive: Some(1),
+            ..Position::default()
+        };
+        let all: Vec<_> = (0..64).map(partition).collect();
+        let free: Vec<_> = (0..64)
+            .filter(|at| at % 8 < [8, 8, 1, 1, 7, 1, 1, 1][at / 8])
+            .collect();
+        let chosen = choose(&all.iter().collect::<Vec<_>>(), &free, &[], 16);
+        assert_eq!(chosen, Some((0..16).collect()));
     }
 
     #[test]

@@ -106,12 +106,12 @@ impl Resources {
             .unwrap_or(u64::MAX)
     }
 
-    /// The units of every accelerator resource together.
     pub fn other_vendors_devices(&self) -> u64 {
         let amounts = self.iter().filter(|(name, _)| is_other_vendors(name));
         amounts.fold(0, |sum, (_, amount)| sum.saturating_add(amount))
     }
 
+    /// The units of every accelerator resource together.
     pub fn accelerators(&self) -> u64 {
         self.iter()
             .filter(|(name, _)| is_accelerator(name))

@@ -45,6 +45,17 @@ impl Amd<'_> {
         )
     }
 
+    fn set_mode(&self, address: &str, parts: u64) -> Result<()> {
+        let folder = self.folder(address);
+        let (compute, memory) = match parts {
+            1 => ("SPX", "NPS1"),
+            2 => ("DPX", "NPS2"),
+            _ => ("CPX", "NPS4"),
+        };
+        write(&folder.join("current_compute_partition"), compute)?;
+        write(&folder.join("current_memory_partition"), memory)
+    }
+
     /// A CPU, and MI300X GPUs with so many partitions each. It also changes the modes of a running machine.
     pub fn plug(&self, partitions: &[u64]) -> Result<()> {
         write(
@@ -52,12 +63,17 @@ impl Amd<'_> {
             "cpu_cores_count 48\nsimd_count 0\ndrm_render_minor 0",
         )?;
         for (gpu, &parts) in (0..).zip(partitions) {
-            for part in 0..=PLATFORM_DEVICES {
-                let folder = self.kfd_nodes().join((1 + gpu * 8 + part).to_string());
-                if part >= parts {
-                    _ = fs::remove_dir_all(folder);
-                    continue;
-                }
+            let node = |part: u64| self.kfd_nodes().join((1 + gpu * 8 + part).to_string());
+            if node(parts - 1).exists() && (parts == 8 || !node(parts).exists()) {
+                continue;
+            }
+            // A GPU leaves KFD while its mode changes.
+            if node(0).exists() {
+                (0..8).for_each(|part| _ = fs::remove_dir_all(node(part)));
+                self.set_mode(&address(gpu), parts)?;
+            }
+            for part in 0..parts {
+                let folder = node(part);
                 let (location, minor) = (bus(gpu) << 8 | part, 128 + gpu * 8 + part);
                 write(
                     &folder.join("mem_banks/0/properties"),
@@ -125,13 +141,7 @@ impl Amd<'_> {
                 parts.map_or("", |_| "AMD Instinct MI300X (OAM)"),
             )?;
             let Some(parts) = parts else { continue };
-            let (compute, memory) = match parts {
-                1 => ("SPX", "NPS1"),
-                2 => ("DPX", "NPS2"),
-                _ => ("CPX", "NPS4"),
-            };
-            write(&folder.join("current_compute_partition"), compute)?;
-            write(&folder.join("current_memory_partition"), memory)?;
+            self.set_mode(&address, parts)?;
             for part in 0..PLATFORM_DEVICES {
                 let name = format!(
                     "devices/platform/amdgpu_xcp_{}",

@@ -180,8 +180,17 @@ fn a_new_error_fails_all_partitions_of_its_gpu_and_their_gang_moves(
     node.expect(&json!({"status": {"healthy": "4/6", "devices": [{"id": "amdgpu_xcp_14", "reason": "UncorrectableEcc", "fatal": true}]}}))?;
     expect_held(0)?;
 
-    for part in ["9", "10"] {
+    // New partitions of a GPU that has failed are no better.
+    amd.plug(&[2, 2, 8])?;
+    node.expect(&json!({"status": {"healthy": "4/12"}}))?;
+    amd.plug(&[2, 2, 2])?;
+    node.expect(&json!({"status": {"healthy": "4/6"}}))?;
+
+    for (part, reason) in [("10", "PartitionLost"), ("9", "DriverError")] {
         std::fs::remove_dir_all(amd.kfd_nodes().join(part))?;
+        node.expect(
+            &json!({"status": {"devices": [{"id": address(1), "reason": reason, "fatal": false}]}}),
+        )?;
     }
     node.expect(&json!({"status": {"healthy": "2/6", "devices": [{"id": address(1), "vendor": "amd", "reason": "DeviceVanished"}]}}))?;
     node.expect_allocatable(AMD, 2)
@@ -194,7 +203,11 @@ fn the_agent_takes_over_from_amds_plugin_and_gives_no_gpu_twice(
     let rival = std::os::unix::net::UnixListener::bind(
         node.machine.dir.join("kubelet/device-plugins/amd.com_gpu"),
     )?;
+    let state = node.machine.sim.sysfs().join("module/amdgpu/initstate");
+    std::fs::write(&state, "coming\n")?;
     node.boot()?;
+    node.expect(&condition("Ready", false, "NoDevices", ""))?;
+    std::fs::write(&state, "live\n")?;
     node.expect(&condition("Ready", false, "RivalPlugin", "amd.com_gpu"))?;
     drop(rival);
     test.add(pod("before", &json!({AMD: 1})).by_default_scheduler())?;

@@ -69,28 +69,41 @@ impl HealthRecord {
             ..Device::default()
         };
         self.forget_other_partitioning(device);
-        // A GPU's further partitions replace nothing.
-        let is_partition = device
+        let gpu = device
             .amd
             .as_ref()
-            .is_some_and(|own| own.pci_address != device.id);
-        if self.known.insert(device.id.clone()) && !is_partition {
-            self.newcomers.insert(device.id.clone());
+            .map(|own| &own.pci_address)
+            .filter(|own| **own != device.id);
+        if self.known.insert(device.id.clone()) {
+            match gpu {
+                // A further partition replaces nothing, and is no better than its GPU.
+                Some(gpu) => {
+                    let fault = self.fault(gpu).filter(|own| own.fatal).cloned();
+                    self.faults
+                        .extend(fault.map(|own| (device.id.clone(), own)));
+                }
+                None => _ = self.newcomers.insert(device.id.clone()),
+            }
         }
         self.last_seen.insert(device.id.clone(), kept);
     }
 
-    /// The partitions that a GPU had in another mode are not missing.
+    /// The partitions that a GPU had in another mode are not missing. The first has the GPU's own ID in every mode.
     fn forget_other_partitioning(&mut self, device: &Device) {
         let Some(new) = &device.amd else { return };
         let is_outdated = |id: &String, old: &mut Device| {
-            let mut traits = old.amd.iter().filter(|_| *id != device.id);
+            let mut traits = old
+                .amd
+                .iter()
+                .filter(|_| ![&device.id, &new.pci_address].contains(&id));
             traits.any(|own| {
                 own.pci_address == new.pci_address && own.partition_mode != new.partition_mode
             })
         };
         for (id, _) in self.last_seen.extract_if(.., is_outdated) {
             self.known.remove(&id);
+            self.faults.remove(&id);
+            self.onsets.remove(&id);
         }
     }
 
@@ -166,10 +179,10 @@ impl HealthRecord {
             return;
         }
         let Some(request) = request else { return };
-        // A mistyped UUID must not clear every other GPU.
+        // A mistyped ID must not clear every other GPU. Any word could be a Gaudi card's.
         let named: Vec<_> = comma_list(request)
             .into_iter()
-            .filter(|id| self.known.contains(id) || id.starts_with("GPU-"))
+            .filter(|id| self.known.contains(id) || vendors::of_id(id) != Vendor::Intel)
             .collect();
         let spared = |id: &String| !named.is_empty() && !named.contains(id);
         self.faults.retain(|id, _| spared(id));

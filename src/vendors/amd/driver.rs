@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+use itertools::Itertools;
+
+use super::errors::Errors;
 use super::topology::{self, Node, Properties};
 use crate::api::names::resource;
 use crate::api::node_devices::{AmdTraits, Vendor};
@@ -16,16 +19,29 @@ use crate::vendors::{Device, Driver, Events, Symptom, Usage, sysfs};
 /// A device's index is how far its render minor is above this one.
 const FIRST_RENDER_MINOR: u32 = 128;
 
-/// A GPU's uncorrectable errors, by the file of each hardware block.
-type ErrorCounts = BTreeMap<String, u64>;
-
 pub struct Gpus {
     sysfs: PathBuf,
     naming: AmdNaming,
-    /// As the last scan found them, by index.
-    nodes: Mutex<BTreeMap<u32, Node>>,
-    /// By PCI address. Reading them asks the GPU, so its partitions share one reading.
-    errors: Mutex<BTreeMap<String, (Instant, ErrorCounts)>>,
+    listing: Mutex<Listing>,
+    /// By PCI address. Each has its own lock, so that a GPU which hangs holds up no other.
+    errors: Mutex<BTreeMap<String, Arc<Mutex<Errors>>>>,
+}
+
+#[derive(Default)]
+struct Listing {
+    /// By index, each with when KFD last listed it.
+    nodes: BTreeMap<u32, (Node, Instant)>,
+    /// By PCI address: a GPU's mode, and the most partitions that it has had in that.
+    fullest: BTreeMap<String, (Option<String>, usize)>,
+}
+
+impl Listing {
+    fn partitions(&self, pci: &str) -> usize {
+        self.nodes
+            .values()
+            .filter(|(own, _)| own.pci == pci)
+            .count()
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -37,18 +53,32 @@ impl Gpus {
         (!topology::scan(&options.sysfs_root).is_empty()).then(|| Self {
             sysfs: options.sysfs_root.clone(),
             naming: options.amd_naming,
-            nodes: Mutex::default(),
+            listing: Mutex::default(),
             errors: Mutex::default(),
         })
     }
 
-    /// A node also goes while its GPU is partitioned anew, so that is a fault which may pass.
     fn node(&self, index: u32) -> Result<Node, Symptom> {
-        let node = lock(&self.nodes).get(&index).cloned();
+        let node = lock(&self.listing)
+            .nodes
+            .get(&index)
+            .map(|(own, _)| own.clone());
         node.filter(|own| {
             Properties::read(&own.folder).render_minor() == own.properties.render_minor()
         })
         .ok_or_else(|| Symptom::Failed("the driver no longer lists it for compute".into()))
+    }
+
+    fn note_partitions(&self, pci: &str, mode: Option<&String>) {
+        let mut listing = lock(&self.listing);
+        let now = listing.partitions(pci);
+        let fullest = listing.fullest.entry(pci.into()).or_default();
+        let before = if fullest.0.as_ref() == mode {
+            fullest.1
+        } else {
+            0
+        };
+        *fullest = (mode.cloned(), before.max(now));
     }
 
     fn folder(&self, pci: &str) -> PathBuf {
@@ -71,36 +101,6 @@ impl Gpus {
         let mode = format!("{}_{}", sysfs::read(&files[0])?, sysfs::read(&files[1])?);
         Ok(Some(mode.to_lowercase()))
     }
-
-    fn uncorrectable_errors(&self, pci: &str) -> ErrorCounts {
-        let known = lock(&self.errors).get(pci).cloned();
-        if let Some((_, counts)) = known.filter(|(at, _)| at.elapsed() < timers::DEVICE_SCAN.get())
-        {
-            return counts;
-        }
-        let folder = self.folder(pci).join("ras");
-        let count = |name: String| {
-            let text = sysfs::read(&folder.join(&name)).ok()?;
-            Some((
-                name,
-                text.lines()
-                    .find_map(|line| line.strip_prefix("ue:")?.trim().parse().ok())?,
-            ))
-        };
-        let files = topology::names_in(&folder).filter(|name| name.ends_with("_err_count"));
-        let counts: ErrorCounts = files.filter_map(count).collect();
-        lock(&self.errors).insert(pci.into(), (Instant::now(), counts.clone()));
-        counts
-    }
-}
-
-/// Notes the new counts. One that could not be read keeps its last value, and one that fell has begun again.
-fn has_risen(seen: &mut ErrorCounts, now: ErrorCounts) -> bool {
-    let has_risen = now
-        .iter()
-        .any(|(block, count)| seen.get(block).is_some_and(|before| count > before));
-    seen.extend(now);
-    has_risen
 }
 
 impl Driver for Gpus {
@@ -111,11 +111,27 @@ impl Driver for Gpus {
 
     fn indices(&self) -> Result<Vec<u32>, Symptom> {
         let found = topology::scan(&self.sysfs).into_iter();
-        let found =
-            found.filter_map(|(minor, node)| Some((minor.checked_sub(FIRST_RENDER_MINOR)?, node)));
-        let mut nodes = lock(&self.nodes);
-        *nodes = found.collect();
-        Ok(nodes.keys().copied().collect())
+        let mut nodes: BTreeMap<_, _> = found
+            .filter_map(|(minor, node)| {
+                Some((
+                    minor.checked_sub(FIRST_RENDER_MINOR)?,
+                    (node, Instant::now()),
+                ))
+            })
+            .collect();
+        let counts = nodes.values().counts_by(|(own, _)| own.pci.clone());
+        let mut listing = lock(&self.listing);
+        // A GPU leaves KFD while it is partitioned anew. So for a while it only fails its checks, which may pass.
+        for (index, (node, seen)) in std::mem::take(&mut listing.nodes) {
+            if !counts.is_empty()
+                && !counts.contains_key(&node.pci)
+                && seen.elapsed() < timers::AMD_ABSENCE.get()
+            {
+                nodes.entry(index).or_insert((node, seen));
+            }
+        }
+        listing.nodes = nodes;
+        Ok(listing.nodes.keys().copied().collect())
     }
 
     fn describe(&self, index: u32) -> Result<Device, Symptom> {
@@ -127,6 +143,10 @@ impl Driver for Gpus {
             properties,
         } = self.node(index)?;
         let (mode, simds) = (self.partition_mode(&pci)?, properties.get("simd_count"));
+        // The partitions are counted after the mode is read, or the last mode's count could pass for this one's.
+        self.indices()?;
+        self.check(index)?;
+        self.note_partitions(&pci, mode.as_ref());
         let device_id = format!("{:04x}", properties.get("device_id"));
         let by_mode = mode.as_ref().map(|mode| format!("amd.com/{mode}"));
         Ok(Device {
@@ -162,16 +182,30 @@ impl Driver for Gpus {
         self.node(index).map(drop)
     }
 
+    fn defect(&self, index: u32) -> Option<Symptom> {
+        let (pci, mode) = {
+            let listing = lock(&self.listing);
+            let pci = &listing.nodes.get(&index)?.0.pci;
+            let (mode, _) = listing
+                .fullest
+                .get(pci)
+                .filter(|(_, most)| listing.partitions(pci) < *most)?;
+            (pci.clone(), mode.clone())
+        };
+        (self.partition_mode(&pci) == Ok(mode)).then(|| {
+            Symptom::defect(
+                "PartitionLost",
+                "the driver no longer lists another partition of its GPU",
+            )
+        })
+    }
+
     /// The driver measures a GPU only as a whole, so a partition has no figures of use.
     fn usage(&self, index: u32) -> Usage {
         let Ok(Node { pci, .. }) = self.node(index) else {
             return Usage::default();
         };
-        let is_whole = lock(&self.nodes)
-            .values()
-            .filter(|own| own.pci == pci)
-            .count()
-            == 1;
+        let is_whole = lock(&self.listing).partitions(&pci) == 1;
         let figure = |name| is_whole.then(|| self.attribute(&pci, name))?;
         Usage {
             busy_percent: figure("gpu_busy_percent").and_then(|text| text.parse().ok()),
@@ -182,28 +216,15 @@ impl Driver for Gpus {
 
     fn events(&self, index: u32) -> Result<Option<Events<'_>>, Symptom> {
         let pci = self.node(index)?.pci;
-        let mut seen = self.uncorrectable_errors(&pci);
+        let (folder, mut reported) = (self.folder(&pci), None);
+        let errors = Arc::clone(lock(&self.errors).entry(pci).or_default());
+        // The first reading is what later ones are compared with.
+        lock(&errors).recent_rise(&folder);
         Ok(Some(Box::new(move |wait| {
             std::thread::sleep(wait);
-            Ok(has_risen(&mut seen, self.uncorrectable_errors(&pci)).then_some(Symptom::Ecc))
+            let rise = lock(&errors).recent_rise(&folder);
+            let is_new = std::mem::replace(&mut reported, rise) != rise;
+            Ok(rise.filter(|_| is_new).map(|_| Symptom::Ecc))
         })))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_count_that_rises_is_a_fault() {
-        let mut seen = ErrorCounts::new();
-        let readings = [Some(3), Some(3), None, Some(3), Some(0), Some(1), Some(1)];
-        let faults = readings.map(|count| {
-            has_risen(
-                &mut seen,
-                count.map(|own| ("umc".into(), own)).into_iter().collect(),
-            )
-        });
-        assert_eq!(faults, [false, false, false, false, false, true, false]);
     }
 }

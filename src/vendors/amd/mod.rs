@@ -1,6 +1,7 @@
 //! AMD's GPUs. The images bring ROCm, so a container needs device nodes and nothing else.
 
 mod driver;
+mod errors;
 mod labels;
 mod topology;
 
@@ -23,7 +24,12 @@ pub struct Amd;
 
 /// A GPU is named by its PCI address, and its further partitions by their platform devices.
 pub fn is_id(id: &str) -> bool {
-    id.contains(':') || id.starts_with(topology::PARTITION_PREFIX)
+    let is_address = id.matches(':').count() == 2
+        && id.contains('.')
+        && id
+            .chars()
+            .all(|c| c.is_ascii_hexdigit() || ":.".contains(c));
+    is_address || id.starts_with(topology::PARTITION_PREFIX)
 }
 
 fn device_nodes(gpu: &Device) -> impl Iterator<Item = String> {

@@ -79,7 +79,10 @@ fn drm_number(device: &Path, prefix: &str) -> Option<u32> {
 pub fn scan(sysfs: &Path) -> BTreeMap<u32, Node> {
     let (pci, platform) = (sysfs.join(PCI_DEVICES), sysfs.join(PLATFORM_DEVICES));
     let addresses: Vec<String> = names_in(&pci).filter(|name| name.contains(':')).collect();
-    if addresses.is_empty() {
+    // The driver adds its GPUs one at a time, and the later ones would seem to have vanished.
+    let is_changing =
+        || sysfs::read(&sysfs.join("module/amdgpu/initstate")).is_ok_and(|state| state != "live");
+    if addresses.is_empty() || is_changing() {
         return BTreeMap::new();
     }
     let partitions = names_in(&platform).filter(|name| name.starts_with(PARTITION_PREFIX));
