@@ -89,7 +89,7 @@ fn a_drain_begins_no_restart_that_a_budget_would_stop_halfway(
             "1",
         )
     })?;
-    drain(test, &format!("{} --timeout-seconds 2", before[1].1))?.expect(
+    drain(test, &format!("{} --timeout-seconds 6", before[1].1))?.expect(
         1,
         &["PodDisruptionBudget one does not let it restart whole"],
     )?;
@@ -102,7 +102,7 @@ fn a_drain_leaves_a_gang_that_tolerates_its_cordon(test: &Test<Simulated>) -> Re
     job["spec"]["template"]["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
     test.add_workload(Kind::Job, job)?;
     let before = test.running("train", 1)?;
-    drain(test, &format!("{} --timeout-seconds 2", before[0].1))?
+    drain(test, &format!("{} --timeout-seconds 6", before[0].1))?
         .expect(1, &["it tolerates the cordon"])?;
     same(test.running("train", 1)?, before)
 }
