@@ -10,7 +10,9 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::allocation::Allocation;
 use super::device::{PoolKey, Slice};
 use crate::api::names::dra::GPU_DRIVER;
-use crate::api::node_devices::{CORDONED, DeviceStatus, DraForm, Health, NodeDevicesStatus};
+use crate::api::node_devices::{
+    CORDONED, DeviceStatus, DraForm, DraOffer, Health, NodeDevicesStatus,
+};
 
 /// More than any rule makes of one GPU. It bounds what a false status can cost.
 const MOST_SHARES: u32 = 1024;
@@ -88,16 +90,24 @@ pub fn devices_in(form: &DraForm, minor: u32) -> impl Iterator<Item = (DeviceNam
     })
 }
 
-/// What the node's slices would list of the GPUs that pods can take in another way, if all were idle. A claim can
-/// preempt for these devices, or wait its turn for them, while no slice has them.
-pub fn catalogue(node: &str, agent: &NodeDevicesStatus) -> Option<Slice> {
+/// Each GPU that the agent offers to claims. The node's catalogue depends on nothing else.
+pub fn offered_forms(agent: &NodeDevicesStatus) -> impl Iterator<Item = (DraOffer, &[DraForm])> {
     let gpus = agent
         .devices
         .iter()
         .filter(|_| agent.has_driver(GPU_DRIVER));
-    let forms = gpus.filter_map(|gpu| Some((&gpu.dra_forms, gpu.dra?.minor)));
-    let devices: Vec<_> = forms
-        .flat_map(|(forms, minor)| forms.iter().flat_map(move |form| devices_in(form, minor)))
+    gpus.filter_map(|gpu| Some((gpu.dra?, &gpu.dra_forms[..])))
+}
+
+/// What the node's slices would list of the GPUs that pods can take in another way, if all were idle. A claim can
+/// preempt for these devices, or wait its turn for them, while no slice has them.
+pub fn catalogue(node: &str, agent: &NodeDevicesStatus) -> Option<Slice> {
+    let devices: Vec<_> = offered_forms(agent)
+        .flat_map(|(dra, forms)| {
+            forms
+                .iter()
+                .flat_map(move |form| devices_in(form, dra.minor))
+        })
         .map(|(_, device)| device)
         .collect();
     if devices.is_empty() {

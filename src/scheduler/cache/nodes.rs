@@ -12,6 +12,7 @@ use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::names::{dra, resource};
 use crate::api::node_devices::{NodeDevices, Offer};
 use crate::api::sharing_policy::SharingPolicy;
+use crate::model::dra::own_gpus::offered_forms;
 use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle, still_on_offer};
 use crate::model::policy::{rules_for, winner};
 
@@ -179,7 +180,6 @@ impl Cache {
     }
 
     pub fn set_devices(&mut self, name: &str, devices: Option<Arc<NodeDevices>>) {
-        let forms_before = self.dra_forms(name);
         let id = self.node_entry(name);
         let entry = &mut self.nodes[id.index()];
         let progress = |entry: &NodeEntry| {
@@ -200,6 +200,12 @@ impl Cache {
         if entry.devices().is_some() && !offers(entry.devices()).eq(offers(devices.as_deref())) {
             self.events.push(ClusterEvent::Freed(id));
         }
+        let [old_forms, new_forms] = [entry.devices(), devices.as_deref()].map(|own| {
+            own.into_iter()
+                .flat_map(|own| &own.status)
+                .flat_map(offered_forms)
+        });
+        let has_new_forms = !old_forms.eq(new_forms);
         entry.set_devices(devices);
         for offer in offers(entry.devices()) {
             if offer.units > 1 {
@@ -213,7 +219,7 @@ impl Cache {
         self.tell_holders(id, was_troubled);
         self.touch_node(id);
         self.refresh_and_offer(id);
-        if forms_before != self.dra_forms(name) {
+        if has_new_forms {
             self.follow_catalogue(name);
         }
     }

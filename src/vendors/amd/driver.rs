@@ -1,11 +1,9 @@
 //! AMD's GPUs and partitions. sysfs tells all that is needed, so no library is loaded.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
-
-use itertools::Itertools;
 
 use super::errors::Errors;
 use super::topology::{self, Node, Properties};
@@ -119,12 +117,12 @@ impl Driver for Gpus {
                 ))
             })
             .collect();
-        let counts = nodes.values().counts_by(|(own, _)| own.pci.clone());
+        let listed: BTreeSet<_> = nodes.values().map(|(own, _)| own.pci.clone()).collect();
         let mut listing = lock(&self.listing);
         // A GPU leaves KFD while it is partitioned anew. So for a while it only fails its checks, which may pass.
         for (index, (node, seen)) in std::mem::take(&mut listing.nodes) {
-            if !counts.is_empty()
-                && !counts.contains_key(&node.pci)
+            if !listed.is_empty()
+                && !listed.contains(&node.pci)
                 && seen.elapsed() < timers::AMD_ABSENCE.get()
             {
                 nodes.entry(index).or_insert((node, seen));

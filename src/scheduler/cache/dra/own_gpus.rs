@@ -1,8 +1,6 @@
 //! What claims hold of the GPUs that Oarlock's own agents offer.
 
-use crate::api::names::dra::GPU_DRIVER;
 use crate::api::names::resource;
-use crate::api::node_devices::{DraForm, DraOffer};
 use crate::api::sharing_policy::Strategy;
 use crate::client::events::Event;
 use crate::model::dra::allocation::Grant;
@@ -13,18 +11,6 @@ use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::cache::{Cache, ClusterEvent, When};
 
 impl Cache {
-    /// All that the node's catalogue depends on. It is empty on most nodes.
-    pub(in crate::scheduler::cache) fn dra_forms(
-        &self,
-        node: &str,
-    ) -> Vec<(DraOffer, Vec<DraForm>)> {
-        let agent = self.node(node).and_then(NodeEntry::agent);
-        let serving = agent.filter(|own| own.has_driver(GPU_DRIVER));
-        let gpus = serving.into_iter().flat_map(|own| &own.devices);
-        gpus.filter_map(|gpu| Some((gpu.dra?, gpu.dra_forms.clone())))
-            .collect()
-    }
-
     pub(in crate::scheduler::cache) fn follow_catalogue(&mut self, node: &str) {
         let agent = self.node(node).and_then(NodeEntry::agent);
         let slice = agent.and_then(|own| catalogue(node, own));
