@@ -281,11 +281,15 @@ fn nothing_is_given_twice_when_the_kubelet_forgets_what_is_held(
     test.add(pod("second", &json!({SHARED: 2})))?;
     test.expect_phase("first", "Running")?;
     test.expect_phase("second", "Running")?;
+    // The two GPUs' daemons start side by side, and the scheduler may have heard of either one first.
+    let taken = test.report("second", "main")?;
+    let is_first_taken = taken.get("NVIDIA_VISIBLE_DEVICES") == node.machine.gpu(3);
+    let free_to_share = if is_first_taken { 4 } else { 3 };
     node.kubelet.forget_what_is_held();
 
     test.add(pod("whole", &json!({GPU: 1})).by_default_scheduler())?;
     test.add(pod("sharer", &json!({SHARED: 1})).by_default_scheduler())?;
-    for (name, gpu) in [("whole", 2), ("sharer", 4)] {
+    for (name, gpu) in [("whole", 2), ("sharer", free_to_share)] {
         same(
             test.report(name, "main")?.get("NVIDIA_VISIBLE_DEVICES"),
             node.machine.gpu(gpu),
