@@ -154,6 +154,11 @@ spec:
                   type: string
                 nullable: true
                 type: array
+              migManager:
+                description: >-
+                  True when the Node has the labels of NVIDIA's MIG manager. The agent then only
+                  reads how the GPUs are cut.
+                type: boolean
               pause:
                 description: >-
                   While this holds, the agent offers nothing and keeps no driver open. From the
@@ -216,6 +221,31 @@ spec:
                       nullable: true
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
+                    mig:
+                      description: >-
+                        With the strategy MIG, how the GPU is cut. With neither profiles nor onDemand,
+                        the instances that exist are offered.
+                      nullable: true
+                      properties:
+                        onDemand:
+                          description: Cut each instance when a pod asks for it.
+                          nullable: true
+                          type: boolean
+                        profiles:
+                          additionalProperties:
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 0.0
+                            type: integer
+                          description: "A fixed layout: how many instances of each profile the GPU has, as in {3g.40gb: 1, 1g.10gb: 3}."
+                          maxProperties: 16
+                          minProperties: 1
+                          nullable: true
+                          type: object
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set either profiles or onDemand
+                        rule: "!has(self.profiles) || !has(self.onDemand) || !self.onDemand"
                     offerAs:
                       description: "How pods get the GPU or its shares: as a resource of the DevicePlugin, which is the default, through the resource claims of DRA, or Both. With Both, the first holder decides until the GPU is idle again."
                       enum:
@@ -236,7 +266,8 @@ spec:
                     resourceName:
                       description: >-
                         What pods ask for. The default is nvidia.com/gpu.shared, or nvidia.com/gpu.gib
-                        with byMemory.
+                        with byMemory. MIG instances are named by their profile, unless this is
+                        nvidia.com/gpu.
                       maxLength: 317
                       nullable: true
                       pattern: >-
@@ -251,12 +282,14 @@ spec:
                       type: integer
                     strategy:
                       description: >-
-                        MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the
-                        GPU whole. A rule with offerAs may leave it out, for Exclusive.
+                        MPS shares with limits, TimeSlicing shares with none, MIG cuts the GPU into
+                        instances, and Exclusive offers the GPU whole. A rule with offerAs may leave it out,
+                        for Exclusive.
                       enum:
                       - MPS
                       - TimeSlicing
                       - Exclusive
+                      - MIG
                       type: string
                     threadPercentPerShare:
                       description: The thread limit of one unit, in percent. The default divides 100 equally.
@@ -270,7 +303,7 @@ spec:
                   - message: set strategy, offerAs or both
                     rule: has(self.strategy) || has(self.offerAs)
                   - message: set either shares or byMemory
-                    rule: "!has(self.strategy) || self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) && self.byMemory)"
+                    rule: "!has(self.strategy) || self.strategy in ['Exclusive', 'MIG'] || has(self.shares) != (has(self.byMemory) && self.byMemory)"
                   - message: byMemory needs maxPerContainer
                     rule: "!(has(self.byMemory) && self.byMemory) || has(self.maxPerContainer)"
                   - message: "with byMemory a unit is 1Gi: remove memoryPerShare"
@@ -286,6 +319,14 @@ spec:
                       (has(self.strategy) && self.strategy != 'Exclusive') || !(has(self.shares) ||
                       (has(self.byMemory) && self.byMemory) || has(self.resourceName) ||
                       has(self.maxPerContainer) || has(self.reservedMemory))
+                  - message: mig needs the strategy MIG
+                    rule: "!has(self.mig) || (has(self.strategy) && self.strategy == 'MIG')"
+                  - message: >-
+                      a MIG rule takes only devices, offerAs, resourceName and mig, which has its own
+                      onDemand
+                    rule: "!has(self.strategy) || self.strategy != 'MIG' || !(has(self.shares) || has(self.byMemory) || has(self.maxPerContainer) || has(self.reservedMemory) || has(self.onDemand))"
+                  - message: a MIG rule's resourceName can only be nvidia.com/gpu
+                    rule: "!has(self.strategy) || self.strategy != 'MIG' || !has(self.resourceName) || self.resourceName == 'nvidia.com/gpu'"
                 maxItems: 64
                 type: array
             type: object
@@ -368,6 +409,28 @@ spec:
                           container:
                             description: The container.
                             type: string
+                          instances:
+                            description: The MIG instances that those units are.
+                            items:
+                              description: An instance, or the place for one.
+                              properties:
+                                profile:
+                                  description: The ID of its profile.
+                                  format: int32
+                                  maximum: 2147483647
+                                  minimum: 0.0
+                                  type: integer
+                                start:
+                                  description: The first of its memory slices.
+                                  format: int32
+                                  maximum: 2147483647
+                                  minimum: 0.0
+                                  type: integer
+                              required:
+                              - profile
+                              - start
+                              type: object
+                            type: array
                           pod:
                             description: The pod, as namespace/name. Empty when the holder is unknown.
                             type: string
@@ -499,7 +562,7 @@ spec:
                         What its ResourceSlice lists while it is idle. Given only where a pod can take
                         it in another way, which takes it out of the slice.
                       items:
-                        description: A GPU as one device, or as several shares that are alike.
+                        description: A GPU as one device, or as several shares or MIG instances that are alike.
                         properties:
                           attributes:
                             additionalProperties:
@@ -553,6 +616,28 @@ spec:
                               type: object
                             description: The attributes of each device.
                             type: object
+                          instances:
+                            description: The MIG instances, if those are the devices.
+                            items:
+                              description: An instance, or the place for one.
+                              properties:
+                                profile:
+                                  description: The ID of its profile.
+                                  format: int32
+                                  maximum: 2147483647
+                                  minimum: 0.0
+                                  type: integer
+                                start:
+                                  description: The first of its memory slices.
+                                  format: int32
+                                  maximum: 2147483647
+                                  minimum: 0.0
+                                  type: integer
+                              required:
+                              - profile
+                              - start
+                              type: object
+                            type: array
                           memoryMiB:
                             description: The memory of each device, where it is limited.
                             format: int64
@@ -615,6 +700,256 @@ spec:
                       description: The same, in words.
                       nullable: true
                       type: string
+                    mig:
+                      description: Set for a GPU in MIG mode.
+                      nullable: true
+                      properties:
+                        closed:
+                          description: >-
+                            The places that are off offer because of a fault, or of a process that is in no
+                            pod.
+                          items:
+                            description: An instance, or the place for one.
+                            properties:
+                              profile:
+                                description: The ID of its profile.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                              start:
+                                description: The first of its memory slices.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                            required:
+                            - profile
+                            - start
+                            type: object
+                          type: array
+                        computeSlices:
+                          description: How many compute slices the whole GPU has.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 0.0
+                          type: integer
+                        faults:
+                          description: The faults that reach one instance only.
+                          items:
+                            properties:
+                              fatal:
+                                description: True when it stays so until it is cleared, and false when the fault may pass.
+                                type: boolean
+                              message:
+                                description: The same, in words.
+                                type: string
+                              reason:
+                                description: Why it is unhealthy.
+                                type: string
+                              slot:
+                                description: The instance.
+                                properties:
+                                  profile:
+                                    description: The ID of its profile.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                  start:
+                                    description: The first of its memory slices.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                required:
+                                - profile
+                                - start
+                                type: object
+                            required:
+                            - fatal
+                            - message
+                            - reason
+                            - slot
+                            type: object
+                          type: array
+                        instances:
+                          description: The instances that exist.
+                          items:
+                            properties:
+                              slot:
+                                description: Its profile and its place.
+                                properties:
+                                  profile:
+                                    description: The ID of its profile.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                  start:
+                                    description: The first of its memory slices.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                required:
+                                - profile
+                                - start
+                                type: object
+                              uuid:
+                                description: Its UUID, which may change when it is cut again.
+                                type: string
+                            required:
+                            - slot
+                            - uuid
+                            type: object
+                          type: array
+                        onDemand:
+                          description: True when an instance is cut for each pod that asks for one.
+                          type: boolean
+                        profiles:
+                          description: >-
+                            The profiles that pods can ask for. Unless it is cut on demand, their starts
+                            are those of the instances that exist.
+                          items:
+                            description: A size of instance.
+                            properties:
+                              computeSlices:
+                                description: How many of the GPU's compute slices an instance has.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                              engines:
+                                default:
+                                  copy: 0
+                                  decoder: 0
+                                  encoder: 0
+                                  jpeg: 0
+                                  ofa: 0
+                                description: An instance's engines.
+                                properties:
+                                  copy:
+                                    description: Copy engines.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                  decoder:
+                                    description: Video decoders.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                  encoder:
+                                    description: Video encoders.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                  jpeg:
+                                    description: JPEG decoders.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                  ofa:
+                                    description: Optical flow accelerators.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                required:
+                                - copy
+                                - decoder
+                                - encoder
+                                - jpeg
+                                - ofa
+                                type: object
+                              id:
+                                description: The driver's number for it.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                              memoryMiB:
+                                description: An instance's memory.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                              memorySlices:
+                                description: >-
+                                  How many of the GPU's memory slices an instance covers. No two instances cover
+                                  the same one.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                              most:
+                                description: The most instances of it that the GPU can have.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                              multiprocessors:
+                                description: An instance's streaming multiprocessors.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                              name:
+                                description: Its name, such as 2g.20gb.
+                                type: string
+                              resource:
+                                description: What pods ask for.
+                                type: string
+                              starts:
+                                description: The memory slices at which an instance can start.
+                                items:
+                                  format: int32
+                                  maximum: 2147483647
+                                  minimum: 0.0
+                                  type: integer
+                                type: array
+                            required:
+                            - computeSlices
+                            - id
+                            - memoryMiB
+                            - memorySlices
+                            - most
+                            - multiprocessors
+                            - name
+                            - resource
+                            - starts
+                            type: object
+                          type: array
+                        withdrawn:
+                          description: >-
+                            The places that are off offer for as long as pods hold the instances that they
+                            overlap.
+                          items:
+                            description: An instance, or the place for one.
+                            properties:
+                              profile:
+                                description: The ID of its profile.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                              start:
+                                description: The first of its memory slices.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 0.0
+                                type: integer
+                            required:
+                            - profile
+                            - start
+                            type: object
+                          type: array
+                      required:
+                      - computeSlices
+                      type: object
                     numaNode:
                       description: The NUMA node that it is attached to, where that is known.
                       format: int32
@@ -673,6 +1008,7 @@ spec:
                       - MPS
                       - TimeSlicing
                       - Exclusive
+                      - MIG
                       type: string
                     vanished:
                       description: >-
@@ -775,6 +1111,9 @@ spec:
                 default: ""
                 description: Healthy devices out of all, such as 7/8.
                 type: string
+              migCapable:
+                description: True when one of the GPUs supports MIG.
+                type: boolean
               nvidiaDriverVersion:
                 description: The NVIDIA driver's version.
                 nullable: true

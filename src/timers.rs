@@ -163,6 +163,12 @@ pub const DEVICE_SCAN: Timer = Timer::seconds(2).shrinkable();
 pub const DEVICE_CHECK: Timer = Timer::millis(500);
 /// MIG mode, links and the clique can change under a running driver.
 pub const DEVICE_DESCRIBE: Timer = Timer::seconds(30).shrinkable();
+/// How often the instances of a GPU in MIG mode are read again.
+pub const MIG_SURVEY: Timer = Timer::seconds(10).shrinkable();
+/// For one step of MIG. Under load, a walk of a GPU's instances has been measured at 10 s.
+pub const MIG_CALLS: Timer = Timer::minutes(3);
+/// How long a GPU's description may take to show its new mode.
+pub const MIG_DESCRIPTION: Timer = Timer::seconds(30);
 /// How long an AMD GPU may be out of the driver's list before it counts as vanished.
 pub const AMD_ABSENCE: Timer = Timer::seconds(30).shrinkable();
 pub const DEVICE_MEASURE: Timer = Timer::seconds(5).shrinkable();

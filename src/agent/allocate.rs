@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::ledger::{Holder, device_of};
+use super::mig::GivenInstance;
 use super::offers::Extent;
 use super::pods::{LocalPod, Stage};
 use super::state::State;
 use crate::api::key::Key;
+use crate::api::mig::Slot;
 use crate::api::names::resource;
 use crate::api::workload::{noted_gpus, whole_gpus};
 use crate::model::requests::DeviceRequest;
@@ -27,14 +29,20 @@ pub struct AllocationRequest<'a> {
 #[derive(Debug, PartialEq)]
 pub enum Grant {
     /// With `all` when the container has every device of the vendor.
-    Whole { devices: Vec<Device>, all: bool },
+    Whole {
+        devices: Vec<Device>,
+        all: bool,
+    },
     Shares {
         gpu: Box<Device>,
         sharing: SharingConfig,
         units: u32,
     },
+    Instances(Vec<GivenInstance>),
     /// A node with no clique has no channel to give.
-    Channel { in_clique: bool },
+    Channel {
+        in_clique: bool,
+    },
 }
 
 impl State {
@@ -45,7 +53,10 @@ impl State {
                 .as_ref()
                 .is_some_and(|sharing| sharing.resource == wanted.resource)
         });
-        let devices = if shared {
+        // Each is a device, or one of its IDs.
+        let picks = if wanted.available.iter().any(|id| Slot::in_id(id).is_some()) {
+            self.prefer_instances(wanted, holder)
+        } else if shared {
             self.prefer_gpu(wanted, holder).map(|gpu| vec![gpu])
         } else {
             self.prefer_whole(wanted, holder)
@@ -56,10 +67,10 @@ impl State {
             .filter(|id| !wanted.must_include.contains(id))
             .collect();
         let chosen = |id: &str| {
-            devices
+            picks
                 .iter()
                 .flatten()
-                .any(|device| device == device_of(id))
+                .any(|own| own == device_of(id) || own == id)
         };
         rest.sort_by_key(|id| (!chosen(id), device_of(id), id.len(), *id));
         rest.dedup();
@@ -99,7 +110,7 @@ impl State {
     }
 
     /// The pods that are on their way here, but for the holder's.
-    fn nominated<'a>(
+    pub fn nominated<'a>(
         &'a self,
         holder: Option<&'a Holder>,
     ) -> impl Iterator<Item = (&'a Key, &'a LocalPod)> {
@@ -283,10 +294,11 @@ impl State {
         let mut devices: Vec<Device> = Vec::new();
         for id in ids {
             let device = self.device(device_of(id)).ok_or_else(|| unknown(id))?;
+            let unit = Slot::in_id(id).map_or_else(|| id.clone(), |(gpu, slot)| slot.id_on(gpu));
             if !self
                 .forms(device)
                 .iter()
-                .any(|(resource, units)| *resource == name && units.contains(id))
+                .any(|(resource, units)| *resource == name && units.contains(&unit))
             {
                 return Err(unknown(id));
             }
@@ -308,6 +320,17 @@ impl State {
             }
         }
         devices.sort_by_key(|device| device.index);
+        match devices.iter().filter(|device| self.is_mig(device)).count() {
+            0 => {}
+            all if all == devices.len() => {
+                return self.grant_instances(&devices, ids).map(Grant::Instances);
+            }
+            _ => {
+                return Err(format!(
+                    "the node's {name} are changing between whole GPUs and MIG instances: create this pod again"
+                ));
+            }
+        }
         let Some(sharing) = devices
             .iter()
             .find_map(|device| self.sharing(&device.id))
@@ -322,7 +345,16 @@ impl State {
                     .count();
             return Ok(Grant::Whole { devices, all });
         };
-        let units = count(ids.len());
+        self.grant_shares(devices, sharing, ids)
+    }
+
+    fn grant_shares(
+        &self,
+        devices: Vec<Device>,
+        sharing: &SharingConfig,
+        ids: &[String],
+    ) -> Result<Grant, String> {
+        let (name, units) = (&sharing.resource, count(ids.len()));
         let limit = devices
             .iter()
             .filter_map(|gpu| Some(self.sharing(&gpu.id)?.max_per_container))

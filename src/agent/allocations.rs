@@ -91,11 +91,12 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
     let now = Timestamp::now().as_second();
     let changed = agent.bookkeeper.own.update(|state, own| {
         let pods = state.pods.synced.then_some(&state.pods.all);
+        let has_strange_ids = state.name_instances(&mut listing);
         own.ledger.adopt(state.listed_claims(&listing), pods);
         own.ledger.reconcile(&listing, pods, now);
         // A claim's devices mean nothing until the GPUs and their rules are known.
-        own.synced |= listing.claimed.is_empty()
-            || (state.hardware.discovered && state.orders.spec.is_some());
+        own.synced |= (listing.claimed.is_empty() && !has_strange_ids)
+            || (state.are_gpus_surveyed() && state.orders.spec.is_some());
         let holdings = own.ledger.holdings().iter();
         own.unknown_holders = holdings
             .filter(|holding| holding.is_overdue(now) && !holding.ids.is_empty())
@@ -113,6 +114,19 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
 }
 
 impl State {
+    /// Gives the instances of NVIDIA's plugin their IDs in the ledger. True when some are not known, and so are left out.
+    fn name_instances(&self, listing: &mut Listing) -> bool {
+        let mut has_strange_ids = false;
+        for holding in &mut listing.holdings {
+            let ids = holding.ids.iter().map(|id| self.own_id(id));
+            let (strange, known): (BTreeSet<_>, _) = ids.partition(|id| id.starts_with("MIG-"));
+            has_strange_ids |= !strange.is_empty();
+            holding.ids = known;
+        }
+        listing.holdings.retain(|holding| !holding.ids.is_empty());
+        has_strange_ids
+    }
+
     /// Only of the drivers that this node is asked for. Any others are NVIDIA's own business.
     fn listed_claims(&self, listing: &Listing) -> Vec<Holding> {
         let gpus = listing.claimed.iter().filter_map(|(claim, name)| {

@@ -57,7 +57,7 @@ pub async fn examine(options: &Options) -> Findings {
     for vendor in Vendor::ALL {
         let own: Vec<Device> = devices
             .iter()
-            .filter(|device| device.vendor == vendor && device.is_servable())
+            .filter(|device| device.vendor == vendor && device.is_identified())
             .cloned()
             .collect();
         if !own.is_empty() {
@@ -152,10 +152,7 @@ async fn hardware(options: &Options, findings: &mut Findings) -> Vec<Device> {
             findings.fix(format!("{topic} is unhealthy: {}.", fault.message));
         }
         if device.mig {
-            findings.fix(format!(
-                "{topic} is in MIG mode and will not be offered: nvidia-smi -i {} -mig 0.",
-                device.index
-            ));
+            findings.found(&topic, "in MIG mode, so only its instances are offered");
         }
     }
     if devices.is_empty() {

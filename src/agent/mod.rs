@@ -13,6 +13,7 @@ mod injection;
 mod kubelet;
 mod ledger;
 mod metrics;
+mod mig;
 mod offers;
 pub mod options;
 mod orders;

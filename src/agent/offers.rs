@@ -6,6 +6,8 @@ use super::ledger::{Setup, device_of, unit_id};
 use super::orders::Mode;
 use super::sharing::mps::DaemonLimits;
 use super::state::{Readiness, State};
+use crate::api::condition::Reason;
+use crate::api::mig::Slot;
 use crate::api::names::resource;
 use crate::api::node_devices::CORDONED;
 use crate::api::node_devices::Vendor;
@@ -45,7 +47,7 @@ pub enum Extent {
     clippy::unnecessary_wraps,
     reason = "each use is an early return of an option"
 )]
-fn off(extent: Extent, reason: &str, message: &str) -> Option<OffOffer> {
+pub fn off(extent: Extent, reason: &str, message: &str) -> Option<OffOffer> {
     Some(OffOffer {
         extent,
         reason: reason.into(),
@@ -74,7 +76,14 @@ pub fn forms_of<'a>(
 
 impl State {
     pub fn forms<'a>(&'a self, device: &'a Device) -> Vec<(&'a str, Vec<String>)> {
-        forms_of(device, self.sharing(&device.id))
+        if !self.is_mig(device) {
+            return forms_of(device, self.sharing(&device.id));
+        }
+        let offered = self.offered_slots(&device.id).into_iter();
+        let ids = |slots: Vec<Slot>| slots.iter().map(|slot| slot.id_on(&device.id)).collect();
+        offered
+            .map(|(resource, _, slots)| (resource, ids(slots)))
+            .collect()
     }
 
     pub fn is_on_demand(&self, gpu: &str) -> bool {
@@ -134,7 +143,7 @@ impl State {
     /// The causes that lie in the device itself, or in another plugin.
     fn why_unusable(&self, device: &Device) -> Option<OffOffer> {
         let id = &device.id;
-        let listed = device.is_servable() && self.rival(device.vendor).is_none();
+        let listed = device.is_identified() && self.rival(device.vendor).is_none();
         if let Some(fault) = self.hardware.health.fault(id) {
             return off(
                 if listed { Extent::Down } else { Extent::Hidden },
@@ -147,13 +156,6 @@ impl State {
                 Extent::Hidden,
                 "RivalPlugin",
                 &format!("another device plugin serves it, at {socket}"),
-            );
-        }
-        if device.mig {
-            return off(
-                Extent::Hidden,
-                "MigMode",
-                "the GPU is in MIG mode, which Oarlock does not serve",
             );
         }
         if !listed {
@@ -184,7 +186,15 @@ impl State {
                 "its sharing is being changed",
             );
         }
-        match self.injection.get(id) {
+        if let Some(why) = self.awaited_reset(id) {
+            return off(Extent::Withdrawn, &Reason::ResetRequired.name(), why);
+        }
+        if let Some(off) = self.why_no_instances(device) {
+            return Some(off);
+        }
+        // What was found for it in the other mode does not hold.
+        let is_current = self.cdi.instances.gpus.contains(id) == self.is_mig(device);
+        match self.injection.get(id).filter(|_| is_current) {
             Some(Ok(_)) => {}
             Some(Err(cause)) => return off(Extent::Down, &cause.reason.name(), &cause.message),
             None => return off(Extent::Down, "Starting", "its injection is being checked"),
@@ -252,6 +262,9 @@ impl State {
 
     /// Whether all who hold the device hold IDs that it has when shared like this.
     pub fn holders_fit(&self, device: &Device, sharing: Option<&SharingConfig>) -> bool {
+        if self.is_mig(device) {
+            return self.holders_fit_instances(&device.id, self.mig_config(&device.id));
+        }
         forms_of(device, sharing)
             .into_iter()
             .any(|(resource, ids)| {
@@ -279,26 +292,30 @@ impl State {
             .hardware
             .devices
             .iter()
-            .filter(|device| device.is_servable() && self.rival(device.vendor).is_none());
+            .filter(|device| device.is_identified() && self.rival(device.vendor).is_none());
         // A Node keeps a resource's name for good, and Kubernetes 1.34 then lets no DeviceClass stand in for it.
         let usable = usable.filter(|device| {
             self.offer_as(device).has_plugin()
                 || self.allocations.ledger.is_held_by_plugin(&device.id)
         });
-        let names = usable.flat_map(|device| {
-            [
-                Some(device.whole_resource()),
-                self.sharing(&device.id).map(|sharing| &*sharing.resource),
-            ]
-        });
+        let mut names = BTreeSet::new();
+        for device in usable {
+            if self.is_mig(device) {
+                let offered = self.offered_slots(&device.id).into_iter();
+                let held = self.allocations.ledger.on(&device.id);
+                names.extend(offered.map(|(resource, ..)| resource));
+                names.extend(
+                    held.filter(|own| own.claim.is_none())
+                        .map(|own| &*own.resource),
+                );
+            } else {
+                names.insert(device.whole_resource());
+                names.extend(self.sharing(&device.id).map(|sharing| &*sharing.resource));
+            }
+        }
+        let has_channels = node_clique(&self.hardware.devices).is_settled();
+        names.extend(has_channels.then_some(resource::CHANNEL));
         names
-            .flatten()
-            .chain(
-                node_clique(&self.hardware.devices)
-                    .is_settled()
-                    .then_some(resource::CHANNEL),
-            )
-            .collect()
     }
 
     /// The sockets of another plugin for the devices behind this resource. Only NVIDIA's are shared.
@@ -316,9 +333,15 @@ impl State {
     }
 
     /// Whole devices do without PreStartContainer, so that their containers can restart while the agent is down,
-    /// unless an MPS daemon may have to go first.
+    /// unless an MPS daemon may have to go first, or MIG instances have their name.
     pub fn needs_pre_start(&self, name: &str) -> bool {
+        let mut configs = self
+            .shared
+            .records
+            .values()
+            .filter_map(|gpu| gpu.mig.as_ref());
         Vendor::of_whole(name).is_none()
+            || (name == resource::GPU && configs.any(|own| own.single))
             || self
                 .shared
                 .records
@@ -354,6 +377,10 @@ impl State {
         }
         let mut units = Vec::new();
         for device in &self.hardware.devices {
+            if self.is_mig(device) {
+                units.extend(self.instance_units(device, name, &held));
+                continue;
+            }
             let Some((_, mut ids)) = self
                 .forms(device)
                 .into_iter()

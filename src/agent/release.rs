@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, ensure};
 
+use super::mig::reshape;
 use super::sharing::GpuRecord;
 use super::sharing::mps::Folders;
 use super::store::Store;
@@ -33,6 +34,13 @@ pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
                 .map_err(|why| anyhow!("{why}"))?
                 .compute_mode(gpu, Some(mode))?;
             tracing::info!("{gpu}: its compute mode is {mode} again");
+        }
+        if record.enabled_mig {
+            let driver = driver.as_ref().map_err(|why| anyhow!("{why}"))?;
+            // The mode of a GPU that needs a reset, or that still runs a pod, is the admin's to change.
+            if let Some(Err(error)) = driver.mig().map(|mig| reshape::turn_off(mig, gpu)) {
+                tracing::warn!("{gpu}: it is still in MIG mode: {error:#}");
+            }
         }
         Folders::of(state_dir, gpu).remove()
     };

@@ -13,10 +13,10 @@ use super::plugin::registration::Link;
 use super::sharing::GpuRecord;
 use super::state::{Readiness, State};
 use crate::api::condition::{CLAIMS, CONFIGURED, CONSISTENT, Cause, Conditions, READY, Reason};
+use crate::api::mig::Slot;
 use crate::api::node_devices::{
     Allocation, DeviceStatus, DraOffer, FabricStatus, Health, NodeDevicesStatus, Offer, Vendor,
 };
-use crate::model::sharing::SharingConfig;
 use crate::model::{count, list_of};
 
 impl State {
@@ -26,7 +26,21 @@ impl State {
         now: Timestamp,
     ) -> NodeDevicesStatus {
         let listed = self.listed_devices().into_iter();
-        let devices: Vec<_> = listed.map(|own| self.listed_status(own)).collect();
+        let mut devices: Vec<_> = listed.map(|own| self.listed_status(own)).collect();
+        // The last word on a GPU's instances holds until the driver tells them again, so that the Node keeps its labels.
+        for old in previous
+            .iter()
+            .flat_map(|own| &own.devices)
+            .filter(|own| own.mig.is_some())
+        {
+            let is_mig = self.device(&old.id).is_some_and(|own| self.is_mig(own));
+            if let Some(new) = devices
+                .iter_mut()
+                .find(|own| is_mig && own.id == old.id && own.mig.is_none())
+            {
+                new.mig.clone_from(&old.mig);
+            }
+        }
         let healthy = devices
             .iter()
             .filter(|device| device.health == Health::Healthy)
@@ -75,6 +89,7 @@ impl State {
                     .nvidia_driver_version
                     .clone()
             }),
+            mig_capable: self.hardware.devices.iter().any(|own| own.mig_capable),
             resources: resources.into_iter().map(String::from).collect(),
             drivers: self.served_drivers(previous.map_or(&[], |status| &status.drivers)),
             devices,
@@ -143,7 +158,7 @@ impl State {
         let offers = self
             .forms(device)
             .into_iter()
-            .filter(|_| off.is_none())
+            .filter(|_| off.is_none() && !self.is_mig(device))
             .map(|(resource, ids)| {
                 let sharing = sharing.filter(|sharing| sharing.resource == resource);
                 Offer {
@@ -155,8 +170,13 @@ impl State {
                         .filter(|cap| (*cap as usize) < ids.len()),
                 }
             });
-        let (mut dormant, offers): (Vec<_>, Vec<_>) =
+        let (mut dormant, mut offers): (Vec<_>, Vec<_>) =
             offers.partition(|offer| self.is_spoken_for(&device.id, &offer.resource));
+        let mig = self.mig_status(device);
+        if let Some(mig) = mig.as_ref().filter(|_| off.is_none()) {
+            offers = self.instance_offers(&device.id, mig);
+        }
+        let leaves_its_slice = self.has_other_uses(&device.id) || self.is_cut_on_demand(&device.id);
         let (allocations, offer_as) = (self.allocations_on(&device.id), self.offer_as(device));
         let fault = self.hardware.health.fault(&device.id);
         let idle = self
@@ -194,13 +214,14 @@ impl State {
                 .injection
                 .get(&device.id)
                 .and_then(|found| found.as_ref().ok()?.first().copied()),
-            strategy: sharing.map(SharingConfig::strategy).unwrap_or_default(),
+            strategy: self.division(&device.id).strategy(),
+            mig: mig.map(Box::new),
             on_demand: self.is_on_demand(&device.id),
             dra: offer_as.has_claims().then_some(DraOffer {
                 offer_as,
                 minor: device.minor,
             }),
-            dra_forms: if self.has_other_uses(&device.id) && self.is_publishing(Driver::Gpu) {
+            dra_forms: if leaves_its_slice && self.is_publishing(Driver::Gpu) {
                 self.dra_forms(device)
             } else {
                 Vec::new()
@@ -216,7 +237,12 @@ impl State {
     fn allocations_on(&self, device: &str) -> Vec<Allocation> {
         let mut allocations = Vec::new();
         for holding in self.allocations.ledger.on(device) {
+            let slots = holding.ids.iter().filter_map(|id| Slot::in_id(id));
             let unknown = Allocation {
+                instances: slots
+                    .filter(|(gpu, _)| *gpu == device)
+                    .map(|(_, slot)| slot)
+                    .collect(),
                 pod: String::new(),
                 pod_uid: None,
                 container: String::new(),
@@ -280,6 +306,7 @@ impl State {
         let done = |(gpu, record): (&String, &GpuRecord)| {
             let in_use = self.allocations.ledger.is_held(gpu);
             self.device(gpu).is_none()
+                || self.awaited_reset(gpu).is_some()
                 || (in_use
                     && (self.orders.mode == Mode::Releasing || record.original_mode.is_none()))
         };
@@ -351,20 +378,32 @@ impl State {
 
     fn why_not_configured(&self) -> Option<Cause> {
         let invalid = self.wanted_splits().map_or_else(Some, |outcomes| {
-            outcomes.into_values().find_map(Result::err)
+            outcomes
+                .into_iter()
+                .find_map(|(gpu, own)| self.checked(gpu, own).err())
         });
         if let Some(why) = invalid {
             return Some(Reason::InvalidRule.because(why));
         }
         let unsettled =
-            |gpu: &&Device| self.pending_sharing(&gpu.id).is_some() || self.has_leftovers(&gpu.id);
+            |gpu: &&Device| self.pending_division(&gpu.id).is_some() || self.has_leftovers(&gpu.id);
         let pending: Vec<&Device> = self.hardware.devices.iter().filter(unsettled).collect();
         let failure = pending.iter().find_map(|gpu| {
             let (failed, why) = self.shared.activity.get(&gpu.id)?.failure.as_ref()?;
             let current = self
-                .pending_sharing(&gpu.id)
+                .pending_division(&gpu.id)
                 .is_none_or(|wanted| wanted == *failed);
-            current.then(|| Reason::ApplyFailed.because(format!("GPU {}: {why}", gpu.index)))
+            let reason = match self.awaited_reset(&gpu.id) {
+                Some(_) => Reason::ResetRequired,
+                None => Reason::ApplyFailed,
+            };
+            current.then(|| reason.because(format!("GPU {}: {why}", gpu.index)))
+        });
+        let failure = failure.or_else(|| {
+            self.hardware.devices.iter().find_map(|gpu| {
+                let why = self.why_uncut(&gpu.id)?;
+                Some(Reason::ApplyFailed.because(format!("GPU {}: {why}", gpu.index)))
+            })
         });
         let obstacle = if self.rival(Vendor::Nvidia).is_some() {
             "the other device plugin has gone"

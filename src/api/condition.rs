@@ -88,6 +88,7 @@ pub enum Reason {
     Draining,
     InvalidRule,
     ApplyFailed,
+    ResetRequired,
     Agreed,
     DeviceVanished,
     UnknownHolder,

@@ -5,8 +5,10 @@ pub mod condition;
 pub mod coscheduling;
 #[cfg(test)]
 mod crds;
+mod device;
 pub mod key;
 pub mod metrics;
+pub mod mig;
 pub mod names;
 pub mod node_devices;
 pub mod nvidia_config;

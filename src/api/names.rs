@@ -9,6 +9,8 @@ pub mod resource {
     pub const GAUDI: &str = "habana.ai/gaudi";
     pub const AMD_GPU: &str = "amd.com/gpu";
     pub const CHANNEL: &str = "oarlock.dev/imex-channel";
+    /// With a MIG profile's name after it.
+    const MIG_PREFIX: &str = "nvidia.com/mig-";
     /// With a DeviceClass's name after it, Kubernetes' own name for the devices of that class.
     const CLASS_PREFIX: &str = "deviceclass.resource.kubernetes.io/";
 
@@ -18,6 +20,21 @@ pub mod resource {
 
     pub fn class_of(name: &str) -> Option<&str> {
         name.strip_prefix(CLASS_PREFIX)
+    }
+
+    /// A resource's name cannot have the `+` of `1g.10gb+me`.
+    pub fn of_profile(profile: &str) -> String {
+        format!("{MIG_PREFIX}{}", profile.replace('+', "."))
+    }
+
+    /// The compute slices of a MIG profile's resource: 2 for `nvidia.com/mig-2g.20gb`.
+    pub fn compute_slices(name: &str) -> Option<u64> {
+        let (slices, _) = name.strip_prefix(MIG_PREFIX)?.split_once("g.")?;
+        slices.parse().ok()
+    }
+
+    pub fn is_mig(name: &str) -> bool {
+        compute_slices(name).is_some()
     }
 
     pub fn is_accelerator(name: &str) -> bool {
@@ -45,6 +62,7 @@ pub mod dra {
     pub const GPU_DRIVER: &str = "gpu.nvidia.com";
     pub const CHANNEL_DRIVER: &str = "compute-domain.nvidia.com";
     pub const GPU_CLASS: &str = "gpu.nvidia.com";
+    pub const MIG_CLASS: &str = "mig.nvidia.com";
     pub const SHARE_CLASS: &str = "share.oarlock.dev";
     pub const CHANNEL_CLASS: &str = "compute-domain-default-channel.nvidia.com";
     /// Only NVIDIA's own driver has this one, so it shows that that is installed.
@@ -65,6 +83,8 @@ pub mod label {
         "apps.kubernetes.io/pod-index",
     ];
     pub const CLIQUE: &str = "nvidia.com/gpu.clique";
+    /// NVIDIA's MIG manager takes its orders from the first of these, and reports in the second.
+    pub const MIG_MANAGER: [&str; 2] = ["nvidia.com/mig.config", "nvidia.com/mig.config.state"];
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
     pub const COSCHEDULING_GROUP: &str = "scheduling.x-k8s.io/pod-group";
 }

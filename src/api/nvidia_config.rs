@@ -15,6 +15,7 @@ const API_VERSION: &str = "resource.nvidia.com/v1beta1";
 #[derive(Debug, PartialEq)]
 pub enum Config {
     Gpu(GpuConfig),
+    Mig(GpuConfig),
     Channel(ChannelConfig),
     /// Another of NVIDIA's kinds, for devices that Oarlock does not publish.
     Other(String),
@@ -87,7 +88,8 @@ impl Config {
         match kind.as_ref().and_then(Value::as_str).unwrap_or_default() {
             kind @ "GpuConfig" => read(kind, fields.into()).map(Self::Gpu),
             kind @ "ComputeDomainChannelConfig" => read(kind, fields.into()).map(Self::Channel),
-            kind @ ("MigDeviceConfig" | "VfioDeviceConfig" | "ComputeDomainDaemonConfig") => {
+            kind @ "MigDeviceConfig" => read(kind, fields.into()).map(Self::Mig),
+            kind @ ("VfioDeviceConfig" | "ComputeDomainDaemonConfig") => {
                 Ok(Self::Other(kind.into()))
             }
             kind => Err(format!("the kind {kind:.64?} is unknown")),
@@ -97,6 +99,7 @@ impl Config {
     pub fn kind(&self) -> &str {
         match self {
             Self::Gpu(_) => "GpuConfig",
+            Self::Mig(_) => "MigDeviceConfig",
             Self::Channel(_) => "ComputeDomainChannelConfig",
             Self::Other(kind) => kind,
         }

@@ -6,6 +6,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+use super::mig::MigRule;
 use super::names::resource;
 use super::quantity::Amount;
 
@@ -101,23 +102,29 @@ impl JsonSchema for MaxDraining {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[x_kube(validation = Rule::new("has(self.strategy) || has(self.offerAs)").message("set strategy, offerAs or both"))]
-#[x_kube(validation = Rule::new("!has(self.strategy) || self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) && self.byMemory)").message("set either shares or byMemory"))]
+#[x_kube(validation = Rule::new("!has(self.strategy) || self.strategy in ['Exclusive', 'MIG'] || has(self.shares) != (has(self.byMemory) && self.byMemory)").message("set either shares or byMemory"))]
 #[x_kube(validation = Rule::new("!(has(self.byMemory) && self.byMemory) || has(self.maxPerContainer)").message("byMemory needs maxPerContainer"))]
 #[x_kube(validation = Rule::new("!(has(self.byMemory) && self.byMemory && has(self.memoryPerShare))").message("with byMemory a unit is 1Gi: remove memoryPerShare"))]
 #[x_kube(validation = Rule::new("!has(self.shares) || !has(self.maxPerContainer) || self.maxPerContainer <= self.shares").message("maxPerContainer cannot exceed shares"))]
 #[x_kube(validation = Rule::new("(has(self.strategy) && self.strategy == 'MPS') || !(has(self.memoryPerShare) || has(self.threadPercentPerShare))").message("only MPS enforces memoryPerShare and threadPercentPerShare"))]
 #[x_kube(validation = Rule::new("(has(self.strategy) && self.strategy != 'Exclusive') || !(has(self.shares) || (has(self.byMemory) && self.byMemory) || has(self.resourceName) || has(self.maxPerContainer) || has(self.reservedMemory))").message("an Exclusive rule takes only devices"))]
+#[x_kube(validation = Rule::new("!has(self.mig) || (has(self.strategy) && self.strategy == 'MIG')").message("mig needs the strategy MIG"))]
+#[x_kube(validation = Rule::new("!has(self.strategy) || self.strategy != 'MIG' || !(has(self.shares) || has(self.byMemory) || has(self.maxPerContainer) || has(self.reservedMemory) || has(self.onDemand))").message("a MIG rule takes only devices, offerAs, resourceName and mig, which has its own onDemand"))]
+#[x_kube(validation = Rule::new("!has(self.strategy) || self.strategy != 'MIG' || !has(self.resourceName) || self.resourceName == 'nvidia.com/gpu'").message("a MIG rule's resourceName can only be nvidia.com/gpu"))]
 pub struct SharingRule {
     /// The GPUs that the rule matches. Absent means every NVIDIA GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub devices: Option<DeviceSelector>,
-    /// MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the GPU whole. A rule with offerAs may leave it out, for Exclusive.
+    /// MPS shares with limits, TimeSlicing shares with none, MIG cuts the GPU into instances, and Exclusive offers the GPU whole. A rule with offerAs may leave it out, for Exclusive.
     #[serde(default)]
     #[schemars(transform = without_default)]
     pub strategy: Strategy,
     /// How pods get the GPU or its shares: as a resource of the DevicePlugin, which is the default, through the resource claims of DRA, or Both. With Both, the first holder decides until the GPU is idle again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offer_as: Option<OfferAs>,
+    /// With the strategy MIG, how the GPU is cut. With neither profiles nor onDemand, the instances that exist are offered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig: Option<MigRule>,
     /// How many equal shares the GPU has.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
@@ -125,7 +132,7 @@ pub struct SharingRule {
     /// Offer the GPU in units of 1 GiB of its memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by_memory: Option<bool>,
-    /// What pods ask for. The default is nvidia.com/gpu.shared, or nvidia.com/gpu.gib with byMemory.
+    /// What pods ask for. The default is nvidia.com/gpu.shared, or nvidia.com/gpu.gib with byMemory. MIG instances are named by their profile, unless this is nvidia.com/gpu.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(
         length(max = 317),
@@ -159,10 +166,10 @@ fn without_default(schema: &mut Schema) {
 }
 
 impl SharingRule {
-    /// What pods ask for to get a GPU under this rule.
+    /// What pods ask for to get a GPU under this rule. The names of MIG instances depend on the GPU.
     pub fn resource(&self) -> &str {
         match (self.strategy, self.by_memory) {
-            (Strategy::Exclusive, _) => resource::GPU,
+            (Strategy::Exclusive | Strategy::Mig, _) => resource::GPU,
             (_, Some(true)) => self.resource_name.as_deref().unwrap_or(resource::GPU_GIB),
             _ => self
                 .resource_name
@@ -193,6 +200,8 @@ pub enum Strategy {
     TimeSlicing,
     #[default]
     Exclusive,
+    #[serde(rename = "MIG")]
+    Mig,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

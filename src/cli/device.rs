@@ -87,10 +87,11 @@ pub async fn apply<'a>(
         let (key, values, changed) = if action == Action::ClearFault {
             // An earlier request that the agent has not met yet is repeated, or this one would take its place.
             let faulty = |id: &String| {
-                status
-                    .devices
-                    .iter()
-                    .any(|known| known.id == *id && known.health == Health::Unhealthy)
+                status.devices.iter().any(|known| {
+                    known.id == *id
+                        && (known.health == Health::Unhealthy
+                            || !known.instance_faults().is_empty())
+                })
             };
             let mut earlier = read(CLEAR_FAULTS);
             let recent = earlier

@@ -11,6 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
 use crate::api::key::Key;
+use crate::api::node_devices::NodeDevices;
 use crate::api::queue::Queue;
 use crate::scheduler::Settings;
 use crate::scheduler::cache::Update;
@@ -23,6 +24,7 @@ use crate::scheduler::replay::Replay;
 #[serde(rename_all = "camelCase")]
 enum Command {
     Node(Box<Node>),
+    Devices(Arc<NodeDevices>),
     Queue(Arc<Queue>),
     /// One with no spec has gone.
     Job(Box<Job>),
@@ -42,6 +44,9 @@ pub fn run(settings: Settings) -> anyhow::Result<()> {
             Command::Node(node) => {
                 let object = Box::new(NodeObject::of(&node));
                 replay.tell(Key::of(&node.metadata), Update::Node(Some(object)));
+            }
+            Command::Devices(devices) => {
+                replay.tell(Key::of(&devices.metadata), Update::Devices(Some(devices)));
             }
             Command::Queue(queue) => {
                 replay.tell(Key::of(&queue.metadata), Update::Queue(Some(queue)));

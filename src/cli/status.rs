@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::connection::{Connection, Schedulers};
@@ -9,6 +10,7 @@ use super::output::{Output, Page, counted};
 use super::usage;
 use crate::api::condition::{self, DEGRADED, SCHEDULED};
 use crate::api::key::Key;
+use crate::api::mig::{self, MigStatus, Slot};
 use crate::api::names::label;
 use crate::api::node_devices::{DeviceStatus, Health, Vendor};
 use crate::model::{count, list_of};
@@ -71,6 +73,17 @@ struct Device {
     healthy: bool,
     /// Why it takes no new pods.
     reason: Option<String>,
+    /// For a GPU in MIG mode, whose units are its compute slices.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    instances: Option<Vec<Instance>>,
+}
+
+#[derive(Serialize)]
+struct Instance {
+    profile: String,
+    start: u32,
+    held: bool,
+    healthy: bool,
 }
 
 #[derive(Serialize)]
@@ -156,6 +169,12 @@ fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
                 device.index
             )
         }));
+        for gpu in &agent.devices {
+            problems.extend(gpu.instance_faults().iter().map(|fault| {
+                let instance = mig::describe(gpu.profiles(), fault.slot);
+                format!("{} in {instance} on {}", fault.reason, gpu.index)
+            }));
+        }
         agent.devices.iter().map(device).collect()
     } else {
         let requested = &usage::requested(cache, entry);
@@ -173,6 +192,7 @@ fn node(cache: &Cache, entry: &NodeEntry) -> Option<(String, Node)> {
                 units: 1,
                 healthy: true,
                 reason: None,
+                instances: None,
             })
         };
         node.allocatable
@@ -221,7 +241,7 @@ fn device(device: &DeviceStatus) -> Device {
     let resource = offer
         .map(|offer| &offer.resource)
         .or(device.allocations.first().map(|held| &held.resource));
-    Device {
+    let whole = Device {
         id: Some(device.id.clone()),
         index: Some(device.index),
         product: device.product.clone(),
@@ -232,6 +252,51 @@ fn device(device: &DeviceStatus) -> Device {
         units,
         healthy: device.health == Health::Healthy,
         reason: device.reason.clone(),
+        instances: None,
+    };
+    match &device.mig {
+        Some(mig) => with_instances(whole, device, mig),
+        None => whole,
+    }
+}
+
+fn with_instances(whole: Device, gpu: &DeviceStatus, mig: &MigStatus) -> Device {
+    let held: BTreeSet<Slot> = gpu
+        .allocations
+        .iter()
+        .flat_map(|own| &own.instances)
+        .copied()
+        .collect();
+    let slots: BTreeSet<Slot> = mig
+        .instances
+        .iter()
+        .map(|own| own.slot)
+        .chain(held.clone())
+        .collect();
+    let (mut instances, mut used) = (Vec::new(), 0);
+    for slot in slots {
+        let Some(profile) = mig::profile_of(&mig.profiles, slot) else {
+            continue;
+        };
+        used += if held.contains(&slot) {
+            u64::from(profile.compute_slices)
+        } else {
+            0
+        };
+        instances.push(Instance {
+            profile: profile.name.clone(),
+            start: slot.start,
+            held: held.contains(&slot),
+            healthy: mig.faults.iter().all(|own| own.slot != slot),
+        });
+    }
+    instances.sort_by_key(|own| own.start);
+    let units = u64::from(mig.compute_slices).max(1);
+    Device {
+        used: used.min(units),
+        units,
+        instances: Some(instances),
+        ..whole
     }
 }
 
@@ -334,6 +399,15 @@ fn notes(node: &Node) -> Vec<String> {
         notes.extend(
             (!indices.is_empty()).then(|| format!("device {indices} {}", reason.to_lowercase())),
         );
+    }
+    let instances = node
+        .devices
+        .iter()
+        .flat_map(|own| own.instances.iter().flatten());
+    let by_profile = instances.into_group_map_by(|own| &own.profile).into_iter();
+    for (profile, alike) in by_profile.sorted_by_key(|(profile, _)| *profile) {
+        let held = alike.iter().filter(|own| own.held).count();
+        notes.push(format!("{held} of {} {profile} in use", alike.len()));
     }
     notes
 }

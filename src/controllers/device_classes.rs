@@ -9,7 +9,9 @@ use kube::api::ObjectMeta;
 use kube::{Api, ResourceExt};
 
 use super::{Context, nvidia_domains};
-use crate::api::names::dra::{CHANNEL_CLASS, CHANNEL_DRIVER, GPU_CLASS, GPU_DRIVER, SHARE_CLASS};
+use crate::api::names::dra::{
+    CHANNEL_CLASS, CHANNEL_DRIVER, GPU_CLASS, GPU_DRIVER, MIG_CLASS, SHARE_CLASS,
+};
 use crate::api::names::{label, resource};
 use crate::api::sharing_policy::OfferAs;
 use crate::client::request;
@@ -49,6 +51,7 @@ fn missing(cache: &Cache, mode: nvidia_domains::Mode) -> Vec<DeviceClass> {
     let mut wanted = Vec::new();
     if rules.any(|rule| rule.offer_as.is_some_and(OfferAs::has_claims)) {
         wanted.push(class(GPU_CLASS, GPU_DRIVER, "gpu", Some(resource::GPU)));
+        wanted.push(class(MIG_CLASS, GPU_DRIVER, "mig", None));
         wanted.push(class(SHARE_CLASS, GPU_DRIVER, "share", None));
     }
     if mode.is_on(cache) {

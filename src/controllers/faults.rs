@@ -96,13 +96,23 @@ pub fn condition_patch(
         return current.map(|_| json!({"type": DEVICE_FAULT, "$patch": "delete"}));
     };
     let unhealthy = devices.iter().filter(|own| own.health == Health::Unhealthy);
+    let of_instances = devices
+        .iter()
+        .flat_map(|gpu| gpu.instance_faults().iter().map(move |fault| (gpu, fault)));
     let faults = unhealthy
         .clone()
         .map(DeviceStatus::describe_fault)
+        .chain(
+            of_instances
+                .clone()
+                .map(|(gpu, fault)| gpu.describe_instance_fault(fault)),
+        )
         .join(". ");
     let cause = if faults.is_empty() {
         Reason::DevicesHealthy.because("no device has a fault")
-    } else if unhealthy.into_iter().any(vendors::is_fatal) {
+    } else if unhealthy.into_iter().any(vendors::is_fatal)
+        || of_instances.into_iter().any(|(_, fault)| fault.fatal)
+    {
         Reason::FatalFault.because(&faults)
     } else {
         Reason::PassingFault.because(&faults)

@@ -10,7 +10,7 @@ use kube::{Api, ResourceExt};
 
 use super::{Context, Outcome, faults, node_labels};
 use crate::api::condition::{self, READY, Reason};
-use crate::api::names::{annotation, finalizer};
+use crate::api::names::{annotation, finalizer, label};
 use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
 use crate::client::request;
 use crate::client::write;
@@ -136,6 +136,9 @@ fn decide(
             audit: node.audit.clone(),
             pause: node.pause.as_deref().cloned(),
             fabric: cache.fabric(&node.node.name, context.domains.clique_size),
+            mig_manager: label::MIG_MANAGER
+                .iter()
+                .any(|key| node.node.labels.contains_key(*key)),
             channel_claims: context.nvidia_domains.is_on(cache),
         })),
     }

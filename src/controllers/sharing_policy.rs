@@ -60,9 +60,13 @@ fn status(policy: &SharingPolicy, cache: &Cache, now: Timestamp) -> SharingPolic
                 && c.observed_generation == devices.metadata.generation
         });
         let failed = |reason: &str| {
-            [Reason::InvalidRule, Reason::ApplyFailed]
-                .into_iter()
-                .find(|known| known.name() == reason)
+            [
+                Reason::InvalidRule,
+                Reason::ApplyFailed,
+                Reason::ResetRequired,
+            ]
+            .into_iter()
+            .find(|known| known.name() == reason)
         };
         match current.map(|c| (c, failed(&c.reason))) {
             Some((condition, _)) if condition.status == "True" => applied_nodes += 1,

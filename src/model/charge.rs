@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::node::Node;
 use super::quantity::{self, BadQuantity};
 use super::resources::Resources;
-use crate::api::names::resource::GPU;
+use crate::api::names::resource::{GPU, compute_slices};
 use crate::api::node_devices::{DeviceStatus, Health, NodeDevicesStatus, Vendor};
 use crate::api::queue::Figure;
 use crate::api::workload::{DeviceAssignment, noted_gpus};
@@ -14,6 +14,9 @@ use crate::api::workload::{DeviceAssignment, noted_gpus};
 pub const WHOLE_GPU: u64 = 1_000_000;
 /// No real pod takes more of anything, and sums of such charges cannot overflow.
 const MOST: u64 = 1 << 44;
+
+/// How many compute slices a GPU is taken to have where no agent says.
+pub const USUAL_SLICES: u64 = 7;
 
 /// How many of a quota's units make one of the resource.
 pub fn scale(resource: &str) -> u64 {
@@ -74,17 +77,29 @@ fn gpus(agent: Option<&NodeDevicesStatus>) -> impl Iterator<Item = &DeviceStatus
     devices.filter(|device| device.vendor == Vendor::Nvidia)
 }
 
-/// How many units of the resource make up the GPU.
+/// Each resource in which the GPU is offered, with the units that make it up. Those of a MIG profile are compute slices.
+fn divisions_of(gpu: &DeviceStatus) -> impl Iterator<Item = (&str, u64)> {
+    let offers = gpu.offers.iter().chain(&gpu.dormant_offer);
+    let offers = offers.filter(|_| gpu.mig.is_none());
+    let instances = gpu.mig.iter().flat_map(|mig| {
+        mig.profiles.iter().map(|own| match own.resource.as_str() {
+            GPU => (GPU, own.count().into()),
+            name => (name, mig.compute_slices.into()),
+        })
+    });
+    offers
+        .map(|offer| (offer.resource.as_str(), offer.units.into()))
+        .chain(instances)
+}
+
 fn units_in(gpu: &DeviceStatus, resource: &str) -> Option<u64> {
-    let mut offers = gpu.offers.iter().chain(&gpu.dormant_offer);
-    let offer = offers.find(|offer| offer.resource == resource && offer.units > 0)?;
-    Some(offer.units.into())
+    let (_, units) = divisions_of(gpu).find(|(name, units)| *name == resource && *units > 0)?;
+    Some(units)
 }
 
 /// Each resource in which the node's GPUs are offered, with the units that make up one of them.
 pub fn divisions(agent: Option<&NodeDevicesStatus>) -> impl Iterator<Item = (&str, u64)> {
-    let offers = gpus(agent).flat_map(|gpu| gpu.offers.iter().chain(&gpu.dormant_offer));
-    offers.map(|offer| (offer.resource.as_str(), offer.units.into()))
+    gpus(agent).flat_map(divisions_of)
 }
 
 /// The charge for these requests, where `division` says how many units of a resource make up one GPU.
@@ -96,13 +111,19 @@ pub fn with_division(
     if resource != GPU {
         return requests.get(resource).min(MOST);
     }
-    let each = requests.iter().map(|(name, units)| match division(name) {
-        Some(whole) => units.saturating_mul(WHOLE_GPU) / whole.max(1),
-        None if name == GPU => units.saturating_mul(WHOLE_GPU),
-        // Another plugin's shares, or those of a GPU that is off offer. They are on one GPU at least.
-        None if name.starts_with(GPU) => WHOLE_GPU,
-        None => 0,
-    });
+    let part = |units: u64, whole: u64| units.saturating_mul(WHOLE_GPU) / whole.max(1);
+    let each = requests.iter().map(
+        |(name, units)| match (division(name), compute_slices(name)) {
+            (whole, Some(slices)) => {
+                part(units.saturating_mul(slices), whole.unwrap_or(USUAL_SLICES))
+            }
+            (Some(whole), None) => part(units, whole),
+            (None, None) if name == GPU => part(units, 1),
+            // Another plugin's shares, or those of a GPU that is off offer. They are on one GPU at least.
+            (None, None) if name.starts_with(GPU) => WHOLE_GPU,
+            (None, None) => 0,
+        },
+    );
     each.fold(0, u64::saturating_add).min(MOST)
 }
 
@@ -142,6 +163,22 @@ mod tests {
             assert!(one * shares <= WHOLE_GPU && one * (shares + 1) > WHOLE_GPU);
             assert_eq!(figure(GPU, one * shares), Figure::Whole(1));
         }
+    }
+
+    #[test]
+    fn an_instance_is_its_part_of_the_compute_slices() {
+        let charge =
+            |requests: Resources, slices| show(GPU, with_division(GPU, &requests, |_| slices));
+        let full = [("nvidia.com/mig-1g.10gb", 3), ("nvidia.com/mig-4g.40gb", 1)];
+        assert_eq!(charge(full.into(), Some(7)), "1");
+        assert_eq!(
+            charge([("nvidia.com/mig-2g.20gb", 1)].into(), None),
+            "0.286"
+        );
+        assert_eq!(
+            charge([("nvidia.com/mig-2g.12gb", 1)].into(), Some(4)),
+            "0.5"
+        );
     }
 
     #[test]

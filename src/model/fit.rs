@@ -78,7 +78,10 @@ pub fn assign_devices<'a>(
         return Err(FilterFailure::OverLimit(resource, limit));
     }
     if let Some(short) = total.exceeds(&info.free) {
-        let lacking = total.names().find(|name| node.allocatable.get(name) == 0);
+        // A profile that is cut on demand has none while other instances cover all its places.
+        let is_lacking =
+            |name: &&str| node.allocatable.get(name) == 0 && !info.has_instances_of(name);
+        let lacking = total.names().find(is_lacking);
         return Err(lacking.map_or(FilterFailure::Short(short), FilterFailure::Lacks));
     }
     if let Some(resource) = asked_of(&info.unsettled) {
@@ -97,6 +100,10 @@ pub fn assign_devices<'a>(
             }
         })?;
     }
+    gpus.extend(
+        info.assign_instances(requests)
+            .map_err(FilterFailure::InPieces)?,
+    );
     if info.wholes.is_some() && total.get(resource::GPU) > 0 && !node.is_backed(resource::GPU) {
         let wholes =
             whole_gpus(requests, info, &gpus).ok_or(FilterFailure::Short(resource::GPU))?;
@@ -160,10 +167,11 @@ pub fn capacity(requests: &PodRequests, node: &Node, info: &NodeInfo, limit: u64
     if most == 0 || assign_devices(requests, node, info).is_err() {
         return 0;
     }
-    if most == 1 || !asks_for_shares(requests, info) {
+    let is_counted = !asks_for_shares(requests, info) && info.wanted_instances(requests).is_empty();
+    if most == 1 || is_counted {
         return most;
     }
-    // Shares may be free in pieces that are too small.
+    // Shares may be free in pieces that are too small, and the places of instances overlap.
     let mut left = info.clone();
     for placed in 0..most {
         let Ok(gpus) = assign_devices(requests, node, &left) else {
@@ -182,5 +190,6 @@ pub fn take(
 ) {
     info.occupy(requests, domain);
     info.take_gpus(&requests.devices, gpus);
+    info.take_noted_instances(gpus);
     info.count_gpus();
 }

@@ -8,6 +8,7 @@ pub mod dra;
 pub mod features;
 pub mod fit;
 pub mod inter_pod_affinity;
+pub mod mig;
 pub mod node;
 pub mod on_demand;
 pub mod packing;

@@ -210,6 +210,9 @@ impl WorkloadHistogram {
     ) -> PackingScore {
         let (mut free, millionths) = (Free::of(room), |gpus: f64| (gpus * 1e6).round() as i64);
         let (gpus, cpu) = (free.gpus(), free.cpu);
+        if let Some((cost, worth)) = room.instance_cost(requests, pods) {
+            return (cost.cast_signed(), worth.cast_signed(), cpu);
+        }
         let classes = requests
             .total
             .names()
@@ -252,7 +255,9 @@ impl WorkloadHistogram {
 impl<'a> Free<'a> {
     fn of(room: &'a NodeInfo) -> Self {
         let is_whole = |name: &str| {
-            is_accelerator(name) && room.shares.iter().all(|shared| shared.resource != name)
+            is_accelerator(name)
+                && room.shares.iter().all(|shared| shared.resource != name)
+                && !room.has_instances_of(name)
         };
         let piece = |shared: &'a SharedDevice| Piece {
             resource: &shared.resource,

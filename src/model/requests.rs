@@ -124,7 +124,7 @@ impl PodRequests {
         };
         assignment.retain(|key, gpus| {
             let most = match key.as_str() {
-                resource::GPU => self.total.get(resource::GPU),
+                name if name == resource::GPU || resource::is_mig(name) => self.total.get(name),
                 container => self
                     .devices
                     .iter()

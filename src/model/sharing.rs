@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
+use super::mig::layout::{Layout, MigConfig};
 use super::{list_of, quantity};
 use crate::api::names::resource;
 use crate::api::quantity::Amount;
@@ -15,6 +16,52 @@ pub struct Gpu<'a> {
     pub product: &'a str,
     pub memory_mib: u64,
     pub compute_major: u32,
+    pub mig: MigMode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MigMode {
+    Unsupported,
+    Off,
+    /// Oarlock turned it on, and so may turn it off.
+    Own,
+    /// It stays on, whatever the rules say.
+    Foreign,
+}
+
+/// How a GPU is divided among pods.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Division {
+    /// Oarlock does nothing to it. If someone else has cut it into instances, those are offered.
+    #[default]
+    Whole,
+    Shares(SharingConfig),
+    Mig(MigConfig),
+}
+
+impl Division {
+    pub fn strategy(&self) -> Strategy {
+        match self {
+            Self::Whole => Strategy::Exclusive,
+            Self::Shares(SharingConfig { mps: Some(_), .. }) => Strategy::Mps,
+            Self::Shares(_) => Strategy::TimeSlicing,
+            Self::Mig(_) => Strategy::Mig,
+        }
+    }
+
+    pub fn shares(&self) -> Option<&SharingConfig> {
+        match self {
+            Self::Shares(sharing) => Some(sharing),
+            _ => None,
+        }
+    }
+
+    pub fn mig(&self) -> Option<&MigConfig> {
+        match self {
+            Self::Mig(config) => Some(config),
+            _ => None,
+        }
+    }
 }
 
 /// How one shared GPU is divided. The agent stores it.
@@ -47,14 +94,6 @@ pub struct Limits {
 }
 
 impl SharingConfig {
-    pub fn strategy(&self) -> Strategy {
-        if self.mps.is_some() {
-            Strategy::Mps
-        } else {
-            Strategy::TimeSlicing
-        }
-    }
-
     pub fn limits(&self, units: u32) -> Option<Limits> {
         let mps = self.mps.as_ref()?;
         let equal = || units.saturating_mul(100) / self.units.max(1);
@@ -73,8 +112,8 @@ impl SharingConfig {
     }
 }
 
-/// One GPU's outcome: its split, `None` to offer it whole, or why its rule cannot apply to it.
-pub type Outcome = Result<Option<SharingConfig>, String>;
+/// One GPU's outcome: its division, or why its rule cannot apply to it.
+pub type Outcome = Result<Division, String>;
 
 /// An outcome for each GPU, or why the rules as a whole do not suit this node. `present` is every NVIDIA
 /// index, those that cannot be shared now included.
@@ -94,31 +133,42 @@ pub fn resolve(
     }
     let outcome = |gpu: &Gpu| {
         let Some((position, rule)) = rule_for(rules, gpu) else {
-            return Ok(None);
+            return Ok(Division::Whole);
         };
-        split(rule, gpu).map_err(|why| format!("sharing[{position}] on GPU {}: {why}", gpu.index))
+        divide(rule, gpu).map_err(|why| format!("sharing[{position}] on GPU {}: {why}", gpu.index))
     };
     let outcomes: Vec<Outcome> = gpus.iter().map(outcome).collect();
-    let renamed = outcomes
-        .iter()
-        .flatten()
-        .flatten()
-        .any(|split| split.resource == resource::GPU);
-    if renamed
-        && outcomes
-            .iter()
-            .any(|outcome| !matches!(outcome, Ok(Some(_))))
-    {
-        return Err(format!(
-            "{} cannot name shares on a node that also has whole GPUs",
-            resource::GPU
-        ));
-    }
+    check_names(gpus, &outcomes)?;
     Ok(outcomes)
 }
 
+/// A pod that asks for `nvidia.com/gpu` must get the same thing from every GPU of the node.
+fn check_names(gpus: &[Gpu], outcomes: &[Outcome]) -> Result<(), String> {
+    let divisions = || outcomes.iter().flatten();
+    let has_shares = divisions()
+        .filter_map(Division::shares)
+        .any(|own| own.resource == resource::GPU);
+    let has_instances = divisions().filter_map(Division::mig).any(|own| own.single);
+    let is_whole = |(gpu, outcome): (&Gpu, &Outcome)| match outcome {
+        Ok(Division::Shares(_) | Division::Mig(_)) => false,
+        Ok(Division::Whole) => gpu.mig != MigMode::Foreign,
+        Err(_) => !has_instances,
+    };
+    let (named, other) = match (has_shares, has_instances) {
+        (false, false) => return Ok(()),
+        (true, true) => ("shares", "MIG instances of that name"),
+        _ if !gpus.iter().zip(outcomes).any(is_whole) => return Ok(()),
+        (true, false) => ("shares", "whole GPUs"),
+        (false, true) => ("MIG instances", "whole GPUs"),
+    };
+    Err(format!(
+        "{} cannot name {named} on a node that also has {other}",
+        resource::GPU
+    ))
+}
+
 /// The first that matches, with its position.
-fn rule_for<'a>(rules: &'a [SharingRule], gpu: &Gpu) -> Option<(usize, &'a SharingRule)> {
+pub fn rule_for<'a>(rules: &'a [SharingRule], gpu: &Gpu) -> Option<(usize, &'a SharingRule)> {
     let matches = |rule: &SharingRule| {
         rule.devices
             .as_ref()
@@ -142,10 +192,26 @@ fn selects(selector: &DeviceSelector, gpu: &Gpu) -> bool {
                 .any(|pattern| WildMatch::new(pattern).matches(gpu.product)))
 }
 
-fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
-    if rule.strategy == Strategy::Exclusive {
-        return Ok(None);
+fn divide(rule: &SharingRule, gpu: &Gpu) -> Outcome {
+    match rule.strategy {
+        Strategy::Mig => cut(rule, gpu),
+        Strategy::Mps | Strategy::TimeSlicing if gpu.mig != MigMode::Foreign => {
+            split(rule, gpu).map(Division::Shares)
+        }
+        _ => Ok(Division::Whole),
     }
+}
+
+fn cut(rule: &SharingRule, gpu: &Gpu) -> Outcome {
+    let config = MigConfig::of(rule)?;
+    match (&config.layout, gpu.mig) {
+        (Layout::AsFound, MigMode::Unsupported | MigMode::Off) => Ok(Division::Whole),
+        (_, MigMode::Unsupported) => Err(format!("a {} has no MIG mode", gpu.product)),
+        _ => Ok(Division::Mig(config)),
+    }
+}
+
+fn split(rule: &SharingRule, gpu: &Gpu) -> Result<SharingConfig, String> {
     let on_demand = rule.on_demand == Some(true);
     if on_demand && rule.resource() == resource::GPU {
         return Err(format!(
@@ -202,13 +268,13 @@ fn split(rule: &SharingRule, gpu: &Gpu) -> Outcome {
         unit_thread_percent: rule.thread_percent_per_share,
         max_clients,
     };
-    Ok(Some(SharingConfig {
+    Ok(SharingConfig {
         resource: name.into(),
         units,
         max_per_container: rule.max_per_container.unwrap_or(1).clamp(1, units),
         mps: (rule.strategy == Strategy::Mps).then_some(mps),
         on_demand,
-    }))
+    })
 }
 
 #[cfg(test)]
@@ -216,7 +282,7 @@ mod tests {
     use proptest::prelude::*;
     use serde_json::{Value, json};
 
-    use super::{Gpu, Limits, Outcome, resolve};
+    use super::{Division, Gpu, Limits, MigMode, Outcome, resolve};
 
     fn outcomes(rules: Value) -> Result<Vec<Outcome>, String> {
         let gpus = [
@@ -226,6 +292,7 @@ mod tests {
                 product: "NVIDIA H100 80GB HBM3",
                 memory_mib: 81559,
                 compute_major: 9,
+                mig: MigMode::Off,
             },
             Gpu {
                 id: "GPU-b",
@@ -233,6 +300,7 @@ mod tests {
                 product: "Tesla P100",
                 memory_mib: 16384,
                 compute_major: 6,
+                mig: MigMode::Unsupported,
             },
         ];
         resolve(
@@ -251,7 +319,7 @@ mod tests {
         let splits: Vec<_> = outcomes(rules)
             .unwrap()
             .into_iter()
-            .map(|outcome| outcome.unwrap().unwrap())
+            .map(|outcome| outcome.unwrap().shares().unwrap().clone())
             .collect();
         assert_eq!(
             splits[0].limits(1),
@@ -322,11 +390,36 @@ mod tests {
         );
     }
 
+    #[test]
+    fn a_mig_rule_that_cannot_apply_says_why() {
+        let refusals = |rule: Value| match outcomes(json!([rule])) {
+            Ok(each) => each.into_iter().filter_map(Result::err).collect(),
+            Err(why) => vec![why],
+        };
+        assert_eq!(
+            refusals(json!({"strategy": "MIG", "mig": {"onDemand": true}})),
+            ["sharing[0] on GPU 1: a Tesla P100 has no MIG mode"]
+        );
+        assert!(refusals(json!({"strategy": "MIG", "mig": {}})).is_empty());
+        for (mig, cause) in [
+            (json!({"profiles": {"1g.10gb": 7}}), "also has whole GPUs"),
+            (
+                json!({"profiles": {"1g.10gb": 1, "2g.20gb": 1}}),
+                "one profile",
+            ),
+            (json!({"profiles": {"1g.10gb": 0}}), "no instance"),
+            (json!({"onDemand": true}), "remove resourceName"),
+        ] {
+            let rule = json!({"devices": {"indices": [0]}, "strategy": "MIG", "mig": mig, "resourceName": "nvidia.com/gpu"});
+            assert!(refusals(rule).concat().contains(cause), "{cause}");
+        }
+    }
+
     proptest! {
         #[test]
         fn memory_limits_never_add_up_to_more_than_the_gpu_has(shares in 1..=100_u32, reserved in 0..90_000_u64, each in prop::option::of(0..90_000_u64)) {
             let rule = json!({"strategy": "MPS", "shares": shares, "reservedMemory": format!("{reserved}Mi"), "memoryPerShare": each.map(|n| format!("{n}Mi"))});
-            if let Ok(Some(split)) = &outcomes(json!([rule])).unwrap()[0] {
+            if let Ok(Division::Shares(split)) = &outcomes(json!([rule])).unwrap()[0] {
                 prop_assert!(split.limits(1).unwrap().memory_mib * u64::from(shares) + reserved <= 81559);
             }
         }

@@ -15,13 +15,14 @@ use super::gang::status::GroupWrite;
 use crate::api::key::Key;
 use crate::api::names::{finalizer, label};
 use crate::api::pod_group::PodGroup;
+use crate::api::workload::DeviceAssignment;
 
 /// What the core has done, up to the time at which it first changed where pods run.
 #[derive(Default, Serialize)]
 pub struct Progress {
     now: Timestamp,
-    /// Each pod with its node.
-    bound: Vec<(String, String)>,
+    /// Each pod with its node and its GPUs.
+    bound: Vec<(String, String, DeviceAssignment)>,
     evicted: Vec<String>,
     /// The first pod of each gang that has been told when it will start.
     expected: Vec<(String, Timestamp)>,
@@ -100,7 +101,9 @@ impl Replay {
             Write::Bind(binding) => {
                 let (key, node) = (&binding.pod.key, binding.placed.node.clone());
                 let bound_at = Timestamp::from_second(self.progress.now.as_second()).ok();
-                self.progress.bound.push((key.name.clone(), node));
+                self.progress
+                    .bound
+                    .push((key.name.clone(), node, binding.placed.gpus.clone()));
                 self.change_pod(key, |pod| {
                     pod.movable = pod.constraints().cloned();
                     (pod.unbound, pod.bound_at) = (None, bound_at);

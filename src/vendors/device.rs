@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::mig::Mig;
+use crate::api::mig::Slot;
 use crate::api::node_devices::{AmdTraits, Vendor};
 use crate::model::topology::Position;
 
@@ -20,7 +22,10 @@ pub struct Device {
     pub minor: u32,
     pub compute_capability: Option<(u32, u32)>,
     pub position: Position,
+    /// It is in MIG mode.
     pub mig: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub mig_capable: bool,
     pub clique: Clique,
     /// A Gaudi card's entry in `/dev/infiniband`.
     pub uverbs: Option<String>,
@@ -65,13 +70,9 @@ impl Device {
         !self.product.is_empty()
     }
 
-    pub fn is_servable(&self) -> bool {
-        self.is_identified() && !self.mig
-    }
-
     /// A GPU that sharing rules can apply to.
     pub fn is_shareable(&self) -> bool {
-        self.vendor == Vendor::Nvidia && self.is_servable()
+        self.vendor == Vendor::Nvidia && self.is_identified()
     }
 }
 
@@ -117,6 +118,9 @@ pub enum Symptom {
     /// One of the driver's numbered events, which its vendor judges.
     #[error("event {0}")]
     Event(u64),
+    /// An event that reaches one MIG instance only.
+    #[error("{1}")]
+    InInstance(Slot, Box<Self>),
     #[error("an uncorrectable ECC error")]
     Ecc,
     /// The driver goes on saying this for as long as it holds, so it needs no record that outlasts it.
@@ -208,6 +212,13 @@ pub trait Driver: Send + Sync {
     fn usage(&self, index: u32) -> Usage;
     /// `None` for a device that has no events.
     fn events(&self, index: u32) -> Result<Option<Events<'_>>, Symptom>;
+    /// A cheap call, which tells when the device must be described again.
+    fn is_in_mig_mode(&self, _index: u32) -> bool {
+        false
+    }
+    fn mig(&self) -> Option<&dyn Mig> {
+        None
+    }
     /// Returns the mode that the device had, and sets `mode` if one is given.
     fn compute_mode(&self, id: &str, _mode: Option<ComputeMode>) -> Result<ComputeMode, Symptom> {
         Err(Symptom::Failed(format!("{id} has no compute mode")))

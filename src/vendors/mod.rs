@@ -5,6 +5,7 @@ mod device;
 mod findings;
 mod gaudi;
 pub mod injection;
+pub mod mig;
 mod nvidia;
 pub mod options;
 mod sysfs;

@@ -26,7 +26,7 @@ impl Sim {
         Ok(())
     }
 
-    fn ensure_unused(&self, subject: &str) -> anyhow::Result<()> {
+    pub(crate) fn ensure_unused(&self, subject: &str) -> anyhow::Result<()> {
         let unused = File::open(self.users_file(subject))?.try_lock();
         unused
             .ok()
@@ -39,6 +39,9 @@ impl Sim {
         self.ensure_unused(gpu)?;
         for defect in [Fault::RemapPending, Fault::AsksForReset] {
             _ = fs::remove_file(self.fault_file(gpu, defect));
+        }
+        for own in self.hardware()?.gpus.iter().filter(|own| own.uuid == gpu) {
+            self.with_mig(own, |mig| mig.reset(own))?;
         }
         Ok(self.set_compute_mode(gpu, 0)?)
     }

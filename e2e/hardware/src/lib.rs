@@ -5,7 +5,9 @@
 mod cuda;
 mod driver;
 mod hlml;
+pub mod mig;
 mod nvml;
+mod nvml_mig;
 mod tree;
 
 use std::fs::{self, File};
@@ -35,6 +37,7 @@ pub struct Gpu {
     pub minor: u32,
     pub bus: u8,
     pub numa: i32,
+    /// It starts in MIG mode.
     pub mig: bool,
     /// The PCI bus at the far end of each NVLink.
     pub links: Vec<u8>,
@@ -52,6 +55,24 @@ pub struct Card {
 
 pub const GPU_MEMORY_MIB: u64 = 81559;
 const SWITCH_BUS: u8 = 0xe0;
+
+impl Gpu {
+    fn is_ampere(&self) -> bool {
+        self.product.contains("A100")
+    }
+
+    fn has_mig(&self) -> bool {
+        self.is_ampere() || self.product.contains("H100")
+    }
+
+    fn memory_mib(&self) -> u64 {
+        if self.product.ends_with("40GB") {
+            40960
+        } else {
+            GPU_MEMORY_MIB
+        }
+    }
+}
 
 impl Hardware {
     /// GPUs on two NUMA nodes behind an NVSwitch, and Gaudi cards whose modules are not in the order of their minors.
@@ -98,6 +119,10 @@ pub enum Fault {
     RemapFailed,
     AsksForReset,
     FabricFails,
+    /// No compute instance of so many slices can be made.
+    CutFails(u32),
+    /// For a MIG device's UUID: a process runs on it.
+    Busy,
     /// For `NODE`: the library loads, but the kernel driver is not there.
     DriverNotLoaded,
     MpsExits,
@@ -112,7 +137,7 @@ pub enum Fault {
     ImexIgnoresTerm,
     ImexCtlHangs,
     ToolkitFails,
-    /// For `NODE`: a driver whose IMEX daemon takes no host names.
+    /// For `NODE`: a driver whose IMEX daemon takes no host names, and which tells MIG profiles only in MIG mode.
     OldDriver,
     /// For a peer's address: the IMEX daemon cannot reach it.
     LinkCut,
@@ -130,6 +155,7 @@ pub const NODE: &str = "node";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     Xid(u64),
+    InstanceXid { instance: u32, xid: u64 },
     Ecc,
     Critical,
 }

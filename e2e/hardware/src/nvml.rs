@@ -8,18 +8,18 @@
 
 use std::ffi::{CStr, c_char};
 
-use crate::{Event, Fault, GPU_MEMORY_MIB, Gpu, NODE, Sim, Subscription, export, write_text};
+use crate::{Event, Fault, Gpu, NODE, Sim, Subscription, export, nvml_mig, write_text};
 
-const INVALID_ARGUMENT: i32 = 2;
-const NOT_SUPPORTED: i32 = 3;
-const NO_PERMISSION: i32 = 4;
-const NOT_FOUND: i32 = 6;
-const INSUFFICIENT_SIZE: i32 = 7;
+pub const INVALID_ARGUMENT: i32 = 2;
+pub const NOT_SUPPORTED: i32 = 3;
+pub const NO_PERMISSION: i32 = 4;
+pub const NOT_FOUND: i32 = 6;
+pub const INSUFFICIENT_SIZE: i32 = 7;
 const DRIVER_NOT_LOADED: i32 = 9;
 const TIMEOUT: i32 = 10;
 const GPU_IS_LOST: i32 = 15;
 const VERSION_MISMATCH: i32 = 25;
-const UNKNOWN: i32 = 999;
+pub const UNKNOWN: i32 = 999;
 const ECC_EVENT: u64 = 2;
 const XID_EVENT: u64 = 8;
 const RECOVERY_ACTION: u32 = 230;
@@ -67,7 +67,7 @@ struct EventData {
     instances: [u32; 2],
 }
 
-fn sim() -> Result<&'static Sim, i32> {
+pub fn sim() -> Result<&'static Sim, i32> {
     Sim::of_library()
         .filter(|sim| !sim.has(NODE, Fault::DriverNotLoaded))
         .ok_or(DRIVER_NOT_LOADED)
@@ -94,7 +94,7 @@ fn gpus() -> Result<Vec<Gpu>, i32> {
     Ok(gpus)
 }
 
-fn gpu(handle: usize) -> Result<Gpu, i32> {
+pub fn gpu(handle: usize) -> Result<Gpu, i32> {
     let gpu = gpus()?
         .get(handle.wrapping_sub(1))
         .cloned()
@@ -102,7 +102,7 @@ fn gpu(handle: usize) -> Result<Gpu, i32> {
     sim()?.gate(&gpu.uuid, GPU_IS_LOST, UNKNOWN).map(|()| gpu)
 }
 
-fn has(handle: usize, fault: Fault) -> Result<bool, i32> {
+pub fn has(handle: usize, fault: Fault) -> Result<bool, i32> {
     Ok(sim()?.has(&gpu(handle)?.uuid, fault))
 }
 
@@ -138,7 +138,9 @@ export! {
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, handle: *mut usize) {
         Ok(handle.write(gpus()?.iter().position(|gpu| gpu.uuid.as_bytes() == CStr::from_ptr(uuid).to_bytes()).ok_or(NOT_FOUND)? + 1))
     }
-    fn nvmlDeviceGetUUID(handle: usize, text: *mut u8, size: u32) { fits(write_text(&gpu(handle)?.uuid, text, size)) }
+    fn nvmlDeviceGetUUID(handle: usize, text: *mut u8, size: u32) {
+        fits(write_text(&nvml_mig::uuid(handle).unwrap_or_else(|| Ok(gpu(handle)?.uuid))?, text, size))
+    }
     fn nvmlDeviceGetName(handle: usize, text: *mut u8, size: u32) { fits(write_text(&gpu(handle)?.product, text, size)) }
     fn nvmlDeviceGetBrand(handle: usize, brand: *mut u32) { gpu(handle).map(|_| brand.write(14)) }
     fn nvmlDeviceGetArchitecture(handle: usize, architecture: *mut u32) { gpu(handle).map(|_| architecture.write(9)) }
@@ -148,12 +150,9 @@ export! {
     fn nvmlDeviceGetMinorNumber(handle: usize, minor: *mut u32) { Ok(minor.write(gpu(handle)?.minor)) }
     fn nvmlDeviceGetPciInfo_v3(handle: usize, info: *mut PciInfo) { Ok(info.write(pci_info(gpu(handle)?.bus))) }
     fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut Memory) {
-        gpu(handle).map(|_| (*memory).total_reserved_free_used = [GPU_MEMORY_MIB << 20, 480 << 20, (GPU_MEMORY_MIB - 483) << 20, 3 << 20])
+        gpu(handle).map(|gpu| (*memory).total_reserved_free_used = [gpu.memory_mib() << 20, 480 << 20, (gpu.memory_mib() - 483) << 20, 3 << 20])
     }
     fn nvmlDeviceGetCudaComputeCapability(handle: usize, major: *mut i32, minor: *mut i32) { gpu(handle).map(|_| (*major, *minor) = (9, 0)) }
-    fn nvmlDeviceGetMigMode(handle: usize, current: *mut u32, pending: *mut u32) {
-        gpu(handle).map(|gpu| (*current, *pending) = (gpu.mig.into(), gpu.mig.into()))
-    }
     fn nvmlDeviceGetNvLinkState(handle: usize, index: u32, active: *mut u32) { link(handle, index).map(|_| active.write(1)) }
     fn nvmlDeviceGetNvLinkRemotePciInfo_v2(handle: usize, index: u32, info: *mut PciInfo) { Ok(info.write(pci_info(link(handle, index)?))) }
     fn nvmlDeviceGetGpuFabricInfoV(handle: usize, info: *mut Fabric) {
@@ -201,12 +200,13 @@ export! {
     fn nvmlEventSetFree(set: *mut Subscription) { Ok(drop(Box::from_raw(set))) }
     fn nvmlDeviceRegisterEvents(handle: usize, _kinds: u64, set: *mut Subscription) { Ok(*set = Subscription::new(sim()?, &gpu(handle)?.uuid)) }
     fn nvmlEventSetWait_v2(set: *mut Subscription, event: *mut EventData, millis: u32) {
-        let (kind, data) = match (*set).wait(sim()?, millis).ok_or(TIMEOUT)? {
-            Event::Xid(xid) => (XID_EVENT, xid),
-            Event::Critical => (XID_EVENT, 999),
-            Event::Ecc => (ECC_EVENT, 0),
+        let (kind, data, instances) = match (*set).wait(sim()?, millis).ok_or(TIMEOUT)? {
+            Event::Xid(xid) => (XID_EVENT, xid, [u32::MAX; 2]),
+            Event::InstanceXid { instance, xid } => (XID_EVENT, xid, [instance, 0]),
+            Event::Critical => (XID_EVENT, 999, [u32::MAX; 2]),
+            Event::Ecc => (ECC_EVENT, 0, [u32::MAX; 2]),
         };
         let device = gpus()?.iter().position(|gpu| gpu.uuid == (*set).device).ok_or(GPU_IS_LOST)? + 1;
-        Ok(event.write(EventData { device, kind, data, instances: [u32::MAX; 2] }))
+        Ok(event.write(EventData { device, kind, data, instances }))
     }
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use crate::mig::{INSTANCE_IDS, capability};
 use crate::{Hardware, Sim};
 
 pub const CHANNEL_MAJOR: u32 = 243;
@@ -28,6 +29,21 @@ fn link(path: &Path, target: &str) -> std::io::Result<()> {
     } else {
         symlink(target, path)
     }
+}
+
+/// It lists every instance that there could be.
+fn mig_minors() -> String {
+    let mut lines = vec!["config 1".to_owned(), "monitor 2".to_owned()];
+    for gpu in 0..16 {
+        for instance in 0..INSTANCE_IDS {
+            let first = capability(gpu, instance);
+            lines.push(format!("gpu{gpu}/gi{instance}/access {first}"));
+            lines.extend(
+                (0..8).map(|id| format!("gpu{gpu}/gi{instance}/ci{id}/access {}", first + 1 + id)),
+            );
+        }
+    }
+    lines.join("\n")
 }
 
 impl Hardware {
@@ -77,8 +93,12 @@ impl Sim {
         write(&self.card_attribute(minor, "status"), status)
     }
 
+    pub(crate) fn boot_id_file(&self) -> PathBuf {
+        self.procfs().join("sys/kernel/random/boot_id")
+    }
+
     pub fn set_boot_id(&self, id: &str) -> std::io::Result<()> {
-        write(&self.procfs().join("sys/kernel/random/boot_id"), id)
+        write(&self.boot_id_file(), id)
     }
 
     /// Two neighbours share a PCIe switch.
@@ -140,6 +160,10 @@ impl Sim {
                 .procfs()
                 .join("driver/nvidia/capabilities/fabric-imex-mgmt"),
             "DeviceFileMinor: 4323\nDeviceFileMode: 256\nDeviceFileModify: 1",
+        )?;
+        write(
+            &self.procfs().join("driver/nvidia-caps/mig-minors"),
+            mig_minors(),
         )?;
         fs::write(self.users_file(crate::NODE), "")?;
         Ok(write(

@@ -2,11 +2,13 @@
 
 mod agent;
 mod claims;
+mod core;
 mod domains;
 mod events;
 mod fleet;
 mod frameworks;
 mod large;
+pub mod mig;
 pub mod packing;
 mod planner;
 mod plot;
@@ -42,6 +44,7 @@ pub enum Part {
     Planner,
     Large,
     Packing,
+    Mig,
 }
 
 pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
@@ -63,6 +66,7 @@ pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
             Part::Planner => planner::run(rounds),
             Part::Large => large::run(rounds),
             Part::Packing => packing::run(),
+            Part::Mig => mig::run(),
         })
 }
 

@@ -44,7 +44,7 @@ impl Test<'_, Simulated> {
             .collect())
     }
 
-    fn expect_labels(&self, node: &SimulatedNode, labels: &Value) -> Result<()> {
+    pub fn expect_labels(&self, node: &SimulatedNode, labels: &Value) -> Result<()> {
         let pattern = json!({"metadata": {"labels": labels}});
         self.kube
             .expect(Kind::Node, node.name(), &pattern)

@@ -24,6 +24,9 @@ mod kubernetes_groups;
 mod layouts;
 mod ledger;
 mod maintenance;
+mod mig;
+mod mig_claims;
+mod mig_on_demand;
 mod monitoring;
 mod nvidia_domains;
 mod operator;
@@ -37,6 +40,7 @@ mod real_churn;
 mod real_claims;
 mod real_faults;
 mod real_install;
+mod real_mig;
 mod real_node;
 mod real_path;
 mod real_profiles;
@@ -105,6 +109,9 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     claims::ALL,
     nvidia_domains::ALL,
     amd::ALL,
+    mig::ALL,
+    mig_on_demand::ALL,
+    mig_claims::ALL,
     gpu_claims::ALL,
     gpu_claim_contests::ALL,
     gpu_claim_faults::ALL,
@@ -140,6 +147,7 @@ const REAL: &[&[Scenario<Real>]] = &[
     real_faults::ALL,
     real_churn::ALL,
     real_claims::ALL,
+    real_mig::ALL,
     real_install::ALL,
 ];
 

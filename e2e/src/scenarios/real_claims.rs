@@ -41,13 +41,12 @@ fn nvidias_own_workloads_run_under_both_schedulers(test: &Test<Real>) -> Result<
         return Ok(());
     };
     crds::install(&test.kube, NVIDIA_DOMAIN, "ComputeDomain")?;
-    // One manifest selects the even GPUs of eight A100s. This node has no toolkit either.
+    // One manifest selects the even GPUs of eight A100s, and one wants instances of the odd ones. This node has no toolkit either.
     let large = test.cluster.add_node_with(5, Profile::Cos, |hardware| {
         *hardware = Hardware::new(hardware.address, 8, Some(0xaa), 0);
-        hardware
-            .gpus
-            .iter_mut()
-            .for_each(|gpu| gpu.product = "NVIDIA A100-SXM4-80GB".into());
+        for (index, gpu) in hardware.gpus.iter_mut().enumerate() {
+            (gpu.product, gpu.mig) = ("NVIDIA A100-SXM4-40GB".into(), index % 2 == 1);
+        }
     })?;
     let ran = run_all(test, &large, &folder);
     let cleared = clear(test).and(expect_untouched(&large));
@@ -58,26 +57,25 @@ fn nvidias_own_workloads_run_under_both_schedulers(test: &Test<Real>) -> Result<
 fn run_all(test: &Test<Real>, large: &RealNode, folder: &Path) -> Result<()> {
     let [without_cdi, small] = &test.cluster.nodes;
     test.cluster.join(large)?;
-    test.share(&json!({}), &json!([{"offerAs": "DRA"}]))?;
+    let ids = [1, 3, 5, 7].map(|index| large.machine.gpu(index));
+    let mut odd = json!({"devices": {"ids": ids}, "strategy": "MIG", "offerAs": "DRA"});
+    odd["mig"] = json!({"profiles": {"1g.5gb": 2, "2g.10gb": 1, "3g.20gb": 1}});
+    test.share(&json!({}), &json!([odd, {"offerAs": "DRA"}]))?;
     test.kube.expect(
         Kind::Devices,
         without_cdi.name(),
         &condition("Claims", false, "NoCdi", "set enable_cdi"),
     )?;
-    for node in [small, large] {
+    let expect_devices = |node: &RealNode, count: usize| {
         until("the node's devices", || {
-            same(
-                test.published(node.name(), GPU_CLASS)?.len(),
-                node.machine.hardware.gpus.len(),
-            )
-        })?;
-    }
+            same(test.published(node.name(), GPU_CLASS)?.len(), count)
+        })
+    };
+    expect_devices(small, small.machine.hardware.gpus.len())?;
+    expect_devices(large, 4 + 4 * 4)?;
     let mut files: Vec<PathBuf> = std::fs::read_dir(folder)?
         .map(|file| Ok(file?.path()))
         .collect::<Result<_>>()?;
-    files.retain(|file| {
-        std::fs::read_to_string(file).is_ok_and(|text| !text.contains("mig.nvidia.com"))
-    });
     files.sort();
     ensure!(!files.is_empty(), "{} has no workloads", folder.display());
     for scheduler in [None, Some("oarlock")] {
@@ -85,6 +83,10 @@ fn run_all(test: &Test<Real>, large: &RealNode, folder: &Path) -> Result<()> {
             run_one(test, &[small, large], file, scheduler)
                 .with_context(|| format!("{} under {scheduler:?}", file.display()))?;
         }
+        // Only Oarlock's scheduler knows which places overlap.
+        odd["mig"] = json!({"onDemand": true});
+        test.share(&json!({}), &json!([odd, {"offerAs": "DRA"}]))?;
+        expect_devices(large, 4 + 4 * 25)?;
     }
     Ok(())
 }
@@ -181,6 +183,18 @@ fn check_pod(test: &Test<Real>, nodes: &[&RealNode], name: &str) -> Result<()> {
                 (report.get("CHANNEL"), node.pids(IMEX_DAEMON)?.len()),
                 (&*format!("{CHANNEL_MAJOR:x}:0"), 1),
             )?;
+            continue;
+        }
+        if let Some((parent, rest)) = text(&result["device"]).split_once("-mig-") {
+            let (index, own) = report.instance(&node.machine)?;
+            same(
+                parent,
+                format!("gpu-{}", node.machine.hardware.gpus[index].minor),
+            )?;
+            ensure!(
+                rest.ends_with(&format!("-{}-{}", own.profile, own.start)),
+                "it has {own:?} for {rest}"
+            );
             continue;
         }
         let mut gpus = node.machine.hardware.gpus.iter().enumerate();

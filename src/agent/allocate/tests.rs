@@ -27,7 +27,7 @@ fn node() -> State {
         .injection
         .extend(["a", "b", "c", "d"].map(|id| (id.into(), Ok(vec![Method::Env]))));
     for id in ["a", "b"] {
-        let sharing = state.pending_sharing(id).unwrap();
+        let sharing = state.pending_division(id).unwrap().shares().cloned();
         state.shared.records.insert(
             id.into(),
             GpuRecord {
@@ -251,7 +251,8 @@ fn bad_sets_of_ids_are_refused_with_the_cause() {
 fn the_cap_on_mps_clients_withdraws_the_remaining_units() {
     let mut state = node();
     state.orders.spec.as_mut().unwrap().sharing[0].shares = Some(20);
-    state.shared.records.get_mut("a").unwrap().sharing = state.pending_sharing("a").unwrap();
+    state.shared.records.get_mut("a").unwrap().sharing =
+        state.pending_division("a").unwrap().shares().cloned();
     (0..16).for_each(|unit| hold(&mut state, GPU_SHARED, &format!("a::{unit}")));
     assert_eq!(state.units(GPU_SHARED).len(), 16);
     assert!(

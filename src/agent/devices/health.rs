@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::agent::ledger::device_of;
+use crate::api::mig::Slot;
 use crate::api::node_devices::Vendor;
 use crate::api::workload::comma_list;
 use crate::timers;
@@ -16,6 +18,7 @@ const FLAPPING: &str = "Flapping";
 pub fn classify(vendor: Vendor, symptom: &Symptom, options: &HealthOptions) -> Option<Fault> {
     let (reason, fatal) = match symptom {
         Symptom::Resetting => return None,
+        Symptom::InInstance(_, symptom) => return classify(vendor, symptom, options),
         Symptom::Event(code) => return vendors::of(vendor).judge_event(*code, options),
         Symptom::Defect { reason, .. } => (*reason, false),
         Symptom::Ecc => ("UncorrectableEcc", true),
@@ -48,6 +51,13 @@ pub struct HealthRecord {
 impl HealthRecord {
     pub fn fault(&self, id: &str) -> Option<&Fault> {
         self.faults.get(id)
+    }
+
+    pub fn instance_faults<'a>(&'a self, gpu: &'a str) -> impl Iterator<Item = (Slot, &'a Fault)> {
+        self.faults.iter().filter_map(move |(id, fault)| {
+            let (own, slot) = Slot::in_id(id)?;
+            (own == gpu).then_some((slot, fault))
+        })
     }
 
     pub fn has_faults_beyond(&self, earlier: &Self) -> bool {
@@ -156,10 +166,10 @@ impl HealthRecord {
         }
     }
 
+    /// A GPU's MIG instances recover with it.
     pub fn recover(&mut self, id: &str) {
-        if self.fault(id).is_some_and(|fault| !fault.fatal) {
-            self.faults.remove(id);
-        }
+        self.faults
+            .retain(|own, fault| fault.fatal || device_of(own) != id);
     }
 
     pub fn drop_fault(&mut self, id: &str) {
@@ -184,7 +194,9 @@ impl HealthRecord {
             .into_iter()
             .filter(|id| self.known.contains(id) || vendors::of_id(id) != Vendor::Intel)
             .collect();
-        let spared = |id: &String| !named.is_empty() && !named.contains(id);
+        let spared = |id: &String| {
+            !named.is_empty() && named.iter().all(|own| own != id && own != device_of(id))
+        };
         self.faults.retain(|id, _| spared(id));
         self.known.retain(|id| spared(id) || present.contains(id));
         self.onsets.retain(|id, _| spared(id));

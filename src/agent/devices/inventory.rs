@@ -231,11 +231,15 @@ impl Inventory {
             Observation::Clean | Observation::Used(_) => None,
             Observation::Trouble(symptom) => Some(symptom),
         };
+        let id = match symptom {
+            Some(Symptom::InInstance(slot, _)) => slot.id_on(&device.id),
+            _ => device.id.clone(),
+        };
         if let Some(fault) =
             symptom.and_then(|symptom| health::classify(vendor, &symptom, &self.options))
         {
             entry.troubled = now;
-            health.fail(&device.id, fault, self.options.flap_limit, Timestamp::now());
+            health.fail(&id, fault, self.options.flap_limit, Timestamp::now());
         }
     }
 }
@@ -326,6 +330,12 @@ fn log_changes(before: &HealthRecord, hardware: &Hardware) {
             }
             (Some(_), None) => tracing::info!("{} is healthy again", device.id),
             _ => {}
+        }
+        for (slot, fault) in hardware.health.instance_faults(&device.id) {
+            let id = slot.id_on(&device.id);
+            if before.fault(&id) != Some(fault) {
+                tracing::warn!("{id} is unhealthy: {}", fault.message);
+            }
         }
     }
 }

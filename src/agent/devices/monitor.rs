@@ -41,7 +41,9 @@ impl Numbering {
         let goes_by_index = match seen {
             Observation::Clean
             | Observation::Used(_)
-            | Observation::Trouble(Symptom::Event(_) | Symptom::Ecc | Symptom::Critical) => false,
+            | Observation::Trouble(
+                Symptom::Event(_) | Symptom::InInstance(..) | Symptom::Ecc | Symptom::Critical,
+            ) => false,
             Observation::Described(..) | Observation::Trouble(_) => true,
         };
         goes_by_index && driver.indices().is_ok_and(|now| now != self.indices)
@@ -120,7 +122,7 @@ fn watch_device(
     index: u32,
     send: &dyn Fn(Observation) -> Option<()>,
 ) -> Option<()> {
-    let (mut events, mut last_defect) = (None, None);
+    let (mut events, mut last_signs) = (None, None);
     let (mut describe_at, mut measure_at) = (Instant::now(), Instant::now());
     loop {
         let mut round = || {
@@ -131,7 +133,8 @@ fn watch_device(
                 driver.events(index).map(|new| events = Some(new))
             };
             let (checked, defect) = (driver.check(index), driver.defect(index));
-            if std::mem::replace(&mut last_defect, defect.clone()) != defect {
+            let signs = Some((defect.clone(), driver.is_in_mig_mode(index)));
+            if std::mem::replace(&mut last_signs, signs) != last_signs {
                 describe_at = Instant::now();
             }
             if Instant::now() >= describe_at {

@@ -6,7 +6,7 @@ use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClai
 use crate::agent::ledger::{ClaimId, Driver};
 use crate::api::nvidia_config::{ChannelConfig, Config, GpuSharing};
 use crate::model::dra::claim::covers;
-use crate::model::dra::own_gpus::DeviceName;
+use crate::model::dra::own_gpus::{DeviceName, Part};
 
 pub struct Allocated {
     pub devices: Vec<Given>,
@@ -76,7 +76,7 @@ impl Allocated {
             .filter(|own| !own.is_admin)
             .filter_map(|own| own.gpu);
         if !held
-            .filter(|name| name.share.is_some())
+            .filter(|name| name.is_share())
             .map(|name| name.minor)
             .all_equal()
         {
@@ -89,7 +89,7 @@ impl Allocated {
 
     pub fn sharing(&self, config: Option<usize>) -> Option<&GpuSharing> {
         match self.configs.get(config?)? {
-            Config::Gpu(config) => config.sharing.as_ref(),
+            Config::Gpu(config) | Config::Mig(config) => config.sharing.as_ref(),
             _ => None,
         }
     }
@@ -121,7 +121,8 @@ fn config_for(
     configs: &[Config],
 ) -> Result<Option<usize>, String> {
     let suits = |config: &Config| match (config, gpu) {
-        (Config::Gpu(_), Some(name)) => name.share.is_none(),
+        (Config::Gpu(_), Some(name)) => name.part == Part::Whole,
+        (Config::Mig(_), Some(name)) => name.instance().is_some(),
         (Config::Channel(_), None) => true,
         _ => false,
     };

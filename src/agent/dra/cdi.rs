@@ -1,13 +1,15 @@
 //! A claim's CDI spec, which is all that a driver can put into a container.
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
 
 use super::allocated::Given;
 use super::grant::Handout;
 use crate::agent::fabric::CHANNEL_PREFIX;
+use crate::agent::injection::instances;
+use crate::agent::injection::spec::{self, DeviceNode, Edits, SpecDevice, mount};
 use crate::agent::kubelet::proto::dra::Device as Prepared;
 use crate::agent::ledger::ClaimId;
 use crate::agent::sharing::mps::{self, Folders};
@@ -30,66 +32,11 @@ struct Spec<'a> {
     devices: &'a [SpecDevice],
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct SpecDevice {
-    name: String,
-    container_edits: Edits,
-}
-
-#[derive(Default, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Edits {
-    env: Vec<String>,
-    device_nodes: Vec<DeviceNode>,
-    mounts: Vec<Mount>,
-    /// Names from the vendor's own spec, which go with these edits.
-    #[serde(skip)]
-    names: Vec<String>,
-}
-
-#[derive(PartialEq, Serialize)]
-#[serde(untagged, rename_all_fields = "camelCase")]
-enum DeviceNode {
-    OfHost {
-        path: String,
-        host_path: PathBuf,
-    },
-    /// The runtime makes it, so the host needs none.
-    New {
-        path: String,
-        r#type: char,
-        major: u32,
-        minor: u32,
-        file_mode: u32,
-    },
-}
-
-#[derive(PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Mount {
-    host_path: PathBuf,
-    container_path: String,
-    options: [&'static str; 4],
-}
-
-fn mount(host: &Path, container: &str, access: &'static str) -> Mount {
-    Mount {
-        host_path: host.into(),
-        container_path: container.into(),
-        options: [access, "nosuid", "nodev", "bind"],
-    }
-}
-
 impl Edits {
     pub fn of_gpu(handout: &Handout, options: &NodeOptions) -> Self {
         let (gpu, backend) = (&handout.gpu, vendors::of(handout.gpu.vendor));
         let mut own = backend.edits(options, handout.method, std::slice::from_ref(gpu), false);
-        let mut mounts: Vec<Mount> = own
-            .mounts
-            .iter()
-            .map(|own| mount(&own.on_host, &own.in_container, "ro"))
-            .collect();
+        let mut mounts = Vec::new();
         if let Some(daemon) = &handout.daemon {
             let folders = Folders::of(&options.host.state_dir, daemon);
             own.variables
@@ -99,24 +46,16 @@ impl Edits {
                 mount(&folders.shm, "/dev/shm", "rw"),
             ]);
         }
-        let nodes = own.device_nodes.into_iter();
-        let name = (handout.method == Method::Cdi)
-            .then(|| format!("{}={}", backend.cdi_kind(options), gpu.id));
-        Self {
-            env: own
-                .variables
-                .iter()
-                .map(|(name, value)| format!("{name}={value}"))
-                .collect(),
-            device_nodes: nodes
-                .map(|own| DeviceNode::OfHost {
-                    path: own.in_container,
-                    host_path: own.on_host,
-                })
-                .collect(),
-            mounts,
-            names: name.into_iter().collect(),
-        }
+        let name = match handout.instance {
+            Some(slot) => instances::name(&gpu.id, slot),
+            None => format!("{}={}", backend.cdi_kind(options), gpu.id),
+        };
+        let mut edits = Self::from(own);
+        edits.mounts.extend(mounts);
+        edits
+            .names
+            .extend((handout.method == Method::Cdi).then_some(name));
+        edits
     }
 
     pub fn of_channels(mode: ChannelMode, major: u32) -> Self {
@@ -124,13 +63,7 @@ impl Edits {
             ChannelMode::Single => 1,
             ChannelMode::All => ALL_CHANNELS,
         };
-        let node = |minor| DeviceNode::New {
-            path: format!("{CHANNEL_PREFIX}{minor}"),
-            r#type: 'c',
-            major,
-            minor,
-            file_mode: 0o666,
-        };
+        let node = |minor| DeviceNode::numbered(CHANNEL_PREFIX, major, minor);
         Self {
             device_nodes: (0..count).map(node).collect(),
             ..Self::default()
@@ -185,7 +118,7 @@ pub fn write<'a>(
     }
     if !specified.is_empty() {
         let spec = Spec {
-            cdi_version: "0.5.0",
+            cdi_version: spec::VERSION,
             kind: KIND,
             devices: &specified,
         };

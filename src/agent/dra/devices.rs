@@ -6,9 +6,10 @@ use k8s_openapi::api::resource::v1 as api;
 
 use crate::agent::ledger::{Driver, unit_id};
 use crate::agent::state::State;
+use crate::api::mig::{MigStatus, Profile, Slot};
 use crate::api::names::resource;
 use crate::api::node_devices::DraForm;
-use crate::model::dra::own_gpus::{DeviceName, devices_in};
+use crate::model::dra::own_gpus::{DeviceName, Part, devices_in};
 use crate::model::sharing::SharingConfig;
 use crate::model::topology;
 use crate::vendors::{Clique, Device, node_clique};
@@ -72,9 +73,14 @@ impl State {
     pub fn unit_named(&self, name: DeviceName) -> Option<(&Device, &str, String)> {
         let mut gpus = self.hardware.devices.iter();
         let gpu = gpus.find(|own| own.is_shareable() && own.minor == name.minor)?;
-        Some(match name.share {
-            None => (gpu, resource::GPU, gpu.id.clone()),
-            Some(unit) => {
+        Some(match name.part {
+            Part::Whole => (gpu, resource::GPU, gpu.id.clone()),
+            Part::Instance(slot) => (
+                gpu,
+                self.instance_resource(&gpu.id, slot)?,
+                slot.id_on(&gpu.id),
+            ),
+            Part::Share(unit) => {
                 let sharing = self.sharing(&gpu.id);
                 (
                     gpu,
@@ -123,14 +129,20 @@ impl State {
             return Vec::new();
         }
         let has_room = self.free_clients(id) != Some(0);
+        let mig = self.mig_status(gpu).unwrap_or_default();
         let is_open = |name: DeviceName| {
+            if let Some(slot) = name.instance() {
+                return !mig.withdrawn.contains(&slot);
+            }
             self.unit_named(name).is_some_and(|(_, resource, unit)| {
                 let is_held = || ledger.on(id).any(|held| held.ids.contains(&unit));
-                !self.is_spoken_for(id, resource) && (name.share.is_none() || has_room || is_held())
+                !self.is_spoken_for(id, resource) && (!name.is_share() || has_room || is_held())
             })
         };
         let forms = self.dra_forms(gpu);
-        let all = forms.iter().flat_map(|form| devices_in(form, gpu.minor));
+        let all = forms
+            .iter()
+            .flat_map(|form| devices_in(form, gpu.minor, &mig.profiles));
         all.filter(|(name, _)| is_open(*name))
             .map(|(_, device)| device)
             .collect()
@@ -143,6 +155,13 @@ impl State {
             && self.off_offer(gpu).is_none();
         if !is_open {
             return Vec::new();
+        }
+        if let Some(mig) = self.mig_status(gpu) {
+            return mig
+                .profiles
+                .iter()
+                .flat_map(|profile| self.instances(gpu, &mig, profile))
+                .collect();
         }
         let sharing = self.sharing(&gpu.id);
         let whole = sharing
@@ -158,10 +177,37 @@ impl State {
         let mut attributes = self.attributes(gpu, "gpu");
         attributes.text("uuid", Some(&gpu.id));
         DraForm {
-            shares: None,
             attributes: attributes.0,
             memory_mib: Some(gpu.memory_mib),
+            ..DraForm::default()
         }
+    }
+
+    /// An instance that is cut on demand has no UUID yet, so all the places of its profile are alike.
+    fn instances(&self, gpu: &Device, mig: &MigStatus, profile: &Profile) -> Vec<DraForm> {
+        let form = |slots: Vec<Slot>, uuid: Option<&str>| {
+            let mut attributes = self.attributes(gpu, "mig");
+            attributes.text("uuid", uuid);
+            attributes.text("parentUUID", Some(&gpu.id));
+            attributes.text("profile", Some(&profile.name));
+            DraForm {
+                shares: None,
+                instances: slots,
+                attributes: attributes.0,
+                memory_mib: Some(profile.memory_mib),
+            }
+        };
+        let open: Vec<Slot> = profile
+            .slots()
+            .filter(|slot| !mig.closed.contains(slot))
+            .collect();
+        if mig.on_demand && !open.is_empty() {
+            return vec![form(open, None)];
+        }
+        let existing = mig.instances.iter().filter(|own| open.contains(&own.slot));
+        existing
+            .map(|own| form(vec![own.slot], Some(&own.uuid)))
+            .collect()
     }
 
     fn shares(&self, gpu: &Device, sharing: &SharingConfig) -> DraForm {
@@ -174,12 +220,13 @@ impl State {
         );
         DraForm {
             shares: Some(sharing.units),
+            instances: Vec::new(),
             attributes: attributes.0,
             memory_mib: limits.map(|own| own.memory_mib),
         }
     }
 
-    /// What a GPU and its shares have in common.
+    /// What a GPU, its shares and its instances have in common.
     fn attributes(&self, gpu: &Device, kind: &str) -> Attributes {
         let (mut all, traits, position) = (Attributes::default(), &gpu.traits, &gpu.position);
         let pair = |(major, minor)| vec![major, minor];

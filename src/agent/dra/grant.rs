@@ -11,8 +11,10 @@ use crate::agent::allocate::ADVICE;
 use crate::agent::ledger::{ClaimId, Holding, Setup, device_of};
 use crate::agent::sharing::mps::{DaemonLimits, GpuLimit};
 use crate::agent::state::State;
+use crate::api::mig::Slot;
 use crate::api::names::resource;
 use crate::api::nvidia_config::{GpuSharing, GpuStrategy, Interval, MpsConfig};
+use crate::model::dra::own_gpus::DeviceName;
 use crate::model::sharing::Limits;
 use crate::model::{count, quantity};
 use crate::vendors::Device;
@@ -28,6 +30,7 @@ pub struct ClaimGrant {
 #[derive(Debug, PartialEq)]
 pub struct Handout {
     pub gpu: Device,
+    pub instance: Option<Slot>,
     pub method: Method,
     /// The GPU whose folders its MPS daemon has.
     pub daemon: Option<String>,
@@ -44,7 +47,11 @@ struct Unit<'a> {
 
 impl Unit<'_> {
     fn is_share(&self) -> bool {
-        self.id != self.gpu.id
+        self.given.gpu.is_some_and(DeviceName::is_share)
+    }
+
+    fn instance(&self) -> Option<Slot> {
+        self.given.gpu?.instance()
     }
 }
 
@@ -60,11 +67,14 @@ impl State {
             .map(|given| self.unit(given))
             .try_collect()?;
         let held = units.iter().filter(|unit| !unit.given.is_admin);
-        let (shares, wholes): (Vec<&Unit>, Vec<_>) = held.clone().partition(|unit| unit.is_share());
+        let (instances, others): (Vec<&Unit>, Vec<_>) =
+            held.clone().partition(|unit| unit.instance().is_some());
+        let (shares, wholes): (Vec<&Unit>, Vec<_>) =
+            others.into_iter().partition(|unit| unit.is_share());
         for unit in held {
             self.check_free(claim, unit)?;
         }
-        let mut holdings = Vec::new();
+        let mut holdings = self.hold_instances(claim, allocated, &instances)?;
         if let Some(first) = shares.first() {
             self.check_shares(claim, first.gpu, shares.len(), &wholes)?;
             holdings.push(claim.holding(first.resource, ids(&shares), None));
@@ -95,6 +105,43 @@ impl State {
                 .then(|| claim.holding("", BTreeSet::new(), None)),
         );
         Ok(ClaimGrant { holdings, handouts })
+    }
+
+    fn hold_instances(
+        &self,
+        claim: &ClaimId,
+        allocated: &Allocated,
+        units: &[&Unit],
+    ) -> Result<Vec<Holding>, String> {
+        let mut configs = units
+            .iter()
+            .filter_map(|unit| allocated.sharing(unit.given.config));
+        if configs.any(|own| own.strategy == GpuStrategy::Mps) {
+            return Err("its MigDeviceConfig asks for MPS, which Oarlock does not run inside a MIG instance".into());
+        }
+        let has_already = |unit: &Unit| {
+            self.allocations
+                .ledger
+                .of_claim(claim)
+                .any(|own| own.ids.contains(&unit.id))
+        };
+        for gpu in units.iter().map(|unit| unit.gpu).unique_by(|gpu| &gpu.id) {
+            let new = units
+                .iter()
+                .filter(|unit| unit.gpu.id == gpu.id && !has_already(unit));
+            let slots = new.filter_map(|unit| unit.instance()).collect_vec();
+            self.check_instances(gpu, &slots, |_, _| false)?;
+        }
+        let holding = |resource: &str| {
+            let alike = units.iter().filter(|unit| unit.resource == resource);
+            claim.holding(resource, alike.map(|unit| unit.id.clone()).collect(), None)
+        };
+        Ok(units
+            .iter()
+            .map(|unit| unit.resource)
+            .unique()
+            .map(holding)
+            .collect())
     }
 
     /// Whether the claim holds a GPU that no longer has one of its devices' names. A reboot with a GPU missing moves the
@@ -151,7 +198,9 @@ impl State {
         }
         let collides = |other: &&Holding| {
             !other.is_of(claim)
-                && (!unit.is_share() || other.ids.contains(&unit.id) || other.ids.contains(&gpu.id))
+                && (unit.id == gpu.id
+                    || other.ids.contains(&unit.id)
+                    || other.ids.contains(&gpu.id))
         };
         if ledger.on(&gpu.id).any(|other| collides(&other)) {
             return Err(format!(
@@ -196,10 +245,11 @@ impl State {
             .holding("", BTreeSet::new(), None)
             .users(&self.pods.all);
         let is_elsewhere = |other: &&Holding| {
-            other
+            let mut shares = other
                 .ids
                 .iter()
-                .any(|id| device_of(id) != id && device_of(id) != gpu.id)
+                .filter(|id| device_of(id) != *id && Slot::in_id(id).is_none());
+            shares.any(|id| device_of(id) != gpu.id)
         };
         let mut others = ledger
             .holdings()
@@ -225,6 +275,16 @@ impl State {
         let method = self.cdi.methods.get(&gpu.id).cloned();
         let method =
             method.unwrap_or_else(|| Err(format!("GPU {} is not offered to claims", gpu.index)))?;
+        let is_cut = |slot| {
+            self.findings(&gpu.id)
+                .is_some_and(|own| own.survey.device(slot).is_some())
+        };
+        if unit.given.is_admin && unit.instance().is_some_and(|slot| !is_cut(slot)) {
+            return Err(format!(
+                "{} is not cut, and administrative access does not cut it",
+                unit.given.name
+            ));
+        }
         let (mut daemon, mut limits) = (None, None);
         if unit.is_share() && !unit.given.is_admin {
             let of_request = shares
@@ -243,6 +303,7 @@ impl State {
         }
         Ok(Handout {
             gpu: gpu.clone(),
+            instance: unit.instance(),
             method,
             daemon,
             limits,

@@ -14,7 +14,8 @@ use uuid::Uuid;
 
 use super::Serving;
 use super::allocated::Allocated;
-use super::cdi::{self, Edits};
+use super::cdi;
+use crate::agent::injection::spec::Edits;
 use crate::agent::kubelet::proto::dra::Device as Prepared;
 use crate::agent::ledger::{ClaimId, Driver, Holding, Setup};
 use crate::agent::sharing::time_slice;

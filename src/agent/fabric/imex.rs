@@ -193,6 +193,10 @@ fn registered_major(options: &NodeOptions, driver: &str) -> anyhow::Result<u32> 
         .with_context(|| format!("the NVIDIA driver has registered no {driver} devices"))
 }
 
+pub fn capability_major(options: &NodeOptions) -> anyhow::Result<u32> {
+    registered_major(options, "nvidia-caps")
+}
+
 pub fn channel_major(options: &NodeOptions) -> anyhow::Result<u32> {
     registered_major(options, CHANNELS)
 }

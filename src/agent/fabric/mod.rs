@@ -11,7 +11,7 @@ use anyhow::anyhow;
 use tokio::time::timeout;
 
 use self::daemon::DaemonWatch;
-pub use self::imex::{Files, channel_major};
+pub use self::imex::{Files, capability_major, channel_major};
 use super::ledger::{Driver, Holding};
 use super::orders::Mode;
 use super::pods::Stage;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::agent::Agent;
 use crate::agent::store::write_atomically;
@@ -13,6 +13,9 @@ use crate::keeper::protocol::{Call, Keeper};
 use crate::vendors::injection::CdiSource;
 use crate::vendors::options::NodeOptions;
 use crate::vendors::{Backend, Device};
+
+/// In the state folder, where a vendor's tool writes its spec.
+const DRAFT: &str = "cdi-draft.json";
 
 /// What Oarlock reads of a spec. The rest of it is the runtime's business.
 #[derive(Deserialize)]
@@ -78,7 +81,7 @@ pub fn unreadable(options: &NodeOptions) -> impl Iterator<Item = String> {
     })
 }
 
-fn names_in(options: &NodeOptions, file: &Path, kind: &str) -> Names {
+pub fn names_in(options: &NodeOptions, file: &Path, kind: &str) -> Names {
     let Some(spec) = read(file)
         .and_then(Result::ok)
         .filter(|spec| spec.kind == kind)
@@ -132,28 +135,15 @@ impl OwnSpec {
             options.cdi_dir.join(backend.cdi_file()),
         );
         if devices.is_empty() {
-            return match std::fs::remove_file(&file) {
-                Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-                    Err(error).with_context(|| format!("cannot remove {}", file.display()))
-                }
-                _ => Ok(()),
-            };
+            return remove(&file);
         }
         let wanted: BTreeSet<String> = devices.iter().map(|device| device.id.clone()).collect();
-        let draft = options.host.state_dir.join("cdi-draft.json");
+        let draft = options.host.state_dir.join(DRAFT);
         let source = || backend.cdi_source(options, devices, &draft);
-        let mut said = String::new();
-        if let CdiSource::Unprepared { call, .. } = source() {
-            self.is_fresh = false;
-            said = agent.keeper.run(call).await?.text;
-        }
-        let spec = match source() {
-            CdiSource::Unprepared { missing, .. } => bail!(
-                "{missing} is missing, and could not be made: {}",
-                said.lines().last().unwrap_or_default()
-            ),
-            CdiSource::Spec(spec) => spec,
-            CdiSource::Program(call) => {
+        self.is_fresh &= !matches!(source(), CdiSource::Unprepared { .. });
+        let spec = match prepare(&agent.keeper, source).await? {
+            Prepared::Spec(spec) => spec,
+            Prepared::Program(call) => {
                 let mut working = names_in(options, &file, kind);
                 working.retain(|_, state| state.is_ok());
                 if self.is_fresh && working.keys().eq(&wanted) {
@@ -168,13 +158,74 @@ impl OwnSpec {
                 }
             }
         };
-        let bytes = serde_json::to_vec_pretty(&spec)?;
-        if !std::fs::read(&file).is_ok_and(|current| current == bytes) {
-            write_atomically(&file, &bytes)?;
-        }
+        write(&file, &spec)?;
         self.is_fresh = true;
         Ok(())
     }
+}
+
+pub fn write(file: &Path, spec: &Value) -> anyhow::Result<()> {
+    let bytes = serde_json::to_vec_pretty(spec)?;
+    if !std::fs::read(file).is_ok_and(|current| current == bytes) {
+        write_atomically(file, &bytes)?;
+    }
+    Ok(())
+}
+
+pub fn remove(file: &Path) -> anyhow::Result<()> {
+    match std::fs::remove_file(file) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(error).with_context(|| format!("cannot remove {}", file.display()))
+        }
+        _ => Ok(()),
+    }
+}
+
+enum Prepared {
+    Spec(Value),
+    Program(Call),
+}
+
+/// Makes what the vendor's tool would otherwise leave out.
+async fn prepare(keeper: &Keeper, source: impl Fn() -> CdiSource) -> anyhow::Result<Prepared> {
+    let mut said = String::new();
+    if let CdiSource::Unprepared { call, .. } = source() {
+        said = keeper.run(call).await?.text;
+    }
+    match source() {
+        CdiSource::Unprepared { missing, .. } => bail!(
+            "{missing} is missing, and could not be made: {}",
+            said.lines().last().unwrap_or_default()
+        ),
+        CdiSource::Spec(spec) => Ok(Prepared::Spec(spec)),
+        CdiSource::Program(call) => Ok(Prepared::Program(call)),
+    }
+}
+
+/// The vendor's spec, for whichever devices there are now.
+pub async fn toolkits_spec(
+    agent: &Agent,
+    backend: &dyn Backend,
+) -> anyhow::Result<Map<String, Value>> {
+    let options = &agent.options.node;
+    let draft = options.host.state_dir.join(DRAFT);
+    match prepare(&agent.keeper, || backend.cdi_source(options, &[], &draft)).await? {
+        Prepared::Spec(spec) => Ok(serde_json::from_value(spec)?),
+        Prepared::Program(call) => run(&agent.keeper, call, &draft).await,
+    }
+}
+
+async fn run(keeper: &Keeper, call: Call, draft: &Path) -> anyhow::Result<Map<String, Value>> {
+    let program = call.program.file_name();
+    let output = keeper.run(call).await?;
+    ensure!(
+        output.success,
+        "{program} failed: {}",
+        output.text.lines().last().unwrap_or_default()
+    );
+    let spec = serde_json::from_slice(&std::fs::read(draft)?);
+    _ = std::fs::remove_file(draft);
+    spec.with_context(|| format!("{program}'s output"))
 }
 
 async fn generate(
@@ -185,16 +236,7 @@ async fn generate(
     names: &BTreeSet<String>,
 ) -> anyhow::Result<Value> {
     let program = call.program.file_name();
-    let output = keeper.run(call).await?;
-    ensure!(
-        output.success,
-        "{program} failed: {}",
-        output.text.lines().last().unwrap_or_default()
-    );
-    let mut spec: serde_json::Map<String, Value> =
-        serde_json::from_slice(&std::fs::read(draft)?)
-            .with_context(|| format!("{program}'s output"))?;
-    _ = std::fs::remove_file(draft);
+    let mut spec = run(keeper, call, draft).await?;
     let devices = spec
         .get_mut("devices")
         .and_then(Value::as_array_mut)

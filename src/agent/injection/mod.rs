@@ -1,13 +1,16 @@
 //! Finds out how each device can get into a container. A device is offered only while it can.
 
 pub mod cdi;
+pub mod instances;
 pub mod reply;
 pub mod runtime;
+pub mod spec;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use self::cdi::OwnSpec;
+use self::instances::{InstanceNames, InstanceSpec, Instances};
 use super::Agent;
 use super::ledger::Driver;
 use super::state::{Owner, State};
@@ -29,6 +32,8 @@ pub struct ClaimInjection {
     pub is_possible: Option<bool>,
     /// For each GPU that is offered to claims: by its CDI name, or with the driver's folder mounted.
     pub methods: BTreeMap<String, Result<Method, String>>,
+    /// MIG instances have names too, for both paths.
+    pub instances: InstanceNames,
 }
 
 /// The methods to try, best first, or why there is none.
@@ -50,6 +55,7 @@ struct Candidate {
     /// A container has its CDI name, and needs that again whenever it restarts.
     is_held_by_name: bool,
     is_for_claims: bool,
+    mig: Option<Instances>,
 }
 
 /// A vendor's tool would open the driver of a suspended device.
@@ -59,10 +65,20 @@ fn candidates(state: &State) -> Vec<Candidate> {
         is_held_by_name: state.allocations.ledger.on(&device.id).any(|held| held.cdi),
         is_for_claims: state.offer_as(device).has_claims()
             || state.allocations.ledger.is_claimed(&device.id),
+        mig: state.is_mig(device).then(|| {
+            let surveyed = state
+                .findings(&device.id)
+                .into_iter()
+                .flat_map(|own| own.survey.devices());
+            Instances {
+                all: surveyed.map(|(slot, own)| (slot, own.clone())).collect(),
+                is_on_demand: state.is_cut_on_demand(&device.id),
+            }
+        }),
     };
     let devices = state.hardware.devices.iter();
     devices
-        .filter(|device| device.is_servable() && !state.is_suspended(device))
+        .filter(|device| device.is_identified() && !state.is_suspended(device))
         .map(candidate)
         .collect()
 }
@@ -78,38 +94,48 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Injections>, for_claims: Owner<Cl
     let options = &agent.options.node;
     agent.state.until(|state| state.hardware.discovered).await;
     let (mut specs, mut runtime) = (BTreeMap::<Vendor, OwnSpec>::new(), None);
+    let mut instance_spec = InstanceSpec::default();
     loop {
         let look = |state: &State| (candidates(state), state.wants(Driver::Channel));
         let seen = look(&agent.state.read());
         let (all, has_channels) = &seen;
-        let has_claims = *has_channels || all.iter().any(|one| one.is_for_claims);
+        let needs_cdi =
+            *has_channels || all.iter().any(|one| one.is_for_claims || one.mig.is_some());
         let mut claims = ClaimInjection::default();
-        if (options.injection == Injection::Auto || has_claims) && !all.is_empty() {
+        if (options.injection == Injection::Auto || needs_cdi) && !all.is_empty() {
             // A toolkit's installer restarts the runtime with a new configuration. Meanwhile the last answer holds.
             runtime = runtime::ask(options).await.or(runtime);
             claims.is_possible = Some(runtime.as_ref().is_none_or(|runtime| runtime.has_cdi));
         }
         let mut injections = Injections::new();
         for vendor in Vendor::ALL {
-            let own: Vec<_> = all
-                .iter()
-                .filter(|one| one.device.vendor == vendor)
-                .collect();
-            if !own.is_empty() {
-                let methods = methods(options, vendor, runtime.as_ref());
-                let spec = specs.entry(vendor).or_default();
-                injections.extend(settle(&agent, vendor, methods, &own, spec, &mut claims).await);
+            let own = all.iter().filter(|one| one.device.vendor == vendor);
+            let (cut, whole): (Vec<_>, Vec<_>) = own.partition(|one| one.mig.is_some());
+            if cut.is_empty() && whole.is_empty() {
+                continue;
             }
+            let methods = methods(options, vendor, runtime.as_ref());
+            if vendor == Vendor::Nvidia {
+                injections.extend(
+                    instance_spec
+                        .settle(&agent, &methods, &cut, &mut claims)
+                        .await,
+                );
+            }
+            let spec = specs.entry(vendor).or_default();
+            injections.extend(settle(&agent, vendor, methods, &whole, spec, &mut claims).await);
         }
         let pause = if injections.values().any(Result::is_err)
             || claims.methods.values().any(Result::is_err)
+            || claims.instances.problem.is_some()
         {
             timers::INJECTION_RETRY
         } else {
             timers::INJECTION_RECHECK
         };
-        for_claims.edit(|own| *own = claims);
+        // In this order, since the second tells for which mode of each GPU the first holds.
         own.edit(|own| *own = injections);
+        for_claims.edit(|own| *own = claims);
         let changed = agent.state.until(|state| look(state) != seen);
         _ = tokio::time::timeout(pause.get(), changed).await;
     }

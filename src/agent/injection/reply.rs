@@ -3,12 +3,15 @@
 
 use std::path::Path;
 
-use super::Injections;
+use itertools::Itertools;
+
+use super::{Injections, instances};
 use crate::agent::allocate::Grant;
 use crate::agent::fabric::CHANNEL_DEVICE;
 use crate::agent::kubelet::proto::plugin::{
     CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount,
 };
+use crate::agent::mig::GivenInstance;
 use crate::agent::sharing::mps::{self, Folders};
 use crate::vendors::injection::{Binding, Method};
 use crate::vendors::options::NodeOptions;
@@ -50,6 +53,10 @@ pub fn to(
                 ]);
             }
             reply
+        }
+        Grant::Instances(given) => {
+            let gpus = given.iter().map(|own| own.gpu.clone()).collect_vec();
+            for_instances(given, choose(&gpus, runtime_class, injections), options)
         }
         Grant::Channel { in_clique: true } => ContainerAllocateResponse {
             devices: vec![node(Binding::of(
@@ -121,6 +128,48 @@ fn for_devices(
             .collect(),
         ..ContainerAllocateResponse::default()
     }
+}
+
+fn for_instances(
+    given: &[GivenInstance],
+    method: Method,
+    options: &NodeOptions,
+) -> ContainerAllocateResponse {
+    // The vendor's runtime takes an instance's UUID where it takes a GPU's.
+    let as_device = |own: &GivenInstance| Device {
+        id: own
+            .device
+            .as_ref()
+            .map(|own| own.uuid.clone())
+            .unwrap_or_default(),
+        ..own.gpu.clone()
+    };
+    let mut reply = for_devices(
+        &given.iter().map(as_device).collect_vec(),
+        false,
+        method,
+        options,
+    );
+    if method == Method::Cdi {
+        let names = given
+            .iter()
+            .map(|own| instances::name(&own.gpu.id, own.slot));
+        reply.cdi_devices = names.map(|name| CdiDevice { name }).collect();
+        return reply;
+    }
+    let root = options.host.nvidia_devices();
+    let minors = given
+        .iter()
+        .filter_map(|own| own.device.as_ref())
+        .flat_map(|own| own.capabilities);
+    let paths = minors.map(|minor| format!("{}{minor}", instances::CAPABILITY_PREFIX));
+    reply.devices.dedup();
+    reply.devices.extend(
+        paths
+            .filter(|path| root.has(path))
+            .map(|path| node(Binding::of(&root, &path))),
+    );
+    reply
 }
 
 fn mount(host: &Path, container: &str, read_only: bool) -> Mount {

@@ -54,7 +54,10 @@ pub async fn allocatable(
 pub fn is_ours(holding: &Holding) -> bool {
     Vendor::of_whole(&holding.resource).is_some()
         || holding.resource == resource::CHANNEL
-        || holding.ids.iter().any(|id| id.starts_with("GPU-"))
+        || holding
+            .ids
+            .iter()
+            .any(|id| id.starts_with("GPU-") || id.starts_with("MIG-"))
 }
 
 fn claimed_gpus(claim: &DynamicResource) -> impl Iterator<Item = (Key, DeviceName)> {

@@ -85,7 +85,9 @@ fn is_warm(state: &State) -> bool {
         .devices
         .iter()
         .filter(|gpu| state.due_daemon(&gpu.id).is_some());
-    state.allocations.synced && state.pods.synced && daemons.all(|gpu| probed(&gpu.id))
+    let mut gpus = state.hardware.devices.iter();
+    let are_cut = state.are_gpus_surveyed() && !gpus.any(|gpu| state.needs_cutting(&gpu.id, false));
+    state.allocations.synced && state.pods.synced && are_cut && daemons.all(|gpu| probed(&gpu.id))
 }
 
 async fn keep_registered(agent: Arc<Agent>, links: Arc<Owner<Links>>, resource: String) {

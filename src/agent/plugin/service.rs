@@ -21,7 +21,7 @@ use crate::agent::kubelet::proto::plugin::{
     TopologyInfo,
 };
 use crate::agent::ledger::{Holder, Holding, Listing, device_of};
-use crate::agent::{Agent, allocations, dra, fabric, offers, sharing, taken};
+use crate::agent::{Agent, allocations, dra, fabric, mig, offers, sharing, taken};
 use crate::api::key::Key;
 use crate::api::names::resource;
 use crate::model::list_of;
@@ -100,7 +100,10 @@ impl Plugin {
         let Ok(size @ 1..) = usize::try_from(asked) else {
             return Err(self.refuse(format!("a request needs a size of at least 1, not {asked}")));
         };
-        let available = &container.available_device_ids;
+        let (available, must_include) = (
+            &self.own_ids(&container.available_device_ids),
+            &self.own_ids(&container.must_include_device_ids),
+        );
         let shared = available.first().is_some_and(|id| device_of(id) != id);
         let is_noted = available
             .iter()
@@ -119,7 +122,6 @@ impl Plugin {
         let claimed = dra::lookup::allocated_gpus(&self.agent).await;
 
         let state = self.agent.state.read();
-        let must_include = &container.must_include_device_ids;
         let held = taken::ids(
             &state.allocations.ledger,
             &listing,
@@ -145,7 +147,13 @@ impl Plugin {
             must_include,
             size,
         };
-        Ok(state.prefer_unheld(&wanted, holder.as_ref(), &avoided))
+        let ids = state.prefer_unheld(&wanted, holder.as_ref(), &avoided);
+        Ok(ids.iter().map(|id| mig::listed_id(id).into()).collect())
+    }
+
+    fn own_ids(&self, listed: &[String]) -> Vec<String> {
+        let state = self.agent.state.read();
+        listed.iter().map(|id| state.own_id(id)).collect()
     }
 
     async fn allocate_container(
@@ -249,7 +257,9 @@ impl DevicePlugin for Plugin {
     async fn allocate(&self, request: Request<AllocateRequest>) -> Reply<AllocateResponse> {
         let mut container_responses = Vec::new();
         for container in request.into_inner().container_requests {
-            let response = self.allocate_container(container.devices_ids).await;
+            let response = self
+                .allocate_container(self.own_ids(&container.devices_ids))
+                .await;
             container_responses.push(response.map_err(|why| self.refuse(why))?);
         }
         Ok(Response::new(AllocateResponse {
@@ -261,7 +271,10 @@ impl DevicePlugin for Plugin {
         &self,
         request: Request<PreStartContainerRequest>,
     ) -> Reply<PreStartContainerResponse> {
-        let ids: BTreeSet<String> = request.into_inner().devices_ids.into_iter().collect();
+        let ids: BTreeSet<String> = self
+            .own_ids(&request.into_inner().devices_ids)
+            .into_iter()
+            .collect();
         let ready = match self.resource.as_str() {
             resource::CHANNEL => fabric::admit(&self.agent, &ids).await,
             _ => sharing::admit(&self.agent, &ids).await,

@@ -7,9 +7,10 @@ use anyhow::{Context, anyhow};
 use tokio::time::timeout;
 
 use super::mps::{DaemonLimits, Folders};
-use crate::agent::Agent;
 use crate::agent::ledger::device_of;
 use crate::agent::state::{Readiness, State};
+use crate::agent::{Agent, mig};
+use crate::api::mig::Slot;
 use crate::model::sharing::SharingConfig;
 use crate::timers;
 
@@ -19,6 +20,9 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
         .first()
         .map(|id| device_of(id))
         .context("the request names no unit")?;
+    if ids.iter().any(|id| Slot::in_id(id).is_some()) {
+        return mig::admit(agent, ids).await;
+    }
     if ids.contains(gpu) {
         return await_no_daemon(agent, ids).await;
     }

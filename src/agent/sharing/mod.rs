@@ -2,6 +2,7 @@
 //! Every GPU has its own task, so that one GPU's trouble delays no other.
 
 mod admit;
+mod change;
 pub mod mps;
 mod probe;
 mod record;
@@ -16,25 +17,29 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 pub use self::admit::{admit, await_daemon};
-use self::mps::DaemonLimits;
+use self::change::change;
 use self::probe::Probe;
 pub use self::record::{GpuActivity, GpuRecord, SharedGpus};
-use self::steps::Gpu;
+pub use self::steps::Gpu;
+use super::Agent;
 use super::ledger::{Driver, Holding};
 use super::orders::Mode;
 use super::pods::Stage;
 use super::state::{Owner, Readiness, State};
-use super::{Agent, allocations};
 use crate::api::node_devices::Vendor;
 use crate::vendors::ComputeMode;
 use crate::vendors::Device;
 
-use crate::model::sharing::SharingConfig;
+use crate::model::sharing::Division;
 use crate::timers;
 
 #[derive(Debug, PartialEq)]
 enum Work {
-    Change(Option<SharingConfig>),
+    Change(Division),
+    /// The GPU's MIG instances are not known, or not since its mode changed.
+    Survey,
+    /// A pod has been given an instance that does not exist yet, or a reboot has taken some.
+    Cut,
     /// The node is leaving with this GPU in use, and no one will be here to do it later.
     RestoreMode,
     /// An on-demand GPU has lost its last share, or a claim is done with its daemon.
@@ -66,11 +71,16 @@ fn next_work(state: &State, gpu: &str, may_retry: bool) -> Option<Work> {
         return state.has_idle_daemon(gpu).then_some(Work::Suspend);
     }
     let device = state.device(gpu)?;
+    if state.needs_a_survey(device) {
+        return Some(Work::Survey);
+    }
     let time_slice = state.pending_time_slice(gpu).filter(|_| may_retry);
     // A pod waits for a time slice to be set. Undoing one comes last, so that its failure holds nothing up.
     match time_slice {
         Some(true) => Some(Work::TimeSlice(true)),
-        undo => sharing_work(state, device, may_retry).or(undo.map(Work::TimeSlice)),
+        undo => sharing_work(state, device, may_retry)
+            .or_else(|| state.needs_cutting(gpu, may_retry).then_some(Work::Cut))
+            .or(undo.map(Work::TimeSlice)),
     }
 }
 
@@ -96,8 +106,8 @@ fn sharing_work(state: &State, device: &Device, may_retry: bool) -> Option<Work>
         return Some(Work::Rest);
     }
     let wanted = state
-        .pending_sharing(gpu)
-        .or_else(|| leftovers.then(|| state.sharing(gpu).cloned()))?;
+        .pending_division(gpu)
+        .or_else(|| leftovers.then(|| state.division(gpu)))?;
     // Each try takes the GPU off offer, so none is repeated under a pod that is about to be admitted.
     let admitting = || {
         state
@@ -110,8 +120,9 @@ fn sharing_work(state: &State, device: &Device, may_retry: bool) -> Option<Work>
         return None;
     }
     // Holders that fit the new sharing config can stay: pods from an earlier plugin's time slicing, or from a daemon whose record was lost.
-    let adoptable = state.sharing(gpu).is_none()
-        && wanted.as_ref().is_some_and(|sharing| {
+    let keeps_its_shares = state.sharing(gpu).is_none()
+        && !state.is_mig(device)
+        && wanted.shares().is_some_and(|sharing| {
             let shares_held = state
                 .allocations
                 .ledger
@@ -120,12 +131,13 @@ fn sharing_work(state: &State, device: &Device, may_retry: bool) -> Option<Work>
             let has_daemon = sharing.mps.is_some() && (!sharing.on_demand || shares_held);
             has_daemon == leftovers && state.holders_fit(device, Some(sharing))
         });
+    let adoptable = keeps_its_shares || state.is_cut_to_suit(device, &wanted);
     let free_to_act = state.allocations.synced
         && state.pods.synced
         && state.orders.spec.is_some()
         && state.rivals.is_some()
-        && (wanted.is_none() || state.rival(Vendor::Nvidia).is_none())
-        && (wanted.is_none()
+        && (wanted == Division::Whole || state.rival(Vendor::Nvidia).is_none())
+        && (wanted == Division::Whole
             || !state.offer_as(device).has_claims()
             || state.has_no_rival(Driver::Gpu)
             || state.cdi.is_possible == Some(false));
@@ -174,7 +186,7 @@ async fn tend(gpu: Gpu) {
     }
     let policy = timers::doubling(timers::FIRST_SHARING_RETRY, timers::LONGEST_SHARING_RETRY);
     let mut backoffs = policy.build();
-    let mut retry_at = Instant::now();
+    let (mut retry_at, mut survey_at) = (Instant::now(), Instant::now());
     let mut probe = Probe::default();
     loop {
         let limits = agent.state.read().due_daemon(id);
@@ -185,9 +197,19 @@ async fn tend(gpu: Gpu) {
             let health = probe.check(&gpu, limits).await;
             gpu.set_activity(|activity| activity.daemon = health);
         }
+        let is_surveyed = {
+            let state = agent.state.read();
+            state.device(id).is_some_and(|own| state.is_surveyed(own))
+        };
+        if is_surveyed && Instant::now() >= survey_at {
+            gpu.survey().await;
+            survey_at = Instant::now() + timers::MIG_SURVEY.get();
+        }
         let may_retry = Instant::now() >= retry_at;
         let pause = if limits.is_some() || !may_retry {
             timers::MPS_POLL.get()
+        } else if is_surveyed {
+            timers::MIG_SURVEY.get()
         } else {
             timers::LONGEST_SHARING_RETRY.get()
         };
@@ -206,6 +228,11 @@ async fn tend(gpu: Gpu) {
                 .inspect_err(|error| tracing::error!("{id}: {error:#}"))
                 .is_ok(),
             Work::Change(wanted) => change(&gpu, wanted).await,
+            Work::Survey => {
+                gpu.survey().await;
+                continue;
+            }
+            Work::Cut => gpu.cut_needed().await,
             Work::TimeSlice(is_wanted) => gpu
                 .follow_time_slice(is_wanted)
                 .await
@@ -263,88 +290,4 @@ async fn rest(gpu: &Gpu) -> bool {
     );
     gpu.set_activity(|activity| activity.daemon = daemon);
     stopped.is_ok()
-}
-
-/// Ends in the new sharing config or in the old one. False when it ends in the old one.
-async fn change(gpu: &Gpu, wanted: Option<SharingConfig>) -> bool {
-    let (agent, id) = (&gpu.agent, &gpu.id);
-    // A missing keeper or program, or a state folder that cannot be written, is found with the GPU still on offer.
-    let check = async {
-        if let Some(limits) = wanted.as_ref().and_then(SharingConfig::daemon_limits) {
-            gpu.folders
-                .daemon(&agent.keeper, &DaemonLimits::of(id, limits))
-                .await?;
-        }
-        agent.save()
-    };
-    if let Err(error) = check.await {
-        tracing::warn!("{id}: cannot change its sharing: {error:#}");
-        gpu.set_activity(|activity| {
-            activity.failure = Some((wanted, format!("{error:#}")));
-        });
-        return false;
-    }
-    // The ledger can be seconds old, and another plugin may have given the GPU out since.
-    _ = allocations::sync(agent).await;
-    // From this step on Allocate refuses the GPU, so it stays idle.
-    let old = gpu.own.update(|state, own| {
-        (next_work(state, id, true) == Some(Work::Change(wanted.clone()))).then(|| {
-            own.activity.entry(id.clone()).or_default().changing = true;
-            state.sharing(id).cloned()
-        })
-    });
-    let Some(old) = old else { return true };
-    let commit = |sharing: &Option<SharingConfig>| {
-        gpu.own.edit(|own| {
-            own.records
-                .entry(id.clone())
-                .or_default()
-                .sharing
-                .clone_from(sharing);
-            own.records
-                .retain(|_, record| *record != GpuRecord::default());
-        });
-        agent.save()
-    };
-    let (mut failure, mut daemon) = (None, Readiness::Ready);
-    // A daemon that is adopted for an on-demand GPU has clients, and stays.
-    let adopted = wanted.as_ref().is_some_and(|sharing| sharing.on_demand)
-        && agent.state.read().allocations.ledger.is_held(id);
-    let converged = if adopted {
-        Ok(())
-    } else {
-        gpu.converge(wanted.as_ref()).await
-    };
-    if let Err(error) = converged.and_then(|()| commit(&wanted)) {
-        tracing::warn!("{id}: cannot change its sharing: {error:#}");
-        failure = Some((wanted, format!("{error:#}")));
-        // A daemon that was being adopted has clients, and must be left as it is.
-        let in_use = agent.state.read().allocations.ledger.is_held(id);
-        if !in_use && let Err(error) = gpu.converge(old.as_ref()).await {
-            tracing::error!("{id}: cannot go back to how it was shared: {error:#}");
-            daemon = Readiness::Failing(format!("{error:#}"));
-        }
-        _ = commit(&old);
-    } else {
-        tracing::info!(
-            "{id}: now {}",
-            wanted.map_or_else(
-                || "whole".into(),
-                |sharing| format!("{} of {}", sharing.units, sharing.resource)
-            )
-        );
-    }
-    let succeeded = failure.is_none();
-    // A claim may start a daemon on a whole GPU, and must wait for it.
-    if daemon == Readiness::Ready && agent.state.read().sharing(id).is_none() {
-        daemon = Readiness::Starting;
-    }
-    gpu.set_activity(|activity| {
-        *activity = GpuActivity {
-            daemon,
-            failure,
-            ..GpuActivity::default()
-        }
-    });
-    succeeded
 }

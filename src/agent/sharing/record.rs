@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::agent::mig::Findings;
 use crate::agent::orders::Mode;
 use crate::agent::pods::Stage;
 use crate::agent::state::{Readiness, State};
+use crate::api::mig::Slot;
 use crate::api::node_devices::Vendor;
-use crate::api::sharing_policy::{OfferAs, SharingRule};
+use crate::api::sharing_policy::{OfferAs, SharingRule, Strategy};
 use crate::api::workload::noted_gpus;
-use crate::model::sharing::{self, Outcome, SharingConfig};
+use crate::model::mig::layout::MigConfig;
+use crate::model::sharing::{self, Division, MigMode, Outcome, SharingConfig};
 use crate::vendors::{ComputeMode, Device};
 
 /// Each map is by the GPU's ID.
@@ -19,9 +22,10 @@ pub struct SharedGpus {
     pub records: BTreeMap<String, GpuRecord>,
     pub activity: BTreeMap<String, GpuActivity>,
     pub restarts: BTreeMap<String, u64>,
+    pub findings: BTreeMap<String, Findings>,
 }
 
-/// A GPU that is shared, or that may still have something of MPS on it.
+/// A GPU that is shared, or that may still have something of MPS or MIG on it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct GpuRecord {
@@ -33,6 +37,14 @@ pub struct GpuRecord {
     /// Set before a claim changes its time slice, and cleared once that is the default again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sliced: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig: Option<MigConfig>,
+    /// The instances of a fixed layout. After a reboot they are cut in the same places, and so have the same IDs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub slots: Vec<Slot>,
+    /// Set before MIG mode is turned on, and cleared once it is off again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub enabled_mig: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,20 +54,33 @@ pub struct GpuActivity {
     pub suspended: bool,
     pub daemon: Readiness,
     /// The last change that failed, and why.
-    pub failure: Option<(Option<SharingConfig>, String)>,
-}
-
-fn for_rules(gpu: &Device) -> sharing::Gpu<'_> {
-    sharing::Gpu {
-        id: &gpu.id,
-        index: gpu.index,
-        product: &gpu.product,
-        memory_mib: gpu.memory_mib,
-        compute_major: gpu.compute_capability.map_or(0, |(major, _)| major),
-    }
+    pub failure: Option<(Division, String)>,
+    /// That change goes on once the GPU has been reset.
+    pub needs_reset: bool,
 }
 
 impl State {
+    fn for_rules<'a>(&self, gpu: &'a Device) -> sharing::Gpu<'a> {
+        sharing::Gpu {
+            id: &gpu.id,
+            index: gpu.index,
+            product: &gpu.product,
+            memory_mib: gpu.memory_mib,
+            compute_major: gpu.compute_capability.map_or(0, |(major, _)| major),
+            mig: match (gpu.mig, gpu.mig_capable) {
+                (true, _) if self.has_enabled_mig(&gpu.id) => MigMode::Own,
+                (true, _) => MigMode::Foreign,
+                (false, true) => MigMode::Off,
+                (false, false) => MigMode::Unsupported,
+            },
+        }
+    }
+
+    pub fn has_mig_rule(&self, gpu: &Device) -> bool {
+        let rule = || sharing::rule_for(self.rules(), &self.for_rules(gpu));
+        gpu.mig_capable && rule().is_some_and(|(_, rule)| rule.strategy == Strategy::Mig)
+    }
+
     fn rules(&self) -> &[SharingRule] {
         let spec = self
             .orders
@@ -68,7 +93,7 @@ impl State {
     /// A change of this needs no transaction, since each path keeps off what the other holds.
     pub fn offer_as(&self, device: &Device) -> OfferAs {
         if device.is_shareable() {
-            sharing::offer_as(self.rules(), &for_rules(device))
+            sharing::offer_as(self.rules(), &self.for_rules(device))
         } else {
             OfferAs::DevicePlugin
         }
@@ -76,6 +101,14 @@ impl State {
 
     pub fn sharing(&self, gpu: &str) -> Option<&SharingConfig> {
         self.shared.records.get(gpu)?.sharing.as_ref()
+    }
+
+    pub fn division(&self, gpu: &str) -> Division {
+        match (self.mig_config(gpu), self.sharing(gpu)) {
+            (Some(config), _) => Division::Mig(config.clone()),
+            (None, Some(sharing)) => Division::Shares(sharing.clone()),
+            (None, None) => Division::Whole,
+        }
     }
 
     /// How the rules would divide each GPU that can be shared, or why they do not suit this node.
@@ -93,7 +126,7 @@ impl State {
             .devices
             .iter()
             .filter(|device| device.is_shareable())
-            .map(for_rules);
+            .map(|gpu| self.for_rules(gpu));
         let gpus: Vec<_> = shareable.collect();
         // A policy with no selector also covers nodes that have no GPU.
         let outcomes = if present.is_empty() {
@@ -104,14 +137,33 @@ impl State {
         Ok(gpus.iter().map(|gpu| gpu.id).zip(outcomes).collect())
     }
 
-    /// The sharing config that a GPU should change to. A bad rule leaves it as it is.
-    #[allow(clippy::option_option, reason = "no change, or a change to no sharing")]
-    pub fn pending_sharing(&self, gpu: &str) -> Option<Option<SharingConfig>> {
-        let wanted = match self.device(gpu)? {
-            device if device.mig => None,
-            _ => self.wanted_splits().ok()?.remove(gpu)?.ok()?,
-        };
-        (wanted.as_ref() != self.sharing(gpu)).then_some(wanted)
+    /// The outcome, unless the GPU itself or the node's MIG manager stands against it.
+    pub fn checked(&self, gpu: &str, outcome: Outcome) -> Outcome {
+        let (division, index) = (outcome?, self.device(gpu).map_or(0, |own| own.index));
+        match division.mig().map(|config| self.check_mig(gpu, config)) {
+            Some(Err(why)) => Err(format!("GPU {index} cannot be cut as its rule asks: {why}")),
+            _ => Ok(division),
+        }
+    }
+
+    /// The division that a GPU should change to. A bad rule leaves it as it is.
+    pub fn pending_division(&self, gpu: &str) -> Option<Division> {
+        let wanted = self
+            .checked(gpu, self.wanted_splits().ok()?.remove(gpu)?)
+            .ok()?;
+        let has_mode_to_undo = wanted.mig().is_none() && self.has_enabled_mig(gpu);
+        (wanted != self.division(gpu) || has_mode_to_undo).then_some(wanted)
+    }
+
+    /// What to tell the admin, while the GPU's change waits for a reset.
+    pub fn awaited_reset(&self, gpu: &str) -> Option<&String> {
+        let activity = self
+            .shared
+            .activity
+            .get(gpu)
+            .filter(|own| own.needs_reset)?;
+        let (division, why) = activity.failure.as_ref()?;
+        (self.pending_division(gpu).as_ref() == Some(division)).then_some(why)
     }
 
     /// After a failed change the GPU goes on serving as it was.
@@ -121,7 +173,7 @@ impl State {
             .activity
             .get(gpu)
             .and_then(|own| own.failure.as_ref());
-        self.pending_sharing(gpu)
+        self.pending_division(gpu)
             .is_some_and(|wanted| failure.is_none_or(|(failed, _)| *failed != wanted))
     }
 

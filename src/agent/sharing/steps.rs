@@ -12,10 +12,11 @@ use super::mps::{self, DaemonLimits, Folders, ShmSize};
 use super::{GpuActivity, GpuRecord, SharedGpus, time_slice};
 use crate::agent::Agent;
 use crate::agent::state::Owner;
+use crate::api::mig::Slot;
 use crate::api::nvidia_config::Interval;
-use crate::model::sharing::SharingConfig;
+use crate::model::sharing::{Division, SharingConfig};
 use crate::timers;
-use crate::vendors::ComputeMode;
+use crate::vendors::{ComputeMode, Driver};
 
 pub struct Gpu {
     pub agent: Arc<Agent>,
@@ -40,14 +41,19 @@ impl Gpu {
         }
     }
 
-    pub async fn converge(&self, sharing: Option<&SharingConfig>) -> anyhow::Result<()> {
-        match sharing
-            .filter(|sharing| !sharing.on_demand)
-            .and_then(SharingConfig::daemon_limits)
-        {
-            Some(limits) => self.start_mps(&DaemonLimits::of(&self.id, limits)).await,
-            None => self.stop_mps().await,
+    /// Returns the places of a fixed MIG layout.
+    pub async fn converge(&self, division: &Division) -> anyhow::Result<Vec<Slot>> {
+        if let Some(config) = division.mig() {
+            self.stop_mps().await?;
+            return self.start_mig(config).await;
         }
+        self.stop_mig().await?;
+        let sharing = division.shares().filter(|sharing| !sharing.on_demand);
+        match sharing.and_then(SharingConfig::daemon_limits) {
+            Some(limits) => self.start_mps(&DaemonLimits::of(&self.id, limits)).await?,
+            None => self.stop_mps().await?,
+        }
+        Ok(Vec::new())
     }
 
     pub fn set_activity(&self, edit: impl FnOnce(&mut GpuActivity)) {
@@ -60,7 +66,7 @@ impl Gpu {
             .edit(|own| *own.restarts.entry(self.id.clone()).or_default() += more);
     }
 
-    fn record(&self) -> GpuRecord {
+    pub fn record(&self) -> GpuRecord {
         self.agent
             .state
             .read()
@@ -71,7 +77,7 @@ impl Gpu {
             .unwrap_or_default()
     }
 
-    fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
+    pub fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
         self.own.edit(|own| {
             edit(own.records.entry(self.id.clone()).or_default());
             own.records
@@ -189,6 +195,19 @@ impl Gpu {
     }
 
     async fn compute_mode(&self, mode: Option<ComputeMode>) -> anyhow::Result<ComputeMode> {
+        let patience = Duration::from_secs(self.agent.options.health.driver_timeout_seconds.into());
+        self.with_driver(patience, move |driver, id| {
+            Ok(driver.compute_mode(id, mode)?)
+        })
+        .await
+    }
+
+    /// Runs `call` with the GPU's ID, off the agent's own thread.
+    pub async fn with_driver<T: Send + 'static>(
+        &self,
+        patience: Duration,
+        call: impl FnOnce(&dyn Driver, &str) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
         let driver = Arc::clone(self.agent.nvidia.get().context("NVML is not loaded")?);
         ensure!(
             !self.in_driver.swap(true, Ordering::SeqCst),
@@ -196,14 +215,13 @@ impl Gpu {
         );
         let (id, in_driver) = (self.id.clone(), Arc::clone(&self.in_driver));
         let call = tokio::task::spawn_blocking(move || {
-            let result = driver.compute_mode(&id, mode);
+            let result = call(&*driver, &id);
             in_driver.store(false, Ordering::SeqCst);
             result
         });
-        let patience = Duration::from_secs(self.agent.options.health.driver_timeout_seconds.into());
-        Ok(timeout(patience, call)
+        timeout(patience, call)
             .await
             .ok()
-            .context("the driver call has not returned")???)
+            .context("the driver call has not returned")??
     }
 }

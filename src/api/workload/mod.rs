@@ -24,6 +24,7 @@ pub use self::mistakes::KNOWN_KEYS;
 pub use self::mistakes::mistakes;
 pub use self::queueing::{Admitted, QueueWish, foreign_queue, seconds};
 pub use self::wishes::{fill_in, on_device_fault, spec as wishes};
+use super::mig::Slot;
 use super::names::label::RANKS;
 use super::names::resource;
 
@@ -107,7 +108,7 @@ impl FromStr for Attempt {
 }
 
 /// The GPU of each container that takes shares. On a node with on-demand GPUs, the key `nvidia.com/gpu` has all the
-/// pod's whole ones, joined by `+`.
+/// pod's whole ones, joined by `+`. In the same way, a MIG resource has the IDs of the pod's instances.
 pub type DeviceAssignment = BTreeMap<String, String>;
 
 pub fn whole_gpus(note: &DeviceAssignment) -> impl Iterator<Item = &str> {
@@ -118,7 +119,16 @@ pub fn whole_gpus(note: &DeviceAssignment) -> impl Iterator<Item = &str> {
 
 /// Every GPU that the note names.
 pub fn noted_gpus(note: &DeviceAssignment) -> impl Iterator<Item = &str> {
-    note.values().flat_map(|gpus| gpus.split('+'))
+    let ids = note.values().flat_map(|ids| ids.split('+'));
+    ids.map(|id| Slot::in_id(id).map_or(id, |(gpu, _)| gpu))
+}
+
+/// Each MIG instance that the note names, with its resource and its GPU.
+pub fn noted_instances(note: &DeviceAssignment) -> impl Iterator<Item = (&str, &str, Slot)> {
+    note.iter().flat_map(|(resource, ids)| {
+        let slots = ids.split('+').filter_map(Slot::in_id);
+        slots.map(|(gpu, slot)| (resource.as_str(), gpu, slot))
+    })
 }
 
 /// Reads `a=1,b=2`, passing over what is not a pair.

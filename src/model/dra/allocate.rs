@@ -221,7 +221,9 @@ impl<'s, 'a> Search<'s, 'a> {
             && self
                 .picks_of(choice.claim)
                 .any(|(_, own)| own.at == candidate.at);
-        !is_repeated && self.supply.has_room(choice.request, candidate, &self.picks)
+        !is_repeated
+            && candidate.fits_beside(&self.picks)
+            && self.supply.has_room(choice.request, candidate, &self.picks)
     }
 
     fn keeps_the_constraints(&self, (choice, candidate): Pick<'s, 'a>) -> bool {

@@ -1,5 +1,6 @@
 //! Which of a node's devices could serve a request, and in what order they are tried.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -8,9 +9,11 @@ use itertools::Itertools;
 use super::Nanos;
 use super::allocate::DeviceConflict;
 use super::claim::{Count, MOST_DEVICES, Request};
-use super::own_gpus::{DeviceName, OwnGpu, Usage};
+use super::own_gpus::{DeviceName, OwnGpu, Part, Usage};
 use super::pool::{Pool, PoolDevice, PoolUse};
 use super::selection::Verdicts;
+use crate::api::mig::Slot;
+use crate::model::mig::Room;
 use crate::model::node::Node;
 
 /// What a node can reach.
@@ -49,12 +52,45 @@ impl<'a> Candidate<'a> {
     /// The GPU that it is a share of.
     pub fn parent(&self) -> Option<&'a OwnGpu> {
         let (gpu, name) = self.own?;
-        name.share.map(|_| gpu)
+        name.is_share().then_some(gpu)
     }
 
     fn whole_gpu(&self) -> Option<&'a OwnGpu> {
         let (gpu, name) = self.own?;
-        name.share.is_none().then_some(gpu)
+        (name.part == Part::Whole).then_some(gpu)
+    }
+
+    /// For a MIG instance: its GPU's minor number and room, and its place.
+    fn instance(&self) -> Option<(u32, &'a Room, Slot)> {
+        let (gpu, name) = self.own?;
+        Some((gpu.minor, gpu.room.as_ref()?, name.instance()?))
+    }
+
+    /// False for a MIG instance that its GPU cannot have together with those that are picked.
+    pub fn fits_beside(&self, picks: &[Pick]) -> bool {
+        let Some((minor, room, slot)) = self.instance() else {
+            return true;
+        };
+        let mut room = room.clone();
+        let picked = picks.iter().filter_map(|(_, own)| own.instance());
+        for (.., earlier) in picked.filter(|(own, ..)| *own == minor) {
+            room.take(earlier);
+        }
+        room.is_free(slot)
+    }
+}
+
+/// Puts first the GPU on which an instance costs least, and there the cheapest place. A claim that wants its instances
+/// on one GPU is then done with one before it tries the next.
+fn order_instances(candidates: &mut [Candidate]) {
+    let instances = candidates.iter().filter_map(Candidate::instance);
+    let costs = instances.map(|(minor, room, slot)| (minor, (room.cost(slot), room.worth())));
+    let least = costs.into_grouping_map().min();
+    if !least.is_empty() {
+        candidates.sort_by_cached_key(|own| {
+            let (minor, room, slot) = own.instance()?;
+            Some((least.get(&minor), minor, room.cost(slot), Reverse(slot)))
+        });
     }
 }
 
@@ -78,7 +114,7 @@ impl<'a> Choice<'a> {
         choice.candidates.retain(|candidate| {
             candidate
                 .own
-                .is_none_or(|(_, name)| name.share.is_some() == (name.minor == minor))
+                .is_none_or(|(_, name)| name.is_share() == (name.minor == minor))
         });
         choice
     }
@@ -128,6 +164,7 @@ impl<'a> Supply<'a> {
         if candidates.len() < count {
             return Err(obstacle.unwrap_or(DeviceConflict::NoMatch));
         }
+        order_instances(&mut candidates);
         // Devices that are ready at once come first.
         candidates.sort_by_key(|own| own.device.device.conditions.is_some());
         Ok(Choice {
@@ -204,9 +241,9 @@ impl<'a> Supply<'a> {
         };
         // The slice can trail the agent's status.
         let mut gpus = self.own_gpus.iter();
-        let gpu = gpus.find(|gpu| gpu.minor == name.minor && gpu.admits(name.share.is_some()));
+        let gpu = gpus.find(|gpu| gpu.minor == name.minor && gpu.admits(name.part));
         let gpu = gpu.ok_or(DeviceConflict::InUse)?;
-        if name.share.is_some() && request.count.least() > gpu.most_shares as usize {
+        if name.is_share() && request.count.least() > gpu.most_shares as usize {
             return Err(DeviceConflict::TooManyShares(gpu.most_shares));
         }
         Ok(Some((gpu, name)))
@@ -233,7 +270,7 @@ impl<'a> Supply<'a> {
                 chosen
                     .map(|gpu| DeviceName {
                         minor: gpu.minor,
-                        share: None,
+                        part: Part::Whole,
                     })
                     .collect()
             }

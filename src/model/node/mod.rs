@@ -13,6 +13,7 @@ use super::dra::allocation::Allocation as ClaimAllocation;
 use super::dra::extended::Backed;
 use super::dra::own_gpus::{DeviceName, OwnGpu, Usage};
 use super::features::Feature;
+use super::mig::{self, MigGpu};
 use super::on_demand::Whole;
 use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
 use super::resources::Resources;
@@ -50,6 +51,8 @@ pub struct NodeInfo {
     pub shares: Vec<SharedDevice>,
     /// Present on a node where the device plugin has GPUs with other uses: on demand, or offered to claims too.
     pub wholes: Option<Vec<Whole>>,
+    /// The GPUs whose MIG instances the scheduler must choose among.
+    pub migs: Vec<MigGpu>,
     /// The GPUs that its agent offers to claims.
     pub own_gpus: Vec<OwnGpu>,
     /// Where each device sits, on a node that has either.
@@ -91,8 +94,9 @@ pub fn as_if_idle(node: &Node, devices: &NodeDevices) -> (Node, NodeDevices) {
         .status
         .iter_mut()
         .flat_map(|status| &mut status.devices)
-        .filter(|device| device.on_demand || device.has_other_uses())
+        .filter(|device| device.on_demand || device.has_other_uses() || device.is_cut_on_demand())
     {
+        mig::node::as_if_idle(gpu);
         gpu.offers.extend(gpu.dormant_offer.take());
         // The offers alone then set the limit.
         gpu.plugin_offers()
@@ -171,8 +175,10 @@ impl NodeInfo {
                 info.free.lower(resource, units);
             }
             info.shares = devices.iter().flat_map(shared_devices).collect();
-            let can_be_whole =
-                |gpu: &&DeviceStatus| gpu.on_demand || gpu.strategy == Strategy::Exclusive;
+            info.migs = mig::node::gpus_of(devices);
+            let can_be_whole = |gpu: &&DeviceStatus| {
+                gpu.mig.is_none() && (gpu.on_demand || gpu.strategy == Strategy::Exclusive)
+            };
             if devices
                 .iter()
                 .filter(can_be_whole)
@@ -195,8 +201,16 @@ impl NodeInfo {
             info.occupy(pod.requests, pod.domain);
             info.take_held_gpus(pod, devices);
         }
+        for pod in pods {
+            info.take_held_instances(pod, devices);
+        }
         info.count_gpus();
         info
+    }
+
+    /// Whether a pod's GPUs can keep others off offer in a way that the Node's counts do not show.
+    pub fn has_rival_offers(&self) -> bool {
+        self.wholes.is_some() || !self.migs.is_empty()
     }
 
     /// Takes all that the pod holds but its shares.
@@ -223,16 +237,21 @@ impl NodeInfo {
         if self.own_gpus.is_empty() {
             return;
         }
-        for name in DeviceName::held_by(allocation, node).unique_by(|name| name.minor) {
-            if let Some(gpu) = self.claim_gpu(name.minor, name.share.is_some()) {
+        let names = DeviceName::held_by(allocation, node);
+        // A claim is one client of a GPU's daemon, however many shares it has.
+        for name in names.unique_by(|name| (name.minor, name.instance())) {
+            if let Some(gpu) = self.claim_gpu(name) {
                 gpu.free_clients = gpu.free_clients.saturating_sub(1);
             }
         }
     }
 
     /// The device plugin loses all of a GPU that a claim has any of.
-    pub fn claim_gpu(&mut self, minor: u32, is_share: bool) -> Option<&mut OwnGpu> {
-        let at = self.own_gpus.iter().position(|gpu| gpu.minor == minor)?;
+    pub fn claim_gpu(&mut self, name: DeviceName) -> Option<&mut OwnGpu> {
+        let at = self
+            .own_gpus
+            .iter()
+            .position(|gpu| gpu.minor == name.minor)?;
         let id = &self.own_gpus[at].id;
         if let Some(wholes) = &mut self.wholes {
             wholes.retain(|whole| whole.gpu != *id);
@@ -240,9 +259,12 @@ impl NodeInfo {
         for shared in self.shares.iter_mut().filter(|shared| shared.gpu == *id) {
             (shared.idle, shared.free_units) = (false, 0);
         }
+        for gpu in self.migs.iter_mut().filter(|gpu| gpu.id == *id) {
+            gpu.room.close();
+        }
         self.count_gpus();
         let gpu = &mut self.own_gpus[at];
-        gpu.claim(is_share);
+        gpu.claim(name.part);
         Some(gpu)
     }
 
@@ -259,6 +281,12 @@ impl NodeInfo {
         gpus
     }
 
+    pub(super) fn close_gpu_to_claims(&mut self, id: &str) {
+        for gpu in self.own_gpus.iter_mut().filter(|gpu| gpu.id == id) {
+            gpu.usage = Usage::Closed;
+        }
+    }
+
     pub fn close_to_claims(&mut self) {
         for gpu in &mut self.own_gpus {
             gpu.usage = Usage::Closed;
@@ -267,6 +295,7 @@ impl NodeInfo {
 
     /// Lets no form of the GPUs that have several have more room than the GPUs themselves.
     pub fn count_gpus(&mut self) {
+        self.count_instances();
         match &self.wholes {
             Some(wholes) => self.free.lower(resource::GPU, wholes.len() as u64),
             None if self.own_gpus.is_empty() => return,
@@ -284,6 +313,10 @@ impl NodeInfo {
 
     /// Keeps everyone off an on-demand GPU that looks idle, and that the kubelet may still offer in one form only.
     pub fn withhold(&mut self, gpu: &str) {
+        if let Some(own) = self.migs.iter_mut().find(|own| own.id == gpu) {
+            own.room.close();
+            self.count_instances();
+        }
         if self
             .shares
             .iter()
@@ -301,7 +334,7 @@ impl NodeInfo {
         // What the kubelet gave overrides what the scheduler chose.
         let (mut assignment, mut given) = (pod.assignment.clone(), BTreeSet::new());
         let mut claimed = BTreeSet::new();
-        for device in devices {
+        for device in devices.iter().filter(|device| device.mig.is_none()) {
             for held in device
                 .allocations
                 .iter()
@@ -402,7 +435,7 @@ fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
 fn whole((at, device): (usize, &DeviceStatus)) -> Option<Whole> {
     let offered = device
         .plugin_offers()
-        .any(|offer| offer.resource == resource::GPU);
+        .any(|offer| offer.resource == resource::GPU && device.mig.is_none());
     offered.then(|| Whole {
         gpu: device.id.clone(),
         at,
@@ -413,7 +446,7 @@ fn whole((at, device): (usize, &DeviceStatus)) -> Option<Whole> {
 fn shared_devices(device: &DeviceStatus) -> impl Iterator<Item = SharedDevice> {
     device
         .plugin_offers()
-        .filter(|_| device.strategy != Strategy::Exclusive)
+        .filter(|_| matches!(device.strategy, Strategy::Mps | Strategy::TimeSlicing))
         .filter(|offer| !device.on_demand || offer.resource != resource::GPU)
         .map(|offer| SharedDevice {
             units: offer.units.into(),

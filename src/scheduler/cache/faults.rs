@@ -62,8 +62,11 @@ impl NodeEntry {
 
     /// False when nothing on it could be news to a pod's owner.
     pub(super) fn is_troubled(&self) -> bool {
-        let is_odd =
-            |own: &DeviceStatus| own.health == Health::Unhealthy || own.idle_since.is_some();
+        let is_odd = |own: &DeviceStatus| {
+            own.health == Health::Unhealthy
+                || own.idle_since.is_some()
+                || !own.instance_faults().is_empty()
+        };
         !self.pods().is_empty()
             && (self.object().is_none_or(NodeObject::is_lost)
                 || self.all_devices().iter().any(is_odd)
@@ -89,7 +92,21 @@ impl NodeEntry {
                 device.describe_fault(),
             )
         };
-        unhealthy.map(describe).chain(lost).collect()
+        let mut faults = unhealthy.map(describe).collect_vec();
+        for device in self.devices_of(pod) {
+            let held = device
+                .allocations
+                .iter()
+                .filter(|held| is_held_by(held, pod));
+            let slots = held.flat_map(|held| &held.instances).collect_vec();
+            let own = device.instance_faults().iter();
+            for fault in own.filter(|fault| slots.contains(&&fault.slot)) {
+                let what = device.describe_instance_fault(fault);
+                faults.push((Reason::DeviceFault, fault.fatal, what));
+            }
+        }
+        faults.extend(lost);
+        faults
     }
 }
 

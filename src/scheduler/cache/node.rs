@@ -255,7 +255,7 @@ impl NodeEntry {
             .flat_map(|agent| &agent.devices)
             .flat_map(|device| &device.allocations);
         let held: BTreeSet<String> = held
-            .filter(|_| self.info.wholes.is_some())
+            .filter(|_| self.info.has_rival_offers())
             .filter_map(|held| held.pod_uid.clone())
             .collect();
         if let Some(new) = &devices
@@ -292,7 +292,7 @@ impl NodeEntry {
         let shown = self.released.contains(&pod.uid) || self.ledger_has(&pod.uid);
         let Some(placed) = pod
             .bound()
-            .filter(|_| self.info.wholes.is_some() && !shown && pod.requests.accelerators() > 0)
+            .filter(|_| self.info.has_rival_offers() && !shown && pod.requests.accelerators() > 0)
         else {
             return false;
         };
@@ -301,6 +301,9 @@ impl NodeEntry {
             .collect();
         if gpus.is_empty() {
             gpus.extend(self.info.shares.iter().map(|shared| shared.gpu.clone()));
+            if !self.info.wanted_instances(&pod.requests).is_empty() {
+                gpus.extend(self.info.migs.iter().map(|gpu| gpu.id.clone()));
+            }
         }
         self.departed.push(Departed {
             uid: pod.uid.clone(),

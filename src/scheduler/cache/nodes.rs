@@ -12,6 +12,7 @@ use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::names::{dra, resource};
 use crate::api::node_devices::{NodeDevices, Offer};
 use crate::api::sharing_policy::SharingPolicy;
+use crate::model::charge;
 use crate::model::dra::own_gpus::offered_forms;
 use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle, still_on_offer};
 use crate::model::policy::{rules_for, winner};
@@ -207,10 +208,10 @@ impl Cache {
         });
         let has_new_forms = !old_forms.eq(new_forms);
         entry.set_devices(devices);
-        for offer in offers(entry.devices()) {
-            if offer.units > 1 {
-                self.histogram
-                    .observe_sharing(&offer.resource, offer.units.into());
+        for (resource, units) in charge::divisions(entry.agent()) {
+            let per_gpu = units / resource::compute_slices(resource).unwrap_or(1).max(1);
+            if per_gpu > 1 {
+                self.histogram.observe_sharing(resource, per_gpu);
             }
         }
         if before != progress(entry) {
@@ -305,7 +306,7 @@ impl Cache {
     pub(super) fn refresh(&mut self, id: NodeId) -> bool {
         self.recharge_node(id);
         let info = self.node_info(id, When::Now, |_| true);
-        if info.wholes.is_some()
+        if info.has_rival_offers()
             || info
                 .own_gpus
                 .iter()

@@ -158,7 +158,7 @@ pub(super) fn requests(pod: &PodEntry, needs: &[DeviceNeed]) -> Arc<PodRequests>
 /// Closes to the `open` claims the shares that the agent would refuse: a pod's are all on one GPU, and each claim is a
 /// client of its daemon.
 fn narrow_shares(gpus: &mut [OwnGpu], settled: &[DeviceName], open: &[&DeviceNeed]) {
-    let parent = settled.iter().find(|name| name.share.is_some());
+    let parent = settled.iter().find(|name| name.is_share());
     let is_for_shares =
         |need: &&&DeviceNeed| need.spec.least().any(|(class, _)| class == SHARE_CLASS);
     let clients = open.iter().filter(is_for_shares).count();
@@ -239,7 +239,7 @@ impl Txn<'_> {
             chosen.flatten().unwrap_or_default()
         };
         let gpus = self.linked_gpus(assignment);
-        self.swap(assignment, gpus, supply::Preference::Closest(&choose));
+        self.swap(assignment, gpus, None, supply::Preference::Closest(&choose));
     }
 
     /// Swaps them for those of an earlier plan, if they still will do.
@@ -249,22 +249,29 @@ impl Txn<'_> {
             .iter()
             .flat_map(|plan| DeviceName::held_by(&plan.allocation, &planned.node));
         let gpus = self.kept_gpus(assignment, &planned.gpus);
+        let requests = &self.set_of(assignment.member).requests;
+        let instances = self
+            .info(assignment.node)
+            .kept_instances(requests, &planned.gpus);
         self.swap(
             assignment,
             gpus,
+            instances,
             supply::Preference::These(&names.collect_vec()),
         );
     }
 
-    /// Changes nothing if the member's claims cannot be met beside those other `gpus`.
+    /// Changes nothing if the member's claims cannot be met beside those other `gpus` and `instances`.
     fn swap(
         &self,
         assignment: &mut Assignment,
         gpus: Option<String>,
+        instances: Option<DeviceAssignment>,
         preference: supply::Preference,
     ) {
         let mut all = assignment.gpus.clone();
         all.extend(gpus.map(|gpus| (resource::GPU.into(), gpus)));
+        all.extend(instances.into_iter().flatten());
         let (member, id) = (assignment.member, assignment.node);
         if !assignment.claims.is_empty() && !self.info(id).own_gpus.is_empty() {
             let claims = self.find_devices(member, id, &all, preference);
@@ -346,7 +353,7 @@ impl Txn<'_> {
         // A GPU that has vanished is not among the agent's own any more.
         let is_in_service = |name: &DeviceName| {
             let mut gpus = self.info(id).own_gpus.iter();
-            gpus.any(|gpu| gpu.minor == name.minor && !gpu.is_out_of_service)
+            gpus.any(|gpu| gpu.is_in_service(*name))
         };
         let agent = request.cache[id].agent();
         if !settled.iter().all(is_in_service) && agent.is_some_and(|own| own.has_driver(GPU_DRIVER))

@@ -94,6 +94,7 @@ impl World {
             }
             for gpu in free {
                 gpu.allocations.push(Allocation {
+                    instances: Vec::new(),
                     claim: None,
                     pod: pod.key.to_string(),
                     pod_uid: Some(pod.uid.clone()),

@@ -2,28 +2,30 @@
 
 use std::fmt::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as NvmlMode;
 use nvml_wrapper::enums::device::SampleValue;
-use nvml_wrapper::enums::event::XidError;
-use nvml_wrapper::error::{NvmlError, nvml_try};
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::{EventSet, Nvml};
 use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 use nvml_wrapper_sys::bindings::{
-    NVML_NVLINK_MAX_LINKS, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t,
+    NVML_NVLINK_MAX_LINKS, nvmlEventData_t, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t,
 };
 
 use crate::api::node_devices::Vendor;
 use crate::host::NVML;
 use crate::vendors::device::checked_id;
+use crate::vendors::mig::Mig;
 use crate::vendors::options::NodeOptions;
 use crate::vendors::{Clique, ComputeMode, Device, Driver, Events, Symptom, Usage, sysfs};
 
 pub struct Gpus {
-    nvml: Nvml,
+    pub(super) nvml: Nvml,
     sysfs: PathBuf,
+    pub(super) procfs: PathBuf,
 }
 
 impl From<NvmlError> for Symptom {
@@ -36,7 +38,7 @@ impl From<NvmlError> for Symptom {
 }
 
 /// `None` where the GPU, or its driver, is too old for the question.
-fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, Symptom> {
+pub(super) fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, Symptom> {
     match result {
         Ok(value) => Ok(Some(value)),
         Err(
@@ -63,7 +65,51 @@ impl Gpus {
         Ok(Some(Self {
             nvml,
             sysfs: options.sysfs_root.clone(),
+            procfs: options.proc_root.clone(),
         }))
+    }
+
+    #[allow(unsafe_code)]
+    fn next_event(
+        &self,
+        set: &EventSet,
+        index: u32,
+        wait: Duration,
+    ) -> Result<Option<Symptom>, Symptom> {
+        const UNKNOWN_XID: u64 = 999;
+        const NO_INSTANCE: u32 = u32::MAX;
+        let call = nvml_sym(self.nvml.lib().nvmlEventSetWait_v2.as_ref())?;
+        let mut event = nvmlEventData_t {
+            device: std::ptr::null_mut(),
+            eventType: 0,
+            eventData: 0,
+            gpuInstanceId: NO_INSTANCE,
+            computeInstanceId: NO_INSTANCE,
+        };
+        let millis = wait.as_millis().try_into().unwrap_or(u32::MAX);
+        // SAFETY: the wrapper's own wait drops the instance's ID. The set is live, and the pointer is to one event.
+        match nvml_try(unsafe { call(set.handle(), &raw mut event, millis) }) {
+            Err(NvmlError::Timeout) => return Ok(None),
+            result => result?,
+        }
+        let kind = EventTypes::from_bits_truncate(event.eventType);
+        let symptom = match (
+            kind.contains(EventTypes::CRITICAL_XID_ERROR),
+            event.eventData,
+        ) {
+            (true, UNKNOWN_XID) => Symptom::Critical,
+            (true, xid) => Symptom::Event(xid),
+            (false, _) if kind.contains(EventTypes::DOUBLE_BIT_ECC_ERROR) => Symptom::Ecc,
+            (false, _) => return Ok(None),
+        };
+        // The whole GPU has the fault of an instance that cannot be found.
+        let instance = Some(event.gpuInstanceId).filter(|id| *id != NO_INSTANCE);
+        Ok(Some(
+            match instance.and_then(|id| super::mig::slot_of(&self.nvml, index, id).ok()) {
+                Some(slot) => Symptom::InInstance(slot, Box::new(symptom)),
+                None => symptom,
+            },
+        ))
     }
 
     #[allow(unsafe_code)]
@@ -207,6 +253,7 @@ impl Driver for Gpus {
             })
             .collect();
         let capability = optional(gpu.cuda_compute_capability())?;
+        let mig_mode = optional(gpu.mig_mode())?;
         Ok(Device {
             id: checked_id(gpu.uuid()?)?,
             index,
@@ -219,7 +266,8 @@ impl Driver for Gpus {
             compute_capability: capability
                 .map(|c| (c.major.unsigned_abs(), c.minor.unsigned_abs())),
             position,
-            mig: optional(gpu.mig_mode())?.is_some_and(|mode| mode.current != 0),
+            mig_capable: mig_mode.is_some(),
+            mig: mig_mode.is_some_and(|mode| mode.current != 0),
             clique: self.clique(&gpu)?,
             traits: super::traits::of(&self.nvml, &gpu),
             ..Device::default()
@@ -267,19 +315,20 @@ impl Driver for Gpus {
             return Ok(None);
         };
         Ok(Some(Box::new(move |wait| {
-            match set.wait(wait.as_millis().try_into().unwrap_or(u32::MAX)) {
-                Ok(event) => Ok(match event.event_data {
-                    Some(XidError::Value(xid)) => Some(Symptom::Event(xid)),
-                    Some(XidError::Unknown) => Some(Symptom::Critical),
-                    None => event
-                        .event_type
-                        .contains(EventTypes::DOUBLE_BIT_ECC_ERROR)
-                        .then_some(Symptom::Ecc),
-                }),
-                Err(NvmlError::Timeout) => Ok(None),
-                Err(error) => Err(error.into()),
-            }
+            self.next_event(&set, index, wait)
         })))
+    }
+
+    fn is_in_mig_mode(&self, index: u32) -> bool {
+        let mode = self
+            .nvml
+            .device_by_index(index)
+            .and_then(|gpu| gpu.mig_mode());
+        mode.is_ok_and(|mode| mode.current != 0)
+    }
+
+    fn mig(&self) -> Option<&dyn Mig> {
+        Some(self)
     }
 
     fn compute_mode(&self, id: &str, mode: Option<ComputeMode>) -> Result<ComputeMode, Symptom> {

@@ -3,6 +3,8 @@
 mod doctor;
 mod driver;
 mod injection;
+mod labels;
+mod mig;
 mod profile;
 mod traits;
 mod usage;
@@ -15,7 +17,6 @@ use super::injection::{CdiSource, ContainerRuntime, Edits, Method};
 use super::options::{HealthOptions, NodeOptions};
 use super::{Backend, Device, Driver, Fault, Findings};
 use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus};
-use crate::api::sharing_policy::Strategy;
 use crate::host::Root;
 use crate::model::Labels;
 
@@ -92,26 +93,7 @@ impl Backend for Nvidia {
         gpus: &[&DeviceStatus],
         status: &NodeDevicesStatus,
     ) -> Vec<(String, String)> {
-        let capability = first.compute_capability.as_deref().unwrap_or_default();
-        let (major, minor) = capability.split_once('.').unwrap_or_default();
-        let uses = |strategy| gpus.iter().any(|gpu| gpu.strategy == strategy);
-        let strategy = if uses(Strategy::Mps) {
-            "mps"
-        } else if uses(Strategy::TimeSlicing) {
-            "time-slicing"
-        } else {
-            "none"
-        };
-        let version = status.nvidia_driver_version.clone().unwrap_or_default();
-        vec![
-            ("nvidia.com/gpu.product".into(), first.product.clone()),
-            ("nvidia.com/gpu.count".into(), gpus.len().to_string()),
-            ("nvidia.com/gpu.memory".into(), first.memory_mib.to_string()),
-            ("nvidia.com/gpu.compute.major".into(), major.into()),
-            ("nvidia.com/gpu.compute.minor".into(), minor.into()),
-            ("nvidia.com/gpu.sharing-strategy".into(), strategy.into()),
-            ("nvidia.com/cuda.driver-version.full".into(), version),
-        ]
+        labels::of(first, gpus, status).into_iter().collect()
     }
 
     /// The GPU Operator's upgrade controller sets the first before it restarts the driver's pod. That pod sets the others
@@ -133,7 +115,9 @@ impl Backend for Nvidia {
     }
 
     fn is_own_plugin(&self, socket: &str) -> bool {
-        socket.starts_with("nvidia-gpu") || socket == "nvidia.sock"
+        socket.starts_with("nvidia-gpu")
+            || socket.starts_with("nvidia-mig-")
+            || socket == "nvidia.sock"
     }
 
     fn link_name(&self, links: usize) -> String {

@@ -48,7 +48,8 @@ spec:
     reason: Forbidden
   - expression: >-
       variables.labels.all(key, key.matches('^(nvidia[.]com/(gpu|cuda)|habana[.]ai/gaudi|amd[.]com/gpu)[.]')
-      && !key.startsWith('nvidia.com/gpu.deploy.'))
+      && !key.startsWith('nvidia.com/gpu.deploy.')
+      || key.matches('^nvidia[.]com/mig(-[0-9]+g[.]|[.](strategy|capable)$)'))
     message: the operator may change only the labels that describe a Node's devices
     reason: Forbidden
   - expression: variables.annotations.all(key, key == 'oarlock.dev/owned-labels')

@@ -143,6 +143,31 @@ spec:
                       nullable: true
                       pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
+                    mig:
+                      description: >-
+                        With the strategy MIG, how the GPU is cut. With neither profiles nor onDemand,
+                        the instances that exist are offered.
+                      nullable: true
+                      properties:
+                        onDemand:
+                          description: Cut each instance when a pod asks for it.
+                          nullable: true
+                          type: boolean
+                        profiles:
+                          additionalProperties:
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                          description: "A fixed layout: how many instances of each profile the GPU has, as in {3g.40gb: 1, 1g.10gb: 3}."
+                          maxProperties: 16
+                          minProperties: 1
+                          nullable: true
+                          type: object
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set either profiles or onDemand
+                        rule: "!has(self.profiles) || !has(self.onDemand) || !self.onDemand"
                     offerAs:
                       description: "How pods get the GPU or its shares: as a resource of the DevicePlugin, which is the default, through the resource claims of DRA, or Both. With Both, the first holder decides until the GPU is idle again."
                       enum:
@@ -163,7 +188,8 @@ spec:
                     resourceName:
                       description: >-
                         What pods ask for. The default is nvidia.com/gpu.shared, or nvidia.com/gpu.gib
-                        with byMemory.
+                        with byMemory. MIG instances are named by their profile, unless this is
+                        nvidia.com/gpu.
                       maxLength: 317
                       nullable: true
                       pattern: >-
@@ -178,12 +204,14 @@ spec:
                       type: integer
                     strategy:
                       description: >-
-                        MPS shares with limits, TimeSlicing shares with none, and Exclusive offers the
-                        GPU whole. A rule with offerAs may leave it out, for Exclusive.
+                        MPS shares with limits, TimeSlicing shares with none, MIG cuts the GPU into
+                        instances, and Exclusive offers the GPU whole. A rule with offerAs may leave it out,
+                        for Exclusive.
                       enum:
                       - MPS
                       - TimeSlicing
                       - Exclusive
+                      - MIG
                       type: string
                     threadPercentPerShare:
                       description: The thread limit of one unit, in percent. The default divides 100 equally.
@@ -197,7 +225,7 @@ spec:
                   - message: set strategy, offerAs or both
                     rule: has(self.strategy) || has(self.offerAs)
                   - message: set either shares or byMemory
-                    rule: "!has(self.strategy) || self.strategy == 'Exclusive' || has(self.shares) != (has(self.byMemory) && self.byMemory)"
+                    rule: "!has(self.strategy) || self.strategy in ['Exclusive', 'MIG'] || has(self.shares) != (has(self.byMemory) && self.byMemory)"
                   - message: byMemory needs maxPerContainer
                     rule: "!(has(self.byMemory) && self.byMemory) || has(self.maxPerContainer)"
                   - message: "with byMemory a unit is 1Gi: remove memoryPerShare"
@@ -213,6 +241,14 @@ spec:
                       (has(self.strategy) && self.strategy != 'Exclusive') || !(has(self.shares) ||
                       (has(self.byMemory) && self.byMemory) || has(self.resourceName) ||
                       has(self.maxPerContainer) || has(self.reservedMemory))
+                  - message: mig needs the strategy MIG
+                    rule: "!has(self.mig) || (has(self.strategy) && self.strategy == 'MIG')"
+                  - message: >-
+                      a MIG rule takes only devices, offerAs, resourceName and mig, which has its own
+                      onDemand
+                    rule: "!has(self.strategy) || self.strategy != 'MIG' || !(has(self.shares) || has(self.byMemory) || has(self.maxPerContainer) || has(self.reservedMemory) || has(self.onDemand))"
+                  - message: a MIG rule's resourceName can only be nvidia.com/gpu
+                    rule: "!has(self.strategy) || self.strategy != 'MIG' || !has(self.resourceName) || self.resourceName == 'nvidia.com/gpu'"
                 maxItems: 64
                 type: array
             type: object

@@ -1,25 +1,14 @@
 //! The product's own core as the scheduler. Each tenant is a namespace with a Queue, and each job a Job with its pods.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, BufWriter, Write};
-use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::jiff::Timestamp;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::harness::{Job, NODE_GPUS, Progress, Remaining, Scheduler};
+use crate::bench::core::Core;
 use crate::bench::fleet::{self, GPU};
-use crate::rig::built;
-
-#[derive(Deserialize)]
-struct Answer {
-    now: Timestamp,
-    bound: Vec<(String, String)>,
-    evicted: Vec<String>,
-    expected: Vec<(String, Timestamp)>,
-}
 
 pub struct Product<'a> {
     jobs: &'a [Job],
@@ -29,9 +18,7 @@ pub struct Product<'a> {
     pods: BTreeMap<usize, Vec<String>>,
     pods_made: usize,
     now: i64,
-    process: Child,
-    commands: BufWriter<ChildStdin>,
-    answers: BufReader<ChildStdout>,
+    core: Core,
 }
 
 /// A pod is `JOB-NUMBER`.
@@ -50,39 +37,28 @@ impl<'a> Product<'a> {
         overestimate: Option<i64>,
         forecasts: bool,
     ) -> Result<Self> {
-        let mut process = Command::new(built("oarlock")?)
-            .arg("replay-trace")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()?;
         let mut product = Self {
             jobs,
             overestimate,
             pods: BTreeMap::new(),
             pods_made: 0,
             now: 0,
-            commands: BufWriter::new(process.stdin.take().context("no input")?),
-            answers: BufReader::new(process.stdout.take().context("no output")?),
-            process,
+            core: Core::start()?,
         };
         if !forecasts {
-            product.send("skipReports", &Value::Null)?;
+            product.core.send("skipReports", &Value::Null)?;
         }
         for number in 0..quotas.values().sum::<u32>() / NODE_GPUS {
-            product.send("node", &fleet::node(number, NODE_GPUS))?;
+            product.core.send("node", &fleet::node(number, NODE_GPUS))?;
         }
         for (tenant, gpus) in quotas {
             let spec = json!({"quota": [{"resource": GPU, "guaranteed": gpus}]});
-            product.send(
+            product.core.send(
                 "queue",
                 &json!({"metadata": {"name": tenant}, "spec": spec}),
             )?;
         }
         Ok(product)
-    }
-
-    fn send(&mut self, command: &str, value: &Value) -> Result<()> {
-        Ok(writeln!(self.commands, "{{\"{command}\":{value}}}")?)
     }
 
     fn metadata(&self, job: usize, name: &str) -> Result<Value> {
@@ -94,7 +70,7 @@ impl<'a> Product<'a> {
     fn delete_pods(&mut self, job: usize) -> Result<bool> {
         let pods = self.pods.remove(&job);
         for name in pods.iter().flatten() {
-            self.send(
+            self.core.send(
                 "end",
                 &json!({"namespace": self.jobs[job].tenant, "name": name}),
             )?;
@@ -111,7 +87,7 @@ impl Scheduler for Product<'_> {
             let spec =
                 json!({"parallelism": job.pods(), "completions": job.pods(), "template": {}});
             let status = json!({"startTime": metadata["creationTimestamp"]});
-            self.send(
+            self.core.send(
                 "job",
                 &json!({"metadata": metadata, "spec": spec, "status": status}),
             )?;
@@ -129,7 +105,8 @@ impl Scheduler for Product<'_> {
             }
             let container = json!({"name": "c", "resources": {"requests": {GPU: job.gpus_of_a_pod().to_string()}}});
             let spec = json!({"schedulerName": "oarlock", "containers": [container]});
-            self.send("pod", &json!({"metadata": metadata, "spec": spec}))?;
+            self.core
+                .send("pod", &json!({"metadata": metadata, "spec": spec}))?;
             self.pods.entry(id).or_default().push(name);
         }
         Ok(())
@@ -137,23 +114,19 @@ impl Scheduler for Product<'_> {
 
     fn finish(&mut self, job: usize) -> Result<()> {
         self.delete_pods(job)?;
-        self.send(
+        self.core.send(
             "job",
             &json!({"metadata": self.metadata(job, &job.to_string())?}),
         )
     }
 
     fn run_until(&mut self, time: i64) -> Result<Progress> {
-        self.send("until", &json!(Timestamp::from_second(time)?))?;
-        self.commands.flush()?;
-        let mut line = String::new();
-        self.answers.read_line(&mut line)?;
-        let answer: Answer = serde_json::from_str(&line).context("the replay gave no answer")?;
+        let answer = self.core.run_until(time)?;
         self.now = answer.now.as_second();
 
         let (mut started, mut evicted) =
             (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, usize>::new());
-        for (pod, node) in answer.bound {
+        for (pod, node, _) in answer.bound {
             let number = node.trim_start_matches('n').parse()?;
             started.entry(job_of(&pod)?).or_default().push(number);
         }
@@ -174,12 +147,5 @@ impl Scheduler for Product<'_> {
             evicted: evicted.into_keys().collect(),
             expected: expected.collect::<Result<_>>()?,
         })
-    }
-}
-
-impl Drop for Product<'_> {
-    fn drop(&mut self) {
-        _ = self.process.kill();
-        _ = self.process.wait();
     }
 }

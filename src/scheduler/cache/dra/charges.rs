@@ -7,12 +7,13 @@ use itertools::Itertools;
 
 use super::{ClaimKind, ClaimPlan, PodClaim};
 use crate::api::key::Key;
-use crate::api::names::dra::{CHANNEL_CLASS, GPU_CLASS, SHARE_CLASS};
+use crate::api::mig::profile_of;
+use crate::api::names::dra::{CHANNEL_CLASS, GPU_CLASS, MIG_CLASS, SHARE_CLASS};
 use crate::api::names::resource;
 use crate::api::node_devices::{DeviceStatus, NodeDevicesStatus};
 use crate::api::workload::DeviceAssignment;
 use crate::model::charge;
-use crate::model::dra::own_gpus::DeviceName;
+use crate::model::dra::own_gpus::{DeviceName, Part};
 use crate::model::node::Node;
 use crate::model::resources::Resources;
 use crate::scheduler::cache::Cache;
@@ -61,7 +62,7 @@ impl Cache {
         let mut classes = self.dra.classes.keys();
         classes.any(|class| {
             self.counted_as(class).any(|own| own == resource)
-                || (class == SHARE_CLASS && self.is_of_gpus(resource))
+                || ([SHARE_CLASS, MIG_CLASS].contains(&class.as_str()) && self.is_of_gpus(resource))
         })
     }
 
@@ -164,12 +165,19 @@ impl Cache {
                 self.add_devices(sum.to_mut(), class, 1);
             }
             let names = DeviceName::held_by(&plan.allocation, &node.name);
-            for name in names.filter(|name| is_borne && name.share.is_some()) {
+            for name in names.filter(|name| is_borne && name.part != Part::Whole) {
                 let gpu = self.own_gpu(node, name.minor);
                 // No container has such a name.
                 gpus.to_mut()
-                    .extend(gpu.map(|own| (name.to_string() + "/claimed", own.id.clone())));
-                let resource = resource_of_shares(gpu);
+                    .extend(gpu.map(|own| (format!("{}/claimed", name.minor), own.id.clone())));
+                let resource = match name.instance() {
+                    Some(slot) => match gpu.and_then(|own| profile_of(own.profiles(), slot)) {
+                        Some(profile) => &profile.resource,
+                        // Another driver's instance, whose size is not known.
+                        None => continue,
+                    },
+                    None => resource_of_shares(gpu),
+                };
                 let more = sum.get(resource).saturating_add(1);
                 sum.to_mut().set(resource, more);
             }

@@ -4,7 +4,7 @@ use crate::api::names::resource;
 use crate::api::sharing_policy::Strategy;
 use crate::client::events::Event;
 use crate::model::dra::allocation::Grant;
-use crate::model::dra::own_gpus::{DeviceName, catalogue, pool_of};
+use crate::model::dra::own_gpus::{DeviceName, Part, catalogue, pool_of};
 use crate::model::node::NodeInfo;
 use crate::scheduler::cache::node::NodeEntry;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
@@ -38,11 +38,20 @@ impl Cache {
         }
         // After a forced deletion a claim is still prepared when the API has let it go.
         for gpu in node.all_devices() {
-            let mut held = gpu.allocations.iter();
-            if let Some((held, dra)) = held.find(|held| held.claim.is_some()).zip(gpu.dra) {
+            let Some(minor) = gpu.dra.map(|dra| dra.minor) else {
+                continue;
+            };
+            for held in gpu.allocations.iter().filter(|held| held.claim.is_some()) {
                 let is_whole = gpu.strategy == Strategy::Exclusive
                     || (gpu.on_demand && held.resource == resource::GPU);
-                info.claim_gpu(dra.minor, !is_whole);
+                let parts = match &held.instances[..] {
+                    [] if is_whole => vec![Part::Whole],
+                    [] => vec![Part::Share(0)],
+                    slots => slots.iter().copied().map(Part::Instance).collect(),
+                };
+                for part in parts {
+                    info.claim_gpu(DeviceName { minor, part });
+                }
             }
         }
     }

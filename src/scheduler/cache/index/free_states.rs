@@ -95,7 +95,8 @@ fn signature(node: &Node, info: &NodeInfo, histogram: &WorkloadHistogram) -> Sig
     let wholes = info.wholes.as_ref().map(Vec::len);
     let withheld = (&info.not_ready, &info.unsettled, &info.changing, info.imex);
     let kind = (has_accelerators(node, info), histogram.selections_met(node));
-    Signature::of(&(&info.free, shares, wholes, withheld, kind))
+    let migs: Vec<_> = info.migs.iter().map(|gpu| &gpu.room).collect();
+    Signature::of(&(&info.free, shares, wholes, migs, withheld, kind))
 }
 
 impl FreeStates {

@@ -16,8 +16,8 @@ use super::index::{NodeId, NodeSet};
 use super::pod::{PodEntry, PodId};
 use super::{Cache, ClusterEvent};
 use crate::api::key::Key;
-use crate::api::names::dra::SHARE_CLASS;
-use crate::api::names::resource::{GPU, of_class};
+use crate::api::names::dra::{MIG_CLASS, SHARE_CLASS};
+use crate::api::names::resource::{GPU, is_mig, of_class};
 use crate::api::queue::Queue;
 use crate::api::workload::QueueWish;
 use crate::model::charge;
@@ -104,16 +104,24 @@ impl Cache {
                 .queues
                 .divisions
                 .keys()
+                .filter(|name| !is_mig(name))
                 .filter_map(|name| finest(name))
                 .max();
             claimed = claimed.saturating_add(shares / units.unwrap_or(1).max(1));
+            if self.queues.divisions.keys().any(|name| is_mig(name)) {
+                let instances = devices.get(&of_class(MIG_CLASS));
+                let each = charge::WHOLE_GPU / charge::USUAL_SLICES;
+                claimed = claimed.saturating_add(instances.saturating_mul(each));
+            }
         }
         charge::with_division(resource, &pod.requests.total, finest).saturating_add(claimed)
     }
 
     /// Whether a unit of the resource is a GPU or a part of one.
     pub fn is_of_gpus(&self, resource: &str) -> bool {
-        resource.starts_with(GPU) || self.queues.divisions.contains_key(resource)
+        resource.starts_with(GPU)
+            || is_mig(resource)
+            || self.queues.divisions.contains_key(resource)
     }
 
     fn note_divisions(&mut self, node: NodeId) {

@@ -71,18 +71,24 @@ pub fn ctk(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
         "failed to generate CDI spec: no device nodes under {root}/dev"
     );
     let node = |name: &str| json!({"path": format!("/dev/{name}"), "hostPath": format!("{root}/dev/{name}")});
-    let gpus = sim.hardware()?.gpus;
-    let nodes: Vec<_> = gpus
-        .iter()
-        .map(|gpu| node(&format!("nvidia{}", gpu.minor)))
-        .collect();
-    let each = gpus
-        .iter()
-        .zip(&nodes)
-        .map(|(gpu, node)| json!({"name": gpu.uuid, "containerEdits": {"deviceNodes": [node]}}));
-    let devices: Vec<_> = each
-        .chain([json!({"name": "all", "containerEdits": {"deviceNodes": nodes}})])
-        .collect();
+    let (mut devices, mut nodes) = (Vec::new(), Vec::new());
+    for gpu in sim.hardware()?.gpus {
+        let (own, mig) = (node(&format!("nvidia{}", gpu.minor)), sim.mig(&gpu)?);
+        // A GPU in MIG mode has no name of its own, only the instances that it has at this moment.
+        let instances = mig.instances.iter().flat_map(|own| &own.computes);
+        let names = instances
+            .map(|own| &own.uuid)
+            .chain((!mig.is_enabled).then_some(&gpu.uuid));
+        devices.extend(
+            names.map(|name| json!({"name": name, "containerEdits": {"deviceNodes": [own]}})),
+        );
+        nodes.push(own);
+    }
+    ensure!(
+        !devices.is_empty(),
+        "failed to generate CDI spec: no devices"
+    );
+    devices.push(json!({"name": "all", "containerEdits": {"deviceNodes": nodes}}));
     let library = json!({"hostPath": find_library(sim.root(), driver_root)?, "containerPath": format!("/{}/libcuda.so.1", library_folder()), "options": ["bind", "ro"]});
     let hook = option("--nvidia-cdi-hook-path=").unwrap_or("/usr/bin/nvidia-cdi-hook");
     let hook = json!({"hookName": "createContainer", "path": hook, "args": ["nvidia-cdi-hook", "update-ldcache"]});

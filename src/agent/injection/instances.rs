@@ -1,0 +1,174 @@
+//! Gives each MIG instance a CDI name that depends only on its place. The kubelet gets the name before an instance is
+//! cut on demand, and replays it after a reboot, when the instance may have another UUID and other device nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Context;
+use serde_json::{Map, Value, json};
+
+use super::spec::{self, DeviceNode, Edits, SpecDevice};
+use super::{Candidate, ClaimInjection, Injections, cdi};
+use crate::agent::{Agent, fabric};
+use crate::api::condition::Reason;
+use crate::api::mig::Slot;
+use crate::api::node_devices::Vendor;
+use crate::keeper::protocol::Absent;
+use crate::vendors;
+use crate::vendors::injection::{Binding, Method};
+use crate::vendors::mig::MigDevice;
+use crate::vendors::options::Injection;
+
+const KIND: &str = "oarlock.dev/mig";
+const FILE: &str = "oarlock-mig.json";
+pub const CAPABILITY_PREFIX: &str = "/dev/nvidia-caps/nvidia-cap";
+
+pub fn name(gpu: &str, slot: Slot) -> String {
+    format!("{KIND}={}", slot.id_on(gpu))
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct InstanceNames {
+    /// The GPUs that were looked at as being in MIG mode.
+    pub gpus: BTreeSet<String>,
+    /// What each ID's name leads to.
+    pub devices: BTreeMap<String, MigDevice>,
+    pub problem: Option<String>,
+}
+
+/// What a GPU in MIG mode has to name.
+#[derive(PartialEq)]
+pub struct Instances {
+    pub all: Vec<(Slot, MigDevice)>,
+    pub is_on_demand: bool,
+}
+
+#[derive(Default)]
+pub struct InstanceSpec {
+    /// The toolkit's spec, for the driver's libraries and hooks. It is slow to make, and no cut changes those.
+    toolkits: Option<Map<String, Value>>,
+}
+
+impl InstanceSpec {
+    async fn common(&mut self, agent: &Agent, mounts: bool) -> anyhow::Result<Map<String, Value>> {
+        let (options, backend) = (&agent.options.node, vendors::of(Vendor::Nvidia));
+        if mounts {
+            let mut edits = Edits::from(backend.edits(options, Method::Mounts, &[], false));
+            edits.env.clear();
+            let fields = [
+                ("cdiVersion", json!(spec::VERSION)),
+                ("containerEdits", json!(edits)),
+            ];
+            return Ok(fields
+                .into_iter()
+                .map(|(name, own)| (name.into(), own))
+                .collect());
+        }
+        let names = cdi::names_in(options, &options.cdi_dir.join(FILE), KIND);
+        let spec = match self
+            .toolkits
+            .take()
+            .filter(|_| names.values().all(Result::is_ok))
+        {
+            Some(spec) => spec,
+            None => cdi::toolkits_spec(agent, backend).await?,
+        };
+        Ok(self.toolkits.insert(spec).clone())
+    }
+
+    /// Returns what the names lead to.
+    async fn keep(
+        &mut self,
+        agent: &Agent,
+        gpus: &[&Candidate],
+        mounts: bool,
+    ) -> anyhow::Result<BTreeMap<String, MigDevice>> {
+        let options = &agent.options.node;
+        let (mut named, mut devices) = (BTreeMap::new(), Vec::new());
+        for Candidate {
+            device: gpu, mig, ..
+        } in gpus
+        {
+            for (slot, own) in mig.iter().flat_map(|own| &own.all) {
+                let major = fabric::capability_major(options)?;
+                let parent = Binding::of(
+                    &options.host.nvidia_devices(),
+                    &format!("/dev/nvidia{}", gpu.minor),
+                );
+                let access = own
+                    .capabilities
+                    .map(|minor| DeviceNode::numbered(CAPABILITY_PREFIX, major, minor));
+                devices.push(SpecDevice {
+                    name: slot.id_on(&gpu.id),
+                    container_edits: Edits {
+                        device_nodes: [parent.into()].into_iter().chain(access).collect(),
+                        ..Edits::default()
+                    },
+                });
+                named.insert(slot.id_on(&gpu.id), own.clone());
+            }
+        }
+        let file = options.cdi_dir.join(FILE);
+        if devices.is_empty() {
+            return cdi::remove(&file).map(|()| named);
+        }
+        let mut spec = self
+            .common(agent, mounts)
+            .await
+            .context("no CDI spec could be written for the MIG instances")?;
+        spec.insert("kind".into(), json!(KIND));
+        spec.insert("devices".into(), json!(devices));
+        cdi::write(&file, &spec.into()).map(|()| named)
+    }
+
+    /// Finds the methods that work for each GPU in MIG mode. `Cdi` stands for the names here, and the others give a
+    /// container its instance's UUID.
+    pub(super) async fn settle(
+        &mut self,
+        agent: &Agent,
+        methods: &Result<Vec<Method>, String>,
+        gpus: &[&Candidate],
+        claims: &mut ClaimInjection,
+    ) -> Injections {
+        let setting = agent.options.node.injection;
+        let has_cdi = claims.is_possible == Some(true) || setting == Injection::Cdi;
+        let is_named = |gpu: &&Candidate| {
+            has_cdi && (setting != Injection::Env || gpu.is_for_claims || gpu.is_held_by_name)
+        };
+        let named: Vec<&Candidate> = gpus.iter().copied().filter(is_named).collect();
+        let mounts = methods
+            .as_ref()
+            .is_ok_and(|all| all.first() == Some(&Method::Mounts));
+        let written = self.keep(agent, &named, mounts).await;
+        // A keeper that has yet to start is no reason to settle for less.
+        let is_early = written.as_ref().is_err_and(anyhow::Error::is::<Absent>);
+        let problem = written.as_ref().err().map(|error| format!("{error:#}"));
+        let mut injections = Injections::new();
+        for gpu in gpus {
+            let id = &gpu.device.id;
+            if gpu.is_for_claims && has_cdi {
+                claims
+                    .methods
+                    .insert(id.clone(), problem.clone().map_or(Ok(Method::Cdi), Err));
+            }
+            let is_on_demand = gpu.mig.as_ref().is_some_and(|own| own.is_on_demand);
+            let mut others = methods.clone().unwrap_or_default();
+            others.retain(|method| *method != Method::Cdi && !is_on_demand && !is_early);
+            let working = match (methods, &problem) {
+                (Err(why), _) => Err(Reason::NoInjection.because(why)),
+                (_, None) if has_cdi && setting != Injection::Env => Ok(vec![Method::Cdi]),
+                _ if !others.is_empty() => Ok(others),
+                (_, Some(why)) => Err(Reason::CdiUnresolved.because(why)),
+                (_, None) => Err(Reason::NoInjection.because(
+                    "an instance that is cut on demand reaches its container only through CDI: set enable_cdi in containerd, and do not set the injection to env",
+                )),
+            };
+            injections.insert(id.clone(), working);
+        }
+        claims.instances = InstanceNames {
+            gpus: injections.keys().cloned().collect(),
+            devices: written.unwrap_or_default(),
+            problem,
+        };
+        injections
+    }
+}
