@@ -7,7 +7,7 @@ REAL_FIRST := real_workloads:: a_job_runs_as_a_gang_in_a_derived_domain two_pods
 .PHONY: demo check test test-full lint unit manifests real-rest packaging more-seeds soak bench bench-recovery differential generate build
 
 demo: build
-	@$(E2E) demo $(if $(STAY),--stay)
+	@$(E2E) demo $(if $(STAY),--stay) $(if $(EMPTY),--empty)
 
 check: lint unit
 
@@ -18,6 +18,7 @@ test: check manifests
 # The tests on real kubelets mostly wait, so the packaging test and then the simulation run beside them.
 test-full: build
 	$(E2E) demo > /dev/null
+	$(E2E) tutorial > /dev/null
 	$(E2E) soak --seeds 6 --races 1 --sweep 9
 	$(MAKE) --jobs=2 --assume-old=build real-rest packaging more-seeds
 

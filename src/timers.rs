@@ -54,6 +54,9 @@ pub const SELECTOR_BUDGET: Timer = Timer::seconds(1);
 pub const SELECTOR_BUDGET_FOR_EACH_DEVICE: Timer = Timer::millis(1);
 /// How long a new leader waits for the verdicts of selectors.
 pub const FIRST_VERDICTS: Timer = Timer::seconds(5);
+/// The least time between two of `top`'s tables, and how often it asks whether an operator leads.
+pub const TOP_REFRESH: Timer = Timer::seconds(1).shrinkable();
+pub const TOP_LEADER_POLL: Timer = Timer::seconds(5).shrinkable();
 /// How long the command line spends on selectors.
 pub const OFFLINE_SELECTORS: Timer = Timer::seconds(10);
 /// Between the tries of one Binding or eviction, when the API server is busy or does not answer.

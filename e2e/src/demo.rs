@@ -16,18 +16,42 @@ use crate::scenarios::fixtures::{GPU, pod};
 const CLIQUES: [(&str, u8, u8); 2] = [("a", 0xaa, 4), ("b", 0xbb, 3)];
 const SHARED_NODE: &str = "b-3";
 
-pub fn run(dir: &Path, stay: bool) -> Result<()> {
+pub fn on_its_cluster(dir: &Path, work: impl FnOnce(&Kube) -> Result<()>) -> Result<()> {
     println!(
         "The GPUs, NVIDIA's programs and the kubelets here are SIMULATED. The control plane and Oarlock are real.\n"
     );
-    println!("[1/3] Starting etcd, kube-apiserver, kube-controller-manager and kube-scheduler");
+    println!("Starting etcd, kube-apiserver, kube-controller-manager and kube-scheduler");
     let cluster = Simulated::start(dir)?;
-    let kube = &cluster.control.kube;
-    println!("[2/3] Starting Oarlock on 7 nodes of 4 GPUs, in two NVLink cliques");
+    println!("Starting Oarlock on 7 nodes of 4 GPUs, in two NVLink cliques");
     let (_operator, _nodes) = (cluster.operator()?, nodes(&cluster)?);
+    work(&cluster.control.kube)
+}
+
+/// The line that makes a shell use this cluster.
+pub fn exports(kube: &Kube) -> Result<String> {
+    Ok(format!(
+        "export KUBECONFIG='{}' PATH='{}:{}':$PATH",
+        kube.kubeconfig.display(),
+        kube.kubectl.with_file_name("").display(),
+        built("oarlock")?.with_file_name("").display()
+    ))
+}
+
+pub fn stay(kube: &Kube) -> Result<()> {
+    println!("\nThe cluster stays up until Ctrl-C. In another shell:\n");
+    println!(
+        "  {}\n  kubectl get oarlock\n  oarlock-e2e fault a-2 0    # fails a GPU; --help lists the other faults",
+        exports(kube)?
+    );
+    loop {
+        std::thread::park();
+    }
+}
+
+pub fn run(kube: &Kube, stays: bool) -> Result<()> {
     show(kube, "get ndev -o wide")?;
     println!(
-        "\n[3/3] Applying the samples\n\n$ kubectl apply --server-side -k config/samples\n{}",
+        "\n$ kubectl apply --server-side -k config/samples\n{}",
         kube.apply_folder("config/samples")?.trim_end()
     );
 
@@ -80,18 +104,8 @@ pub fn run(dir: &Path, stay: bool) -> Result<()> {
     heal(kube)?;
     borrow_and_reclaim(kube)?;
 
-    if stay {
-        let programs = kube.kubectl.with_file_name("");
-        println!("\nThe cluster stays up until Ctrl-C. In another shell:\n");
-        println!(
-            "  export KUBECONFIG={} PATH={}:{}:$PATH\n  kubectl get oarlock\n  oarlock-e2e fault a-2 0    # fails a GPU; --help lists the other faults",
-            kube.kubeconfig.display(),
-            programs.display(),
-            built("oarlock")?.with_file_name("").display()
-        );
-        loop {
-            std::thread::park();
-        }
+    if stays {
+        return stay(kube);
     }
     println!("\nDone. `make demo STAY=1` keeps the cluster up for your own kubectl.");
     Ok(())

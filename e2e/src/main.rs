@@ -8,6 +8,7 @@ mod packaging;
 mod rig;
 mod scenarios;
 mod soak;
+mod tutorial;
 
 use std::process::ExitCode;
 
@@ -24,7 +25,12 @@ enum Verb {
         /// Keep the cluster up until Ctrl-C.
         #[arg(long)]
         stay: bool,
+        /// Only start the cluster, as the tutorial needs it, and keep it up.
+        #[arg(long)]
+        empty: bool,
     },
+    /// Run the tutorial's commands on the demo's cluster, and compare what they print.
+    Tutorial,
     /// Fail a GPU of the demo's cluster.
     Fault(fault::Options),
     /// Run the scenarios that use simulated nodes.
@@ -124,11 +130,16 @@ fn run(verb: Verb) -> Result<bool> {
             real::fetch()?;
         } else if matches!(verb, Verb::Simulated { .. }) {
             rig::tools::PROMETHEUS.main()?;
+            rig::tools::TMUX.main()?;
         }
         return guard::run_guarded(real_nodes, environment(&verb));
     };
     match verb {
-        Verb::Demo { stay } => demo::run(&dir, stay).map(|()| true),
+        Verb::Demo { empty: true, .. } => demo::on_its_cluster(&dir, demo::stay).map(|()| true),
+        Verb::Demo { stay, .. } => {
+            demo::on_its_cluster(&dir, |kube| demo::run(kube, stay)).map(|()| true)
+        }
+        Verb::Tutorial => demo::on_its_cluster(&dir, tutorial::run).map(|()| true),
         Verb::Simulated(selection) => scenarios::run_simulated(&dir, &selection),
         Verb::Real(selection) => scenarios::run_real(&dir, &selection),
         Verb::Differential { first_seed, cases } => {

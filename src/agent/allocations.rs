@@ -20,6 +20,8 @@ pub struct Allocations {
     /// The kubelet has answered since the agent started, and the ledger has all that it said.
     pub synced: bool,
     pub unknown_holders: Vec<String>,
+    /// The kubelet lists MIG instances that the ledger could not take in, so no GPU in MIG mode is known to be idle.
+    pub has_unknown_instances: bool,
 }
 
 pub struct Bookkeeper {
@@ -93,6 +95,16 @@ pub async fn sync(agent: &Agent) -> anyhow::Result<Listing> {
         let pods = state.pods.synced.then_some(&state.pods.all);
         let has_strange_ids = state.name_instances(&mut listing);
         own.ledger.adopt(state.listed_claims(&listing), pods);
+        let mut claimed_instances = listing
+            .claimed
+            .iter()
+            .filter(|(_, name)| name.instance().is_some());
+        own.has_unknown_instances = has_strange_ids
+            || claimed_instances.any(|(_, name)| {
+                state
+                    .unit_named(*name)
+                    .is_none_or(|(gpu, ..)| !own.ledger.is_claimed(&gpu.id))
+            });
         own.ledger.reconcile(&listing, pods, now);
         // A claim's devices mean nothing until the GPUs and their rules are known.
         own.synced |= (listing.claimed.is_empty() && !has_strange_ids)

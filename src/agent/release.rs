@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, ensure};
 
+use super::ledger::Ledger;
 use super::mig::reshape;
 use super::sharing::GpuRecord;
 use super::sharing::mps::Folders;
@@ -24,6 +25,9 @@ pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
     let mut gpus: BTreeMap<String, GpuRecord> = store
         .read("gpus.json")
         .context("cannot read the agent's gpus.json")?;
+    let ledger: Ledger = store.read("ledger.json").unwrap_or_default();
+    let spec: Option<NodeDevicesSpec> = store.read("spec.json").unwrap_or_default();
+    let has_mig_manager = spec.is_some_and(|own| own.mig_manager);
     let driver = vendors::of(Vendor::Nvidia)
         .load(options)
         .and_then(|driver| driver.ok_or("NVIDIA's driver is not installed".into()));
@@ -35,7 +39,8 @@ pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
                 .compute_mode(gpu, Some(mode))?;
             tracing::info!("{gpu}: its compute mode is {mode} again");
         }
-        if record.enabled_mig {
+        // An instance that a container holds and does not use at this moment could be destroyed.
+        if record.enabled_mig && !has_mig_manager && !ledger.is_held(gpu) {
             let driver = driver.as_ref().map_err(|why| anyhow!("{why}"))?;
             // The mode of a GPU that needs a reset, or that still runs a pod, is the admin's to change.
             if let Some(Err(error)) = driver.mig().map(|mig| reshape::turn_off(mig, gpu)) {

@@ -18,7 +18,7 @@ pub const CLAIMS: &str = "Claims";
 const MESSAGE_LIMIT: usize = 2048;
 
 /// Each is written as its variant's name, and users match on those.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 pub enum Reason {
     // Gangs
     Bound,

@@ -197,6 +197,8 @@ pub mod object {
     /// The ConfigMap whose keys become the environment of all three processes.
     pub const SETTINGS: &str = "oarlock-settings";
     pub const QUOTA: &str = "oarlock-critical-pods";
+    /// The ClusterRole with all that the command line reads.
+    pub const FLEET_VIEW: &str = "oarlock-fleet-view";
     pub const LEASE: &str = "oarlock";
 }
 

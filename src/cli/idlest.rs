@@ -93,8 +93,11 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     let (cache, _) = ingest::snapshot(&connection.client, Vec::new(), Extent::Fleet).await?;
     let row = |name: String| {
         let entry = cache.node(&name)?;
-        let (node, mut requested) = (entry.node()?, usage::requested(&cache, entry));
-        let mut allocatable = node.allocatable.clone();
+        let (node, mut requested) = (
+            entry.node()?,
+            usage::in_slices(&usage::requested(&cache, entry)),
+        );
+        let mut allocatable = usage::allocatable(node, entry);
         usage::add_claimable_gpus(&cache, entry, &mut requested, &mut allocatable);
         Some(Row {
             name,

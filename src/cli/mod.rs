@@ -7,6 +7,7 @@ mod device;
 mod drain;
 mod explain;
 mod idlest;
+mod leader;
 mod manifest;
 mod operator;
 mod output;
@@ -17,9 +18,12 @@ mod reference;
 mod replay;
 mod replay_trace;
 mod status;
+mod top;
 mod uninstall;
 mod usage;
+mod view;
 
+use std::io::IsTerminal;
 use std::num::NonZeroU32;
 use std::process::ExitCode;
 
@@ -107,9 +111,12 @@ enum Verb {
     /// Show the tree of queues, who holds what, and who waits.
     #[command(after_help = "Examples:\n  oarlock queues\n  oarlock queues research -o wide")]
     Queues(queues::Options),
-    /// Say why a gang or a pod waits, and what would let it start.
+    /// Watch the fleet, the queues and the waiting gangs, live.
+    #[command(after_help = "Examples:\n  oarlock top\n  oarlock top -n research")]
+    Top(top::Options),
+    /// Say why a workload, a gang or a pod waits, and what would let it start.
     #[command(
-        after_help = "Examples:\n  oarlock explain train-4f2a91c07e\n  oarlock explain pod/train-0 -n research"
+        after_help = "Examples:\n  oarlock explain train\n  oarlock explain jobset/train\n  oarlock explain pod/train-0 -n research"
     )]
     Explain(explain::Options),
     /// Count how many more copies of a pod, Job or Deployment fit.
@@ -158,15 +165,23 @@ enum Verb {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     timers::shrink_by(cli.timer_divisor);
-    // The libraries' own messages repeat what Oarlock reports, unless more detail is asked for.
-    let libraries = if cli.log_level > LevelFilter::INFO {
+    // A line of the log would tear the screen of `top`.
+    let is_drawing =
+        matches!(cli.command, Command::Verb(Verb::Top(_))) && std::io::stderr().is_terminal();
+    let level = if is_drawing {
+        LevelFilter::OFF
+    } else {
         cli.log_level
+    };
+    // The libraries' own messages repeat what Oarlock reports, unless more detail is asked for.
+    let libraries = if level > LevelFilter::INFO {
+        level
     } else {
         LevelFilter::OFF
     };
     let filter = Targets::new()
         .with_default(libraries)
-        .with_target("oarlock", cli.log_level);
+        .with_target("oarlock", level);
     let layer = tracing_subscriber::fmt::layer()
         .with_target(false)
         .with_writer(std::io::stderr);
@@ -235,9 +250,12 @@ fn run(command: Command, connection: &connection::Options) -> anyhow::Result<boo
 
 async fn ask(verb: Verb, connection: &connection::Options) -> anyhow::Result<bool> {
     match verb {
-        Verb::Status(options) => status::run(options, connection.open().await?).await,
-        Verb::Queues(options) => queues::run(options, connection.open().await?).await,
-        Verb::Explain(options) => explain::run(options, connection.open().await?).await,
+        Verb::Status(options) => Box::pin(status::run(options, connection.open().await?)).await,
+        Verb::Queues(options) => Box::pin(queues::run(options, connection.open().await?)).await,
+        Verb::Top(options) => {
+            Box::pin(top::run(options, connection.open().await?, shutdown()?)).await
+        }
+        Verb::Explain(options) => Box::pin(explain::run(options, connection.open().await?)).await,
         Verb::Capacity(options) => capacity::run(options, connection).await,
         Verb::Idlest(options) => idlest::run(options, connection.open().await?).await,
         Verb::Audit(options) => audit::run(options, connection.open().await?).await,

@@ -8,7 +8,7 @@ use kube::CustomResourceExt;
 use serde_json::Value;
 
 use crate::api::metrics::{self, Kind};
-use crate::api::{compute_domain, node_devices, pod_group, sharing_policy};
+use crate::api::{compute_domain, node_devices, pod_group, queue, sharing_policy};
 
 fn cell(text: &str) -> String {
     text.replace('\n', " ")
@@ -61,6 +61,7 @@ fn api(page: &mut String) {
     for crd in [
         pod_group::PodGroup::crd(),
         compute_domain::ComputeDomain::crd(),
+        queue::Queue::crd(),
         sharing_policy::SharingPolicy::crd(),
         node_devices::NodeDevices::crd(),
     ] {

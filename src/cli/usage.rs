@@ -2,7 +2,9 @@
 
 use itertools::Itertools;
 
-use crate::api::names::resource::{GPU, is_accelerator};
+use crate::api::names::resource::{GPU, compute_slices, is_accelerator};
+use crate::api::node_devices::DeviceStatus;
+use crate::model::node::Node;
 use crate::model::resources::Resources;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeEntry;
@@ -14,6 +16,42 @@ pub fn requested(cache: &Cache, node: &NodeEntry) -> Resources {
         sum.add(&pod.requests.total);
     }
     sum
+}
+
+/// Stands for the compute slices of all MIG profiles together.
+const SLICES: &str = "nvidia.com/mig-1g.slice";
+
+/// The same amounts with MIG instances counted in compute slices. The places of different profiles overlap.
+pub fn in_slices(amounts: &Resources) -> Resources {
+    let (mut folded, mut sum) = (amounts.clone(), 0_u64);
+    for (name, units) in amounts.iter() {
+        if let Some(slices) = compute_slices(name) {
+            sum = sum.saturating_add(units.saturating_mul(slices));
+            folded.set(name, 0);
+        }
+    }
+    folded.set(SLICES, sum);
+    folded
+}
+
+/// What the node has, to compare with amounts that are `in_slices`.
+pub fn allocatable(node: &Node, entry: &NodeEntry) -> Resources {
+    let mut all = in_slices(&node.allocatable);
+    let gpus = entry
+        .all_devices()
+        .iter()
+        .filter(|gpu| gpu.offer_as().has_plugin() && !gpu.offers.is_empty());
+    if gpus.clone().any(DeviceStatus::is_cut_on_demand) {
+        let each = gpus.filter_map(|gpu| gpu.mig.as_ref()).map(|mig| {
+            let places = mig
+                .profiles
+                .iter()
+                .filter_map(|own| Some(compute_slices(&own.resource)? * own.starts.len() as u64));
+            places.sum::<u64>().min(mig.compute_slices.into())
+        });
+        all.set(SLICES, each.sum());
+    }
+    all
 }
 
 /// Adds the GPUs that only claims can have, or that claims do have. The Node's status has neither.

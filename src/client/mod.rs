@@ -35,6 +35,11 @@ pub enum Error {
     Unreadable(String),
 }
 
+/// What a refusal for want of rights becomes in [`Error::about`].
+#[derive(Debug, thiserror::Error)]
+#[error("a permission is missing: {0}")]
+pub struct Forbidden(String);
+
 impl Error {
     /// One line for a person, about a call on this kind.
     pub fn about<K: Resource<DynamicType = ()>>(self, verb: &str) -> anyhow::Error {
@@ -50,7 +55,7 @@ impl Error {
             }
             Self::Refused {
                 code: 403, message, ..
-            } => anyhow!("a permission is missing: {message}"),
+            } => Forbidden(message).into(),
             Self::Refused { message, .. } => anyhow!("cannot {verb} {}: {message}", K::plural(&())),
             Self::Unreachable(_) | Self::Unreadable(_) => self.into(),
         }

@@ -3,9 +3,11 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
+use super::charge::USUAL_SLICES;
 use super::quantity::{self, BadQuantity};
 use crate::api::names::resource::{
-    AMD_GPU, CHANNEL, GAUDI, GPU, GPU_GIB, GPU_SHARED, class_of, is_accelerator, is_other_vendors,
+    AMD_GPU, CHANNEL, GAUDI, GPU, GPU_GIB, GPU_SHARED, class_of, compute_slices, is_accelerator,
+    is_other_vendors,
 };
 
 const USUAL: [&str; 10] = [
@@ -116,6 +118,13 @@ impl Resources {
         self.iter()
             .filter(|(name, _)| is_accelerator(name))
             .fold(0, |sum, (_, units)| sum.saturating_add(units))
+    }
+
+    /// The same in compute slices, to order by size: a MIG instance has its own, and anything else a whole GPU's.
+    pub fn slices(&self) -> u64 {
+        let each = self.iter().filter(|(name, _)| is_accelerator(name));
+        each.map(|(name, units)| units.saturating_mul(compute_slices(name).unwrap_or(USUAL_SLICES)))
+            .fold(0, u64::saturating_add)
     }
 
     /// The devices of every DeviceClass together.

@@ -11,7 +11,7 @@ use super::cache::pod::{Placed, PodId};
 use super::cache::{Cache, When};
 use super::gang::{Admission, GangView, Lifecycle};
 use super::order::GangId;
-use super::place::diagnosis::{describe, remedy};
+use super::place::diagnosis::{describe, is_for_want_of_room, remedy};
 use super::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
 pub use super::preempt::RunningGang;
 use super::preempt::{LowerPriority, VictimPolicy, preempt, reprieve};
@@ -144,13 +144,19 @@ pub fn is_independent(cache: &Cache, id: &GangId) -> bool {
     with_request(cache, id, is_free).unwrap_or(false)
 }
 
-/// For each node, how many more such pods it takes if they are counted `singly`, and what stops the next one.
-pub fn limits(cache: &Cache, pod: PodId, singly: bool, most: u64) -> Vec<(NodeId, u64, String)> {
+/// For each node, how many more such pods it takes if they are counted `singly`, and what would stop the next one if
+/// it were alone.
+pub fn limits(
+    cache: &Cache,
+    pod: PodId,
+    singly: bool,
+    most: u64,
+) -> Vec<(NodeId, u64, Option<String>)> {
     let request = PlacementRequest::alone(cache, pod);
     let (txn, requests) = (Txn::new(&request, When::Now), &cache[pod].requests);
     let limit = |id: NodeId| {
         let Some(node) = cache[id].node().filter(|_| !request.members.is_empty()) else {
-            return (id, 0, "the pod itself".into());
+            return (id, 0, Some("the pod itself".into()));
         };
         let (mut failure, mut more) = (txn.check(0, id).err(), 0);
         let mut info = txn.info(id).clone();
@@ -165,21 +171,12 @@ pub fn limits(cache: &Cache, pod: PodId, singly: bool, most: u64) -> Vec<(NodeId
                 Err(own) => failure = Some(own),
             }
         }
-        let limit = match failure {
-            Some(
-                FilterFailure::Short(resource)
-                | FilterFailure::Lacks(resource)
-                | FilterFailure::InPieces(resource),
-            ) => resource.into(),
-            None
-            | Some(
-                FilterFailure::PodAffinity
-                | FilterFailure::PodAntiAffinity
-                | FilterFailure::TopologySpread
-                | FilterFailure::Volume(_),
-            ) => "the gang, or a rule about other pods or volumes".into(),
-            Some(other) => format!("it {}", describe(&other, 1)),
-        };
+        let limit = failure.map(|failure| match failure {
+            FilterFailure::Short(resource)
+            | FilterFailure::Lacks(resource)
+            | FilterFailure::InPieces(resource) => resource.into(),
+            other => format!("it {}", describe(&other, 1)),
+        });
         (id, more, limit)
     };
     cache.existing_nodes().iter().map(limit).collect()
@@ -193,6 +190,9 @@ pub struct Refused {
     pub nodes: Vec<String>,
     /// What would let the member onto them.
     pub remedy: String,
+    /// That remedy could not help by itself, since the gang would not fit on empty nodes either.
+    #[serde(skip)]
+    pub is_futile: bool,
 }
 
 #[derive(Default)]
@@ -202,6 +202,8 @@ pub struct Findings {
     pub refusals: Vec<Refused>,
     /// For a gang that lacks room, the pods whose end would let it in. Absent when no pod's end would.
     pub in_the_way: Option<Vec<Key>>,
+    /// The size of the nodes that keeps it out for good.
+    pub bound: Option<String>,
 }
 
 pub fn diagnose(cache: &Cache, id: &GangId) -> Findings {
@@ -215,6 +217,7 @@ pub fn diagnose(cache: &Cache, id: &GangId) -> Findings {
             };
         };
         let own_domain = request.sets.iter().find_map(|set| set.domain);
+        let (in_the_way, bound) = (in_the_way(request, id), diagnosis.bound());
         let refused = |(failure, nodes): &(FilterFailure, NodeSet)| {
             let domains: BTreeSet<&Key> = nodes
                 .iter()
@@ -229,12 +232,22 @@ pub fn diagnose(cache: &Cache, id: &GangId) -> Findings {
                     .sorted()
                     .collect(),
                 remedy: remedy(failure, &domains),
+                is_futile: match bound {
+                    Some(_) => !matches!(
+                        failure,
+                        FilterFailure::Selector
+                            | FilterFailure::Elsewhere(_)
+                            | FilterFailure::Unlabelled(_)
+                    ),
+                    None => in_the_way.is_none() && is_for_want_of_room(failure),
+                },
             }
         };
         Findings {
             cause: Some(request.with_later_stages(diagnosis.cause())),
             refusals: diagnosis.failures().iter().map(refused).collect(),
-            in_the_way: in_the_way(request, id),
+            in_the_way,
+            bound,
         }
     });
     findings.unwrap_or_else(|cause| Findings {

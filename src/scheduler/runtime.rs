@@ -98,7 +98,14 @@ impl Scheduler {
         let inbox = scheduler.inbox.clone();
         tasks.spawn(async move { inbox.closed().await });
 
-        let stores = ingest::watch(client, &scheduler.inbox, names, tasks).await;
+        let stores = ingest::watch(
+            client,
+            &scheduler.inbox,
+            names,
+            ingest::Extent::Everything,
+            tasks,
+        )
+        .await;
         scheduler.send(Message::Event(Event::Synced)).await;
         Ok((scheduler, stores))
     }

@@ -18,7 +18,7 @@ rules:
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
 - apiGroups: [resource.k8s.io]
   resources: [deviceclasses]
-  resourceNames: [gpu.nvidia.com, share.oarlock.dev, compute-domain-default-channel.nvidia.com]
+  resourceNames: [gpu.nvidia.com, mig.nvidia.com, share.oarlock.dev, compute-domain-default-channel.nvidia.com]
   verbs: [get, delete]
 - {apiGroups: [""], resources: [namespaces], verbs: [get]}
 - {apiGroups: [oarlock.dev], resources: [nodedevices, podgroups, computedomains], verbs: [list, patch, delete]}

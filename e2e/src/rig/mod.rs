@@ -13,6 +13,7 @@ pub mod proxy;
 pub mod real;
 pub mod rival;
 pub mod simulated;
+pub mod terminal;
 pub mod tools;
 
 use std::path::{Path, PathBuf};

@@ -159,6 +159,16 @@ pub const PROMTOOL: Package = Package {
     ..PROMETHEUS
 };
 
+pub const TMUX: Package = Package {
+    name: "tmux",
+    version: "3.6a",
+    programs: &["tmux"],
+    installed: Some(("-V", (3, 2))),
+    conda: true,
+    debian: None,
+    release: None,
+};
+
 pub const CARGO_DENY: Package = Package {
     name: "cargo-deny",
     version: "0.19.0",

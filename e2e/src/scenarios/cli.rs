@@ -152,9 +152,16 @@ fn explain_names_the_gate_the_rival_and_the_nodes_that_refuse(
                 "tolerate or remove the taint maintenance",
             ],
         ),
-        ("pod/p1", &["Gang", "/pair waits"]),
+        ("pod/p1", &["Gang", "/pair is queued"]),
         ("gated", &["scheduling gate example.com/quota"]),
-        ("huge", &["no pod's end would make room"]),
+        (
+            "huge",
+            &[
+                "can never fit",
+                "has 4 nvidia.com/gpu, and a pod asks for 5",
+                "no pod's end would make room",
+            ],
+        ),
         ("avoider", &["is in another ComputeDomain", &rival]),
         ("intruder", &["NodeContested", &rival, "/theirs0"]),
     ];
@@ -321,7 +328,15 @@ fn uninstall_needs_no_operator_and_release_no_agent(test: &Test<Simulated>) -> R
         let advice = |node: &SimulatedNode| format!("`oarlock release` on {}", node.name());
         test.kube
             .oarlock("uninstall --timeout-seconds 20", "")?
-            .expect(1, &["1 node put back", &advice(&dead), &advice(&live)])?;
+            .expect(
+                1,
+                &[
+                    "1 node put back, of 3",
+                    "Deployment is",
+                    &advice(&dead),
+                    &advice(&live),
+                ],
+            )?;
         live.agent = None;
         for node in [&mut live, &mut dead] {
             outcome(&mut node.oarlock("release")?, "")?.expect(1, &["keeper is still running"])?;

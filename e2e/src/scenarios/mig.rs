@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use oarlock_hardware::mig::{Instance, capability};
+use oarlock_hardware::mig::Instance;
 use oarlock_hardware::{Event, Fault, Hardware, NODE};
 use serde_json::{Value, json};
 
 use super::fixtures::{GPU, MPS_DAEMON, SHARED, device, ours, pod, same};
 use super::{Test, scenarios};
-use crate::rig::kube::{Kind, condition, items, text};
-use crate::rig::machine::Machine;
-use crate::rig::simulated::{Simulated, SimulatedNode};
-use crate::rig::{throughout, until};
+use crate::rig::kube::{Kind, condition};
+use crate::rig::kubelet::proto::PreStartContainerRequest;
+use crate::rig::simulated::Simulated;
+use crate::rig::{RUNTIME, throughout, until};
 
 scenarios! { Simulated:
     instances_that_exist_are_offered_under_nvidias_names_and_labels,
@@ -23,6 +23,8 @@ scenarios! { Simulated:
     a_mode_that_needs_a_reset_says_so_and_waits,
     beside_nvidias_mig_manager_the_agent_only_reads,
     a_pod_keeps_the_instance_that_nvidias_plugin_gave_it,
+    an_instance_that_another_plugin_has_time_sliced_or_divided_is_not_cut_away,
+    a_pod_that_has_a_uuid_is_told_when_its_instance_was_cut_again,
     a_fault_in_one_instance_takes_only_that_one,
     the_api_server_refuses_a_mig_rule_that_contradicts_itself,
 }
@@ -40,126 +42,6 @@ pub fn layout(profiles: &Value) -> Value {
     json!([{"strategy": "MIG", "mig": {"profiles": profiles}}])
 }
 
-impl Machine {
-    pub fn instances(&self, gpu: usize) -> Result<Vec<Instance>> {
-        Ok(self.sim.mig(&self.hardware.gpus[gpu])?.instances)
-    }
-
-    pub fn slots(&self, gpu: usize) -> Result<Vec<Slot>> {
-        let instances = self.instances(gpu)?;
-        Ok(instances
-            .iter()
-            .map(|own| (own.profile, own.start))
-            .collect())
-    }
-
-    pub fn is_in_mig_mode(&self, gpu: usize) -> Result<bool> {
-        Ok(self.sim.mig(&self.hardware.gpus[gpu])?.is_enabled)
-    }
-
-    pub fn cut(&self, gpu: usize, (profile, start): Slot) -> Result<String> {
-        self.sim.cut(&self.hardware.gpus[gpu], profile, start)
-    }
-
-    /// The one instance, with its GPU, whose two device nodes are among these paths.
-    pub fn instance_behind(&self, paths: &[&str]) -> Result<(usize, Instance)> {
-        let mut found = Vec::new();
-        for (index, gpu) in self.hardware.gpus.iter().enumerate() {
-            for instance in self.instances(index)? {
-                let first = capability(gpu.minor, instance.id);
-                let nodes =
-                    [first, first + 1].map(|minor| format!("/dev/nvidia-caps/nvidia-cap{minor}"));
-                let mut needed = nodes
-                    .into_iter()
-                    .chain([format!("/dev/nvidia{}", gpu.minor)]);
-                if needed.all(|path| paths.contains(&&*path)) {
-                    found.push((index, instance));
-                }
-            }
-        }
-        ensure!(found.len() == 1, "{paths:?} lead to {found:?}");
-        Ok(found.remove(0))
-    }
-}
-
-impl Test<'_, Simulated> {
-    /// A node whose GPUs start in MIG mode, with these instances on each. Oarlock has not been started.
-    pub fn cut_node(&self, gpus: &[&[Slot]]) -> Result<SimulatedNode> {
-        let count = gpus.len().try_into()?;
-        let node = self.bare_node("n", |address| {
-            let mut hardware = Hardware::new(address, count, None, 0);
-            for (gpu, slots) in hardware.gpus.iter_mut().zip(gpus) {
-                gpu.mig = !slots.is_empty();
-            }
-            hardware
-        })?;
-        for (index, slots) in gpus.iter().enumerate() {
-            slots
-                .iter()
-                .try_for_each(|slot| node.machine.cut(index, *slot).map(drop))?;
-        }
-        Ok(node)
-    }
-
-    /// A serving node with so many H100s, under these rules.
-    pub fn mig_node(&self, gpus: u8, rules: &Value) -> Result<SimulatedNode> {
-        let mut node = self.bare_node("n", |address| Hardware::new(address, gpus, None, 0))?;
-        node.boot()?;
-        node.expect_ready()?;
-        self.share_on(node.name(), rules)?;
-        self.expect_shared()?;
-        Ok(node)
-    }
-
-    /// The instance, with its GPU, that the container's CDI name leads to now.
-    pub fn instance_of(
-        &self,
-        node: &SimulatedNode,
-        pod: &str,
-        container: &str,
-    ) -> Result<(usize, Instance)> {
-        let report = self.report(pod, container)?;
-        let mut words = report.0.split_whitespace();
-        let name = words.find_map(|word| word.strip_prefix("oarlock.dev/mig="));
-        let name = name.with_context(|| format!("{pod} has no instance: {}", report.0))?;
-        let spec: Value = serde_json::from_slice(&std::fs::read(
-            node.machine.dir.join("cdi/oarlock-mig.json"),
-        )?)?;
-        ensure!(
-            spec["containerEdits"]["mounts"]
-                .to_string()
-                .contains("libcuda"),
-            "the spec has no driver: {spec}"
-        );
-        let named = items(&spec["devices"])
-            .iter()
-            .find(|own| own["name"] == name);
-        let nodes =
-            items(&named.context("its name is not in the spec")?["containerEdits"]["deviceNodes"]);
-        let paths: Vec<&str> = nodes.iter().map(|own| text(&own["path"])).collect();
-        node.machine.instance_behind(&paths)
-    }
-
-    /// Adds a pod that asks for one of the resource, and waits until it runs.
-    pub fn run_on_instance(
-        &self,
-        node: &SimulatedNode,
-        name: &str,
-        resource: &str,
-    ) -> Result<(usize, Instance)> {
-        self.add(pod(name, &json!({resource: 1})))?;
-        self.expect_phase(name, "Running")?;
-        self.instance_of(node, name, "main")
-    }
-
-    fn expect_refusal(&self, reason: &str, message: &str) -> Result<()> {
-        let pattern = condition("Ready", false, reason, message);
-        self.kube
-            .expect(Kind::Policy, &self.kube.namespace, &pattern)
-            .map(drop)
-    }
-}
-
 fn instances_that_exist_are_offered_under_nvidias_names_and_labels(
     test: &Test<Simulated>,
 ) -> Result<()> {
@@ -172,6 +54,7 @@ fn instances_that_exist_are_offered_under_nvidias_names_and_labels(
         mig.create_compute(gpu, halved, 1)
             .and(mig.create_compute(gpu, halved, 1))
     })??;
+    node.env.push(("OARLOCK_INJECTION", "cdi".into()));
     node.boot()?;
     for (resource, units) in [(G1, 1), ("nvidia.com/mig-1g.10gb.me", 1), (G3, 2), (GPU, 1)] {
         node.expect_allocatable(resource, units)?;
@@ -343,6 +226,7 @@ fn a_layout_that_is_illegal_or_fails_leaves_the_gpu_as_it_was(
 fn a_layout_is_cut_again_after_a_reboot_under_the_same_ids(test: &Test<Simulated>) -> Result<()> {
     let mut node = test.bare_node("n", |address| Hardware::new(address, 2, None, 0))?;
     node.machine.sim.inject(NODE, Fault::OldDriver)?;
+    node.env.push(("OARLOCK_INJECTION", "cdi".into()));
     node.boot()?;
     test.share_on(node.name(), &layout(&json!({"3g.40gb": 1, "1g.10gb": 3})))?;
     node.expect_allocatable(G1, 6)?;
@@ -480,6 +364,67 @@ fn a_pod_keeps_the_instance_that_nvidias_plugin_gave_it(test: &Test<Simulated>) 
     test.kube
         .annotate_node(node.name(), "oarlock.dev/audit", Some("now"))?;
     test.expect_phase("large", "Running").map(drop)
+}
+
+fn an_instance_that_another_plugin_has_time_sliced_or_divided_is_not_cut_away(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.cut_node(&[&[(9, 0)]])?;
+    let sliced = format!("{}::3", node.machine.instances(0)?[0].uuid());
+    node.kubelet.plant("sliced", G3, Some(&sliced));
+    node.kubelet.plant(
+        "divided",
+        G1,
+        Some("MIG-00000000-0000-0000-0000-000000000000"),
+    );
+    node.boot()?;
+    node.expect(&device(
+        0,
+        json!({"allocations": [{"instances": [{"profile": 9, "start": 0}]}]}),
+    ))?;
+    test.share_on(node.name(), &layout(&json!({"7g.80gb": 1})))?;
+    let end = |pod, resource| {
+        node.kubelet.plant(pod, resource, None);
+        test.kube
+            .annotate_node(node.name(), "oarlock.dev/audit", Some(pod))
+    };
+    end("sliced", G3)?;
+    node.expect(&device(
+        0,
+        json!({"reason": "Draining", "allocations": null}),
+    ))?;
+    throughout(Duration::from_secs(2), "the instance to stay", || {
+        same(node.machine.slots(0)?, [(9, 0)])
+    })?;
+    end("divided", G1)?;
+    node.expect_allocatable(G7, 1)
+}
+
+fn a_pod_that_has_a_uuid_is_told_when_its_instance_was_cut_again(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.mig_node(1, &layout(&json!({"7g.80gb": 1})))?;
+    let (_, given) = test.run_on_instance(&node, "p", G7)?;
+    same(
+        test.report("p", "main")?.get("NVIDIA_VISIBLE_DEVICES"),
+        given.uuid(),
+    )?;
+    node.reboot_with(|_| {})?;
+    node.expect(&device(
+        0,
+        json!({"reason": null, "mig": {"instances": [{"profile": 0}]}}),
+    ))?;
+    let devices_ids = node.kubelet.plugin(G7)?.healthy();
+    let mut client = node.kubelet.plugin(G7)?.client;
+    let reply =
+        RUNTIME.block_on(client.pre_start_container(PreStartContainerRequest { devices_ids }));
+    ensure!(
+        reply
+            .as_ref()
+            .is_err_and(|own| own.message().contains("has been cut again")),
+        "{reply:?}"
+    );
+    Ok(())
 }
 
 fn a_fault_in_one_instance_takes_only_that_one(test: &Test<Simulated>) -> Result<()> {

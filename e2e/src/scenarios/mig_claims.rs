@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::fixtures::{GPU_CLASS, claimant, pod, same};
+use super::fixtures::{GPU, GPU_CLASS, claimant, ours, pod, same};
 use super::mig::{G1, G3};
 use super::{Test, scenarios};
+use crate::rig::control_plane::Dra;
 use crate::rig::kube::{Kind, contains};
 use crate::rig::simulated::Simulated;
 use crate::rig::{dra, until};
@@ -16,6 +17,7 @@ scenarios! { Simulated:
     a_layout_is_published_with_nvidias_names_and_attributes,
     claims_have_instances_cut_for_them_and_merged_again,
     a_gpu_on_both_paths_is_cut_for_one_of_them_at_a_time,
+    an_instance_that_is_asked_for_by_its_class_is_charged_as_its_part_of_the_gpu,
 }
 
 pub const MIG_CLASS: &str = "mig.nvidia.com";
@@ -139,4 +141,35 @@ fn a_gpu_on_both_paths_is_cut_for_one_of_them_at_a_time(test: &Test<Simulated>) 
         node.expect_allocatable(G1, 0)
     })();
     test.kube.delete(Kind::Queue, queue).and(counted)
+}
+
+fn an_instance_that_is_asked_for_by_its_class_is_charged_as_its_part_of_the_gpu(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    test.on_a_cluster(Dra::WithGates, |test| {
+        let _operator = test.cluster.operator()?;
+        let _node = test.mig_node(
+            1,
+            &json!([{"strategy": "MIG", "mig": {"profiles": {"3g.40gb": 2}}, "offerAs": "DRA"}]),
+        )?;
+        test.kube.create(
+            Kind::Queue,
+            &ours(
+                "Queue",
+                "own",
+                &json!({"quota": [{"resource": GPU, "limit": "0.5"}]}),
+            ),
+        )?;
+        let by_class = json!({format!("deviceclass.resource.kubernetes.io/{MIG_CLASS}"): 1});
+        test.add(pod("first", &by_class))?;
+        test.expect_phase("first", "Running")?;
+        test.kube.expect(
+            Kind::Queue,
+            "own",
+            &json!({"status": {"quota": [{"used": "429m"}]}}),
+        )?;
+        test.add(pod("second", &by_class))?;
+        test.expect_waiting("second", "QueueLimitReached", "")
+            .map(drop)
+    })
 }

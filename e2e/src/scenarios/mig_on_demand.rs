@@ -1,6 +1,7 @@
 //! MIG instances that are cut for the pods that ask for them.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use oarlock_hardware::{Fault, NODE};
@@ -13,7 +14,7 @@ use crate::bench::mig::{MIXES, Workload};
 use crate::rig::kube::{Kind, condition};
 use crate::rig::kubelet::proto::{AllocateRequest, ContainerAllocateRequest};
 use crate::rig::simulated::Simulated;
-use crate::rig::{RUNTIME, until};
+use crate::rig::{RUNTIME, throughout, until};
 
 scenarios! { Simulated:
     instances_are_cut_beside_running_ones_and_merged_once_idle,
@@ -22,6 +23,8 @@ scenarios! { Simulated:
     a_container_waits_for_a_cut_that_fails_and_holds_up_no_other,
     an_instance_that_a_stranger_uses_is_not_merged,
     a_large_profile_preempts_only_the_instances_in_its_way,
+    preemption_takes_the_place_that_has_the_fewest_pods,
+    a_gang_of_small_and_large_instances_fills_its_gpus,
     queues_and_capacity_count_an_instance_as_its_part_of_the_gpu,
     the_replay_of_a_mix_fills_more_slices_than_a_fixed_layout,
 }
@@ -66,12 +69,21 @@ fn instances_are_cut_beside_running_ones_and_merged_once_idle(
 
     test.add(pod("whole", &json!({G7: 1})))?;
     test.expect_waiting("whole", "Unschedulable", &format!("too little free {G7}"))?;
+    // The names that the toolkit has helped to write outlast its failure and a restart.
+    node.machine.sim.inject(NODE, Fault::ToolkitFails)?;
     node.start_agent()?;
+    throughout(Duration::from_secs(1), "the pod's name to resolve", || {
+        test.instance_of(&node, "first", "main").map(drop)
+    })?;
     ["second", "third"]
         .into_iter()
         .try_for_each(|name| test.remove(name))?;
     node.expect_allocatable(G3, 1)?;
     same(test.instance_of(&node, "first", "main")?.1, first.clone())?;
+
+    test.run_on_instance(&node, "later", G1)?;
+    test.remove("later")?;
+    node.machine.sim.clear(NODE, Fault::ToolkitFails)?;
 
     // After a reboot only what pods hold is cut again.
     node.reboot_with(|_| {})?;
@@ -194,6 +206,37 @@ fn a_large_profile_preempts_only_the_instances_in_its_way(test: &Test<Simulated>
     same(node.machine.slots(0)?, [(5, 0), (9, 4)])
 }
 
+fn preemption_takes_the_place_that_has_the_fewest_pods(test: &Test<Simulated>) -> Result<()> {
+    let node = test.mig_node(2, &on_demand())?;
+    // By their names the first two would be let off, and the three on the other GPU would go.
+    for (name, resource) in [("a", G4), ("b", G3), ("c", G3), ("d", G2), ("e", G2)] {
+        test.run_on_instance(&node, name, resource)?;
+    }
+    test.add(test.with_priority(pod("urgent", &json!({G7: 1})), 100)?)?;
+    test.expect_phase("urgent", "Running")?;
+    same(test.bound()?, ["c", "d", "e", "urgent"])?;
+    test.add(test.with_priority(pod("urgent-too", &json!({G3: 1})), 50)?)?;
+    test.expect_phase("urgent-too", "Running")?;
+    same(test.bound()?, ["d", "e", "urgent", "urgent-too"])
+}
+
+fn a_gang_of_small_and_large_instances_fills_its_gpus(test: &Test<Simulated>) -> Result<()> {
+    let node = test.mig_node(2, &on_demand())?;
+    // Placed in this order, the small ones would leave no GPU with the half that a 4g needs.
+    let members = [G1, G1, G1, G1, G2, G4, G4];
+    test.add_gang("gang", &json!({"minMember": members.len()}))?;
+    for (at, resource) in members.into_iter().enumerate() {
+        test.add(pod(&format!("m{at}"), &json!({resource: 1})).gang("gang"))?;
+    }
+    test.expect_all_bound(members.len())?;
+    until("every instance", || {
+        same(
+            node.machine.slots(0)?.len() + node.machine.slots(1)?.len(),
+            members.len(),
+        )
+    })
+}
+
 fn queues_and_capacity_count_an_instance_as_its_part_of_the_gpu(
     test: &Test<Simulated>,
 ) -> Result<()> {
@@ -201,6 +244,9 @@ fn queues_and_capacity_count_an_instance_as_its_part_of_the_gpu(
     test.run_on_instance(&node, "a", G3)?;
     node.expect_allocatable(G2, 5)?;
     node.expect(&device(0, json!({"allocations": [{"resource": G3}]})))?;
+    test.kube
+        .oarlock(&format!("idlest {}", node.name()), "")?
+        .expect(0, &["3/14"])?;
     // Two more fit beside the 3g, and three on the other GPU.
     let mut manifest = pod("p", &json!({G2: 1})).on(node.name()).0;
     (manifest["apiVersion"], manifest["kind"]) = (json!("v1"), json!("Pod"));

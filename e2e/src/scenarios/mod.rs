@@ -24,9 +24,11 @@ mod kubernetes_groups;
 mod layouts;
 mod ledger;
 mod maintenance;
+mod members;
 mod mig;
 mod mig_claims;
 mod mig_on_demand;
+mod mig_steps;
 mod monitoring;
 mod nvidia_domains;
 mod operator;
@@ -56,6 +58,7 @@ mod stages;
 mod steps;
 mod teams;
 mod tenants;
+mod top;
 mod upgrade;
 mod volcano;
 
@@ -132,6 +135,8 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     sharing::ALL,
     packing::ALL,
     cli::ALL,
+    members::ALL,
+    top::ALL,
     capacity::ALL,
     input::ALL,
     access::ALL,

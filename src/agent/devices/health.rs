@@ -79,6 +79,14 @@ impl HealthRecord {
             ..Device::default()
         };
         self.forget_other_partitioning(device);
+        // The slices that failed are part of the whole GPU.
+        let is_part = |id: &String, _: &mut Fault| {
+            !device.mig && Slot::in_id(id).is_some_and(|(gpu, _)| gpu == device.id)
+        };
+        let parts: Vec<_> = self.faults.extract_if(.., is_part).collect();
+        for (_, fault) in parts {
+            self.add(&device.id, fault);
+        }
         let gpu = device
             .amd
             .as_ref()
@@ -286,6 +294,19 @@ mod tests {
         assert_eq!(known_with(&["GPU-a", "GPU-d"]), 3);
         assert_eq!(known_with(&["GPU-a", "GPU-d"]), 3);
         assert_eq!(known_with(&["GPU-a", "GPU-d", "GPU-e"]), 3);
+    }
+
+    #[test]
+    fn the_fault_of_an_instance_passes_to_its_gpu_when_that_leaves_mig_mode() {
+        let mut record = record(&[("GPU-a::mig-19-0", 79)]);
+        for (mig, expected) in [(true, "GPU-a::mig-19-0"), (false, "GPU-a")] {
+            record.see(&Device {
+                id: "GPU-a".into(),
+                mig,
+                ..Device::default()
+            });
+            assert_eq!(faulty(&record), [expected]);
+        }
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::api::mig::Slot;
 use crate::api::node_devices::Vendor;
 use crate::keeper::protocol::Absent;
 use crate::vendors;
-use crate::vendors::injection::{Binding, Method};
+use crate::vendors::injection::{Binding, ContainerRuntime, Method};
 use crate::vendors::mig::MigDevice;
 use crate::vendors::options::Injection;
 
@@ -40,6 +40,14 @@ pub struct InstanceNames {
 pub struct Instances {
     pub all: Vec<(Slot, MigDevice)>,
     pub is_on_demand: bool,
+    pub is_surveyed: bool,
+}
+
+fn has_device_nodes(agent: &Agent, gpu: &Candidate) -> bool {
+    let root = agent.options.node.host.nvidia_devices();
+    let instances = gpu.mig.iter().flat_map(|own| &own.all);
+    let mut minors = instances.flat_map(|(_, own)| own.capabilities);
+    minors.all(|minor| root.has(format!("{CAPABILITY_PREFIX}{minor}")))
 }
 
 #[derive(Default)]
@@ -63,14 +71,19 @@ impl InstanceSpec {
                 .map(|(name, own)| (name.into(), own))
                 .collect());
         }
-        let names = cdi::names_in(options, &options.cdi_dir.join(FILE), KIND);
-        let spec = match self
-            .toolkits
-            .take()
-            .filter(|_| names.values().all(Result::is_ok))
-        {
+        let file = options.cdi_dir.join(FILE);
+        let is_sound = cdi::names_in(options, &file, KIND)
+            .values()
+            .all(Result::is_ok);
+        let spec = match self.toolkits.take().filter(|_| is_sound) {
             Some(spec) => spec,
-            None => cdi::toolkits_spec(agent, backend).await?,
+            // One lost GPU can make the toolkit fail, while what it said before this start still holds.
+            None => cdi::toolkits_spec(agent, backend).await.or_else(|error| {
+                let earlier = std::fs::read(&file).ok().filter(|_| is_sound);
+                earlier
+                    .and_then(|own| serde_json::from_slice(&own).ok())
+                    .ok_or(error)
+            })?,
         };
         Ok(self.toolkits.insert(spec).clone())
     }
@@ -84,6 +97,14 @@ impl InstanceSpec {
     ) -> anyhow::Result<BTreeMap<String, MigDevice>> {
         let options = &agent.options.node;
         let (mut named, mut devices) = (BTreeMap::new(), Vec::new());
+        // The names from before this start must go on resolving until the instances have been read.
+        if gpus
+            .iter()
+            .flat_map(|gpu| &gpu.mig)
+            .any(|own| !own.is_surveyed)
+        {
+            return Ok(named);
+        }
         for Candidate {
             device: gpu, mig, ..
         } in gpus
@@ -126,13 +147,23 @@ impl InstanceSpec {
         &mut self,
         agent: &Agent,
         methods: &Result<Vec<Method>, String>,
+        runtime: Option<&ContainerRuntime>,
         gpus: &[&Candidate],
         claims: &mut ClaimInjection,
     ) -> Injections {
         let setting = agent.options.node.injection;
         let has_cdi = claims.is_possible == Some(true) || setting == Injection::Cdi;
+        // A runtime that does not describe itself may ignore CDI names, so they are used there only for want of a UUID.
+        let is_sure = runtime.is_some()
+            || methods
+                .as_ref()
+                .is_ok_and(|all| all.contains(&Method::Cdi) || all.contains(&Method::Mounts));
+        let is_on_demand = |gpu: &Candidate| gpu.mig.as_ref().is_some_and(|own| own.is_on_demand);
+        let goes_by_name = |gpu: &Candidate| {
+            has_cdi && setting != Injection::Env && (is_sure || is_on_demand(gpu))
+        };
         let is_named = |gpu: &&Candidate| {
-            has_cdi && (setting != Injection::Env || gpu.is_for_claims || gpu.is_held_by_name)
+            goes_by_name(gpu) || (has_cdi && (gpu.is_for_claims || gpu.is_held_by_name))
         };
         let named: Vec<&Candidate> = gpus.iter().copied().filter(is_named).collect();
         let mounts = methods
@@ -150,16 +181,20 @@ impl InstanceSpec {
                     .methods
                     .insert(id.clone(), problem.clone().map_or(Ok(Method::Cdi), Err));
             }
-            let is_on_demand = gpu.mig.as_ref().is_some_and(|own| own.is_on_demand);
             let mut others = methods.clone().unwrap_or_default();
-            others.retain(|method| *method != Method::Cdi && !is_on_demand && !is_early);
+            others.retain(|method| match method {
+                _ if is_on_demand(gpu) || is_early => false,
+                Method::Cdi => false,
+                Method::Mounts => has_device_nodes(agent, gpu),
+                Method::Env => true,
+            });
             let working = match (methods, &problem) {
                 (Err(why), _) => Err(Reason::NoInjection.because(why)),
-                (_, None) if has_cdi && setting != Injection::Env => Ok(vec![Method::Cdi]),
+                (_, None) if goes_by_name(gpu) => Ok(vec![Method::Cdi]),
                 _ if !others.is_empty() => Ok(others),
                 (_, Some(why)) => Err(Reason::CdiUnresolved.because(why)),
                 (_, None) => Err(Reason::NoInjection.because(
-                    "an instance that is cut on demand reaches its container only through CDI: set enable_cdi in containerd, and do not set the injection to env",
+                    "an instance that is cut on demand, or has no nodes in /dev/nvidia-caps, reaches its container only through CDI: set enable_cdi in containerd, and do not set the injection to env",
                 )),
             };
             injections.insert(id.clone(), working);

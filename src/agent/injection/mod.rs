@@ -73,6 +73,7 @@ fn candidates(state: &State) -> Vec<Candidate> {
             Instances {
                 all: surveyed.map(|(slot, own)| (slot, own.clone())).collect(),
                 is_on_demand: state.is_cut_on_demand(&device.id),
+                is_surveyed: state.findings(&device.id).is_some(),
             }
         }),
     };
@@ -118,7 +119,7 @@ pub async fn run(agent: Arc<Agent>, own: Owner<Injections>, for_claims: Owner<Cl
             if vendor == Vendor::Nvidia {
                 injections.extend(
                     instance_spec
-                        .settle(&agent, &methods, &cut, &mut claims)
+                        .settle(&agent, &methods, runtime.as_ref(), &cut, &mut claims)
                         .await,
                 );
             }

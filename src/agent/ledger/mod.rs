@@ -41,6 +41,9 @@ pub struct Holding {
     pub holder: Option<Holder>,
     /// The reply named CDI devices, which must resolve for as long as the container can restart.
     pub cdi: bool,
+    /// The UUIDs of the MIG instances in a reply that had no CDI names. It leads to no instance that is cut later.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<String>,
     /// The UID of the domain that a container with a channel was started in.
     pub domain: Option<String>,
     /// Since when, in Unix seconds, no pod in the API has accounted for it.

@@ -52,8 +52,21 @@ impl State {
                 cause.unwrap_or_default()
             ));
         };
-        let mut holdings = self.allocations.ledger.on(gpu);
-        let is_by_name = holdings.any(|held| held.cdi && held.ids.contains(id))
+        let holdings = || {
+            self.allocations
+                .ledger
+                .on(gpu)
+                .filter(|held| held.ids.contains(id))
+        };
+        if holdings()
+            .any(|held| !held.instances.is_empty() && !held.instances.contains(&device.uuid))
+        {
+            return Some(format!(
+                "the instance {} of {gpu} has been cut again, and with no CDI the pod cannot follow it: delete the pod",
+                name()
+            ));
+        }
+        let is_by_name = holdings().any(|held| held.cdi)
             || self.injection.get(gpu) == Some(&Ok(vec![Method::Cdi]));
         let names = &self.cdi.instances;
         (is_by_name && names.devices.get(&slot.id_on(gpu)) != Some(device)).then(|| {

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 
 pub use self::admit::admit;
 pub use self::allocate::GivenInstance;
+use super::ledger::device_of;
 use super::state::State;
 use crate::api::mig::Slot;
 use crate::api::node_devices::Vendor;
@@ -83,7 +84,8 @@ impl State {
     }
 
     /// The ledger's form of an ID. NVIDIA's plugin names an instance by its UUID, and the kubelet goes on doing so for
-    /// the pods that it gave one to. Such an ID comes after that of the instance's slot.
+    /// the pods that it gave one to, with a number after it if it time-sliced the instance. Such an ID comes after that of
+    /// the instance's slot.
     pub fn own_id(&self, id: &str) -> String {
         let recorded = || {
             let holdings = self.allocations.ledger.holdings().iter();
@@ -92,7 +94,10 @@ impl State {
         };
         let surveyed = || {
             self.shared.findings.iter().find_map(|(gpu, own)| {
-                let (slot, _) = own.survey.devices().find(|(_, own)| own.uuid == id)?;
+                let (slot, _) = own
+                    .survey
+                    .devices()
+                    .find(|(_, own)| own.uuid == device_of(id))?;
                 Some(format!("{}@{id}", slot.id_on(gpu)))
             })
         };
@@ -146,7 +151,10 @@ impl State {
         } else {
             may_retry || own.mode_failure.is_none()
         };
+        // Another plugin may have given the GPU out whole while the agent was away.
+        let mut held = self.allocations.ledger.on(gpu).flat_map(|held| &held.ids);
         is_lacking
+            && held.all(|id| device_of(id) != gpu || Slot::in_id(id).is_some())
             && own.problem.is_none()
             && self.allocations.synced
             && self.rivals.is_some()
@@ -195,7 +203,7 @@ impl State {
             let is_named_so = |id: &String| match Slot::in_id(id) {
                 Some((own, slot)) if own == gpu => crate::api::mig::profile_of(profiles, slot)
                     .is_some_and(|profile| offers::resource_of(config, profile) == held.resource),
-                _ => super::ledger::device_of(id) != gpu,
+                _ => device_of(id) != gpu,
             };
             held.ids.iter().all(is_named_so)
         })

@@ -7,6 +7,7 @@ use tokio::time::timeout;
 
 use super::{Findings, reshape};
 use crate::agent::sharing::Gpu;
+use crate::agent::state::State;
 use crate::api::mig::Slot;
 use crate::model::mig::layout::{Layout, MigConfig};
 use crate::timers;
@@ -120,16 +121,27 @@ impl Gpu {
     pub async fn cut_needed(&self) -> bool {
         // From here on no container is admitted on the word of the last survey.
         self.set_findings(|own| own.is_cutting = true);
-        let mode_failure = self
-            .turn_mig_on()
-            .await
-            .err()
-            .map(|error| format!("{error:#}"));
+        self.survey().await;
+        let known = |state: &State| {
+            state
+                .findings(&self.id)
+                .map(|own| own.survey.clone())
+                .unwrap_or_default()
+        };
+        let before = known(&self.agent.state.read());
+        let mode = if before.is_enabled {
+            Ok(())
+        } else {
+            self.turn_mig_on().await
+        };
+        let mode_failure = mode.err().map(|error| format!("{error:#}"));
         let (mut uncut, needed) = (
             BTreeMap::new(),
             self.agent.state.read().needed_slots(&self.id),
         );
-        for slot in needed.into_iter().filter(|_| mode_failure.is_none()) {
+        let mut made = Vec::new();
+        let is_due = |slot: &Slot| mode_failure.is_none() && before.device(*slot).is_none();
+        for slot in needed.into_iter().filter(is_due) {
             let held = {
                 let state = self.agent.state.read();
                 // Its pod may have gone while the others were cut.
@@ -139,17 +151,28 @@ impl Gpu {
                     .then(|| state.held_slots(&self.id))
             };
             let Some(held) = held else { continue };
-            if let Err(error) = self
+            match self
                 .with_mig(move |mig, id| reshape::cut(mig, id, slot, &held))
                 .await
             {
-                uncut.insert(slot, format!("{error:#}"));
+                Ok(()) => made.push(slot),
+                Err(error) => _ = uncut.insert(slot, format!("{error:#}")),
             }
+        }
+        self.survey().await;
+        let after = known(&self.agent.state.read());
+        for slot in made
+            .into_iter()
+            .filter(|slot| after.device(*slot).is_none())
+        {
+            uncut.insert(
+                slot,
+                "the driver does not list the instance that it has cut".into(),
+            );
         }
         for why in mode_failure.iter().chain(uncut.values()) {
             tracing::warn!("{}: {why}", self.id);
         }
-        self.survey().await;
         let has_succeeded = mode_failure.is_none() && uncut.is_empty();
         self.set_findings(|own| {
             (own.is_cutting, own.uncut, own.mode_failure) = (false, uncut, mode_failure);

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tonic::{Request, Response, Status};
 
-use crate::agent::allocate::AllocationRequest;
+use crate::agent::allocate::{AllocationRequest, Grant};
 
 use crate::agent::injection::reply;
 use crate::agent::kubelet::proto::plugin::device_plugin_server::DevicePlugin;
@@ -173,11 +173,20 @@ impl Plugin {
             let grant = state.grant(&self.resource, &ids)?;
             let class = pod.and_then(|pod| pod.runtime_class.as_deref());
             let response = reply::to(&grant, class, &state.injection, &self.agent.options.node);
+            let cdi = !response.cdi_devices.is_empty();
+            let instances = match &grant {
+                Grant::Instances(given) if !cdi => given
+                    .iter()
+                    .filter_map(|own| Some(own.device.as_ref()?.uuid.clone()))
+                    .collect(),
+                _ => Vec::new(),
+            };
             let holding = Holding {
                 resource: self.resource.clone(),
                 ids: ids.into_iter().collect(),
                 holder,
-                cdi: !response.cdi_devices.is_empty(),
+                cdi,
+                instances,
                 ..Holding::default()
             };
             Ok((holding, response))

@@ -136,6 +136,7 @@ fn sharing_work(state: &State, device: &Device, may_retry: bool) -> Option<Work>
         && state.pods.synced
         && state.orders.spec.is_some()
         && state.rivals.is_some()
+        && !(state.is_mig(device) && state.allocations.has_unknown_instances)
         && (wanted == Division::Whole || state.rival(Vendor::Nvidia).is_none())
         && (wanted == Division::Whole
             || !state.offer_as(device).has_claims()
@@ -232,7 +233,9 @@ async fn tend(gpu: Gpu) {
                 gpu.survey().await;
                 continue;
             }
-            Work::Cut => gpu.cut_needed().await,
+            // Bringing back an old layout is no reason to try sooner the change that failed.
+            Work::Cut if gpu.cut_needed().await => continue,
+            Work::Cut => false,
             Work::TimeSlice(is_wanted) => gpu
                 .follow_time_slice(is_wanted)
                 .await

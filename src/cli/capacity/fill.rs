@@ -87,6 +87,7 @@ pub fn count(cache: &mut Cache, mut unit: Unit) -> Count {
         copies: 0,
         singly: false,
     };
+    let required = gangs.as_deref().ok().and_then(required_level);
     let filled = gangs.and_then(|gangs| {
         if is_loose {
             filler.fill_with_pods(most)
@@ -94,9 +95,9 @@ pub fn count(cache: &mut Cache, mut unit: Unit) -> Count {
             filler.fill_with_copies(&gangs, most)
         }
     });
-    let of_its_queue = [Reason::QueueLimitReached, Reason::OutsideGuarantee];
+    let of_the_whole = limit_of_the_whole(&filled, required);
     if let Err(cause) = filled
-        && (filler.copies == 0 || of_its_queue.contains(&cause.reason))
+        && (filler.copies == 0 || OF_ITS_QUEUE.contains(&cause.reason))
     {
         count.notes.push(cause.message);
     }
@@ -105,7 +106,7 @@ pub fn count(cache: &mut Cache, mut unit: Unit) -> Count {
             .notes
             .push(format!("the count stopped at {PLACING_LIMIT} pods"));
     }
-    count.nodes = filler.count_nodes(largest, &usages);
+    count.nodes = filler.count_nodes(largest, &usages, &of_the_whole);
     let mut left = if is_loose { most } else { u64::MAX };
     for node in &mut count.nodes {
         let room = node.pods;
@@ -134,6 +135,33 @@ pub fn count(cache: &mut Cache, mut unit: Unit) -> Count {
     count
 }
 
+const OF_ITS_QUEUE: [Reason; 2] = [Reason::QueueLimitReached, Reason::OutsideGuarantee];
+
+/// A node label that some of a copy's pods must have one value of.
+fn required_level(gangs: &[Gang]) -> Option<String> {
+    let mut specs = gangs
+        .iter()
+        .filter_map(|(spec, _)| spec.as_ref()?.topology.as_ref());
+    specs.find_map(|own| {
+        own.required
+            .clone()
+            .or(own.segment.as_ref().map(|own| own.key.clone()))
+    })
+}
+
+/// What keeps the next pod off a node that would take it alone.
+fn limit_of_the_whole(filled: &Result<(), Cause>, required: Option<String>) -> String {
+    match (filled, required) {
+        (Ok(()), _) => "the end of the count".into(),
+        (Err(cause), _) if OF_ITS_QUEUE.contains(&cause.reason) => "its Queue's quota".into(),
+        (Err(cause), _) if cause.reason != Reason::Unschedulable => {
+            format!("the gang ({})", cause.reason)
+        }
+        (Err(_), Some(key)) => format!("no one {key} has room for another whole copy"),
+        (Err(_), None) => "the room that is left is too little for a whole copy".into(),
+    }
+}
+
 /// Its kind and name. Several workloads are listed in a note.
 fn title(unit: &mut Unit) -> (String, String) {
     match unit.workloads.as_slice() {
@@ -154,8 +182,8 @@ fn usages(cache: &Cache) -> HashMap<NodeId, f64> {
         Some((
             id,
             usage::part(
-                &usage::requested(cache, &cache[id]),
-                &cache[id].node()?.allocatable,
+                &usage::in_slices(&usage::requested(cache, &cache[id])),
+                &usage::allocatable(cache[id].node()?, &cache[id]),
             ),
         ))
     };
@@ -354,8 +382,13 @@ impl Filler<'_> {
         claims
     }
 
-    /// Each node's limit is what stops the next pod of this set. The nodes that take the most come first.
-    fn count_nodes(&mut self, set: usize, usages: &HashMap<NodeId, f64>) -> Vec<NodeCount> {
+    /// Each node's limit is what stops the next pod of this set, or else `of_the_whole`. The nodes that take the most come first.
+    fn count_nodes(
+        &mut self,
+        set: usize,
+        usages: &HashMap<NodeId, f64>,
+        of_the_whole: &str,
+    ) -> Vec<NodeCount> {
         self.add_gang(None, &[(set, 1)]);
         let cache = &*self.cache;
         let next = self
@@ -365,14 +398,17 @@ impl Filler<'_> {
         let limits = next
             .map(|pod| offline::limits(cache, pod, self.singly, PLACING_LIMIT as u64))
             .unwrap_or_default();
-        let count = |(id, more, limited_by): (NodeId, u64, String)| {
+        let count = |(id, more, limited_by): (NodeId, u64, Option<String>)| {
             let node = cache[id].node()?;
             Some(NodeCount {
                 name: node.name.clone(),
                 pods: more + self.placed.get(&node.name).unwrap_or(&0),
-                limited_by,
+                limited_by: limited_by.unwrap_or_else(|| of_the_whole.into()),
                 usage: *usages.get(&id)?,
-                share: usage::part(&self.sets[set].entry.requests.total, &node.allocatable),
+                share: usage::part(
+                    &usage::in_slices(&self.sets[set].entry.requests.total),
+                    &usage::allocatable(node, &cache[id]),
+                ),
             })
         };
         let mut nodes: Vec<_> = limits.into_iter().filter_map(count).collect();

@@ -286,10 +286,15 @@ fn describe(report: &Report, page: &mut Page) {
                 percent(n.share),
             ]
         });
-        page.table(
-            ["NODE", "PODS", "LIMITED BY", "USAGE", "ONE POD TAKES"],
-            rows,
-        );
+        let [node, pods, limit] = ["NODE", "MORE PODS", "WHAT STOPS THE NEXT"];
+        if page.wide {
+            page.table([node, pods, limit, "USAGE", "ONE POD TAKES"], rows);
+        } else {
+            page.table(
+                [node, pods, limit],
+                rows.map(|[node, pods, limit, ..]| [node, pods, limit]),
+            );
+        }
         if shown.len() < count.nodes.len() {
             page.say(format!(
                 "and {} more nodes, which -o wide lists",

@@ -1,31 +1,34 @@
 //! `oarlock explain`.
 
+mod advice;
 mod devices;
 mod place;
+mod target;
 
 use std::collections::BTreeSet;
 
-use anyhow::bail;
+use anyhow::Context;
 use serde::Serialize;
 
 use self::place::Place;
 use super::connection::{Connection, Schedulers};
+use super::leader;
 use super::output::{Output, Page};
-use crate::api::condition::{self, Cause, READY, Reason};
+use super::view::{View, describe_unseen};
+use crate::api::condition::{self, Cause, READY, Reason, SCHEDULED};
 use crate::api::key::Key;
-use crate::api::names::{annotation, label};
 use crate::model::list_of;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
-use crate::scheduler::ingest::{self, Extent, Stores, reference};
+use crate::scheduler::ingest::Extent;
 use crate::scheduler::order::GangId;
 
 use crate::scheduler::offline::{self, Findings, Refused};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// A gang's or a pod's name. Write gang/NAME or pod/NAME where both have it.
-    #[arg(value_name = "GANG|POD")]
+    /// The name of a workload, a gang or a pod, with its kind where that is in doubt: train, job/train, gang/NAME or pod/NAME.
+    #[arg(value_name = "[KIND/]NAME")]
     target: String,
     /// Exit with 1 when it waits.
     #[arg(long, env = "OARLOCK_EXIT_CODE")]
@@ -56,82 +59,78 @@ struct Explanation {
     degraded: Option<String>,
     /// What would let it start.
     remedies: Vec<String>,
+    /// Only other pods are in its way.
+    #[serde(skip)]
+    is_queued: bool,
+    /// The size of the nodes that keeps it out however long it waits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    never_fits: Option<String>,
+    /// How many more gangs the workload has, and those of them that wait.
+    other_gangs: usize,
+    other_waiting: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    has_leader: Option<bool>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unseen: Vec<String>,
 }
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
-    let (mut cache, stores) = ingest::snapshot(
-        &connection.client,
-        options.schedulers.names,
-        Extent::Everything,
-    )
-    .await?;
-    let namespace = (!connection.all_namespaces).then(|| connection.workload_namespace());
-    let id = find(&cache, &options.target, namespace)?;
-    offline::expect_later_stages(&mut cache, &id);
-    let explanation = explain(&cache, &stores, &id);
+    let mut view = View::read(&connection, options.schedulers.names, Extent::Everything).await?;
+    let gangs = target::find(&view.cache, &options.target, &connection).await?;
+    let has_unbound = |id: &&GangId| pods_of(&view.cache, id).iter().any(|pod| is_unbound(pod));
+    let has_unstarted = |id: &&GangId| {
+        pods_of(&view.cache, id)
+            .iter()
+            .any(|pod| pod.is_active() && pod.phase == PodPhase::Pending)
+    };
+    let is_active = |id: &&GangId| pods_of(&view.cache, id).iter().any(|pod| pod.is_active());
+    let in_order: [&dyn Fn(&&GangId) -> bool; 4] =
+        [&has_unbound, &has_unstarted, &is_active, &|_| true];
+    let id = in_order
+        .into_iter()
+        .find_map(|such| gangs.iter().find(such))
+        .context("there is no gang")?;
+    let others = gangs.iter().filter(|other| *other != id);
+    let other_waiting = others
+        .clone()
+        .filter(has_unbound)
+        .map(|own| own.key().name.clone())
+        .collect();
+    if !view.is_narrow {
+        offline::expect_later_stages(&mut view.cache, id);
+    }
+    let explanation = Explanation {
+        other_gangs: others.count(),
+        other_waiting,
+        has_leader: leader::is_there(&connection.client).await?,
+        unseen: view.unseen.clone(),
+        ..explain(&view, id)
+    };
     options.output.print(&explanation, describe)?;
     Ok(!(options.exit_code && explanation.waiting))
 }
 
-/// For a pod, its gang.
-fn find(cache: &Cache, target: &str, namespace: Option<&str>) -> anyhow::Result<GangId> {
-    let (kind, name) = target.split_once('/').unwrap_or(("", target));
-    let (gangs, pods) = match kind
-        .to_lowercase()
-        .trim_end_matches(".oarlock.dev")
-        .trim_end_matches('s')
-    {
-        "" => (true, true),
-        "gang" | "podgroup" => (true, false),
-        "pod" | "po" => (false, true),
-        _ => bail!("{target:?} is not NAME, gang/NAME or pod/NAME; give a namespace with -n"),
-    };
-    let is_meant = |key: &Key| {
-        key.name == name && namespace.is_none_or(|namespace| key.namespace == namespace)
-    };
-    let named = cache.gangs().filter_map(|id| {
-        if let GangId::Group(key) = id {
-            Some(key)
-        } else {
-            None
-        }
-    });
-    let mut found: BTreeSet<_> = cache
-        .groups()
-        .map(|(key, _)| key)
-        .chain(named)
-        .filter(|key| gangs && is_meant(key))
-        .cloned()
-        .map(GangId::Group)
-        .collect();
-    if found.is_empty() {
-        let pods = cache.pods().filter(|(_, pod)| pods && is_meant(&pod.key));
-        found.extend(
-            pods.map(|(_, pod)| pod.gang().unwrap_or_else(|| GangId::Pod(pod.key.clone()))),
-        );
-    }
-    match Vec::from_iter(found).as_slice() {
-        [id] => Ok(id.clone()),
-        [] => bail!(
-            "there is no gang or pod {target} in {}",
-            namespace.map_or("any namespace".into(), |name| format!("namespace {name}"))
-        ),
-        several => bail!(
-            "{target} could be {}: give its namespace with -n",
-            list_of(several)
-        ),
+fn pods_of<'a>(cache: &'a Cache, id: &GangId) -> Vec<&'a PodEntry> {
+    match id {
+        GangId::Group(_) => cache.members(id).map(|pod| &cache[pod]).collect(),
+        GangId::Pod(key) => Vec::from_iter(cache.pod(key)),
     }
 }
 
-fn explain(cache: &Cache, stores: &Stores, id: &GangId) -> Explanation {
-    let (kind, key, pods) = match id {
-        GangId::Group(key) => (
-            "PodGroup",
-            key,
-            cache.members(id).map(|pod| &cache[pod]).collect(),
-        ),
-        GangId::Pod(key) => ("Pod", key, Vec::from_iter(cache.pod(key))),
-    };
+fn is_unbound(pod: &PodEntry) -> bool {
+    pod.placed.is_none() && !pod.finished() && !pod.terminating()
+}
+
+fn explain(view: &View, id: &GangId) -> Explanation {
+    let (cache, key) = (&view.cache, id.key());
+    let (kind, pods) = (
+        if matches!(id, GangId::Pod(_)) {
+            "Pod"
+        } else {
+            "PodGroup"
+        },
+        pods_of(cache, id),
+    );
     let mut found = Explanation {
         kind,
         namespace: key.namespace.clone(),
@@ -140,10 +139,7 @@ fn explain(cache: &Cache, stores: &Stores, id: &GangId) -> Explanation {
         degraded: cache.degradation(id).map(|own| own.message.clone()),
         ..Explanation::default()
     };
-    let unbound = || {
-        pods.iter()
-            .filter(|pod| pod.placed.is_none() && !pod.finished() && !pod.terminating())
-    };
+    let unbound = || pods.iter().filter(|pod| is_unbound(pod));
     let cause = if unbound().any(|pod| pod.membership.is_none()) {
         found.remedies.push(
             "see `kubectl describe pod`, or pass --scheduler-names if Oarlock answers to that name"
@@ -161,17 +157,25 @@ fn explain(cache: &Cache, stores: &Stores, id: &GangId) -> Explanation {
         let told = unbound()
             .filter_map(|pod| pod.unbound.as_ref())
             .find_map(|pod| pod.report.reason.clone().zip(pod.report.message.clone()));
-        found.queue = Place::of(cache, id);
-        found.unbound(
-            cache,
-            offline::diagnose(cache, id),
-            devices::off_offer(cache, id),
-            told,
-        )
-    } else if let Some(cause) = pods
-        .iter()
-        .find_map(|pod| found.unstarted(cache, stores, pod))
-    {
+        if !found.gates.is_empty() {
+            let gates = list_of(&found.gates);
+            found.remedies.push(format!(
+                "whoever set the scheduling gate {gates}, such as Kueue, must remove it"
+            ));
+        }
+        if view.is_narrow {
+            found.queue = Place::published(cache, id);
+            found.as_published(cache, id, told)
+        } else {
+            found.queue = Place::of(cache, id);
+            found.unbound(
+                cache,
+                offline::diagnose(cache, id),
+                devices::off_offer(cache, id),
+                told,
+            )
+        }
+    } else if let Some(cause) = pods.iter().find_map(|pod| found.unstarted(view, pod)) {
         cause
     } else {
         found.waiting = false;
@@ -196,6 +200,37 @@ fn explain(cache: &Cache, stores: &Stores, id: &GangId) -> Explanation {
 }
 
 impl Explanation {
+    fn advise(&mut self, reason: Reason) {
+        // Gated pods exist already, and do not count.
+        if reason != Reason::WaitingForMembers || self.gates.is_empty() {
+            self.remedies.extend(advice::of(reason));
+        }
+    }
+
+    /// For a user who cannot see the nodes. `told` is what the pods' own conditions say.
+    fn as_published(
+        &mut self,
+        cache: &Cache,
+        id: &GangId,
+        told: Option<(String, String)>,
+    ) -> (String, String) {
+        let status = cache.group(id).and_then(|group| group.status.as_ref());
+        let scheduled = status.and_then(|own| condition::find(&own.conditions, SCHEDULED));
+        let of_group = scheduled
+            .filter(|own| own.status != "True")
+            .map(|own| (own.reason.clone(), own.message.clone()));
+        let (reason, message) = of_group.or(told).unwrap_or_else(|| {
+            (
+                "NoWord".into(),
+                "the operator has published nothing about it yet".into(),
+            )
+        });
+        if let Ok(reason) = reason.parse() {
+            self.advise(reason);
+        }
+        (reason, message)
+    }
+
     /// `told` is the operator's last word, which knows of reservations and failed writes too.
     fn unbound(
         &mut self,
@@ -204,12 +239,6 @@ impl Explanation {
         off_offer: Vec<String>,
         told: Option<(String, String)>,
     ) -> (String, String) {
-        if !self.gates.is_empty() {
-            self.remedies.push(format!(
-                "whoever set the scheduling gate {}, such as Kueue, must remove it",
-                list_of(&self.gates)
-            ));
-        }
         let Some(Cause { reason, message }) = diagnosis.cause else {
             let holders = cache.groups().filter(|(_, group)| {
                 group
@@ -226,10 +255,7 @@ impl Explanation {
                 };
                 format!("room is reserved for {holders}; a higher priority{whose} overrules that")
             }));
-            self.remedies.extend(
-                (told.is_none() && self.gates.is_empty())
-                    .then(|| "check that the operator is running".into()),
-            );
+            self.is_queued = self.gates.is_empty();
             return told.unwrap_or_else(|| {
                 (
                     Reason::Queued.name(),
@@ -243,40 +269,23 @@ impl Explanation {
             .flatten()
             .map(Key::to_string)
             .collect();
-        self.remedies.extend(match reason {
-            Reason::Unschedulable if diagnosis.in_the_way.is_none() && off_offer.is_empty() => {
-                Some("no pod's end would make room: the nodes or the request must change".into())
-            }
-            Reason::WaitingForMembers if self.gates.is_empty() => Some(format!(
-                "create the other pods, or lower minMember or {}",
-                annotation::MIN_MEMBER
-            )),
-            Reason::PodGroupMissing => Some(format!(
-                "create the PodGroup, or give the pods the annotation {}",
-                annotation::MIN_MEMBER
-            )),
-            Reason::ComputeDomainMissing => Some(format!(
-                "create the ComputeDomain, or remove the label {}",
-                label::COMPUTE_DOMAIN
-            )),
-            Reason::WaitingForVolumes => Some("create or bind the claim".into()),
-            Reason::WaitingForDevices => Some(
-                "see `kubectl describe resourceclaim` for the claim that the message names".into(),
-            ),
-            Reason::InvalidGang | Reason::InvalidRequest | Reason::Unsupported => {
-                Some("correct the pods as the message says".into())
-            }
-            other => place::remedy(other),
-        });
-        if reason == Reason::Unschedulable {
+        if reason != Reason::Unschedulable {
+            self.advise(reason);
+        } else if diagnosis.bound.is_some() {
+            self.remedies.push(
+                "ask for less, or add larger or more nodes; no pod's end would make room".into(),
+            );
+        } else if diagnosis.in_the_way.is_none() && off_offer.is_empty() {
+            self.remedies
+                .push("no pod's end would make room: the nodes or the request must change".into());
+        } else {
             self.remedies.extend(off_offer);
         }
-        self.remedies.extend(
-            diagnosis
-                .refusals
-                .iter()
-                .map(|refused| format!("{}: {}", refused.cause, refused.remedy)),
-        );
+        let useful = diagnosis.refusals.iter().filter(|own| !own.is_futile);
+        self.remedies
+            .extend(useful.map(|refused| format!("{}: {}", refused.cause, refused.remedy)));
+        self.is_queued = reason == Reason::Unschedulable && diagnosis.in_the_way.is_some();
+        self.never_fits = diagnosis.bound;
         self.refusals = diagnosis.refusals;
 
         told.filter(|(reason, _)| {
@@ -288,12 +297,8 @@ impl Explanation {
     }
 
     /// Why a pod that is on its node is held back by its domain.
-    fn unstarted(
-        &mut self,
-        cache: &Cache,
-        stores: &Stores,
-        pod: &PodEntry,
-    ) -> Option<(String, String)> {
+    fn unstarted(&mut self, view: &View, pod: &PodEntry) -> Option<(String, String)> {
+        let cache = &view.cache;
         let (own, node) = (
             &pod.domain
                 .as_ref()
@@ -301,7 +306,12 @@ impl Explanation {
                 .key,
             &pod.placed.as_ref()?.node,
         );
-        let Some(domain) = stores.domains.get(&reference(own)) else {
+        let Some(domain) = view
+            .domains
+            .as_ref()?
+            .iter()
+            .find(|domain| Key::of(&domain.metadata) == *own)
+        else {
             self.remedies.push("create the ComputeDomain".into());
             return Some((
                 Reason::ComputeDomainMissing.name(),
@@ -331,20 +341,43 @@ impl Explanation {
 fn describe(found: &Explanation, page: &mut Page) {
     let (kind, state) = (
         if found.kind == "Pod" { "Pod" } else { "Gang" },
-        if found.waiting {
-            "waits"
-        } else {
-            "does not wait"
+        match found {
+            Explanation { waiting: false, .. } => "does not wait",
+            Explanation {
+                never_fits: Some(_),
+                ..
+            } => "can never fit",
+            Explanation {
+                is_queued: true, ..
+            } => "is queued",
+            _ => "waits",
         },
     );
     page.say(format!(
         "{kind} {}/{} {state} ({}): {}",
-        found.namespace, found.name, found.reason, found.message
+        found.namespace,
+        found.name,
+        found.reason,
+        found.never_fits.as_ref().unwrap_or(&found.message)
     ));
+    if found.waiting && found.has_leader == Some(false) {
+        page.say(leader::NO_LEADER);
+    }
+    match (found.other_gangs, &found.other_waiting[..]) {
+        (0, _) => {}
+        (others, []) => page.say(format!(
+            "The workload has {others} more, and all of those are bound or have ended."
+        )),
+        (others, names) => page.say(format!(
+            "The workload has {others} more, of which these wait too: {}.",
+            page.list(names)
+        )),
+    }
     if let Some(message) = &found.degraded {
         page.say(format!("It is degraded: {message}"));
     }
-    if let Some(place) = &found.queue {
+    // Its turn would not help one that can never fit.
+    if let Some(place) = found.queue.as_ref().filter(|_| found.never_fits.is_none()) {
         place.describe(page);
     }
     if !found.refusals.is_empty() {
@@ -366,4 +399,5 @@ fn describe(found: &Explanation, page: &mut Page) {
     for remedy in remedies {
         page.say(format!("- {remedy}"));
     }
+    describe_unseen(&found.unseen, page);
 }

@@ -3,8 +3,6 @@
 use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
-use crate::api::condition::Reason;
-use crate::api::names::{annotation, label};
 use crate::cli::output::{Page, span};
 use crate::model::charge;
 use crate::scheduler::cache::Cache;
@@ -21,7 +19,8 @@ pub struct Place {
     /// The gangs before it in its queue, in order.
     ahead: Vec<String>,
     /// Its queue's guarantee has room for it, so it may evict borrowers.
-    within_guarantee: bool,
+    /// Absent where that could not be worked out.
+    within_guarantee: Option<bool>,
     /// The limits that leave too little for it, each as a clause.
     binding_limits: Vec<String>,
     expected_start: Option<Timestamp>,
@@ -49,8 +48,21 @@ impl Place {
             name: tree[order.queue].name.clone(),
             position: ahead.len() + 1,
             ahead,
-            within_guarantee: waiter.demand.is_due(cache),
+            within_guarantee: Some(waiter.demand.is_due(cache)),
             binding_limits: binding.collect(),
+            expected_start: offline::expected_start(cache, id),
+        })
+    }
+
+    /// As the operator has put it in the PodGroup's status, which it does only near the head of a queue.
+    pub fn published(cache: &Cache, id: &GangId) -> Option<Self> {
+        let status = cache.group(id)?.status.as_ref()?;
+        Some(Self {
+            name: status.queue.clone().unwrap_or_default(),
+            position: status.position? as usize,
+            ahead: Vec::new(),
+            within_guarantee: None,
+            binding_limits: Vec::new(),
             expected_start: offline::expected_start(cache, id),
         })
     }
@@ -63,14 +75,15 @@ impl Place {
         page.gap();
         page.say(match self.position {
             1 => format!("It is the first {queue}."),
+            position if self.ahead.is_empty() => format!("It is number {position} {queue}."),
             position => format!(
                 "It is number {position} {queue}, behind {}.",
                 page.list(&self.ahead)
             ),
         });
-        if self.within_guarantee {
+        if self.within_guarantee == Some(true) && self.binding_limits.is_empty() {
             page.say("A guarantee covers it, so it evicts other queues' borrowers as soon as that would make room.");
-        } else if self.binding_limits.is_empty() {
+        } else if self.within_guarantee == Some(false) && self.binding_limits.is_empty() {
             page.say("No guarantee covers it now, so it would have to borrow.");
         }
         for limit in &self.binding_limits {
@@ -83,15 +96,4 @@ impl Place {
             ));
         }
     }
-}
-
-pub fn remedy(reason: Reason) -> Option<String> {
-    Some(match reason {
-        Reason::QueueMissing => format!("create the Queue, or name another with the label {}", label::QUEUE),
-        Reason::QueueClosed => "name a queue that selects the namespace, or have an admin change this one's namespaceSelector".into(),
-        Reason::QueueNotReady => "an admin must correct the Queue; see `kubectl get queues -o wide`".into(),
-        Reason::QueueLimitReached => "a higher limit, or less use of it; new nodes would not help".into(),
-        Reason::OutsideGuarantee => format!("a higher guarantee, or letting it borrow by removing {}", annotation::PREEMPTIBLE),
-        _ => return None,
-    })
 }

@@ -23,10 +23,12 @@ use tokio::time::{Instant, sleep};
 use super::connection::Connection;
 use super::output::{Output, Page, counted};
 use crate::api::compute_domain::ComputeDomain;
+use crate::api::condition::Reason;
 use crate::api::key::Key;
 use crate::api::names::{annotation, dra, finalizer, object};
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
+use crate::api::sharing_policy::Strategy;
 use crate::client::watch::{self, Watchable};
 use crate::client::write;
 use crate::client::{Error, request};
@@ -69,7 +71,12 @@ struct Uninstall {
 #[serde(rename_all = "camelCase")]
 struct Outcome {
     dry_run: bool,
+    /// The namespace has the operator's Deployment.
+    found_operator: bool,
     nodes: BTreeSet<String>,
+    /// The GPUs that were seen to keep a MIG mode or layout of Oarlock's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    still_cut: Vec<String>,
     /// The pods that use an MPS or IMEX daemon.
     disturbed_pods: Vec<String>,
     /// The pods with a claim on one of the agents' drivers.
@@ -97,17 +104,14 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
         .nodes_by_name()
         .filter(|node| node.devices().is_some() && node.object().is_some());
     let nodes: BTreeSet<String> = nodes.map(|node| node.name().to_owned()).collect();
-    let disturbed_pods = nodes
-        .iter()
-        .flat_map(|node| cache.daemon_users(node))
-        .map(|pod| pod.key.to_string())
-        .collect();
     let claiming_pods = nodes
         .iter()
         .flat_map(|node| cache.claim_users(node))
         .map(|pod| pod.key.to_string())
         .collect();
-    let mut failures = Vec::new();
+    let deployment = request::get(&this.own::<Deployment>(), object::OPERATOR).await;
+    let found_operator = done::<Deployment, _>("get", deployment)?.is_some();
+    let (mut failures, mut still_cut) = (Vec::new(), Vec::new());
     if !dry_run {
         this.stop_operator().await?;
         failures.extend(
@@ -116,17 +120,36 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
                 .into_iter()
                 .map(|(node, message)| Failure { node, message }),
         );
+        still_cut = this
+            .all::<NodeDevices>()
+            .await?
+            .iter()
+            .flat_map(gpus_still_cut)
+            .collect();
         this.remove_objects(&failures).await?;
     }
+    let disturbed = nodes.iter().flat_map(|node| cache.daemon_users(node));
+    let disturbed_pods = disturbed.map(|pod| pod.key.to_string()).collect();
     let outcome = Outcome {
         dry_run,
+        found_operator,
         nodes,
+        still_cut,
         disturbed_pods,
         claiming_pods,
         failures,
     };
     this.options.output.print(&outcome, describe)?;
     Ok(outcome.failures.is_empty())
+}
+
+/// An agent that leaves does not touch instances that pods hold, and cannot reset a GPU.
+fn gpus_still_cut(node: &NodeDevices) -> impl Iterator<Item = String> {
+    let gpus = node.status.iter().flat_map(|own| &own.devices);
+    let cut = gpus.filter(|own| {
+        own.strategy == Strategy::Mig || own.reason == Some(Reason::ResetRequired.name())
+    });
+    cut.map(|gpu| format!("GPU {} on {}", gpu.index, node.name_any()))
 }
 
 /// What is gone needs nothing done to it.
@@ -303,7 +326,12 @@ impl Uninstall {
             delete_if_made(Api::<ValidatingAdmissionPolicyBinding>::all(client()), name).await?;
             delete_if_made(Api::<ValidatingAdmissionPolicy>::all(client()), name).await?;
         }
-        for name in [dra::GPU_CLASS, dra::SHARE_CLASS, dra::CHANNEL_CLASS] {
+        for name in [
+            dra::GPU_CLASS,
+            dra::MIG_CLASS,
+            dra::SHARE_CLASS,
+            dra::CHANNEL_CLASS,
+        ] {
             delete_if_made(Api::<DeviceClass>::all(client()), name).await?;
         }
         delete_if_made(self.own::<ResourceQuota>(), object::QUOTA).await
@@ -355,17 +383,37 @@ async fn delete_if_made<K: Watchable>(api: Api<K>, name: &str) -> anyhow::Result
 }
 
 fn describe(outcome: &Outcome, page: &mut Page) {
-    let (would, restored) = (
-        if outcome.dry_run { "would be " } else { "" },
-        outcome.nodes.len().saturating_sub(outcome.failures.len()),
-    );
-    page.say(format!(
-        "Oarlock {would}stopped; {} {would}put back as it found them.",
-        counted(count(restored), "node", "nodes")
-    ));
+    page.say(match (outcome.found_operator, outcome.dry_run) {
+        (false, _) => "The operator's Deployment is not in this namespace. If an operator runs in another way, stop it yourself.",
+        (true, true) => "The operator would be stopped.",
+        (true, false) => "The operator's Deployment is scaled to 0.",
+    });
+    let would = if outcome.dry_run { "would be " } else { "" };
+    let restored = outcome
+        .nodes
+        .iter()
+        .filter(|node| outcome.failures.iter().all(|own| own.node != **node));
+    page.say(match (outcome.nodes.len(), count(restored.count())) {
+        (0, _) => "No node has a NodeDevices, so none was looked at.".into(),
+        (all, restored) => format!(
+            "{} {would}put back, of {all}.",
+            counted(restored, "node", "nodes")
+        ),
+    });
+    if !outcome.still_cut.is_empty() {
+        page.say(format!(
+            "These were last seen in MIG mode, which `nvidia-smi -mig 0` ends once they are idle: {}",
+            outcome.still_cut.join(", ")
+        ));
+    }
     if !outcome.disturbed_pods.is_empty() {
         page.say(format!(
-            "The MPS or IMEX daemons of these pods {would}stopped: {}",
+            "These pods use MPS or IMEX daemons, which {} with their keepers: {}",
+            if outcome.dry_run {
+                "would be stopped"
+            } else {
+                "end"
+            },
             outcome.disturbed_pods.join(", ")
         ));
     }

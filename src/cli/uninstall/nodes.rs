@@ -1,6 +1,6 @@
 //! Puts the nodes back as they were: through their agents, or else through a pod that needs no API access.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Namespace, Pod, PodSpec};
@@ -147,7 +147,14 @@ impl Uninstall {
             super::wait(self.deadline, create).await?;
             outcome.map_err(|error| error.about::<Pod>("create"))?;
         }
-        let mut failures = Vec::new();
+        // A node counts as put back only once its pod has been seen to succeed.
+        let unseen = |node: &String| {
+            (
+                node.clone(),
+                "the pod that should put it back has gone".to_owned(),
+            )
+        };
+        let mut failures: BTreeMap<String, String> = nodes.iter().map(unseen).collect();
         for pod in self
             .await_pods(namespace, "release", self.deadline, |pod| {
                 ["Succeeded", "Failed"].contains(&phase(pod))
@@ -163,10 +170,15 @@ impl Uninstall {
                 )
                 .await,
             )?;
-            if phase(&pod) != "Succeeded"
-                && let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.clone())
-            {
-                failures.push((node, why_failed(&pod)));
+            let node = pod
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.node_name.clone())
+                .unwrap_or_default();
+            if phase(&pod) == "Succeeded" {
+                failures.remove(&node);
+            } else if let Some(why) = failures.get_mut(&node) {
+                *why = why_failed(&pod);
             }
         }
         if namespace == SPARE_NAMESPACE {
@@ -180,7 +192,7 @@ impl Uninstall {
                 .await,
             )?;
         }
-        Ok(failures)
+        Ok(failures.into_iter().collect())
     }
 
     async fn namespace_for_pods(&self) -> anyhow::Result<&str> {

@@ -12,8 +12,10 @@ use itertools::Itertools;
 
 use crate::api::mig::{Profile, Slot, profile_of};
 
-/// The places that the search for one pod's instances may try.
-const MOST_TRIES: usize = 2000;
+/// The places that a search may try in vain on one GPU, which is enough to find any layout that there is.
+const SPARE_TRIES_ON_A_GPU: usize = 2000;
+/// The same on several. The scheduler repeats that search on node after node.
+const SPARE_TRIES: usize = 48;
 /// More instances than any node has. It bounds what a request can cost.
 const MOST_INSTANCES: u64 = 256;
 
@@ -109,12 +111,17 @@ impl Room {
         self.occupied = u64::MAX;
     }
 
-    /// The compute slices that each profile could still use, added up over the profiles. A place where only small
+    /// The compute slices that each size of instance could still use, added up over the sizes. A place where only small
     /// ones can go counts once, and one that a large profile needs counts for all of that profile's slices again.
+    /// Of the profiles of one size only the roomiest counts, or the variants of the smallest would outweigh the rest.
     pub fn worth(&self) -> u64 {
-        let each = self.profiles.iter();
-        each.map(|own| self.count(own) * u64::from(own.compute_slices))
-            .sum()
+        let mut by_size = [0; 16];
+        for own in self.profiles.iter() {
+            if let Some(most) = by_size.get_mut(own.compute_slices as usize) {
+                *most = (self.count(own) * u64::from(own.compute_slices)).max(*most);
+            }
+        }
+        by_size.iter().sum()
     }
 
     /// How much of its worth the GPU would lose to this instance.
@@ -153,7 +160,13 @@ pub fn place<'a>(wanted: &[(&'a str, u64)], gpus: &mut [MigGpu]) -> Option<Vec<P
     };
     let in_order = wanted.iter().sorted_by_key(|(name, _)| Reverse(size(name)));
     let each = in_order.flat_map(|&(resource, number)| (0..number).map(move |_| resource));
-    let (each, mut picks, mut tries) = (each.collect_vec(), Vec::new(), MOST_TRIES);
+    let (each, mut picks) = (each.collect_vec(), Vec::new());
+    let mut tries = each.len()
+        + if gpus.len() == 1 {
+            SPARE_TRIES_ON_A_GPU
+        } else {
+            SPARE_TRIES
+        };
     search(&each, gpus, &mut picks, &mut tries).then_some(picks)
 }
 
@@ -167,7 +180,8 @@ fn search<'a>(
         return true;
     };
     let mut amounts = wanted.iter().dedup_with_count();
-    if amounts.any(|(number, name)| count(gpus, name) < number as u64) {
+    if amounts.any(|(number, name)| count(gpus, name) < number as u64) || lacks_slices(wanted, gpus)
+    {
         return false;
     }
     for (at, slot) in candidates(gpus, resource) {
@@ -185,6 +199,24 @@ fn search<'a>(
         gpus[at].room = before;
     }
     false
+}
+
+/// Whether the instances need more memory slices than all their free places cover.
+fn lacks_slices(wanted: &[&str], gpus: &[MigGpu]) -> bool {
+    let (mut needed, mut covered) = (0, vec![0_u64; gpus.len()]);
+    for (number, resource) in wanted.iter().dedup_with_count() {
+        let mut least = u32::MAX;
+        for (MigGpu { room, .. }, covered) in gpus.iter().zip(&mut covered) {
+            if let Some(profile) = room.named(resource) {
+                least = least.min(profile.memory_slices);
+                *covered |= room
+                    .free_slots(profile)
+                    .fold(0, |all, slot| all | span(profile, slot.start));
+            }
+        }
+        needed += number as u64 * u64::from(least);
+    }
+    needed > covered.iter().map(|own| u64::from(own.count_ones())).sum()
 }
 
 /// The best first: by cost, and then the fullest GPU. Of GPUs that are alike, only the first is worth a try.

@@ -82,6 +82,17 @@ fn small_instances_leave_room_for_the_large_profiles() {
 }
 
 #[test]
+fn one_pod_can_fill_a_node_with_a_mix_and_no_more() {
+    let names = ["1g.10gb", "2g.20gb", "3g.40gb", "4g.40gb"].map(resource::of_profile);
+    let fits = |numbers: [u64; 4]| {
+        let wanted = names.iter().map(String::as_str).zip(numbers).collect_vec();
+        place(&wanted, &mut gpus(8)).is_some()
+    };
+    assert!(fits([16, 8, 8, 0]) && fits([0, 0, 8, 8]) && fits([12, 8, 4, 4]));
+    assert!(!fits([17, 8, 8, 0]) && !fits([1, 0, 8, 8]));
+}
+
+#[test]
 fn a_profile_keeps_to_its_own_limit() {
     let places = in_turn(&mut gpus(1), &["1g.10gb+me", "1g.10gb+me", "1g.10gb"]);
     assert_eq!(

@@ -68,6 +68,7 @@ pub async fn watch<M: Message>(
     client: &Client,
     updates: &mpsc::Sender<M>,
     scheduler_names: Vec<String>,
+    extent: Extent,
     tasks: &mut JoinSet<()>,
 ) -> Stores {
     let mut feed = Feed {
@@ -77,9 +78,7 @@ pub async fn watch<M: Message>(
         once: false,
         synced: Vec::new(),
     };
-    let stores = feed
-        .all(PodReader::new(scheduler_names), Extent::Everything)
-        .await;
+    let stores = feed.all(PodReader::new(scheduler_names), extent).await;
     futures::future::join_all(feed.synced).await;
     stores
 }

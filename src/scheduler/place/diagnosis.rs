@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
+use super::bound::Bound;
 use super::caps::Cap;
 use super::search::Placement;
 use super::txn::Txn;
@@ -43,6 +44,7 @@ pub struct Shortfall<'a> {
     pub failures: Vec<(FilterFailure<'a>, NodeSet)>,
     /// A resource of which enough is free in total.
     fragmented: Option<&'a str>,
+    bound: Option<Bound<'a>>,
 }
 
 impl<'a> Diagnosis<'a> {
@@ -82,6 +84,13 @@ impl<'a> Diagnosis<'a> {
         if let Some(cap) = refused.and_then(|node| txn.inescapable_cap(*member, node)) {
             return Some(capped(cap));
         }
+        let mut selected = request.cache.existing_nodes().clone();
+        if let Some(others) = failures.get(&FilterFailure::Selector) {
+            selected -= others;
+        }
+        let bound = (!placement.is_enough)
+            .then(|| Bound::of(txn, txn.set_of(*member), &selected))
+            .flatten();
         let failures = failures
             .into_iter()
             .sorted_by_key(|(_, nodes)| Reverse(nodes.len()))
@@ -100,8 +109,17 @@ impl<'a> Diagnosis<'a> {
                 .map(|(key, domain)| (key.key.as_str(), key.level.value(domain))),
             nodes: request.cache.existing_nodes().len(),
             failures,
-            fragmented,
+            fragmented: fragmented.filter(|_| bound.is_none()),
+            bound,
         }))
+    }
+
+    /// Why it would not fit even on empty nodes, where their sizes alone show that.
+    pub fn bound(&self) -> Option<String> {
+        match self {
+            Self::NoRoom(shortfall) => shortfall.bound.map(|own| own.to_string()),
+            _ => None,
+        }
     }
 
     pub fn cap(&self) -> Option<Branch> {
@@ -126,13 +144,14 @@ impl<'a> Diagnosis<'a> {
             domain,
             failures,
             fragmented,
+            bound,
             ..
         }) = self
         else {
             return Signature::of_debug(self);
         };
         let causes: BTreeSet<_> = failures.iter().map(|(failure, _)| failure).collect();
-        Signature::of(&(placed, members, domain, causes, fragmented))
+        Signature::of(&(placed, members, domain, causes, fragmented, bound))
     }
 
     pub fn cause(&self) -> Cause {
@@ -188,9 +207,12 @@ impl Shortfall<'_> {
                 named(resource)
             )
         });
+        let never = self
+            .bound
+            .map(|bound| format!("; it can never fit on the present nodes: {bound}"));
         format!(
             "{fit}{place}; of {nodes}, {causes}{}",
-            fragmented.unwrap_or_default()
+            never.or(fragmented).unwrap_or_default()
         )
     }
 }
@@ -314,6 +336,18 @@ fn remedy_for_devices(conflict: DeviceConflict) -> &'static str {
         DeviceConflict::OutOfService => "end the claim's other pods, so that it gets another GPU",
         DeviceConflict::UnknownClaim => "create the claims and templates that the workload names",
     }
+}
+
+/// Whether the nodes refuse it for what other pods hold.
+pub fn is_for_want_of_room(failure: &FilterFailure) -> bool {
+    matches!(
+        failure,
+        FilterFailure::Short(_)
+            | FilterFailure::InPieces(_)
+            | FilterFailure::Port(_)
+            | FilterFailure::OtherDomain
+            | FilterFailure::Devices(DeviceConflict::InUse)
+    )
 }
 
 /// What would let a member onto nodes that refuse it so. `domains` are the other ComputeDomains that have them.

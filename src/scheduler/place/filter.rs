@@ -24,6 +24,7 @@ impl<'a> Txn<'a> {
                 .err()
                 .unwrap_or(FilterFailure::Selector));
         }
+        request.budget.spend(self.info(id).migs.len());
         let gpus = fit::assign_devices(&set.requests, node, self.info(id))?;
         let volumes = self.check_neighbours(member, id, node)?;
         if let Some(segments) = &request.topology.segments

@@ -6,6 +6,7 @@
 mod affinity;
 mod again;
 mod backtrack;
+mod bound;
 mod budget;
 mod caps;
 mod devices;

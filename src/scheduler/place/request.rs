@@ -16,6 +16,7 @@ use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;
 use crate::api::pod_group::{Placement, PodGroupSpec};
 use crate::model::Signature;
+use crate::model::charge::USUAL_SLICES;
 use crate::model::constraints::{Constraints, narrowing_labels};
 use crate::model::requests::PodRequests;
 use crate::model::resources::Resources;
@@ -54,8 +55,8 @@ impl PodSet<'_> {
         let total = &self.requests.total;
         (
             total
-                .accelerators()
-                .saturating_add(total.devices_by_class()),
+                .slices()
+                .saturating_add(total.devices_by_class().saturating_mul(USUAL_SLICES)),
             total.get("cpu"),
             total.get("memory"),
         )

@@ -2,6 +2,7 @@
 
 mod consolidate;
 mod eligibility;
+mod instances;
 mod obstacles;
 mod running;
 mod victims;
@@ -171,10 +172,35 @@ impl VictimSearch<'_> {
         )
     }
 
+    /// Those of the pods that hold the cheapest places for the members' MIG instances. They are let off last.
+    fn under_instances(&self, places: &Places, pods: &[PodId], gone: &[PodId]) -> FxHashSet<PodId> {
+        let request = self.request;
+        let by_node = places.iter().map(|(member, node)| (*node, *member));
+        let mut by_node = by_node
+            .filter(|(node, _)| request.cache.on_demand_nodes().contains(*node))
+            .into_group_map();
+        if by_node.is_empty() {
+            return FxHashSet::default();
+        }
+        let costs = pods
+            .iter()
+            .map(|pod| (*pod, self.candidates.cost(*pod, request.need)));
+        let prices: HashMap<PodId, u64> = costs.chain(gone.iter().map(|pod| (*pod, 0))).collect();
+        let cheapest = by_node.drain().filter_map(|(node, members)| {
+            let requests = &request.sets[request.members[members[0]].set].requests;
+            instances::cheapest_room(request.cache, node, requests, members.len() as u64, |pod| {
+                prices.get(&pod).copied()
+            })
+        });
+        cheapest.flat_map(|(pods, _)| pods).collect()
+    }
+
     /// Those of the pods that the places cannot do without, given that the `going` ones go.
     fn reprieve(&self, places: &Places, pods: &[PodId], going: &[PodId]) -> Option<Vec<PodId>> {
-        let pods = self.candidates.dearest_first(pods, self.request.need);
+        let mut pods = self.candidates.dearest_first(pods, self.request.need);
         let gone = [self.leaving, going].concat();
+        let in_the_way = self.under_instances(places, &pods, &gone);
+        pods.sort_by_key(|pod| in_the_way.contains(pod));
         let mut needed = reprieve(self.request, places, &pods, &gone);
         if !self.request.is_entangled() {
             return Some(needed);

@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 
+use super::instances::cheapest_room;
+use crate::model::charge::USUAL_SLICES;
 use crate::scheduler::cache::index::NodeId;
 use crate::scheduler::cache::pod::{PodEntry, PodId};
 use crate::scheduler::cache::{Cache, When};
@@ -64,8 +66,9 @@ pub fn place_without<'a>(
 pub fn relief(pod: &PodEntry) -> (u64, u64) {
     (
         pod.requests
-            .accelerators()
-            .saturating_add(pod.device_claims.len() as u64),
+            .total
+            .slices()
+            .saturating_add(pod.device_claims.len() as u64 * USUAL_SLICES),
         pod.requests.total.get("cpu"),
     )
 }
@@ -88,6 +91,24 @@ pub fn set_costs(txn: &mut Txn, removable: &[PodId], cost: impl Fn(PodId) -> u64
     };
     let most = most_per_node(txn, lead, request.need as u64);
     for (node, pods) in by_node(cache, removable) {
+        let price = |pod| {
+            if txn.is_removed(pod) {
+                Some(0)
+            } else {
+                pods.contains(&pod).then(|| cost(pod))
+            }
+        };
+        if let Some((going, members)) = cheapest_room(cache, node, &lead.requests, most, price) {
+            let sum = going
+                .into_iter()
+                .filter_map(price)
+                .fold(0, u64::saturating_add);
+            // With a place that is free already, something else is short, and that is counted below.
+            if sum > 0 {
+                txn.set_cost(node, sum / members);
+                continue;
+            }
+        }
         let members_in = |free: &_| lead.requests.total.times_in(free).min(most);
         let held_by = |pod: PodId| match cache[node].node() {
             Some(node) => {

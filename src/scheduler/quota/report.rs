@@ -38,7 +38,8 @@ pub struct QueueReport {
 #[derive(Debug)]
 pub struct Row {
     pub pool: Pool,
-    pool_id: PoolId,
+    /// Absent in a row that is read from a Queue's status.
+    pub pool_id: Option<PoolId>,
     pub guaranteed: Option<u64>,
     pub limit: Option<u64>,
     pub used: u64,
@@ -100,7 +101,8 @@ pub fn reports(cache: &Cache, waiting: &WaitingGangs, history: &UsageHistory) ->
                 .chain([order.queued_at])
                 .min();
             for row in &mut report.rows {
-                row.waiting = row.waiting.saturating_add(waiter.demand.all(row.pool_id));
+                let more = row.pool_id.map_or(0, |pool| waiter.demand.all(pool));
+                row.waiting = row.waiting.saturating_add(more);
             }
         }
     }
@@ -172,7 +174,7 @@ impl QueueReport {
             let charged = used.of(Use::CHARGED);
             Row {
                 pool: tree[entry.pool].clone(),
-                pool_id: entry.pool,
+                pool_id: Some(entry.pool),
                 guaranteed: entry.guaranteed,
                 limit: entry.limit,
                 used: charged,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::jiff::Timestamp;
-use oarlock_hardware::mig::Profile;
+use oarlock_hardware::mig::{PROFILES, Profile};
 use serde_json::{Value, json};
 
 use super::{GPU_SLICES, NODE_GPUS, Scheduler, Task, profiles};
@@ -26,7 +26,7 @@ pub struct Product {
 }
 
 fn resource(profile: &Profile) -> String {
-    format!("nvidia.com/mig-{}", profile.name)
+    format!("nvidia.com/mig-{}", profile.name.replace('+', "."))
 }
 
 /// With leading zeros, since the core orders pods of the same second by their names.
@@ -40,7 +40,7 @@ impl Product {
         core.send("skipReports", &Value::Null)?;
         for number in 0..nodes {
             let mut node = fleet::node(number.try_into()?, 0);
-            for profile in profiles() {
+            for profile in &PROFILES {
                 node["status"]["allocatable"][resource(profile)] =
                     json!((NODE_GPUS * profile.starts.len()).to_string());
             }
@@ -61,7 +61,7 @@ impl Product {
             .filter(|(_, own)| gpu["id"] == own.gpu)
             .collect();
         let (mut described, mut offers, mut withdrawn) = (Vec::new(), Vec::new(), Vec::new());
-        for profile in profiles() {
+        for profile in &PROFILES {
             let is_withdrawn = |start: &&u32| {
                 let mut others = held
                     .iter()
@@ -97,7 +97,7 @@ impl Product {
     fn publish(&mut self) -> Result<()> {
         for node in std::mem::take(&mut self.changed) {
             let mut devices = fleet::devices(&node, NODE_GPUS as u64, false);
-            devices["status"]["resources"] = profiles().iter().map(resource).collect();
+            devices["status"]["resources"] = PROFILES.iter().map(resource).collect();
             for gpu in devices["status"]["devices"]
                 .as_array_mut()
                 .into_iter()

@@ -165,7 +165,8 @@ impl Cache {
                 self.add_devices(sum.to_mut(), class, 1);
             }
             let names = DeviceName::held_by(&plan.allocation, &node.name);
-            for name in names.filter(|name| is_borne && name.part != Part::Whole) {
+            let is_extended = plan.kind == ClaimKind::Extended;
+            for name in names.filter(|name| (is_borne || is_extended) && name.part != Part::Whole) {
                 let gpu = self.own_gpu(node, name.minor);
                 // No container has such a name.
                 gpus.to_mut()
@@ -178,6 +179,10 @@ impl Cache {
                     },
                     None => resource_of_shares(gpu),
                 };
+                // A class that stands for this very resource has been counted above.
+                if is_extended && backed().any(|own| own.resource == resource) {
+                    continue;
+                }
                 let more = sum.get(resource).saturating_add(1);
                 sum.to_mut().set(resource, more);
             }
@@ -211,8 +216,16 @@ impl Cache {
                 allocation: Arc::clone(self.allocation_of(key)?),
             })
         });
+        let extended = self.extended_claim(pod).and_then(|(key, claim)| {
+            Some(ClaimPlan {
+                claim: Some(key.clone()),
+                kind: ClaimKind::Extended,
+                spec: Arc::clone(&claim.spec),
+                allocation: Arc::clone(self.allocation_of(key)?),
+            })
+        });
         let plans = match pod.claim_plans() {
-            [] => Cow::Owned(allocated.collect()),
+            [] => Cow::Owned(allocated.chain(extended).collect()),
             planned => Cow::Borrowed(planned),
         };
         self.with_claimed(requests, pod.info().assignment, node, &plans, |claim| {

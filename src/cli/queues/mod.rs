@@ -1,24 +1,26 @@
 //! `oarlock queues`.
 
+pub mod published;
+
 use std::collections::HashMap;
 
-use anyhow::Context;
+use anyhow::ensure;
 use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
-use kube::Api;
+use kube::ResourceExt;
 use serde::Serialize;
 
 use super::connection::{Connection, Schedulers};
 use super::output::{Output, Page, span};
+use super::view::{View, describe_unseen, if_allowed};
 use crate::api::condition::Reason;
 use crate::api::key::Key;
 use crate::api::names::resource::GPU;
-use crate::client::request;
 use crate::model::{Labels, charge};
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::cache::queues::{Branch, QueueId};
-use crate::scheduler::ingest::{self, Extent};
+use crate::scheduler::ingest::Extent;
 use crate::scheduler::offline::{self, RunningGang};
 use crate::scheduler::order::GangId;
 use crate::scheduler::quota::report::{self, QueueReport, Row};
@@ -43,16 +45,19 @@ struct Overview {
     queues: Vec<Queue>,
     /// The gangs whose queue is missing, closed to them or not ready.
     refused: Vec<Gang>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unseen: Vec<String>,
 }
 
-#[derive(Serialize)]
-struct Queue {
+#[derive(Default, Serialize)]
+pub struct Queue {
     /// Empty for the gangs that are in no Queue.
     name: String,
     parent: Option<String>,
     #[serde(skip)]
     depth: usize,
-    weight: u32,
+    /// Absent where the user may not read the Queue.
+    weight: Option<u32>,
     /// Why it is not ready.
     problem: Option<String>,
     /// With what is below it.
@@ -95,22 +100,28 @@ struct Gang {
 }
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
-    // The snapshot would take a missing CRD or permission for a cluster with no Queues.
-    let queues = Api::<crate::api::queue::Queue>::all(connection.client.clone());
-    request::probe(&queues)
-        .await
-        .context("cannot list the Queues")?;
-    let names = options.schedulers.names;
-    let (cache, _) = ingest::snapshot(&connection.client, names, Extent::Everything).await?;
-    let top = match &options.queue {
-        Some(name) => cache
-            .queue_tree()
-            .find(name)
-            .with_context(|| format!("there is no Queue {name}"))?,
-        None => QueueId::IMPLICIT,
+    // A snapshot would take a missing CRD or permission for a cluster with no Queues.
+    let (objects, names) = (
+        if_allowed(published::list(&connection.client).await)?,
+        options.schedulers.names,
+    );
+    let view = match objects {
+        Some(_) => View::read(&connection, names, Extent::Everything).await?,
+        None => View::narrow(&connection, names).await?,
     };
-    let now = Timestamp::now();
-    let mut overview = survey(&cache, top, now);
+    let (top, now) = (options.queue.as_deref(), Timestamp::now());
+    if let Some((name, objects)) = top.zip(objects.as_ref()) {
+        ensure!(
+            objects.iter().any(|own| own.name_any() == name),
+            "there is no Queue {name}"
+        );
+    }
+    let mut overview = if view.is_narrow {
+        published::overview(&view, objects.as_deref(), top, now)
+    } else {
+        let top = top.and_then(|name| view.cache.queue_tree().find(name));
+        survey(&view.cache, top.unwrap_or(QueueId::IMPLICIT), now)
+    };
     let queues = overview.queues.iter_mut();
     let lists = queues.flat_map(|own| [&mut own.running, &mut own.waiting]);
     for gangs in lists.chain([&mut overview.refused]) {
@@ -168,6 +179,7 @@ fn survey(cache: &Cache, top: QueueId, now: Timestamp) -> Overview {
     Overview {
         queues: queues.collect(),
         refused: refused.collect(),
+        unseen: Vec::new(),
     }
 }
 
@@ -191,7 +203,7 @@ impl Queue {
             name: report.name.clone(),
             parent: Some(tree[own.parent].name.clone()).filter(|name| !name.is_empty()),
             depth: own.path.len().saturating_sub(2),
-            weight: own.weight,
+            weight: Some(own.weight),
             problem: report
                 .fault
                 .as_ref()
@@ -303,10 +315,17 @@ impl Gang {
 fn describe(overview: &Overview, page: &mut Page, now: Timestamp) {
     if overview.queues.is_empty() {
         page.say(
-            "There are no Queues, so all gangs wait in one line. `oarlock status` lists them.",
+            if overview.unseen.iter().any(|own| own == published::QUEUES) {
+                "No PodGroup here runs or waits in a Queue."
+            } else {
+                "There are no Queues, so all gangs wait in one line. `oarlock status` lists them."
+            },
         );
     } else {
-        describe_tree(&overview.queues, page);
+        let rows = tree_rows(&overview.queues);
+        if !rows.is_empty() {
+            page.table(TREE_COLUMNS, rows);
+        }
         describe_gangs(&overview.queues, page, now);
     }
     let problems = overview.queues.iter().filter_map(|own| {
@@ -330,16 +349,28 @@ fn describe(overview: &Overview, page: &mut Page, now: Timestamp) {
         }
         page.say(line);
     }
+    describe_unseen(&overview.unseen, page);
 }
 
-fn describe_tree(queues: &[Queue], page: &mut Page) {
+pub const TREE_COLUMNS: [&str; 8] = [
+    "QUEUE",
+    "WEIGHT",
+    "RESOURCE",
+    "USED",
+    "GUARANTEED",
+    "LIMIT",
+    "BORROWED",
+    "WAITING",
+];
+
+pub fn tree_rows(queues: &[Queue]) -> Vec<[String; 8]> {
     let rows = queues.iter().flat_map(|queue| {
         queue.quota.iter().enumerate().map(move |(at, quota)| {
             let [pool, used, guaranteed, limit, borrowed, waiting] = quota.cells.clone();
             let [name, weight] = match at {
                 0 => [
                     "  ".repeat(queue.depth) + queue.title(),
-                    queue.weight.to_string(),
+                    queue.weight.map(|own| own.to_string()).unwrap_or_default(),
                 ],
                 _ => Default::default(),
             };
@@ -348,19 +379,7 @@ fn describe_tree(queues: &[Queue], page: &mut Page) {
             ]
         })
     });
-    page.table(
-        [
-            "QUEUE",
-            "WEIGHT",
-            "RESOURCE",
-            "USED",
-            "GUARANTEED",
-            "LIMIT",
-            "BORROWED",
-            "WAITING",
-        ],
-        rows,
-    );
+    rows.collect()
 }
 
 fn describe_gangs(queues: &[Queue], page: &mut Page, now: Timestamp) {
