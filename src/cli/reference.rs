@@ -1,4 +1,4 @@
-//! Keeps `docs/reference.md` equal to the types, the metrics and the flags. `make generate` rewrites it.
+//! Keeps `docs/reference/api.md` equal to the types, the metrics and the flags. `make generate` rewrites it.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -145,12 +145,12 @@ fn the_generated_reference_is_current() {
     for part in [api, all_metrics, settings] {
         part(&mut page);
     }
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/reference.md");
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/reference/api.md");
     if std::env::var_os("UPDATE_GENERATED").is_some() {
         std::fs::write(&path, &page).unwrap();
     }
     assert!(
         std::fs::read_to_string(&path).unwrap() == page,
-        "docs/reference.md is out of date: run `make generate`"
+        "docs/reference/api.md is out of date: run `make generate`"
     );
 }

@@ -1,4 +1,4 @@
-//! The gang scheduler. `docs/internals.md` describes it.
+//! The gang scheduler. `docs/development/internals.md` describes it.
 //!
 //! ```text
 //! watches -> ingest -> Event -> Core::handle(event, now) -> Vec<Effect> -> executor -> API server

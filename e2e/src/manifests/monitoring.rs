@@ -13,7 +13,7 @@ use crate::rig::source;
 pub const RULES: &str = "config/monitoring/rules.yaml";
 pub const DASHBOARD: &str = "config/monitoring/dashboard.json";
 const TESTS: &str = "config/monitoring/rules.test.yaml";
-const PAGE: &str = "docs/monitoring.md";
+const PAGE: &str = "docs/reference/alerts.md";
 
 fn rules() -> Result<Vec<Value>> {
     Ok(items(&read_one(RULES)?["groups"])

@@ -76,7 +76,7 @@ fn prometheus_scrapes_every_metric_that_a_rule_a_panel_or_the_reference_names(
 
         let expressions = manifests::expressions()?;
         expressions.iter().try_for_each(|expression| query(expression).map(drop))?;
-        let reference = std::fs::read_to_string(source("docs/reference.md"))?;
+        let reference = std::fs::read_to_string(source("docs/reference/api.md"))?;
         let words = expressions.iter().chain([&reference]).flat_map(|text| text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_'));
         let names: BTreeSet<_> = words.filter(|word| word.starts_with("oarlock_")).collect();
         ensure!(names.len() > 20, "only {names:?} were found");

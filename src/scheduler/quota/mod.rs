@@ -1,4 +1,4 @@
-//! The rules between queues: who goes first, who may use reserved room, and who may evict whom. `docs/queues.md` states them.
+//! The rules between queues: who goes first, who may use reserved room, and who may evict whom. `docs/concepts/queues.md` states them.
 
 mod backfill;
 mod claim;

@@ -1,4 +1,4 @@
-//! Judges a history by the invariants of `docs/guarantees.md`. It shares no code with the product.
+//! Judges a history by the invariants of `docs/reference/guarantees.md`. It shares no code with the product.
 
 mod nodes;
 mod queues;
