@@ -67,3 +67,5 @@ generate: build
 
 build:
 	cargo build --workspace --locked
+
+include release.mk

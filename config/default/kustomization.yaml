@@ -7,4 +7,4 @@ resources:
 - ../operator
 images:
 - name: oarlock
-  newTag: 0.1.0
+  newTag: 0.2.0

@@ -5,11 +5,13 @@ mod demo;
 mod fault;
 mod manifests;
 mod packaging;
+mod release;
 mod rig;
 mod scenarios;
 mod soak;
 mod tutorial;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -67,6 +69,13 @@ enum Verb {
     },
     /// Install the crate in each of cargo's ways.
     Packaging,
+    /// Upgrade real kubelets, which need root, from an earlier release under running pods.
+    Upgrade {
+        /// The folder with that release's `source` and its `debug/oarlock`.
+        previous: PathBuf,
+    },
+    /// Write a release's files for this registry, beside the archives that are in the folder.
+    Release(release::Options),
     /// Act as another device plugin, on a real node.
     #[command(hide = true)]
     Rival { gpus: Vec<String> },
@@ -93,7 +102,7 @@ fn environment(verb: &Verb) -> &'static [(&'static str, &'static str)] {
     match verb {
         Verb::Simulated(_) => &[NO_FSYNC, LESS_GC, ("OARLOCK_TIMER_DIVISOR", "3")],
         Verb::Soak(_) | Verb::Differential { .. } => &[NO_FSYNC, LESS_GC],
-        Verb::Real(_) => &[NO_FSYNC],
+        Verb::Real(_) | Verb::Upgrade { .. } => &[NO_FSYNC],
         _ => &[],
     }
 }
@@ -103,6 +112,7 @@ fn run(verb: Verb) -> Result<bool> {
         Verb::Rival { gpus } => return rig::rival::serve(gpus).map(|()| true),
         Verb::Fault(options) => return fault::run(&options).map(|()| true),
         Verb::Manifests { write } => return manifests::run(write),
+        Verb::Release(options) => return release::run(&options).map(|()| true),
         Verb::Packaging => return packaging::run().map(|()| true),
         Verb::Simulated(selection) if selection.list => {
             println!("{}", scenarios::simulated_names(&selection)?.join("\n"));
@@ -115,7 +125,10 @@ fn run(verb: Verb) -> Result<bool> {
         _ => {}
     }
     let Some(dir) = guard::work_dir()? else {
-        let real_nodes = matches!(verb, Verb::Real { .. } | Verb::BenchRecovery { .. });
+        let real_nodes = matches!(
+            verb,
+            Verb::Real { .. } | Verb::Upgrade { .. } | Verb::BenchRecovery { .. }
+        );
         if real_nodes && !rustix::process::geteuid().is_root() {
             ensure!(
                 std::env::var("CI").as_deref() != Ok("true"),
@@ -142,12 +155,17 @@ fn run(verb: Verb) -> Result<bool> {
         Verb::Tutorial => demo::on_its_cluster(&dir, tutorial::run).map(|()| true),
         Verb::Simulated(selection) => scenarios::run_simulated(&dir, &selection),
         Verb::Real(selection) => scenarios::run_real(&dir, &selection),
+        Verb::Upgrade { previous } => scenarios::run_upgrade(&dir, &previous.canonicalize()?),
         Verb::Differential { first_seed, cases } => {
             scenarios::differential::run(&dir, first_seed, cases).map(|()| true)
         }
         Verb::Soak(options) => soak::run(&dir, &options),
         Verb::Bench { parts, rounds } => bench::run(&dir, &parts, rounds).map(|()| true),
         Verb::BenchRecovery { rounds } => bench::recovery::run(&dir, rounds).map(|()| true),
-        Verb::Fault(_) | Verb::Rival { .. } | Verb::Manifests { .. } | Verb::Packaging => Ok(false),
+        Verb::Fault(_)
+        | Verb::Rival { .. }
+        | Verb::Manifests { .. }
+        | Verb::Packaging
+        | Verb::Release(_) => Ok(false),
     }
 }

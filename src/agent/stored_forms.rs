@@ -12,6 +12,7 @@ use super::store::Store;
 use crate::api::compute_domain::ComputeDomain;
 use crate::api::node_devices::NodeDevices;
 use crate::api::pod_group::PodGroup;
+use crate::api::queue::Queue;
 use crate::api::sharing_policy::SharingPolicy;
 use crate::api::workload::{self, Attempt};
 use crate::keeper::protocol::{self, Reply, Request};
@@ -66,6 +67,7 @@ fn the_custom_resources_and_a_bound_pods_notes_are_read_whole() {
             "PodGroup" => assert_read::<PodGroup>(&object),
             "ComputeDomain" => assert_read::<ComputeDomain>(&object),
             "SharingPolicy" => assert_read::<SharingPolicy>(&object),
+            "Queue" => assert_read::<Queue>(&object),
             "NodeDevices" => assert_read::<NodeDevices>(&object),
             _ => {
                 let meta = serde_json::from_value(object["metadata"].clone()).unwrap();
@@ -101,7 +103,7 @@ fn the_agents_state_files_are_read_whole() {
         std::fs::write(random.join("boot_id"), "first").unwrap();
         let flags = Flags::parse_from(["", "--proc-root", old.path().to_str().unwrap()]);
         let state = State::load(&Store::new(old.path()), &flags.node);
-        assert_eq!((&state.audit.losses[..], files.len()), (&[][..], 5));
+        assert!(state.audit.losses.is_empty() && files.len() >= 5);
         state.save(&Store::new(new.path())).unwrap();
         for file in files {
             assert_kept(

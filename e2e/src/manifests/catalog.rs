@@ -47,9 +47,10 @@ pub fn entries(bundle: &Bundle) -> Result<Vec<Value>> {
     let mut all = vec![
         json!({"schema": "olm.package", "name": package, "defaultChannel": default, "icon": spec["icon"][0]}),
     ];
+    // OLM upgrades only from the versions that an entry names.
     for channel in bundle.annotation("channels")?.split(',') {
         all.push(
-            json!({"schema": "olm.channel", "package": package, "name": channel, "entries": [{"name": name(csv)}]}),
+            json!({"schema": "olm.channel", "package": package, "name": channel, "entries": [{"name": name(csv), "skipRange": format!("<{version}")}]}),
         );
     }
     all.push(json!({

@@ -9,6 +9,7 @@ mod objects;
 mod validators;
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::{Arguments, Trial};
@@ -16,7 +17,7 @@ use libtest_mimic::{Arguments, Trial};
 pub use self::bundle::{as_olm_would, csv, examples};
 
 pub use self::monitoring::expressions;
-use crate::rig::tools;
+use crate::rig::{process, source, tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -56,6 +57,7 @@ const CHECKS: &[(&str, Check)] = &[
         "the_catalog_agrees_with_the_bundle",
         catalog::agrees_with_the_bundle,
     ),
+    ("the_workflows_pass_actionlint", workflows_lint),
     ("the_alert_rules_pass_their_tests", monitoring::rules_pass),
     (
         "every_alert_is_tested_both_ways_and_documented",
@@ -79,6 +81,17 @@ pub fn run(write: bool) -> Result<bool> {
         })
     };
     Ok(!libtest_mimic::run(&Arguments::default(), CHECKS.iter().map(trial).collect()).has_failed())
+}
+
+fn workflows_lint(_: &Programs) -> Result<()> {
+    let workflows = objects::files_in(".github/workflows")?;
+    ensure!(!workflows.is_empty(), "there is no workflow");
+    process::run(
+        Command::new(tools::ACTIONLINT.main()?)
+            .args(workflows)
+            .current_dir(source("")),
+    )
+    .map(drop)
 }
 
 fn versions_agree(programs: &Programs) -> Result<()> {

@@ -169,6 +169,31 @@ pub const TMUX: Package = Package {
     release: None,
 };
 
+pub const ACTIONLINT: Package = Package {
+    name: "actionlint",
+    version: "1.7.12",
+    programs: &["actionlint"],
+    installed: Some(("--version", (1, 7))),
+    conda: true,
+    debian: None,
+    release: Some((
+        "https://github.com/rhysd/actionlint/releases/download/v{v}/actionlint_{v}_linux_{arch}.tar.gz",
+        "actionlint_{v}_checksums.txt",
+    )),
+};
+pub const SYFT: Package = Package {
+    name: "syft",
+    version: "1.44.0",
+    programs: &["syft"],
+    installed: Some(("--version", (1, 0))),
+    conda: true,
+    debian: None,
+    release: Some((
+        "https://github.com/anchore/syft/releases/download/v{v}/syft_{v}_linux_{arch}.tar.gz",
+        "syft_{v}_checksums.txt",
+    )),
+};
+
 pub const CARGO_DENY: Package = Package {
     name: "cargo-deny",
     version: "0.19.0",

@@ -410,21 +410,30 @@ fn a_pod_that_has_a_uuid_is_told_when_its_instance_was_cut_again(
         given.uuid(),
     )?;
     node.reboot_with(|_| {})?;
-    node.expect(&device(
-        0,
-        json!({"reason": null, "mig": {"instances": [{"profile": 0}]}}),
-    ))?;
-    let devices_ids = node.kubelet.plugin(G7)?.healthy();
-    let mut client = node.kubelet.plugin(G7)?.client;
-    let reply =
-        RUNTIME.block_on(client.pre_start_container(PreStartContainerRequest { devices_ids }));
-    ensure!(
-        reply
-            .as_ref()
-            .is_err_and(|own| own.message().contains("has been cut again")),
-        "{reply:?}"
-    );
-    Ok(())
+    until("the new instance to be published", || {
+        let uuid = node
+            .machine
+            .instances(0)?
+            .pop()
+            .context("there is none")?
+            .uuid()
+            .to_owned();
+        node.expect(&device(0, json!({"mig": {"instances": [{"uuid": uuid}]}})))
+    })?;
+    until("the refusal", || {
+        let mut plugin = node.kubelet.plugin(G7)?;
+        let request = PreStartContainerRequest {
+            devices_ids: plugin.healthy(),
+        };
+        let reply = RUNTIME.block_on(plugin.client.pre_start_container(request));
+        ensure!(
+            reply
+                .as_ref()
+                .is_err_and(|own| own.message().contains("has been cut again")),
+            "{reply:?}"
+        );
+        Ok(())
+    })
 }
 
 fn a_fault_in_one_instance_takes_only_that_one(test: &Test<Simulated>) -> Result<()> {

@@ -47,6 +47,7 @@ mod real_node;
 mod real_path;
 mod real_profiles;
 mod real_sharing;
+mod real_upgrade;
 mod real_workloads;
 mod recovery;
 mod rollouts;
@@ -195,6 +196,18 @@ pub fn run_real(dir: &Path, selection: &Selection) -> Result<bool> {
         cluster,
         |cluster| &cluster.control,
         &chosen,
+        1,
+        real_path::clear,
+    ))
+}
+
+pub fn run_upgrade(dir: &Path, previous: &Path) -> Result<bool> {
+    let cluster =
+        Real::start_with_previous(dir, previous).inspect_err(|_| eprintln!("{}", logs(dir, "")))?;
+    Ok(run(
+        cluster,
+        |cluster| &cluster.control,
+        real_upgrade::ALL,
         1,
         real_path::clear,
     ))

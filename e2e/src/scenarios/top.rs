@@ -19,7 +19,10 @@ fn top_follows_the_cluster_and_gives_the_terminal_back(test: &Test<Simulated>) -
             .expect(2, &["top needs a terminal"])?;
         let (user, account) = test.viewer()?;
         let terminal = Terminal::open(&user.kubeconfig)?;
-        let command = ["oarlock top -A; echo ended with $?", "Enter"];
+        let command = [
+            "RUST_BACKTRACE=0 oarlock top -A; echo ended with $?",
+            "Enter",
+        ];
         terminal.press(&command)?;
         terminal.expect(
             &[
@@ -66,7 +69,7 @@ fn top_follows_the_cluster_and_gives_the_terminal_back(test: &Test<Simulated>) -
 
         for (columns, lines, parts) in [("3", "2", &[][..]), ("100", "20", &["1 gang waits"])] {
             terminal.tmux(&["resize-window", "-x", columns, "-y", lines])?;
-            terminal.expect(parts, &[])?;
+            terminal.expect(parts, &["ended with"])?;
         }
         terminal.press(&["q"])?;
         terminal.expect(&["ended with 0"], &["gang waits"])?;

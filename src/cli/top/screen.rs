@@ -119,7 +119,7 @@ impl Screen {
         };
         frame.render_widget(Line::from(prompt).dim(), keys);
         let Some(tables) = &self.tables else {
-            return frame.render_widget("Reading the cluster...", summary);
+            return frame.render_widget(Line::from("Reading the cluster..."), summary);
         };
         frame.render_widget(Line::from(&*tables.summary).bold(), summary);
         frame.render_widget(
@@ -142,7 +142,7 @@ impl Screen {
             } else {
                 "No row passes the filter."
             };
-            return frame.render_widget(why, body);
+            return frame.render_widget(Line::from(why), body);
         };
         let in_sight = &rows[self.first_in_sight..rows.len().min(self.first_in_sight + self.page)];
         draw_rows(
@@ -214,4 +214,47 @@ fn draw_rows(frame: &mut Frame, area: Rect, table: &Table, rows: &[&Row], select
             .column_spacing(2),
         area,
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::iproduct;
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+
+    use super::*;
+
+    #[test]
+    fn a_terminal_of_any_size_shows_what_fits() {
+        let table = |rows: usize| Table {
+            title: "Nodes",
+            columns: &["NAME", "NOTES"],
+            rows: (0..rows)
+                .map(|at| Row {
+                    cells: vec![format!("n{at}"), "宽".repeat(9)],
+                    has_problem: false,
+                })
+                .collect(),
+            when_empty: "None.",
+        };
+        for (rows, width, height) in iproduct!([None, Some(0), Some(50)], [0, 1, 3, 80], 0..20) {
+            let (mut screen, mut terminal) = (
+                Screen::default(),
+                Terminal::new(TestBackend::new(width, height)).unwrap(),
+            );
+            if let Some(rows) = rows {
+                screen.show(Tables {
+                    summary: "all".into(),
+                    all: [rows; 3].map(table),
+                });
+            }
+            screen.handle(&Event::Key(KeyCode::End.into()));
+            terminal
+                .draw(|frame| screen.draw(frame, Some("warning")))
+                .unwrap();
+            if (rows, width) == (Some(50), 80) && height >= 8 {
+                assert!(terminal.backend().to_string().contains("50 of 50"));
+            }
+        }
+    }
 }

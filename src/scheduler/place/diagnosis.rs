@@ -18,7 +18,7 @@ use crate::model::dra::claim::{MOST_CONSUMERS, MOST_DEVICES};
 use crate::model::fit::FilterFailure;
 use crate::model::volumes::VolumeConflict;
 use crate::model::{Signature, list_of};
-use crate::scheduler::cache::index::NodeSet;
+use crate::scheduler::cache::index::{NodeId, NodeSet};
 use crate::scheduler::cache::queues::Branch;
 
 #[derive(Debug)]
@@ -84,12 +84,24 @@ impl<'a> Diagnosis<'a> {
         if let Some(cap) = refused.and_then(|node| txn.inescapable_cap(*member, node)) {
             return Some(capped(cap));
         }
-        let mut selected = request.cache.existing_nodes().clone();
-        if let Some(others) = failures.get(&FilterFailure::Selector) {
-            selected -= others;
+        // A taint or a cordon may pass, so those nodes count.
+        let (set, mut selected) = (txn.set_of(*member), request.cache.existing_nodes().clone());
+        for (failure, nodes) in &failures {
+            match failure {
+                FilterFailure::Selector => selected -= nodes,
+                FilterFailure::Taint(_) => {
+                    let is_outside = |id: &NodeId| {
+                        request.cache[*id]
+                            .node()
+                            .is_none_or(|own| !set.constraints.selects(own))
+                    };
+                    selected -= &nodes.iter().filter(is_outside).collect();
+                }
+                _ => {}
+            }
         }
         let bound = (!placement.is_enough)
-            .then(|| Bound::of(txn, txn.set_of(*member), &selected))
+            .then(|| Bound::of(txn, set, &selected))
             .flatten();
         let failures = failures
             .into_iter()

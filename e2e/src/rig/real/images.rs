@@ -12,8 +12,8 @@ use crate::rig::{built, source, tools};
 
 pub const WORKLOAD: &str = "workload:local";
 
-/// Leaves an archive of each image in `out`.
-pub fn build(out: &Path) -> Result<()> {
+/// Leaves an archive of each image in `out`, with one of the `previous` release's program if there is one.
+pub fn build(out: &Path, previous: Option<&Path>) -> Result<()> {
     let (work, buildah) = (out.join("work"), tools::BUILDAH.main()?);
     fs::create_dir_all(&work)?;
     fs::write(
@@ -75,31 +75,40 @@ pub fn build(out: &Path) -> Result<()> {
         // CUDA's images have this search path.
         "FROM localhost/base\nCOPY . /usr/local/bin/\nENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64\n",
     )?;
-    place("oarlock", &work.join("binary/oarlock"))?;
-    image(
-        "localhost/binary",
-        "binary",
-        "FROM scratch\nCOPY oarlock /oarlock\n",
-    )?;
-
-    let oarlock = format!("oarlock:{}", env!("CARGO_PKG_VERSION"));
-    let bases = [
-        "BUILD_IMAGE=localhost/base",
-        "BASE_IMAGE=localhost/base",
-        "BINARY_IMAGE=localhost/binary",
-    ]
-    .map(|base| format!("--build-arg={base}"));
-    run(buildah("build")
-        .args(["--pull=never", "--isolation=chroot", "--tag", &oarlock])
-        .args(bases)
-        .arg("--file")
-        .arg(source("Dockerfile"))
-        .arg("empty"))?;
-    for (name, tag) in [
-        ("pause", "pause:local"),
-        ("workload", WORKLOAD),
-        ("oarlock", &oarlock),
-    ] {
+    let mut all = vec![
+        ("pause", "pause:local".to_owned()),
+        ("workload", WORKLOAD.into()),
+    ];
+    let programs = [("oarlock", built("oarlock")?)]
+        .into_iter()
+        .chain(previous.map(|own| ("previous", own.into())));
+    for (name, program) in programs {
+        let tag = run(Command::new(&program).arg("--version"))?
+            .trim()
+            .replace(' ', ":");
+        fs::create_dir_all(work.join(name))?;
+        run(Command::new("cp")
+            .arg(program)
+            .arg(work.join(name).join("oarlock")))?;
+        image(
+            "localhost/binary",
+            name,
+            "FROM scratch\nCOPY oarlock /oarlock\n",
+        )?;
+        let bases = [
+            "BUILD_IMAGE=localhost/base",
+            "BASE_IMAGE=localhost/base",
+            "BINARY_IMAGE=localhost/binary",
+        ];
+        run(buildah("build")
+            .args(["--pull=never", "--isolation=chroot", "--tag", &tag])
+            .args(bases.map(|base| format!("--build-arg={base}")))
+            .arg("--file")
+            .arg(source("Dockerfile"))
+            .arg("empty"))?;
+        all.push((name, tag));
+    }
+    for (name, tag) in &all {
         run(buildah("push")
             .arg(tag)
             .arg(format!("docker-archive:{}/{name}.tar:{tag}", out.display())))?;

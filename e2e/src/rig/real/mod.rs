@@ -61,6 +61,30 @@ fn ip(args: &str) -> Result<()> {
 
 impl Real {
     pub fn start(dir: &Path) -> Result<Self> {
+        let cluster = Self::start_bare(dir, Profile::GpuOperator, None)?;
+        cluster.install().map(|()| cluster)
+    }
+
+    /// With an earlier release installed, from the folder that has its `source` and its `debug/oarlock`.
+    pub fn start_with_previous(dir: &Path, previous: &Path) -> Result<Self> {
+        let cluster = Self::start_bare(
+            dir,
+            Profile::HostDriver,
+            Some(&previous.join("debug/oarlock")),
+        )?;
+        let config = previous.join("source/config/default").display().to_string();
+        cluster
+            .kube()
+            .kubectl(&["apply", "--server-side", "-k", &config])?;
+        // This API server asks for it, as GKE's does, and release 0.1.0 came without.
+        cluster
+            .kube()
+            .in_namespace(SYSTEM)
+            .apply(&fs::read_to_string(source("config/operator/quota.yaml"))?)?;
+        cluster.join_all().map(|()| cluster)
+    }
+
+    fn start_bare(dir: &Path, second: Profile, previous: Option<&Path>) -> Result<Self> {
         // buildah keeps caches and locks in these, whatever it is told.
         for folder in ["/var/lib", "/run"] {
             run(Command::new("mount").args(["-t", "tmpfs", "rig", folder]))?;
@@ -80,7 +104,7 @@ impl Real {
         .into_iter()
         .try_for_each(ip)?;
         let (control, images) = std::thread::scope(|scope| {
-            let images = scope.spawn(|| images::build(&dir.join("images")));
+            let images = scope.spawn(|| images::build(&dir.join("images"), previous));
             (
                 ControlPlane::start(dir, (SERVICE_ADDRESS, 443).into(), Dra::AsShipped),
                 images.join(),
@@ -90,12 +114,11 @@ impl Real {
         let cluster = Self {
             nodes: [
                 RealNode::new(dir, 1, Profile::HostDriver, |_| ())?,
-                RealNode::new(dir, 2, Profile::GpuOperator, |_| ())?,
+                RealNode::new(dir, 2, second, |_| ())?,
             ],
             control: control?,
         };
         cluster.nodes.iter().try_for_each(RealNode::power_on)?;
-        cluster.install()?;
         Ok(cluster)
     }
 
@@ -106,6 +129,10 @@ impl Real {
     /// As the README says. The settings point at the simulated sysfs and procfs.
     pub fn install(&self) -> Result<()> {
         self.kube().apply_folder("config/default")?;
+        self.join_all()
+    }
+
+    fn join_all(&self) -> Result<()> {
         self.set_settings(&json!({}))?;
         self.nodes.iter().try_for_each(|node| self.join(node))?;
         self.expect_serving()
