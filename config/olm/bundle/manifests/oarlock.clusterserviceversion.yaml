@@ -75,14 +75,14 @@ metadata:
       ]
     capabilities: Basic Install
     categories: AI/Machine Learning
-    containerImage: oarlock:0.1.0
+    containerImage: oarlock:0.2.0
     description: >-
       Devices, MPS sharing, gang scheduling and NVLink domains for NVIDIA, AMD and
       Intel Gaudi clusters.
     operatorframework.io/suggested-namespace: oarlock-system
     operatorframework.io/suggested-namespace-template: "{\"apiVersion\": \"v1\", \"kind\": \"Namespace\", \"metadata\": {\"name\": \"oarlock-system\", \"labels\": {\"pod-security.kubernetes.io/enforce\": \"privileged\"}}}"
     operators.operatorframework.io/internal-objects: "[\"nodedevices.oarlock.dev\"]"
-  name: oarlock.v0.1.0
+  name: oarlock.v0.2.0
 spec:
   customresourcedefinitions:
     owned:
@@ -515,12 +515,12 @@ spec:
                 - name: OARLOCK_MANAGE_QUOTA
                   value: "true"
                 - name: OARLOCK_IMAGE
-                  value: oarlock:0.1.0
+                  value: oarlock:0.2.0
                 envFrom:
                 - configMapRef:
                     name: oarlock-settings
                     optional: true
-                image: oarlock:0.1.0
+                image: oarlock:0.2.0
                 imagePullPolicy: IfNotPresent
                 livenessProbe:
                   httpGet:
@@ -587,6 +587,6 @@ spec:
   provider:
     name: Oarlock maintainers
   relatedImages:
-  - image: oarlock:0.1.0
+  - image: oarlock:0.2.0
     name: oarlock
-  version: "0.1.0"
+  version: "0.2.0"

@@ -8,19 +8,20 @@ name: oarlock
 schema: olm.package
 ---
 entries:
-- name: oarlock.v0.1.0
+- name: oarlock.v0.2.0
+  skipRange: <0.2.0
 name: alpha
 package: oarlock
 schema: olm.channel
 ---
-image: oarlock-bundle:0.1.0
-name: oarlock.v0.1.0
+image: oarlock-bundle:0.2.0
+name: oarlock.v0.2.0
 package: oarlock
 properties:
 - type: olm.package
   value:
     packageName: oarlock
-    version: "0.1.0"
+    version: "0.2.0"
 - type: olm.gvk
   value:
     group: oarlock.dev
@@ -121,7 +122,7 @@ properties:
         ]
       capabilities: Basic Install
       categories: AI/Machine Learning
-      containerImage: oarlock:0.1.0
+      containerImage: oarlock:0.2.0
       description: >-
         Devices, MPS sharing, gang scheduling and NVLink domains for NVIDIA, AMD and
         Intel Gaudi clusters.
@@ -200,8 +201,8 @@ properties:
     provider:
       name: Oarlock maintainers
 relatedImages:
-- image: oarlock:0.1.0
+- image: oarlock:0.2.0
   name: oarlock
-- image: oarlock-bundle:0.1.0
+- image: oarlock-bundle:0.2.0
   name: ""
 schema: olm.bundle
