@@ -4,7 +4,7 @@ E2E := $(TARGET)/debug/oarlock-e2e
 # The tests on real kubelets that `make test` runs. `make test-full` runs the others.
 REAL_FIRST := real_workloads:: a_job_runs_as_a_gang_in_a_derived_domain two_pods_share_a_gpu_under_the_limits_of_its_daemon
 
-.PHONY: demo check test test-full lint unit manifests real-rest packaging more-seeds soak bench bench-recovery differential generate build
+.PHONY: demo check test test-full lint unit manifests real-rest packaging installed more-seeds soak bench bench-recovery differential generate build
 
 demo: build
 	@$(E2E) demo $(if $(STAY),--stay) $(if $(EMPTY),--empty)
@@ -21,6 +21,7 @@ test-full: build
 	$(E2E) tutorial > /dev/null
 	$(E2E) soak --seeds 6 --races 1 --sweep 9
 	$(MAKE) --jobs=2 --assume-old=build real-rest packaging more-seeds
+	$(MAKE) --assume-old=build --assume-old=packaging installed
 
 lint:
 	cargo fmt --all --check
@@ -43,6 +44,12 @@ real-rest: build
 
 packaging: build
 	nice -n 19 $(E2E) packaging
+
+# The installed programs, as operator, agent and keeper, run the samples. That has deadlines, so it is not beside the rest.
+installed: packaging
+	for from in git archive; do \
+		OARLOCK_E2E_BINARY=$(abspath $(TARGET))/packaging/oarlock-from-$$from $(E2E) simulated $(MAIN_JOB) || exit 1; \
+	done
 
 more-seeds:
 	OARLOCK_SIMULATION_SEEDS=4..16 nice -n 19 cargo test --workspace --lib --locked the_invariants_hold_under_faults

@@ -76,6 +76,11 @@ pub fn run() -> Result<()> {
                 .arg(&root),
         )?;
         try_out(&root.join("bin")).with_context(|| format!("installed from the {name}"))?;
+        // For `make installed`, by when the source that it was built from is gone.
+        std::fs::copy(
+            root.join("bin/oarlock"),
+            target.join(format!("packaging/oarlock-from-{name}")),
+        )?;
         println!("cargo install from the {name} ... ok");
     }
     Ok(())

@@ -40,7 +40,12 @@ pub fn run(options: &NodeOptions) -> anyhow::Result<()> {
             tracing::info!("{gpu}: its compute mode is {mode} again");
         }
         // An instance that a container holds and does not use at this moment could be destroyed.
-        if record.enabled_mig && !has_mig_manager && !ledger.is_held(gpu) {
+        let is_ours = record.enabled_mig && !has_mig_manager;
+        if is_ours && ledger.is_held(gpu) {
+            tracing::warn!(
+                "{gpu}: it is still in MIG mode, since pods held its instances; nvidia-smi -mig 0 ends that once they have gone"
+            );
+        } else if is_ours {
             let driver = driver.as_ref().map_err(|why| anyhow!("{why}"))?;
             // The mode of a GPU that needs a reset, or that still runs a pod, is the admin's to change.
             if let Some(Err(error)) = driver.mig().map(|mig| reshape::turn_off(mig, gpu)) {

@@ -93,15 +93,12 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     let (cache, _) = ingest::snapshot(&connection.client, Vec::new(), Extent::Fleet).await?;
     let row = |name: String| {
         let entry = cache.node(&name)?;
-        let (node, mut requested) = (
-            entry.node()?,
-            usage::in_slices(&usage::requested(&cache, entry)),
-        );
-        let mut allocatable = usage::allocatable(node, entry);
+        let (node, mut requested) = (entry.node()?, usage::requested(&cache, entry));
+        let mut allocatable = node.allocatable.clone();
         usage::add_claimable_gpus(&cache, entry, &mut requested, &mut allocatable);
         Some(Row {
             name,
-            usage: usage::part(&requested, &allocatable),
+            usage: usage::part_of_node(&requested, &allocatable, entry),
             accelerators_used: requested.accelerators(),
             accelerators: allocatable.accelerators(),
             pods: entry.pods().len(),

@@ -4,7 +4,6 @@ use itertools::Itertools;
 
 use crate::api::names::resource::{GPU, compute_slices, is_accelerator};
 use crate::api::node_devices::DeviceStatus;
-use crate::model::node::Node;
 use crate::model::resources::Resources;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeEntry;
@@ -22,7 +21,7 @@ pub fn requested(cache: &Cache, node: &NodeEntry) -> Resources {
 const SLICES: &str = "nvidia.com/mig-1g.slice";
 
 /// The same amounts with MIG instances counted in compute slices. The places of different profiles overlap.
-pub fn in_slices(amounts: &Resources) -> Resources {
+fn in_slices(amounts: &Resources) -> Resources {
     let (mut folded, mut sum) = (amounts.clone(), 0_u64);
     for (name, units) in amounts.iter() {
         if let Some(slices) = compute_slices(name) {
@@ -34,9 +33,9 @@ pub fn in_slices(amounts: &Resources) -> Resources {
     folded
 }
 
-/// What the node has, to compare with amounts that are `in_slices`.
-pub fn allocatable(node: &Node, entry: &NodeEntry) -> Resources {
-    let mut all = in_slices(&node.allocatable);
+/// As `part`, on a node that may have MIG instances.
+pub fn part_of_node(amounts: &Resources, allocatable: &Resources, entry: &NodeEntry) -> f64 {
+    let mut all = in_slices(allocatable);
     let gpus = entry
         .all_devices()
         .iter()
@@ -51,7 +50,7 @@ pub fn allocatable(node: &Node, entry: &NodeEntry) -> Resources {
         });
         all.set(SLICES, each.sum());
     }
-    all
+    part(&in_slices(amounts), &all)
 }
 
 /// Adds the GPUs that only claims can have, or that claims do have. The Node's status has neither.
@@ -87,7 +86,7 @@ pub fn add_claimable_gpus(
 /// The part of the node that these amounts are: a mean over its kinds of resource, in which each accelerator weighs
 /// 100, and CPU and memory 1.
 #[allow(clippy::cast_precision_loss, reason = "a ratio for people")]
-pub fn part(amounts: &Resources, allocatable: &Resources) -> f64 {
+fn part(amounts: &Resources, allocatable: &Resources) -> f64 {
     let weight = |name| {
         if is_accelerator(name) {
             100.0

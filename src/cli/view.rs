@@ -112,7 +112,7 @@ pub fn describe_unseen(unseen: &[String], page: &mut Page) {
     if !unseen.is_empty() {
         page.gap();
         page.say(format!(
-            "Your rights do not cover {}, so this is only what could be read. The ClusterRole {FLEET_VIEW} gives the full view.",
+            "This leaves out {}, since you lack some rights. The ClusterRole {FLEET_VIEW} gives the full view.",
             list_of(unseen)
         ));
     }

@@ -14,6 +14,7 @@ use crate::rig::until;
 scenarios! { Simulated:
     explain_takes_a_workloads_name_and_tells_queued_from_never,
     one_namespaces_rights_give_what_is_published_and_the_role_gives_all,
+    a_gpu_that_is_unhealthy_or_whose_plugin_is_away_is_no_bound,
     capacity_names_the_rule_that_limits_it,
     status_says_when_no_operator_leads,
 }
@@ -138,19 +139,28 @@ fn one_namespaces_rights_give_what_is_published_and_the_role_gives_all(
                 "explain job/train",
                 &["/train-", "too little free nvidia.com/gpu"],
             ),
-            ("explain huge", &["can never fit", "has 4 nvidia.com/gpu"]),
+            (
+                "explain huge",
+                &[
+                    "/huge can never fit",
+                    "has 4 nvidia.com/gpu",
+                    "ask for less",
+                ],
+            ),
             ("status", &["/train-", "/huge"]),
             ("queues", &[queue, "/first-", "/train-"]),
         ];
         for (words, parts) in cases {
-            let unseen = ["Your rights do not cover the nodes", "oarlock-fleet-view"];
+            let unseen = ["This leaves out the nodes", "oarlock-fleet-view"];
             test.expect_said(&user, words, &[parts, &unseen].concat())?;
         }
+        user.oarlock("status --exit-code", "")?
+            .expect(2, &["a permission is missing"])?;
         test.grant_fleet_view(&account)?;
         for (words, parts) in cases {
             until("the full view", || {
                 let said = test.expect_said(&user, words, &parts[..1])?;
-                ensure!(!said.contains("Your rights"), "{words} said: {said}");
+                ensure!(!said.contains("leaves out"), "{words} said: {said}");
                 Ok(())
             })?;
         }
@@ -158,6 +168,25 @@ fn one_namespaces_rights_give_what_is_published_and_the_role_gives_all(
             .map(drop)
     })();
     test.kube.delete(Kind::Queue, queue).and(told)
+}
+
+fn a_gpu_that_is_unhealthy_or_whose_plugin_is_away_is_no_bound(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let node = test.add_plain_node("a", "r1", 4)?;
+    test.add(gpu_pod("p", 8))?;
+    for (capacity, allocatable, answer) in [
+        ("8", "7", "/p waits"),
+        ("7", "7", "/p can never fit"),
+        ("0", "0", "/p waits"),
+    ] {
+        let status =
+            json!({"status": {"capacity": {GPU: capacity}, "allocatable": {GPU: allocatable}}});
+        test.kube
+            .patch(Kind::Node, &format!("{node}/status"), &status)?;
+        test.expect_said(&test.kube, "explain p", &[answer])?;
+    }
+    Ok(())
 }
 
 fn capacity_names_the_rule_that_limits_it(test: &Test<Simulated>) -> Result<()> {

@@ -244,9 +244,10 @@ fn queues_and_capacity_count_an_instance_as_its_part_of_the_gpu(
     test.run_on_instance(&node, "a", G3)?;
     node.expect_allocatable(G2, 5)?;
     node.expect(&device(0, json!({"allocations": [{"resource": G3}]})))?;
+    // Three of fourteen slices, beside idle CPUs and memory.
     test.kube
         .oarlock(&format!("idlest {}", node.name()), "")?
-        .expect(0, &["3/14"])?;
+        .expect(0, &["21.0%"])?;
     // Two more fit beside the 3g, and three on the other GPU.
     let mut manifest = pod("p", &json!({G2: 1})).on(node.name()).0;
     (manifest["apiVersion"], manifest["kind"]) = (json!("v1"), json!("Pod"));

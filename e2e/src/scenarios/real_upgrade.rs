@@ -41,8 +41,8 @@ fn an_upgrade_disturbs_no_sharer_no_domain_and_no_place_in_the_queue(
     let ready = json!({"status": {"status": "Ready", "readyNodes": 2}});
     test.kube.expect(Kind::Gang, &gang, &whole)?;
     test.kube.expect(Kind::Domain, &domain, &ready)?;
+    until("the sharers to be bound", || same(test.bound()?.len(), 4))?;
     let pods = test.bound()?;
-    same(pods.len(), 4)?;
     pods.iter()
         .try_for_each(|pod| test.expect_phase(pod, "Running").map(drop))?;
     // By their names they would start in the other order.

@@ -2,6 +2,7 @@
 //! cut on demand, and replays it after a reboot, when the instance may have another UUID and other device nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use anyhow::Context;
 use serde_json::{Map, Value, json};
@@ -43,6 +44,31 @@ pub struct Instances {
     pub is_surveyed: bool,
 }
 
+/// The names from before this start must go on resolving until their GPU's instances have been read.
+fn unsurveyed_names(file: &Path, gpus: &[&Candidate]) -> Vec<Value> {
+    let is_unsurveyed = |id: &str| {
+        let mut own = gpus
+            .iter()
+            .filter(|gpu| gpu.device.id == id)
+            .flat_map(|gpu| &gpu.mig);
+        own.any(|own| !own.is_surveyed)
+    };
+    let earlier =
+        read(file).and_then(|mut spec| serde_json::from_value(spec.remove("devices")?).ok());
+    let mut devices: Vec<Value> = earlier.unwrap_or_default();
+    devices.retain(|own| {
+        own["name"]
+            .as_str()
+            .and_then(Slot::in_id)
+            .is_some_and(|(gpu, _)| is_unsurveyed(gpu))
+    });
+    devices
+}
+
+fn read(file: &Path) -> Option<Map<String, Value>> {
+    serde_json::from_slice(&std::fs::read(file).ok()?).ok()
+}
+
 fn has_device_nodes(agent: &Agent, gpu: &Candidate) -> bool {
     let root = agent.options.node.host.nvidia_devices();
     let instances = gpu.mig.iter().flat_map(|own| &own.all);
@@ -78,12 +104,9 @@ impl InstanceSpec {
         let spec = match self.toolkits.take().filter(|_| is_sound) {
             Some(spec) => spec,
             // One lost GPU can make the toolkit fail, while what it said before this start still holds.
-            None => cdi::toolkits_spec(agent, backend).await.or_else(|error| {
-                let earlier = std::fs::read(&file).ok().filter(|_| is_sound);
-                earlier
-                    .and_then(|own| serde_json::from_slice(&own).ok())
-                    .ok_or(error)
-            })?,
+            None => cdi::toolkits_spec(agent, backend)
+                .await
+                .or_else(|error| read(&file).filter(|_| is_sound).ok_or(error))?,
         };
         Ok(self.toolkits.insert(spec).clone())
     }
@@ -96,15 +119,8 @@ impl InstanceSpec {
         mounts: bool,
     ) -> anyhow::Result<BTreeMap<String, MigDevice>> {
         let options = &agent.options.node;
-        let (mut named, mut devices) = (BTreeMap::new(), Vec::new());
-        // The names from before this start must go on resolving until the instances have been read.
-        if gpus
-            .iter()
-            .flat_map(|gpu| &gpu.mig)
-            .any(|own| !own.is_surveyed)
-        {
-            return Ok(named);
-        }
+        let file = options.cdi_dir.join(FILE);
+        let (mut named, mut devices) = (BTreeMap::new(), unsurveyed_names(&file, gpus));
         for Candidate {
             device: gpu, mig, ..
         } in gpus
@@ -118,17 +134,17 @@ impl InstanceSpec {
                 let access = own
                     .capabilities
                     .map(|minor| DeviceNode::numbered(CAPABILITY_PREFIX, major, minor));
-                devices.push(SpecDevice {
+                let device = SpecDevice {
                     name: slot.id_on(&gpu.id),
                     container_edits: Edits {
                         device_nodes: [parent.into()].into_iter().chain(access).collect(),
                         ..Edits::default()
                     },
-                });
+                };
+                devices.push(json!(device));
                 named.insert(slot.id_on(&gpu.id), own.clone());
             }
         }
-        let file = options.cdi_dir.join(FILE);
         if devices.is_empty() {
             return cdi::remove(&file).map(|()| named);
         }

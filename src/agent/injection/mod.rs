@@ -73,7 +73,9 @@ fn candidates(state: &State) -> Vec<Candidate> {
             Instances {
                 all: surveyed.map(|(slot, own)| (slot, own.clone())).collect(),
                 is_on_demand: state.is_cut_on_demand(&device.id),
-                is_surveyed: state.findings(&device.id).is_some(),
+                is_surveyed: state
+                    .findings(&device.id)
+                    .is_some_and(|own| own.problem.is_none() || own.survey.is_enabled),
             }
         }),
     };

@@ -233,9 +233,21 @@ async fn tend(gpu: Gpu) {
                 gpu.survey().await;
                 continue;
             }
-            // Bringing back an old layout is no reason to try sooner the change that failed.
-            Work::Cut if gpu.cut_needed().await => continue,
-            Work::Cut => false,
+            Work::Cut => {
+                let is_cut = gpu.cut_needed().await;
+                // Bringing back an old layout is no reason to try sooner the change that failed.
+                let state = agent.state.read();
+                if is_cut
+                    && state
+                        .shared
+                        .activity
+                        .get(id)
+                        .is_some_and(|own| own.failure.is_some())
+                {
+                    continue;
+                }
+                is_cut
+            }
             Work::TimeSlice(is_wanted) => gpu
                 .follow_time_slice(is_wanted)
                 .await

@@ -181,9 +181,10 @@ fn usages(cache: &Cache) -> HashMap<NodeId, f64> {
     let usage = |id: NodeId| {
         Some((
             id,
-            usage::part(
-                &usage::in_slices(&usage::requested(cache, &cache[id])),
-                &usage::allocatable(cache[id].node()?, &cache[id]),
+            usage::part_of_node(
+                &usage::requested(cache, &cache[id]),
+                &cache[id].node()?.allocatable,
+                &cache[id],
             ),
         ))
     };
@@ -405,9 +406,10 @@ impl Filler<'_> {
                 pods: more + self.placed.get(&node.name).unwrap_or(&0),
                 limited_by: limited_by.unwrap_or_else(|| of_the_whole.into()),
                 usage: *usages.get(&id)?,
-                share: usage::part(
-                    &usage::in_slices(&self.sets[set].entry.requests.total),
-                    &usage::allocatable(node, &cache[id]),
+                share: usage::part_of_node(
+                    &self.sets[set].entry.requests.total,
+                    &node.allocatable,
+                    &cache[id],
                 ),
             })
         };

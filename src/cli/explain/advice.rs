@@ -3,6 +3,9 @@
 use crate::api::condition::Reason;
 use crate::api::names::{annotation, label};
 
+pub const BEYOND_THE_BOUND: &str =
+    "ask for less, or add larger or more nodes; no pod's end would make room";
+
 pub fn of(reason: Reason) -> Option<String> {
     Some(match reason {
         Reason::WaitingForMembers => format!("create the other pods, or lower minMember or {}", annotation::MIN_MEMBER),

@@ -22,6 +22,7 @@ use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
 use crate::scheduler::ingest::Extent;
 use crate::scheduler::order::GangId;
+use crate::scheduler::place::NEVER_FITS;
 
 use crate::scheduler::offline::{self, Findings, Refused};
 
@@ -225,7 +226,12 @@ impl Explanation {
                 "the operator has published nothing about it yet".into(),
             )
         });
-        if let Ok(reason) = reason.parse() {
+        self.never_fits = message
+            .split_once(NEVER_FITS)
+            .map(|(_, bound)| bound.into());
+        if self.never_fits.is_some() {
+            self.remedies.push(advice::BEYOND_THE_BOUND.into());
+        } else if let Ok(reason) = reason.parse() {
             self.advise(reason);
         }
         (reason, message)
@@ -272,9 +278,7 @@ impl Explanation {
         if reason != Reason::Unschedulable {
             self.advise(reason);
         } else if diagnosis.bound.is_some() {
-            self.remedies.push(
-                "ask for less, or add larger or more nodes; no pod's end would make room".into(),
-            );
+            self.remedies.push(advice::BEYOND_THE_BOUND.into());
         } else if diagnosis.in_the_way.is_none() && off_offer.is_empty() {
             self.remedies
                 .push("no pod's end would make room: the nodes or the request must change".into());

@@ -13,6 +13,7 @@ use super::connection::{Connection, Schedulers};
 use super::leader;
 use super::output::{Output, Page, counted};
 use super::view::{View, describe_unseen};
+use crate::api::names::object::FLEET_VIEW;
 use crate::model::count;
 use crate::scheduler::ingest::Extent;
 
@@ -50,6 +51,11 @@ struct Clique {
 
 pub async fn run(options: Options, connection: Connection) -> anyhow::Result<bool> {
     let view = View::read(&connection, options.schedulers.names, Extent::Fleet).await?;
+    // A check of the whole fleet must not pass for want of rights.
+    anyhow::ensure!(
+        !(options.exit_code && view.is_narrow && connection.namespace.is_none()),
+        "a permission is missing: --exit-code needs the ClusterRole {FLEET_VIEW}, or -n to check one namespace's gangs"
+    );
     let (cache, has_leader) = (&view.cache, leader::is_there(&connection.client).await?);
     let mut cliques: BTreeMap<(bool, String), Vec<Node>> = BTreeMap::new();
     for (clique, node) in cache

@@ -52,6 +52,9 @@ const RELEASES_KEPT: usize = 16;
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeObject {
     pub node: Node,
+    /// The capacity of each extended resource of which not all is allocatable. One that is listed with none has lost its
+    /// device plugin, which may come back with any amount.
+    pub impaired: Resources,
     pub address: Option<IpAddr>,
     pub contact: Contact,
     /// The condition that Oarlock has given it.
@@ -89,7 +92,23 @@ impl NodeObject {
             .status
             .iter()
             .flat_map(|status| status.declared_features.iter().flatten());
+        let status = node.status.as_ref();
+        let allocatable = Resources::of(status.and_then(|own| own.allocatable.as_ref()));
+        let listed = status.and_then(|own| own.capacity.as_ref());
+        let (capacity, mut impaired) = (Resources::of(listed), Resources::default());
+        for name in listed
+            .into_iter()
+            .flat_map(|own| own.keys())
+            .filter(|name| name.contains('/'))
+        {
+            match capacity.get(name) {
+                0 => impaired.set(name, u32::MAX.into()),
+                all if all > allocatable.get(name) => impaired.set(name, all),
+                _ => {}
+            }
+        }
         Self {
+            impaired,
             address: workload::internal_address(node),
             contact: match condition(READY).map(|own| own.status.as_str()) {
                 None | Some("True") => Contact::Ready,
@@ -115,11 +134,7 @@ impl NodeObject {
                 cordoned: spec.unschedulable == Some(true),
                 taints: spec.taints.unwrap_or_default(),
                 features: declared.filter_map(|name| name.parse().ok()).collect(),
-                allocatable: Resources::of(
-                    node.status
-                        .as_ref()
-                        .and_then(|status| status.allocatable.as_ref()),
-                ),
+                allocatable,
                 backed: Vec::new(),
             },
             cordoned_devices: annotation(annotation::CORDONED_DEVICES)

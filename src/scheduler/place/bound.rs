@@ -13,6 +13,9 @@ use crate::model::charge;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::node::NodeEntry;
 
+/// Comes before the bound in a message. The command line finds it there again.
+pub const NEVER_FITS: &str = "; it can never fit on the present nodes: ";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Bound<'a> {
     /// No node has as much of this as one member asks for.
@@ -31,31 +34,47 @@ pub enum Bound<'a> {
 
 /// The most that the node can have of a resource, once all its devices are on offer again.
 fn most_of(entry: &NodeEntry, resource: &str) -> u64 {
-    let (allocatable, devices) = (
-        entry
-            .node()
-            .map_or(0, |node| node.allocatable.get(resource)),
-        entry.all_devices(),
+    let (allocatable, impaired) = (
+        entry.node().map_or(0, |own| own.allocatable.get(resource)),
+        entry.object().map_or(0, |own| own.impaired.get(resource)),
     );
+    let (devices, info) = (entry.all_devices(), entry.info());
     let is_served = is_accelerator(resource)
         || class_of(resource).is_some()
         || entry
             .agent()
             .is_some_and(|own| own.resources.iter().any(|name| name == resource));
     let varies = |own: &DeviceStatus| {
-        own.reason.is_some() || own.has_other_uses() || own.is_cut_on_demand() || own.dra.is_some()
+        own.reason.is_some()
+            || own.awaits_change
+            || own.has_other_uses()
+            || own.is_cut_on_demand()
+            || own.dra.is_some()
     };
     let is_one_unit = |own: &DeviceStatus| {
         own.mig.is_none() && (own.strategy == Strategy::Exclusive || own.on_demand)
     };
     match Vendor::of_whole(resource) {
-        Some(vendor) if devices.iter().all(is_one_unit) => {
+        Some(vendor) if !devices.is_empty() && devices.iter().all(is_one_unit) => {
             allocatable.max(devices.iter().filter(|own| own.vendor == vendor).count() as u64)
         }
-        _ if is_served && (devices.iter().any(varies) || !entry.info().changing.is_empty()) => {
+        _ if is_served
+            && (devices.iter().any(varies)
+                || !info.changing.is_empty()
+                || !info.not_ready.is_empty()) =>
+        {
             u32::MAX.into()
         }
-        _ => allocatable,
+        // The Node's allocatable trails what the agent offers.
+        _ => {
+            let offers = devices
+                .iter()
+                .flat_map(|own| &own.offers)
+                .filter(|own| own.resource == resource);
+            allocatable
+                .max(impaired)
+                .max(offers.map(|own| u64::from(own.units)).sum())
+        }
     }
 }
 

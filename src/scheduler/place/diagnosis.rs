@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use super::bound::Bound;
+use super::bound::{Bound, NEVER_FITS};
 use super::caps::Cap;
 use super::search::Placement;
 use super::txn::Txn;
@@ -219,9 +219,7 @@ impl Shortfall<'_> {
                 named(resource)
             )
         });
-        let never = self
-            .bound
-            .map(|bound| format!("; it can never fit on the present nodes: {bound}"));
+        let never = self.bound.map(|bound| format!("{NEVER_FITS}{bound}"));
         format!(
             "{fit}{place}; of {nodes}, {causes}{}",
             never.or(fragmented).unwrap_or_default()

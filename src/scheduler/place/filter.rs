@@ -24,8 +24,11 @@ impl<'a> Txn<'a> {
                 .err()
                 .unwrap_or(FilterFailure::Selector));
         }
-        request.budget.spend(self.info(id).migs.len());
-        let gpus = fit::assign_devices(&set.requests, node, self.info(id))?;
+        let info = self.info(id);
+        request
+            .budget
+            .spend(info.migs.len() * info.wanted_instances(&set.requests).len());
+        let gpus = fit::assign_devices(&set.requests, node, info)?;
         let volumes = self.check_neighbours(member, id, node)?;
         if let Some(segments) = &request.topology.segments
             && let Some(segment) = segments.of_member[member]

@@ -3,6 +3,8 @@
 use itertools::Itertools;
 
 use crate::api::mig::Slot;
+use crate::api::names::dra::MIG_CLASS;
+use crate::api::names::resource::of_class;
 use crate::api::node_devices::DeviceStatus;
 use crate::api::workload::noted_instances;
 use crate::model::mig::overlap;
@@ -43,7 +45,7 @@ pub fn cheapest_room(
         .all_devices()
         .iter()
         .filter(|gpu| gpu.is_cut_on_demand());
-    let has_claims = requests.total.devices_by_class() > 0;
+    let has_claims = requests.total.get(&of_class(MIG_CLASS)) > 0;
     let (mut places, mut each) = (Vec::new(), 1);
     for gpu in gpus {
         let profiles = gpu.profiles().iter();

@@ -180,7 +180,9 @@ impl Cache {
                     None => resource_of_shares(gpu),
                 };
                 // A class that stands for this very resource has been counted above.
-                if is_extended && backed().any(|own| own.resource == resource) {
+                if is_extended
+                    && backed().any(|own| self.counted_as(&own.class).any(|name| name == resource))
+                {
                     continue;
                 }
                 let more = sum.get(resource).saturating_add(1);
