@@ -3,6 +3,7 @@ E2E := $(TARGET)/debug/oarlock-e2e
 
 # The tests on real kubelets that `make test` runs. `make test-full` runs the others.
 REAL_FIRST := real_workloads:: a_job_runs_as_a_gang_in_a_derived_domain two_pods_share_a_gpu_under_the_limits_of_its_daemon
+MAIN_JOB := domains::a_gang_covers_num_nodes_in_as_few_cliques_as_it_can
 
 .PHONY: demo check test test-full lint unit manifests real-rest packaging installed more-seeds soak bench bench-recovery differential generate build
 
@@ -45,7 +46,7 @@ real-rest: build
 packaging: build
 	nice -n 19 $(E2E) packaging
 
-# The installed programs, as operator, agent and keeper, run the samples. That has deadlines, so it is not beside the rest.
+# The installed programs, as operator, agent and keeper, run a gang in a domain. That has deadlines, so it is not beside the rest.
 installed: packaging
 	for from in git archive; do \
 		OARLOCK_E2E_BINARY=$(abspath $(TARGET))/packaging/oarlock-from-$$from $(E2E) simulated $(MAIN_JOB) || exit 1; \

@@ -29,6 +29,7 @@ mod mig;
 mod mig_claims;
 mod mig_on_demand;
 mod mig_steps;
+mod mig_takeover;
 mod monitoring;
 mod nvidia_domains;
 mod operator;
@@ -116,6 +117,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     mig::ALL,
     mig_on_demand::ALL,
     mig_claims::ALL,
+    mig_takeover::ALL,
     gpu_claims::ALL,
     gpu_claim_contests::ALL,
     gpu_claim_faults::ALL,
