@@ -198,7 +198,10 @@ impl Mig {
 impl Sim {
     /// Reads and changes the GPU's state, under a lock that all processes keep to.
     pub fn with_mig<T>(&self, gpu: &Gpu, change: impl FnOnce(&mut Mig) -> T) -> Result<T> {
-        let lock = File::create(self.0.join("mig.lock"))?;
+        let lock = File::options()
+            .create(true)
+            .append(true)
+            .open(self.0.join("mig.lock"))?;
         lock.lock()?;
         let file = self.0.join(format!("mig.{}", gpu.uuid));
         let before = match fs::read(&file) {

@@ -371,6 +371,8 @@ fn the_doctor_says_what_to_fix_and_changes_nothing(test: &Test<Simulated>) -> Re
         .join(oarlock_hardware::IMEX_RECOVERY_FILE);
     fs::create_dir_all(recovery.with_file_name(""))?;
     fs::write(recovery, "")?;
+    // The simulated driver stores a GPU's MIG state when that is first read.
+    (0..2).try_for_each(|gpu| node.machine.instances(gpu).map(drop))?;
     let doctor = || {
         let files = || {
             run(Command::new("find")

@@ -237,7 +237,7 @@ fn uninstall_names_the_pods_with_claims_and_takes_its_classes(
             .expect(0, &["/user", "cannot finish terminating"])?;
         test.remove("user")?;
         drop(operator);
-        same(test.kube.list(Kind::DeviceClass)?.len(), 2)?;
+        same(test.kube.list(Kind::DeviceClass)?.len(), 3)?;
         test.kube.oarlock("uninstall", "")?.expect(0, &[])?;
         same(test.kube.list(Kind::DeviceClass)?.len(), 0)
     })

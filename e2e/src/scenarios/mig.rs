@@ -330,7 +330,11 @@ fn a_pod_that_has_a_uuid_is_told_when_its_instance_was_cut_again(
             .context("there is none")?
             .uuid()
             .to_owned();
-        node.expect(&device(0, json!({"mig": {"instances": [{"uuid": uuid}]}})))
+        test.kube.check(
+            Kind::Devices,
+            node.name(),
+            &device(0, json!({"mig": {"instances": [{"uuid": uuid}]}})),
+        )
     })?;
     until("the refusal", || {
         let mut plugin = node.kubelet.plugin(G7)?;

@@ -221,8 +221,9 @@ impl Shortfall<'_> {
         });
         let never = self.bound.map(|bound| format!("{NEVER_FITS}{bound}"));
         format!(
-            "{fit}{place}; of {nodes}, {causes}{}",
-            never.or(fragmented).unwrap_or_default()
+            "{fit}{place}; of {nodes}, {causes}{}{}",
+            fragmented.unwrap_or_default(),
+            never.unwrap_or_default()
         )
     }
 }
