@@ -58,11 +58,7 @@ fn a_claim_that_cannot_be_served_is_told_why() {
         )
     };
     for (device, config, cause) in [
-        (
-            "gpu-0-mig-1g5gb-19-0",
-            mps(json!({})),
-            "has no device gpu-0-mig",
-        ),
+        ("gpu-vfio-0", mps(json!({})), "has no device gpu-vfio-0"),
         (
             "gpu-0-share-1",
             config("FromClaim", &["r"], &json!({"strategy": "MPS"})),

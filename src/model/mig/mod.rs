@@ -201,22 +201,29 @@ fn search<'a>(
     false
 }
 
-/// Whether the instances need more memory slices than all their free places cover.
+/// Whether the instances need more memory slices than all their free places cover. The same goes for the slices that have
+/// cores, of which a `3g` covers three in one of its places, and four in the other.
 fn lacks_slices(wanted: &[&str], gpus: &[MigGpu]) -> bool {
-    let (mut needed, mut covered) = (0, vec![0_u64; gpus.len()]);
-    for (number, resource) in wanted.iter().dedup_with_count() {
-        let mut least = u32::MAX;
-        for (MigGpu { room, .. }, covered) in gpus.iter().zip(&mut covered) {
-            if let Some(profile) = room.named(resource) {
-                least = least.min(profile.memory_slices);
-                *covered |= room
-                    .free_slots(profile)
-                    .fold(0, |all, slot| all | span(profile, slot.start));
+    let profiles = gpus.iter().flat_map(|gpu| gpu.room.profiles());
+    let with_cores =
+        !u64::MAX.unbounded_shl(profiles.map(|own| own.compute_slices).max().unwrap_or(0));
+    [u64::MAX, with_cores].into_iter().any(|counted| {
+        let (mut needed, mut covered) = (0, vec![0_u64; gpus.len()]);
+        for (number, resource) in wanted.iter().dedup_with_count() {
+            let mut least = u64::BITS;
+            for (MigGpu { room, .. }, covered) in gpus.iter().zip(&mut covered) {
+                let Some(profile) = room.named(resource) else {
+                    continue;
+                };
+                for slot in room.free_slots(profile) {
+                    let slices = span(profile, slot.start) & counted;
+                    (least, *covered) = (least.min(slices.count_ones()), *covered | slices);
+                }
             }
+            needed += number as u64 * u64::from(least);
         }
-        needed += number as u64 * u64::from(least);
-    }
-    needed > covered.iter().map(|own| u64::from(own.count_ones())).sum()
+        needed > covered.iter().map(|own| u64::from(own.count_ones())).sum()
+    })
 }
 
 /// The best first: by cost, and then the fullest GPU. Of GPUs that are alike, only the first is worth a try.

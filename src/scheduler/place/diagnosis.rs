@@ -121,7 +121,7 @@ impl<'a> Diagnosis<'a> {
                 .map(|(key, domain)| (key.key.as_str(), key.level.value(domain))),
             nodes: request.cache.existing_nodes().len(),
             failures,
-            fragmented: fragmented.filter(|_| bound.is_none()),
+            fragmented,
             bound,
         }))
     }
