@@ -50,7 +50,7 @@ fn assert_kept(old: &Value, new: &Value, at: &str) {
             .for_each(|(index, old)| assert_kept(old, &new[index], at)),
         // A quantity may be written as a number, and is read as its text.
         Value::Number(amount) if at.contains(".spec.quota") => {
-            assert_eq!(&amount.to_string(), new, "{at}")
+            assert_eq!(&amount.to_string(), new, "{at}");
         }
         _ => assert_eq!(old, new, "{at}"),
     }
