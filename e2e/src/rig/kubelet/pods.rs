@@ -126,12 +126,19 @@ impl Kubelet {
             });
         if !is_gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
             // A Job that has a podFailurePolicy keeps the pod until it has ended.
-            let phase = pod.status.as_ref().and_then(|own| own.phase.as_deref());
+            let (api, name) = (self.api(&pod), pod.name_any());
+            // It may have succeeded since the watch brought it, and a kubelet never takes that back.
+            let latest = api.get(&name).await.ok();
+            let phase = latest
+                .as_ref()
+                .unwrap_or(&pod)
+                .status
+                .as_ref()
+                .and_then(|own| own.phase.as_deref());
             if !matches!(phase, Some("Succeeded" | "Failed")) {
                 let killed = json!({"terminated": {"exitCode": 143, "reason": "Error"}});
                 self.report(&pod, status(&pod, "Failed", &killed)).await;
             }
-            let (api, name) = (self.api(&pod), pod.name_any());
             insist(|| api.delete(&name, &now)).await;
         }
     }

@@ -260,10 +260,10 @@ impl<'a> Checker<'a> {
             if next_wave {
                 gang.done = 0;
             }
-            // Work that has succeeded needs no replacement, and a Job's last wave is what is left of it.
+            // Work that has succeeded needs no replacement, and a Job's last wave is what is neither done nor running.
             let mut needed = pod.min.saturating_sub(gang.done);
             if pod.completions > 0 {
-                needed = needed.min(pod.completions.saturating_sub(gang.succeeded));
+                needed = needed.min(pod.completions.saturating_sub(gang.succeeded + live));
             }
             premature = next_wave && in_order && gang.made - gang.bound < needed;
             gang.start = GangStart {

@@ -75,6 +75,17 @@ fn a_later_wave_must_start_whole_and_a_retry_need_not() {
 }
 
 #[test]
+fn the_last_wave_is_what_is_neither_done_nor_running() {
+    let last = |completions| Pod {
+        completions,
+        ..member("c", "Running")
+    };
+    let done = member("a", "Succeeded");
+    assert_eq!(broken_by(false, &[done.clone(), last(3)]), [0; 0]);
+    assert_eq!(broken_by(false, &[done, last(4)]), [0, 3]);
+}
+
+#[test]
 fn a_started_gang_is_evicted_just_when_it_asks_for_that_and_has_lost_a_member() {
     let lost = member("a", "Failed");
     let evicted = Pod {
