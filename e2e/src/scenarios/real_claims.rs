@@ -42,7 +42,7 @@ fn nvidias_own_workloads_run_under_both_schedulers(test: &Test<Real>) -> Result<
     };
     crds::install(&test.kube, NVIDIA_DOMAIN, "ComputeDomain")?;
     // One manifest selects the even GPUs of eight A100s, and one wants instances of the odd ones. This node has no toolkit either.
-    let large = test.cluster.add_node_with(5, Profile::Cos, |hardware| {
+    let large = test.cluster.add_node_with(6, Profile::Cos, |hardware| {
         *hardware = Hardware::new(hardware.address, 8, Some(0xaa), 0);
         for (index, gpu) in hardware.gpus.iter_mut().enumerate() {
             (gpu.product, gpu.mig) = ("NVIDIA A100-SXM4-40GB".into(), index % 2 == 1);

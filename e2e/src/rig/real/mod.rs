@@ -252,6 +252,10 @@ impl RealNode {
             },
         );
         change(&mut hardware);
+        ensure!(
+            !cluster_dir.join(&name).exists(),
+            "{name} would inherit the state of an earlier node: take another number"
+        );
         let machine = Machine::new(&name, &cluster_dir.join(&name), hardware)?;
         let dir = &machine.dir;
         profile.install(&machine)?;
