@@ -58,7 +58,8 @@ more-seeds:
 
 soak: build
 	OARLOCK_SIMULATION_SEEDS=4..16 cargo test --workspace --lib --locked the_invariants_hold
-	$(E2E) soak --seeds 200 --races 40 --sweep 1 --minutes 30
+	cargo build --release --locked --bin oarlock
+	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) soak --seeds 200 --races 40 --sweep 1 --minutes 30
 
 # PARTS names some of: agent domains throughput claims frameworks production scale queue queues trace events planner large packing mig.
 bench: build

@@ -207,10 +207,14 @@ mod tests {
 
     #[test]
     fn each_architecture_finds_its_own_library() {
-        let (_dir, host) = host(&["usr/lib/aarch64-linux-gnu/libnvidia-ml.so.1"]);
-        assert!(
-            host.root().library_for(NVML, "aarch64").is_some()
-                && host.root().library_for(NVML, "x86_64").is_none()
-        );
+        for (own, other) in [("aarch64", "x86_64"), ("x86_64", "aarch64")] {
+            let file = format!("usr/lib/{own}-linux-gnu/{NVML}");
+            let (dir, host) = host(&[file.as_str()]);
+            assert_eq!(
+                host.root().library_for(NVML, own),
+                Some(dir.path().join(&file))
+            );
+            assert_eq!(host.root().library_for(NVML, other), None);
+        }
     }
 }

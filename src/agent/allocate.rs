@@ -295,11 +295,7 @@ impl State {
         for id in ids {
             let device = self.device(device_of(id)).ok_or_else(|| unknown(id))?;
             let unit = Slot::in_id(id).map_or_else(|| id.clone(), |(gpu, slot)| slot.id_on(gpu));
-            if !self
-                .forms(device)
-                .iter()
-                .any(|(resource, units)| *resource == name && units.contains(&unit))
-            {
+            if !self.has_unit(device, name, &unit) {
                 return Err(unknown(id));
             }
             if self.allocations.ledger.is_claimed(&device.id) {

@@ -56,20 +56,9 @@ impl Bookkeeper {
         })
     }
 
-    /// For claims. Like `record`, it decides and changes in one step.
+    /// For claims and channels. Like `record`, it decides and changes in one step.
     pub fn change<T>(&self, change: impl FnOnce(&State, &mut Ledger) -> T) -> T {
         self.own.update(|state, own| change(state, &mut own.ledger))
-    }
-
-    /// Notes the domain that `admit` lets the holder of these channel IDs start in, in one step with that decision.
-    pub fn join_domain(
-        &self,
-        ids: &BTreeSet<String>,
-        admit: impl FnOnce(&State) -> Result<String, String>,
-    ) -> Result<(), String> {
-        self.own.update(|state, own| {
-            admit(state).map(|domain| own.ledger.join_domain(CHANNEL, ids, &domain))
-        })
     }
 }
 

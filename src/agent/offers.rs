@@ -86,6 +86,13 @@ impl State {
             .collect()
     }
 
+    /// Whether the device, as it is divided now, has this ID of the resource.
+    pub fn has_unit(&self, device: &Device, resource: &str, id: &str) -> bool {
+        self.forms(device)
+            .iter()
+            .any(|(name, ids)| *name == resource && ids.iter().any(|own| own == id))
+    }
+
     pub fn is_on_demand(&self, gpu: &str) -> bool {
         self.sharing(gpu).is_some_and(|sharing| sharing.on_demand)
     }

@@ -1,3 +1,5 @@
+//! The agent's flags.
+
 use std::net::SocketAddr;
 
 use crate::vendors::options::{HealthOptions, NodeOptions};

@@ -41,10 +41,15 @@ impl Orders {
         orders
     }
 
+    /// The spec, unless the node is giving its devices back.
+    pub fn spec_in_force(&self) -> Option<&NodeDevicesSpec> {
+        self.spec.as_ref().filter(|_| self.mode == Mode::Serving)
+    }
+
     /// A node that is giving its devices back needs the drivers for that.
     pub fn pause(&self) -> Option<&Pause> {
-        let pause = self.spec.as_ref()?.pause.as_ref();
-        pause.filter(|_| self.mode == Mode::Serving && !self.pause_is_over)
+        let pause = self.spec_in_force()?.pause.as_ref();
+        pause.filter(|_| !self.pause_is_over)
     }
 
     pub fn note_time(&mut self, now: Timestamp) {

@@ -1,7 +1,9 @@
 //! Standard conditions, and the reasons that Oarlock gives in them.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use k8s_openapi::jiff::Timestamp;
+
+use super::whole_seconds;
 
 pub const READY: &str = "Ready";
 pub const SCHEDULED: &str = "Scheduled";
@@ -133,16 +135,15 @@ impl Conditions<'_> {
     pub fn make(&self, kind: &str, holds: bool, cause: Cause) -> Condition {
         let status = if holds { "True" } else { "False" };
         let unchanged = find(self.previous, kind).filter(|old| old.status == status);
-        // The API server keeps whole seconds; anything finer would look like a change on every pass.
-        let now = Timestamp::from_second(self.now.as_second()).unwrap_or(self.now);
         Condition {
             type_: kind.into(),
             status: status.into(),
             reason: cause.reason.name(),
             message: cause.message,
             observed_generation: self.generation,
-            last_transition_time: unchanged
-                .map_or(Time(now), |old| old.last_transition_time.clone()),
+            last_transition_time: unchanged.map_or(whole_seconds(self.now), |old| {
+                old.last_transition_time.clone()
+            }),
         }
     }
 }
@@ -151,6 +152,16 @@ pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition
     conditions.iter().find(|condition| condition.type_ == kind)
 }
 
+/// The condition, if it is true.
+pub fn find_true<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    find(conditions, kind).filter(|condition| condition.status == "True")
+}
+
+/// The condition, if it is there and is false or unknown.
+pub fn find_unmet<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    find(conditions, kind).filter(|condition| condition.status != "True")
+}
+
 pub fn is_true(conditions: &[Condition], kind: &str) -> bool {
-    find(conditions, kind).is_some_and(|condition| condition.status == "True")
+    find_true(conditions, kind).is_some()
 }

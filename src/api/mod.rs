@@ -20,3 +20,11 @@ pub mod recovery;
 pub mod sharing_policy;
 mod vendor;
 pub mod workload;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+
+/// As the API server keeps a time. Anything finer would look like a change on every pass.
+pub fn whole_seconds(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}

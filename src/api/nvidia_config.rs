@@ -92,7 +92,7 @@ impl Config {
             kind @ ("VfioDeviceConfig" | "ComputeDomainDaemonConfig") => {
                 Ok(Self::Other(kind.into()))
             }
-            kind => Err(format!("the kind {kind:.64?} is unknown")),
+            kind => Err(format!("the kind \"{kind:.64}\" is unknown")),
         }
     }
 
@@ -118,5 +118,20 @@ impl ChannelConfig {
             "domainID": self.domain_id,
             "allocationMode": self.allocation_mode,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_kind_is_named_at_a_bounded_length() {
+        let refusal = |kind: &str| {
+            let parameters = json!({"apiVersion": API_VERSION, "kind": kind});
+            Config::parse(&parameters).err().unwrap()
+        };
+        assert_eq!(refusal("GPUConfig"), "the kind \"GPUConfig\" is unknown");
+        assert!(refusal(&"k".repeat(5000)).len() < 100);
     }
 }

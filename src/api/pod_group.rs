@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::quantity::Amount;
 use super::recovery::{OnDeviceFault, Recovery};
+use super::whole_seconds;
 
 /// What a gang needs in order to start.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -316,11 +317,9 @@ impl Reservation {
         until: Timestamp,
     ) -> Self {
         let nodes: BTreeSet<_> = nodes.collect();
-        // The API server keeps whole seconds.
-        let whole = Timestamp::from_second(until.as_second()).unwrap_or(until);
         Self {
             reason,
-            until: (until != Timestamp::MAX).then_some(Time(whole)),
+            until: (until != Timestamp::MAX).then_some(whole_seconds(until)),
             since: None,
             node_count: nodes.len().try_into().unwrap_or(u32::MAX),
             nodes: nodes.into_iter().take(100).cloned().collect(),

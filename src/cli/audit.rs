@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::connection::Connection;
-use super::idlest::Nodes;
+use super::node_choice::Nodes;
 use super::output::{Output, counted};
 use crate::api::condition::{self, CONSISTENT, READY, Reason};
 use crate::api::names::{annotation, resource};
@@ -192,10 +192,8 @@ fn differences(
     // The agent alone can ask the kubelet who holds what.
     let own = [READY, CONSISTENT]
         .into_iter()
-        .filter_map(|kind| condition::find(&agent.conditions, kind));
-    for finding in
-        own.filter(|finding| finding.status != "True" && finding.reason != Reason::NoDevices.name())
-    {
+        .filter_map(|kind| condition::find_unmet(&agent.conditions, kind));
+    for finding in own.filter(|finding| finding.reason != Reason::NoDevices.name()) {
         add(None, &finding.reason, finding.message.clone());
     }
 

@@ -71,10 +71,7 @@ pub async fn apply<'a>(
             .await
             .map_err(|error| error.about::<Node>("get"))?;
         let node = node.with_context(|| format!("there is no node {name}"))?;
-        let own = ListParams::default().fields(&format!("metadata.name={name}"));
-        let mut status = None;
-        let take = |devices: NodeDevices| status = devices.status;
-        watch::list(Api::all(client.clone()), own, take).await?;
+        let status = agent_status(client, name).await?;
         let status = status.with_context(|| format!("node {name} has no Oarlock agent"))?;
         let read = |key| {
             workload::annotation(&node.metadata, key)
@@ -128,6 +125,16 @@ pub async fn apply<'a>(
         });
     }
     bail!("node {name} keeps changing; try again")
+}
+
+/// `None` where no agent has reported from the node.
+pub async fn agent_status(
+    client: &Client,
+    node: &str,
+) -> anyhow::Result<Option<NodeDevicesStatus>> {
+    let own = ListParams::default().fields(&format!("metadata.name={node}"));
+    let mut found = watch::list_all::<NodeDevices>(Api::all(client.clone()), own).await?;
+    Ok(found.pop().and_then(|devices| devices.status))
 }
 
 /// A device that has gone is still known by the ID that is cordoned, or that the agent misses.

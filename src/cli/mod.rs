@@ -9,6 +9,7 @@ mod explain;
 mod idlest;
 mod leader;
 mod manifest;
+mod node_choice;
 mod operator;
 mod output;
 mod pause;

@@ -43,14 +43,13 @@ pub async fn list<K>(connection: &Connection) -> anyhow::Result<Vec<K>>
 where
     K: Watchable + kube::Resource<Scope = NamespaceResourceScope>,
 {
-    let (client, mut all) = (connection.client.clone(), Vec::new());
+    let client = connection.client.clone();
     let api = if connection.all_namespaces {
         Api::all(client)
     } else {
         Api::namespaced(client, connection.workload_namespace())
     };
-    watch::list(api, ListParams::default(), |object| all.push(object)).await?;
-    Ok(all)
+    watch::list_all::<K>(api, ListParams::default()).await
 }
 
 impl View {

@@ -206,9 +206,18 @@ mod tests {
 
         let pod = get(&api, "p").await.unwrap();
         assert!(pod.metadata.deletion_timestamp.is_some());
+        get_opt(&api, "p").await.unwrap().unwrap();
+        probe(&api).await.unwrap();
+        create(&api, &pod).await.unwrap();
+        create_and_read(&api, &pod).await.unwrap();
         replace(&api, &pod).await.unwrap();
+        replace_status(&api, &pod).await.unwrap();
+        apply(&api, "p", &pod).await.unwrap();
         let change = Patch::Merge(json!({}));
+        patch(&api, "p", &change).await.unwrap();
+        patch_and_read(&api, "p", &change).await.unwrap();
         patch_status(&api, "p", &change).await.unwrap();
+        patch_status_and_read(&api, "p", &change).await.unwrap();
         patch_metadata(&api, "p", &change).await.unwrap();
         delete(&api, "p", &DeleteParams::default()).await.unwrap();
     }

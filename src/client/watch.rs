@@ -79,6 +79,16 @@ pub async fn list<K: Watchable>(
     }
 }
 
+/// As `list`, for a caller that keeps every object.
+pub async fn list_all<K: Watchable>(
+    api: Api<Lenient<K>>,
+    params: ListParams,
+) -> anyhow::Result<Vec<K>> {
+    let mut all = Vec::new();
+    Box::pin(list(api, params, |object| all.push(object))).await?;
+    Ok(all)
+}
+
 /// A relist sends no deletions, so this remembers each object's UID and the list in which it was last seen.
 #[derive(Default)]
 struct Known {

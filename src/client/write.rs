@@ -1,4 +1,7 @@
-//! The writes that the reconcilers and the scheduler share. Each is conditional on the version that was read.
+//! The writes that the reconcilers and the scheduler share. Each is conditional on the UID or the version that
+//! was read.
+
+use std::collections::BTreeMap;
 
 use kube::api::{DeleteParams, Patch, Preconditions};
 use kube::core::FinalizerExt;
@@ -9,6 +12,11 @@ use crate::api::names::label;
 
 use crate::client::watch::Watchable;
 use crate::client::{Error, request};
+
+/// The labels of an object that Oarlock makes, and so may delete.
+pub fn derived_labels() -> BTreeMap<String, String> {
+    [(label::DERIVED.into(), "true".into())].into()
+}
 
 pub fn is_derived<K: Watchable>(object: &K) -> bool {
     object.labels().contains_key(label::DERIVED)

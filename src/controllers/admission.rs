@@ -7,8 +7,8 @@ use k8s_openapi::api::core::v1::ResourceQuota;
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use crate::api::names::{label, object};
-use crate::client::request;
+use crate::api::names::object;
+use crate::client::{request, write};
 use crate::timers;
 
 const USUAL_SCHEDULERS: &str = "['oarlock', 'volcano', 'scheduler-plugins-scheduler']";
@@ -55,7 +55,7 @@ impl Manifest {
         let text = self.text.replace("oarlock-system", namespace);
         let text = text.replace(USUAL_SCHEDULERS, &json!(schedulers).to_string());
         for mut part in serde_saphyr::from_multiple::<Value>(&text)? {
-            part["metadata"]["labels"] = json!({label::DERIVED: "true"});
+            part["metadata"]["labels"] = json!(write::derived_labels());
             let client = client.clone();
             if part["kind"] == "ResourceQuota" {
                 // As text, since YAML reads a namespace called 123 as a number.

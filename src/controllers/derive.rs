@@ -8,8 +8,8 @@ use kube::Api;
 use super::Context;
 use crate::api::compute_domain::{ComputeDomain, ComputeDomainSpec};
 use crate::api::key::Key;
-use crate::api::names::{finalizer, label};
-use crate::client::{Error, request};
+use crate::api::names::finalizer;
+use crate::client::{Error, request, write};
 use crate::scheduler::cache::Cache;
 use crate::timers;
 
@@ -36,7 +36,7 @@ async fn create(context: &Context, key: Key) -> Result<(), Error> {
     {
         return Ok(());
     }
-    domain.metadata.labels = Some([(label::DERIVED.into(), "true".into())].into());
+    domain.metadata.labels = Some(write::derived_labels());
     domain.metadata.finalizers = Some(vec![finalizer::DOMAIN.into()]);
     request::create(&api, &domain).await
 }

@@ -12,9 +12,9 @@ use super::{Context, nvidia_domains};
 use crate::api::names::dra::{
     CHANNEL_CLASS, CHANNEL_DRIVER, GPU_CLASS, GPU_DRIVER, MIG_CLASS, SHARE_CLASS,
 };
-use crate::api::names::{label, resource};
+use crate::api::names::resource;
 use crate::api::sharing_policy::OfferAs;
-use crate::client::request;
+use crate::client::{request, write};
 use crate::scheduler::cache::Cache;
 use crate::timers;
 
@@ -71,7 +71,7 @@ fn class(name: &str, driver: &str, kind: &str, extended_resource: Option<&str>) 
     DeviceClass {
         metadata: ObjectMeta {
             name: Some(name.into()),
-            labels: Some([(label::DERIVED.into(), "true".into())].into()),
+            labels: Some(write::derived_labels()),
             ..ObjectMeta::default()
         },
         spec: Some(DeviceClassSpec {

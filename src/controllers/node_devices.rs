@@ -8,7 +8,7 @@ use kube::core::FinalizerExt;
 use kube::runtime::controller::Action;
 use kube::{Api, ResourceExt};
 
-use super::{Context, Outcome, faults, node_labels};
+use super::{Context, Outcome, node_condition, node_labels};
 use crate::api::condition::{self, READY, Reason};
 use crate::api::names::{annotation, finalizer, label};
 use crate::api::node_devices::{NodeDevices, NodeDevicesSpec};
@@ -59,7 +59,7 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
             } else {
                 None
             };
-            faults::condition_patch(node.device_fault.as_deref(), all, Timestamp::now())
+            node_condition::patch(node.device_fault.as_deref(), all, Timestamp::now())
         });
         (
             decide(&devices, cache, node, node.is_some_and(selected), &context),
@@ -72,14 +72,12 @@ pub async fn reconcile(devices: Arc<NodeDevices>, context: Arc<Context>) -> Outc
     let labelled = match labels {
         Some(patch) => {
             let nodes = Api::<Node>::all(context.client.clone());
-            request::patch_metadata(&nodes, &name, &Patch::Merge(patch))
-                .await
-                .map(drop)
+            request::patch_metadata(&nodes, &name, &Patch::Merge(patch)).await
         }
         None => Ok(()),
     };
     let reported = match condition {
-        Some(patch) => faults::write_condition(&context.client, &name, patch).await,
+        Some(patch) => node_condition::write(&context.client, &name, patch).await,
         None => Ok(()),
     };
     let mut next = Action::await_change();

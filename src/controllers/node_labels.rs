@@ -120,5 +120,7 @@ mod tests {
             label_value(" NVIDIA  GeForce(R) RTX 4090 (D)"),
             "NVIDIA-GeForceR-RTX-4090-D"
         );
+        let stem = "a".repeat(62);
+        assert_eq!(label_value(&format!("{stem} b")), stem);
     }
 }

@@ -259,6 +259,8 @@ mod tests {
             refusal(|call| call.pipes = Some("/state/../etc".into())).contains("is not inside")
         );
         assert!(refusal(|call| call.pipes = Some("/state".into())).contains("is not inside"));
+        assert!(refusal(|call| call.hosts = Some("/other".into())).contains("is not inside"));
+        assert!(refusal(|call| call.shm = Some("/other".into())).contains("is not inside"));
         assert!(
             refusal(|call| _ = call.env.insert("LD_PRELOAD".into(), "x".into()))
                 .contains("LD_PRELOAD")

@@ -191,7 +191,7 @@ impl Keeper {
         Self(socket(state_dir))
     }
 
-    pub async fn ask(&self, request: Request) -> anyhow::Result<Reply> {
+    async fn ask(&self, request: Request) -> anyhow::Result<Reply> {
         let own_time = Duration::from_secs(if let Request::Run(call) = &request {
             call.timeout_seconds
         } else {
@@ -231,6 +231,18 @@ impl Keeper {
         })
         .await
         .map(drop)
+    }
+
+    pub async fn restart(&self, name: &str) -> anyhow::Result<()> {
+        self.ask(Request::Restart { name: name.into() })
+            .await
+            .map(drop)
+    }
+
+    pub async fn reload(&self, name: &str) -> anyhow::Result<()> {
+        self.ask(Request::Reload { name: name.into() })
+            .await
+            .map(drop)
     }
 
     /// Daemons end with their keeper, so where there is none there is nothing to stop.

@@ -358,6 +358,7 @@ mod tests {
         };
         assert!(tolerates(json!({"operator": "Exists"})));
         assert!(tolerates(json!({"key": "k", "value": "v"})));
+        assert!(!tolerates(json!({"key": "j", "value": "v"})));
         assert!(!tolerates(json!({"key": "k", "value": "w"})));
         assert!(!tolerates(
             json!({"key": "k", "operator": "Exists", "effect": "NoExecute"})
@@ -370,9 +371,9 @@ mod tests {
             constraints(json!({"resourceClaims": [{"name": "gpu"}]})),
             Err("a resource claim of an unknown kind")
         );
-        assert!(
-            constraints(json!({"volumes": [{"name": "v", "gcePersistentDisk": {"pdName": "d"}}]}))
-                .is_err()
+        assert_eq!(
+            constraints(json!({"volumes": [{"name": "v", "gcePersistentDisk": {"pdName": "d"}}]})),
+            Err("an in-tree disk volume that is not behind a claim")
         );
         assert!(constraints(json!({"volumes": [{"name": "v", "emptyDir": {}}]})).is_ok());
     }

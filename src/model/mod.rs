@@ -51,7 +51,7 @@ pub fn count(n: usize) -> u32 {
     u32::try_from(n).unwrap_or(u32::MAX)
 }
 
-/// `a`, `a and b`, `a, b and c`; past five items, the first five and how many more.
+/// `a`, `a and b`, `a, b and c`; past six items, the first five and how many more.
 pub fn list_of(items: impl IntoIterator<Item = impl ToString>) -> String {
     let mut items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     if items.len() > 6 {

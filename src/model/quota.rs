@@ -8,6 +8,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::quantity;
 use super::requests::PodRequests;
 use super::resources::Resources;
+use super::volumes::requested_size;
 
 const OF_CLASS: &str = ".storageclass.storage.k8s.io/";
 
@@ -46,13 +47,7 @@ impl Usage {
 
     /// For a claim that is made with the pod.
     pub fn add_claim(&mut self, claim: &PersistentVolumeClaimSpec) {
-        let size = Resources::of(
-            claim
-                .resources
-                .as_ref()
-                .and_then(|resources| resources.requests.as_ref()),
-        )
-        .get("storage");
+        let size = requested_size(claim);
         let mut amounts = Resources::default();
         amounts.set("storage", size);
         amounts.set("persistentvolumeclaims", 1);

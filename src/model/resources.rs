@@ -1,3 +1,5 @@
+//! Amounts of resources: what a pod asks for, and what a node has.
+
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
@@ -108,16 +110,18 @@ impl Resources {
             .unwrap_or(u64::MAX)
     }
 
-    pub fn other_vendors_devices(&self) -> u64 {
-        let amounts = self.iter().filter(|(name, _)| is_other_vendors(name));
+    fn sum_of(&self, is_counted: impl Fn(&str) -> bool) -> u64 {
+        let amounts = self.iter().filter(|(name, _)| is_counted(name));
         amounts.fold(0, |sum, (_, amount)| sum.saturating_add(amount))
+    }
+
+    pub fn other_vendors_devices(&self) -> u64 {
+        self.sum_of(is_other_vendors)
     }
 
     /// The units of every accelerator resource together.
     pub fn accelerators(&self) -> u64 {
-        self.iter()
-            .filter(|(name, _)| is_accelerator(name))
-            .fold(0, |sum, (_, units)| sum.saturating_add(units))
+        self.sum_of(is_accelerator)
     }
 
     /// The same in compute slices, to order by size: a MIG instance has its own, and anything else a whole GPU's.
@@ -129,8 +133,7 @@ impl Resources {
 
     /// The devices of every DeviceClass together.
     pub fn devices_by_class(&self) -> u64 {
-        let classes = self.iter().filter(|(name, _)| class_of(name).is_some());
-        classes.fold(0, |sum, (_, units)| sum.saturating_add(units))
+        self.sum_of(|name| class_of(name).is_some())
     }
 
     pub fn add(&mut self, other: &Self) {

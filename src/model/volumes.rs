@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use k8s_openapi::api::core::v1::{NodeSelector, TopologySelectorTerm};
+use k8s_openapi::api::core::v1::{NodeSelector, PersistentVolumeClaimSpec, TopologySelectorTerm};
 use kube::core::{Selector, SelectorExt};
 
 use super::Labels;
 use super::Signature;
 use super::constraints::{label_keys, node_matches};
 use super::node::Node;
+use super::resources::Resources;
 use crate::api::key::Key;
 
 /// Each as its name and its older name.
@@ -22,6 +23,12 @@ const ZONE_LABELS: [[&str; 2]; 2] = [
         "failure-domain.beta.kubernetes.io/region",
     ],
 ];
+
+/// In bytes.
+pub fn requested_size(claim: &PersistentVolumeClaimSpec) -> u64 {
+    let resources = claim.resources.as_ref();
+    Resources::of(resources.and_then(|own| own.requests.as_ref())).get("storage")
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClaimNeed<'a> {

@@ -11,7 +11,7 @@ use super::cache::pod::{Placed, PodId};
 use super::cache::{Cache, When};
 use super::gang::{Admission, GangView, Lifecycle};
 use super::order::GangId;
-use super::place::diagnosis::{describe, is_for_want_of_room, remedy};
+use super::place::refusals::{describe, is_for_want_of_room, remedy};
 use super::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
 pub use super::preempt::RunningGang;
 use super::preempt::{LowerPriority, VictimPolicy, preempt, reprieve};
@@ -82,16 +82,7 @@ pub struct Plan {
 pub fn plan(cache: &Cache, id: &GangId, may_preempt: bool) -> Result<Plan, Cause> {
     with_request(cache, id, |request, admission| {
         let places = |assignments: &[Assignment]| {
-            let place = |own: &Assignment| Placed {
-                node: cache[own.node].name().into(),
-                gpus: own.gpus.clone(),
-                claims: own.claims.as_slice().into(),
-                ..Placed::default()
-            };
-            assignments
-                .iter()
-                .map(|own| (request.members[own.member].member.id, place(own)))
-                .collect()
+            assignments.iter().map(|own| own.placed(request)).collect()
         };
         let mut txn = Txn::new(request, When::Now);
         let placement = search(&mut txn);

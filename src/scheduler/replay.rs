@@ -11,9 +11,8 @@ use super::cache::Update;
 use super::cache::pod::{Placed, PodEntry};
 use super::core::{Core, Event};
 use super::effect::{Effect, Outcome, Write};
-use super::gang::status::GroupWrite;
+use super::gang::status::{GroupWrite, derived_group};
 use crate::api::key::Key;
-use crate::api::names::{finalizer, label};
 use crate::api::pod_group::PodGroup;
 use crate::api::workload::DeviceAssignment;
 
@@ -193,12 +192,7 @@ impl Replay {
     /// `None` for a PodGroup that has gone.
     fn written(&mut self, key: &Key, write: GroupWrite) -> Option<PodGroup> {
         let mut group = match write {
-            GroupWrite::Create(spec) => {
-                let mut group = PodGroup::new(&key.name, *spec);
-                group.metadata.labels = Some([(label::DERIVED.into(), "true".into())].into());
-                group.metadata.finalizers = Some(vec![finalizer::GANG.into()]);
-                group
-            }
+            GroupWrite::Create(spec) => derived_group(&key.name, *spec),
             GroupWrite::Spec(group) | GroupWrite::Status(group) => *group,
             GroupWrite::Finalizer(..) | GroupWrite::Delete(_) | GroupWrite::Source(_) => {
                 return None;

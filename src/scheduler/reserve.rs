@@ -3,15 +3,17 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 
-use super::cache::When;
 use super::cache::index::{NodeId, NodeSet};
 use super::cache::pod::PodId;
+use super::cache::{Cache, When};
 use super::order::{GangId, QueueOrder};
 use super::place::{Assignment, PlacementRequest, Txn, search};
 use super::preempt::{POD_COST, is_stuck, minimum, set_costs};
 use super::quota::Holder;
+use crate::api::pod_group::Reservation;
 
 struct Reserver {
     order: QueueOrder,
@@ -166,6 +168,12 @@ pub fn nearest_to_free<'a>(
     search(&mut txn).is_enough.then(|| minimum(&txn))
 }
 
+/// The nodes that a reservation names. After a restart, only these tell where its room was.
+pub fn listed_nodes(cache: &Cache, held: Option<&Reservation>) -> NodeSet {
+    let names = held.into_iter().flat_map(|held| &held.nodes);
+    names.filter_map(|name| cache.node_id(name)).collect()
+}
+
 /// The members that room is kept for, with their nodes.
 pub fn reserved_places(request: &PlacementRequest) -> Vec<(usize, NodeId)> {
     let members = request.members.iter().enumerate();
@@ -202,13 +210,10 @@ pub fn still_holds<'a>(request: &'a PlacementRequest<'a>, gone: &[PodId]) -> boo
             .assignments()
             .iter()
             .filter(|assignment| !txn.set_of(assignment.member).exempt);
-        let domains = bound
+        let mut domains = bound
             .map(|assignment| key.level.domain_of(assignment.node))
             .chain(request.topology.pinned.map(Some));
-        matches!(
-            itertools::Itertools::all_equal_value(&mut { domains }),
-            Ok(Some(_))
-        )
+        matches!(domains.all_equal_value(), Ok(Some(_)))
     });
     txn.has_enough() && in_one_domain
 }

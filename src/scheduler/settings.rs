@@ -1,4 +1,4 @@
-//! The scheduler's settings, and its fixed times.
+//! The scheduler's settings. Its fixed times are in `crate::timers`.
 
 use std::time::Duration;
 

@@ -1,3 +1,5 @@
+//! The queues through which the scheduler hands objects and Events to the controllers.
+
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;

@@ -46,7 +46,7 @@ rules:
 - {apiGroups: [apps], resources: [deployments], resourceNames: [oarlock-operator], verbs: [get, patch]}
 - {apiGroups: [apps], resources: [daemonsets], verbs: [get, delete]}
 - {apiGroups: [""], resources: [pods], verbs: [get, list, create, delete]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [oarlock], verbs: [delete]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [oarlock], verbs: [get, delete]}
 - {apiGroups: [""], resources: [resourcequotas], resourceNames: [oarlock-critical-pods], verbs: [get]}
 {{- if .Values.agents.enabled }}
 # On OpenShift, for the pod that puts back a node whose agent does not answer.

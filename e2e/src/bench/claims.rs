@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::throughput::{Binder, Run, each_rate, in_turns, measure_with};
-use super::{fleet, median, sized};
+use super::backlog::{Binder, each_rate, in_turns, measure_with, medians};
+use super::{fleet, sized};
 use crate::rig::dra;
 use crate::rig::kube::{Kind, Kube, in_parallel};
 
@@ -44,7 +44,7 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     println!(
         "\nBinding {pods} waiting pods with a claim each to {nodes} nodes; medians of {rounds}"
     );
-    let runs = in_turns(&BINDERS, rounds, |binder, name| {
+    let runs = in_turns(&BINDERS, rounds, |(_, binder), name| {
         let dir = dir.join(format!("claims-{name}"));
         measure_with(
             &dir,
@@ -54,8 +54,10 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
             claim,
         )
     })?;
-    let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
-    let (rates, cpu) = (of(|run| run.rate), of(|run| run.cpu_ms_per_pod));
+    let (rates, cpu) = (
+        medians(&runs, |run| run.rate),
+        medians(&runs, |run| run.cpu_ms_per_pod),
+    );
     for (at, (name, _)) in BINDERS.iter().enumerate() {
         println!(
             "  {name}: {:.0} pods/s ({}), {:.2} of kube-scheduler and {:.2} of the loop; {:.2} ms of CPU a pod, \
@@ -66,8 +68,8 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
             rates[at] / rates[1],
             cpu[at],
             cpu[at] / cpu[0],
-            of(|run| run.mebibytes)[at],
-            of(|run| run.writes_per_pod)[at],
+            medians(&runs, |run| run.mebibytes)[at],
+            medians(&runs, |run| run.writes_per_pod)[at],
         );
     }
     Ok(())

@@ -13,11 +13,13 @@ pub const ZONE: &str = "topology.kubernetes.io/zone";
 pub const BLOCK: &str = "example.com/block";
 pub const CLIQUE: &str = "nvidia.com/gpu.clique";
 
-/// Node `n<number>`, in a clique of 18 and a block of 200.
+/// Node `n<number>`, in a clique of 18 and a block of 200. It has every label and condition that the operator would
+/// give it, since a missing one would add a write for each node to what is measured.
 pub fn node(number: u32, gpus: u32) -> Value {
     let labels = json!({
         BLOCK: format!("b{}", number / 200), CLIQUE: format!("c{}.7", number / 18), "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3",
         "nvidia.com/gpu.count": gpus.to_string(), "nvidia.com/gpu.memory": "81559", "nvidia.com/gpu.sharing-strategy": "none",
+        "nvidia.com/mig.capable": "false",
     });
     let mut node = node_object(&format!("n{number}"), &labels);
     node["status"]["allocatable"][GPU] = json!(gpus.to_string());

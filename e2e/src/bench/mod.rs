@@ -1,6 +1,7 @@
 //! `make bench`.
 
 mod agent;
+mod backlog;
 mod claims;
 mod core;
 mod domains;
@@ -23,6 +24,7 @@ pub mod trace;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 
 use crate::rig::built;
 use crate::rig::kube::{Kube, sum};
@@ -87,6 +89,11 @@ fn baselines() -> Result<PathBuf> {
         path.display()
     );
     Ok(path)
+}
+
+fn read_csv<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
+    let rows = csv::Reader::from_path(path).and_then(|mut reader| reader.deserialize().collect());
+    rows.with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {

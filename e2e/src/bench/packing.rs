@@ -7,10 +7,10 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::fleet::{self, GPU, SHARED};
+use super::read_csv;
 use super::replay::Script;
 
 /// The folder with the trace's two lists.
@@ -92,8 +92,8 @@ pub fn run() -> Result<()> {
         Into::into,
     );
     let (machines, tasks): (Vec<Machine>, Vec<Task>) = (
-        read(&Path::new(&folder).join("openb_node_list_gpu_node.csv"))?,
-        read(&list)?,
+        read_csv(&Path::new(&folder).join("openb_node_list_gpu_node.csv"))?,
+        read_csv(&list)?,
     );
     let runs = (0..SEEDS)
         .map(|seed| experiment(machines.clone(), &tasks, seed.into()))
@@ -108,11 +108,6 @@ pub fn run() -> Result<()> {
         );
     }
     Ok(())
-}
-
-pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
-    let rows = csv::Reader::from_path(path).and_then(|mut reader| reader.deserialize().collect());
-    rows.with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// The scores of random, best fit and Oarlock. It fails if Oarlock overfills a node or leaves out a pod that fits.

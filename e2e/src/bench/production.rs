@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::backlog::{Binder, each_rate, in_turns, measure_with, medians};
 use super::fleet::{self, BLOCK, CLIQUE, GPU, HOST, ZONE};
-use super::throughput::{Binder, Run, each_rate, measure_with};
-use super::{median, sized};
+use super::sized;
 use crate::rig::kube::Kube;
 
 const LABELS: usize = 35;
@@ -41,25 +41,21 @@ pub fn run(dir: &Path, rounds: usize) -> Result<()> {
         fleet::create_nodes_with(kube, nodes, 8, dress_node)?;
         fleet::create_shared_volume(kube, CLAIM, ZONE)
     };
-    let mut runs: [Vec<Run>; 3] = Default::default();
-    for round in 0..rounds {
-        for (at, (_, binder, edit)) in CASES.into_iter().enumerate() {
-            let dir = dir.join(format!("production-{round}-{at}"));
-            runs[at].push(measure_with(&dir, binder, (nodes, pods), prepare, edit)?);
-        }
-    }
-    let of = |figure: fn(&Run) -> f64| runs.each_ref().map(|own| median(own.iter().map(figure)));
+    let runs = in_turns(&CASES, rounds, |(_, binder, edit), name| {
+        let dir = dir.join(format!("production-{name}"));
+        measure_with(&dir, binder, (nodes, pods), prepare, edit)
+    })?;
     let (rates, cpu, memory) = (
-        of(|run| run.rate),
-        of(|run| run.cpu_ms_per_pod),
-        of(|run| run.mebibytes),
+        medians(&runs, |run| run.rate),
+        medians(&runs, |run| run.cpu_ms_per_pod),
+        medians(&runs, |run| run.mebibytes),
     );
     for (at, (name, ..)) in CASES.into_iter().enumerate() {
         println!(
             "  {name}: {:.0} pods/s ({}), {:.2} writes and {:.2} ms of CPU a pod, {:.0} MiB",
             rates[at],
             each_rate(&runs[at]),
-            of(|run| run.writes_per_pod)[at],
+            medians(&runs, |run| run.writes_per_pod)[at],
             cpu[at],
             memory[at]
         );

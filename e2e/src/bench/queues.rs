@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::backlog::{Binder, Run, each_rate, measure_with};
 use super::fleet::{self, GPU};
 use super::median;
-use super::throughput::{Binder, Run, each_rate, measure_with};
 use crate::rig::kube::{Kind, Kube, in_parallel};
 use crate::scenarios::fixtures::ours;
 

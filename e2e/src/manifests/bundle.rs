@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
-use super::objects::{self, IMAGE, find, items, kind, name, of_kind, remove, text};
+use super::objects::{self, IMAGE, find, kind, name, of_kind, remove, text};
 use super::{Programs, VERSION};
+use crate::rig::kube::items;
 
 pub const BASE: &str = "config/olm/base";
 pub const MANIFESTS: &str = "config/olm/bundle/manifests";

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::Programs;
 use super::bundle::{Bundle, CRD};
-use super::objects::{self, items, name, of_kind, same, text};
+use super::objects::{self, name, of_kind, same, text};
+use crate::rig::kube::items;
 
 pub const FOLDER: &str = "config/olm/catalog/oarlock";
 pub const FILE: &str = "config/olm/catalog/oarlock/catalog.yaml";

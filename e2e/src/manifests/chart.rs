@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::Programs;
-use super::objects::{find, items, kind, kustomize, name, parse, remove, same};
+use super::objects::{find, kind, kustomize, name, parse, remove, same};
+use crate::rig::kube::items;
 use crate::rig::process::run;
 use crate::rig::source;
 

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::Programs;
-use super::objects::{items, read_one, read_text, text};
+use super::objects::{read_one, read_text, text};
+use crate::rig::kube::items;
 use crate::rig::process::run;
 use crate::rig::source;
 

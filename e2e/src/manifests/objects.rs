@@ -67,11 +67,6 @@ pub fn text<'a>(value: &'a Value, pointer: &str) -> Result<&'a str> {
     found.with_context(|| format!("{pointer} is missing or empty"))
 }
 
-/// The items of a list, and none if it is absent.
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
 pub fn of_kind<'a>(objects: &'a [Value], wanted: &'a str) -> impl Iterator<Item = &'a Value> {
     objects.iter().filter(move |object| kind(object) == wanted)
 }

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::Programs;
 use super::bundle::{Bundle, CRD};
-use super::objects::{find, items, kind, name, of_kind, text};
+use super::objects::{find, kind, name, of_kind, text};
+use crate::rig::kube::items;
 
 /// A part of the complaint that an edit must draw, and the edit.
 type Breakage = (&'static str, fn(&mut Bundle));

@@ -111,21 +111,3 @@ impl Machine {
         Ok(())
     }
 }
-
-/// The PIDs of the processes whose command line and environment have all these parts.
-pub fn processes(parts: &[&str]) -> Vec<u32> {
-    let all = fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
-    all.filter(|pid| {
-        let read = |file| {
-            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
-                .replace('\0', " ")
-        };
-        let line = read("cmdline") + &read("environ");
-        !line.contains("keeper-exec") && parts.iter().all(|part| line.contains(part))
-    })
-    .collect()
-}

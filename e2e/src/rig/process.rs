@@ -1,4 +1,6 @@
-use std::fs::File;
+//! Starts, runs and finds processes.
+
+use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -69,7 +71,7 @@ impl Drop for Process {
 }
 
 pub fn tail(log: &Path, lines: usize) -> String {
-    let text = String::from_utf8_lossy(&std::fs::read(log).unwrap_or_default()).into_owned();
+    let text = String::from_utf8_lossy(&fs::read(log).unwrap_or_default()).into_owned();
     let all: Vec<_> = text
         .lines()
         .map(|line| &line[..line.floor_char_boundary(400)])
@@ -137,4 +139,22 @@ impl Outcome {
         );
         Ok(self)
     }
+}
+
+/// The PIDs of the processes whose command line or environment has this text.
+pub fn pids_with(text: &str) -> Vec<u32> {
+    let all = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
+    all.filter(|pid| {
+        let read = |file| {
+            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+                .replace('\0', " ")
+        };
+        let line = read("cmdline") + &read("environ");
+        !line.contains("keeper-exec") && line.contains(text)
+    })
+    .collect()
 }

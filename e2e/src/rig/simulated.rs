@@ -16,7 +16,7 @@ use super::control_plane::{ControlPlane, Dra};
 use super::kube::{Kind, Kube, condition, items};
 use super::kubelet::Kubelet;
 use super::machine::{self, Machine};
-use super::process::{Process, run};
+use super::process::{Process, pids_with, run};
 use super::proxy::Proxy;
 use super::{built, until};
 
@@ -281,10 +281,10 @@ impl SimulatedNode {
 
     /// This node's processes of one vendor program, as in `nvidia-imex -c`.
     pub fn daemons(&self, command: &str) -> Vec<u32> {
-        machine::processes(&[&format!(
+        pids_with(&format!(
             "{}/usr/bin/{command}",
             self.machine.root().display()
-        )])
+        ))
     }
 }
 

@@ -27,6 +27,19 @@ scenarios! { Simulated:
 /// The path of the Operator Framework's ClusterServiceVersion CRD.
 const CSV_CRD: &str = "OARLOCK_E2E_CSV_CRD";
 
+/// kubectl also fails when it gets no answer, so its exit code does not show a refusal.
+fn check_right(kube: &Kube, user: &str, request: &str, allowed: bool) -> Result<()> {
+    let command = format!("auth can-i {request} --as={user}");
+    let answer = kube
+        .kubectl(&command.split(' ').collect::<Vec<_>>())
+        .unwrap_or_else(|refusal| refusal.to_string());
+    let expected = if allowed { "yes" } else { "no" };
+    // A refusal may have its reason after a dash.
+    let mut verdicts = answer.lines().filter_map(|line| line.split(" - ").next());
+    ensure!(verdicts.any(|word| word == expected), "{command}: {answer}");
+    Ok(())
+}
+
 fn each_account_has_only_the_rights_that_it_needs(test: &Test<Simulated>) -> Result<()> {
     let cases = [
         ("operator", "create pods --subresource=binding", true),
@@ -41,18 +54,8 @@ fn each_account_has_only_the_rights_that_it_needs(test: &Test<Simulated>) -> Res
         ("keeper", "list pods", false),
     ];
     for (account, request, allowed) in cases {
-        let command =
-            format!("auth can-i {request} --as=system:serviceaccount:{SYSTEM}:oarlock-{account}");
-        let answer = test
-            .kube
-            .kubectl(&command.split(' ').collect::<Vec<_>>())
-            .unwrap_or_else(|refusal| refusal.to_string());
-        ensure!(
-            answer
-                .lines()
-                .any(|line| line == if allowed { "yes" } else { "no" }),
-            "{command}: {answer}"
-        );
+        let user = format!("system:serviceaccount:{SYSTEM}:oarlock-{account}");
+        check_right(&test.kube, &user, request, allowed)?;
     }
     Ok(())
 }
@@ -217,14 +220,7 @@ fn refused_labels_hold_up_neither_a_nodes_rules_nor_its_finalizer(
         "matchConstraints": {"resourceRules": [nodes], "objectSelector": {"matchLabels": {"test": name}}},
         "validations": [{"expression": "!('nvidia.com/gpu.count' in object.metadata.labels)", "message": "not here", "reason": "Forbidden"}],
     });
-    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
-    for (kind, spec) in [
-        ("ValidatingAdmissionPolicy", policy),
-        ("ValidatingAdmissionPolicyBinding", binding),
-    ] {
-        let object = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
-        test.kube.apply(&object.to_string())?;
-    }
+    test.deny(name, &policy)?;
     until("the policy to take effect", || {
         let tried = test.kube.kubectl(&[
             "label",
@@ -279,17 +275,8 @@ fn the_scheduler_alone_needs_no_right_over_nodes_or_daemon_sets(
             "create daemonsets/oarlock-agent",
             "delete pods",
         ] {
-            let command = format!(
-                "auth can-i {request} --as=system:serviceaccount:{SYSTEM}:oarlock-operator"
-            );
-            until(&command, || {
-                same(
-                    system
-                        .kubectl(&command.split(' ').collect::<Vec<_>>())
-                        .is_ok(),
-                    false,
-                )
-            })?;
+            let user = format!("system:serviceaccount:{SYSTEM}:oarlock-operator");
+            until(request, || check_right(&system, &user, request, false))?;
         }
         let _operator = test.cluster.operator_with(&[])?;
         test.add_plain_node("n", "r", 2)?;
@@ -333,15 +320,7 @@ fn a_namespaces_users_manage_its_gangs_and_domains_and_nothing_else(
         ("edit", "create sharingpolicies --all-namespaces", false),
     ];
     for (user, request, allowed) in cases {
-        let command = format!("auth can-i {request} --as={user}");
-        until(&command, || {
-            same(
-                test.kube
-                    .kubectl(&command.split(' ').collect::<Vec<_>>())
-                    .is_ok(),
-                allowed,
-            )
-        })?;
+        until(request, || check_right(&test.kube, user, request, allowed))?;
     }
     Ok(())
 }

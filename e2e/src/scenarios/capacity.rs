@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::fixtures::{CHANNEL, GPU, Pod, SHARED, pod, same};
+use super::steps::is_bound;
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, contains, items};
 use crate::rig::simulated::Simulated;
@@ -107,6 +108,8 @@ fn expect_bound_as_counted(test: &Test<Simulated>, count: &Value, size: u64) -> 
                 .count() as u64,
             size,
         )?;
+        let bound = copies().filter(|pod| is_bound(pod)).count() as u64;
+        same(Some(bound), count["pods"].as_u64())?;
         let on = |node: &Value| {
             Some(
                 copies()

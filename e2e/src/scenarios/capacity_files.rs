@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::fixtures::{Pod, ours, pod, same};
+use super::fixtures::{Pod, ours, pod, same, typed};
 use super::framework_steps::{list, sample, workload};
 use super::owners::two_jobs;
 use super::steps::gpu_pod;
@@ -21,9 +21,7 @@ scenarios! { Simulated:
 }
 
 fn job(pod: Pod, size: usize) -> Value {
-    let mut job = pod.job(size, size);
-    (job["apiVersion"], job["kind"]) = ("batch/v1".into(), "Job".into());
-    job
+    typed(pod.job(size, size), "batch/v1", "Job")
 }
 
 fn expect(test: &Test<Simulated>, objects: &[Value], pattern: &Value) -> Result<Value> {
@@ -185,8 +183,8 @@ fn a_stateful_set_gets_its_defaults_and_its_claims(test: &Test<Simulated>) -> Re
         Kind::Other("api/v1", "limitranges"),
         &json!({"metadata": {"name": "defaults"}, "spec": defaults}),
     )?;
-    let mut set = pod("store", &json!({})).deployment(1);
-    (set["apiVersion"], set["kind"]) = ("apps/v1".into(), "StatefulSet".into());
+    let store = pod("store", &json!({})).deployment(1);
+    let mut set = typed(store, "apps/v1", "StatefulSet");
     set["spec"]["template"]["spec"]["containers"][0]["volumeMounts"] =
         json!([{"name": "data", "mountPath": "/data"}]);
     let claim = json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});

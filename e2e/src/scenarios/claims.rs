@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::fixtures::{GPU, claimant, pod, same};
+use super::fixtures::{GPU, claimant, pod, same, typed};
 use super::steps::{is_bound, name_of};
 use super::{Test, scenarios};
 use crate::rig::control_plane::Dra;
@@ -86,21 +86,6 @@ impl Test<'_, Simulated> {
             });
         each.collect()
     }
-
-    /// Runs the steps on a cluster of their own, which has no operator yet.
-    pub fn on_a_cluster(
-        &self,
-        dra: Dra,
-        steps: impl FnOnce(&Test<Simulated>) -> Result<()>,
-    ) -> Result<()> {
-        let cluster =
-            Simulated::start_with(&self.cluster.control.dir.join(&self.kube.namespace), dra)?;
-        let kube = cluster.control.kube.new_namespace("own")?;
-        steps(&Test {
-            cluster: &cluster,
-            kube,
-        })
-    }
 }
 
 fn a_job_gets_all_its_devices_or_none_and_the_next_gets_them_after_it(
@@ -124,11 +109,9 @@ fn a_job_gets_all_its_devices_or_none_and_the_next_gets_them_after_it(
         "{explanation}"
     );
     // The file's own template counts, though it has not been applied.
-    let mut template = dra::template("new", &dra::spec(&test.driver(), 1, None));
-    (template["apiVersion"], template["kind"]) =
-        (json!("resource.k8s.io/v1"), json!("ResourceClaimTemplate"));
-    let mut probe = claimant("probe", "new").0;
-    (probe["apiVersion"], probe["kind"]) = (json!("v1"), json!("Pod"));
+    let template = dra::template("new", &dra::spec(&test.driver(), 1, None));
+    let template = typed(template, "resource.k8s.io/v1", "ResourceClaimTemplate");
+    let probe = typed(claimant("probe", "new").0, "v1", "Pod");
     same(
         &test.capacity(&[template, probe])?["workloads"][0]["copies"],
         &json!(4),

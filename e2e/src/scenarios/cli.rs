@@ -317,6 +317,9 @@ fn uninstall_needs_no_operator_and_release_no_agent(test: &Test<Simulated>) -> R
         )?;
         test.expect_phase("user", "Running")?;
         test.expect_shared()?;
+        test.kube
+            .oarlock("uninstall --timeout-seconds 20", "")?
+            .expect(2, &["an operator still leads"])?;
         drop(operator);
         dead.agent = None;
 

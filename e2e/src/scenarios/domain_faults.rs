@@ -6,7 +6,7 @@ use anyhow::Context;
 use anyhow::Result;
 use oarlock_hardware::{Fault, Hardware, IMEX_RECOVERY_FILE, NODE};
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::domains::{daemons, expect_connected, held_back, slots, worker};
 use super::fixtures::{CHANNEL, GPU, device, pod, same};
@@ -152,16 +152,20 @@ fn a_failed_fabric_registration_is_a_fault_and_not_a_node_without_a_clique(
     // With the keeper stopped, the GPU's fault is published well before the domain's.
     let keeper = node.keeper.as_ref().context("no keeper is running")?;
     keeper.signal(Signal::STOP)?;
-    let stays = || {
-        node.expect(&json!({"status": {"fabric": {"ready": true}}}))
-            .map(drop)
+    let stays = |what: &str, pattern: &Value| {
+        node.expect(pattern)?;
+        throughout(Duration::from_secs(1), what, || {
+            test.kube
+                .check(Kind::Devices, node.name(), pattern)
+                .map(drop)
+        })
     };
-    throughout(Duration::from_secs(1), "a ready node", stays)?;
+    stays(
+        "a ready node",
+        &json!({"status": {"fabric": {"ready": true}}}),
+    )?;
     sim.inject(&gpu, Fault::FabricFails)?;
-    node.expect(&failed)?;
-    throughout(Duration::from_secs(1), "the GPU's fault", || {
-        node.expect(&failed).map(drop)
-    })?;
+    stays("the GPU's fault", &failed)?;
     keeper.signal(Signal::CONT)?;
     test.kube.expect(
         Kind::Domain,

@@ -126,6 +126,12 @@ impl Pod {
     }
 }
 
+/// The object as a file would have it.
+pub fn typed(mut object: Value, version: &str, kind: &str) -> Value {
+    (object["apiVersion"], object["kind"]) = (version.into(), kind.into());
+    object
+}
+
 pub fn ours(kind: &str, name: &str, spec: &Value) -> Value {
     json!({"apiVersion": "oarlock.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec})
 }
@@ -173,6 +179,13 @@ pub fn same<A: PartialEq<B> + std::fmt::Debug, B: std::fmt::Debug>(
         std::panic::Location::caller()
     );
     Ok(())
+}
+
+/// Whether the API server refused a write for what the object says.
+pub fn is_invalid(write: &Result<()>) -> bool {
+    write
+        .as_ref()
+        .is_err_and(|error| error.to_string().contains(": 422 "))
 }
 
 impl<C> Test<'_, C> {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::fixtures::{GPU, Pod, pod, same};
 use super::{Test, scenarios};
-use crate::rig::kube::{Kind, condition, text};
+use crate::rig::kube::{Kind, condition};
 use crate::rig::simulated::Simulated;
 use crate::rig::until;
 
@@ -176,12 +176,7 @@ fn an_indexed_jobs_ranks_follow_its_segments_and_its_gang_goes_with_it(
     )?;
     // The pods' names put them in order of rank.
     let pods = test.bound()?;
-    let rack = |pod: &String| {
-        Ok(
-            text(&test.kube.get(Kind::Node, &test.node_of(pod)?)?["metadata"]["labels"]["rack"])
-                .to_owned(),
-        )
-    };
+    let rack = |pod: &String| test.rack_of(&test.kube.get(Kind::Pod, pod)?);
     let racks = pods.iter().map(rack).collect::<Result<Vec<_>>>()?;
     same(
         (racks.len(), &racks[0], &racks[2]),

@@ -9,7 +9,7 @@ use super::fixtures::{GPU, Pod, pod, same};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition};
 use crate::rig::simulated::Simulated;
-use crate::rig::{throughout, until};
+use crate::rig::throughout;
 
 scenarios! { Simulated:
     of_two_interleaved_gangs_one_runs_whole_and_the_other_holds_nothing,
@@ -26,63 +26,6 @@ scenarios! { Simulated:
 
 pub fn member(name: &str, gang: &str) -> Pod {
     pod(name, &json!({GPU: 1})).gang(gang)
-}
-
-impl Test<'_, Simulated> {
-    pub fn set_phase(&self, pod: &str, phase: &str) -> Result<()> {
-        self.kube.patch(
-            Kind::Pod,
-            &format!("{pod}/status"),
-            &json!({"status": {"phase": phase}}),
-        )
-    }
-
-    pub fn expect_bound(&self, pods: &[&str]) -> Result<()> {
-        until(&format!("just {pods:?} to be bound"), || {
-            same(self.bound()?, pods)
-        })
-    }
-}
-
-impl<C> Test<'_, C> {
-    /// Has the API server refuse every Binding of this namespace's pods whose names start with `refused`.
-    pub fn refuse_bindings(&self) -> Result<()> {
-        let name = &self.kube.namespace;
-        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/binding"]});
-        let check = json!({"expression": format!("request.namespace != '{name}' || !request.name.startsWith('refused')"), "message": "not today"});
-        let object = |kind: &str, spec| json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
-        self.kube.apply(
-            &object(
-                "ValidatingAdmissionPolicy",
-                json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [check]}),
-            )
-            .to_string(),
-        )?;
-        self.kube.apply(
-            &object(
-                "ValidatingAdmissionPolicyBinding",
-                json!({"policyName": name, "validationActions": ["Deny"]}),
-            )
-            .to_string(),
-        )?;
-        self.kube.create(
-            Kind::Pod,
-            &pod("refused-probe", &json!({}))
-                .spec("schedulerName", json!("nobody"))
-                .0,
-        )?;
-        let url = format!("/api/v1/namespaces/{name}/pods/refused-probe/binding?dryRun=All");
-        let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "refused-probe"}, "target": {"name": "any"}}).to_string();
-        until("the policy to take effect", || {
-            let reply = self
-                .kube
-                .kubectl_with(&["create", "--raw", &url, "-f", "-"], &binding);
-            same(
-                reply.is_err_and(|error| error.to_string().contains("not today")),
-                true,
-            )
-        })
-    }
 }
 
 fn of_two_interleaved_gangs_one_runs_whole_and_the_other_holds_nothing(

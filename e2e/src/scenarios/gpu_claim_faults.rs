@@ -234,7 +234,7 @@ fn uninstall_names_the_pods_with_claims_and_takes_its_classes(
         test.expect_phase("user", "Running")?;
         test.kube
             .oarlock("uninstall --dry-run", "")?
-            .expect(0, &["/user", "cannot finish terminating"])?;
+            .expect(0, &["/user", "may use MPS", "cannot finish terminating"])?;
         test.remove("user")?;
         drop(operator);
         same(test.kube.list(Kind::DeviceClass)?.len(), 3)?;

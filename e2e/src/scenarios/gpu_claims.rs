@@ -366,7 +366,7 @@ fn a_gpu_on_demand_goes_to_claims_whole_or_in_shares(test: &Test<Simulated>) -> 
     )?;
     test.expect_published(node.name(), &every[1..])?;
     test.add(claimant("whole", "one"))?;
-    test.expect_turn("whole")?;
+    test.expect_waiting("whole", "Unschedulable", "")?;
     test.remove("sharer")?;
     test.expect_phase("whole", "Running")?;
     same(

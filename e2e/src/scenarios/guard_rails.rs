@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::fixtures::{CHANNEL, GPU, Pod, pod, same};
+use super::fixtures::{CHANNEL, GPU, Pod, pod, same, typed};
 use super::framework_steps::{each_template, sample};
 use super::steps::gpu_pod;
 use super::{Test, scenarios};
@@ -16,11 +16,6 @@ scenarios! { Simulated:
     kubectl_is_quiet_where_another_scheduler_is_meant,
     an_owner_hears_of_its_pods_mistakes,
     a_labelled_namespace_gives_oarlock_its_accelerator_pods,
-}
-
-fn typed(mut object: Value, version: &str, kind: &str) -> Value {
-    (object["apiVersion"], object["kind"]) = (version.into(), kind.into());
-    object
 }
 
 fn job(pod: Pod) -> Value {

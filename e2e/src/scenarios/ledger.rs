@@ -61,6 +61,7 @@ fn a_cordon_spares_its_user_and_strands_no_other_gpu(test: &Test<Simulated>) -> 
         format!("{},{}", node.machine.gpu(2), node.machine.gpu(3)),
     )?;
     test.add(pod("next", &json!({GPU: 1})))?;
+    test.expect_waiting("next", "Unschedulable", "")?;
     test.expect_phase("user", "Running")?;
     test.remove("user")?;
     node.expect_allocatable(GPU, 2)?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::fixtures::{SHARED, device, pod, same};
+use super::fixtures::{SHARED, device, is_invalid, pod, same};
 use super::recovery::{named, strict_job};
 use super::steps::gpu_pod;
 use super::{Test, scenarios};
@@ -267,7 +267,8 @@ fn max_draining_is_a_number_or_a_percentage(test: &Test<Simulated>) -> Result<()
         })?;
     }
     for bad in [json!(-1), json!("101%"), json!("half")] {
-        ensure!(set(bad.clone()).is_err(), "{bad} is taken");
+        let result = set(bad.clone());
+        ensure!(is_invalid(&result), "{bad} gave {result:?}");
     }
     Ok(())
 }

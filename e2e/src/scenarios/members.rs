@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::fixtures::{GPU, pod};
+use super::fixtures::{GPU, pod, typed};
 use super::steps::gpu_pod;
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, Kube};
@@ -195,10 +195,7 @@ fn capacity_names_the_rule_that_limits_it(test: &Test<Simulated>) -> Result<()> 
         {"labelSelector": {"matchLabels": {"app": "p"}}, "topologyKey": "kubernetes.io/hostname"},
     ]}});
     let one = || pod("p", &json!({GPU: 1})).on(&node);
-    let manifest = |mut object: serde_json::Value, api, kind| {
-        (object["apiVersion"], object["kind"]) = (json!(api), json!(kind));
-        object.to_string()
-    };
+    let manifest = |object, version, kind| typed(object, version, kind).to_string();
     for (file, limit) in [
         (manifest(one().0, "v1", "Pod"), GPU),
         (

@@ -28,11 +28,13 @@ mod members;
 mod mig;
 mod mig_claims;
 mod mig_on_demand;
+mod mig_records;
 mod mig_steps;
 mod mig_takeover;
 mod monitoring;
 mod nvidia_domains;
 mod operator;
+mod own_cluster;
 mod owners;
 mod packing;
 mod pauses;
@@ -51,6 +53,7 @@ mod real_sharing;
 mod real_upgrade;
 mod real_workloads;
 mod recovery;
+mod refusals;
 mod rollouts;
 mod runs;
 mod samples;
@@ -117,6 +120,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     mig::ALL,
     mig_on_demand::ALL,
     mig_claims::ALL,
+    mig_records::ALL,
     mig_takeover::ALL,
     gpu_claims::ALL,
     gpu_claim_contests::ALL,

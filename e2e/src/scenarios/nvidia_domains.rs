@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::fixtures::{GPU, IMEX_DAEMON, Pod, claimant, ours, pod, same};
+use super::fixtures::{GPU, IMEX_DAEMON, Pod, claimant, ours, pod, same, typed};
 use super::{Test, scenarios};
 use crate::rig::dra::{self, NVIDIA_DOMAIN, nvidia_domain};
 use crate::rig::frameworks::crds;
@@ -141,8 +141,7 @@ fn a_channel_alone_is_charged_its_nodes_gpus(test: &Test<Simulated>) -> Result<(
         test.expect_phase("first", "Running")?;
 
         // A domain that is only in a file can have the other node.
-        let mut planned = worker("planned", "planned").0;
-        (planned["apiVersion"], planned["kind"]) = (json!("v1"), json!("Pod"));
+        let planned = typed(worker("planned", "planned").0, "v1", "Pod");
         let file = format!("{}\n---\n{planned}", nvidia_domain("planned", 0));
         let command = format!("capacity -n {} -f - -o json", kube.namespace);
         until("room for two", || {

@@ -22,23 +22,6 @@ scenarios! { Simulated:
     the_api_server_refuses_what_a_schema_can_see,
 }
 
-impl Test<'_, Simulated> {
-    /// Runs the scenario on a control plane of its own, which has no operator yet.
-    pub fn alone(&self, scenario: impl FnOnce(&Test<Simulated>) -> Result<()>) -> Result<()> {
-        let cluster = Simulated::start(&self.cluster.control.dir.join(&self.kube.namespace))?;
-        let test = Test {
-            kube: cluster.control.kube.new_namespace(&self.kube.namespace)?,
-            cluster: &cluster,
-        };
-        scenario(&test).map_err(|error| {
-            anyhow::anyhow!(
-                "{error:#}\n\n{}",
-                super::state(&test.kube, &cluster.control.dir)
-            )
-        })
-    }
-}
-
 pub fn leads(operator: &Operator) -> Result<bool> {
     scrape(operator.address, "readyz")?;
     Ok(scrape(operator.address, "metrics")?.contains("\noarlock_leader 1"))
@@ -103,12 +86,12 @@ pub fn writes(test: &Test<Simulated>) -> Result<Vec<String>> {
 
 fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> Result<()> {
     test.alone(|test| {
-        let (proxy, kubeconfig) = test.cluster.proxy(&test.cluster.operator_config, 0)?;
-        proxy.set(|faults| faults.conflicts = vec!["/pods/lone/status", "/podgroups"]);
+        let (of_operator, kubeconfig) = test.cluster.proxy(&test.cluster.operator_config, 0)?;
+        of_operator.set(|faults| faults.conflicts = vec!["/pods/lone/status", "/podgroups"]);
         let _operator = test.cluster.operator_through(&kubeconfig, &[])?;
 
         let mut node = test.node("n", None)?;
-        let (proxy, kubeconfig) = test.cluster.proxy(
+        let (of_agent, kubeconfig) = test.cluster.proxy(
             &test
                 .cluster
                 .control
@@ -120,7 +103,7 @@ fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> R
             .push(("KUBECONFIG", kubeconfig.display().to_string()));
         node.start_agent()?;
         node.expect_ready()?;
-        proxy.set(|faults| faults.conflicts = vec!["/status"; 2]);
+        of_agent.set(|faults| faults.conflicts = vec!["/status"; 2]);
         node.machine.sim.emit(node.machine.gpu(0), Event::Xid(79))?;
         node.expect(&device(0, json!({"health": "Unhealthy"})))?;
 
@@ -131,7 +114,14 @@ fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> R
                 .annotation("oarlock.dev/min-member", "1"),
         )?;
         test.kube.only(Kind::Gang)?;
-        test.expect_waiting("lone", "Unschedulable", "")
+        test.expect_waiting("lone", "Unschedulable", "")?;
+
+        // Each conflict has met its write.
+        let mut left = Vec::new();
+        for proxy in [&of_operator, &of_agent] {
+            proxy.set(|faults| left.append(&mut faults.conflicts));
+        }
+        same(left, [""; 0])
     })
 }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::fixtures::{CHANNEL, GPU, Pod, same};
+use super::fixtures::{CHANNEL, GPU, Pod, same, typed};
 use super::framework_steps::{each_template, list, workload};
 use super::steps::{gpu_pod, is_bound, name_of};
 use super::{Test, scenarios};
@@ -115,9 +115,8 @@ fn a_job_sets_channel_pods_share_one_domain(test: &Test<Simulated>) -> Result<()
 }
 
 fn job(name: &str, pods: usize, gpus: u32, change: impl FnOnce(Pod) -> Pod) -> Value {
-    let mut job = change(gpu_pod(name, gpus).min_member("all")).job(pods, pods);
-    (job["apiVersion"], job["kind"]) = ("batch/v1".into(), "Job".into());
-    job
+    let job = change(gpu_pod(name, gpus).min_member("all")).job(pods, pods);
+    typed(job, "batch/v1", "Job")
 }
 
 fn under_group_by_all_is_the_sum_of_the_jobs(test: &Test<Simulated>) -> Result<()> {

@@ -66,6 +66,7 @@ fn the_advised_reset_goes_through_while_the_other_gpus_pods_run_on(
     node.expect_allocatable(SHARED, 4)?;
     node.expect_allocatable(GPU, 2)?;
     same(sim.compute_mode(broken), 3)?;
+    same(test.bound()?, ["sharer"])?;
     let now = node.daemons(MPS_DAEMON);
     same(
         (
@@ -123,6 +124,8 @@ fn an_upgrade_of_the_driver_waits_only_for_the_pods_that_use_daemons(
     test.form("d", &[&node])?;
     test.add(pod("sharer", &json!({SHARED: 1})))?;
     test.expect_phase("sharer", "Running")?;
+    test.add(pod("whole", &json!({GPU: 1})))?;
+    test.expect_phase("whole", "Running")?;
     let label = |key: &str, value: &str| {
         test.kube.patch(
             Kind::Node,
@@ -141,6 +144,7 @@ fn an_upgrade_of_the_driver_waits_only_for_the_pods_that_use_daemons(
         .into_iter()
         .try_for_each(|pod| test.remove(pod))?;
     until("the module to unload", || sim.unload_driver())?;
+    test.remove("whole")?;
 
     // A rule that comes meanwhile waits for the driver.
     test.share_on(

@@ -74,43 +74,13 @@ fn a_backlog_of_bindings_heeds_a_cordon_and_lets_an_urgent_pod_pass(
     })
 }
 
-fn refuse_bindings_to(test: &Test<Simulated>, node: &str) -> Result<()> {
-    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/binding"]});
-    let check =
-        json!({"expression": format!("object.target.name != '{node}'"), "message": "not there"});
-    for (kind, spec) in [
-        (
-            "ValidatingAdmissionPolicy",
-            json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [check]}),
-        ),
-        (
-            "ValidatingAdmissionPolicyBinding",
-            json!({"policyName": node, "validationActions": ["Deny"]}),
-        ),
-    ] {
-        let object = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": node}, "spec": spec});
-        test.kube.apply(&object.to_string())?;
-    }
-    test.add(pod("probe", &json!({})).spec("schedulerName", json!("nobody")))?;
-    let namespace = &test.kube.namespace;
-    let url = format!("/api/v1/namespaces/{namespace}/pods/probe/binding?dryRun=All");
-    let binding = json!({"metadata": {"name": "probe"}, "target": {"name": node}});
-    until("the policy to take effect", || {
-        let reply = test.kube.send("POST", &url, Some(&binding));
-        same(
-            reply.is_err_and(|error| error.to_string().contains("not there")),
-            true,
-        )
-    })
-}
-
 fn another_node_is_tried_when_bindings_to_one_are_refused(test: &Test<Simulated>) -> Result<()> {
     // It is the tightest fit and the preferred node, so it is tried first.
     let refused = test.add_plain_node("a", "liked", 2)?;
     for name in ["b", "c", "d", "e", "f"] {
         test.add_plain_node(name, "r", 4)?;
     }
-    refuse_bindings_to(test, &refused)?;
+    test.refuse_bindings_to(&refused)?;
     let liked = json!({"weight": 100, "preference": {"matchExpressions": [{"key": "rack", "operator": "In", "values": ["liked"]}]}});
     let affinity =
         json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [liked]}});

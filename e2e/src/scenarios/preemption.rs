@@ -1,5 +1,7 @@
 //! Who is evicted for a gang of higher priority, and where room is reserved for one that waits.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
@@ -8,7 +10,7 @@ use super::steps::{gpu_pod, is_terminating};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, items, text};
 use crate::rig::simulated::Simulated;
-use crate::rig::until;
+use crate::rig::{throughout, until};
 
 scenarios! { Simulated:
     victims_are_chosen_by_their_highest_priority_and_then_by_their_number,
@@ -92,15 +94,17 @@ fn an_elastic_gang_loses_its_highest_rank(test: &Test<Simulated>) -> Result<()> 
     }
     add_preemptor(test, gpu_pod("urgent", 1))?;
     await_victims(test, 1)?;
-    let pods = test.kube.list(Kind::Pod)?;
-    let ranks: Vec<_> = pods
-        .iter()
-        .filter(|pod| is_terminating(pod))
-        .map(|pod| {
-            text(&pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"])
-        })
-        .collect();
-    same(ranks, ["2"])
+    throughout(Duration::from_secs(1), "one victim", || {
+        let pods = test.kube.list(Kind::Pod)?;
+        let ranks: Vec<_> = pods
+            .iter()
+            .filter(|pod| is_terminating(pod))
+            .map(|pod| {
+                text(&pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"])
+            })
+            .collect();
+        same(ranks, ["2"])
+    })
 }
 
 fn an_owner_of_the_kind_daemonset_does_not_protect_a_pod(test: &Test<Simulated>) -> Result<()> {

@@ -33,29 +33,12 @@ fn single(name: &str) -> Pod {
 
 impl Test<'_, Simulated> {
     fn add_running(&self, gang: &str, pods: &[&str]) -> Result<()> {
-        pods.iter()
-            .try_for_each(|name| self.add(member(name, gang)))?;
-        pods.iter().try_for_each(|name| {
-            self.node_of(name)
-                .and_then(|_| self.set_phase(name, "Running"))
-        })
+        let members: Vec<_> = pods.iter().map(|name| member(name, gang)).collect();
+        self.run_pods(&members)
     }
 
     fn add_urgent(&self, pod: Pod) -> Result<()> {
-        self.kube.apply(&json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}, "value": 1000}).to_string())?;
-        let pod = pod.spec("priorityClassName", json!("urgent"));
-        until("the priority class", || self.add(pod.clone()))
-    }
-
-    fn evicted(&self) -> Result<Vec<String>> {
-        let going = self
-            .kube
-            .list(Kind::Pod)?
-            .into_iter()
-            .filter(|pod| pod["metadata"]["deletionTimestamp"].is_string());
-        Ok(going
-            .map(|pod| crate::rig::kube::text(&pod["metadata"]["name"]).into())
-            .collect())
+        self.add(self.with_priority(pod, 1000)?)
     }
 }
 
@@ -88,7 +71,7 @@ fn a_gang_gets_past_an_endless_stream_and_one_that_can_never_fit_reserves_nothin
             last += 1;
             ensure!(last < 2000, "the gang never reserved");
         }
-        ensure!(last > 0 && test.evicted()?.is_empty(), "no small pod passed the gang, or one was preempted");
+        ensure!(last > 0 && test.terminating()?.is_empty(), "no small pod passed the gang, or one was preempted");
         test.kube.expect(
             Kind::Gang,
             "g",
@@ -132,7 +115,7 @@ fn a_leader_killed_among_its_bindings_leaves_a_gang_that_ends_whole(
             "g",
             &json!({"status": {"scheduled": 40, "startedAttempt": "~"}}),
         )?;
-        same((test.bound()?.len(), test.evicted()?.len()), (40, 0))
+        same((test.bound()?.len(), test.terminating()?.len()), (40, 0))
     })
 }
 
@@ -221,7 +204,7 @@ fn a_gang_that_asks_for_it_is_evicted_when_a_member_stays_lost(
         &condition("Degraded", true, "MembersMissing", ""),
     )?;
     until("the other member to be evicted", || {
-        same(test.evicted()?, ["a"])
+        same(test.terminating()?, ["a"])
     })
 }
 
@@ -286,11 +269,11 @@ fn an_elastic_victim_loses_one_pod_and_the_room_is_kept(test: &Test<Simulated>) 
     test.add_urgent(single("urgent"))?;
     test.expect_waiting("urgent", "Preempting", "room on 1 node is reserved")?;
     let victims = until("an eviction", || {
-        test.evicted()
+        test.terminating()
             .and_then(|victims| same(victims.len(), 1).map(|()| victims))
     })?;
     throughout(Duration::from_secs(2), "one victim", || {
-        same(&test.evicted()?, &victims)
+        same(&test.terminating()?, &victims)
     })?;
     test.kube.force_delete(&victims[0])?;
     test.node_of("urgent")?;
@@ -309,10 +292,10 @@ fn a_disruption_budget_protects_its_pods(test: &Test<Simulated>) -> Result<()> {
     test.add_running("g", &["a", "b"])?;
     test.add_urgent(single("urgent"))?;
     test.expect_waiting("urgent", "Unschedulable", "too little free")?;
-    same(test.evicted()?.len(), 0)?;
+    same(test.terminating()?.len(), 0)?;
     test.kube.kubectl(&["delete", "pdb", "keep"])?;
     until("the whole gang to be evicted", || {
-        same(test.evicted()?, ["a", "b"])
+        same(test.terminating()?, ["a", "b"])
     })
 }
 

@@ -132,6 +132,20 @@ impl Test<'_, Simulated> {
         Ok(())
     }
 
+    pub fn set_phase(&self, pod: &str, phase: &str) -> Result<()> {
+        self.kube.patch(
+            Kind::Pod,
+            &format!("{pod}/status"),
+            &json!({"status": {"phase": phase}}),
+        )
+    }
+
+    pub fn expect_bound(&self, pods: &[&str]) -> Result<()> {
+        until(&format!("just {pods:?} to be bound"), || {
+            same(self.bound()?, pods)
+        })
+    }
+
     pub fn set_ready(&self, pod: &str) -> Result<()> {
         let ready = json!({"type": "Ready", "status": "True"});
         let status = json!({"status": {"phase": "Running", "conditions": [ready]}});

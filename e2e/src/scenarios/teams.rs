@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::fixtures::{GPU, Pod, SHARED, ours, pod, same};
+use super::fixtures::{GPU, Pod, SHARED, is_invalid, ours, pod, same};
 use super::steps::{gpu_pod, is_terminating, name_of};
 use super::{Test, scenarios};
 use crate::bench::trace::{Job, Policy, Trace};
@@ -124,7 +124,7 @@ fn a_team_takes_its_guarantee_back_from_a_job_that_keeps_its_place(
         test.expect_gang_of("a-old", &json!({"status": {"position": 1}}))?;
         let behind = test.expect_gang_of("a-new", &json!({"status": {"position": 2}}))?;
 
-        let shown = kube.oarlock("queues", "")?.expect(0, &["GUARANTEED", "/b-due-", "WAITING, IN ORDER"])?;
+        let shown = until("the queues", || kube.oarlock("queues", "")?.expect(0, &["GUARANTEED", "/b-due-", "WAITING, IN ORDER", "/a-old-"]))?;
         ensure!(shown.stdout.find("/a-old-") < shown.stdout.find("/a-new-"), "{}", shown.stdout);
         let only_b: Value = serde_json::from_str(&kube.oarlock("queues b -o json", "")?.stdout)?;
         same(only_b["queues"].as_array().map(Vec::len), Some(1))?;
@@ -239,7 +239,7 @@ fn a_gang_waits_with_the_cause_while_its_queue_is_missing_closed_or_broken(
 
         for bad in ["lots", "-2"] {
             let result = test.add_queue("bad", json!({"limit": bad}));
-            ensure!(result.is_err(), "{bad} is taken as a limit");
+            ensure!(is_invalid(&result), "the limit {bad} gave {result:?}");
         }
         test.add_queue("bad", json!({"limit": -1}))?;
         let invalid = condition("Ready", false, "InvalidQueue", "-1");

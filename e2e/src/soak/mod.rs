@@ -228,15 +228,15 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
         }
         Plan::Seed(seed) => {
             if seed % 4 >= 2 {
-                workload.add_queues(&world.history)?;
+                workload.add_queues(world)?;
             }
             let (mut users, mut faults) =
                 (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
             // A random GPU is seldom a Job's, so one recovery is under way when the other faults begin.
             if seed % 3 > 0 {
-                let (node, gpu) = workload.start_recoverable(seed % 3 == 2)?;
+                let (node, gpu) = workload.start_recoverable(world, seed % 3 == 2)?;
                 world.fail_gpu(node, gpu)?;
-                workload.await_a_recovery()?;
+                workload.await_a_recovery(world)?;
             }
             for step in 0..STEPS {
                 if step % 5 == 1 {
@@ -270,7 +270,7 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
 }
 
 fn run_race(world: &mut World, workload: &Workload, seed: u64) -> Result<()> {
-    let mut race = Race::start(workload.with_rules(&race::rules())?)?;
+    let mut race = Race::start(workload.with_rules(world, &race::rules())?)?;
     let (mut users, mut faults) = (StdRng::seed_from_u64(seed), StdRng::seed_from_u64(!seed));
     for step in 0..2 * STEPS {
         if step % 10 == 9 {

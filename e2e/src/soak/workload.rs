@@ -1,13 +1,14 @@
 //! Seeded users: they start Jobs and gangs of bare pods, edit the policy, delete things and make them again.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
-use super::history::{Fact, History, Queue};
+use super::history::{Fact, Queue};
 use super::observe::{COMPLETIONS, GANG, MIN, ON_FAULT, ON_LOSS, ONE_RACK};
+use super::world::World;
 use crate::rig::kube::{Kind, Kube, condition, contains, text};
 use crate::rig::until;
 use crate::scenarios::fixtures::{CHANNEL, GPU, Pod, SHARED, ours, pod};
@@ -70,7 +71,7 @@ impl Workload {
     }
 
     /// Returns the first namespace, once these rules are in force.
-    pub fn with_rules(&self, rules: &Value) -> Result<Kube> {
+    pub fn with_rules(&self, world: &mut World, rules: &Value) -> Result<Kube> {
         let kube = &self.spaces[0];
         kube.patch(
             Kind::Policy,
@@ -78,12 +79,12 @@ impl Workload {
             &json!({"spec": {"sharing": rules}}),
         )?;
         let applied = json!({"status": {"observedGeneration": 2, "appliedNodes": 2}});
-        kube.expect(Kind::Policy, &kube.namespace, &applied)
-            .map(|_| kube.clone())
+        world.expect(kube, Kind::Policy, &kube.namespace, &applied)?;
+        Ok(kube.clone())
     }
 
     /// Gives each namespace a Queue.
-    pub fn add_queues(&self, history: &History) -> Result<()> {
+    pub fn add_queues(&self, world: &mut World) -> Result<()> {
         for (kube, (guaranteed, limit)) in self.spaces.iter().zip(QUOTAS) {
             let (name, entry) = (
                 kube.namespace.clone(),
@@ -93,12 +94,13 @@ impl Workload {
                 Kind::Queue,
                 &ours("Queue", &name, &json!({"quota": [entry]})),
             )?;
-            kube.expect(
+            world.expect(
+                kube,
                 Kind::Queue,
                 &name,
                 &json!({"status": {"observedGeneration": 1}}),
             )?;
-            history.add(Fact::Queue(Queue {
+            world.history.add(Fact::Queue(Queue {
                 name,
                 guaranteed,
                 limit,
@@ -133,7 +135,11 @@ impl Workload {
     }
 
     /// Starts a Job that recovers from faults, and returns a GPU of it that is never shared, by its node and its index.
-    pub fn start_recoverable(&mut self, restarts_whole: bool) -> Result<(usize, usize)> {
+    pub fn start_recoverable(
+        &mut self,
+        world: &mut World,
+        restarts_whole: bool,
+    ) -> Result<(usize, usize)> {
         self.lives += usize::from(restarts_whole);
         self.launch(Gang {
             space: 0,
@@ -148,7 +154,7 @@ impl Workload {
             life: 0,
             pods: Vec::new(),
         })?;
-        until("the Job to hold a GPU", || {
+        world.until("the Job to hold a GPU", || {
             for (at, node) in self.nodes.iter().enumerate() {
                 let status = self.spaces[0].get(Kind::Devices, node)?;
                 let is_held =
@@ -161,13 +167,19 @@ impl Workload {
         })
     }
 
-    pub fn await_a_recovery(&self) -> Result<()> {
+    pub fn await_a_recovery(&self, world: &mut World) -> Result<()> {
         let (kube, begun) = (
             &self.spaces[0],
             json!({"status": {"recovery": {"restarts": 1}}}),
         );
-        kube.expect(Kind::Gang, &kube.only(Kind::Gang)?, &begun)
-            .map(drop)
+        world.until("the Job's recovery to begin", || {
+            let gangs = kube.list(Kind::Gang)?;
+            ensure!(
+                gangs.iter().any(|own| contains(own, &begun)),
+                "there are {gangs:?}"
+            );
+            Ok(())
+        })
     }
 
     /// With `lasting`, no namespace is deleted.

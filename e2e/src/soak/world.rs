@@ -8,13 +8,13 @@ use oarlock_hardware::{Fault, Hardware};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 use super::checker::GANG_TIMEOUT_SECONDS;
 use super::history::{Fact, History, Node};
 use super::observe;
-use crate::rig::kube::{Kind, Kube};
+use crate::rig::kube::{Kind, Kube, condition};
 use crate::rig::kubelet::node_object;
 use crate::rig::proxy::Proxy;
 use crate::rig::simulated::{Operator, Simulated, SimulatedNode, scrape};
@@ -126,11 +126,24 @@ impl<'a> World<'a> {
         };
         world.tend()?;
         world.nodes.iter_mut().try_for_each(SimulatedNode::boot)?;
-        world.nodes.iter().try_for_each(|node| {
-            node.expect_ready()
-                .and_then(|_| node.expect_allocatable("nvidia.com/gpu", 4))
-        })?;
+        for at in 0..NODES.len() {
+            let name = world.nodes[at].name().to_owned();
+            let serving = condition("Ready", true, "Serving", "");
+            world.expect(kube, Kind::Devices, &name, &serving)?;
+            world.nodes[at].expect_allocatable("nvidia.com/gpu", 4)?;
+        }
         Ok(world)
+    }
+
+    /// For a wait that needs an operator. On a busy machine both can lose their short Lease, and must be started again.
+    pub fn until<T>(&mut self, what: &str, mut check: impl FnMut() -> Result<T>) -> Result<T> {
+        until(what, || self.tend().and_then(|()| check()))
+    }
+
+    pub fn expect(&mut self, kube: &Kube, kind: Kind, name: &str, pattern: &Value) -> Result<()> {
+        self.until(&format!("{kind:?} {name} to match {pattern}"), || {
+            kube.check(kind, name, pattern).map(drop)
+        })
     }
 
     pub fn kube(&self) -> &'a Kube {

@@ -239,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_fatal_fault_outlasts_clean_checks_and_only_a_reboot_ends_it() {
+    fn only_a_fatal_fault_outlasts_clean_checks_and_a_reboot_ends_it() {
         let mut record = record(&[("app", 13), ("passing", 74), ("fatal", 79), ("fatal", 74)]);
         assert_eq!(faulty(&record), ["fatal", "passing"]);
         record.recover("passing");

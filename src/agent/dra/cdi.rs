@@ -1,6 +1,5 @@
 //! A claim's CDI spec, which is all that a driver can put into a container.
 
-use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -13,7 +12,7 @@ use crate::agent::injection::spec::{self, DeviceNode, Edits, SpecDevice, mount};
 use crate::agent::kubelet::proto::dra::Device as Prepared;
 use crate::agent::ledger::ClaimId;
 use crate::agent::sharing::mps::{self, Folders};
-use crate::agent::store::write_atomically;
+use crate::agent::store::{self, write_atomically};
 use crate::api::nvidia_domain::ChannelMode;
 use crate::vendors;
 use crate::vendors::injection::Method;
@@ -128,11 +127,7 @@ pub fn write<'a>(
 }
 
 pub fn remove(options: &NodeOptions, claim: &ClaimId) {
-    let file = file(options, claim);
-    match std::fs::remove_file(&file) {
-        Err(error) if error.kind() != ErrorKind::NotFound => {
-            tracing::warn!("cannot remove {}: {error}", file.display());
-        }
-        _ => {}
+    if let Err(error) = store::remove(&file(options, claim)) {
+        tracing::warn!("{error:#}");
     }
 }

@@ -99,11 +99,9 @@ impl State {
         for holding in &mut holdings {
             holding.cdi = handouts.iter().any(|own| own.method == Method::Cdi);
         }
-        holdings.extend(
-            holdings
-                .is_empty()
-                .then(|| claim.holding("", BTreeSet::new(), None)),
-        );
+        if holdings.is_empty() {
+            holdings.push(claim.empty_holding());
+        }
         Ok(ClaimGrant { holdings, handouts })
     }
 
@@ -119,12 +117,7 @@ impl State {
         if configs.any(|own| own.strategy == GpuStrategy::Mps) {
             return Err("its MigDeviceConfig asks for MPS, which Oarlock does not run inside a MIG instance".into());
         }
-        let has_already = |unit: &Unit| {
-            self.allocations
-                .ledger
-                .of_claim(claim)
-                .any(|own| own.ids.contains(&unit.id))
-        };
+        let has_already = |unit: &Unit| self.allocations.ledger.claim_holds(claim, &unit.id);
         for gpu in units.iter().map(|unit| unit.gpu).unique_by(|gpu| &gpu.id) {
             let new = units
                 .iter()
@@ -177,15 +170,11 @@ impl State {
     fn check_free(&self, claim: &ClaimId, unit: &Unit) -> Result<(), String> {
         let (gpu, ledger) = (unit.gpu, &self.allocations.ledger);
         // The kubelet asks again after a restart, and a pod keeps what it has, whatever has happened since.
-        if ledger.of_claim(claim).any(|own| own.ids.contains(&unit.id)) {
+        if ledger.claim_holds(claim, &unit.id) {
             return Ok(());
         }
         let index = gpu.index;
-        if !self
-            .forms(gpu)
-            .iter()
-            .any(|(resource, ids)| *resource == unit.resource && ids.contains(&unit.id))
-        {
+        if !self.has_unit(gpu, unit.resource, &unit.id) {
             return Err(format!(
                 "the sharing of GPU {index} has changed, and {} is gone: create the pod again",
                 unit.given.name
@@ -241,9 +230,7 @@ impl State {
                 "GPU {index} has as many claims as MPS allows clients: {ADVICE}"
             ));
         }
-        let users = claim
-            .holding("", BTreeSet::new(), None)
-            .users(&self.pods.all);
+        let users = claim.empty_holding().users(&self.pods.all);
         let is_elsewhere = |other: &&Holding| {
             let mut shares = other
                 .ids

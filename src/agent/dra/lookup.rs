@@ -95,10 +95,12 @@ pub async fn allocated_gpus(agent: &Agent) -> BTreeSet<String> {
 
 /// The kubelet lists a monitor's claim like any other, though it holds none of its GPUs.
 pub(super) async fn release_admin_claims(agent: &Agent, driver: Driver) {
+    if driver != Driver::Gpu {
+        return;
+    }
     let adopted = |state: &State| {
         let holdings = state.allocations.ledger.holdings().iter();
-        let own = holdings
-            .filter(|own| own.is_adopted() && own.is_for(Driver::Gpu) && driver == Driver::Gpu);
+        let own = holdings.filter(|own| own.is_adopted() && own.is_for(Driver::Gpu));
         own.filter_map(|own| Some(own.claim.as_ref()?.key.clone()))
             .collect::<BTreeSet<Key>>()
     };

@@ -17,7 +17,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use tokio::net::UnixListener;
 use tokio::time::{Instant, sleep};
 
 use self::prepare::Turns;
@@ -49,11 +48,7 @@ pub enum Standing {
 impl State {
     /// Whether the cluster asks this node for the driver's devices.
     pub fn wants(&self, driver: Driver) -> bool {
-        let spec = self
-            .orders
-            .spec
-            .as_ref()
-            .filter(|_| self.orders.mode == Mode::Serving);
+        let spec = self.orders.spec_in_force();
         let any = |such: &dyn Fn(&Device) -> bool| self.hardware.devices.iter().any(such);
         match driver {
             Driver::Gpu => any(&|device| self.offer_as(device).has_claims()),
@@ -219,9 +214,7 @@ impl Serving {
     async fn serve(self: &Arc<Self>) -> anyhow::Result<()> {
         let (agent, driver) = (&self.agent, self.driver);
         let socket = Socket(kubelet::registry_dir(&agent.options.node).join(socket_name(driver)));
-        _ = std::fs::remove_file(&socket.0);
-        let listener = UnixListener::bind(&socket.0)
-            .with_context(|| format!("cannot listen on {}", socket.0.display()))?;
+        let listener = kubelet::listen(&socket.0)?;
         self.set(Some(Standing::Own {
             link: Link::Registering,
             slices: None,
@@ -236,11 +229,6 @@ impl Serving {
             });
             std::future::pending::<()>().await;
         };
-        let wiped = async {
-            while socket.0.exists() {
-                sleep(timers::SOCKET_POLL.get()).await;
-            }
-        };
         let rival_came = async {
             while rival::find(agent, driver).await.is_none() {
                 sleep(timers::RIVAL_POLL.get()).await;
@@ -250,7 +238,7 @@ impl Serving {
             ended = service::serve(Arc::clone(self), listener) => return ended.context("the server failed"),
             () = self.publish() => {}
             () = unanswered => {}
-            () = wiped => return Ok(()),
+            () = kubelet::wiped(&socket.0) => return Ok(()),
             () = rival_came => {}
             () = agent.state.until(|state| !state.needs(driver)) => {}
         }

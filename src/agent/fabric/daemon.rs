@@ -9,12 +9,12 @@ use tokio::time::{Instant, timeout};
 
 use super::imex::{self, Files};
 use super::links::Links;
-use super::{DAEMON, Membership};
+use super::{DAEMON, Membership, own_peer};
 use crate::agent::Agent;
 use crate::agent::state::{Owner, Readiness};
 use crate::api::compute_domain::PeerMode;
 use crate::api::node_devices::{FabricSpec, Peer};
-use crate::keeper::protocol::{DaemonStatus, Output, Request, RestartCount};
+use crate::keeper::protocol::{DaemonStatus, Output, RestartCount};
 use crate::timers;
 
 pub struct DaemonWatch<'a> {
@@ -105,12 +105,7 @@ impl<'a> DaemonWatch<'a> {
         }
         // Only now: the signal would kill a daemon that has not set up its handler.
         if self.reloads_owed > 0 && Instant::now() >= self.reload_at {
-            agent
-                .keeper
-                .ask(Request::Reload {
-                    name: DAEMON.into(),
-                })
-                .await?;
+            agent.keeper.reload(DAEMON).await?;
             self.reloads_owed -= 1;
             self.reload_at = Instant::now() + timers::IMEX_RELOAD_SPACING.get();
         }
@@ -155,9 +150,7 @@ impl<'a> DaemonWatch<'a> {
         self.hangs += 1;
         self.add_restarts(1);
         imex::forget_importers(&agent.options.node);
-        let name = DAEMON.into();
-        agent.keeper.ask(Request::Restart { name }).await?;
-        Ok(())
+        agent.keeper.restart(DAEMON).await
     }
 
     /// Writes what has changed, and has the right daemon run. Returns that daemon's status.
@@ -169,7 +162,7 @@ impl<'a> DaemonWatch<'a> {
         status: Option<DaemonStatus>,
     ) -> anyhow::Result<Option<DaemonStatus>> {
         let daemon = files.daemon(fabric);
-        let is_own = fabric.peers.iter().any(|peer| peer.index == fabric.index);
+        let is_own = own_peer(fabric).is_some();
         let current = status.filter(|status| !is_own || status.daemon == daemon);
         if current.is_some() && (self.written.as_ref() == Some(fabric) || !is_own) {
             return Ok(current);
@@ -216,7 +209,7 @@ async fn why_ended(fabric: &FabricSpec, status: &DaemonStatus) -> String {
         "the daemon ended, {}",
         status.last_words.as_deref().unwrap_or_default()
     );
-    let Some(own) = fabric.peers.iter().find(|peer| peer.index == fabric.index) else {
+    let Some(own) = own_peer(fabric) else {
         return ended;
     };
     // The agent has a network of its own, so it can tell that the host's port is taken only by calling it.

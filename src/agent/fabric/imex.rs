@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use anyhow::Context;
 use rustix::fs::{CWD, FileType, Mode};
 
 use super::CHANNEL_DEVICE;
-use crate::agent::store::write_atomically;
+use crate::agent::store::{self, write_atomically};
 use crate::api::compute_domain::PeerMode;
 use crate::api::key::digest;
 use crate::api::node_devices::FabricSpec;
@@ -175,11 +175,8 @@ pub fn remembers_importers(options: &NodeOptions) -> bool {
 
 pub fn forget_importers(options: &NodeOptions) {
     let path = options.host.of_daemons().resolve(IMEX_RECOVERY_FILE);
-    match fs::remove_file(&path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => {
-            tracing::warn!("cannot remove {}: {error}", path.display());
-        }
-        _ => {}
+    if let Err(error) = store::remove(&path) {
+        tracing::warn!("{error:#}");
     }
 }
 
@@ -300,7 +297,17 @@ mod tests {
             }],
             ..alone.clone()
         };
-        assert_eq!(nodes(&alone), nodes(&joined));
+        let dir = tempfile::tempdir().unwrap();
+        let files = Files::new(dir.path());
+        let written = |fabric: &FabricSpec| {
+            files.write(fabric).unwrap();
+            ["config", "nodes", "hosts"]
+                .map(|name| fs::read_to_string(files.folder.join(name)).unwrap())
+        };
+        let (before, after) = (written(&alone), written(&joined));
+        assert_eq!(before[..2], after[..2]);
+        assert_ne!(before[2], after[2]);
+        assert_eq!(files.daemon(&alone), files.daemon(&joined));
         assert!(hosts(&joined).ends_with(&format!(
             "127.0.0.2 {}\n10.0.0.7 {}\n",
             slot_name(&alone, 0),
@@ -330,6 +337,7 @@ mod tests {
             let fabric = FabricSpec { namespace: name.clone(), name, domain_uid: uid, clique_id: clique, slots: 2, ..FabricSpec::default() };
             let plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "-. \n".contains(c));
             assert_eq!((nodes(&fabric).lines().count(), hosts(&fabric).lines().count(), plain(&hosts(&fabric))), (2, 3, true));
+            assert!(plain(&nodes(&fabric)));
         }
     }
 }

@@ -13,13 +13,12 @@ use tokio::time::timeout;
 use self::daemon::DaemonWatch;
 pub use self::imex::{Files, capability_major, channel_major};
 use super::ledger::{Driver, Holding};
-use super::orders::Mode;
 use super::pods::Stage;
 use super::state::{Owner, Readiness, State};
 use super::{Agent, allocations};
 use crate::api::key::Key;
 use crate::api::names::resource::CHANNEL;
-use crate::api::node_devices::FabricSpec;
+use crate::api::node_devices::{FabricSpec, Peer};
 use crate::timers;
 use crate::vendors::{Clique, node_clique};
 
@@ -37,6 +36,15 @@ pub struct Membership {
     pub unreachable: Vec<u32>,
     /// Absent until the node has had a daemon.
     pub restarts: Option<u64>,
+}
+
+fn domain_key(fabric: &FabricSpec) -> Key {
+    Key::new(&fabric.namespace, &fabric.name)
+}
+
+/// This node among its clique's members. It is not listed while it has no address.
+pub fn own_peer(fabric: &FabricSpec) -> Option<&Peer> {
+    fabric.peers.iter().find(|peer| peer.index == fabric.index)
 }
 
 fn same_seat(a: &FabricSpec, b: &FabricSpec) -> bool {
@@ -78,7 +86,7 @@ impl State {
         let Some(fabric) = &self.domain.fabric else {
             return false;
         };
-        let key = Key::new(&fabric.namespace, &fabric.name);
+        let key = domain_key(fabric);
         self.allocations
             .ledger
             .holdings()
@@ -97,7 +105,7 @@ impl State {
         let Some(current) = &self.domain.fabric else {
             return false;
         };
-        let own = Key::new(&current.namespace, &current.name);
+        let own = domain_key(current);
         let mut domains = self
             .pods
             .all
@@ -132,13 +140,7 @@ impl State {
         if self.are_gpus_suspended() && !self.fabric_in_use() {
             return None;
         }
-        let assigned = self
-            .orders
-            .spec
-            .as_ref()?
-            .fabric
-            .as_ref()
-            .filter(|_| self.orders.mode == Mode::Serving)?;
+        let assigned = self.orders.spec_in_force()?.fabric.as_ref()?;
         self.own_clique()
             .is_none_or(|own| own == assigned.clique_id)
             .then_some(assigned)
@@ -188,7 +190,7 @@ impl State {
 
     /// The domain's UID when a container may start in it, or else what that waits for.
     pub fn admission_to(&self, domain: &Key) -> Result<String, String> {
-        let is_its = |fabric: &&FabricSpec| Key::new(&fabric.namespace, &fabric.name) == *domain;
+        let is_its = |fabric: &&FabricSpec| domain_key(fabric) == *domain;
         let due = self.due_fabric();
         let Some(fabric) = self
             .domain
@@ -235,9 +237,11 @@ pub async fn admit(agent: &Agent, ids: &BTreeSet<String>) -> anyhow::Result<()> 
         agent.state.until(|state| state.admission(ids).is_ok()),
     )
     .await;
-    let admitted = agent
-        .bookkeeper
-        .join_domain(ids, |state| state.admission(ids));
+    let admitted = agent.bookkeeper.change(|state, ledger| {
+        state
+            .admission(ids)
+            .map(|domain| ledger.join_domain(ids, &domain))
+    });
     agent.save_or_warn();
     admitted.map_err(|why| anyhow!(why))
 }
@@ -407,7 +411,7 @@ mod tests {
         let (mut state, ids) = node("ours");
         state.orders.spec.as_mut().unwrap().fabric = Some(domain("next", "2"));
         assert_eq!(state.due_fabric(), Some(domain("next", "2")));
-        state.allocations.ledger.join_domain(CHANNEL, &ids, "1");
+        state.allocations.ledger.join_domain(&ids, "1");
         assert_eq!(state.due_fabric(), Some(domain("ours", "1")));
     }
 }

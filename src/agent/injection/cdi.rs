@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::agent::Agent;
+use crate::agent::store::remove;
 use crate::agent::store::write_atomically;
 use crate::keeper::protocol::{Call, Keeper};
 use crate::vendors::injection::CdiSource;
@@ -170,15 +171,6 @@ pub fn write(file: &Path, spec: &Value) -> anyhow::Result<()> {
         write_atomically(file, &bytes)?;
     }
     Ok(())
-}
-
-pub fn remove(file: &Path) -> anyhow::Result<()> {
-    match std::fs::remove_file(file) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-            Err(error).with_context(|| format!("cannot remove {}", file.display()))
-        }
-        _ => Ok(()),
-    }
 }
 
 enum Prepared {

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::spec::{self, DeviceNode, Edits, SpecDevice};
 use super::{Candidate, ClaimInjection, Injections, cdi};
-use crate::agent::{Agent, fabric};
+use crate::agent::{Agent, fabric, store};
 use crate::api::condition::Reason;
 use crate::api::mig::Slot;
 use crate::api::node_devices::Vendor;
@@ -46,13 +46,14 @@ pub struct Instances {
 
 /// The names from before this start must go on resolving until their GPU's instances have been read.
 fn unsurveyed_names(file: &Path, gpus: &[&Candidate]) -> Vec<Value> {
-    let is_unsurveyed = |id: &str| {
-        let mut own = gpus
-            .iter()
-            .filter(|gpu| gpu.device.id == id)
-            .flat_map(|gpu| &gpu.mig);
-        own.any(|own| !own.is_surveyed)
-    };
+    let unsurveyed: BTreeSet<&str> = gpus
+        .iter()
+        .filter(|gpu| gpu.mig.as_ref().is_some_and(|own| !own.is_surveyed))
+        .map(|gpu| gpu.device.id.as_str())
+        .collect();
+    if unsurveyed.is_empty() {
+        return Vec::new();
+    }
     let earlier =
         read(file).and_then(|mut spec| serde_json::from_value(spec.remove("devices")?).ok());
     let mut devices: Vec<Value> = earlier.unwrap_or_default();
@@ -60,7 +61,7 @@ fn unsurveyed_names(file: &Path, gpus: &[&Candidate]) -> Vec<Value> {
         own["name"]
             .as_str()
             .and_then(Slot::in_id)
-            .is_some_and(|(gpu, _)| is_unsurveyed(gpu))
+            .is_some_and(|(gpu, _)| unsurveyed.contains(gpu))
     });
     devices
 }
@@ -125,8 +126,11 @@ impl InstanceSpec {
             device: gpu, mig, ..
         } in gpus
         {
-            for (slot, own) in mig.iter().flat_map(|own| &own.all) {
-                let major = fabric::capability_major(options)?;
+            let Some(mig) = mig.as_ref().filter(|own| !own.all.is_empty()) else {
+                continue;
+            };
+            let major = fabric::capability_major(options)?;
+            for (slot, own) in &mig.all {
                 let parent = Binding::of(
                     &options.host.nvidia_devices(),
                     &format!("/dev/nvidia{}", gpu.minor),
@@ -146,7 +150,7 @@ impl InstanceSpec {
             }
         }
         if devices.is_empty() {
-            return cdi::remove(&file).map(|()| named);
+            return store::remove(&file).map(|()| named);
         }
         let mut spec = self
             .common(agent, mounts)

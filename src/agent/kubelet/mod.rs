@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
+use tokio::net::{UnixListener, UnixStream};
 use tonic::transport::{Channel, Endpoint};
 
+use crate::timers;
 use crate::vendors::options::NodeOptions;
 
 #[allow(clippy::pedantic, reason = "generated")]
@@ -77,6 +78,19 @@ pub fn pod_resources_socket(options: &NodeOptions) -> PathBuf {
 pub fn registry_dir(options: &NodeOptions) -> PathBuf {
     folder_in_use(options, "pod-resources", &[POD_RESOURCES_SOCKET])
         .with_file_name("plugins_registry")
+}
+
+/// Listens for the kubelet's calls, in place of any socket that is there.
+pub fn listen(socket: &Path) -> anyhow::Result<UnixListener> {
+    _ = std::fs::remove_file(socket);
+    UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))
+}
+
+/// Returns once the socket has been removed.
+pub async fn wiped(socket: &Path) {
+    while socket.exists() {
+        tokio::time::sleep(timers::SOCKET_POLL.get()).await;
+    }
 }
 
 pub async fn connect(socket: PathBuf, deadline: Duration) -> anyhow::Result<Channel> {

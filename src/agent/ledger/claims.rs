@@ -72,6 +72,11 @@ impl ClaimId {
             ..Holding::default()
         }
     }
+
+    /// The entry of a claim that holds no device. It keeps the driver registered until the claim is unprepared.
+    pub fn empty_holding(&self) -> Holding {
+        self.holding("", BTreeSet::new(), None)
+    }
 }
 
 impl Holding {
@@ -149,6 +154,10 @@ impl Ledger {
         self.0.iter().filter(move |holding| holding.is_of(id))
     }
 
+    pub fn claim_holds(&self, claim: &ClaimId, unit: &str) -> bool {
+        self.of_claim(claim).any(|own| own.ids.contains(unit))
+    }
+
     pub fn is_claimed(&self, gpu: &str) -> bool {
         self.on(gpu).any(|holding| holding.claim.is_some())
     }
@@ -165,7 +174,7 @@ impl Ledger {
             }
         }
         if self.of_claim(id).next().is_none() {
-            self.0.push(id.holding("", BTreeSet::new(), None));
+            self.0.push(id.empty_holding());
         }
     }
 
@@ -175,7 +184,7 @@ impl Ledger {
     }
 
     pub fn empty_claim(&mut self, id: &ClaimId) {
-        self.set_claim(id, vec![id.holding("", BTreeSet::new(), None)]);
+        self.set_claim(id, vec![id.empty_holding()]);
     }
 
     /// The claim keeps its GPUs, but no longer wants anything done to them.

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use self::claims::{ClaimId, ClaimUse, Driver, Setup};
 use super::pods::{LocalPod, Pods, Stage};
 use crate::api::key::Key;
+use crate::api::names::resource::CHANNEL;
 use crate::model::dra::own_gpus::DeviceName;
 use crate::model::requests::DeviceRequest;
 
@@ -125,11 +126,12 @@ impl Ledger {
         self.0.push(new);
     }
 
-    pub fn join_domain(&mut self, resource: &str, ids: &BTreeSet<String>, domain: &str) {
+    /// Notes the domain that the holder of these channel IDs starts in.
+    pub fn join_domain(&mut self, ids: &BTreeSet<String>, domain: &str) {
         let holdings = self
             .0
             .iter_mut()
-            .filter(|holding| holding.resource == resource && holding.ids == *ids);
+            .filter(|holding| holding.resource == CHANNEL && holding.ids == *ids);
         holdings.for_each(|holding| holding.domain = Some(domain.into()));
     }
 

@@ -135,7 +135,7 @@ fn a_call_with_no_known_pod_is_matched_later_or_expires() {
 }
 
 #[test]
-fn the_pod_being_admitted_is_the_listed_one_with_an_open_claim() {
+fn the_pod_being_admitted_is_the_listed_one_with_an_open_request() {
     let pods = pods(&[
         ("listed", Stage::Bound),
         ("later", Stage::Bound),

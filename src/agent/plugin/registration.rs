@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -140,9 +139,7 @@ async fn serve(
     drop(turn);
     let endpoint = endpoint(resource);
     let socket = kubelet::plugin_dir(node).join(&endpoint);
-    _ = std::fs::remove_file(&socket);
-    let listener = UnixListener::bind(&socket)
-        .with_context(|| format!("cannot listen on {}", socket.display()))?;
+    let listener = kubelet::listen(&socket)?;
     let options = DevicePluginOptions {
         pre_start_required: agent.state.read().needs_pre_start(resource),
         get_preferred_allocation_available: true,
@@ -181,11 +178,6 @@ async fn serve(
         .context("the kubelet did not ask for the device list")?;
         tracing::info!("{resource}: registered");
         set_link(links, resource, Link::Serving);
-        let wiped = async {
-            while socket.exists() {
-                sleep(timers::SOCKET_POLL.get()).await;
-            }
-        };
         // Hanging up while a rival is registered would make the kubelet drop the rival.
         let rival_left = async {
             agent
@@ -208,7 +200,7 @@ async fn serve(
             _ = streams.wait_for(|session| session.streams == 0) => "the kubelet hung up",
             // At once, so that the hang-up comes before the vendor's plugin registers and cannot take it along.
             () = agent.state.until(|state| state.orders.mode == Mode::Leaving) => "the node is leaving",
-            () = wiped => "the socket was removed",
+            () = kubelet::wiped(&socket) => "the socket was removed",
             () = rival_left => "another plugin came and went",
             () = outdated => "the kubelet's view is out of date",
         })

@@ -2,7 +2,7 @@
 
 use super::mps::DaemonLimits;
 use super::steps::Gpu;
-use super::{GpuActivity, GpuRecord, Work, next_work};
+use super::{GpuActivity, Work, next_work};
 use crate::agent::allocations;
 use crate::agent::mig::reshape::NeedsReset;
 use crate::agent::state::Readiness;
@@ -100,12 +100,9 @@ async fn go_back(gpu: &Gpu, old: &Division) -> anyhow::Result<()> {
 }
 
 fn commit(gpu: &Gpu, division: &Division, slots: Vec<Slot>) -> anyhow::Result<()> {
-    gpu.own.edit(|own| {
-        let record = own.records.entry(gpu.id.clone()).or_default();
+    gpu.edit_record(|record| {
         record.sharing = division.shares().cloned();
         (record.mig, record.slots) = (division.mig().cloned(), slots);
-        own.records
-            .retain(|_, record| *record != GpuRecord::default());
     });
     gpu.agent.save()
 }

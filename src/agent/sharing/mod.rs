@@ -97,11 +97,7 @@ fn sharing_work(state: &State, device: &Device, may_retry: bool) -> Option<Work>
             .map(|_| Work::RestoreMode);
     }
     let leftovers = state.has_leftovers(gpu);
-    let failed = state
-        .shared
-        .activity
-        .get(gpu)
-        .and_then(|activity| activity.failure.as_ref());
+    let failed = state.failed_change(gpu);
     if needs_rest(state, gpu) && may_retry {
         return Some(Work::Rest);
     }
@@ -237,13 +233,7 @@ async fn tend(gpu: Gpu) {
                 let is_cut = gpu.cut_needed().await;
                 // Bringing back an old layout is no reason to try sooner the change that failed.
                 let state = agent.state.read();
-                if is_cut
-                    && state
-                        .shared
-                        .activity
-                        .get(id)
-                        .is_some_and(|own| own.failure.is_some())
-                {
+                if is_cut && state.failed_change(id).is_some() {
                     continue;
                 }
                 is_cut

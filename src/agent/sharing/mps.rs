@@ -347,7 +347,9 @@ mod tests {
     crate::fuzz::fuzz! {
         fn no_reply_passes_without_both_limits(reply in ["25.0\n19G\n691\n", "25\n20389M\n"]) {
             if check_reply(&reply, &quarter()).is_ok() {
-                assert!(reply.contains("19G") || reply.contains("20389M") , "{reply:?}");
+                assert!(reply.contains("19G") || reply.contains("20389M"), "{reply:?}");
+                let threads: f64 = reply.split_whitespace().next().unwrap().parse().unwrap();
+                assert!((threads - 25.0).abs() < 0.5, "{reply:?}");
             }
         }
 

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::mps::DaemonLimits;
 use super::steps::Gpu;
 use crate::agent::state::Readiness;
-use crate::keeper::protocol::{Request, RestartCount};
+use crate::keeper::protocol::RestartCount;
 use crate::timers;
 
 #[derive(Default)]
@@ -65,11 +65,7 @@ impl Probe {
             );
             self.restarts += 1;
             gpu.add_restarts(1);
-            _ = keeper
-                .ask(Request::Restart {
-                    name: gpu.daemon_name.clone(),
-                })
-                .await;
+            _ = keeper.restart(&gpu.daemon_name).await;
         }
         // A reset of the GPU puts its compute mode back to the default.
         let result = match result {

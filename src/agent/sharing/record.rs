@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::mig::Findings;
-use crate::agent::orders::Mode;
 use crate::agent::pods::Stage;
 use crate::agent::state::{Readiness, State};
 use crate::api::mig::Slot;
@@ -82,11 +81,7 @@ impl State {
     }
 
     fn rules(&self) -> &[SharingRule] {
-        let spec = self
-            .orders
-            .spec
-            .as_ref()
-            .filter(|_| self.orders.mode == Mode::Serving);
+        let spec = self.orders.spec_in_force();
         spec.map_or(&[], |spec| &spec.sharing)
     }
 
@@ -155,6 +150,11 @@ impl State {
         (wanted != self.division(gpu) || has_mode_to_undo).then_some(wanted)
     }
 
+    /// The GPU's last change that failed, and why.
+    pub fn failed_change(&self, gpu: &str) -> Option<&(Division, String)> {
+        self.shared.activity.get(gpu)?.failure.as_ref()
+    }
+
     /// What to tell the admin, while the GPU's change waits for a reset.
     pub fn awaited_reset(&self, gpu: &str) -> Option<&String> {
         let activity = self
@@ -168,11 +168,7 @@ impl State {
 
     /// After a failed change the GPU goes on serving as it was.
     pub fn awaits_change(&self, gpu: &str) -> bool {
-        let failure = self
-            .shared
-            .activity
-            .get(gpu)
-            .and_then(|own| own.failure.as_ref());
+        let failure = self.failed_change(gpu);
         self.pending_division(gpu)
             .is_some_and(|wanted| failure.is_none_or(|(failed, _)| *failed != wanted))
     }
@@ -189,11 +185,7 @@ impl State {
 
     /// A GPU in use goes on serving as it was until the operator lets it drain.
     pub fn waits_for_its_turn(&self, gpu: &str) -> bool {
-        let spec = self
-            .orders
-            .spec
-            .as_ref()
-            .filter(|_| self.orders.mode == Mode::Serving);
+        let spec = self.orders.spec_in_force();
         let allowed = spec.and_then(|spec| spec.may_drain.as_ref());
         allowed.is_some_and(|gpus| gpus.iter().all(|own| own != gpu))
             && (self.allocations.ledger.is_held(gpu) || self.is_awaited_by_a_pod(gpu))

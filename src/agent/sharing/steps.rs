@@ -77,12 +77,17 @@ impl Gpu {
             .unwrap_or_default()
     }
 
-    pub fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
+    /// In memory only. A record with nothing left in it is dropped.
+    pub(super) fn edit_record(&self, edit: impl FnOnce(&mut GpuRecord)) {
         self.own.edit(|own| {
             edit(own.records.entry(self.id.clone()).or_default());
             own.records
                 .retain(|_, record| *record != GpuRecord::default());
         });
+    }
+
+    pub fn store(&self, edit: impl FnOnce(&mut GpuRecord)) -> anyhow::Result<()> {
+        self.edit_record(edit);
         // A GPU whose sharing config has MPS has its record on disk already, and must get its daemon back even if the disk has failed since.
         self.agent.save().or_else(|error| {
             self.record()

@@ -379,12 +379,11 @@ mod tests {
 
     #[test]
     fn a_pod_outside_any_gang_gets_a_domain_of_its_own() {
-        assert!(
-            domain(&meta("1", &json!({}), &json!({})))
-                .key
-                .name
-                .starts_with("p-")
-        );
+        let mut pod = meta("1", &json!({}), &json!({}));
+        let own = domain(&pod);
+        assert!(own.derived && own.key.name.starts_with("p-"));
+        pod.uid = Some("another".into());
+        assert_ne!(domain(&pod).key, own.key);
     }
 
     #[test]

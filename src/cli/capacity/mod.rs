@@ -307,12 +307,7 @@ fn describe(report: &Report, page: &mut Page) {
         .iter()
         .into_group_map_by(|skipped| (&skipped.kind, &skipped.reason));
     for ((kind, reason), all) in by_reason.into_iter().sorted_by_key(|(key, _)| *key) {
-        let mut names = all.iter().map(|skipped| &skipped.name);
-        let names = if page.wide {
-            names.join(", ")
-        } else {
-            list_of(names)
-        };
+        let names = page.list(&all.iter().map(|skipped| skipped.name.clone()).collect_vec());
         page.gap();
         page.say(format!("Skipped {kind} {names}: {reason}"));
     }

@@ -19,6 +19,9 @@ use crate::scheduler::source::{
 
 pub const KINDS: &str = "JobSet, LeaderWorkerSet, PyTorchJob, TrainJob, MPIJob, RayCluster, RayJob, SparkApplication, Pod, Job, CronJob, Deployment, StatefulSet or ReplicaSet";
 
+/// The labels in which a Job's controller gives its pods the Job's name.
+const JOB_NAME_LABELS: [&str; 2] = ["job-name", "batch.kubernetes.io/job-name"];
+
 pub struct Workload<'a> {
     pub document: &'a Document,
     pub templates: Vec<Template<'a>>,
@@ -68,13 +71,8 @@ fn take_grouping(metadata: &mut ObjectMeta, by_default: Grouping) -> Grouping {
     ];
     let grouping = if workload::is_role_label(key) {
         Grouping::ByRole
-    } else if [
-        names::jobset::JOB_KEY,
-        names::jobset::JOB_INDEX,
-        "job-name",
-        "batch.kubernetes.io/job-name",
-    ]
-    .contains(&key)
+    } else if [names::jobset::JOB_KEY, names::jobset::JOB_INDEX].contains(&key)
+        || JOB_NAME_LABELS.contains(&key)
     {
         Grouping::ByJob
     } else if prefixes.iter().any(|prefix| key.starts_with(prefix)) {
@@ -137,8 +135,7 @@ impl<'a> Workload<'a> {
             },
         )?;
         if document.kind() == "Job" {
-            let labels = ["job-name", "batch.kubernetes.io/job-name"]
-                .map(|key| (key.into(), document.name().into()));
+            let labels = JOB_NAME_LABELS.map(|key| (key.into(), document.name().into()));
             template
                 .metadata
                 .labels

@@ -17,7 +17,7 @@ use self::plan::{Hit, Outlook, Promise};
 use super::connection::{Connection, Schedulers};
 use super::device::{self, Action};
 use super::output::{Output, Page, counted, line};
-use crate::api::node_devices::{DeviceStatus, NodeDevices};
+use crate::api::node_devices::DeviceStatus;
 use crate::api::recovery::OnDeviceFault;
 use crate::api::workload;
 use crate::client::{request, watch};
@@ -147,12 +147,8 @@ impl Drain {
     async fn pods_on_the_node(&self) -> anyhow::Result<Vec<Pod>> {
         let node = &self.options.node;
         let fields = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
-        let (api, mut pods) = (Api::all(self.client.clone()), Vec::new());
-        watch::list(api, ListParams::default().fields(&fields), |pod| {
-            pods.push(pod);
-        })
-        .await?;
-        Ok(pods)
+        let params = ListParams::default().fields(&fields);
+        watch::list_all(Api::all(self.client.clone()), params).await
     }
 
     async fn plan(&self, cache: &mut Cache) -> anyhow::Result<Vec<Hit>> {
@@ -206,12 +202,11 @@ impl Drain {
 
     /// `None` when the whole node is drained.
     async fn device_status(&self) -> anyhow::Result<Option<DeviceStatus>> {
-        let (Some(id), mut all) = (&self.device, Vec::new()) else {
+        let Some(id) = &self.device else {
             return Ok(None);
         };
-        let own = ListParams::default().fields(&format!("metadata.name={}", self.options.node));
-        let take = |own: NodeDevices| all = own.status.unwrap_or_default().devices;
-        watch::list(Api::all(self.client.clone()), own, take).await?;
+        let status = device::agent_status(&self.client, &self.options.node).await?;
+        let all = status.unwrap_or_default().devices;
         Ok(all.into_iter().find(|own| own.id == *id))
     }
 

@@ -86,7 +86,7 @@ pub enum Outlook {
 }
 
 /// The pods that hold the device, or else those on the node that use a device or are in a gang.
-pub fn holders(cache: &Cache, node: &str, device: Option<&str>) -> Vec<PodId> {
+fn holders(cache: &Cache, node: &str, device: Option<&str>) -> Vec<PodId> {
     let Some(node) = cache.node(node) else {
         return Vec::new();
     };

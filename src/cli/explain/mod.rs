@@ -216,10 +216,8 @@ impl Explanation {
         told: Option<(String, String)>,
     ) -> (String, String) {
         let status = cache.group(id).and_then(|group| group.status.as_ref());
-        let scheduled = status.and_then(|own| condition::find(&own.conditions, SCHEDULED));
-        let of_group = scheduled
-            .filter(|own| own.status != "True")
-            .map(|own| (own.reason.clone(), own.message.clone()));
+        let scheduled = status.and_then(|own| condition::find_unmet(&own.conditions, SCHEDULED));
+        let of_group = scheduled.map(|own| (own.reason.clone(), own.message.clone()));
         let (reason, message) = of_group.or(told).unwrap_or_else(|| {
             (
                 "NoWord".into(),
@@ -334,8 +332,7 @@ impl Explanation {
                 format!("its node {node} belongs to ComputeDomain {rival}"),
             ));
         }
-        let ready = condition::find(&domain.status.as_ref()?.conditions, READY)
-            .filter(|ready| ready.status != "True")?;
+        let ready = condition::find_unmet(&domain.status.as_ref()?.conditions, READY)?;
         self.remedies
             .push(format!("ComputeDomain {own} must become ready"));
         Some((ready.reason.clone(), ready.message.clone()))

@@ -19,7 +19,7 @@ use crate::api::names::resource::GPU;
 use crate::model::{Labels, charge};
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::PodId;
-use crate::scheduler::cache::queues::{Branch, QueueId};
+use crate::scheduler::cache::queues::{Branch, Pool, QueueId};
 use crate::scheduler::ingest::Extent;
 use crate::scheduler::offline::{self, RunningGang};
 use crate::scheduler::order::GangId;
@@ -199,6 +199,16 @@ impl Queue {
                 .then((a.since, &a.name).cmp(&(b.since, &b.name)))
         });
         let waiting = waiting.in_queue(report.id);
+        let quota = |row: &Row| {
+            Quota::of(
+                &row.pool,
+                row.used,
+                row.guaranteed,
+                row.limit,
+                row.borrowed,
+                row.waiting,
+            )
+        };
         Self {
             name: report.name.clone(),
             parent: Some(tree[own.parent].name.clone()).filter(|name| !name.is_empty()),
@@ -208,7 +218,7 @@ impl Queue {
                 .fault
                 .as_ref()
                 .map(|cause| format!("{}: {}", cause.reason.name(), cause.message)),
-            quota: report.rows.iter().map(Quota::of).collect(),
+            quota: report.rows.iter().map(quota).collect(),
             running,
             waiting: waiting
                 .map(|(order, _)| Gang::waiting(cache, &order.gang, order.queued_at))
@@ -226,26 +236,34 @@ impl Queue {
 }
 
 impl Quota {
-    fn of(row: &Row) -> Self {
-        let number = |amount| charge::number(&row.pool.resource, amount);
+    /// The amounts are in the quota's units.
+    fn of(
+        pool: &Pool,
+        used: u64,
+        guaranteed: Option<u64>,
+        limit: Option<u64>,
+        borrowed: u64,
+        waiting: u64,
+    ) -> Self {
+        let number = |amount| charge::number(&pool.resource, amount);
         let show = |amount: Option<u64>| {
-            amount.map_or("-".into(), |own| charge::show(&row.pool.resource, own))
+            amount.map_or("-".into(), |own| charge::show(&pool.resource, own))
         };
         Self {
-            resource: row.pool.resource.clone(),
-            node_selector: row.pool.selector.clone(),
-            used: number(row.used),
-            guaranteed: row.guaranteed.map(number),
-            limit: row.limit.map(number),
-            borrowed: number(row.borrowed),
-            waiting: number(row.waiting),
+            resource: pool.resource.clone(),
+            node_selector: pool.selector.clone(),
+            used: number(used),
+            guaranteed: guaranteed.map(number),
+            limit: limit.map(number),
+            borrowed: number(borrowed),
+            waiting: number(waiting),
             cells: [
-                row.pool.to_string(),
-                show(Some(row.used)),
-                show(row.guaranteed),
-                show(row.limit),
-                show(Some(row.borrowed)),
-                show(Some(row.waiting)),
+                pool.to_string(),
+                show(Some(used)),
+                show(guaranteed),
+                show(limit),
+                show(Some(borrowed)),
+                show(Some(waiting)),
             ],
         }
     }

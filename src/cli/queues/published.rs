@@ -14,17 +14,11 @@ use crate::model::charge;
 use crate::scheduler::cache::queues::Pool;
 use crate::scheduler::gang::GangView;
 use crate::scheduler::order::GangId;
-use crate::scheduler::quota::report::Row;
 
 pub const QUEUES: &str = "the Queues";
 
 pub async fn list(client: &Client) -> anyhow::Result<Vec<api::Queue>> {
-    let mut all = Vec::new();
-    watch::list(Api::all(client.clone()), ListParams::default(), |own| {
-        all.push(own);
-    })
-    .await?;
-    Ok(all)
+    watch::list_all(Api::all(client.clone()), ListParams::default()).await
 }
 
 fn quota(entry: &QuotaEntry, status: &QuotaStatus) -> Quota {
@@ -32,19 +26,18 @@ fn quota(entry: &QuotaEntry, status: &QuotaStatus) -> Quota {
     let figure = |own| charge::of_figure(resource, own);
     let [guaranteed, limit] =
         [&entry.guaranteed, &entry.limit].map(|own| charge::parse(resource, &own.as_ref()?.0).ok());
-    Quota::of(&Row {
-        pool: Pool {
-            resource: resource.clone(),
-            selector: entry.node_selector.clone(),
-        },
-        pool_id: None,
+    let pool = Pool {
+        resource: resource.clone(),
+        selector: entry.node_selector.clone(),
+    };
+    Quota::of(
+        &pool,
+        figure(&status.used),
         guaranteed,
         limit,
-        used: figure(&status.used),
-        borrowed: figure(&status.borrowed),
-        waiting: figure(&status.waiting),
-        reserved: figure(&status.reserved),
-    })
+        figure(&status.borrowed),
+        figure(&status.waiting),
+    )
 }
 
 /// Each before those below it. With `top`, only that one and those below it.
@@ -69,7 +62,7 @@ pub fn tree(objects: &[api::Queue], top: Option<&str>) -> Vec<Queue> {
     let shown = paths.filter(|(path, _)| top.is_none_or(|top| path.iter().any(|own| own == top)));
     let queue = |(path, own): (Vec<String>, &api::Queue)| {
         let status = own.status.clone().unwrap_or_default();
-        let problem = condition::find(&status.conditions, READY).filter(|own| own.status != "True");
+        let problem = condition::find_unmet(&status.conditions, READY);
         let used = status
             .quota
             .iter()

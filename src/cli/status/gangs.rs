@@ -56,8 +56,7 @@ pub fn waiting(cache: &Cache, id: &GangId) -> Option<Trouble> {
                 .group(id)
                 .and_then(|group| group.status.clone())
                 .unwrap_or_default();
-            let own = condition::find(&status.conditions, SCHEDULED)
-                .filter(|scheduled| scheduled.status != "True");
+            let own = condition::find_unmet(&status.conditions, SCHEDULED);
             trouble(
                 "PodGroup",
                 key,
@@ -82,8 +81,7 @@ pub fn degraded_gang(cache: &Cache, key: &Key) -> Option<Trouble> {
 }
 
 pub fn degraded_domain(cache: &Cache, domain: &ComputeDomain) -> Option<Trouble> {
-    let fault = condition::find(&domain.status.as_ref()?.conditions, DEGRADED)
-        .filter(|degraded| degraded.status == "True")?;
+    let fault = condition::find_true(&domain.status.as_ref()?.conditions, DEGRADED)?;
     let (key, why) = (
         Key::of(&domain.metadata),
         (fault.reason.clone(), fault.message.clone()),

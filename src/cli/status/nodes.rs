@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::api::mig::{self, MigStatus, Slot};
 use crate::api::names::label;
-use crate::api::node_devices::{DeviceStatus, Health, Vendor};
+use crate::api::node_devices::{CORDONED, DeviceStatus, Health, Vendor};
 use crate::cli::usage;
 use crate::model::list_of;
 use crate::scheduler::cache::Cache;
@@ -257,7 +257,7 @@ fn notes(node: &Node) -> Vec<String> {
             .filter(|(holds, _)| *holds)
             .map(|(_, text)| text.into()),
     );
-    for reason in ["Cordoned", "Draining"] {
+    for reason in [CORDONED, "Draining"] {
         let own = node
             .devices
             .iter()

@@ -253,7 +253,11 @@ mod tests {
                 .draw(|frame| screen.draw(frame, Some("warning")))
                 .unwrap();
             if (rows, width) == (Some(50), 80) && height >= 8 {
-                assert!(terminal.backend().to_string().contains("50 of 50"));
+                let shown = terminal.backend().to_string();
+                assert!(
+                    shown.contains("50 of 50") && shown.contains("n49"),
+                    "{shown}"
+                );
             }
         }
     }

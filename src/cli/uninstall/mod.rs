@@ -32,7 +32,7 @@ use crate::api::sharing_policy::Strategy;
 use crate::client::watch::{self, Watchable};
 use crate::client::write;
 use crate::client::{Error, request};
-use crate::controllers::{faults, node_labels};
+use crate::controllers::{node_condition, node_labels};
 use crate::model::Labels;
 use crate::model::count;
 use crate::model::dra::status::Claim;
@@ -184,19 +184,13 @@ impl Uninstall {
         Instant::now() + self.deadline.saturating_duration_since(Instant::now()) / 2
     }
 
-    /// None, when the kind's CRD has gone.
+    /// Empty when the kind's CRD has gone.
     async fn all<K: Watchable>(&self) -> anyhow::Result<Vec<K>> {
-        let mut all = Vec::new();
         let api = Api::<K>::all(self.client.clone());
-        if done::<K, _>("list", request::probe(&api).await)?.is_some() {
-            watch::list(
-                Api::all(self.client.clone()),
-                ListParams::default(),
-                |object| all.push(object),
-            )
-            .await?;
+        if done::<K, _>("list", request::probe(&api).await)?.is_none() {
+            return Ok(Vec::new());
         }
-        Ok(all)
+        watch::list_all::<K>(Api::all(self.client.clone()), ListParams::default()).await
     }
 
     async fn observe(&self) -> anyhow::Result<Cache> {
@@ -260,7 +254,33 @@ impl Uninstall {
                 .all(|pod| pod.metadata.deletion_timestamp.is_some()),
             "something keeps the operator running: delete its Subscription, or pause what applies its manifests"
         );
+        anyhow::ensure!(
+            !self.is_lease_renewed().await?,
+            "an operator still leads, and would bring the agents back: stop it yourself, wherever it runs"
+        );
         Ok(())
+    }
+
+    /// An operator that was killed leaves its name in the Lease, so only a renewal shows that one runs.
+    async fn is_lease_renewed(&self) -> anyhow::Result<bool> {
+        let read = async || {
+            let lease = request::get(&self.own::<Lease>(), object::LEASE).await;
+            let spec = done::<Lease, _>("get", lease)?.and_then(|lease| lease.spec);
+            anyhow::Ok(spec.filter(|spec| spec.holder_identity.is_some()))
+        };
+        let Some(before) = read().await? else {
+            return Ok(false);
+        };
+        // A leader renews it more than twice in that part of its duration.
+        let seconds = before.lease_duration_seconds.unwrap_or(0).unsigned_abs();
+        let patience = Duration::from_secs(seconds.into()) / 3;
+        let mut is_renewed = false;
+        let look = async || {
+            is_renewed = read().await?.is_some_and(|now| now != before);
+            Ok(is_renewed)
+        };
+        wait(self.halfway().min(Instant::now() + patience), look).await?;
+        Ok(is_renewed)
     }
 
     /// A node that failed keeps its NodeDevices, by which the next run finds it.
@@ -289,9 +309,9 @@ impl Uninstall {
             let mut patch = node_labels::patch(&own.node.labels, &own.owned_labels, &Labels::new())
                 .unwrap_or_default();
             if let Some(change) =
-                faults::condition_patch(own.device_fault.as_deref(), None, Timestamp::now())
+                node_condition::patch(own.device_fault.as_deref(), None, Timestamp::now())
             {
-                let written = faults::write_condition(&self.client, &own.node.name, change).await;
+                let written = node_condition::write(&self.client, &own.node.name, change).await;
                 done::<Node, _>("patch", written)?;
             }
             // Cordons stay, as the admin's own word about the hardware.
@@ -408,7 +428,7 @@ fn describe(outcome: &Outcome, page: &mut Page) {
     }
     if !outcome.disturbed_pods.is_empty() {
         page.say(format!(
-            "These pods use MPS or IMEX daemons, which {} with their keepers: {}",
+            "These pods may use MPS or IMEX daemons, which {} with their keepers: {}",
             if outcome.dry_run {
                 "would be stopped"
             } else {

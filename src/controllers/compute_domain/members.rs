@@ -11,6 +11,7 @@ use crate::api::compute_domain::{ComputeDomain, Member};
 use crate::api::key::Key;
 use crate::api::names::dra::CHANNEL_DRIVER;
 use crate::api::node_devices::FabricStatus;
+use crate::api::whole_seconds;
 use crate::model::domain::assign_indices;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::node::NodeEntry;
@@ -107,13 +108,10 @@ pub fn observe<'a>(
 
 /// A claimed channel may come from NVIDIA's own driver, which then runs the node's daemon too.
 fn gives_its_channel(node: &NodeEntry, pod: &PodEntry) -> bool {
-    let mut drivers = node.agent().into_iter().flat_map(|agent| &agent.drivers);
-    pod.requests.wants_channel() || drivers.any(|name| name == CHANNEL_DRIVER)
-}
-
-/// As the API server keeps it.
-fn whole_seconds(time: Timestamp) -> Time {
-    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+    pod.requests.wants_channel()
+        || node
+            .agent()
+            .is_some_and(|agent| agent.has_driver(CHANNEL_DRIVER))
 }
 
 impl<'a> Observer<'a> {

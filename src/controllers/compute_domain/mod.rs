@@ -158,8 +158,8 @@ async fn note_written(domain: &ComputeDomain, old: &ComputeDomainStatus, context
             .domain_formation
             .observe(since.elapsed().as_secs_f64());
     }
-    let [before, after] = [old, new]
-        .map(|status| condition::find(&status.conditions, DEGRADED).filter(|c| c.status == "True"));
+    let [before, after] =
+        [old, new].map(|status| condition::find_true(&status.conditions, DEGRADED));
     match after {
         Some(fault) if before.is_none_or(|old| old.reason != fault.reason) => {
             cluster.announce(Subject::of(domain).warning(&fault.reason, &fault.message));

@@ -154,7 +154,8 @@ fn a_silent_agent_is_waited_for_a_minute_and_a_held_channel_ten() {
         (15, "a0! b1!"),
         (59, "a0! b1!"),
         (1, "b1!"),
-        (540, ""),
+        (539, "b1!"),
+        (1, ""),
     ] {
         scene.second += wait;
         assert_eq!(scene.pass("old"), members);

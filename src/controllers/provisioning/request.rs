@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::wanted::{Model, PodSet, Wanted};
 use crate::api::condition;
-use crate::api::names::{annotation, label};
+use crate::api::names::annotation;
 use crate::api::pod_group::PodGroup;
 use crate::client::{Error, request, write};
 use crate::timers;
@@ -87,7 +87,7 @@ pub async fn ask(client: &Client, wanted: &Wanted, class: &str) -> Result<(), Er
     let (namespace, revision) = (&wanted.gang.namespace, wanted.revision());
     let metadata = |name: &str| ObjectMeta {
         name: Some(name.into()),
-        labels: Some([(label::DERIVED.into(), "true".into())].into()),
+        labels: Some(write::derived_labels()),
         annotations: Some([(annotation::REVISION.into(), revision.clone())].into()),
         owner_references: Some(vec![OwnerReference {
             api_version: PodGroup::api_version(&()).into(),

@@ -51,7 +51,7 @@ pub enum Count {
 
 #[derive(Debug, PartialEq)]
 pub struct Constraint {
-    /// None stands for all.
+    /// An empty list stands for all.
     pub requests: Vec<String>,
     pub attribute: String,
     /// The devices must all differ in it, and not all agree.

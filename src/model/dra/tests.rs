@@ -203,6 +203,10 @@ fn a_taint_needs_its_toleration() {
     };
     let tolerating =
         |toleration: Value| tainted("NoSchedule").request(&json!({"tolerations": [toleration]}));
+    assert_eq!(
+        tainted("NoSchedule").request(&json!({})),
+        Err(DeviceConflict::Tainted)
+    );
     assert!(tainted("None").request(&json!({})).is_ok());
     assert!(tolerating(json!({"operator": "Exists"})).is_ok());
     assert!(tolerating(json!({"key": "k", "value": "v"})).is_ok());

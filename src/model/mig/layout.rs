@@ -76,7 +76,7 @@ pub fn lay_out(profiles: &[Profile], counts: &BTreeMap<String, u32>) -> Result<V
         let own = resource::of_profile(name);
         let Some(profile) = profiles.iter().find(|profile| profile.resource == own) else {
             let names = profiles.iter().map(|profile| &profile.name).join(", ");
-            return Err(format!("it has no profile {name:.40?}; it has {names}"));
+            return Err(format!("it has no profile \"{name:.40}\"; it has {names}"));
         };
         if number > profile.count() {
             let most = profile.count();

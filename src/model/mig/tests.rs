@@ -116,6 +116,7 @@ fn a_layout_that_the_gpu_cannot_have_is_refused_with_the_reason() {
         refusal(&[("3g.40gb", 2), ("1g.10gb", 1)]),
         "1 of 1g.10gb and 2 of 3g.40gb do not fit on it together"
     );
+    assert!(refusal(&[(&"g".repeat(5000), 1)]).len() < 200);
     assert_eq!(layout(&[("1g.10gb.me", 1)]), layout(&[("1g.10gb+me", 1)]));
 }
 

@@ -1,28 +1,30 @@
 //! A node as the planner sees it: what it is, and the room that its pods leave.
 
-use std::borrow::Cow;
+mod offers;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::Taint;
 
-use itertools::Itertools;
-
+pub use self::offers::{as_if_idle, still_on_offer};
+use self::offers::{capacity, shared_devices, whole};
 use super::Labels;
-use super::dra::allocation::Allocation as ClaimAllocation;
+use super::dra::allocation::Allocation;
 use super::dra::extended::Backed;
 use super::dra::own_gpus::{DeviceName, OwnGpu, Usage};
 use super::features::Feature;
 use super::mig::{self, MigGpu};
 use super::on_demand::Whole;
-use super::requests::{DeviceRequest, HostPort, PodRequests, peak};
+use super::requests::{DeviceRequest, HostPort, PodRequests};
 use super::resources::Resources;
 use super::shares::{self, SharedDevice};
 use super::topology::Position;
 use crate::api::condition::{self, READY};
 use crate::api::key::Key;
 use crate::api::names::{dra, resource};
-use crate::api::node_devices::{Allocation, DeviceStatus, NodeDevices};
+use crate::api::node_devices::{DeviceStatus, NodeDevices};
 use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload::{DeviceAssignment, noted_gpus, whole_gpus};
 
@@ -55,7 +57,7 @@ pub struct NodeInfo {
     pub migs: Vec<MigGpu>,
     /// The GPUs that its agent offers to claims.
     pub own_gpus: Vec<OwnGpu>,
-    /// Where each device sits, on a node that has either.
+    /// Where each device sits, on a node that has `wholes` or `own_gpus`.
     pub positions: Arc<[Position]>,
     /// Resources that the node's agent serves while it is not ready.
     pub not_ready: Vec<String>,
@@ -85,53 +87,6 @@ pub struct PodInfo<'a> {
     pub requests: &'a PodRequests,
     pub assignment: &'a DeviceAssignment,
     pub domain: Option<&'a Key>,
-}
-
-/// The node with both offers of every on-demand GPU. Each pod that stays then withdraws the other one again.
-pub fn as_if_idle(node: &Node, devices: &NodeDevices) -> (Node, NodeDevices) {
-    let (mut node, mut devices) = (node.clone(), devices.clone());
-    for gpu in devices
-        .status
-        .iter_mut()
-        .flat_map(|status| &mut status.devices)
-        .filter(|device| device.on_demand || device.has_other_uses() || device.is_cut_on_demand())
-    {
-        mig::node::as_if_idle(gpu);
-        gpu.offers.extend(gpu.dormant_offer.take());
-        // The offers alone then set the limit.
-        gpu.plugin_offers()
-            .filter(|offer| !node.is_backed(&offer.resource))
-            .collect_vec()
-            .into_iter()
-            .for_each(|offer| node.allocatable.set(&offer.resource, u32::MAX.into()));
-    }
-    (node, devices)
-}
-
-/// A GPU that awaits a change of its sharing goes off offer with its last pod. A pod that was bound for it in that
-/// moment would be refused by the kubelet. `is_there` says of a UID whether the node has that pod.
-pub fn still_on_offer(
-    devices: &NodeDevices,
-    is_there: impl Fn(&str) -> bool,
-) -> Cow<'_, NodeDevices> {
-    let is_about_to_change = |gpu: &DeviceStatus| {
-        let stays = |held: &Allocation| held.pod_uid.as_deref().is_none_or(&is_there);
-        gpu.awaits_change && !gpu.offers.is_empty() && !gpu.allocations.iter().any(stays)
-    };
-    if !devices
-        .status
-        .iter()
-        .flat_map(|own| &own.devices)
-        .any(is_about_to_change)
-    {
-        return Cow::Borrowed(devices);
-    }
-    let mut devices = devices.clone();
-    let all = devices.status.iter_mut().flat_map(|own| &mut own.devices);
-    for gpu in all.filter(|gpu| is_about_to_change(gpu)) {
-        gpu.offers.clear();
-    }
-    Cow::Owned(devices)
 }
 
 impl NodeInfo {
@@ -233,7 +188,7 @@ impl NodeInfo {
     }
 
     /// Takes the GPUs that a claim has on this node.
-    pub fn take_claimed(&mut self, node: &str, allocation: &ClaimAllocation) {
+    pub fn take_claimed(&mut self, node: &str, allocation: &Allocation) {
         if self.own_gpus.is_empty() {
             return;
         }
@@ -393,70 +348,6 @@ fn close_noted(gpus: &mut [OwnGpu], assignment: &DeviceAssignment) {
             gpu.usage = Usage::Closed;
         }
     }
-}
-
-/// A device that is off offer counts only for what pods still hold, so that they strand nothing else.
-fn capacity(device: &DeviceStatus, resource: &str, pods: &[PodInfo]) -> u64 {
-    if let Some(offer) = device
-        .plugin_offers()
-        .find(|offer| offer.resource == resource)
-    {
-        return offer.units.into();
-    }
-    let held_by = |pod: &PodInfo| {
-        let held = || {
-            device
-                .allocations
-                .iter()
-                .filter(|a| a.claim.is_none())
-                .filter(|a| a.resource == resource && a.pod_uid.as_deref() == Some(pod.uid))
-        };
-        let units = |request: &DeviceRequest| {
-            held()
-                .filter(|a| a.container == request.container)
-                .map(|a| u64::from(a.units))
-                .sum()
-        };
-        peak(
-            pod.requests
-                .devices
-                .iter()
-                .filter(|request| request.resource == resource),
-            units,
-        )
-    };
-    if device.allocations.is_empty() {
-        0
-    } else {
-        pods.iter().map(held_by).sum()
-    }
-}
-
-fn whole((at, device): (usize, &DeviceStatus)) -> Option<Whole> {
-    let offered = device
-        .plugin_offers()
-        .any(|offer| offer.resource == resource::GPU && device.mig.is_none());
-    offered.then(|| Whole {
-        gpu: device.id.clone(),
-        at,
-        has_other_uses: device.has_other_uses(),
-    })
-}
-
-fn shared_devices(device: &DeviceStatus) -> impl Iterator<Item = SharedDevice> {
-    device
-        .plugin_offers()
-        .filter(|_| matches!(device.strategy, Strategy::Mps | Strategy::TimeSlicing))
-        .filter(|offer| !device.on_demand || offer.resource != resource::GPU)
-        .map(|offer| SharedDevice {
-            units: offer.units.into(),
-            idle: device.on_demand && device.offers.len() > 1,
-            gpu: device.id.clone(),
-            resource: offer.resource.clone(),
-            free_units: offer.units.into(),
-            free_containers: offer.max_containers.unwrap_or(offer.units).into(),
-            max_per_container: offer.max_per_container.unwrap_or(1).into(),
-        })
 }
 
 #[cfg(test)]

@@ -1,10 +1,9 @@
-//! Which pods a failed device, a lost node or a broken fabric reaches, and which hold devices that do nothing.
+//! Which pods a failed device, a lost node or a broken fabric reaches.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 
 use itertools::Itertools;
-use k8s_openapi::jiff::Timestamp;
 
 use super::index::NodeId;
 use super::node::{Contact, NodeEntry, NodeObject};
@@ -12,10 +11,7 @@ use super::pod::{PodEntry, PodId, PodPhase, PodRef};
 use super::{Cache, ClusterEvent, Reconcile};
 use crate::api::condition::Reason;
 use crate::api::key::Key;
-use crate::api::names::dra::GPU_DRIVER;
-use crate::api::names::resource::GPU;
 use crate::api::node_devices::{Allocation, DeviceStatus, FabricStatus, Health};
-use crate::model::charge::{self, WHOLE_GPU};
 use crate::model::list_of;
 use crate::vendors;
 
@@ -46,10 +42,6 @@ fn is_held_by(held: &Allocation, pod: &PodEntry) -> bool {
 }
 
 impl NodeEntry {
-    pub fn all_devices(&self) -> &[DeviceStatus] {
-        self.agent().map_or(&[], |agent| &agent.devices)
-    }
-
     pub fn devices_of<'a>(&'a self, pod: &'a PodEntry) -> impl Iterator<Item = &'a DeviceStatus> {
         let devices = self.all_devices().iter();
         devices.filter(|device| device.allocations.iter().any(|held| is_held_by(held, pod)))
@@ -189,71 +181,8 @@ impl Cache {
         faults
     }
 
-    /// How many devices the pods hold and since when, if none of those has done any work for the agents' set time.
-    pub fn idleness(&self, pods: impl IntoIterator<Item = PodId>) -> Option<(usize, Timestamp)> {
-        let (mut devices, mut since) = (BTreeSet::new(), None);
-        for pod in pods.into_iter().map(|pod| &self[pod]) {
-            let has_claimed = pod
-                .bound()
-                .is_some_and(|own| self.has_claimed(pod, &own.node, GPU_DRIVER));
-            if pod.requests.accelerators() == 0 && !has_claimed {
-                continue;
-            }
-            let mut held = self.node(&pod.bound()?.node)?.devices_of(pod).peekable();
-            held.peek()?;
-            for device in held {
-                since = since.max(Some(device.idle_since.as_ref()?.0));
-                devices.insert(&device.id);
-            }
-        }
-        Some((devices.len(), since?))
-    }
-
     pub fn lost_nodes(&self) -> impl Iterator<Item = NodeId> {
         self.lost_nodes.iter()
-    }
-
-    /// The devices that have a fault, or are on a lost node.
-    pub fn failed_devices(&self) -> u64 {
-        let of_node = |node: NodeId| {
-            let is_lost = self.lost_nodes.contains(node);
-            let devices = self[node].all_devices().iter();
-            devices
-                .filter(|own| is_lost || own.health == Health::Unhealthy)
-                .count() as u64
-        };
-        self.existing_nodes().iter().map(of_node).sum()
-    }
-
-    /// The devices of all nodes, healthy or not.
-    pub fn fleet_size(&self) -> u64 {
-        let of_node = |node: NodeId| match (self[node].all_devices(), self[node].node()) {
-            ([], Some(node)) => node
-                .allocatable
-                .get(GPU)
-                .saturating_add(node.allocatable.other_vendors_devices()),
-            (devices, _) => devices.len() as u64,
-        };
-        let each = self.existing_nodes().iter().map(of_node);
-        each.fold(0, u64::saturating_add)
-    }
-
-    /// The devices that the pods take, with their shares rounded up together.
-    pub fn devices_taken(&self, pods: &[PodId]) -> u64 {
-        let taken = |id: &PodId| {
-            let (pod, requests) = (&self[*id], &self[*id].requests.total);
-            let entry = self.node_of(pod).map(|node| &self[node]);
-            let gpus = match entry.and_then(|own| Some((own.node()?, own.agent()))) {
-                Some((node, agent)) => self
-                    .with_held_devices(*id, requests, node)
-                    .charge(GPU, agent),
-                None => charge::with_division(GPU, requests, |_| None),
-            };
-            let cards = requests.other_vendors_devices().saturating_mul(WHOLE_GPU);
-            gpus.saturating_add(cards)
-        };
-        let sum = pods.iter().map(taken).fold(0, u64::saturating_add);
-        sum.div_ceil(WHOLE_GPU)
     }
 
     /// For a node that has changed, and `was_troubled` before that.

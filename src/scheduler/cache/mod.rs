@@ -1,6 +1,7 @@
 //! What the watches have told, and what the scheduler assumes of its own writes. Each change lists its `ClusterEvent`s.
 
 pub mod budget;
+mod device_counts;
 pub mod domain;
 pub mod dra;
 pub mod expected;
@@ -12,6 +13,7 @@ mod nodes;
 pub mod owner;
 pub mod pod;
 mod pods;
+mod policies;
 pub mod queues;
 pub mod recent_parts;
 mod sources;
@@ -146,6 +148,8 @@ pub enum Subject {
     AnyNodeLabel,
     /// A node that closes to a gang can drop out of its topology spread.
     ClosedNode,
+    /// Any lost node's return.
+    NodeReturned,
 }
 
 /// An object whose controller must look at it again.
@@ -173,7 +177,7 @@ pub struct Cache {
     pod_ids: HashMap<Key, PodId>,
     /// The pods that room is kept for: nominated by another scheduler, or reserved by Oarlock.
     nominated: BTreeSet<PodId>,
-    /// How many placed pods have each priority, but for DaemonSets' and static ones.
+    /// How many placed pods have each priority, but for static ones.
     priorities: BTreeMap<i32, usize>,
     members: HashMap<GangId, BTreeSet<PodId>>,
     groups: HashMap<Key, Arc<PodGroup>>,
@@ -255,10 +259,6 @@ impl Cache {
         std::mem::take(&mut self.events)
     }
 
-    pub fn policies(&self) -> &Policies {
-        &self.policies
-    }
-
     pub fn storage(&self) -> &Storage {
         &self.storage
     }
@@ -288,14 +288,7 @@ impl Cache {
     }
 
     fn set_quota(&mut self, key: &Key, quota: Option<Quota>) {
-        let own = self.quotas.entry(key.namespace.clone()).or_default();
-        match quota {
-            Some(quota) => own.insert(key.name.clone(), quota),
-            None => own.remove(&key.name),
-        };
-        if own.is_empty() {
-            self.quotas.remove(&key.namespace);
-        }
+        put_by_namespace(&mut self.quotas, key, quota);
         self.events.push(ClusterEvent::Changed(Subject::Quotas(
             key.namespace.clone(),
         )));
@@ -318,20 +311,26 @@ impl Cache {
     }
 
     fn set_budget(&mut self, key: &Key, budget: Option<DisruptionBudget>) {
-        let own = self.budgets.entry(key.namespace.clone()).or_default();
-        if own.get(&key.name) != budget.as_ref() {
+        let known = self.budgets.get(&key.namespace);
+        if known.and_then(|own| own.get(&key.name)) != budget.as_ref() {
             self.events.push(ClusterEvent::Changed(Subject::Budgets));
         }
-        match budget {
-            Some(budget) => own.insert(key.name.clone(), budget),
-            None => own.remove(&key.name),
-        };
-        if own.is_empty() {
-            self.budgets.remove(&key.namespace);
-        }
+        put_by_namespace(&mut self.budgets, key, budget);
     }
 
     fn reconcile(&mut self, object: Reconcile) {
         self.events.push(ClusterEvent::Reconcile(object));
+    }
+}
+
+/// Stores or removes an object, and keeps no empty namespaces.
+fn put_by_namespace<T>(all: &mut HashMap<String, BTreeMap<String, T>>, key: &Key, new: Option<T>) {
+    let own = all.entry(key.namespace.clone()).or_default();
+    match new {
+        Some(new) => own.insert(key.name.clone(), new),
+        None => own.remove(&key.name),
+    };
+    if own.is_empty() {
+        all.remove(&key.namespace);
     }
 }

@@ -13,12 +13,13 @@ use super::pod::{PodEntry, PodId};
 use crate::api::condition::{DEVICE_FAULT, READY};
 use crate::api::key::Key;
 use crate::api::names::{annotation, resource};
-use crate::api::node_devices::{FabricStatus, NodeDevices, NodeDevicesStatus, Pause, Vendor};
+use crate::api::node_devices::{
+    DeviceStatus, FabricStatus, NodeDevices, NodeDevicesStatus, Pause, Vendor,
+};
 use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::api::workload;
 use crate::model::Labels;
 use crate::model::node::{Node, NodeInfo};
-
 use crate::model::resources::Resources;
 use crate::vendors;
 
@@ -206,6 +207,10 @@ impl NodeEntry {
         self.devices.as_ref()?.status.as_ref()
     }
 
+    pub fn all_devices(&self) -> &[DeviceStatus] {
+        self.agent().map_or(&[], |agent| &agent.devices)
+    }
+
     pub fn fabric(&self) -> Option<&FabricStatus> {
         self.agent()?.fabric.as_ref()
     }
@@ -254,24 +259,21 @@ impl NodeEntry {
         })
     }
 
+    /// The UIDs of the pods that hold devices, as the agent says.
+    fn ledger_uids(&self) -> impl Iterator<Item = &str> {
+        let held = self.all_devices().iter().flat_map(|own| &own.allocations);
+        held.filter_map(|held| held.pod_uid.as_deref())
+    }
+
     fn ledger_has(&self, uid: &str) -> bool {
-        let mut held = self
-            .agent()
-            .into_iter()
-            .flat_map(|agent| &agent.devices)
-            .flat_map(|device| &device.allocations);
-        held.any(|held| held.pod_uid.as_deref() == Some(uid))
+        self.ledger_uids().any(|own| own == uid)
     }
 
     pub(super) fn set_devices(&mut self, devices: Option<Arc<NodeDevices>>) {
-        let held = self
-            .agent()
-            .into_iter()
-            .flat_map(|agent| &agent.devices)
-            .flat_map(|device| &device.allocations);
-        let held: BTreeSet<String> = held
+        let held: BTreeSet<String> = self
+            .ledger_uids()
             .filter(|_| self.info.has_rival_offers())
-            .filter_map(|held| held.pod_uid.clone())
+            .map(String::from)
             .collect();
         if let Some(new) = &devices
             && self.devices.as_ref().is_none_or(|old| {

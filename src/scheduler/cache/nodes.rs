@@ -1,6 +1,6 @@
 //! Reading and changing the cache's nodes, and working out their room.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -8,14 +8,13 @@ use itertools::Itertools;
 use super::index::{NodeId, NodeSet};
 use super::node::{NodeEntry, NodeObject};
 use super::pod::{PodEntry, PodId};
-use super::{Cache, ClusterEvent, Reconcile};
+use super::{Cache, ClusterEvent, Reconcile, Subject};
 use crate::api::names::{dra, resource};
 use crate::api::node_devices::{NodeDevices, Offer};
-use crate::api::sharing_policy::SharingPolicy;
 use crate::model::charge;
 use crate::model::dra::own_gpus::offered_forms;
 use crate::model::node::{Node, NodeInfo, PodInfo, as_if_idle, still_on_offer};
-use crate::model::policy::{rules_for, winner};
+use crate::model::policy::rules_for;
 
 /// For which moment a node's room is worked out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -143,12 +142,19 @@ impl Cache {
         if self[id].object() != object.as_ref() {
             let was_troubled = self[id].is_troubled();
             // Recovering gangs keep off a lost node.
-            if self.lost_nodes.contains(id) {
+            let was_lost = self.lost_nodes.contains(id);
+            if was_lost {
                 self.lost_nodes.remove(id);
                 self.events.push(ClusterEvent::Freed(id));
             }
             if object.as_ref().is_some_and(NodeObject::is_lost) {
                 self.lost_nodes.insert(id);
+                if !was_lost {
+                    self.wake_reservers(id);
+                }
+            } else if was_lost && object.is_some() {
+                self.events
+                    .push(ClusterEvent::Changed(Subject::NodeReturned));
             }
             let before = self.nodes[id.index()]
                 .replace_object(object)
@@ -178,6 +184,14 @@ impl Cache {
             self.touch_policies();
         }
         self.refresh_and_offer(id);
+    }
+
+    /// A gang that has reserved room on the node may have to look for other room.
+    fn wake_reservers(&mut self, id: NodeId) {
+        let reserved = self.pods_on(&self[id]).filter(|pod| pod.reserved.is_some());
+        let gangs: BTreeSet<_> = reserved.filter_map(PodEntry::gang).collect();
+        self.events
+            .extend(gangs.into_iter().map(ClusterEvent::Gang));
     }
 
     pub fn set_devices(&mut self, name: &str, devices: Option<Arc<NodeDevices>>) {
@@ -225,54 +239,6 @@ impl Cache {
         }
     }
 
-    /// `None` where no policy sets a limit.
-    pub fn may_drain(&self, node: &Node) -> Option<Vec<String>> {
-        let (policy, _) = winner(&self.policies, &node.labels)?;
-        let own = self
-            .draining
-            .get(policy)
-            .and_then(|nodes| nodes.get(&node.name));
-        Some(own.cloned().unwrap_or_default())
-    }
-
-    fn set_draining(&mut self, name: &str, policy: Option<&SharingPolicy>) {
-        let mut new: BTreeMap<String, Vec<String>> = BTreeMap::new();
-        let status = policy.and_then(|own| own.status.as_ref());
-        for gpu in status.iter().flat_map(|own| &own.draining) {
-            new.entry(gpu.node.clone())
-                .or_default()
-                .push(gpu.id.clone());
-        }
-        let old = self.draining.remove(name).unwrap_or_default();
-        let nodes = old.keys().chain(new.keys());
-        let changed = nodes.filter(|node| old.get(*node) != new.get(*node));
-        let changed: NodeSet = changed.filter_map(|node| self.node_id(node)).collect();
-        if !new.is_empty() {
-            self.draining.insert(name.into(), new);
-        }
-        for id in changed.iter() {
-            self.reconcile(Reconcile::Node(self[id].name().into()));
-            self.refresh_and_offer(id);
-        }
-    }
-
-    pub(super) fn set_policy(&mut self, name: &str, policy: Option<&SharingPolicy>) {
-        self.set_draining(name, policy);
-        let spec = policy.map(|own| own.spec.clone());
-        if self.policies.get(name) != spec.as_ref() {
-            match spec {
-                Some(spec) => self.policies.insert(name.into(), spec),
-                None => self.policies.remove(name),
-            };
-            self.reconcile(Reconcile::Classes);
-            for id in self.node_ids.values().copied().sorted() {
-                self.reconcile(Reconcile::Node(self[id].name().into()));
-                self.refresh_and_offer(id);
-            }
-        }
-        self.touch_policies();
-    }
-
     /// Offers again the GPUs that were withheld when this pod left.
     pub fn forget_departed(&mut self, node: &str, uid: &str) {
         if let Some(id) = self.node_id(node) {
@@ -296,7 +262,7 @@ impl Cache {
         }
     }
 
-    fn refresh_and_offer(&mut self, id: NodeId) {
+    pub(super) fn refresh_and_offer(&mut self, id: NodeId) {
         if self.refresh(id) {
             self.events.push(ClusterEvent::Freed(id));
         }
@@ -351,10 +317,5 @@ impl Cache {
             .map(Reconcile::Domain);
         let objects = domains.chain([Reconcile::Node(entry.name().into())]);
         self.events.extend(objects.map(ClusterEvent::Reconcile));
-    }
-
-    fn touch_policies(&mut self) {
-        let policies = self.policies.keys().cloned().map(Reconcile::Policy);
-        self.events.extend(policies.map(ClusterEvent::Reconcile));
     }
 }

@@ -140,11 +140,7 @@ impl Cache {
                 new.reserved.clone_from(&old.reserved);
             }
         }
-        if let Some((old, new)) = old
-            .bound()
-            .and(old.placed.as_ref())
-            .zip(new.placed.as_mut())
-        {
+        if let Some((old, new)) = old.bound().zip(new.placed.as_mut()) {
             // Its owner can edit the annotation.
             new.admitted.clone_from(&old.admitted);
         }

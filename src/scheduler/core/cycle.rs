@@ -13,7 +13,7 @@ use super::record::{GangRecord, UnschedulableReason};
 use crate::api::condition::Cause;
 use crate::api::pod_group::{GangState, Reservation, ReservationReason, Trouble};
 use crate::api::workload::Attempt;
-use crate::model::Signature;
+use crate::model::{Signature, count};
 use crate::scheduler::cache::Subject;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::effect::Effect;
@@ -28,7 +28,12 @@ use crate::timers;
 /// Counting the members of a gang above this size is dear enough to do for several changes at once.
 const LARGE_GANG: usize = 200;
 /// About ten times what a step or a member takes, so that one gang keeps the core busy for a tenth of the time at most.
-pub(super) const REST_FOR_EACH_STEP: Duration = Duration::from_micros(2);
+const REST_FOR_EACH_STEP: Duration = Duration::from_micros(2);
+
+/// When the rest ends that follows work of so many steps.
+pub(super) fn rested_at(from: Timestamp, steps: usize) -> Timestamp {
+    after(from, REST_FOR_EACH_STEP.saturating_mul(count(steps)))
+}
 
 /// A decision, with what is needed to carry it out.
 pub(super) struct CycleResult {
@@ -59,7 +64,7 @@ impl Core {
             return self.deadlines.set(alarm, record.counted_until);
         }
         if members > LARGE_GANG {
-            record.counted_until = after(now, REST_FOR_EACH_STEP * crate::model::count(members));
+            record.counted_until = rested_at(now, members);
         }
 
         let before = record.lifecycle.state();
@@ -323,16 +328,17 @@ impl Core {
             settings: &self.settings,
             reservers: &self.reservers,
             eviction_backoff: &self.eviction_backoff,
+            avoided: &avoided,
             now,
         };
         let decision = if self.cache.has_queues() {
-            QueueCycle::new(&cycle, self.shares(now), &self.waiting, &avoided).decide(may_clear)?
+            QueueCycle::new(&cycle, self.shares(now), &self.waiting).decide(may_clear)?
         } else {
             // Whether gangs could be moved changes with any room that comes free, so it is reviewed as claims are.
             let demand = || (Demand::of(&gang, &admission), Obstacle::default());
             Decision {
                 demand: self.settings.consolidation.then(demand),
-                ..cycle.decide(&avoided, may_clear)?
+                ..cycle.decide(may_clear)?
             }
         };
         Ok(Some(CycleResult {
@@ -418,10 +424,7 @@ impl Core {
         let Some(record) = self.gangs.get_mut(id) else {
             return;
         };
-        record.rests_until = after(
-            now,
-            REST_FOR_EACH_STEP.saturating_mul(crate::model::count(steps)),
-        );
+        record.rests_until = rested_at(now, steps);
     }
 
     pub(super) fn set_reason(

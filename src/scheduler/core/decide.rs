@@ -14,7 +14,7 @@ use crate::api::condition::{Cause, Reason};
 use crate::api::pod_group::{Reservation, ReservationReason};
 use crate::model::list_of;
 use crate::scheduler::cache::index::NodeSet;
-use crate::scheduler::cache::{Cache, When};
+use crate::scheduler::cache::{Cache, Subject, When};
 use crate::scheduler::gang::{Admission, GangView};
 use crate::scheduler::order::GangId;
 use crate::scheduler::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
@@ -31,6 +31,8 @@ pub struct SchedulingCycle<'a> {
     pub settings: &'a Settings,
     pub reservers: &'a Reservers,
     pub eviction_backoff: &'a HashMap<String, Timestamp>,
+    /// The nodes that the gang keeps off, for its pods and for the room that it reserves.
+    pub avoided: &'a NodeSet,
     pub now: Timestamp,
 }
 
@@ -39,20 +41,17 @@ fn whole_second(time: Timestamp) -> Timestamp {
 }
 
 impl<'a> SchedulingCycle<'a> {
-    /// Keeps off the `avoided` nodes. Unless it `may_clear` room, the gang is only placed or left waiting.
-    pub fn decide(&self, avoided: &NodeSet, may_clear: bool) -> Result<Decision, Cause> {
+    /// Unless it `may_clear` room, the gang is only placed or left waiting.
+    pub fn decide(&self, may_clear: bool) -> Result<Decision, Cause> {
         let mut request = request_for(self.gang, self.admission)?;
-        request.avoid(avoided);
+        request.avoid(self.avoided);
         let mut txn = Txn::new(&request, When::Now);
         let placement = search(&mut txn);
         let mut decision = if placement.is_enough {
             self.place(&txn)
         } else {
             let diagnosis = Diagnosis::of(&txn, &placement).unwrap_or(Diagnosis::TooComplex);
-            let reason = UnschedulableReason {
-                cause: request.with_later_stages(diagnosis.cause()),
-                gist: diagnosis.gist(),
-            };
+            let reason = UnschedulableReason::of(&request, &diagnosis);
             if may_clear && self.admission.need > 0 && !request.budget.is_exhausted() {
                 self.until_a_pod_is_stuck(self.blocked(&request, reason)?)
             } else {
@@ -93,6 +92,9 @@ impl<'a> SchedulingCycle<'a> {
             kept_off,
         };
         let mut hint = QueueingHint::new(&context, request);
+        if !self.avoided.is_empty() {
+            hint.subjects.push(Subject::NodeReturned);
+        }
         hint.awaited_pool = decision.awaited_pool.take();
         decision.hint = Some(hint);
     }
@@ -319,6 +321,7 @@ impl<'a> SchedulingCycle<'a> {
         let closed = self.reservers.closed_to(order, &pool);
         let mut outside = request_for(self.gang, self.admission)?;
         outside.avoid(&closed);
+        outside.avoid(self.avoided);
 
         let mut assignments = None;
         if !pool.is_subset(&closed) {
@@ -329,46 +332,56 @@ impl<'a> SchedulingCycle<'a> {
                 .collect();
             if let Some(held) = held
                 && !(&reserved & &pool).intersects(&closed)
+                && !reserved.intersects(self.avoided)
                 && self.is_placed_as_before(request)
                 && reserve::still_holds(request, &passing)
             {
                 return Ok(kept(held, &reason));
             }
-            // After a restart, only the status knows where the room was.
-            let mut holds: NodeSet = held
-                .iter()
-                .flat_map(|held| &held.nodes)
-                .filter_map(|node| cache.node_id(node))
-                .collect();
+            let mut holds = reserve::listed_nodes(cache, held);
             holds |= &reserved;
             assignments = reserve::nearest_to_free(&outside, &passing, &holds);
             request.budget.spend(outside.budget.spent());
         }
         let Some(assignments) = assignments else {
-            // What keeps it from reserving, such as a stuck pod, can go without making room enough to wake it.
-            let retry = after(
-                self.now,
-                self.settings
-                    .reserve_after()
-                    .max(timers::RESERVE_RETRY.get()),
-            );
-            let wake_at = (!pool.is_subset(&closed)).then_some(retry);
-            return Ok(Decision {
-                awaited_pool: (!closed.is_empty()).then_some(pool),
-                ..waiting(reason, wake_at)
-            });
+            return Ok(self.cannot_reserve(reason, pool, &closed));
         };
-        let (mut places, order) = (places(&outside, &assignments), Arc::new(order.clone()));
+        let span = self.settings.reserve_for();
+        Ok(self.reserve_for_waiting(span, places(&outside, &assignments), &reason, pool))
+    }
+
+    /// For a gang that has found no room to reserve in its `pool`. Gangs ahead of it keep it off the `closed` nodes.
+    pub(super) fn cannot_reserve(
+        &self,
+        reason: UnschedulableReason,
+        pool: NodeSet,
+        closed: &NodeSet,
+    ) -> Decision {
+        // What keeps it from reserving, such as a stuck pod, can go without making room enough to wake it.
+        let retry = self
+            .settings
+            .reserve_after()
+            .max(timers::RESERVE_RETRY.get());
+        let wake_at = (!pool.is_subset(closed)).then(|| after(self.now, retry));
+        Decision {
+            awaited_pool: (!closed.is_empty()).then_some(pool),
+            ..waiting(reason, wake_at)
+        }
+    }
+
+    /// The room carries the gang's place in the queue, so that gangs ahead of it may use it.
+    pub(super) fn reserve_for_waiting(
+        &self,
+        span: Duration,
+        mut places: Vec<Place>,
+        reason: &UnschedulableReason,
+        pool: NodeSet,
+    ) -> Decision {
+        let order = Arc::new(self.admission.order.clone());
         for place in &mut places {
             place.room.order = Some(Arc::clone(&order));
         }
-        Ok(self.reserve(
-            ReservationReason::Waited,
-            self.settings.reserve_for(),
-            places,
-            &reason,
-            Some(pool),
-        ))
+        self.reserve(ReservationReason::Waited, span, places, reason, Some(pool))
     }
 
     pub(super) fn back_off(&self, span: Duration, reason: UnschedulableReason) -> Decision {

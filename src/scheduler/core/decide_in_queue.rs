@@ -11,7 +11,6 @@ use crate::api::condition::{Cause, Reason};
 use crate::api::pod_group::ReservationReason;
 use crate::model::charge;
 use crate::scheduler::cache::When;
-use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::gang::{Admission, QuotaView};
 use crate::scheduler::place::{Diagnosis, PlacementRequest, Txn, request_for, search};
@@ -27,7 +26,6 @@ pub struct QueueCycle<'a> {
     pub(super) waiting: &'a WaitingGangs,
     pub(super) demand: Demand,
     pub(super) views: Views,
-    avoided: &'a NodeSet,
     steps: Cell<usize>,
 }
 
@@ -49,7 +47,6 @@ impl<'a> QueueCycle<'a> {
         cycle: &'a SchedulingCycle<'a>,
         shares: Shares<'a>,
         waiting: &'a WaitingGangs,
-        avoided: &'a NodeSet,
     ) -> Self {
         let (demand, admission) = (Demand::of(cycle.gang, cycle.admission), cycle.admission);
         let has_own_claims = cycle.record.reservation.is_some()
@@ -69,7 +66,6 @@ impl<'a> QueueCycle<'a> {
             shares,
             waiting,
             demand,
-            avoided,
         }
     }
 
@@ -79,7 +75,7 @@ impl<'a> QueueCycle<'a> {
             ..self.cycle.admission.clone()
         };
         let mut request = request_for(self.cycle.gang, &admission)?;
-        request.avoid(self.avoided);
+        request.avoid(self.cycle.avoided);
         Ok(request)
     }
 
@@ -184,10 +180,7 @@ impl<'a> QueueCycle<'a> {
             .is_none()
             .then(|| self.waiting.limit_behind(cache, order, &self.demand));
         let Some((branch, pool, limit)) = behind.flatten() else {
-            return UnschedulableReason {
-                cause: request.with_later_stages(diagnosis.cause()),
-                gist: diagnosis.gist(),
-            };
+            return UnschedulableReason::of(request, diagnosis);
         };
         let (name, pool) = (cache.queue_tree().name(branch), &cache.queue_tree()[pool]);
         let limit = charge::show(&pool.resource, limit);

@@ -10,6 +10,7 @@ use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::gang::{Admission, GangView, Member};
 use crate::scheduler::order::GangId;
 use crate::scheduler::place::room_for_later_stages;
+use crate::scheduler::reserve::listed_nodes;
 use crate::scheduler::settings::after;
 use crate::timers;
 
@@ -109,11 +110,7 @@ impl Core {
             self.gangs.get(id)?,
             gang.all.iter().map(|member| member.priority).min()?,
         );
-        // After a restart, only the status knows where the room was.
-        let listed = record.reservation.iter().flat_map(|held| &held.nodes);
-        before |= &listed
-            .filter_map(|node| cache.node_id(node))
-            .collect::<NodeSet>();
+        before |= &listed_nodes(cache, record.reservation.as_ref());
         let own: NodeSet = gang
             .live
             .iter()

@@ -51,6 +51,10 @@ impl SchedulingCycle<'_> {
         reason: &UnschedulableReason,
     ) -> Option<Decision> {
         let held = self.held(ReservationReason::Preemption)?;
+        let places = reserve::reserved_places(request);
+        if places.iter().any(|(_, node)| self.avoided.contains(*node)) {
+            return None;
+        }
         if reserve::still_holds(request, leaving) {
             return Some(kept(held, &self.preempting()));
         }

@@ -79,7 +79,7 @@ pub struct Core {
     active: ActiveQueue,
     unschedulable: UnschedulablePool,
     reservers: Reservers,
-    /// In a cluster with Queues, the gangs of both of those.
+    /// With Queues or consolidation, what the gangs that wait for a turn or for room ask for.
     waiting: WaitingGangs,
     fair_order: FairOrder,
     /// The gangs whose reservations are so far only in their statuses.

@@ -7,11 +7,10 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 
 use super::Core;
-use super::cycle::REST_FOR_EACH_STEP;
+use super::cycle::rested_at;
 use super::deadlines::Alarm;
 use crate::api::condition::{self, READY};
 use crate::api::queue::Queue;
-use crate::model::count;
 use crate::scheduler::effect::{Effect, Write};
 use crate::scheduler::forecast::Ends;
 use crate::scheduler::gang::GangView;
@@ -80,8 +79,7 @@ impl Core {
         if !in_a_backlog {
             steps += self.forecast(now);
         }
-        self.queue_publisher.rests_until =
-            after(now, REST_FOR_EACH_STEP.saturating_mul(count(steps)));
+        self.queue_publisher.rests_until = rested_at(now, steps);
         if in_a_backlog || !is_done {
             self.report_queues_soon(now);
         }

@@ -1,4 +1,4 @@
-//! What the core remembers of a gang. Only its `Lifecycle` and its reservation outlast the process.
+//! What the core remembers of a gang. Only what `Core::restore` reads from its status outlasts the process.
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -8,6 +8,7 @@ use crate::model::Signature;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::gang::Lifecycle;
 use crate::scheduler::gang::status::Outlook;
+use crate::scheduler::place::{Diagnosis, PlacementRequest};
 
 /// Why members are left waiting.
 #[derive(Clone, Debug)]
@@ -15,6 +16,15 @@ pub struct UnschedulableReason {
     pub cause: Cause,
     /// Equal for two reasons whose difference is not worth a write.
     pub gist: Signature,
+}
+
+impl UnschedulableReason {
+    pub fn of(request: &PlacementRequest, diagnosis: &Diagnosis) -> Self {
+        Self {
+            cause: request.with_later_stages(diagnosis.cause()),
+            gist: diagnosis.gist(),
+        }
+    }
 }
 
 impl From<Cause> for UnschedulableReason {

@@ -18,6 +18,7 @@ use crate::scheduler::effect::{Effect, Eviction, EvictionCause, Milestone, Write
 use crate::scheduler::gang::{GangView, Member, leaving};
 use crate::scheduler::order::GangId;
 use crate::scheduler::place::{Relocation, new_places};
+use crate::scheduler::reserve::listed_nodes;
 use crate::scheduler::settings::after;
 use crate::timers;
 
@@ -156,11 +157,7 @@ impl Core {
     /// The nodes that a recovering gang tries first.
     pub(super) fn recovery_room(&self, id: &GangId) -> Option<NodeSet> {
         let held = self.gangs.get(id)?.reservation.as_ref()?;
-        let listed = held
-            .nodes
-            .iter()
-            .filter_map(|node| self.cache.node_id(node));
-        let mut nodes: NodeSet = listed.collect();
+        let mut nodes = listed_nodes(&self.cache, Some(held));
         nodes |= &self.cache.held_nodes(id);
         (held.reason == ReservationReason::Recovery).then_some(nodes)
     }
@@ -204,10 +201,7 @@ impl Core {
             lifecycle.victims(&gang, now),
             lifecycle.avoided_nodes(&gang, &self.settings),
         );
-        let stand_ins = cache.expected(id).map(|id| Member {
-            id,
-            pod: &cache[id],
-        });
+        let stand_ins = cache.expected(id).map(|id| Member::of(cache, id));
         let replacements = stand_ins.filter(|own| own.stands_for(Kind::Replacement));
         let coming = gang.pending.iter().copied().chain(replacements);
         let wanted = lifecycle.replacements_wanted(&gang, now);

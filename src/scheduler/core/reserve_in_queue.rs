@@ -1,6 +1,5 @@
 //! Which room a blocked gang reserves in a cluster with Queues. Where others can use it meanwhile, it has no time limit.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -129,15 +128,7 @@ impl QueueCycle<'_> {
         }
         self.spend(&request);
         let Some(room) = room else {
-            let retry = cycle
-                .settings
-                .reserve_after()
-                .max(timers::RESERVE_RETRY.get());
-            let wake_at = (!pool.is_subset(&closed)).then(|| after(cycle.now, retry));
-            return Ok(Decision {
-                awaited_pool: (!closed.is_empty()).then_some(pool),
-                ..waiting(reason, wake_at)
-            });
+            return Ok(cycle.cannot_reserve(reason, pool, &closed));
         };
 
         let known = cycle
@@ -160,16 +151,12 @@ impl QueueCycle<'_> {
         };
         let decision = match room.assignments {
             Some(assignments) => {
-                let (mut places, order) = (places(&request, &assignments), Arc::new(order.clone()));
-                for place in &mut places {
-                    place.room.order = Some(Arc::clone(&order));
-                }
                 let span = if self.can_lend_its_room() {
                     Duration::MAX
                 } else {
                     cycle.settings.reserve_for()
                 };
-                cycle.reserve(ReservationReason::Waited, span, places, &reason, Some(pool))
+                cycle.reserve_for_waiting(span, places(&request, &assignments), &reason, pool)
             }
             None => held.map_or_else(|| waiting(reason.clone(), None), |held| kept(held, &reason)),
         };
@@ -221,7 +208,7 @@ impl QueueCycle<'_> {
         let held = cycle.held(ReservationReason::Waited);
         let own = reserve::reserved_places(request);
         let is_sound = held.is_some_and(|held| held.since.is_some() && held.until.is_none() == self.can_lend_its_room())
-            && own.iter().all(|(_, node)| !closed.contains(*node))
+            && own.iter().all(|(_, node)| !closed.contains(*node) && !cycle.avoided.contains(*node))
             && cycle.is_placed_as_before(request)
             // A holder that moved for another's reservation would make that one move in turn.
             && reserve::still_holds(request, &[&passing[..], &reserved].concat());
@@ -233,12 +220,7 @@ impl QueueCycle<'_> {
         {
             return Some(judge(own, None));
         }
-        // After a restart, only the status knows where the room was.
-        let listed = held
-            .iter()
-            .filter(|_| own.is_empty())
-            .flat_map(|held| &held.nodes);
-        let listed: NodeSet = listed.filter_map(|node| cache.node_id(node)).collect();
+        let listed = reserve::listed_nodes(cache, held.filter(|_| own.is_empty()));
         let soonest = (!ends.is_empty())
             .then(|| ends.first_room(request))
             .flatten();

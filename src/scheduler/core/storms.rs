@@ -7,13 +7,12 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 
 use super::Core;
-use super::cycle::REST_FOR_EACH_STEP;
+use super::cycle::rested_at;
 use super::deadlines::Alarm;
 use crate::api::condition::Reason;
 use crate::api::pod_group::PodGroup;
 use crate::api::recovery::OnDeviceFault;
 use crate::client::events::Subject;
-use crate::model::count;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::effect::Effect;
 use crate::scheduler::gang::{GangView, Lifecycle};
@@ -137,7 +136,7 @@ impl Core {
                 }
             }
         }
-        self.recoveries.rests_until = after(now, REST_FOR_EACH_STEP.saturating_mul(count(steps)));
+        self.recoveries.rests_until = rested_at(now, steps);
     }
 
     fn judge(&self, id: &GangId, limit: u64, steps: &mut usize, now: Timestamp) -> Verdict {

@@ -7,9 +7,9 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 
 use super::Core;
-use super::cycle::REST_FOR_EACH_STEP;
+use super::cycle::rested_at;
 use super::deadlines::Alarm;
-use crate::model::{Signature, count};
+use crate::model::Signature;
 use crate::scheduler::cache::queues::QueueId;
 use crate::scheduler::order::{GangId, QueueOrder};
 use crate::scheduler::queue::{ActiveQueue, Due, UnschedulablePool};
@@ -30,10 +30,7 @@ pub(super) struct ClaimsReview {
 impl ClaimsReview {
     /// The reviews keep the core busy for about a tenth of the time at most.
     fn next(&self) -> Timestamp {
-        after(
-            self.began,
-            REST_FOR_EACH_STEP.saturating_mul(count(self.steps)),
-        )
+        rested_at(self.began, self.steps)
     }
 }
 

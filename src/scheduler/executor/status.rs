@@ -9,12 +9,12 @@ use serde_json::json;
 use super::Executor;
 use crate::api::condition::Cause;
 use crate::api::key::Key;
-use crate::api::names::{autoscaler, finalizer, label};
+use crate::api::names::{autoscaler, finalizer};
 use crate::api::pod_group::PodGroup;
 use crate::client::{Error, call, request, write};
 use crate::scheduler::cache::pod::Report;
 use crate::scheduler::effect::Provisioning;
-use crate::scheduler::gang::status::GroupWrite;
+use crate::scheduler::gang::status::{GroupWrite, derived_group};
 use crate::scheduler::order::GangId;
 use crate::scheduler::source::StatusPatch;
 
@@ -66,9 +66,7 @@ impl Executor {
         let groups = Api::<PodGroup>::namespaced(self.client.clone(), &key.namespace);
         match change {
             GroupWrite::Create(spec) => {
-                let mut group = PodGroup::new(&key.name, *spec);
-                group.metadata.labels = Some([(label::DERIVED.into(), "true".into())].into());
-                group.metadata.finalizers = Some(vec![finalizer::GANG.into()]);
+                let group = derived_group(&key.name, *spec);
                 request::create(&groups, &group).await?;
             }
             GroupWrite::Finalizer(group, wanted) => {

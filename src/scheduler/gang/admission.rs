@@ -8,7 +8,7 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 
 use super::Lifecycle;
-use super::members::{GangView, Member};
+use super::members::{GangView, Member, foremost_by_role};
 use super::roles::RoleNeed;
 use super::run::Run;
 use crate::api::condition::{Cause, Reason};
@@ -384,15 +384,7 @@ fn required_members<'a>(
     if roles.is_empty() {
         return Ok(required);
     }
-    let in_order = members.iter().sorted_by_key(|member| {
-        (
-            Reverse(member.priority),
-            member.tier,
-            member.rank,
-            &member.pod.key,
-        )
-    });
-    let by_role = in_order.into_group_map_by(|member| member.pod.role());
+    let by_role = foremost_by_role(members);
     for role in roles {
         let own = by_role.get(role.name).map_or(&[][..], Vec::as_slice);
         if own.len() < role.short {

@@ -89,10 +89,7 @@ impl Health {
     pub fn stricken<'a>(&self, gang: &GangView<'a>, now: Timestamp) -> Vec<Member<'a>> {
         let cache = gang.cache;
         let pods = self.lasting(now).filter_map(|own| cache.find(&own.pod));
-        let members = pods.map(|id| Member {
-            id,
-            pod: &cache[id],
-        });
+        let members = pods.map(|id| Member::of(cache, id));
         members.filter(|member| member.is_active()).collect()
     }
 

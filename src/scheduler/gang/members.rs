@@ -1,7 +1,7 @@
 //! A gang as the cache has it at one moment.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -25,12 +25,34 @@ pub struct Member<'a> {
     pub pod: &'a PodEntry,
 }
 
+impl<'a> Member<'a> {
+    pub fn of(cache: &'a Cache, id: PodId) -> Self {
+        Self {
+            id,
+            pod: &cache[id],
+        }
+    }
+}
+
 impl std::ops::Deref for Member<'_> {
     type Target = PodEntry;
 
     fn deref(&self) -> &PodEntry {
         self.pod
     }
+}
+
+/// Each role's members, in the order in which they make up its minimum.
+pub(super) fn foremost_by_role<'a>(members: &[Member<'a>]) -> HashMap<&'a str, Vec<Member<'a>>> {
+    let in_order = members.iter().copied().sorted_by_key(|member| {
+        (
+            Reverse(member.priority),
+            member.tier,
+            member.rank,
+            &member.pod.key,
+        )
+    });
+    in_order.into_group_map_by(|member| member.pod.role())
 }
 
 pub struct GangView<'a> {
@@ -48,13 +70,7 @@ pub struct GangView<'a> {
 
 impl<'a> GangView<'a> {
     pub fn of(cache: &'a Cache, id: &'a GangId) -> Self {
-        let all: Vec<_> = cache
-            .members(id)
-            .map(|id| Member {
-                id,
-                pod: &cache[id],
-            })
-            .collect();
+        let all: Vec<_> = cache.members(id).map(|id| Member::of(cache, id)).collect();
         let (live, pending): (Vec<Member>, Vec<Member>) = all
             .iter()
             .filter(|member| member.is_active())
@@ -164,15 +180,7 @@ impl<'a> GangView<'a> {
         if self.composition.least.is_empty() {
             return members;
         }
-        let in_order = self.live.iter().sorted_by_key(|member| {
-            (
-                Reverse(member.priority),
-                member.tier,
-                member.rank,
-                &member.pod.key,
-            )
-        });
-        let by_role = in_order.into_group_map_by(|member| member.pod.role());
+        let by_role = foremost_by_role(&self.live);
         for (role, least) in &self.composition.least {
             members.extend(
                 by_role

@@ -33,6 +33,14 @@ pub enum GroupWrite {
     Source(StatusPatch),
 }
 
+/// The PodGroup that `GroupWrite::Create` makes.
+pub fn derived_group(name: &str, spec: PodGroupSpec) -> PodGroup {
+    let mut group = PodGroup::new(name, spec);
+    group.metadata.labels = Some([(label::DERIVED.into(), "true".into())].into());
+    group.metadata.finalizers = Some(vec![finalizer::GANG.into()]);
+    group
+}
+
 /// What the scheduler has to say of a gang, beside its state.
 #[derive(Clone, Copy, Default)]
 pub struct Remarks<'a> {

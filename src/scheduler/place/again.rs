@@ -104,15 +104,7 @@ pub fn new_places(
         let home = members.iter().filter_map(|own| gang.cache.node_of(own));
         let relocation = Relocation::new(gang, members, members.to_vec(), avoided)?;
         let room = relocation.room(&home.collect())?;
-        let place = |own: &Assignment| {
-            let placed = Placed {
-                node: gang.cache[own.node].name().into(),
-                gpus: own.gpus.clone(),
-                claims: own.claims.as_slice().into(),
-                ..Placed::default()
-            };
-            (room.request.members[own.member].member.id, placed)
-        };
+        let place = |own: &Assignment| own.placed(&room.request);
         (room.is_whole && room.assignments.len() == members.len())
             .then(|| room.assignments.iter().map(place).collect())
     };

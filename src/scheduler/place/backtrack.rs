@@ -80,12 +80,7 @@ pub fn backtrack(txn: &mut Txn, scope: Scope, tries: &mut usize) -> bool {
         options,
         tries: if is_exact { usize::MAX } else { *tries },
     };
-    let found = if request
-        .sets
-        .iter()
-        .flat_map(|set| &set.ties.checks)
-        .any(Check::depends_on_order)
-    {
+    let found = if request.checks().any(Check::depends_on_order) {
         backtracker.in_any_order(&mut HashSet::new())
     } else {
         backtracker.in_order(0, 0)

@@ -4,7 +4,7 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 
-use super::request::PodSet;
+use super::pod_sets::PodSet;
 use super::txn::Txn;
 use crate::api::names::resource::{class_of, is_accelerator};
 use crate::api::node_devices::{DeviceStatus, Vendor};

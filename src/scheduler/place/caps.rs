@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 
-use super::request::{PlacementRequest, PodSet};
+use super::pod_sets::PodSet;
+use super::request::PlacementRequest;
 use super::txn::Txn;
 use crate::api::condition::{Cause, Reason};
 use crate::api::key::Key;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::gang_topology::TopologyKey;
-use super::request::PodSet;
+use super::pod_sets::PodSet;
 use super::txn::Txn;
 use crate::scheduler::cache::index::{Bound, DomainBounds, DomainId, NodeSet};
 

@@ -8,7 +8,7 @@ use super::domain_order::DomainOrder;
 use super::gang_topology::{Segments, TopologyKey};
 use super::levels::Arranger;
 use super::nodes::fill_nodes;
-use super::request::PodSet;
+use super::pod_sets::PodSet;
 use super::txn::Txn;
 use crate::scheduler::cache::index::NodeSet;
 

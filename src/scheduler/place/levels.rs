@@ -12,7 +12,7 @@ use super::domain_order::DomainOrder;
 use super::gang_topology::TopologyKey;
 use super::nodes::most_per_node;
 use super::picker::{Penalty, Picker, Want};
-use super::request::PodSet;
+use super::pod_sets::PodSet;
 use super::txn::Txn;
 use crate::api::pod_group::Placement;
 use crate::api::workload::DeviceAssignment;

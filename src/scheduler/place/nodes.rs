@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, BinaryHeap};
 
 use super::affinity::Check;
 use super::picker::{NodeScore, Picker, Want};
-use super::request::PodSet;
+use super::pod_sets::PodSet;
 use super::txn::Txn;
 use crate::api::pod_group::Placement;
 use crate::model::fit::FilterFailure;

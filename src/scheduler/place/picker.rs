@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::affinity::Check;
-use super::request::PodSet;
+use super::pod_sets::PodSet;
 use super::txn::Txn;
 use crate::api::pod_group::Placement;
 use crate::model::packing::PackingScore;

@@ -33,10 +33,7 @@ fn stand_ins<'a>(gang: &GangView<'a>) -> Vec<Member<'a>> {
     let cache = gang.cache;
     cache
         .expected(gang.id)
-        .map(|id| Member {
-            id,
-            pod: &cache[id],
-        })
+        .map(|id| Member::of(cache, id))
         .filter(|member| !member.stands_for(Kind::Replacement))
         .collect()
 }

@@ -297,6 +297,7 @@ fn preferences_steer_without_forbidding() {
         "spec.affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution",
         fast,
     );
+    assert_eq!(fleet.place(&vec![keen.clone(); 6], &anywhere()).len(), 6);
     assert_eq!(
         (
             fleet.place(&pods(&[1]), &anywhere()),
@@ -309,6 +310,7 @@ fn preferences_steer_without_forbidding() {
         "spec.affinity.podAntiAffinity.preferredDuringSchedulingIgnoredDuringExecution",
         apart,
     );
+    assert_eq!(fleet.place(&vec![shy.clone(); 6], &anywhere()).len(), 6);
     assert_eq!(
         BTreeSet::from_iter(fleet.place(&vec![shy; 3], &anywhere())).len(),
         3
@@ -336,13 +338,10 @@ fn members_see_each_other_whatever_their_order() {
     let leader = pod(1)
         .set("spec.nodeSelector.zone", "b")
         .label("app", "leader");
-    assert_eq!(
-        fleet.place(
-            &[pod(4).requires("podAffinity", "leader", "zone"), leader],
-            &anywhere()
-        ),
-        [2, 2]
-    );
+    let mut pair = [pod(4).requires("podAffinity", "leader", "zone"), leader];
+    assert_eq!(fleet.place(&pair, &anywhere()), [2, 2]);
+    pair.reverse();
+    assert_eq!(fleet.place(&pair, &anywhere()), [2, 2]);
     let spread = fleet.place(&vec![pod(1).spreads("a", "zone"); 6], &anywhere());
     assert_eq!(spread.iter().filter(|node| **node == 2).count(), 3);
     assert!(
@@ -375,17 +374,17 @@ fn min_resources_and_an_unknown_label_hold_a_gang_back() {
     let fleet = fleet(&[("", 8)]);
     let (nodes, why) = fleet.plan(&pods(&[1]), &json!({"minResources": {GPU: "9"}}));
     assert!(nodes.is_empty() && why.contains("minResources"));
-    assert_eq!(
-        fleet.plan(&pods(&[1]), &one_rack()).1,
-        "no node has the label rack"
-    );
+    let (nodes, why) = fleet.plan(&pods(&[1]), &one_rack());
+    assert!(nodes.is_empty());
+    assert_eq!(why, "no node has the label rack");
 }
 
 #[test]
 fn a_large_case_that_cannot_be_solved_is_given_up() {
-    // The total fits, and no node holds two, so only the budget ends the search.
+    // The total fits, and no node holds two, so only the limit on tries ends the search.
     let sizes: Vec<u64> = (0..41).map(|member| 5 + member % 3).collect();
-    let why = fleet(&[("", 8); 40]).plan(&pods(&sizes), &anywhere()).1;
+    let (nodes, why) = fleet(&[("", 8); 40]).plan(&pods(&sizes), &anywhere());
+    assert!(nodes.is_empty());
     assert!(why.starts_with("40 of 41 members fit"), "{why}");
 }
 

@@ -3,7 +3,8 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::devices::AssumedDevices;
-use super::request::{PlacementRequest, PodSet};
+use super::pod_sets::PodSet;
+use super::request::PlacementRequest;
 use crate::api::workload::DeviceAssignment;
 use crate::model::fit::{self, FilterFailure};
 use crate::model::node::NodeInfo;
@@ -11,7 +12,7 @@ use crate::model::volumes::{AssumedClaims, VolumeBinding};
 use crate::scheduler::cache::When;
 use crate::scheduler::cache::dra::ClaimPlan;
 use crate::scheduler::cache::index::{DomainId, NodeId, NodeSet, TopologyCounts};
-use crate::scheduler::cache::pod::PodId;
+use crate::scheduler::cache::pod::{Placed, PodId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {
@@ -21,6 +22,19 @@ pub struct Assignment {
     pub gpus: DeviceAssignment,
     pub volumes: Vec<VolumeBinding>,
     pub claims: Vec<ClaimPlan>,
+}
+
+impl Assignment {
+    /// Its pod, and its place as the cache would keep it.
+    pub fn placed(&self, request: &PlacementRequest) -> (PodId, Placed) {
+        let placed = Placed {
+            node: request.cache[self.node].name().into(),
+            gpus: self.gpus.clone(),
+            claims: self.claims.as_slice().into(),
+            ..Placed::default()
+        };
+        (request.members[self.member].member.id, placed)
+    }
 }
 
 /// What it takes to undo one assignment.

@@ -20,6 +20,15 @@ struct Place<'a> {
     holders: Vec<PodId>,
 }
 
+/// Whether the node cuts MIG instances on demand. An on-demand node may have only shares or claims.
+pub fn are_cut_on(cache: &Cache, node: NodeId) -> bool {
+    cache.on_demand_nodes().contains(node)
+        && cache[node]
+            .all_devices()
+            .iter()
+            .any(DeviceStatus::is_cut_on_demand)
+}
+
 fn slots_of(pod: &PodEntry, gpu: &DeviceStatus) -> Vec<Slot> {
     let held = gpu
         .allocations

@@ -174,21 +174,28 @@ impl VictimSearch<'_> {
 
     /// Those of the pods that hold the cheapest places for the members' MIG instances. They are let off last.
     fn under_instances(&self, places: &Places, pods: &[PodId], gone: &[PodId]) -> FxHashSet<PodId> {
-        let request = self.request;
-        let by_node = places.iter().map(|(member, node)| (*node, *member));
-        let mut by_node = by_node
-            .filter(|(node, _)| request.cache.on_demand_nodes().contains(*node))
+        let (request, cache) = (self.request, self.request.cache);
+        let by_node = places
+            .iter()
+            .map(|(member, node)| (*node, *member))
+            .filter(|(node, _)| instances::are_cut_on(cache, *node))
             .into_group_map();
         if by_node.is_empty() {
             return FxHashSet::default();
         }
+        let is_on_those_nodes = |pod: &&PodId| {
+            cache
+                .node_of(&cache[**pod])
+                .is_some_and(|node| by_node.contains_key(&node))
+        };
         let costs = pods
             .iter()
+            .filter(is_on_those_nodes)
             .map(|pod| (*pod, self.candidates.cost(*pod, request.need)));
         let prices: HashMap<PodId, u64> = costs.chain(gone.iter().map(|pod| (*pod, 0))).collect();
-        let cheapest = by_node.drain().filter_map(|(node, members)| {
+        let cheapest = by_node.into_iter().filter_map(|(node, members)| {
             let requests = &request.sets[request.members[members[0]].set].requests;
-            instances::cheapest_room(request.cache, node, requests, members.len() as u64, |pod| {
+            instances::cheapest_room(cache, node, requests, members.len() as u64, |pod| {
                 prices.get(&pod).copied()
             })
         });

@@ -141,12 +141,7 @@ impl QueueingHint {
     fn note_terms(&mut self, request: &PlacementRequest) -> Vec<String> {
         let counted = |counter: usize| &request.counters[counter].counted;
         let mut terms = Vec::new();
-        for check in request
-            .sets
-            .iter()
-            .flat_map(|set| &set.ties.checks)
-            .unique()
-        {
+        for check in request.checks().unique() {
             match check {
                 Check::Avoid(counter) => match counted(*counter) {
                     Counted::Holding(term) => self.others_anti_affinity.push(Arc::clone(term)),
@@ -251,9 +246,7 @@ impl NodeHint {
             any_label,
             any_resource: !request.min_resources.is_empty(),
             has_spread: request
-                .sets
-                .iter()
-                .flat_map(|set| &set.ties.checks)
+                .checks()
                 .any(|check| matches!(check, Check::Spread { .. })),
         }
     }

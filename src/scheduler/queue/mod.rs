@@ -4,6 +4,7 @@ mod context;
 mod hint;
 mod room;
 mod unschedulable;
+mod viewpoint;
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use indexmap::IndexMap;
 
 use super::hint::{QueueingHint, subjects_of};
-use super::room::{FreedNode, RoomHint};
+use super::room::RoomHint;
+use super::viewpoint::FreedNode;
 use super::{ActiveQueue, Due};
 use crate::model::Signature;
 use crate::model::node::Node;

@@ -38,8 +38,7 @@ pub struct QueueReport {
 #[derive(Debug)]
 pub struct Row {
     pub pool: Pool,
-    /// Absent in a row that is read from a Queue's status.
-    pub pool_id: Option<PoolId>,
+    pool_id: PoolId,
     pub guaranteed: Option<u64>,
     pub limit: Option<u64>,
     pub used: u64,
@@ -101,7 +100,7 @@ pub fn reports(cache: &Cache, waiting: &WaitingGangs, history: &UsageHistory) ->
                 .chain([order.queued_at])
                 .min();
             for row in &mut report.rows {
-                let more = row.pool_id.map_or(0, |pool| waiter.demand.all(pool));
+                let more = waiter.demand.all(row.pool_id);
                 row.waiting = row.waiting.saturating_add(more);
             }
         }
@@ -174,7 +173,7 @@ impl QueueReport {
             let charged = used.of(Use::CHARGED);
             Row {
                 pool: tree[entry.pool].clone(),
-                pool_id: Some(entry.pool),
+                pool_id: entry.pool,
                 guaranteed: entry.guaranteed,
                 limit: entry.limit,
                 used: charged,

@@ -1,3 +1,5 @@
+//! How a gang starts whole, and what becomes of half a start or a lost member.
+
 use serde_json::{Value, json};
 
 use super::objects::pod;
@@ -63,16 +65,15 @@ fn editing_min_member_evicts_no_one() {
 }
 
 #[test]
-fn a_second_wave_starts_whole_too() {
+fn a_second_wave_starts_only_whole() {
     let first_wave = ["g1", "g2"].map(|name| pod(name).on("n0").phase("Succeeded"));
-    assert_eq!(
-        Scene::new(&[1])
-            .gang("g", 2)
-            .with(first_wave)
-            .with([pod("g3"), pod("g4")])
-            .until(0),
-        NOTHING
-    );
+    let mut scene = Scene::new(&[2]).gang("g", 2).with(first_wave).with([
+        pod("other").on("n0"),
+        pod("g3"),
+        pod("g4"),
+    ]);
+    assert_eq!(scene.until(0), NOTHING);
+    assert_eq!(scene.without("other").until(5).matches("bind").count(), 2);
 }
 
 #[test]
@@ -141,7 +142,7 @@ fn a_replacement_returns_to_its_segment_with_or_without_ranks() {
 #[test]
 fn a_gang_over_the_limit_waits_with_the_limit() {
     let mut scene = Scene::new(&[1]).gang("g", 20_001).with([pod("g1")]);
-    scene.until(0);
+    assert_eq!(scene.until(0), NOTHING);
     assert!(scene.reason("g").contains("at most 20000"));
 }
 

@@ -64,7 +64,7 @@ struct Simulation {
     outcomes: VecDeque<Outcome>,
     /// An admission policy refuses every Binding to these nodes, or of these pods, and every write to these claims.
     refused: BTreeSet<String>,
-    /// The Bindings and evictions that have taken effect.
+    /// The Bindings, evictions and writes to claims that have taken effect.
     log: Vec<String>,
 }
 

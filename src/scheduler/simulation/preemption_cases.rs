@@ -1,3 +1,5 @@
+//! Who is evicted for a higher priority, in a cluster with no Queues.
+
 use serde_json::{from_value, json};
 
 use super::objects::{NewPod, SHARE, node, pod, shared_gpus};

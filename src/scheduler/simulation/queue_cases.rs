@@ -1,3 +1,5 @@
+//! How gangs wait and reserve room, in a cluster with no Queues.
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -153,14 +155,10 @@ fn room_that_cannot_be_enough_wakes_no_gang() {
             .with(members.map(|member| member.priority(priority)))
             .with([pod("a").cpus(8).on("n0"), pod("b").on("n1")]);
         scene.until(1);
-        let cycles = scene.0.core.totals().cycles;
+        let cycles = scene.cycles();
         scene = scene.without("a");
         scene.until(9);
-        assert_eq!(
-            scene.0.core.totals().cycles,
-            cycles,
-            "{priority} {launcher}"
-        );
+        assert_eq!(scene.cycles(), cycles, "{priority} {launcher}");
     }
 }
 

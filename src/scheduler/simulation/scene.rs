@@ -93,6 +93,10 @@ impl Scene {
         self.0.log.drain(..).join(", ")
     }
 
+    pub fn cycles(&self) -> u64 {
+        self.0.core.totals().cycles
+    }
+
     pub fn record(&self, name: &str) -> &GangRecord {
         self.0.core.record(&self.id(name)).unwrap()
     }

@@ -202,7 +202,7 @@ fn a_lost_later_stage_counts_as_lost_members() {
 }
 
 #[test]
-fn a_summed_gang_restarts_whole_after_one_of_its_jobs_has_completed() {
+fn a_summed_gang_restarts_only_whole_after_one_of_its_jobs_has_completed() {
     let own = |name: &str| {
         let own = pod(name)
             .annotate(annotation::MIN_MEMBER, "all")
@@ -229,7 +229,13 @@ fn a_summed_gang_restarts_whole_after_one_of_its_jobs_has_completed() {
         .without("b1")
         .without("b2")
         .with([pod("other").cpus(2).on("n0")]);
-    assert_eq!(scene.with(["b3", "b4", "b5"].map(own)).until(20), NOTHING);
+    let mut scene = scene.with(["b3", "b4", "b5"].map(own));
+    assert_eq!(scene.until(20), NOTHING);
+    assert_eq!(scene.without("other").until(25).matches("bind").count(), 3);
+}
+
+fn in_rack(pod: NewPod, rack: &str) -> NewPod {
+    pod.set("spec.nodeSelector", json!({"rack": rack}))
 }
 
 fn ray_cluster(cpus: &[u64]) -> Scene {
@@ -249,7 +255,6 @@ fn of_ray(name: &str, group: &str) -> NewPod {
 
 #[test]
 fn a_head_is_never_preempted_as_a_spare_member() {
-    let in_rack = |pod: NewPod, rack: &str| pod.set("spec.nodeSelector", json!({"rack": rack}));
     let pods = [
         in_rack(of_ray("head", "headgroup"), "n0"),
         of_ray("gpu0", "gpu"),
@@ -355,7 +360,6 @@ fn the_stand_ins_of_many_jobs_share_one_template() {
 
 #[test]
 fn room_that_was_cleared_for_one_phase_is_kept_while_another_is_cleared() {
-    let in_rack = |pod: NewPod, rack: &str| pod.set("spec.nodeSelector", json!({"rack": rack}));
     let mut train = replicated_job("train", 2, 1, &[("fetch", "Complete")]);
     train["template"]["spec"]["template"]["spec"]["nodeSelector"] = json!({"rack": "n1"});
     let first = in_rack(of_job_set("f", "fetch", 0), "n0").priority(5);
@@ -421,7 +425,7 @@ fn a_stage_needs_no_status_to_follow_one_that_has_succeeded() {
 }
 
 #[test]
-fn a_first_pod_waits_for_the_watch_to_show_that_its_job_set_has_resumed() {
+fn a_first_pod_does_not_start_alone_while_its_job_set_still_shows_as_suspended() {
     let jobs = [
         replicated_job("first", 1, 1, &[]),
         replicated_job("train", 1, 2, &[("first", "Ready")]),

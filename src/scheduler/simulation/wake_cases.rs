@@ -29,10 +29,6 @@ impl Scene {
             .handle(Event::Watch(key("data"), Update::Storage(update)));
         self
     }
-
-    fn cycles(&self) -> u64 {
-        self.0.core.totals().cycles
-    }
 }
 
 fn driver(spec: &Value) -> StorageUpdate {

@@ -18,7 +18,7 @@ pub use self::harness::Job;
 use self::harness::{NODE_GPUS, Outcome, Record, replay};
 use self::models::Model;
 use self::product::Product;
-use super::packing::read;
+use super::read_csv;
 
 /// The folder with `jobs.csv` and `tenants.csv`.
 const TRACE: &str = "OARLOCK_E2E_JOB_TRACE";
@@ -64,8 +64,8 @@ pub fn run() -> Result<()> {
         return Ok(());
     };
     let mut trace = Trace {
-        jobs: read(&Path::new(&folder).join("jobs.csv"))?,
-        quotas: read(&Path::new(&folder).join("tenants.csv"))?
+        jobs: read_csv(&Path::new(&folder).join("jobs.csv"))?,
+        quotas: read_csv(&Path::new(&folder).join("tenants.csv"))?
             .into_iter()
             .collect(),
     };

@@ -255,9 +255,13 @@ impl<'a> Checker<'a> {
             .count();
         let gang = self.gangs.entry(&pod.gang).or_default();
         let next_wave = gang.start.whole && gang.done > 0 && live + gang.done >= pod.min;
+        // A Job with waves makes a pod for each that has succeeded, so with none running it has a whole wave again.
+        let whole_wave = pod.min.min(pod.completions.saturating_sub(gang.succeeded));
+        let starts_over =
+            live == 0 && pod.completions > pod.min && gang.made - gang.bound >= whole_wave;
         let mut premature = false;
         if next_wave || live == 0 {
-            if next_wave {
+            if next_wave || starts_over {
                 gang.done = 0;
             }
             // Work that has succeeded needs no replacement, and a Job's last wave is what is neither done nor running.

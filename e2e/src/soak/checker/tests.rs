@@ -75,6 +75,15 @@ fn a_later_wave_must_start_whole_and_a_retry_need_not() {
 }
 
 #[test]
+fn once_no_member_runs_a_retry_starts_whole_with_the_next_wave() {
+    let ended = [member("a", "Succeeded"), member("b", "Failed")];
+    let [c, d] = ["c", "d"].map(|name| member(name, "Running"));
+    let wave = [&ended[..], &[member("c", ""), member("d", ""), c, d]].concat();
+    assert_eq!(broken_by(false, &wave), [0; 0]);
+    assert_eq!(broken_by(false, &wave[..5]), [0]);
+}
+
+#[test]
 fn the_last_wave_is_what_is_neither_done_nor_running() {
     let last = |completions| Pod {
         completions,

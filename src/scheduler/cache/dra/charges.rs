@@ -197,7 +197,7 @@ impl Cache {
         gpus.find(|gpu| gpu.dra.is_some_and(|dra| dra.minor == minor))
     }
 
-    /// The same, for a pod that has a node or room on one.
+    /// As `with_claimed`, for a pod that has a node or room on one.
     pub fn with_held_devices<'a>(
         &'a self,
         id: PodId,

@@ -102,7 +102,7 @@ impl Cache {
         narrowing: impl FnOnce() -> Option<Vec<(&'a str, &'a str)>>,
         check: impl Fn(&Node) -> Option<Preference>,
     ) -> (Arc<NodeFilter>, usize) {
-        let check = |id: NodeId| check(self.nodes.get(id.index())?.node()?);
+        let check = |id: NodeId| check(self.existing_node(id)?);
         let Filters { changes, kept } = &mut *self.indexes.filters.borrow_mut();
         if let Some((filter, position)) = kept.get_mut(&signature)
             && let Some(missed) = changes.since(*position)

@@ -59,7 +59,7 @@ pub struct PodEntry {
     pub rank: Option<u32>,
     pub role: Option<Arc<str>>,
     pub never_preempts: bool,
-    /// What its own spec says of those two, which its group may overrule.
+    /// What its own spec says of `priority` and `never_preempts`, which its group may overrule.
     pub own_class: PriorityClass,
     pub origin: Origin,
     /// A keeper that is out of date.

@@ -118,12 +118,12 @@ impl Ledger {
             for (pool, amount) in &old.capacity {
                 let (nodes, sum) = self.pools.entry(*pool).or_default();
                 nodes.remove(node);
-                *sum = sum.saturating_sub(*amount);
+                add(sum, *amount, false);
             }
             for (pool, amount) in &new.capacity {
                 let (nodes, sum) = self.pools.entry(*pool).or_default();
                 nodes.insert(node);
-                *sum = sum.saturating_add(*amount);
+                add(sum, *amount, true);
             }
         }
         for (own, other, present) in [(&old, &new, false), (&new, &old, true)] {

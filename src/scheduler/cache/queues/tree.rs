@@ -11,6 +11,7 @@ use crate::api::condition::{Cause, Reason};
 use crate::api::names::resource::{AMD_GPU, GAUDI, GPU};
 use crate::api::quantity::Amount;
 use crate::api::queue::{QueueSpec, QuotaEntry};
+use crate::model::constraints::has_all;
 use crate::model::{Labels, charge, count};
 
 const DEEPEST: usize = 16;
@@ -50,8 +51,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn selects(&self, labels: &Labels) -> bool {
-        let mut wanted = self.selector.iter();
-        wanted.all(|(key, value)| labels.get(key) == Some(value))
+        has_all(labels, &self.selector)
     }
 }
 

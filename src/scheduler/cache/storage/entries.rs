@@ -13,7 +13,7 @@ use crate::model::Labels;
 use crate::model::Signature;
 use crate::model::quantity;
 use crate::model::resources::Resources;
-use crate::model::volumes::Reach;
+use crate::model::volumes::{Reach, requested_size};
 
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
@@ -72,13 +72,7 @@ impl ClaimEntry {
     }
 
     pub(super) fn size(&self) -> u64 {
-        Resources::of(
-            self.spec
-                .resources
-                .as_ref()
-                .and_then(|resources| resources.requests.as_ref()),
-        )
-        .get("storage")
+        requested_size(&self.spec)
     }
 }
 

@@ -6,6 +6,7 @@ mod controller;
 pub mod objects;
 mod queue_cases;
 mod race_cases;
+mod scene;
 
 use itertools::Itertools;
 use k8s_openapi::api::resource::v1::ResourceClaim;

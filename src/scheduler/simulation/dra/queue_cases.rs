@@ -1,19 +1,12 @@
-use serde_json::{Value, json};
+//! What Queues charge for resource claims.
+
+use serde_json::json;
 
 use super::objects::claim_spec;
 use crate::api::names::label;
 use crate::api::names::resource::GPU;
 use crate::scheduler::simulation::objects::{NewPod, pod};
 use crate::scheduler::simulation::scene::{NOTHING, Scene};
-
-impl Scene {
-    fn queue(mut self, name: &str, quota: &Value) -> Self {
-        self.0
-            .world
-            .put_queue(name, json!({"namespaceSelector": {}, "quota": [quota]}));
-        self
-    }
-}
 
 /// In the queue that its name's first letter names.
 fn queued(name: &str) -> NewPod {

@@ -103,12 +103,9 @@ fn a_pod_is_not_evicted_for_a_charge_that_would_pass_to_another() {
             .label("oarlock.dev/queue", "a")
             .names_claim("shared")
     });
-    let mut scene = Scene::with_driver(&[8]).claim("shared", &claim_spec(2, None));
-    let quota = json!([{"resource": GPU, "limit": 2}]);
-    scene
-        .0
-        .world
-        .put_queue("a", json!({"namespaceSelector": {}, "quota": quota}));
+    let scene = Scene::with_driver(&[8])
+        .claim("shared", &claim_spec(2, None))
+        .queue("a", &json!({"resource": GPU, "limit": 2}));
     let [first, second] = sharers;
     let urgent = pod("urgent")
         .label("oarlock.dev/queue", "a")

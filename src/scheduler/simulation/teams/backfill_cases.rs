@@ -124,7 +124,7 @@ fn a_gang_that_can_never_fit_reserves_nothing() {
 }
 
 #[test]
-fn a_borrower_takes_no_victims_that_their_guarantee_would_bring_straight_back() {
+fn evictions_end_where_a_guarantee_would_bring_a_borrowers_victims_straight_back() {
     let mut teams = impatient(&[4; 5], &[4, 0, 4, 0]);
     teams.submit([job("c1", 1, 4), job("b1", 5, 4)]);
     teams.submit([job("a1", 1, 4), job("a2", 2, 4), job("d1", 1, 4)]);

@@ -9,7 +9,7 @@ use crate::api::condition::{self, DEGRADED};
 use crate::api::pod_group::{PodGroup, Trouble};
 use crate::api::recovery::{OnDeviceFault, RecoveryStage};
 
-const FATAL: Option<&str> = Some("Xid79");
+pub(super) const FATAL: Option<&str> = Some("Xid79");
 
 /// Nodes of two GPUs, each in the rack that its letter names.
 fn fleet_with(racks: &str, settings: Settings) -> Teams {
@@ -24,12 +24,12 @@ fn fleet_with(racks: &str, settings: Settings) -> Teams {
     teams
 }
 
-fn fleet(racks: &str) -> Teams {
+pub(super) fn fleet(racks: &str) -> Teams {
     fleet_with(racks, Settings::default())
 }
 
 /// A Job whose pods take a whole node each, and are in no gang.
-fn loose(name: &str, pods: usize, action: &str) -> Workload {
+pub(super) fn loose(name: &str, pods: usize, action: &str) -> Workload {
     let mut template = pod(name).asks(GPU, 2);
     if !action.is_empty() {
         template = template.annotate(annotation::ON_DEVICE_FAULT, action);
@@ -38,7 +38,7 @@ fn loose(name: &str, pods: usize, action: &str) -> Workload {
 }
 
 /// The same as a gang, in one rack.
-fn gang(name: &str, pods: usize, action: &str) -> Workload {
+pub(super) fn gang(name: &str, pods: usize, action: &str) -> Workload {
     loose(name, pods, action).edit(|pod| {
         pod.annotate(annotation::MIN_MEMBER, "all")
             .annotate(annotation::TOPOLOGY_REQUIRED, "rack")
@@ -61,6 +61,13 @@ impl Teams {
         let node = self.nodes_of(job).remove(0);
         self.world().set_fault(&node, 0, reason);
         node
+    }
+
+    pub(super) fn set_ready(&mut self, node: &str, status: &str) {
+        self.world().change_node(node, |node| {
+            let conditions = json!([{"type": "Ready", "status": status}]);
+            node.status.get_or_insert_default().conditions = from_value(conditions).unwrap();
+        });
     }
 
     /// As a Job's controller in its back-off, it makes no pods during the `pause`.
@@ -388,10 +395,7 @@ fn a_lost_node_is_a_fault_and_gets_no_replacement() {
         let mut teams = fleet("aaa");
         teams.submit([make("g", 2, "RestartGang")]);
         let lost = teams.nodes_of("g").remove(0);
-        teams.world().change_node(&lost, |node| {
-            let conditions = json!([{"type": "Ready", "status": ready}]);
-            node.status.get_or_insert_default().conditions = from_value(conditions).unwrap();
-        });
+        teams.set_ready(&lost, ready);
         assert_eq!(teams.wait(seconds), NOTHING);
         assert_eq!(teams.wait(10), "recover g, start g");
         assert!(!teams.nodes_of("g").contains(&lost));

@@ -1,6 +1,7 @@
 //! A small cluster with Queues, whose Jobs get new pods for those that are evicted.
 
 mod backfill_cases;
+mod closed_node_cases;
 mod consolidation_cases;
 mod fault_cases;
 mod quota_cases;
