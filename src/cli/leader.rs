@@ -12,6 +12,8 @@ use crate::timers;
 
 pub const NO_LEADER: &str = "No operator leads, so no gang is scheduled. See `kubectl get pods -A -l app.kubernetes.io/name=oarlock`.";
 
+pub const UNSEEN: &str = "the operator's Lease";
+
 /// `None` where the user may not read the Lease. It is looked for in every namespace, since `-n` names the user's own.
 pub async fn is_there(client: &Client) -> anyhow::Result<Option<bool>> {
     let (params, mut is_held) = (

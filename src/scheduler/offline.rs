@@ -11,7 +11,7 @@ use super::cache::pod::{Placed, PodId};
 use super::cache::{Cache, When};
 use super::gang::{Admission, GangView, Lifecycle};
 use super::order::GangId;
-use super::place::refusals::{describe, is_for_want_of_room, remedy};
+use super::place::refusals::{describe, is_for_want_of_room, is_passing, remedy};
 use super::place::{Assignment, Diagnosis, PlacementRequest, Txn, request_for, search};
 pub use super::preempt::RunningGang;
 use super::preempt::{LowerPriority, VictimPolicy, preempt, reprieve};
@@ -195,56 +195,90 @@ pub struct Findings {
     pub in_the_way: Option<Vec<Key>>,
     /// The size of the nodes that keeps it out for good.
     pub bound: Option<String>,
+    /// Some nodes refuse it only for the moment.
+    pub may_pass: bool,
 }
 
 pub fn diagnose(cache: &Cache, id: &GangId) -> Findings {
-    let findings = with_request(cache, id, |request, admission| {
-        let mut txn = Txn::new(request, When::Now);
-        let placement = search(&mut txn);
-        let Some(diagnosis) = Diagnosis::of(&txn, &placement) else {
-            return Findings {
-                cause: admission.held_back.clone(),
-                ..Findings::default()
-            };
-        };
-        let own_domain = request.sets.iter().find_map(|set| set.domain);
-        let (in_the_way, bound) = (in_the_way(request, id), diagnosis.bound());
-        let refused = |(failure, nodes): &(FilterFailure, NodeSet)| {
-            let domains: BTreeSet<&Key> = nodes
-                .iter()
-                .flat_map(|node| &cache[node].info().domains)
-                .filter(|key| Some(*key) != own_domain)
-                .collect();
-            Refused {
-                cause: format!("{} {}", nodes.len(), describe(failure, nodes.len())),
-                nodes: nodes
-                    .iter()
-                    .map(|node| cache[node].name().to_owned())
-                    .sorted()
-                    .collect(),
-                remedy: remedy(failure, &domains),
-                is_futile: match bound {
-                    Some(_) => !matches!(
-                        failure,
-                        FilterFailure::Selector
-                            | FilterFailure::Elsewhere(_)
-                            | FilterFailure::Unlabelled(_)
-                    ),
-                    None => in_the_way.is_none() && is_for_want_of_room(failure),
-                },
+    let found = with_request(cache, id, |request, admission| {
+        // A quota would hide that the nodes are too small, until the user had waited for it or had it raised.
+        if !request.caps.is_empty()
+            && let Ok(mut uncapped) = request_for(&GangView::of(cache, id), admission)
+        {
+            uncapped.caps.clear();
+            let found = findings(&uncapped, admission, id);
+            if found.bound.is_some() {
+                return found;
             }
-        };
-        Findings {
-            cause: Some(request.with_later_stages(diagnosis.cause())),
-            refusals: diagnosis.failures().iter().map(refused).collect(),
-            in_the_way,
-            bound,
         }
+        findings(request, admission, id)
     });
-    findings.unwrap_or_else(|cause| Findings {
+    found.unwrap_or_else(|cause| Findings {
         cause: Some(cause),
         ..Findings::default()
     })
+}
+
+/// Whether some of the nodes that lack a resource have such devices, and only offer none at present.
+fn is_withdrawn(cache: &Cache, failure: &FilterFailure, nodes: &NodeSet) -> bool {
+    let FilterFailure::Lacks(resource) = failure else {
+        return false;
+    };
+    let mut objects = nodes.iter().filter_map(|node| cache[node].object());
+    objects.any(|own| own.impaired.get(resource) > 0)
+}
+
+fn findings(request: &PlacementRequest, admission: &Admission, id: &GangId) -> Findings {
+    let cache = request.cache;
+    let mut txn = Txn::new(request, When::Now);
+    let placement = search(&mut txn);
+    let Some(diagnosis) = Diagnosis::of(&txn, &placement) else {
+        return Findings {
+            cause: admission.held_back.clone(),
+            ..Findings::default()
+        };
+    };
+    let own_domain = request.sets.iter().find_map(|set| set.domain);
+    let (in_the_way, bound) = (in_the_way(request, id), diagnosis.bound());
+    let refused = |(failure, nodes): &(FilterFailure, NodeSet)| {
+        let domains: BTreeSet<&Key> = nodes
+            .iter()
+            .flat_map(|node| &cache[node].info().domains)
+            .filter(|key| Some(*key) != own_domain)
+            .collect();
+        Refused {
+            cause: format!("{} {}", nodes.len(), describe(failure, nodes.len())),
+            nodes: nodes
+                .iter()
+                .map(|node| cache[node].name().to_owned())
+                .sorted()
+                .collect(),
+            remedy: if is_withdrawn(cache, failure, nodes) {
+                "see that their devices are healthy, and that their device plugin runs".into()
+            } else {
+                remedy(failure, &domains)
+            },
+            is_futile: match bound {
+                Some(_) => !matches!(
+                    failure,
+                    FilterFailure::Selector
+                        | FilterFailure::Elsewhere(_)
+                        | FilterFailure::Unlabelled(_)
+                ),
+                None => in_the_way.is_none() && is_for_want_of_room(failure),
+            },
+        }
+    };
+    Findings {
+        cause: Some(request.with_later_stages(diagnosis.cause())),
+        refusals: diagnosis.failures().iter().map(refused).collect(),
+        in_the_way,
+        bound,
+        may_pass: diagnosis
+            .failures()
+            .iter()
+            .any(|(own, nodes)| is_passing(own) || is_withdrawn(cache, own, nodes)),
+    }
 }
 
 /// Pods whose end would make room for the gang. No one of them can be spared.

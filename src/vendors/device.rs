@@ -96,9 +96,7 @@ impl Clique {
 
 /// The node's clique, which its GPUs must agree on.
 pub fn node_clique(devices: &[Device]) -> Clique {
-    let mut gpus = devices
-        .iter()
-        .filter(|device| device.vendor == Vendor::Nvidia && device.is_identified());
+    let mut gpus = devices.iter().filter(|device| device.is_shareable());
     let Some(first) = gpus.next() else {
         return Clique::Pending;
     };

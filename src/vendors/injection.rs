@@ -3,10 +3,21 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde_json::{Value, json};
+
 use super::Device;
 pub use crate::api::node_devices::InjectionMethod as Method;
 use crate::host::Root;
 use crate::keeper::protocol::Call;
+
+/// Of the CDI specs that Oarlock writes.
+pub const CDI_VERSION: &str = "0.5.0";
+
+/// The `containerEdits` that give these device nodes.
+pub fn cdi_edits(paths: impl IntoIterator<Item = String>) -> Value {
+    let node = |path| json!({"path": path, "permissions": "rw"});
+    json!({"deviceNodes": paths.into_iter().map(node).collect::<Vec<_>>()})
+}
 
 /// What the node's container runtime says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,6 +8,12 @@ pub fn read(path: &Path) -> Result<String, super::Symptom> {
         .map_err(|error| super::Symptom::Failed(format!("cannot read {}: {error}", path.display())))
 }
 
+/// A folder that cannot be read has none.
+pub fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
+}
+
 /// A PCI address as sysfs writes it. NVML writes upper case, with eight digits of domain.
 pub fn pci_address(bus_id: &str) -> String {
     let address = bus_id.trim().to_ascii_lowercase();
@@ -45,14 +51,23 @@ mod tests {
         assert_eq!(super::pci_address("00010000:01:00.0"), "10000:01:00.0");
     }
 
+    fn numa_of(bus: &str, text: &str) -> Option<u32> {
+        let dir = tempfile::tempdir().unwrap();
+        let device = dir.path().join("bus/pci/devices/0000:1b:00.0");
+        std::fs::create_dir_all(&device).unwrap();
+        std::fs::write(device.join("numa_node"), text).unwrap();
+        super::position(dir.path(), super::pci_address(bus)).numa
+    }
+
+    #[test]
+    fn a_numa_node_of_minus_one_is_unknown() {
+        let nodes = ["1\n", "-1\n"].map(|text| numa_of("00000000:1B:00.0", text));
+        assert_eq!(nodes, [Some(1), None]);
+    }
+
     crate::fuzz::fuzz! {
         fn any_sysfs_text_gives_a_position(bus in ["00000000:1B:00.0"], numa in ["1\n", "-1\n"]) {
-            let (dir, address) = (tempfile::tempdir().unwrap(), super::pci_address(&bus));
-            let device = dir.path().join("bus/pci/devices/0000:1b:00.0");
-            std::fs::create_dir_all(&device).unwrap();
-            std::fs::write(device.join("numa_node"), &numa).unwrap();
-            let position = super::position(dir.path(), address);
-            assert!(position.numa.is_none_or(|node| numa.contains(&node.to_string())), "{numa:?}");
+            assert!(numa_of(&bus, &numa).is_none_or(|node| numa.contains(&node.to_string())), "{numa:?}");
         }
     }
 }

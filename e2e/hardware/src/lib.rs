@@ -135,7 +135,6 @@ pub enum Fault {
     ImexExits,
     ImexStaysUnready,
     ImexIgnoresTerm,
-    ImexCtlHangs,
     ToolkitFails,
     /// For `NODE`: a driver whose IMEX daemon takes no host names, and which tells MIG profiles only in MIG mode.
     OldDriver,

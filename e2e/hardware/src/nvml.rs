@@ -130,7 +130,6 @@ fn fits(written: bool) -> Result<(), i32> {
 
 export! {
     fn nvmlInit_v2() { init() }
-    fn nvmlInitWithFlags(_flags: u32) { init() }
     fn nvmlShutdown() { Ok(()) }
     fn nvmlSystemGetDriverVersion(text: *mut u8, size: u32) { fits(write_text(&version()?, text, size)) }
     fn nvmlDeviceGetCount_v2(count: *mut u32) { Ok(count.write(gpus()?.len().try_into().map_err(|_| UNKNOWN)?)) }
@@ -145,7 +144,6 @@ export! {
     fn nvmlDeviceGetBrand(handle: usize, brand: *mut u32) { gpu(handle).map(|_| brand.write(14)) }
     fn nvmlDeviceGetArchitecture(handle: usize, architecture: *mut u32) { gpu(handle).map(|_| architecture.write(9)) }
     fn nvmlDeviceGetAddressingMode(handle: usize, version_and_mode: *mut [u32; 2]) { gpu(handle).map(|_| (*version_and_mode)[1] = 1) }
-    fn nvmlSystemGetCudaDriverVersion(version: *mut i32) { Ok(version.write(13000)) }
     fn nvmlSystemGetCudaDriverVersion_v2(version: *mut i32) { Ok(version.write(13000)) }
     fn nvmlDeviceGetMinorNumber(handle: usize, minor: *mut u32) { Ok(minor.write(gpu(handle)?.minor)) }
     fn nvmlDeviceGetPciInfo_v3(handle: usize, info: *mut PciInfo) { Ok(info.write(pci_info(gpu(handle)?.bus))) }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use oarlock_hardware::Hardware;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::fixtures::{GPU, ours, pod, same};
 use super::{Test, scenarios};
@@ -42,13 +42,6 @@ impl Test<'_, Simulated> {
         Ok(words
             .filter_map(|word| word.strip_prefix("/dev/dri/renderD")?.parse().ok())
             .collect())
-    }
-
-    pub fn expect_labels(&self, node: &SimulatedNode, labels: &Value) -> Result<()> {
-        let pattern = json!({"metadata": {"labels": labels}});
-        self.kube
-            .expect(Kind::Node, node.name(), &pattern)
-            .map(drop)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The command line as a team member has it: by the names of workloads, and with the rights of one namespace.
 
 use anyhow::{Result, ensure};
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::fixtures::{GPU, pod, typed};
@@ -15,6 +16,9 @@ scenarios! { Simulated:
     explain_takes_a_workloads_name_and_tells_queued_from_never,
     one_namespaces_rights_give_what_is_published_and_the_role_gives_all,
     a_gpu_that_is_unhealthy_or_whose_plugin_is_away_is_no_bound,
+    a_gang_beyond_its_queues_limit_or_its_nodes_is_not_told_to_wait,
+    explain_does_not_mix_what_has_passed_or_will_pass_with_never,
+    a_pod_whose_binding_is_refused_is_not_called_queued,
     capacity_names_the_rule_that_limits_it,
     status_says_when_no_operator_leads,
 }
@@ -81,8 +85,11 @@ fn explain_takes_a_workloads_name_and_tells_queued_from_never(
         .min_member("all")
         .annotation("oarlock.dev/topology-required", "rack");
     test.add_workload(Kind::Job, in_one_rack.job(2, 2))?;
+    let of_a_set = gpu_pod("set-workers-0", 2).label("jobset.sigs.k8s.io/jobset-name", "set");
+    test.add_workload(Kind::Job, of_a_set.job(1, 1))?;
     let queued: &[&str] = &["is queued", "the end of"];
-    let cases: [(&str, &[&str]); 7] = [
+    let cases: [(&str, &[&str]); 8] = [
+        ("jobset/set", &["/set-workers-0-", "is queued"]),
         ("job/train", queued),
         ("jobs.batch/train", queued),
         ("train", queued),
@@ -130,44 +137,53 @@ fn one_namespaces_rights_give_what_is_published_and_the_role_gives_all(
 ) -> Result<()> {
     let queue = &test.kube.namespace;
     test.add_queue(queue, json!({"guaranteed": 6}))?;
-    let told = (|| {
-        test.crowd()?;
-        test.add(gpu_pod("huge", 5))?;
-        let (user, account) = test.viewer()?;
-        let cases: [(&str, &[&str]); 4] = [
-            (
-                "explain job/train",
-                &["/train-", "too little free nvidia.com/gpu"],
-            ),
-            (
-                "explain huge",
-                &[
-                    "/huge can never fit",
-                    "has 4 nvidia.com/gpu",
-                    "ask for less",
-                ],
-            ),
-            ("status", &["/train-", "/huge"]),
-            ("queues", &[queue, "/first-", "/train-"]),
-        ];
-        for (words, parts) in cases {
-            let unseen = ["This leaves out the nodes", "oarlock-fleet-view"];
-            test.expect_said(&user, words, &[parts, &unseen].concat())?;
-        }
-        user.oarlock("status --exit-code", "")?
-            .expect(2, &["a permission is missing"])?;
-        test.grant_fleet_view(&account)?;
-        for (words, parts) in cases {
-            until("the full view", || {
-                let said = test.expect_said(&user, words, &parts[..1])?;
-                ensure!(!said.contains("leaves out"), "{words} said: {said}");
-                Ok(())
-            })?;
-        }
-        test.expect_said(&user, "status", &[&test.node_name("a")])
-            .map(drop)
-    })();
-    test.kube.delete(Kind::Queue, queue).and(told)
+    test.crowd()?;
+    test.add(gpu_pod("huge", 5))?;
+    let (user, account) = test.viewer()?;
+    let cases: [(&str, &[&str]); 4] = [
+        (
+            "explain job/train",
+            &[
+                "/train-",
+                "too little free nvidia.com/gpu",
+                "the operator's Lease",
+            ],
+        ),
+        (
+            "explain huge",
+            &[
+                "/huge can never fit",
+                "has 4 nvidia.com/gpu",
+                "ask for less",
+            ],
+        ),
+        ("status", &["/train-", "/huge"]),
+        (
+            "queues",
+            &[queue, "/first-", "/train-", "the pods that are in no gang"],
+        ),
+    ];
+    for (words, parts) in cases {
+        let unseen = ["This leaves out the nodes", "oarlock-fleet-view"];
+        test.expect_said(&user, words, &[parts, &unseen].concat())?;
+    }
+    user.oarlock("status --exit-code", "")?
+        .expect(2, &["a permission is missing"])?;
+    test.grant_fleet_view(&account)?;
+    for (words, parts) in cases {
+        until("the full view", || {
+            let said = test.expect_said(&user, words, &parts[..1])?;
+            ensure!(!said.contains("leaves out"), "{words} said: {said}");
+            Ok(())
+        })?;
+    }
+    let manifest = typed(gpu_pod("p", 1).0, "v1", "Pod").to_string();
+    user.oarlock("capacity -f -", &manifest)?
+        .expect(0, &["MORE PODS"])?;
+    for words in ["status", "idlest"] {
+        test.expect_said(&user, words, &[&test.node_name("a")])?;
+    }
+    Ok(())
 }
 
 fn a_gpu_that_is_unhealthy_or_whose_plugin_is_away_is_no_bound(
@@ -187,6 +203,83 @@ fn a_gpu_that_is_unhealthy_or_whose_plugin_is_away_is_no_bound(
         test.expect_said(&test.kube, "explain p", &[answer])?;
     }
     Ok(())
+}
+
+fn a_gang_beyond_its_queues_limit_or_its_nodes_is_not_told_to_wait(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    test.alone(|test| {
+        let (_operator, (user, _)) = (test.cluster.operator()?, test.viewer()?);
+        test.add_plain_node("a", "r1", 4)?;
+        test.add_plain_node("b", "r1", 4)?;
+        test.add_queue(&test.kube.namespace, json!({"guaranteed": 2, "limit": 5}))?;
+        test.run_pods(&[gpu_pod("runs", 3)])?;
+        test.add_workload(Kind::Job, gpu_pod("many", 3).min_member("all").job(2, 2))?;
+        test.add(gpu_pod("pinned", 3).annotation("oarlock.dev/preemptible", "false"))?;
+        test.add(gpu_pod("wide", 5))?;
+        let limit = "has a limit of 5 nvidia.com/gpu, and the gang needs 6";
+        let guarantee = "is guaranteed 2 nvidia.com/gpu, and the gang needs 3";
+        for (who, target, bound, advice) in [
+            (&test.kube, "many", limit, "a higher limit"),
+            (&user, "many", limit, "a higher limit"),
+            (&test.kube, "pinned", guarantee, "a higher guarantee"),
+            (&user, "pinned", guarantee, "a higher guarantee"),
+            (
+                &test.kube,
+                "wide",
+                "a pod asks for 5\nA limit binds",
+                "larger or more nodes",
+            ),
+        ] {
+            let parts = ["can never fit", bound, advice];
+            let said = test.expect_said(who, &format!("explain {target}"), &parts)?;
+            for futile in ["less use of it", "new nodes would not help", "the end of"] {
+                ensure!(!said.contains(futile), "{target}: {said}");
+            }
+        }
+        Ok(())
+    })
+}
+
+fn explain_does_not_mix_what_has_passed_or_will_pass_with_never(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    test.alone(|test| {
+        let (operator, mut node) = (test.cluster.operator()?, test.node("n", None)?);
+        test.add(gpu_pod("huge", 8))?;
+        test.expect_waiting("huge", "Unschedulable", "can never fit")?;
+
+        node.signal_agent(Signal::STOP)?;
+        let gpu = node.machine.gpu(0);
+        test.kube
+            .annotate_node(node.name(), "oarlock.dev/cordoned-devices", Some(gpu))?;
+        node.expect(&json!({"spec": {"cordoned": [gpu]}}))?;
+        test.add(gpu_pod("small", 1))?;
+        let expect_to_pass = |advice| {
+            let said = test.expect_said(&test.kube, "explain small", &[advice])?;
+            ensure!(!said.contains("must change"), "{said}");
+            Ok(())
+        };
+        expect_to_pass("wait a moment")?;
+        node.agent = None;
+        expect_to_pass("that their device plugin runs")?;
+
+        // The operator's last word is out of date.
+        operator.process.terminate()?;
+        test.add_plain_node("large", "r1", 8)?;
+        let said = test.expect_said(&test.kube, "explain huge", &["is queued"])?;
+        ensure!(!said.contains("never"), "{said}");
+        Ok(())
+    })
+}
+
+fn a_pod_whose_binding_is_refused_is_not_called_queued(test: &Test<Simulated>) -> Result<()> {
+    test.add_plain_node("n", "r1", 1)?;
+    test.refuse_bindings()?;
+    test.add(gpu_pod("refused", 1))?;
+    let parts = ["waits (BindFailed)", "not today", "admission rule"];
+    test.expect_said(&test.kube, "explain refused", &parts)
+        .map(drop)
 }
 
 fn capacity_names_the_rule_that_limits_it(test: &Test<Simulated>) -> Result<()> {

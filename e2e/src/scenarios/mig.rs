@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use oarlock_hardware::{Event, Fault, Hardware, NODE};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::fixtures::{GPU, MPS_DAEMON, SHARED, device, ours, pod, same};
+use super::mig_steps::{G1, G2, G3, G4, G7, layout, on_demand};
 use super::{Test, scenarios};
 use crate::rig::kube::{Kind, condition};
 use crate::rig::kubelet::proto::PreStartContainerRequest;
@@ -23,19 +24,6 @@ scenarios! { Simulated:
     a_pod_that_has_a_uuid_is_told_when_its_instance_was_cut_again,
     a_fault_in_one_instance_takes_only_that_one,
     the_api_server_refuses_a_mig_rule_that_contradicts_itself,
-}
-
-pub const G1: &str = "nvidia.com/mig-1g.10gb";
-pub const G2: &str = "nvidia.com/mig-2g.20gb";
-pub const G3: &str = "nvidia.com/mig-3g.40gb";
-pub const G4: &str = "nvidia.com/mig-4g.40gb";
-pub const G7: &str = "nvidia.com/mig-7g.80gb";
-
-/// NVML's ID of a profile, and a start.
-pub type Slot = (u32, u32);
-
-pub fn layout(profiles: &Value) -> Value {
-    json!([{"strategy": "MIG", "mig": {"profiles": profiles}}])
 }
 
 fn instances_that_exist_are_offered_under_nvidias_names_and_labels(
@@ -165,11 +153,12 @@ fn a_layout_that_is_illegal_or_fails_leaves_the_gpu_as_it_was(
     let mut node = test.cut_node(&[&[(14, 2), (19, 5)], &[]])?;
     node.boot()?;
     let (machine, sim) = (&node.machine, &node.machine.sim);
+    let at_first = machine.instances(0)?;
     let expect_as_it_was = || {
         until("the GPUs to be as they were", || {
             same(
-                (machine.slots(0)?, machine.is_in_mig_mode(1)?),
-                (vec![(14, 2), (19, 5)], false),
+                (machine.instances(0)?, machine.is_in_mig_mode(1)?),
+                (at_first.clone(), false),
             )
         })?;
         node.expect_allocatable(G2, 1)
@@ -216,7 +205,10 @@ fn a_layout_that_is_illegal_or_fails_leaves_the_gpu_as_it_was(
     (0..2).try_for_each(|gpu| sim.inject(machine.gpu(gpu), Fault::CutFails(2)))?;
     test.share_on(node.name(), &layout(&json!({"3g.40gb": 1, "2g.20gb": 1})))?;
     test.expect_refusal("ApplyFailed", "cannot cut 2g.20gb")?;
-    same(test.run_on_instance(&node, "p", G7)?.1.profile, 0)
+    until("both GPUs to have it again", || {
+        same([machine.slots(0)?, machine.slots(1)?], [[(0, 0)]; 2])
+    })?;
+    node.expect_allocatable(G7, 2)
 }
 
 fn a_layout_is_cut_again_after_a_reboot_under_the_same_ids(test: &Test<Simulated>) -> Result<()> {
@@ -353,7 +345,7 @@ fn a_pod_that_has_a_uuid_is_told_when_its_instance_was_cut_again(
 }
 
 fn a_fault_in_one_instance_takes_only_that_one(test: &Test<Simulated>) -> Result<()> {
-    let node = test.mig_node(1, &json!([{"strategy": "MIG", "mig": {"onDemand": true}}]))?;
+    let node = test.mig_node(1, &on_demand())?;
     let (_, stricken) = test.run_on_instance(&node, "stricken", G2)?;
     test.run_on_instance(&node, "neighbour", G1)?;
     let (sim, gpu) = (&node.machine.sim, node.machine.gpu(0));

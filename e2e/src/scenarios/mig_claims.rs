@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+use super::domains::held_back;
 use super::fixtures::{GPU, GPU_CLASS, claimant, ours, pod, same};
-use super::mig::{G1, G3};
+use super::mig_steps::{G1, G3};
 use super::{Test, scenarios};
 use crate::rig::control_plane::Dra;
 use crate::rig::kube::{Kind, contains};
@@ -73,7 +74,7 @@ fn a_layout_is_published_with_nvidias_names_and_attributes(test: &Test<Simulated
     same(test.instance_of(&node, "p", "main")?.1, instance)?;
     test.add_claim_template("mps", &with_config(instances(&["4g.40gb"]), "MPS"))?;
     test.add(claimant("q", "mps"))?;
-    let refused = json!({"status": {"containerStatuses": [{"state": {"waiting": {"message": "~does not run inside a MIG instance"}}}]}});
+    let refused = held_back("does not run inside a MIG instance");
     test.kube.expect(Kind::Pod, "q", &refused).map(drop)
 }
 
@@ -121,26 +122,23 @@ fn a_gpu_on_both_paths_is_cut_for_one_of_them_at_a_time(test: &Test<Simulated>) 
     test.add_claim_template("half", &instances(&["3g.40gb"]))?;
     let queue = &test.kube.namespace;
     test.add_queue(queue, json!({"limit": 2}))?;
-    let counted = (|| {
-        for name in ["a", "b", "c"] {
-            test.add(claimant(name, "half"))?;
-            if name == "a" {
-                test.add(pod("plugin", &json!({G1: 1})))?;
-            }
+    for name in ["a", "b", "c"] {
+        test.add(claimant(name, "half"))?;
+        if name == "a" {
+            test.add(pod("plugin", &json!({G1: 1})))?;
         }
-        let gpu = |name| anyhow::Ok(test.instance_of(&node, name, "main")?.0);
-        same([gpu("a")?, gpu("b")?], [1 - gpu("plugin")?; 2])?;
-        test.kube.expect(
-            Kind::Queue,
-            queue,
-            &json!({"status": {"quota": [{"used": 1}]}}),
-        )?;
-        test.expect_waiting("c", "Unschedulable", "")?;
-        test.remove("plugin")?;
-        test.expect_phase("c", "Running")?;
-        node.expect_allocatable(G1, 0)
-    })();
-    test.kube.delete(Kind::Queue, queue).and(counted)
+    }
+    let gpu = |name| anyhow::Ok(test.instance_of(&node, name, "main")?.0);
+    same([gpu("a")?, gpu("b")?], [1 - gpu("plugin")?; 2])?;
+    test.kube.expect(
+        Kind::Queue,
+        queue,
+        &json!({"status": {"quota": [{"used": 1}]}}),
+    )?;
+    test.expect_waiting("c", "Unschedulable", "")?;
+    test.remove("plugin")?;
+    test.expect_phase("c", "Running")?;
+    node.expect_allocatable(G1, 0)
 }
 
 fn an_instance_that_is_asked_for_by_its_class_is_charged_as_its_part_of_the_gpu(

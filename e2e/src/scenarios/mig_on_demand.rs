@@ -7,8 +7,9 @@ use anyhow::{Result, ensure};
 use oarlock_hardware::{Fault, NODE};
 use serde_json::{Value, json};
 
-use super::fixtures::{GPU, container, device, pod, same};
-use super::mig::{G1, G2, G3, G4, G7};
+use super::domains::held_back;
+use super::fixtures::{GPU, container, device, pod, same, typed};
+use super::mig_steps::{G1, G2, G3, G4, G7, on_demand};
 use super::{Test, scenarios};
 use crate::bench::mig::{MIXES, Workload};
 use crate::rig::kube::{Kind, condition};
@@ -27,10 +28,6 @@ scenarios! { Simulated:
     a_gang_of_small_and_large_instances_fills_its_gpus,
     queues_and_capacity_count_an_instance_as_its_part_of_the_gpu,
     the_replay_of_a_mix_fills_more_slices_than_a_fixed_layout,
-}
-
-pub fn on_demand() -> Value {
-    json!([{"strategy": "MIG", "mig": {"onDemand": true}}])
 }
 
 fn instances_are_cut_beside_running_ones_and_merged_once_idle(
@@ -168,7 +165,7 @@ fn a_container_waits_for_a_cut_that_fails_and_holds_up_no_other(
         "cannot cut 3g.40gb at slice 4",
     ))?;
     test.run_on_instance(&node, "other", G2)?;
-    let waiting = json!({"status": {"containerStatuses": [{"state": {"waiting": {"message": "~cannot cut 3g.40gb"}}}]}});
+    let waiting = held_back("cannot cut 3g.40gb");
     test.kube.expect(Kind::Pod, "unlucky", &waiting)?;
 
     // The toolkit was needed for the first instance only.
@@ -249,8 +246,7 @@ fn queues_and_capacity_count_an_instance_as_its_part_of_the_gpu(
         .oarlock(&format!("idlest {}", node.name()), "")?
         .expect(0, &["21.0%"])?;
     // Two more fit beside the 3g, and three on the other GPU.
-    let mut manifest = pod("p", &json!({G2: 1})).on(node.name()).0;
-    (manifest["apiVersion"], manifest["kind"]) = (json!("v1"), json!("Pod"));
+    let manifest = typed(pod("p", &json!({G2: 1})).on(node.name()).0, "v1", "Pod");
     let report = test
         .kube
         .oarlock("capacity -f - -o json", &manifest.to_string())?
@@ -262,24 +258,21 @@ fn queues_and_capacity_count_an_instance_as_its_part_of_the_gpu(
 
     let queue = &test.kube.namespace;
     test.add_queue(queue, json!({"limit": 1}))?;
-    let counted = (|| {
-        test.kube.expect(
-            Kind::Queue,
-            queue,
-            &json!({"status": {"quota": [{"used": "429m"}]}}),
-        )?;
-        test.run_on_instance(&node, "b", G4)?;
-        test.kube.expect(
-            Kind::Queue,
-            queue,
-            &json!({"status": {"quota": [{"used": 1}]}}),
-        )?;
-        test.add(pod("c", &json!({G1: 1})))?;
-        test.expect_waiting("c", "QueueLimitReached", "")?;
-        test.remove("a")?;
-        test.expect_phase("c", "Running").map(drop)
-    })();
-    test.kube.delete(Kind::Queue, queue).and(counted)
+    test.kube.expect(
+        Kind::Queue,
+        queue,
+        &json!({"status": {"quota": [{"used": "429m"}]}}),
+    )?;
+    test.run_on_instance(&node, "b", G4)?;
+    test.kube.expect(
+        Kind::Queue,
+        queue,
+        &json!({"status": {"quota": [{"used": 1}]}}),
+    )?;
+    test.add(pod("c", &json!({G1: 1})))?;
+    test.expect_waiting("c", "QueueLimitReached", "")?;
+    test.remove("a")?;
+    test.expect_phase("c", "Running").map(drop)
 }
 
 fn the_replay_of_a_mix_fills_more_slices_than_a_fixed_layout(_: &Test<Simulated>) -> Result<()> {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::fixtures::{GPU, device, same};
-use super::mig::{G3, G7, layout};
+use super::mig_steps::{G3, G7, layout};
 use super::{Test, scenarios};
 use crate::rig::process::outcome;
 use crate::rig::simulated::Simulated;

@@ -7,10 +7,26 @@ use serde_json::{Value, json};
 
 use super::Test;
 use super::fixtures::pod;
-use super::mig::Slot;
 use crate::rig::kube::{Kind, condition, items, text};
 use crate::rig::machine::Machine;
 use crate::rig::simulated::{Simulated, SimulatedNode};
+
+pub const G1: &str = "nvidia.com/mig-1g.10gb";
+pub const G2: &str = "nvidia.com/mig-2g.20gb";
+pub const G3: &str = "nvidia.com/mig-3g.40gb";
+pub const G4: &str = "nvidia.com/mig-4g.40gb";
+pub const G7: &str = "nvidia.com/mig-7g.80gb";
+
+/// NVML's ID of a profile, and a start.
+pub type Slot = (u32, u32);
+
+pub fn layout(profiles: &Value) -> Value {
+    json!([{"strategy": "MIG", "mig": {"profiles": profiles}}])
+}
+
+pub fn on_demand() -> Value {
+    json!([{"strategy": "MIG", "mig": {"onDemand": true}}])
+}
 
 impl Machine {
     pub fn instances(&self, gpu: usize) -> Result<Vec<Instance>> {

@@ -241,6 +241,7 @@ fn run<C: Send + Sync + 'static>(
                 .map_err(|error| format!("{error:#}\n\n{}", state(&test.kube, &control.dir)));
             let tidied = tidy(&test).map_err(|error| format!("while tidying up: {error:#}"));
             _ = test.unshare();
+            _ = test.kube.delete(Kind::Queue, &test.kube.namespace);
             _ = test.kube.delete(Kind::Namespace, &test.kube.namespace);
             let result = result.and(tidied);
             _ = timed.send((began.elapsed(), name, result.clone().err()));

@@ -7,7 +7,7 @@ use oarlock_hardware::mig::Instance;
 use serde_json::json;
 
 use super::fixtures::{GPU, REPORT, Report, STAY, container, pod, same};
-use super::mig::{G1, G2, G3, G7};
+use super::mig_steps::{G1, G2, G3, G7};
 use super::{Test, scenarios};
 use crate::rig::kube::Kind;
 use crate::rig::machine::Machine;

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 use super::Test;
 use super::fixtures::{pod, same};
 use crate::rig::kube::Kind;
-use crate::rig::simulated::Simulated;
 use crate::rig::until;
 
 fn on_bindings(expression: &str, message: &str) -> Value {
@@ -35,40 +34,28 @@ impl<C> Test<'_, C> {
         let allowed =
             format!("request.namespace != '{name}' || !request.name.startsWith('refused')");
         self.deny(name, &on_bindings(&allowed, "not today"))?;
-        self.kube.create(
-            Kind::Pod,
-            &pod("refused-probe", &json!({}))
-                .spec("schedulerName", json!("nobody"))
-                .0,
-        )?;
-        let url = format!("/api/v1/namespaces/{name}/pods/refused-probe/binding?dryRun=All");
-        let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "refused-probe"}, "target": {"name": "any"}}).to_string();
+        self.expect_binding_refused("refused-probe", "any", "not today")
+    }
+
+    /// Waits until a dry run of the Binding is refused. The pod is made for this, and no scheduler takes it.
+    fn expect_binding_refused(&self, name: &str, node: &str, message: &str) -> Result<()> {
+        let probe = pod(name, &json!({})).spec("schedulerName", json!("nobody"));
+        self.kube.create(Kind::Pod, &probe.0)?;
+        let namespace = &self.kube.namespace;
+        let url = format!("/api/v1/namespaces/{namespace}/pods/{name}/binding?dryRun=All");
+        let binding = json!({"metadata": {"name": name}, "target": {"name": node}});
         until("the policy to take effect", || {
-            let reply = self
-                .kube
-                .kubectl_with(&["create", "--raw", &url, "-f", "-"], &binding);
+            let reply = self.kube.send("POST", &url, Some(&binding));
             same(
-                reply.is_err_and(|error| error.to_string().contains("not today")),
+                reply.is_err_and(|error| error.to_string().contains(message)),
                 true,
             )
         })
     }
-}
 
-impl Test<'_, Simulated> {
     pub fn refuse_bindings_to(&self, node: &str) -> Result<()> {
         let allowed = format!("object.target.name != '{node}'");
         self.deny(node, &on_bindings(&allowed, "not there"))?;
-        self.add(pod("probe", &json!({})).spec("schedulerName", json!("nobody")))?;
-        let namespace = &self.kube.namespace;
-        let url = format!("/api/v1/namespaces/{namespace}/pods/probe/binding?dryRun=All");
-        let binding = json!({"metadata": {"name": "probe"}, "target": {"name": node}});
-        until("the policy to take effect", || {
-            let reply = self.kube.send("POST", &url, Some(&binding));
-            same(
-                reply.is_err_and(|error| error.to_string().contains("not there")),
-                true,
-            )
-        })
+        self.expect_binding_refused("probe", node, "not there")
     }
 }

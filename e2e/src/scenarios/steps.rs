@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::Test;
 use super::fixtures::{GPU, Pod, pod, same};
 use crate::rig::kube::{Kind, contains, text};
-use crate::rig::simulated::Simulated;
+use crate::rig::simulated::{Simulated, SimulatedNode};
 use crate::rig::until;
 
 pub fn gpu_pod(name: &str, gpus: u32) -> Pod {
@@ -114,6 +114,13 @@ impl<C> Test<'_, C> {
 }
 
 impl Test<'_, Simulated> {
+    pub fn expect_labels(&self, node: &SimulatedNode, labels: &Value) -> Result<()> {
+        let pattern = json!({"metadata": {"labels": labels}});
+        self.kube
+            .expect(Kind::Node, node.name(), &pattern)
+            .map(drop)
+    }
+
     /// Creates a Job or a Deployment whose pods keep to this test's nodes.
     pub fn add_workload(&self, kind: Kind, mut workload: Value) -> Result<()> {
         workload["spec"]["template"]["spec"]["nodeSelector"]["test"] = json!(self.kube.namespace);

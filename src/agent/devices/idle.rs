@@ -50,7 +50,7 @@ impl IdleClocks {
         if busy_percent != Some(0) || holders.is_empty() || seconds == 0 {
             return None;
         }
-        let since = Timestamp::from_second(now.as_second()).unwrap_or(now);
+        let since = crate::api::whole_seconds(now).0;
         let idle = known.unwrap_or(Idle { since, holders });
         self.0.insert(device.into(), idle.clone());
         (now.duration_since(idle.since).as_secs() >= seconds.into()).then_some(idle)

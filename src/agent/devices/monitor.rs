@@ -1,9 +1,10 @@
 //! A thread for each vendor and one for each device, so that a hung driver call stops only its own.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Instant;
 
+use parking_lot::RwLock;
 use tokio::sync::mpsc;
 
 use crate::api::node_devices::Vendor;
@@ -83,10 +84,7 @@ fn watch_vendor(
         match driver.indices() {
             Ok(indices) if indices == watched.indices => send(Report::Indices(vendor, indices))?,
             Ok(indices) => {
-                *watched
-                    .is_over
-                    .write()
-                    .unwrap_or_else(PoisonError::into_inner) = true;
+                *watched.is_over.write() = true;
                 send(Report::Indices(vendor, indices.clone()))?;
                 watched = Arc::new(Numbering {
                     indices,
@@ -99,7 +97,7 @@ fn watch_vendor(
                         watch_device(&*driver, index, &|seen| {
                             let misleads = numbering.could_mislead(&*driver, &seen);
                             // The lock keeps a report from coming after the next numbering's.
-                            let is_over = numbering.is_over.read().ok().filter(|own| !**own)?;
+                            let is_over = Some(numbering.is_over.read()).filter(|own| !**own)?;
                             if misleads {
                                 return Some(());
                             }

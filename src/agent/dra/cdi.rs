@@ -8,14 +8,14 @@ use super::allocated::Given;
 use super::grant::Handout;
 use crate::agent::fabric::CHANNEL_PREFIX;
 use crate::agent::injection::instances;
-use crate::agent::injection::spec::{self, DeviceNode, Edits, SpecDevice, mount};
+use crate::agent::injection::spec::{DeviceNode, Edits, SpecDevice, mount};
 use crate::agent::kubelet::proto::dra::Device as Prepared;
 use crate::agent::ledger::ClaimId;
 use crate::agent::sharing::mps::{self, Folders};
 use crate::agent::store::{self, write_atomically};
 use crate::api::nvidia_domain::ChannelMode;
 use crate::vendors;
-use crate::vendors::injection::Method;
+use crate::vendors::injection::{CDI_VERSION, Method};
 use crate::vendors::options::NodeOptions;
 
 const KIND: &str = "oarlock.dev/claim";
@@ -117,7 +117,7 @@ pub fn write<'a>(
     }
     if !specified.is_empty() {
         let spec = Spec {
-            cdi_version: spec::VERSION,
+            cdi_version: CDI_VERSION,
             kind: KIND,
             devices: &specified,
         };

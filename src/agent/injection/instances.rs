@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use serde_json::{Map, Value, json};
 
-use super::spec::{self, DeviceNode, Edits, SpecDevice};
+use super::spec::{DeviceNode, Edits, SpecDevice};
 use super::{Candidate, ClaimInjection, Injections, cdi};
 use crate::agent::{Agent, fabric, store};
 use crate::api::condition::Reason;
@@ -15,7 +15,7 @@ use crate::api::mig::Slot;
 use crate::api::node_devices::Vendor;
 use crate::keeper::protocol::Absent;
 use crate::vendors;
-use crate::vendors::injection::{Binding, ContainerRuntime, Method};
+use crate::vendors::injection::{Binding, CDI_VERSION, ContainerRuntime, Method};
 use crate::vendors::mig::MigDevice;
 use crate::vendors::options::Injection;
 
@@ -90,7 +90,7 @@ impl InstanceSpec {
             let mut edits = Edits::from(backend.edits(options, Method::Mounts, &[], false));
             edits.env.clear();
             let fields = [
-                ("cdiVersion", json!(spec::VERSION)),
+                ("cdiVersion", json!(CDI_VERSION)),
                 ("containerEdits", json!(edits)),
             ];
             return Ok(fields

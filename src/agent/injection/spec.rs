@@ -6,8 +6,6 @@ use serde::Serialize;
 
 use crate::vendors::injection as vendor;
 
-pub const VERSION: &str = "0.5.0";
-
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SpecDevice {

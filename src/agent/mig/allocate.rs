@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use super::ids::slots_on;
 use crate::agent::allocate::{ADVICE, AllocationRequest};
 use crate::agent::ledger::{Holder, Holding};
 use crate::agent::state::State;
@@ -144,12 +145,8 @@ impl State {
         let mig = self.mig_status(gpu).unwrap_or_default();
         let mut room = Room::new(&mig.profiles, |_| true);
         for held in self.allocations.ledger.on(&gpu.id) {
-            let others = held
-                .ids
-                .iter()
-                .filter(|id| !is_own(held, id))
-                .filter_map(|id| Slot::in_id(id));
-            for (_, slot) in others.filter(|(own, _)| *own == gpu.id) {
+            let others = held.ids.iter().filter(|id| !is_own(held, id));
+            for slot in slots_on(&gpu.id, others) {
                 room.take(slot);
             }
         }
@@ -161,7 +158,7 @@ impl State {
             );
             if mig.closed.contains(&slot) {
                 return Err(format!(
-                    "{name} cannot be given out: there is a fault in its place, or a process that is in no pod"
+                    "{name} cannot be given out: there is a fault in its place, a process that is in no pod, or a divided instance"
                 ));
             }
             if !room.try_take(slot) {
@@ -181,11 +178,7 @@ impl State {
     ) -> Result<Vec<GivenInstance>, String> {
         let mut given = Vec::new();
         for gpu in gpus {
-            let own = ids
-                .iter()
-                .filter_map(|id| Slot::in_id(id))
-                .filter(|(own, _)| *own == gpu.id);
-            let slots = own.map(|(_, slot)| slot).collect_vec();
+            let slots = slots_on(&gpu.id, ids);
             // The kubelet hands out an ID again only once its holder is done with it.
             self.check_instances(gpu, &slots, |_, id| ids.contains(id))?;
             let survey = self.findings(&gpu.id).map(|own| &own.survey);

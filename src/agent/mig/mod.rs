@@ -2,6 +2,7 @@
 
 mod admit;
 mod allocate;
+mod ids;
 mod offers;
 pub mod reshape;
 mod steps;
@@ -10,11 +11,13 @@ use std::collections::BTreeMap;
 
 pub use self::admit::admit;
 pub use self::allocate::GivenInstance;
+pub use self::ids::listed_id;
+use self::ids::slots_on;
 use super::ledger::device_of;
 use super::state::State;
-use crate::api::mig::Slot;
+use crate::api::mig::{Profile, Slot};
 use crate::api::node_devices::Vendor;
-use crate::model::mig::layout::{Layout, MigConfig, are_alike, lay_out};
+use crate::model::mig::layout::{Layout, MigConfig, are_alike, in_the_way, lay_out};
 use crate::model::sharing::Division;
 use crate::vendors::Device;
 use crate::vendors::mig::Survey;
@@ -36,11 +39,6 @@ pub struct Findings {
     pub mode_failure: Option<String>,
 }
 
-/// The ID under which the kubelet knows one of the ledger's.
-pub fn listed_id(id: &str) -> &str {
-    id.split_once('@').map_or(id, |(_, uuid)| uuid)
-}
-
 impl State {
     pub fn mig_config(&self, gpu: &str) -> Option<&MigConfig> {
         self.shared.records.get(gpu)?.mig.as_ref()
@@ -48,6 +46,10 @@ impl State {
 
     pub fn findings(&self, gpu: &str) -> Option<&Findings> {
         self.shared.findings.get(gpu)
+    }
+
+    fn profiles(&self, gpu: &str) -> &[Profile] {
+        self.findings(gpu).map_or(&[], |own| &own.survey.profiles)
     }
 
     pub fn has_mig_manager(&self) -> bool {
@@ -74,35 +76,10 @@ impl State {
 
     pub fn held_slots(&self, gpu: &str) -> Vec<Slot> {
         let ids = self.allocations.ledger.on(gpu).flat_map(|held| &held.ids);
-        let own = ids
-            .filter_map(|id| Slot::in_id(id))
-            .filter(|(own, _)| *own == gpu);
-        let mut slots: Vec<Slot> = own.map(|(_, slot)| slot).collect();
+        let mut slots = slots_on(gpu, ids);
         slots.sort_unstable();
         slots.dedup();
         slots
-    }
-
-    /// The ledger's form of an ID. NVIDIA's plugin names an instance by its UUID, and the kubelet goes on doing so for
-    /// the pods that it gave one to, with a number after it if it time-sliced the instance. Such an ID comes after that of
-    /// the instance's slot.
-    pub fn own_id(&self, id: &str) -> String {
-        let recorded = || {
-            let holdings = self.allocations.ledger.holdings().iter();
-            let mut ids = holdings.flat_map(|held| &held.ids);
-            ids.find(|own| listed_id(own) == id && *own != id).cloned()
-        };
-        let surveyed = || {
-            self.shared.findings.iter().find_map(|(gpu, own)| {
-                let (slot, _) = own
-                    .survey
-                    .devices()
-                    .find(|(_, own)| own.uuid == device_of(id))?;
-                Some(format!("{}@{id}", slot.id_on(gpu)))
-            })
-        };
-        let found = id.starts_with("MIG-").then(|| recorded().or_else(surveyed));
-        found.flatten().unwrap_or_else(|| id.into())
     }
 
     /// Whether the instances of every GPU have been looked at, as far as they can be.
@@ -126,13 +103,27 @@ impl State {
         self.is_surveyed(gpu) && findings.is_none_or(|own| own.described_as_enabled != gpu.mig)
     }
 
-    /// The instances that must exist: those of a fixed layout, or those that pods hold.
+    /// The instances that someone has divided further, while a pod holds a part that could be of any of them.
+    fn divided_slots(&self, gpu: &str) -> Vec<Slot> {
+        let findings = self.findings(gpu).into_iter();
+        let instances = findings.flat_map(|own| &own.survey.instances);
+        instances
+            .filter(|own| own.device.is_none() && self.allocations.has_unknown_instances)
+            .map(|own| own.slot)
+            .collect()
+    }
+
+    /// The instances that must exist: those of a fixed layout, or those that pods hold. One whose room a divided
+    /// instance has must wait.
     fn needed_slots(&self, gpu: &str) -> Vec<Slot> {
-        match (self.own_layout(gpu), self.shared.records.get(gpu)) {
+        let mut slots = match (self.own_layout(gpu), self.shared.records.get(gpu)) {
             (Some(Layout::Fixed(_)), Some(record)) => record.slots.clone(),
             (Some(Layout::OnDemand), _) => self.held_slots(gpu),
             _ => Vec::new(),
-        }
+        };
+        let divided = self.divided_slots(gpu);
+        slots.retain(|slot| in_the_way(self.profiles(gpu), &divided, *slot).is_empty());
+        slots
     }
 
     /// What has failed before waits for its retry, and holds up no other instance.
@@ -181,9 +172,7 @@ impl State {
                 "NVIDIA's MIG manager cuts this node's GPUs: use mig: {}, or remove the manager and its nvidia.com/mig.config labels".into(),
             );
         }
-        let profiles = self
-            .findings(gpu)
-            .map_or(&[][..], |own| &own.survey.profiles);
+        let profiles = self.profiles(gpu);
         match &config.layout {
             Layout::Fixed(counts)
                 if !profiles.is_empty() && self.mig_config(gpu) != Some(config) =>
@@ -196,9 +185,7 @@ impl State {
 
     /// Whether all who hold the GPU hold instances, under the names that this config gives those.
     pub fn holders_fit_instances(&self, gpu: &str, config: Option<&MigConfig>) -> bool {
-        let profiles = self
-            .findings(gpu)
-            .map_or(&[][..], |own| &own.survey.profiles);
+        let profiles = self.profiles(gpu);
         self.allocations.ledger.on(gpu).all(|held| {
             let is_named_so = |id: &String| match Slot::in_id(id) {
                 Some((own, slot)) if own == gpu => crate::api::mig::profile_of(profiles, slot)

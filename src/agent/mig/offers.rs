@@ -75,6 +75,7 @@ impl State {
             .iter()
             .map(|own| own.slot)
             .chain(busy.map(|own| own.slot))
+            .chain(self.divided_slots(&gpu.id))
             .collect_vec();
         let [beside_blocked, beside_held] = [&blocked, &held].map(|slots| {
             let mut room = Room::new(&survey.profiles, |_| true);
@@ -150,11 +151,12 @@ impl State {
             );
         }
         if self.offered_slots(&gpu.id).is_empty() {
-            return off(
-                Extent::Withdrawn,
-                "MigMode",
-                "it is in MIG mode and has no instance: give it a rule with mig.profiles or mig.onDemand",
-            );
+            let why = if self.divided_slots(&gpu.id).is_empty() {
+                "it is in MIG mode and has no instance: give it a rule with mig.profiles or mig.onDemand"
+            } else {
+                "its instances are divided further, and a pod may hold a part; they stay until that pod ends"
+            };
+            return off(Extent::Withdrawn, "MigMode", why);
         }
         let is_single = |gpu: &&Device| self.mig_config(&gpu.id).is_some_and(|own| own.single);
         let singles = self.hardware.devices.iter().filter(is_single);

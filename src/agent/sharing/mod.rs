@@ -149,7 +149,7 @@ pub async fn run(agent: Arc<Agent>, own: Owner<SharedGpus>) {
         let new = |state: &State| {
             let devices = state.hardware.devices.iter();
             let gpus = devices
-                .filter(|device| device.vendor == Vendor::Nvidia && device.is_identified())
+                .filter(|device| device.is_shareable())
                 .map(|gpu| &gpu.id);
             // An agent that starts in a pause may know of a daemon only by its record.
             let recorded = state

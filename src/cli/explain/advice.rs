@@ -1,10 +1,38 @@
-//! What to do about a reason to wait, as far as the reason alone tells.
+//! What to do about a reason to wait, as far as the reason and its message tell.
 
 use crate::api::condition::Reason;
 use crate::api::names::{annotation, label};
+use crate::scheduler::place::{NEEDS_MORE, NEVER_FITS};
 
-pub const BEYOND_THE_BOUND: &str =
-    "ask for less, or add larger or more nodes; no pod's end would make room";
+/// What keeps a gang out however long it waits.
+pub struct Never {
+    pub bound: String,
+    pub remedy: String,
+}
+
+impl Never {
+    pub fn on_these_nodes(bound: String) -> Self {
+        let remedy =
+            "ask for less, or add larger or more nodes; no pod's end would make room".into();
+        Self { bound, remedy }
+    }
+
+    /// From the words in which the scheduler says why a gang waits.
+    pub fn in_message(reason: &str, message: &str) -> Option<Self> {
+        if let Some((_, bound)) = message.split_once(NEVER_FITS) {
+            return Some(Self::on_these_nodes(bound.into()));
+        }
+        let more = match reason.parse().ok()? {
+            Reason::QueueLimitReached => "a higher limit".into(),
+            Reason::OutsideGuarantee => of(Reason::OutsideGuarantee)?,
+            _ => return None,
+        };
+        message.contains(NEEDS_MORE).then(|| Self {
+            bound: message.into(),
+            remedy: format!("a smaller request, or {more}; no pod's end would make room"),
+        })
+    }
+}
 
 pub fn of(reason: Reason) -> Option<String> {
     Some(match reason {
@@ -19,6 +47,7 @@ pub fn of(reason: Reason) -> Option<String> {
         Reason::QueueNotReady => "an admin must correct the Queue; see `kubectl get queues -o wide`".into(),
         Reason::QueueLimitReached => "a higher limit, or less use of it; new nodes would not help".into(),
         Reason::OutsideGuarantee => format!("a higher guarantee, or letting it borrow by removing {}", annotation::PREEMPTIBLE),
+        Reason::BindFailed => "an admin must look at the admission rule or the error that the message names".into(),
         _ => return None,
     })
 }

@@ -10,6 +10,7 @@ use std::collections::BTreeSet;
 use anyhow::Context;
 use serde::Serialize;
 
+use self::advice::Never;
 use self::place::Place;
 use super::connection::{Connection, Schedulers};
 use super::leader;
@@ -21,10 +22,8 @@ use crate::model::list_of;
 use crate::scheduler::cache::Cache;
 use crate::scheduler::cache::pod::{PodEntry, PodPhase};
 use crate::scheduler::ingest::Extent;
-use crate::scheduler::order::GangId;
-use crate::scheduler::place::NEVER_FITS;
-
 use crate::scheduler::offline::{self, Findings, Refused};
+use crate::scheduler::order::GangId;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -63,7 +62,7 @@ struct Explanation {
     /// Only other pods are in its way.
     #[serde(skip)]
     is_queued: bool,
-    /// The size of the nodes that keeps it out however long it waits.
+    /// The size of the nodes, or the quota, that keeps it out however long it waits.
     #[serde(skip_serializing_if = "Option::is_none")]
     never_fits: Option<String>,
     /// How many more gangs the workload has, and those of them that wait.
@@ -100,10 +99,13 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     if !view.is_narrow {
         offline::expect_later_stages(&mut view.cache, id);
     }
+    let has_leader = leader::is_there(&connection.client).await?;
+    view.unseen
+        .extend(has_leader.is_none().then(|| leader::UNSEEN.into()));
     let explanation = Explanation {
         other_gangs: others.count(),
         other_waiting,
-        has_leader: leader::is_there(&connection.client).await?,
+        has_leader,
         unseen: view.unseen.clone(),
         ..explain(&view, id)
     };
@@ -208,6 +210,11 @@ impl Explanation {
         }
     }
 
+    fn give_up(&mut self, never: Never) {
+        self.never_fits = Some(never.bound);
+        self.remedies.push(never.remedy);
+    }
+
     /// For a user who cannot see the nodes. `told` is what the pods' own conditions say.
     fn as_published(
         &mut self,
@@ -224,11 +231,8 @@ impl Explanation {
                 "the operator has published nothing about it yet".into(),
             )
         });
-        self.never_fits = message
-            .split_once(NEVER_FITS)
-            .map(|(_, bound)| bound.into());
-        if self.never_fits.is_some() {
-            self.remedies.push(advice::BEYOND_THE_BOUND.into());
+        if let Some(never) = Never::in_message(&reason, &message) {
+            self.give_up(never);
         } else if let Ok(reason) = reason.parse() {
             self.advise(reason);
         }
@@ -244,28 +248,7 @@ impl Explanation {
         told: Option<(String, String)>,
     ) -> (String, String) {
         let Some(Cause { reason, message }) = diagnosis.cause else {
-            let holders = cache.groups().filter(|(_, group)| {
-                group
-                    .status
-                    .as_ref()
-                    .is_some_and(|status| status.reservation.is_some())
-            });
-            let holders = list_of(holders.map(|(key, _)| key).collect::<BTreeSet<_>>());
-            self.remedies.extend((!holders.is_empty()).then(|| {
-                let whose = if cache.has_queues() {
-                    " in the same queue"
-                } else {
-                    ""
-                };
-                format!("room is reserved for {holders}; a higher priority{whose} overrules that")
-            }));
-            self.is_queued = self.gates.is_empty();
-            return told.unwrap_or_else(|| {
-                (
-                    Reason::Queued.name(),
-                    "it fits, and the scheduler has not bound it yet".into(),
-                )
-            });
+            return self.fitting(cache, told);
         };
         self.in_the_way = diagnosis
             .in_the_way
@@ -273,11 +256,12 @@ impl Explanation {
             .flatten()
             .map(Key::to_string)
             .collect();
-        if reason != Reason::Unschedulable {
+        let never = diagnosis.bound.map(Never::on_these_nodes);
+        if let Some(never) = never.or_else(|| Never::in_message(&reason.name(), &message)) {
+            self.give_up(never);
+        } else if reason != Reason::Unschedulable {
             self.advise(reason);
-        } else if diagnosis.bound.is_some() {
-            self.remedies.push(advice::BEYOND_THE_BOUND.into());
-        } else if diagnosis.in_the_way.is_none() && off_offer.is_empty() {
+        } else if diagnosis.in_the_way.is_none() && off_offer.is_empty() && !diagnosis.may_pass {
             self.remedies
                 .push("no pod's end would make room: the nodes or the request must change".into());
         } else {
@@ -287,7 +271,6 @@ impl Explanation {
         self.remedies
             .extend(useful.map(|refused| format!("{}: {}", refused.cause, refused.remedy)));
         self.is_queued = reason == Reason::Unschedulable && diagnosis.in_the_way.is_some();
-        self.never_fits = diagnosis.bound;
         self.refusals = diagnosis.refusals;
 
         told.filter(|(reason, _)| {
@@ -296,6 +279,40 @@ impl Explanation {
                 .contains(reason)
         })
         .unwrap_or((reason.name(), message))
+    }
+
+    /// For a gang that has room now. An operator that is down or behind may still say that it never will.
+    fn fitting(&mut self, cache: &Cache, told: Option<(String, String)>) -> (String, String) {
+        let holders = cache.groups().filter(|(_, group)| {
+            group
+                .status
+                .as_ref()
+                .is_some_and(|status| status.reservation.is_some())
+        });
+        let holders = list_of(holders.map(|(key, _)| key).collect::<BTreeSet<_>>());
+        self.remedies.extend((!holders.is_empty()).then(|| {
+            let whose = if cache.has_queues() {
+                " in the same queue"
+            } else {
+                ""
+            };
+            format!("room is reserved for {holders}; a higher priority{whose} overrules that")
+        }));
+        let told = told.filter(|(reason, message)| Never::in_message(reason, message).is_none());
+        let (reason, message) = told.unwrap_or_else(|| {
+            (
+                Reason::Queued.name(),
+                "it fits, and the scheduler has not bound it yet".into(),
+            )
+        });
+        match reason.parse() {
+            Ok(Reason::Queued | Reason::Unschedulable | Reason::Preempting | Reason::Binding) => {
+                self.is_queued = self.gates.is_empty();
+            }
+            Ok(Reason::BindFailed) => self.advise(Reason::BindFailed),
+            _ => {}
+        }
+        (reason, message)
     }
 
     /// Why a pod that is on its node is held back by its domain.
@@ -377,9 +394,11 @@ fn describe(found: &Explanation, page: &mut Page) {
     if let Some(message) = &found.degraded {
         page.say(format!("It is degraded: {message}"));
     }
-    // Its turn would not help one that can never fit.
-    if let Some(place) = found.queue.as_ref().filter(|_| found.never_fits.is_none()) {
-        place.describe(page);
+    match &found.queue {
+        // Its turn would not help it, and more nodes would not lift a limit.
+        Some(place) if found.never_fits.is_some() => place.describe_limits(page),
+        Some(place) => place.describe(page),
+        None => {}
     }
     if !found.refusals.is_empty() {
         let rows: Vec<_> = found

@@ -67,6 +67,12 @@ impl Place {
         })
     }
 
+    pub fn describe_limits(&self, page: &mut Page) {
+        for limit in &self.binding_limits {
+            page.say(format!("A limit binds: {limit}."));
+        }
+    }
+
     pub fn describe(&self, page: &mut Page) {
         let queue = match self.name.as_str() {
             "" => "among the gangs that are in no Queue".into(),
@@ -86,9 +92,7 @@ impl Place {
         } else if self.within_guarantee == Some(false) && self.binding_limits.is_empty() {
             page.say("No guarantee covers it now, so it would have to borrow.");
         }
-        for limit in &self.binding_limits {
-            page.say(format!("A limit binds: {limit}."));
-        }
+        self.describe_limits(page);
         if let Some(time) = self.expected_start {
             let left = span(Timestamp::now(), time);
             page.say(format!(

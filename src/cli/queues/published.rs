@@ -11,6 +11,7 @@ use crate::api::queue::{self as api, QuotaEntry, QuotaStatus};
 use crate::cli::view::View;
 use crate::client::watch;
 use crate::model::charge;
+use crate::scheduler::cache::pod::PodEntry;
 use crate::scheduler::cache::queues::Pool;
 use crate::scheduler::gang::GangView;
 use crate::scheduler::order::GangId;
@@ -143,6 +144,9 @@ pub(super) fn overview(
     }
     let mut unseen = view.unseen.clone();
     unseen.extend(objects.is_none().then(|| QUEUES.into()));
+    let is_active = |id: &GangId| matches!(id, GangId::Pod(key) if cache.pod(key).is_some_and(PodEntry::is_active));
+    let has_lone_pods = cache.gangs().any(is_active);
+    unseen.extend(has_lone_pods.then(|| "the pods that are in no gang".into()));
     Overview {
         queues,
         refused: Vec::new(),

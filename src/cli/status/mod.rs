@@ -91,7 +91,7 @@ pub async fn run(options: Options, connection: Connection) -> anyhow::Result<boo
     };
     fleet
         .unseen
-        .extend(has_leader.is_none().then(|| "the operator's Lease".into()));
+        .extend(has_leader.is_none().then(|| leader::UNSEEN.into()));
     let mut is_sound = has_leader != Some(false);
     for list in [
         &mut fleet.waiting,

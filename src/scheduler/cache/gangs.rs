@@ -44,7 +44,7 @@ impl Cache {
     /// Its stored Degraded condition, if that is true.
     pub fn degradation(&self, gang: &GangId) -> Option<&Condition> {
         let conditions = &self.group(gang)?.status.as_ref()?.conditions;
-        condition::find(conditions, DEGRADED).filter(|own| own.status == "True")
+        condition::find_true(conditions, DEGRADED)
     }
 
     pub fn owner(&self, namespace: &str, uid: &str) -> Option<&Owner> {

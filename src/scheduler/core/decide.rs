@@ -12,6 +12,7 @@ use super::decision::{Action, Decision, Hold, Place, kept, places, waiting};
 use super::record::{GangRecord, UnschedulableReason};
 use crate::api::condition::{Cause, Reason};
 use crate::api::pod_group::{Reservation, ReservationReason};
+use crate::api::whole_seconds;
 use crate::model::list_of;
 use crate::scheduler::cache::index::NodeSet;
 use crate::scheduler::cache::{Cache, Subject, When};
@@ -34,10 +35,6 @@ pub struct SchedulingCycle<'a> {
     /// The nodes that the gang keeps off, for its pods and for the room that it reserves.
     pub avoided: &'a NodeSet,
     pub now: Timestamp,
-}
-
-fn whole_second(time: Timestamp) -> Timestamp {
-    Timestamp::from_second(time.as_second()).unwrap_or(time)
 }
 
 impl<'a> SchedulingCycle<'a> {
@@ -228,7 +225,7 @@ impl<'a> SchedulingCycle<'a> {
 
     /// From when on the gangs that start have passed this one, if it has reserved room or lost a member.
     pub(super) fn passed_since(&self) -> Option<Timestamp> {
-        let lost = whole_second(self.record.lifecycle.since());
+        let lost = whole_seconds(self.record.lifecycle.since()).0;
         let reserved = self
             .record
             .reservation
@@ -240,7 +237,7 @@ impl<'a> SchedulingCycle<'a> {
 
     /// A pod's time has whole seconds, so a new reservation counts from the next.
     pub(super) fn reserved_since(&self) -> Timestamp {
-        let next_second = || after(whole_second(self.now), Duration::from_secs(1));
+        let next_second = || after(whole_seconds(self.now).0, Duration::from_secs(1));
         self.passed_since().unwrap_or_else(next_second)
     }
 

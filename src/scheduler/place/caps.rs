@@ -18,6 +18,9 @@ use crate::scheduler::cache::pod::PodId;
 use crate::scheduler::cache::queues::{Branch, Holding, PoolId, Use};
 use crate::scheduler::gang::Admission;
 
+/// Comes after a quota that is too small for the gang even when unused. The command line finds it there again.
+pub const NEEDS_MORE: &str = "and the gang needs";
+
 /// How many of the nodes that a pod could run on are in a pool.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Overlap {
@@ -91,7 +94,7 @@ impl Cap {
         let (name, pool) = (tree.name(self.branch), &tree[self.pool]);
         let [most, least] = [self.most, self.least].map(|own| charge::show(&pool.resource, own));
         let rest = if self.least > self.most {
-            format!("and the gang needs {least}")
+            format!("{NEEDS_MORE} {least}")
         } else {
             "of which too little is left".into()
         };
@@ -106,9 +109,13 @@ impl Cap {
             Kind::NothingBeyond(_) if name.is_empty() => {
                 Reason::OutsideGuarantee.because(format!("{pinned}, and it is in no Queue"))
             }
-            Kind::NothingBeyond(_) => Reason::OutsideGuarantee.because(format!(
-                "{pinned}; the Queue {name} is guaranteed no {pool} on the nodes that it can use"
-            )),
+            Kind::NothingBeyond(_) => {
+                let rest = (self.least > 0).then(|| format!(", {rest}"));
+                Reason::OutsideGuarantee.because(format!(
+                    "{pinned}; the Queue {name} is guaranteed no {pool} on the nodes that it can use{}",
+                    rest.unwrap_or_default()
+                ))
+            }
         }
     }
 }
@@ -266,7 +273,10 @@ impl<'a> Txn<'a> {
 
     /// The cap that keeps the gang from starting whatever room there is. No member may be placed yet.
     pub fn hopeless_cap(&self) -> Option<&'a Cap> {
-        self.exceeded_by(self.request.caps.iter().map(|cap| cap.least))
+        let caps = &self.request.caps;
+        // One that no pod's end would lift comes first.
+        let too_small = caps.iter().find(|cap| cap.least > cap.most);
+        too_small.or_else(|| self.exceeded_by(caps.iter().map(|cap| cap.least)))
     }
 
     /// The cap that keeps the member off this node, if no other node would escape it.

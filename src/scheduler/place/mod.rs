@@ -31,7 +31,7 @@ mod txn;
 pub use self::affinity::Check;
 pub use self::again::{Relocation, new_places};
 pub use self::bound::NEVER_FITS;
-pub use self::caps::{Overlap, overlap};
+pub use self::caps::{NEEDS_MORE, Overlap, overlap};
 pub use self::diagnosis::Diagnosis;
 pub use self::nodes::most_per_node;
 pub use self::pod_sets::PodSet;

@@ -144,6 +144,14 @@ pub fn is_for_want_of_room(failure: &FilterFailure) -> bool {
     )
 }
 
+/// Whether the nodes refuse it only until their agents are ready or have caught up.
+pub fn is_passing(failure: &FilterFailure) -> bool {
+    matches!(
+        failure,
+        FilterFailure::Changing | FilterFailure::Unsettled(_) | FilterFailure::AgentNotReady
+    )
+}
+
 /// What would let a member onto nodes that refuse it so. `domains` are the other ComputeDomains that have them.
 pub fn remedy(failure: &FilterFailure, domains: &BTreeSet<&Key>) -> String {
     match failure {

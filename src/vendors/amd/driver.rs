@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
+
+use parking_lot::Mutex;
 
 use super::errors::Errors;
 use super::topology::{self, Node, Properties};
@@ -42,10 +44,6 @@ impl Listing {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Gpus {
     pub fn load(options: &NodeOptions) -> Option<Self> {
         (!topology::scan(&options.sysfs_root).is_empty()).then(|| Self {
@@ -57,7 +55,9 @@ impl Gpus {
     }
 
     fn node(&self, index: u32) -> Result<Node, Symptom> {
-        let node = lock(&self.listing)
+        let node = self
+            .listing
+            .lock()
             .nodes
             .get(&index)
             .map(|(own, _)| own.clone());
@@ -68,7 +68,7 @@ impl Gpus {
     }
 
     fn note_partitions(&self, pci: &str, mode: Option<&String>) {
-        let mut listing = lock(&self.listing);
+        let mut listing = self.listing.lock();
         let now = listing.partitions(pci);
         let fullest = listing.fullest.entry(pci.into()).or_default();
         let before = if fullest.0.as_ref() == mode {
@@ -118,7 +118,7 @@ impl Driver for Gpus {
             })
             .collect();
         let listed: BTreeSet<_> = nodes.values().map(|(own, _)| own.pci.clone()).collect();
-        let mut listing = lock(&self.listing);
+        let mut listing = self.listing.lock();
         // A GPU leaves KFD while it is partitioned anew. So for a while it only fails its checks, which may pass.
         for (index, (node, seen)) in std::mem::take(&mut listing.nodes) {
             if !listed.is_empty()
@@ -182,7 +182,7 @@ impl Driver for Gpus {
 
     fn defect(&self, index: u32) -> Option<Symptom> {
         let (pci, mode) = {
-            let listing = lock(&self.listing);
+            let listing = self.listing.lock();
             let pci = &listing.nodes.get(&index)?.0.pci;
             let (mode, _) = listing
                 .fullest
@@ -203,7 +203,7 @@ impl Driver for Gpus {
         let Ok(Node { pci, .. }) = self.node(index) else {
             return Usage::default();
         };
-        let is_whole = lock(&self.listing).partitions(&pci) == 1;
+        let is_whole = self.listing.lock().partitions(&pci) == 1;
         let figure = |name| is_whole.then(|| self.attribute(&pci, name))?;
         Usage {
             busy_percent: figure("gpu_busy_percent").and_then(|text| text.parse().ok()),
@@ -215,12 +215,12 @@ impl Driver for Gpus {
     fn events(&self, index: u32) -> Result<Option<Events<'_>>, Symptom> {
         let pci = self.node(index)?.pci;
         let (folder, mut reported) = (self.folder(&pci), None);
-        let errors = Arc::clone(lock(&self.errors).entry(pci).or_default());
+        let errors = Arc::clone(self.errors.lock().entry(pci).or_default());
         // The first reading is what later ones are compared with.
-        lock(&errors).recent_rise(&folder);
+        errors.lock().recent_rise(&folder);
         Ok(Some(Box::new(move |wait| {
             std::thread::sleep(wait);
-            let rise = lock(&errors).recent_rise(&folder);
+            let rise = errors.lock().recent_rise(&folder);
             let is_new = std::mem::replace(&mut reported, rise) != rise;
             Ok(rise.filter(|_| is_new).map(|_| Symptom::Ecc))
         })))

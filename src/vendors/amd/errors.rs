@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
-use super::topology::names_in;
 use crate::timers;
 use crate::vendors::sysfs;
 
@@ -48,7 +47,7 @@ fn read(folder: &Path) -> BTreeMap<String, u64> {
         let count = text.lines().find_map(|line| line.strip_prefix("ue:"))?;
         Some((name, count.trim().parse().ok()?))
     };
-    let files = names_in(folder).filter(|name| name.ends_with("_err_count"));
+    let files = sysfs::names_in(folder).filter(|name| name.ends_with("_err_count"));
     files.filter_map(count).collect()
 }
 
@@ -57,9 +56,22 @@ mod tests {
     #[test]
     fn only_a_count_that_rises_is_a_fault() {
         let mut errors = super::Errors::default();
-        let readings = [Some(3), Some(3), None, Some(3), Some(0), Some(1), Some(1)];
+        let readings = [
+            Some(3),
+            Some(3),
+            None,
+            Some(3),
+            Some(0),
+            Some(1),
+            Some(1),
+            None,
+            Some(2),
+        ];
         let faults = readings
             .map(|count| errors.follow(count.map(|own| ("umc".into(), own)).into_iter().collect()));
-        assert_eq!(faults, [false, false, false, false, false, true, false]);
+        assert_eq!(
+            faults,
+            [false, false, false, false, false, true, false, false, true]
+        );
     }
 }

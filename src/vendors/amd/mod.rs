@@ -9,9 +9,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::injection::{Binding, CdiSource, ContainerRuntime, Edits, Method};
+use super::injection::{
+    Binding, CDI_VERSION, CdiSource, ContainerRuntime, Edits, Method, cdi_edits,
+};
 use super::options::{AmdNaming, NodeOptions};
 use super::{Backend, Device, Driver, Findings};
 use crate::api::names::resource;
@@ -36,10 +38,6 @@ fn device_nodes(gpu: &Device) -> impl Iterator<Item = String> {
     let card = gpu.card.map(|number| format!("/dev/dri/card{number}"));
     card.into_iter()
         .chain([format!("/dev/dri/renderD{}", gpu.minor)])
-}
-
-fn cdi_edits(paths: impl Iterator<Item = String>) -> Value {
-    json!({"deviceNodes": paths.map(|path| json!({"path": path, "permissions": "rw"})).collect_vec()})
 }
 
 impl Backend for Amd {
@@ -94,10 +92,10 @@ impl Backend for Amd {
         let device =
             |gpu: &&Device| json!({"name": gpu.id, "containerEdits": cdi_edits(device_nodes(gpu))});
         CdiSource::Spec(json!({
-            "cdiVersion": "0.5.0",
+            "cdiVersion": CDI_VERSION,
             "kind": self.cdi_kind(options),
             "devices": gpus.iter().map(device).collect_vec(),
-            "containerEdits": cdi_edits([KFD.into()].into_iter()),
+            "containerEdits": cdi_edits([KFD.into()]),
         }))
     }
 

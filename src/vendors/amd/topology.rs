@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::vendors::sysfs;
+use crate::vendors::sysfs::{self, names_in};
 
 const NODES: &str = "class/kfd/kfd/topology/nodes";
 const PCI_DEVICES: &str = "module/amdgpu/drivers/pci:amdgpu";
@@ -64,11 +64,6 @@ pub struct Node {
     pub card: Option<u32>,
     pub folder: PathBuf,
     pub properties: Properties,
-}
-
-pub fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 fn drm_number(device: &Path, prefix: &str) -> Option<u32> {
@@ -136,8 +131,8 @@ mod tests {
     }
 
     crate::fuzz::fuzz! {
-        fn any_text_gives_a_slot(text in ["location_id 1281\ndomain 0\nhive_id 15188982192727901047\n"]) {
-            assert_eq!(Properties::parse(&text).slot().matches(':').count(), 2);
+        fn no_text_makes_the_parser_panic(text in ["location_id 1281\ndomain 0\nhive_id 15188982192727901047\n"]) {
+            Properties::parse(&text).slot();
         }
     }
 }

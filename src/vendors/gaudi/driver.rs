@@ -22,18 +22,8 @@ fn attribute(sysfs: &Path, minor: u32, name: &str) -> Result<String, Symptom> {
 
 /// Other vendors' cards are under `accel` too.
 fn minors(sysfs: &Path) -> Vec<u32> {
-    let entries = std::fs::read_dir(sysfs.join("class/accel"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    let all = entries.filter_map(|entry| {
-        entry
-            .file_name()
-            .to_str()?
-            .strip_prefix("accel")?
-            .parse()
-            .ok()
-    });
+    let names = sysfs::names_in(&sysfs.join("class/accel"));
+    let all = names.filter_map(|name| name.strip_prefix("accel")?.parse().ok());
     let is_gaudi = |minor: &u32| match attribute(sysfs, *minor, "vendor") {
         Ok(vendor) => vendor.eq_ignore_ascii_case(PCI_VENDOR),
         Err(_) => attribute(sysfs, *minor, "device_type")
@@ -105,12 +95,9 @@ impl Driver for Cards {
     fn describe(&self, minor: u32) -> Result<Device, Symptom> {
         self.excused(minor, || {
             let (pci, card) = self.card(minor)?;
-            let verbs = std::fs::read_dir(
-                self.sysfs
-                    .join("bus/pci/devices")
-                    .join(&pci)
-                    .join("infiniband_verbs"),
-            );
+            let verbs = self
+                .sysfs
+                .join(format!("bus/pci/devices/{pci}/infiniband_verbs"));
             let mut position = sysfs::position(&self.sysfs, pci);
             let module = attribute(&self.sysfs, minor, "module_id")?;
             position.module = Some(module.parse().map_err(|_| {
@@ -127,12 +114,7 @@ impl Driver for Cards {
                 memory_mib: self.hlml.memory(card)?.total >> 20,
                 minor,
                 position,
-                uverbs: verbs
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .filter_map(|entry| entry.file_name().into_string().ok())
-                    .min(),
+                uverbs: sysfs::names_in(&verbs).min(),
                 ..Device::default()
             })
         })

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::runtime;
 use crate::host::Root;
 use crate::vendors::Device;
-use crate::vendors::injection::{Binding, Edits, Method, joined};
+use crate::vendors::injection::{Binding, CDI_VERSION, Edits, Method, cdi_edits, joined};
 use crate::vendors::options::NodeOptions;
 
 pub const CDI_KIND: &str = "intel.com/gaudi";
@@ -37,13 +37,7 @@ pub fn edits(root: &Root, method: Method, cards: &[Device], all: bool) -> Edits 
 
 pub fn spec(options: &NodeOptions, cards: &[&Device]) -> Value {
     let root = options.host.root();
-    let device = |card: &&Device| {
-        let nodes: Vec<_> = device_nodes(card, &root)
-            .into_iter()
-            .map(|path| json!({"path": path, "permissions": "rw"}))
-            .collect();
-        json!({"name": card.id, "containerEdits": {"deviceNodes": nodes}})
-    };
+    let device = |card: &&Device| json!({"name": card.id, "containerEdits": cdi_edits(device_nodes(card, &root))});
     let hook = runtime::hook(options).map(|path| {
         json!({
             "hookName": "createRuntime",
@@ -55,7 +49,7 @@ pub fn spec(options: &NodeOptions, cards: &[&Device]) -> Value {
     let network = runtime::network_file(&root)
         .map(|path| json!({"hostPath": path, "containerPath": path, "options": ["bind", "ro"]}));
     json!({
-        "cdiVersion": "0.5.0",
+        "cdiVersion": CDI_VERSION,
         "kind": CDI_KIND,
         "devices": cards.iter().map(device).collect::<Vec<_>>(),
         "containerEdits": {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use crate::host::Root;
+use crate::vendors::config::{read_toml, setting};
 use crate::vendors::options::NodeOptions;
-use crate::vendors::{read_toml, setting};
 
 const NETWORK_FILE: &str = "/etc/habanalabs/gaudinet.json";
 /// Where Intel's Base Operator puts the hook.

@@ -3,9 +3,10 @@
 use super::profile::{self, DriverPlace, NvidiasRuntime, Profile};
 use crate::host::IMEX_RECOVERY_FILE;
 use crate::keeper::protocol::Program;
+use crate::vendors::config::{read_toml, setting};
 use crate::vendors::injection::ContainerRuntime;
 use crate::vendors::options::NodeOptions;
-use crate::vendors::{Clique, Device, Findings, node_clique, read_toml, setting};
+use crate::vendors::{Clique, Device, Findings, node_clique};
 
 pub fn examine(
     options: &NodeOptions,

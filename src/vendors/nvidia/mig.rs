@@ -13,9 +13,9 @@ use nvml_wrapper_sys::bindings as sys;
 use super::driver::{Gpus, optional};
 use crate::api::mig::{Engines, Profile, Slot};
 use crate::api::names::resource;
-use crate::vendors::Symptom;
 use crate::vendors::device::checked_id;
 use crate::vendors::mig::{Instance, Mig, MigDevice, Survey};
+use crate::vendors::{Symptom, sysfs};
 
 /// More profiles, places or instances than any GPU has. Each buffer that NVML fills has room for so many.
 const MOST: u32 = 64;
@@ -243,9 +243,7 @@ impl<'a> Gpu<'a> {
         procfs: &Path,
     ) -> Result<Vec<Instance>, Symptom> {
         let (devices, minor) = (self.devices()?, self.device.minor_number()?);
-        let path = procfs.join("driver/nvidia-caps/mig-minors");
-        let minors = std::fs::read_to_string(&path)
-            .map_err(|error| Symptom::Failed(format!("cannot read {}: {error}", path.display())))?;
+        let minors = sysfs::read(&procfs.join("driver/nvidia-caps/mig-minors"))?;
         let mut instances = Vec::new();
         for profile in profiles {
             for (handle, id, slot) in self.instances(profile.id)? {

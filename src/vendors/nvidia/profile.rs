@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use crate::host::{DRIVER_CONTAINER_ROOT, Root};
+use crate::vendors::config::{read_toml, setting};
 use crate::vendors::injection::{ContainerRuntime, Handler, Method};
 use crate::vendors::options::NodeOptions;
-use crate::vendors::{read_toml, setting};
 
 const RUNTIME: &str = "nvidia-container-runtime";
 const HOST_CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";
@@ -73,7 +73,12 @@ impl Profile {
             (NvidiasRuntime::ThoseOfItsClass, true) => Ok(vec![Method::Cdi, Method::Env]),
             (NvidiasRuntime::All | NvidiasRuntime::ThoseOfItsClass, _) => Ok(vec![Method::Env]),
             (NvidiasRuntime::None, _) if self.driver == DriverPlace::BareFolder => {
-if self.has_control_nodes { Ok(vec![Method::Mounts]) } else { Err("the driver's installer has not made /dev/nvidia-uvm yet".into()) } }
+                if self.has_control_nodes {
+                    Ok(vec![Method::Mounts])
+                } else {
+                    Err("the driver's installer has not made /dev/nvidia-uvm yet".into())
+                }
+            }
             (NvidiasRuntime::None, true) => Ok(vec![Method::Cdi]),
             (NvidiasRuntime::None, false) => Err(
                 "containers would get no driver libraries, since containerd has CDI off and no NVIDIA runtime that takes GPUs by UUID: \
@@ -247,6 +252,7 @@ mod tests {
     #[test]
     fn only_a_bare_folder_can_do_without_both() {
         assert_eq!(methods(&[COS, UVM], &[""], true), [Mounts]);
+        assert_eq!(methods(&[COS, UVM], &[""], false), [Mounts]);
         assert_eq!(methods(&[COS, UVM], &[], false), [Mounts]);
         assert_eq!(methods(&[COS], &[""], true), []);
         assert_eq!(methods(&[], &[""], false), []);

@@ -244,7 +244,6 @@ pub fn control(sim: &Sim, args: &[&str]) -> anyhow::Result<()> {
     let ["-c", path, question @ ..] = args else {
         bail!("usage: nvidia-imex-ctl -c <config> -q | -N -j")
     };
-    sim.stall(NODE, Fault::ImexCtlHangs);
     let config = Config::read(sim, path)?;
     match question {
         ["-q"] => {
