@@ -4,8 +4,10 @@
 
 mod checker;
 mod history;
+mod long_run;
 mod observe;
 mod race;
+mod site;
 mod workload;
 mod world;
 
@@ -23,7 +25,6 @@ use self::history::{Fact, Facts, History, Mark};
 use self::race::Race;
 use self::workload::Workload;
 use self::world::{Victim, World};
-use crate::rig::process::Process;
 use crate::rig::simulated::Simulated;
 
 const STEPS: u32 = 60;
@@ -222,10 +223,7 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
     );
     let mut workload = Workload::start(world.kube(), name, nodes.collect(), on_demand)?;
     match plan {
-        Plan::Kill(..) => {
-            workload.start_short()?;
-            await_rest(world, could_settle)?;
-        }
+        Plan::Kill(..) => run_short(world, &mut workload)?,
         Plan::Seed(seed) => {
             if seed % 4 >= 2 {
                 workload.add_queues(world)?;
@@ -256,17 +254,39 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
             }
         }
         Plan::Race(seed) => run_race(world, &workload, seed)?,
-        Plan::Last(time) => last(world, &mut workload, time)?,
+        Plan::Last(time) => long_run::run(world, &mut workload, time)?,
     }
     workload.dismiss_thieves()?;
     world.calm()?;
     world.history.add(Fact::Mark(Mark::Calm));
     world.mend_the_gpus()?;
     finish(world, &workload)?;
+    // An operator that ends is started again, so only its log shows a panic.
+    let log = std::fs::read_to_string(world.cluster.control.dir.join("operator.log"))?;
+    ensure!(!log.contains("panicked at"), "an operator has panicked");
     match plan {
         Plan::Race(_) => race::check_it_was_one(&world.history.facts()),
         _ => Ok(()),
     }
+}
+
+/// The sweep's scenario. The checker does not know that its gang fits, so a run in which nothing starts would pass.
+fn run_short(world: &mut World, workload: &mut Workload) -> Result<()> {
+    workload.start_short()?;
+    let history = world.history.clone();
+    world.until("the short gang to start, or to be rolled back", || {
+        let facts = history.facts();
+        let started = facts.iter().filter(|(_, fact)| {
+            matches!(fact, Fact::Started(own) if own.mps_limit.is_some() && own.domain.is_some())
+        });
+        let is_evicted = |fact: &Fact| matches!(fact, Fact::Pod(pod) if pod.evicted);
+        ensure!(
+            started.count() >= 2 || facts.iter().any(|(_, fact)| is_evicted(fact)),
+            "its two pods do not run with a share and a channel"
+        );
+        Ok(())
+    })?;
+    await_rest(world, could_settle).map(drop)
 }
 
 fn run_race(world: &mut World, workload: &Workload, seed: u64) -> Result<()> {
@@ -356,74 +376,7 @@ fn count_writes(cluster: &Simulated) -> Result<[(Victim, usize); 3]> {
         (Victim::Keeper, 1),
     ];
     let before = processes.map(|(victim, at)| (victim, at, world.progress(victim, at)));
-    Workload::start(world.kube(), "count", Vec::new(), false)?.start_short()?;
-    await_rest(&mut world, could_settle)?;
+    let mut workload = Workload::start(world.kube(), "count", Vec::new(), false)?;
+    run_short(&mut world, &mut workload)?;
     Ok(before.map(|(victim, at, before)| (victim, world.progress(victim, at) - before)))
-}
-
-/// Works the same processes for a long time, and compares their last quarter with their second.
-fn last(world: &mut World, workload: &mut Workload, time: Duration) -> Result<()> {
-    let (mut random, start, mut samples) = (StdRng::seed_from_u64(0), Instant::now(), Vec::new());
-    let leader = world.leader();
-    let pid = |process: Option<&Process>| process.map(Process::id).context("a process has ended");
-    let pids = |world: &World| {
-        anyhow::Ok([
-            pid(world.operators[leader].as_ref().map(|own| &own.process))?,
-            pid(world.nodes[1].agent.as_ref())?,
-            pid(world.nodes[1].keeper.as_ref())?,
-        ])
-    };
-    let watched = pids(world)?;
-    while start.elapsed() < time {
-        world.disturb(&mut random, false)?;
-        for _ in 0..10 {
-            workload.act(&mut random, true)?;
-            pass(world, STEP * 2)?;
-        }
-        workload.dismiss_thieves()?;
-        ensure!(pids(world)? == watched, "a process was restarted");
-        samples.push(watched.map(footprint));
-    }
-    let quarters: Vec<_> = samples.chunks(samples.len().div_ceil(4)).collect();
-    let mut growing = Vec::new();
-    for (at, name) in ["operator", "agent", "keeper"].into_iter().enumerate() {
-        let median = |quarter: usize, figure: usize| {
-            let mut values: Vec<u64> = quarters
-                .get(quarter)
-                .into_iter()
-                .copied()
-                .flatten()
-                .map(|sample| sample[at][figure])
-                .collect();
-            values.sort_unstable();
-            values.get(values.len() / 2).copied().unwrap_or(0)
-        };
-        let [memory, descriptors] =
-            [0, 1].map(|figure| [0, 1, 2, 3].map(|quarter| median(quarter, figure)));
-        println!(
-            "The {name}, by quarter: {memory:?} KiB of private memory, {descriptors:?} descriptors"
-        );
-        growing.extend(
-            (memory[3] > memory[1] + memory[1] / 10 || descriptors[3] > descriptors[1] + 5)
-                .then_some(name),
-        );
-    }
-    ensure!(growing.is_empty(), "these grow: {growing:?}");
-    Ok(())
-}
-
-/// A process's private memory in KiB, and its open descriptors.
-fn footprint(pid: u32) -> [u64; 2] {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    let memory = status.lines().find_map(|line| {
-        line.strip_prefix("RssAnon:")?
-            .trim()
-            .strip_suffix(" kB")?
-            .parse()
-            .ok()
-    });
-    [
-        memory.unwrap_or(0),
-        std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, |open| open.count() as u64),
-    ]
 }

@@ -22,7 +22,7 @@ use crate::rig::until;
 use crate::scenarios::fixtures::same;
 
 /// Its rack, and whether the workload's policy covers it.
-pub const NODES: [(u8, bool); 3] = [(1, false), (1, true), (2, true)];
+const NODES: [(u8, bool); 3] = [(1, false), (1, true), (2, true)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Victim {
@@ -288,7 +288,8 @@ impl<'a> World<'a> {
                 faults.watch_delay = Duration::from_millis(400);
             }),
             6..=7 => set("a relist", &|faults| faults.relists += 1),
-            8..=9 => set("calm", &|faults| {
+            // The end of a fault is not counted as one.
+            8..=9 => self.proxies[target].0.set(|faults| {
                 (faults.flakiness, faults.watch_delay) = (0.0, Duration::ZERO);
             }),
             10..=12 => self.arm(Victim::Operator, leader, writes),

@@ -32,16 +32,20 @@ impl<'a> Checker<'a> {
         pods.filter(move |other| other.namespace == pod.namespace)
     }
 
+    /// The most that the pod's queue may be charged. A waiting pod's Binding may be on its way.
+    fn most_charged(&self, pod: &'a Pod) -> u64 {
+        let charged = self
+            .neighbours(pod)
+            .filter(|own| holds_room(own) || waits(own));
+        charged.map(at_most).sum()
+    }
+
     /// Notes what has held of the pod's queue up to now. It must come before each change of a pod.
     pub(super) fn note_queue(&mut self, pod: &'a Pod) {
         let Some(queue) = self.queues.get(&*pod.namespace).copied() else {
             return;
         };
-        // A waiting pod's Binding may be on its way.
-        let charged = self
-            .neighbours(pod)
-            .filter(|own| holds_room(own) || waits(own));
-        if charged.map(at_most).sum::<u64>() > queue.guaranteed * QUARTERS {
+        if self.most_charged(pod) > queue.guaranteed * QUARTERS {
             self.borrowed_at.insert(&queue.name, self.now);
         }
     }
@@ -83,10 +87,7 @@ impl<'a> Checker<'a> {
     /// Whether the pod may be kept waiting by its queue's limit, or by another gang's reservation.
     pub(super) fn may_be_held_by_queues(&self, pod: &'a Pod) -> bool {
         self.queues.get(&*pod.namespace).is_some_and(|queue| {
-            let charged = self
-                .neighbours(pod)
-                .filter(|own| holds_room(own) || waits(own));
-            charged.map(at_most).sum::<u64>() > queue.limit * QUARTERS
+            self.most_charged(pod) > queue.limit * QUARTERS
                 || self
                     .pods
                     .values()
