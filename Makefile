@@ -61,7 +61,7 @@ soak: build
 	cargo build --release --locked --bin oarlock
 	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) soak --seeds 200 --races 40 --sweep 1 --minutes 30
 
-# PARTS names some of: agent domains throughput claims frameworks production scale queue queues trace events planner large packing mig.
+# PARTS names some of: agent domains throughput claims frameworks production scale queue queues trace events planner large packing mig top.
 bench: build
 	cargo build --release --locked --bin oarlock --example baselines
 	OARLOCK_E2E_BINARY=$(abspath $(TARGET))/release/oarlock $(E2E) bench $(PARTS)

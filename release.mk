@@ -19,6 +19,7 @@ test-upgrade: build
 release-tag:
 	@test "$(TAG)" = "v$(VERSION)" || { echo "the tag is '$(TAG)', and the version is $(VERSION)" >&2; exit 1; }
 	@grep -qx '## $(VERSION)' CHANGELOG.md || { echo "CHANGELOG.md has no section for $(VERSION)" >&2; exit 1; }
+	@! grep -n 'example\.com' config/olm/base/csv.yaml || { echo "config/olm/base/csv.yaml still has the example contact" >&2; exit 1; }
 
 # These two are for this machine's architecture.
 release-image:

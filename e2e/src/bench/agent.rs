@@ -14,8 +14,6 @@ use crate::rig::simulated::{Simulated, SimulatedNode, scrape};
 const GPUS: u8 = 8;
 const ROUNDS: usize = 20;
 const REST: Duration = Duration::from_secs(30);
-/// For the private memory. The rest is code, which the page cache shares and can drop.
-const MEMORY_TARGET_MIB: f64 = 4.0;
 
 pub fn run(dir: &Path) -> Result<()> {
     let cluster = Simulated::start(dir)?;
@@ -45,7 +43,7 @@ pub fn run(dir: &Path) -> Result<()> {
         time_to(&node, all, || Ok(sim.clear(gpu, Fault::CallsFail)?)).map(|_| time)
     })?;
     let restart = rounds(|| time_to(&node, all, || node.kubelet.restart()))?;
-    println!("\nTime to the new device list, over {ROUNDS} rounds (aim: 1 s)");
+    println!("\nTime to the new device list, over {ROUNDS} rounds");
     for (event, times) in [
         ("an XID", xid),
         ("a GPU that stops answering", failing),
@@ -60,12 +58,12 @@ pub fn run(dir: &Path) -> Result<()> {
     report_memory(&node, "after those rounds")
 }
 
+/// What is not private is code, which the page cache shares and can drop.
 fn report_memory(node: &SimulatedNode, when: &str) -> Result<()> {
     let agent = node.agent.as_ref().context("no agent")?;
     let (resident, private) = (mebibytes(agent, "VmRSS:")?, mebibytes(agent, "RssAnon:")?);
-    let share = private / MEMORY_TARGET_MIB;
     println!(
-        "\nThe agent with {GPUS} GPUs, {when}: {resident:.1} MiB resident, {private:.1} of it private ({share:.2} of the {MEMORY_TARGET_MIB} MiB target)"
+        "\nThe agent with {GPUS} GPUs, {when}: {resident:.1} MiB resident, {private:.1} of it private"
     );
     Ok(())
 }

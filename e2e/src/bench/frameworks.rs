@@ -5,9 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::backlog::{Binder, Run, each_rate, measure_with};
+use super::backlog::{Binder, each_rate, in_turns, measure_with, medians};
 use super::fleet::{self, GPU};
-use super::median;
 use crate::rig::frameworks::crds::{self, JOB_SET};
 use crate::rig::kube::{Kube, in_parallel};
 
@@ -18,22 +17,25 @@ const SIZE: u32 = 8;
 pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     println!("\nOarlock with 625 gangs of 8, given by number and as JobSets; medians of {rounds}");
     let (binder, size) = (Binder::Oarlock(SIZE), (NODES, PODS));
-    let (mut plain, mut sets) = (Vec::new(), Vec::new());
-    for round in 0..rounds {
+    let cases = [("by number", false), ("JobSets", true)];
+    let runs = in_turns(&cases, rounds, |(_, has_sets), name| {
+        let dir = dir.join(format!("frameworks-{name}"));
         let nodes = |kube: &Kube| fleet::create_nodes(kube, NODES, 8);
-        let dir = |name| dir.join(format!("{name}-{round}"));
-        plain.push(measure_with(&dir("plain"), binder, size, nodes, |_, _| {})?);
-        let with_sets = |kube: &Kube| nodes(kube).and_then(|()| create_job_sets(kube));
-        sets.push(measure_with(&dir("sets"), binder, size, with_sets, join)?);
-    }
-    let memory = |runs: &[Run]| median(runs.iter().map(|run| run.mebibytes));
-    for (name, runs) in [("by number", &plain), ("JobSets", &sets)] {
+        if has_sets {
+            let with_sets = |kube: &Kube| nodes(kube).and_then(|()| create_job_sets(kube));
+            measure_with(&dir, binder, size, with_sets, join)
+        } else {
+            measure_with(&dir, binder, size, nodes, |_, _| {})
+        }
+    })?;
+    let memory = medians(&runs, |run| run.mebibytes);
+    for (at, (name, _)) in cases.iter().enumerate() {
         println!(
             "  {name}: {:.0} pods/s ({}); {:.1} MiB, {:.2} of the first",
-            median(runs.iter().map(|run| run.rate)),
-            each_rate(runs),
-            memory(runs),
-            memory(runs) / memory(&plain),
+            medians(&runs, |run| run.rate)[at],
+            each_rate(&runs[at]),
+            memory[at],
+            memory[at] / memory[0],
         );
     }
     Ok(())

@@ -19,6 +19,7 @@ mod queues;
 pub mod recovery;
 pub mod replay;
 mod throughput;
+mod top;
 pub mod trace;
 
 use std::path::{Path, PathBuf};
@@ -47,6 +48,7 @@ pub enum Part {
     Large,
     Packing,
     Mig,
+    Top,
 }
 
 pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
@@ -69,6 +71,7 @@ pub fn run(dir: &Path, parts: &[Part], rounds: usize) -> Result<()> {
             Part::Large => large::run(rounds),
             Part::Packing => packing::run(),
             Part::Mig => mig::run(),
+            Part::Top => top::run(&dir.join("top")),
         })
 }
 

@@ -5,9 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::backlog::{Binder, Run, each_rate, measure_with};
+use super::backlog::{Binder, each_rate, in_turns, measure_with, medians};
 use super::fleet::{self, GPU};
-use super::median;
 use crate::rig::kube::{Kind, Kube, in_parallel};
 use crate::scenarios::fixtures::ours;
 
@@ -23,24 +22,27 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
         "\nOarlock with 625 gangs of 8, with no Queue and with 1,000 in three levels; medians of {rounds}"
     );
     let (binder, size) = (Binder::Oarlock(8), (NODES, PODS));
-    let (mut plain, mut queued) = (Vec::new(), Vec::new());
-    for round in 0..rounds {
+    let cases = [("no Queue", false), ("1,000 Queues", true)];
+    let runs = in_turns(&cases, rounds, |(_, has_tree), name| {
+        let dir = dir.join(format!("queues-{name}"));
         let nodes = |kube: &Kube| fleet::create_nodes(kube, NODES, 8);
-        let dir = |name| dir.join(format!("{name}-{round}"));
-        plain.push(measure_with(&dir("none"), binder, size, nodes, |_, _| {})?);
-        let with_tree = |kube: &Kube| nodes(kube).and_then(|()| create_tree(kube));
-        queued.push(measure_with(&dir("tree"), binder, size, with_tree, join)?);
-    }
-    let rate = |runs: &[Run]| median(runs.iter().map(|run| run.rate));
-    for (name, runs) in [("no Queue", &plain), ("1,000 Queues", &queued)] {
+        if has_tree {
+            let with_tree = |kube: &Kube| nodes(kube).and_then(|()| create_tree(kube));
+            measure_with(&dir, binder, size, with_tree, join)
+        } else {
+            measure_with(&dir, binder, size, nodes, |_, _| {})
+        }
+    })?;
+    let rates = medians(&runs, |run| run.rate);
+    for (at, (name, _)) in cases.iter().enumerate() {
         println!(
             "  {name}: {:.0} pods/s ({}), {:.2} of the first; {:.1} MiB; {:.2} writes and {:.2} ms of CPU a pod",
-            rate(runs),
-            each_rate(runs),
-            rate(runs) / rate(&plain),
-            median(runs.iter().map(|run| run.mebibytes)),
-            median(runs.iter().map(|run| run.writes_per_pod)),
-            median(runs.iter().map(|run| run.cpu_ms_per_pod)),
+            rates[at],
+            each_rate(&runs[at]),
+            rates[at] / rates[0],
+            medians(&runs, |run| run.mebibytes)[at],
+            medians(&runs, |run| run.writes_per_pod)[at],
+            medians(&runs, |run| run.cpu_ms_per_pod)[at],
         );
     }
     Ok(())

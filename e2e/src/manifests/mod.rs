@@ -58,6 +58,7 @@ const CHECKS: &[(&str, Check)] = &[
         catalog::agrees_with_the_bundle,
     ),
     ("the_workflows_pass_actionlint", workflows_lint),
+    ("the_manual_builds", manual_builds),
     ("the_alert_rules_pass_their_tests", monitoring::rules_pass),
     (
         "every_alert_is_tested_both_ways_and_documented",
@@ -92,6 +93,12 @@ fn workflows_lint(_: &Programs) -> Result<()> {
             .current_dir(source("")),
     )
     .map(drop)
+}
+
+fn manual_builds(_: &Programs) -> Result<()> {
+    let (book, mut mdbook) = (tempfile::tempdir()?, Command::new(tools::MDBOOK.main()?));
+    mdbook.args(["build", "--dest-dir"]).arg(book.path());
+    process::run(mdbook.current_dir(source(""))).map(drop)
 }
 
 fn versions_agree(programs: &Programs) -> Result<()> {

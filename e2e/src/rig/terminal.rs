@@ -54,10 +54,14 @@ impl Terminal {
         self.tmux(&[&["send-keys"], keys].concat()).map(drop)
     }
 
+    pub fn screen(&self) -> Result<String> {
+        self.tmux(&["capture-pane", "-p", "-J"])
+    }
+
     /// Waits until the screen has all the `parts` and none of the `absent`.
     pub fn expect(&self, parts: &[&str], absent: &[&str]) -> Result<()> {
         until(&format!("{parts:?} without {absent:?}"), || {
-            let screen = self.tmux(&["capture-pane", "-p", "-J"])?;
+            let screen = self.screen()?;
             let is_shown = |part: &&str| screen.contains(*part);
             ensure!(
                 parts.iter().all(is_shown) && !absent.iter().any(is_shown),

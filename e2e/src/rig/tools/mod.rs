@@ -169,6 +169,17 @@ pub const ACTIONLINT: Package = Package {
         "actionlint_{v}_checksums.txt",
     )),
 };
+
+pub const MDBOOK: Package = Package {
+    name: "mdbook",
+    version: "0.5.2",
+    programs: &["mdbook"],
+    installed: Some(("--version", (0, 4))),
+    conda: true,
+    debian: None,
+    release: None,
+};
+
 pub const SYFT: Package = Package {
     name: "syft",
     version: "1.44.0",
