@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
 use kube::Client;
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
@@ -90,6 +90,7 @@ impl Scheduler {
             scheduler: Arc::clone(&scheduler),
             executor,
             runtime: Handle::current(),
+            clock: Builder::new_current_thread().enable_time().build()?,
             core: Core::new(settings, rand::random()),
         };
         std::thread::Builder::new()
@@ -148,6 +149,8 @@ struct CoreThread {
     scheduler: Arc<Scheduler>,
     executor: Arc<Executor>,
     runtime: Handle,
+    /// The thread outlives `runtime` as the process ends, and a timer of that one would then panic.
+    clock: Runtime,
 }
 
 impl CoreThread {
@@ -161,7 +164,7 @@ impl CoreThread {
             });
             // Whatever the watches have told is taken in before the next decision.
             let receive = inbox.recv_many(&mut messages, INBOX);
-            self.runtime.block_on(async {
+            self.clock.block_on(async {
                 match wait {
                     Some(Duration::ZERO) => _ = receive.now_or_never(),
                     Some(wait) => _ = tokio::time::timeout(wait, receive).await,
