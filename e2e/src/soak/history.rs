@@ -28,6 +28,8 @@ pub enum Fact {
         node: String,
         pods: Vec<String>,
     },
+    /// A user is about to delete this gang's Job.
+    JobDeleted(String),
     Write(String),
     /// A watch lists again, so what follows at once may be out of order.
     Relist,

@@ -199,10 +199,9 @@ fn shortest(facts: &Facts, invariant: u8) -> Facts {
             .iter()
             .any(|(broken, _)| *broken == invariant)
     };
-    facts[..(1..facts.len())
-        .find(|end| breaks(*end))
-        .unwrap_or(facts.len())]
-        .into()
+    // What is broken stays so, and a check of each length would take most of an hour for the long run.
+    let ends: Vec<usize> = (0..facts.len()).collect();
+    facts[..ends.partition_point(|end| !breaks(*end))].into()
 }
 
 fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
@@ -221,7 +220,7 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
         world.nodes.iter().map(|node| node.name().into()),
         matches!(plan, Plan::Seed(seed) if seed % 2 == 0),
     );
-    let mut workload = Workload::start(world.kube(), name, nodes.collect(), on_demand)?;
+    let mut workload = Workload::start(world, name, nodes.collect(), on_demand)?;
     match plan {
         Plan::Kill(..) => run_short(world, &mut workload)?,
         Plan::Seed(seed) => {
@@ -376,7 +375,7 @@ fn count_writes(cluster: &Simulated) -> Result<[(Victim, usize); 3]> {
         (Victim::Keeper, 1),
     ];
     let before = processes.map(|(victim, at)| (victim, at, world.progress(victim, at)));
-    let mut workload = Workload::start(world.kube(), "count", Vec::new(), false)?;
+    let mut workload = Workload::start(&world, "count", Vec::new(), false)?;
     run_short(&mut world, &mut workload)?;
     Ok(before.map(|(victim, at, before)| (victim, world.progress(victim, at) - before)))
 }

@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
-use super::history::{Fact, Queue};
+use super::history::{Fact, History, Queue};
 use super::observe::{COMPLETIONS, GANG, MIN, ON_FAULT, ON_LOSS, ONE_RACK};
 use super::world::World;
 use crate::rig::kube::{Kind, Kube, condition, contains, text};
@@ -18,6 +18,7 @@ const MOST_GANGS: usize = 6;
 const QUOTAS: [(u64, u64); 2] = [(4, 9), (8, 8)];
 
 pub struct Workload {
+    history: History,
     spaces: [Kube; 2],
     /// False once the second namespace has been deleted.
     has_both: bool,
@@ -44,7 +45,8 @@ struct Gang {
 }
 
 impl Workload {
-    pub fn start(kube: &Kube, name: &str, nodes: Vec<String>, on_demand: bool) -> Result<Self> {
+    pub fn start(world: &World, name: &str, nodes: Vec<String>, on_demand: bool) -> Result<Self> {
+        let kube = world.kube();
         let class = json!({"metadata": {"name": "urgent"}, "value": 100});
         _ = kube.send(
             "POST",
@@ -62,6 +64,7 @@ impl Workload {
         );
         kube.create(Kind::Policy, &policy)?;
         Ok(Self {
+            history: world.history.clone(),
             spaces,
             has_both: true,
             nodes,
@@ -298,6 +301,7 @@ impl Workload {
         let gang = self.gangs.swap_remove(at);
         let kube = &self.spaces[gang.space];
         if gang.waves > 0 {
+            self.history.add(Fact::JobDeleted(gang.id()));
             kube.delete(Kind::Job, &gang.name)?;
         }
         kube.send(
@@ -405,12 +409,17 @@ impl Gang {
         }
     }
 
+    /// One life of it, as the history names it.
+    fn id(&self) -> String {
+        format!("{}#{}", self.name, self.life)
+    }
+
     fn member(&self, name: &str) -> Pod {
         let (size, life) = (self.size.to_string(), self.life.to_string());
         let mut pod = pod(name, &self.limits)
             .label("life", &life)
             .spec("priorityClassName", json!(self.urgent.then_some("urgent")))
-            .annotation(GANG, &format!("{}#{life}", self.name))
+            .annotation(GANG, &self.id())
             .annotation(MIN, &size)
             .annotation(COMPLETIONS, &(self.size * self.waves).to_string())
             .annotation(ON_FAULT, self.on_fault())

@@ -59,6 +59,8 @@ struct Gang {
     made: usize,
     bound: usize,
     succeeded: usize,
+    /// Only the Job says that there are waves, and its pods outlast it by a moment.
+    has_lost_its_job: bool,
 }
 
 /// A start begins with a Binding while no member is on a node, or while the last wave lacks none.
@@ -162,6 +164,7 @@ impl<'a> Checker<'a> {
             Fact::Write(what) => self.require(8, !self.settled, || {
                 format!("at rest there was the write {what}")
             }),
+            Fact::JobDeleted(gang) => self.gangs.entry(gang).or_default().has_lost_its_job = true,
             Fact::Fault(_) => {}
             Fact::GpuFailed(node) => _ = self.stricken.insert(node),
             Fact::Relist => self.relisted_at = Some(self.now),
@@ -270,7 +273,8 @@ impl<'a> Checker<'a> {
             if pod.completions > 0 {
                 needed = needed.min(pod.completions.saturating_sub(gang.succeeded + live));
             }
-            premature = next_wave && in_order && gang.made - gang.bound < needed;
+            premature =
+                next_wave && in_order && !gang.has_lost_its_job && gang.made - gang.bound < needed;
             gang.start = GangStart {
                 began: self.now,
                 needed,

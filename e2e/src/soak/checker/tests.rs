@@ -75,6 +75,22 @@ fn a_later_wave_must_start_whole_and_a_retry_need_not() {
 }
 
 #[test]
+fn only_the_deletion_of_its_own_job_ends_a_gangs_waves() {
+    let is_premature = |deleted: &str| {
+        let facts = [
+            Fact::Pod(member("b", "Running")),
+            Fact::Pod(member("a", "Succeeded")),
+            Fact::JobDeleted(deleted.into()),
+            Fact::Pod(member("c", "Running")),
+        ];
+        let found = check(&(0..).zip(facts).collect::<Vec<_>>());
+        found.iter().any(|(broken, _)| *broken == 3)
+    };
+    let own = member("a", "").gang;
+    assert_eq!([&*own, "other"].map(is_premature), [false, true]);
+}
+
+#[test]
 fn once_no_member_runs_a_retry_starts_whole_with_the_next_wave() {
     let ended = [member("a", "Succeeded"), member("b", "Failed")];
     let [c, d] = ["c", "d"].map(|name| member(name, "Running"));
