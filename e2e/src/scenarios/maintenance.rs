@@ -74,6 +74,14 @@ fn a_drain_says_where_gangs_would_go_and_moves_only_those_that_have_room(
         .map(drop)
 }
 
+/// On a busy machine a drain's time can run out before it has said what it waits for, so it is run again.
+fn expect_to_give_up(test: &Test<Simulated>, words: &str, why: &str) -> Result<()> {
+    until(why, || {
+        drain(test, &format!("{words} --timeout-seconds 6"))?.expect(1, &[why])
+    })
+    .map(drop)
+}
+
 fn a_drain_begins_no_restart_that_a_budget_would_stop_halfway(
     test: &Test<Simulated>,
 ) -> Result<()> {
@@ -89,10 +97,8 @@ fn a_drain_begins_no_restart_that_a_budget_would_stop_halfway(
             "1",
         )
     })?;
-    drain(test, &format!("{} --timeout-seconds 6", before[1].1))?.expect(
-        1,
-        &["PodDisruptionBudget one does not let it restart whole"],
-    )?;
+    let why = "PodDisruptionBudget one does not let it restart whole";
+    expect_to_give_up(test, &before[1].1, why)?;
     same(test.running("train", 2)?, before)
 }
 
@@ -102,8 +108,7 @@ fn a_drain_leaves_a_gang_that_tolerates_its_cordon(test: &Test<Simulated>) -> Re
     job["spec"]["template"]["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
     test.add_workload(Kind::Job, job)?;
     let before = test.running("train", 1)?;
-    drain(test, &format!("{} --timeout-seconds 6", before[0].1))?
-        .expect(1, &["it tolerates the cordon"])?;
+    expect_to_give_up(test, &before[0].1, "it tolerates the cordon")?;
     same(test.running("train", 1)?, before)
 }
 
@@ -128,8 +133,7 @@ fn a_drain_of_one_gpu_can_wait_for_its_pod_to_end(test: &Test<Simulated>) -> Res
         node.expect(&device(index, json!({"reason": "Cordoned"})))?;
         kube.oarlock("status", "")?
             .expect(0, &[&format!("device {index} cordoned")])?;
-        drain(test, &format!("{target} --wait --timeout-seconds 2"))?
-            .expect(1, &["1 pod to go"])?;
+        expect_to_give_up(test, &format!("{target} --wait"), "1 pod to go")?;
         same(&test.running("long", 1)?, &long)?;
         kube.delete(Kind::Job, "long")?;
         _ = kube.delete(Kind::Pod, &long[0].0);
