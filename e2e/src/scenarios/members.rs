@@ -180,8 +180,9 @@ fn one_namespaces_rights_give_what_is_published_and_the_role_gives_all(
     let manifest = typed(gpu_pod("p", 1).0, "v1", "Pod").to_string();
     user.oarlock("capacity -f -", &manifest)?
         .expect(0, &["MORE PODS"])?;
-    for words in ["status", "idlest"] {
-        test.expect_said(&user, words, &[&test.node_name("a")])?;
+    let node = test.node_name("a");
+    for words in ["status", &format!("idlest {node}")] {
+        test.expect_said(&user, words, &[&node])?;
     }
     Ok(())
 }
