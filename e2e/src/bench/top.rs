@@ -43,7 +43,7 @@ pub fn run(dir: &Path) -> Result<()> {
         while !terminal.screen()?.contains(&summary(number + 1)) {
             ensure!(began.elapsed() < PATIENCE, "the new gang is not shown");
             for (key, row) in [("End", nodes), ("Home", 1)] {
-                keys.push(time_to(&terminal, &[key], &format!(" {row} of {nodes}"))?);
+                keys.push(time_to(&terminal, &[key], &format!("\n{row} of {nodes}"))?);
             }
         }
         changes.push(began.elapsed().as_secs_f64() * 1000.0);
