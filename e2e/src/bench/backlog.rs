@@ -48,6 +48,26 @@ pub fn in_turns<Case: Copy, const N: usize>(
     Ok(runs)
 }
 
+/// Oarlock with 625 gangs of 8 on 1,000 nodes: first as they are, then with what `add` creates and `join` puts in each pod.
+pub fn without_and_with(
+    dir: &Path,
+    rounds: usize,
+    add: fn(&Kube) -> Result<()>,
+    join: fn(u32, &mut Value),
+) -> Result<[Vec<Run>; 2]> {
+    let (binder, size) = (Binder::Oarlock(8), (1000, 5000));
+    in_turns(&[false, true], rounds, |has_more, name| {
+        let dir = dir.join(name);
+        let nodes = |kube: &Kube| fleet::create_nodes(kube, size.0, 8);
+        if has_more {
+            let with_more = |kube: &Kube| nodes(kube).and_then(|()| add(kube));
+            measure_with(&dir, binder, size, with_more, join)
+        } else {
+            measure_with(&dir, binder, size, nodes, |_, _| {})
+        }
+    })
+}
+
 /// The median of one figure for each case.
 pub fn medians<const N: usize>(runs: &[Vec<Run>; N], figure: fn(&Run) -> f64) -> [f64; N] {
     runs.each_ref().map(|own| median(own.iter().map(figure)))

@@ -5,31 +5,19 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::backlog::{Binder, each_rate, in_turns, measure_with, medians};
-use super::fleet::{self, GPU};
+use super::backlog::{each_rate, medians, without_and_with};
+use super::fleet::GPU;
 use crate::rig::frameworks::crds::{self, JOB_SET};
 use crate::rig::kube::{Kube, in_parallel};
 
-const NODES: u32 = 1000;
-const PODS: u32 = 5000;
+const GANGS: u32 = 625;
 const SIZE: u32 = 8;
 
 pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     println!("\nOarlock with 625 gangs of 8, given by number and as JobSets; medians of {rounds}");
-    let (binder, size) = (Binder::Oarlock(SIZE), (NODES, PODS));
-    let cases = [("by number", false), ("JobSets", true)];
-    let runs = in_turns(&cases, rounds, |(_, has_sets), name| {
-        let dir = dir.join(format!("frameworks-{name}"));
-        let nodes = |kube: &Kube| fleet::create_nodes(kube, NODES, 8);
-        if has_sets {
-            let with_sets = |kube: &Kube| nodes(kube).and_then(|()| create_job_sets(kube));
-            measure_with(&dir, binder, size, with_sets, join)
-        } else {
-            measure_with(&dir, binder, size, nodes, |_, _| {})
-        }
-    })?;
+    let runs = without_and_with(&dir.join("frameworks"), rounds, create_job_sets, join)?;
     let memory = medians(&runs, |run| run.mebibytes);
-    for (at, (name, _)) in cases.iter().enumerate() {
+    for (at, name) in ["by number", "JobSets"].iter().enumerate() {
         println!(
             "  {name}: {:.0} pods/s ({}); {:.1} MiB, {:.2} of the first",
             medians(&runs, |run| run.rate)[at],
@@ -52,7 +40,7 @@ fn create_job_sets(kube: &Kube) -> Result<()> {
         "spec": {"schedulerName": "oarlock", "restartPolicy": "Never", "containers": [container]},
     });
     let job = json!({"parallelism": SIZE, "completions": SIZE, "template": template});
-    in_parallel(&(0..PODS / SIZE).collect::<Vec<_>>(), |gang| {
+    in_parallel(&(0..GANGS).collect::<Vec<_>>(), |gang| {
         let set = json!({
             "apiVersion": "jobset.x-k8s.io/v1alpha2",
             "kind": "JobSet",

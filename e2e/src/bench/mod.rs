@@ -99,23 +99,14 @@ fn read_csv<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
     rows.with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
-/// A figure of `/proc/PID/status`, such as `VmRSS:`.
 fn mebibytes(process: &Process, field: &str) -> Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-    let kibibytes = status.lines().find_map(|line| {
-        line.strip_prefix(field)?
-            .trim()
-            .strip_suffix(" kB")?
-            .parse::<f64>()
-            .ok()
-    });
-    Ok(kibibytes.context("no memory figure")? / 1024.0)
+    Ok(f64::from(process.kibibytes(field)?) / 1024.0)
 }
 
 fn cpu_seconds(process: &Process) -> Result<f64> {

@@ -5,13 +5,11 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::backlog::{Binder, each_rate, in_turns, measure_with, medians};
-use super::fleet::{self, GPU};
+use super::backlog::{each_rate, medians, without_and_with};
+use super::fleet::GPU;
 use crate::rig::kube::{Kind, Kube, in_parallel};
 use crate::scenarios::fixtures::ours;
 
-const NODES: u32 = 1000;
-const PODS: u32 = 5000;
 /// Ten departments have nine groups each, and each group has ten teams.
 const DEPARTMENTS: u32 = 10;
 const GROUPS: u32 = 90;
@@ -21,20 +19,9 @@ pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     println!(
         "\nOarlock with 625 gangs of 8, with no Queue and with 1,000 in three levels; medians of {rounds}"
     );
-    let (binder, size) = (Binder::Oarlock(8), (NODES, PODS));
-    let cases = [("no Queue", false), ("1,000 Queues", true)];
-    let runs = in_turns(&cases, rounds, |(_, has_tree), name| {
-        let dir = dir.join(format!("queues-{name}"));
-        let nodes = |kube: &Kube| fleet::create_nodes(kube, NODES, 8);
-        if has_tree {
-            let with_tree = |kube: &Kube| nodes(kube).and_then(|()| create_tree(kube));
-            measure_with(&dir, binder, size, with_tree, join)
-        } else {
-            measure_with(&dir, binder, size, nodes, |_, _| {})
-        }
-    })?;
+    let runs = without_and_with(&dir.join("queues"), rounds, create_tree, join)?;
     let rates = medians(&runs, |run| run.rate);
-    for (at, (name, _)) in cases.iter().enumerate() {
+    for (at, name) in ["no Queue", "1,000 Queues"].iter().enumerate() {
         println!(
             "  {name}: {:.0} pods/s ({}), {:.2} of the first; {:.1} MiB; {:.2} writes and {:.2} ms of CPU a pod",
             rates[at],

@@ -33,6 +33,19 @@ impl Process {
         self.child.id()
     }
 
+    /// A figure of `/proc/PID/status`, such as `VmRSS:`.
+    pub fn kibibytes(&self, field: &str) -> Result<u32> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id()))?;
+        let figure = status.lines().find_map(|line| line.strip_prefix(field));
+        let figure = figure.with_context(|| format!("the process has no {field} figure"))?;
+        Ok(figure.trim_end_matches("kB").trim().parse()?)
+    }
+
+    pub fn descriptors(&self) -> Result<u32> {
+        let open = fs::read_dir(format!("/proc/{}/fd", self.id()))?;
+        Ok(open.count().try_into()?)
+    }
+
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(rustix::process::kill_process(
             Pid::from_child(&self.child),

@@ -9,21 +9,23 @@ use rand::rngs::StdRng;
 use super::workload::Workload;
 use super::world::World;
 use super::{STEP, pass};
+use crate::bench::median;
 use crate::rig::process::Process;
+
+const WATCHED: [&str; 3] = ["operator", "agent", "keeper"];
+
+#[derive(Clone, Copy)]
+struct Footprint {
+    private_kibibytes: u32,
+    descriptors: u32,
+}
 
 /// Works the same processes for a long time, and compares their last quarter with their second.
 pub fn run(world: &mut World, workload: &mut Workload, time: Duration) -> Result<()> {
-    let (mut random, start, mut samples) = (StdRng::seed_from_u64(0), Instant::now(), Vec::new());
+    let (mut random, start) = (StdRng::seed_from_u64(0), Instant::now());
     let leader = world.leader();
-    let pid = |process: Option<&Process>| process.map(Process::id).context("a process has ended");
-    let pids = |world: &World| {
-        anyhow::Ok([
-            pid(world.operators[leader].as_ref().map(|own| &own.process))?,
-            pid(world.nodes[1].agent.as_ref())?,
-            pid(world.nodes[1].keeper.as_ref())?,
-        ])
-    };
-    let watched = pids(world)?;
+    let pids = watched(world, leader)?.map(Process::id);
+    let mut samples: [Vec<Footprint>; 3] = Default::default();
     while start.elapsed() < time {
         world.disturb(&mut random, false)?;
         for _ in 0..10 {
@@ -31,49 +33,50 @@ pub fn run(world: &mut World, workload: &mut Workload, time: Duration) -> Result
             pass(world, STEP * 2)?;
         }
         workload.dismiss_thieves()?;
-        ensure!(pids(world)? == watched, "a process was restarted");
-        samples.push(watched.map(footprint));
+        let processes = watched(world, leader)?;
+        ensure!(
+            processes.map(Process::id) == pids,
+            "a process was restarted"
+        );
+        for (process, samples) in processes.into_iter().zip(&mut samples) {
+            samples.push(Footprint {
+                private_kibibytes: process.kibibytes("RssAnon:")?,
+                descriptors: process.descriptors()?,
+            });
+        }
     }
-    let quarters: Vec<_> = samples.chunks(samples.len().div_ceil(4)).collect();
     let mut growing = Vec::new();
-    for (at, name) in ["operator", "agent", "keeper"].into_iter().enumerate() {
-        let median = |quarter: usize, figure: usize| {
-            let mut values: Vec<u64> = quarters
-                .get(quarter)
-                .into_iter()
-                .copied()
-                .flatten()
-                .map(|sample| sample[at][figure])
-                .collect();
-            values.sort_unstable();
-            values.get(values.len() / 2).copied().unwrap_or(0)
-        };
-        let [memory, descriptors] =
-            [0, 1].map(|figure| [0, 1, 2, 3].map(|quarter| median(quarter, figure)));
+    for (name, samples) in WATCHED.into_iter().zip(&samples) {
+        ensure!(samples.len() >= 4, "the run has too few samples");
+        let memory = by_quarter(samples, |own| own.private_kibibytes);
+        let descriptors = by_quarter(samples, |own| own.descriptors);
         println!(
-            "The {name}, by quarter: {memory:?} KiB of private memory, {descriptors:?} descriptors"
+            "The {name}, by quarter: {memory:.0?} KiB of private memory, {descriptors:.0?} descriptors"
         );
-        growing.extend(
-            (memory[3] > memory[1] + memory[1] / 10 || descriptors[3] > descriptors[1] + 5)
-                .then_some(name),
-        );
+        if memory[3] > memory[1] * 1.1 || descriptors[3] > descriptors[1] + 5.0 {
+            growing.push(name);
+        }
     }
     ensure!(growing.is_empty(), "these grow: {growing:?}");
     Ok(())
 }
 
-/// A process's private memory in KiB, and its open descriptors.
-fn footprint(pid: u32) -> [u64; 2] {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    let memory = status.lines().find_map(|line| {
-        line.strip_prefix("RssAnon:")?
-            .trim()
-            .strip_suffix(" kB")?
-            .parse()
-            .ok()
-    });
-    [
-        memory.unwrap_or(0),
-        std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, |open| open.count() as u64),
-    ]
+/// The processes that `WATCHED` names.
+fn watched<'a>(world: &'a World, leader: usize) -> Result<[&'a Process; 3]> {
+    let operator = world.operators[leader].as_ref();
+    let node = &world.nodes[1];
+    Ok([
+        &operator.context("the operator has ended")?.process,
+        node.agent.as_ref().context("the agent has ended")?,
+        node.keeper.as_ref().context("the keeper has ended")?,
+    ])
+}
+
+/// The median of one figure in each quarter of the run.
+fn by_quarter(samples: &[Footprint], figure: fn(&Footprint) -> u32) -> [f64; 4] {
+    let start = |quarter: usize| samples.len() * quarter / 4;
+    [0, 1, 2, 3].map(|quarter| {
+        let own = &samples[start(quarter)..start(quarter + 1)];
+        median(own.iter().map(figure).map(f64::from))
+    })
 }
