@@ -255,11 +255,10 @@ impl Lifecycle {
             && (own.is_overdue || own.replacements.will_never_come(gang))
     }
 
-    /// A restart is stored before its evictions, so that a new leader finishes it.
+    /// A recovery is stored before its evictions, so that a new leader counts it, holds its room and finishes it.
     pub fn awaits_its_status(&self, gang: &GangView, now: Timestamp) -> bool {
-        self.progress().is_some_and(|own| {
-            own.stored.action == OnDeviceFault::RestartGang && awaits_status(own, gang, now)
-        })
+        self.progress()
+            .is_some_and(|own| awaits_status(own, gang, now))
     }
 
     pub(super) fn check_is_clear(&self) -> Result<(), Cause> {

@@ -217,17 +217,17 @@ fn with_no_spare_anywhere_a_restart_holds_its_healthy_nodes_until_the_gpu_is_men
 }
 
 #[test]
-fn a_new_leader_finishes_a_restart_once_from_any_point() {
-    for writes in 0..12 {
+fn a_new_leader_finishes_a_recovery_once_from_any_point() {
+    for (writes, action) in (0..12).cartesian_product(["RestartGang", "ReplaceMember"]) {
         let mut teams = fleet("aaa");
-        teams.submit([gang("g", 2, "RestartGang")]);
+        teams.submit([gang("g", 2, action)]);
         teams.strike("g", FATAL);
         teams.simulation.deliver_writes(writes);
         teams.simulation.restart();
         assert_eq!(
             teams.wait(60),
             "recover g, start g",
-            "after {writes} writes"
+            "{action}, after {writes} writes"
         );
         teams.assert_recovered("g", 1);
     }
