@@ -220,6 +220,10 @@ impl Lifecycle {
         own.is_overdue = now >= after(own.stored.since.0, settings.reserve_for());
         if own.stored.stage == RecoveryStage::Evicting && (victims.is_empty() || own.is_overdue) {
             (own.stored.stage, own.stage_since) = (RecoveryStage::Replacing, now);
+            // The fault has passed before the eviction, or a new leader gives it its grace again.
+            if is_untouched_by(&own.stored, gang) {
+                own.stored.restarts = own.stored.restarts.saturating_sub(1);
+            }
         }
         if own.stored.stage == RecoveryStage::Replacing && self.is_recovery_over(&own, gang, now) {
             own.stored.stage = RecoveryStage::Ended;
@@ -344,6 +348,14 @@ fn awaits_status(own: &Progress, gang: &GangView, now: Timestamp) -> bool {
         .and_then(|group| group.status.as_ref()?.recovery.as_ref());
     let patience = timers::STORE_PATIENCE.get();
     gang.has_group() && stored != Some(&own.stored) && now < after(own.stage_since, patience)
+}
+
+/// The gang still has all the members that it had when the recovery began.
+fn is_untouched_by(recovery: &Recovery, gang: &GangView) -> bool {
+    // The time of a Binding is cut to seconds.
+    let is_older = |time| after(time, Duration::from_secs(1)) <= recovery.since.0;
+    let old = gang.live.iter().filter_map(|member| member.bound_at);
+    old.filter(|time| is_older(*time)).count() >= recovery.members as usize
 }
 
 /// How many members the gang has once it has recovered. Its owners may want fewer by now.

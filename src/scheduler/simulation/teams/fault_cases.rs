@@ -1,5 +1,7 @@
 //! GPUs and nodes fail under running gangs.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 use kube::ResourceExt;
 use serde_json::{from_value, json};
@@ -246,6 +248,27 @@ fn a_passing_fault_counts_only_once_it_has_lasted() {
     }
     teams.strike("g", Some("Xid74"));
     assert_eq!(teams.wait(70), "recover g, start g");
+}
+
+#[test]
+fn a_passing_fault_is_counted_once_for_each_eviction_wherever_its_recovery_is_cut_short() {
+    for (writes, has_passed) in (0..6).cartesian_product([true, false]) {
+        let mut teams = fleet("aaa");
+        teams.submit([gang("g", 2, "ReplaceMember")]);
+        let node = teams.strike("g", Some("Xid74"));
+        assert_eq!(teams.wait(50), NOTHING);
+        teams.world().now += Duration::from_secs(15);
+        teams.simulation.deliver_writes(writes);
+        if has_passed {
+            teams.world().set_fault(&node, 0, None);
+        } else {
+            teams.simulation.restart();
+        }
+        let evictions = teams.wait(200).matches("recover").count();
+        assert!(has_passed || evictions == 1, "after {writes} writes");
+        let counted = teams.status("g").recovery.map_or(0, |own| own.restarts);
+        assert_eq!(counted as usize, evictions, "after {writes} writes");
+    }
 }
 
 #[test]
