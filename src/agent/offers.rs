@@ -9,8 +9,8 @@ use super::state::{Readiness, State};
 use crate::api::condition::Reason;
 use crate::api::mig::Slot;
 use crate::api::names::resource;
-use crate::api::node_devices::CORDONED;
 use crate::api::node_devices::Vendor;
+use crate::api::node_devices::{CORDONED, RIVAL_PLUGIN};
 use crate::api::sharing_policy::OfferAs;
 use crate::model::sharing::SharingConfig;
 use crate::vendors::{Device, node_clique};
@@ -161,7 +161,7 @@ impl State {
         if let Some(socket) = self.rival(device.vendor) {
             return off(
                 Extent::Hidden,
-                "RivalPlugin",
+                RIVAL_PLUGIN,
                 &format!("another device plugin serves it, at {socket}"),
             );
         }

@@ -13,6 +13,8 @@ use super::vendor::{AmdTraits, Vendor};
 
 /// The reason of a device that an admin has taken off offer.
 pub const CORDONED: &str = "Cordoned";
+/// The reason of a device that another device plugin serves.
+pub const RIVAL_PLUGIN: &str = "RivalPlugin";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -9,7 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::compute_domain::PeerMode;
 pub use super::device::{
-    Allocation, CORDONED, DeviceStatus, DraForm, DraOffer, Health, InjectionMethod, Offer, Wiring,
+    Allocation, CORDONED, DeviceStatus, DraForm, DraOffer, Health, InjectionMethod, Offer,
+    RIVAL_PLUGIN, Wiring,
 };
 use super::names::annotation::PAUSE;
 use super::sharing_policy::SharingRule;

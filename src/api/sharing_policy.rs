@@ -177,6 +177,10 @@ impl SharingRule {
                 .unwrap_or(resource::GPU_SHARED),
         }
     }
+
+    pub fn offers_to_claims(&self) -> bool {
+        self.offer_as.is_some_and(OfferAs::has_claims)
+    }
 }
 
 /// A GPU matches when it is in every list that is not empty.

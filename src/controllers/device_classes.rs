@@ -13,7 +13,7 @@ use crate::api::names::dra::{
     CHANNEL_CLASS, CHANNEL_DRIVER, GPU_CLASS, GPU_DRIVER, MIG_CLASS, SHARE_CLASS,
 };
 use crate::api::names::resource;
-use crate::api::sharing_policy::OfferAs;
+use crate::api::sharing_policy::SharingRule;
 use crate::client::{request, write};
 use crate::scheduler::cache::Cache;
 use crate::timers;
@@ -49,7 +49,7 @@ pub async fn run(context: Arc<Context>) {
 fn missing(cache: &Cache, mode: nvidia_domains::Mode) -> Vec<DeviceClass> {
     let mut rules = cache.policies().values().flat_map(|policy| &policy.sharing);
     let mut wanted = Vec::new();
-    if rules.any(|rule| rule.offer_as.is_some_and(OfferAs::has_claims)) {
+    if rules.any(SharingRule::offers_to_claims) {
         wanted.push(class(GPU_CLASS, GPU_DRIVER, "gpu", Some(resource::GPU)));
         wanted.push(class(MIG_CLASS, GPU_DRIVER, "mig", None));
         wanted.push(class(SHARE_CLASS, GPU_DRIVER, "share", None));

@@ -28,6 +28,7 @@ scenarios! { Simulated:
     a_pod_whose_daemon_fails_waits_and_can_end,
     a_claim_that_the_kubelet_forgets_ends_in_time,
     the_agent_keeps_out_of_the_way_of_nvidias_own_driver,
+    a_killed_agents_slice_is_not_left_for_nvidias_driver_to_adopt,
 }
 
 impl Test<'_, Simulated> {
@@ -377,5 +378,17 @@ fn the_agent_keeps_out_of_the_way_of_nvidias_own_driver(test: &Test<Simulated>) 
     test.add(rival)?;
     node.expect(&condition("Claims", false, "RivalDriver", "/nvidias"))?;
     same(ours.exists(), false)?;
+    test.expect_published(node.name(), &[])
+}
+
+fn a_killed_agents_slice_is_not_left_for_nvidias_driver_to_adopt(
+    test: &Test<Simulated>,
+) -> Result<()> {
+    let mut node = test.claimable_node(&json!([{"offerAs": "DRA"}]))?;
+    test.expect_published(node.name(), &ALL_FOUR)?;
+    node.signal_agent(rustix::process::Signal::KILL)?;
+    let _socket = UnixListener::bind(node.kubelet.registry().join("gpu.nvidia.com-reg.sock"))?;
+    node.start_agent()?;
+    node.expect(&condition("Claims", false, "RivalDriver", "reg.sock"))?;
     test.expect_published(node.name(), &[])
 }

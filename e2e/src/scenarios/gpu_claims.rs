@@ -111,16 +111,20 @@ fn gpus_are_published_with_nvidias_attributes_and_then_left_alone(
     })
 }
 
-fn a_claim_gets_the_gpus_that_are_linked(test: &Test<Simulated>) -> Result<()> {
-    let mut node = test.bare_node("n", |address| {
+/// Bridges join its first GPU to the last, and the second to the third. It has not booted yet.
+pub fn bridged_node(test: &Test<Simulated>) -> Result<SimulatedNode> {
+    test.bare_node("n", |address| {
         let mut hardware = Hardware::new(address, 4, None, 0);
         let buses: Vec<u8> = hardware.gpus.iter().map(|gpu| gpu.bus).collect();
-        // Bridges join the first GPU to the last, and the second to the third.
         for (gpu, bus) in hardware.gpus.iter_mut().zip(buses.into_iter().rev()) {
             gpu.links = vec![bus; 4];
         }
         hardware
-    })?;
+    })
+}
+
+fn a_claim_gets_the_gpus_that_are_linked(test: &Test<Simulated>) -> Result<()> {
+    let mut node = bridged_node(test)?;
     node.boot()?;
     test.offer_to_claims(&node, &json!([{"offerAs": "DRA"}]))?;
     test.add(claimant("ours", "two"))?;

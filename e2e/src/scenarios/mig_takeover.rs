@@ -52,6 +52,7 @@ fn a_pod_keeps_the_instance_that_nvidias_plugin_gave_it(test: &Test<Simulated>) 
     node.kubelet.plant("old", G3, Some(held.uuid()));
     test.share_on(node.name(), &on_demand())?;
     node.boot()?;
+    node.expect_ready()?;
     test.expect_shared()?;
     node.expect_allocatable(G1, 4)?;
     let free_id = format!("{}::mig-9-0", node.machine.gpu(0));

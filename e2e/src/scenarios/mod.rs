@@ -21,6 +21,7 @@ mod gpu_claims;
 mod guard_rails;
 mod input;
 mod kubernetes_groups;
+mod late_status;
 mod layouts;
 mod ledger;
 mod maintenance;
@@ -125,6 +126,7 @@ const SIMULATED: &[&[Scenario<Simulated>]] = &[
     gpu_claims::ALL,
     gpu_claim_contests::ALL,
     gpu_claim_faults::ALL,
+    late_status::ALL,
     kubernetes_groups::ALL,
     autoscaler::ALL,
     samples::ALL,

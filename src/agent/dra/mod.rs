@@ -198,6 +198,10 @@ impl Serving {
             }
             if let Some(place) = rival::find(agent, driver).await {
                 self.set(Some(Standing::Rival(place)));
+                // A killed agent leaves its slices. The rival would adopt them, with the annotation that marks them as ours.
+                if rival_seen.is_none() {
+                    self.withdraw_slices().await;
+                }
                 rival_seen = Some(Instant::now());
             }
             if rival_seen.is_some_and(|at| at.elapsed() < timers::RIVAL_LINGER.get()) {

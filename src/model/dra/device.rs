@@ -7,6 +7,8 @@ use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSele
 use k8s_openapi::api::resource::v1 as api;
 
 use super::{Nanos, is_set, nanos};
+use crate::api::names::annotation::REVISION;
+use crate::api::workload;
 use crate::model::constraints::node_matches;
 use crate::model::node::Node;
 
@@ -30,6 +32,8 @@ pub struct Slice {
     pub counter_sets: Vec<(String, BTreeMap<String, Nanos>)>,
     /// It is no object of the API, but [a list of what the pool can have](super::own_gpus::catalogue).
     pub is_catalogue: bool,
+    /// Oarlock's own agent wrote it, and not another driver of the same name.
+    pub is_from_agent: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -135,7 +139,7 @@ fn counters(counters: BTreeMap<String, api::Counter>) -> BTreeMap<String, Nanos>
 }
 
 impl Slice {
-    pub fn of(api::ResourceSlice { spec, .. }: api::ResourceSlice) -> Self {
+    pub fn of(api::ResourceSlice { metadata, spec }: api::ResourceSlice) -> Self {
         let reach = Reach::of(spec.node_name, spec.node_selector, spec.all_nodes);
         let unsupported =
             is_set(spec.skip_node_operations.as_ref()).then_some("skipNodeOperations");
@@ -154,6 +158,7 @@ impl Slice {
             counter_sets: sets.map(|set| (set.name, counters(set.counters))).collect(),
             reach,
             is_catalogue: false,
+            is_from_agent: workload::annotation(&metadata, REVISION).is_some(),
         }
     }
 

@@ -39,6 +39,8 @@ pub struct PoolDevice {
     pub draws: Vec<(usize, Nanos)>,
     /// No slice lists it while a pod has its GPU in another way.
     pub is_withheld: bool,
+    /// See [`Slice::is_from_agent`].
+    pub is_from_agent: bool,
 }
 
 impl Pool {
@@ -90,6 +92,7 @@ impl Pool {
                     taints: taints.cloned().collect(),
                     draws,
                     is_withheld: slice.is_catalogue,
+                    is_from_agent: slice.is_from_agent,
                 });
             }
         }

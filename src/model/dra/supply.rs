@@ -23,6 +23,8 @@ pub struct Supply<'a> {
     pub verdicts: &'a dyn Fn(&Request) -> Option<&'a Verdicts>,
     /// Empty unless the node's own agent offers GPUs to claims.
     pub own_gpus: &'a [OwnGpu],
+    /// A sharing rule tells the agent to offer some, whether or not its status has them yet.
+    pub expects_own_gpus: bool,
     pub preference: Preference<'a>,
     /// For a plan for later, when the slices have caught up with the pods that go.
     pub counts_withheld: bool,
@@ -233,13 +235,14 @@ impl<'a> Supply<'a> {
         pool: &Pool,
         device: &PoolDevice,
     ) -> Result<Option<(&'a OwnGpu, DeviceName)>, DeviceConflict> {
-        if self.own_gpus.is_empty() || request.is_admin {
+        let is_early = self.expects_own_gpus && device.is_from_agent;
+        if (self.own_gpus.is_empty() && !is_early) || request.is_admin {
             return Ok(None);
         }
         let Some(name) = DeviceName::on(&self.node.name, &pool.key, &device.device.name) else {
             return Ok(None);
         };
-        // The slice can trail the agent's status.
+        // The slice can trail the agent's status, or come before it. Only the status has the links and the limits.
         let mut gpus = self.own_gpus.iter();
         let gpu = gpus.find(|gpu| gpu.minor == name.minor && gpu.admits(name.part));
         let gpu = gpu.ok_or(DeviceConflict::InUse)?;

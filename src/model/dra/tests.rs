@@ -93,6 +93,7 @@ impl Bench {
             pools: vec![(&pool, Rc::new(used))],
             verdicts: &|request| verdicts.get(&request.name),
             own_gpus: &[],
+            expects_own_gpus: false,
             preference: Preference::None,
             counts_withheld: false,
         };

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{MigGpu, Room, place};
 use crate::api::mig::{Profile, Slot};
 use crate::api::names::resource;
-use crate::api::sharing_policy::{OfferAs, SharingRule};
+use crate::api::sharing_policy::SharingRule;
 use crate::model::list_of;
 
 /// The agent stores it.
@@ -42,7 +42,7 @@ impl MigConfig {
             None => Layout::AsFound,
         };
         let single = rule.resource_name.is_some();
-        let has_claims = rule.offer_as.is_some_and(OfferAs::has_claims);
+        let has_claims = rule.offers_to_claims();
         let mistake = match &layout {
             Layout::Fixed(counts) if counts.is_empty() => "the layout has no instance",
             Layout::Fixed(counts) if single && counts.len() > 1 => {

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::Taint;
 
 pub use self::offers::{as_if_idle, still_on_offer};
-use self::offers::{capacity, shared_devices, whole};
+use self::offers::{capacity, served, shared_devices, whole};
 use super::Labels;
 use super::dra::allocation::Allocation;
 use super::dra::extended::Backed;
@@ -25,7 +25,7 @@ use crate::api::condition::{self, READY};
 use crate::api::key::Key;
 use crate::api::names::{dra, resource};
 use crate::api::node_devices::{DeviceStatus, NodeDevices};
-use crate::api::sharing_policy::{SharingRule, Strategy};
+use crate::api::sharing_policy::Strategy;
 use crate::api::workload::{DeviceAssignment, noted_gpus, whole_gpus};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -97,6 +97,11 @@ impl NodeInfo {
             ..Self::default()
         };
         let devices = agent.map_or(&[][..], |agent| &agent.devices);
+        // Either of the Node's allocatable and the agent's status can trail the other, so the lower counts.
+        for resource in published.into_iter().flat_map(|own| served(node, own)) {
+            let units = devices.iter().map(|own| capacity(own, resource, pods));
+            info.free.lower(resource, units.sum());
+        }
         if let Some(agent) = agent {
             if let Some(fabric) = agent
                 .fabric
@@ -108,26 +113,6 @@ impl NodeInfo {
                 } else {
                     Imex::Failed
                 };
-            }
-            // Either of the Node's allocatable and the agent's status can trail the other, so the lower counts.
-            let serves_gpus = agent.resources.iter().any(|name| name == resource::GPU);
-            let coming = published
-                .iter()
-                .flat_map(|published| &published.spec.sharing)
-                .filter(|_| serves_gpus)
-                .map(SharingRule::resource);
-            for resource in agent
-                .resources
-                .iter()
-                .map(String::as_str)
-                .chain(coming)
-                .filter(|name| *name != resource::CHANNEL)
-            {
-                let units = devices
-                    .iter()
-                    .map(|device| capacity(device, resource, pods))
-                    .sum();
-                info.free.lower(resource, units);
             }
             info.shares = devices.iter().flat_map(shared_devices).collect();
             info.migs = mig::node::gpus_of(devices);

@@ -6,8 +6,8 @@ use itertools::Itertools;
 
 use super::{Node, PodInfo};
 use crate::api::names::resource;
-use crate::api::node_devices::{Allocation, DeviceStatus, NodeDevices};
-use crate::api::sharing_policy::Strategy;
+use crate::api::node_devices::{Allocation, DeviceStatus, NodeDevices, RIVAL_PLUGIN, Vendor};
+use crate::api::sharing_policy::{SharingRule, Strategy};
 use crate::model::mig;
 use crate::model::on_demand::Whole;
 use crate::model::requests::{DeviceRequest, peak};
@@ -58,6 +58,30 @@ pub fn still_on_offer(
         gpu.offers.clear();
     }
     Cow::Owned(devices)
+}
+
+/// The resources of devices that the agent serves, and those that its rules are about to bring. The kubelet can report
+/// one of the latter before the agent's status says which GPUs are behind it.
+pub(super) fn served<'a>(node: &'a Node, published: &'a NodeDevices) -> Vec<&'a str> {
+    let status = published.status.iter();
+    let listed = status.clone().flat_map(|own| &own.resources);
+    let mut names = listed.map(String::as_str).collect_vec();
+    names.retain(|name| *name != resource::CHANNEL);
+    let has_rival = status
+        .flat_map(|own| &own.devices)
+        .any(|own| own.vendor == Vendor::Nvidia && own.reason.as_deref() == Some(RIVAL_PLUGIN));
+    if has_rival {
+        return names;
+    }
+    let rules = &published.spec.sharing;
+    // Whole GPUs are all alike, and may be a DeviceClass's.
+    let shares = rules.iter().map(SharingRule::resource);
+    names.extend(shares.filter(|name| *name != resource::GPU && !node.is_backed(name)));
+    if rules.iter().any(|rule| rule.strategy == Strategy::Mig) {
+        let allocatable = node.allocatable.names();
+        names.extend(allocatable.filter(|name| resource::is_mig(name) && !node.is_backed(name)));
+    }
+    names
 }
 
 /// A device that is off offer counts only for what pods still hold, so that they strand nothing else.

@@ -12,6 +12,7 @@ use super::txn::{Assignment, Txn};
 use crate::api::key::Key;
 use crate::api::names::dra::{GPU_DRIVER, SHARE_CLASS};
 use crate::api::names::resource;
+use crate::api::sharing_policy::SharingRule;
 use crate::api::workload::DeviceAssignment;
 use crate::model::Signature;
 use crate::model::choice;
@@ -365,6 +366,8 @@ impl Txn<'_> {
         }
         let mut own_gpus = self.info(id).open_to_claims(gpus);
         narrow_shares(&mut own_gpus, &settled, &open);
+        let published = request.cache[id].devices();
+        let mut rules = published.iter().flat_map(|own| &own.spec.sharing);
         let supply = Supply {
             node,
             pools: request
@@ -374,6 +377,7 @@ impl Txn<'_> {
                 .collect(),
             verdicts: &|own| request.cache.verdicts(&pod.key.namespace, own),
             own_gpus: &own_gpus,
+            expects_own_gpus: rules.any(SharingRule::offers_to_claims),
             preference,
             counts_withheld: self.when() == When::Eventually,
         };
