@@ -48,6 +48,10 @@ pub fn in_turns<Case: Copy, const N: usize>(
     Ok(runs)
 }
 
+/// The backlog of [`without_and_with`].
+pub const GANGS: u32 = 625;
+pub const GANG_SIZE: u32 = 8;
+
 /// Oarlock with 625 gangs of 8 on 1,000 nodes: first as they are, then with what `add` creates and `join` puts in each pod.
 pub fn without_and_with(
     dir: &Path,
@@ -55,7 +59,7 @@ pub fn without_and_with(
     add: fn(&Kube) -> Result<()>,
     join: fn(u32, &mut Value),
 ) -> Result<[Vec<Run>; 2]> {
-    let (binder, size) = (Binder::Oarlock(8), (1000, 5000));
+    let (binder, size) = (Binder::Oarlock(GANG_SIZE), (1000, GANGS * GANG_SIZE));
     in_turns(&[false, true], rounds, |has_more, name| {
         let dir = dir.join(name);
         let nodes = |kube: &Kube| fleet::create_nodes(kube, size.0, 8);

@@ -5,16 +5,15 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::backlog::{each_rate, medians, without_and_with};
+use super::backlog::{GANG_SIZE, GANGS, each_rate, medians, without_and_with};
 use super::fleet::GPU;
 use crate::rig::frameworks::crds::{self, JOB_SET};
 use crate::rig::kube::{Kube, in_parallel};
 
-const GANGS: u32 = 625;
-const SIZE: u32 = 8;
-
 pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
-    println!("\nOarlock with 625 gangs of 8, given by number and as JobSets; medians of {rounds}");
+    println!(
+        "\nOarlock with {GANGS} gangs of {GANG_SIZE}, given by number and as JobSets; medians of {rounds}"
+    );
     let runs = without_and_with(&dir.join("frameworks"), rounds, create_job_sets, join)?;
     let memory = medians(&runs, |run| run.mebibytes);
     for (at, name) in ["by number", "JobSets"].iter().enumerate() {
@@ -39,7 +38,7 @@ fn create_job_sets(kube: &Kube) -> Result<()> {
         "metadata": {"annotations": {"oarlock.dev/min-member": "all"}},
         "spec": {"schedulerName": "oarlock", "restartPolicy": "Never", "containers": [container]},
     });
-    let job = json!({"parallelism": SIZE, "completions": SIZE, "template": template});
+    let job = json!({"parallelism": GANG_SIZE, "completions": GANG_SIZE, "template": template});
     in_parallel(&(0..GANGS).collect::<Vec<_>>(), |gang| {
         let set = json!({
             "apiVersion": "jobset.x-k8s.io/v1alpha2",
