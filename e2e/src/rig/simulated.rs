@@ -69,6 +69,16 @@ impl Simulated {
         proxy.write_kubeconfig(&path).map(|()| (proxy, path))
     }
 
+    /// A proxy that the node's agent goes through from its next start.
+    pub fn proxy_for_agent(&self, node: &mut SimulatedNode, seed: u64) -> Result<(Proxy, PathBuf)> {
+        let own = self
+            .control
+            .kubeconfig_of("oarlock-agent", Some(node.name()))?;
+        let (proxy, path) = self.proxy(&own, seed)?;
+        node.env.push(("KUBECONFIG", path.display().to_string()));
+        Ok((proxy, path))
+    }
+
     /// A loopback address that nothing else has.
     pub fn address(&self) -> Result<Ipv4Addr> {
         let std::net::IpAddr::V4(own) = self.control.address.ip() else {

@@ -388,6 +388,9 @@ fn a_killed_agents_slice_is_not_left_for_nvidias_driver_to_adopt(
     test.expect_published(node.name(), &ALL_FOUR)?;
     node.signal_agent(rustix::process::Signal::KILL)?;
     let _socket = UnixListener::bind(node.kubelet.registry().join("gpu.nvidia.com-reg.sock"))?;
+    // The new agent's first deletion fails.
+    let (proxy, _) = test.cluster.proxy_for_agent(&mut node, 0)?;
+    proxy.set(|faults| faults.conflicts = vec!["-0"]);
     node.start_agent()?;
     node.expect(&condition("Claims", false, "RivalDriver", "reg.sock"))?;
     test.expect_published(node.name(), &[])

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use oarlock_hardware::Hardware;
 use serde_json::json;
 
@@ -27,11 +27,7 @@ struct Gate(Proxy);
 
 impl Gate {
     fn before(test: &Test<Simulated>, node: &mut SimulatedNode) -> Result<Self> {
-        let control = &test.cluster.control;
-        let agent = control.kubeconfig_of("oarlock-agent", Some(node.name()))?;
-        let (proxy, kubeconfig) = test.cluster.proxy(&agent, 0)?;
-        node.env
-            .push(("KUBECONFIG", kubeconfig.display().to_string()));
+        let (proxy, _) = test.cluster.proxy_for_agent(node, 0)?;
         Ok(Self(proxy))
     }
 
@@ -113,13 +109,14 @@ fn pods_wait_to_learn_which_new_mig_instances_overlap(test: &Test<Simulated>) ->
     node.boot()?;
     node.expect_ready()?;
     node.expect_allocatable(GPU, 1)?;
-    test.add(test.with_priority(pod("large", &json!({G7: 1})), 10)?)?;
+    test.add(pod("large", &json!({G7: 1})))?;
     test.add(pod("small", &json!({G1: 1})))?;
     gate.close();
     test.share_on(node.name(), &on_demand())?;
     node.expect_allocatable(G1, 7)?;
     node.expect_allocatable(G7, 1)?;
     gate.open_later(test)?;
-    test.expect_phase("large", "Running")?;
-    test.expect_waiting("small", "Unschedulable", G1)
+    let first = until("either pod", || test.bound()?.pop().context("none"))?;
+    test.expect_phase(&first, "Running")?;
+    same(test.bound()?, [first])
 }

@@ -91,16 +91,8 @@ fn a_conflict_that_no_change_follows_is_tried_again(test: &Test<Simulated>) -> R
         let _operator = test.cluster.operator_through(&kubeconfig, &[])?;
 
         let mut node = test.node("n", None)?;
-        let (of_agent, kubeconfig) = test.cluster.proxy(
-            &test
-                .cluster
-                .control
-                .kubeconfig_of("oarlock-agent", Some(node.name()))?,
-            0,
-        )?;
+        let (of_agent, _) = test.cluster.proxy_for_agent(&mut node, 0)?;
         node.stop_agent()?;
-        node.env
-            .push(("KUBECONFIG", kubeconfig.display().to_string()));
         node.start_agent()?;
         node.expect_ready()?;
         of_agent.set(|faults| faults.conflicts = vec!["/status"; 2]);

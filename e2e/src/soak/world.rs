@@ -69,14 +69,7 @@ impl<'a> World<'a> {
                 &labels,
                 Hardware::new(cluster.address()?, 4, Some(rack), 0),
             )?;
-            let (proxy, kubeconfig) = cluster.proxy(
-                &cluster
-                    .control
-                    .kubeconfig_of("oarlock-agent", Some(&name))?,
-                seed * 8 + 2 + at,
-            )?;
-            node.env
-                .push(("KUBECONFIG", kubeconfig.display().to_string()));
+            proxies.push(cluster.proxy_for_agent(&mut node, seed * 8 + 2 + at)?);
             let most = [
                 ("nvidia.com/gpu".into(), 4),
                 ("nvidia.com/gpu.shared".into(), if shared { 8 } else { 0 }),
@@ -89,7 +82,6 @@ impl<'a> World<'a> {
                 most,
                 fixed_gpus: if shared { 2 } else { 4 },
             }));
-            proxies.push((proxy, kubeconfig));
             nodes.push(node);
         }
         // It is the tightest fit for a small gang, so only its taint keeps them off.

@@ -191,6 +191,8 @@ impl Serving {
         let (agent, driver) = (&self.agent, self.driver);
         warm_up(agent).await;
         let mut rival_seen: Option<Instant> = None;
+        // A killed agent leaves its slices. A rival would adopt them, with the annotation that marks them as ours.
+        let mut may_have_slices = true;
         loop {
             if !agent.state.read().needs(driver) {
                 self.set(None);
@@ -198,15 +200,15 @@ impl Serving {
             }
             if let Some(place) = rival::find(agent, driver).await {
                 self.set(Some(Standing::Rival(place)));
-                // A killed agent leaves its slices. The rival would adopt them, with the annotation that marks them as ours.
-                if rival_seen.is_none() {
-                    self.withdraw_slices().await;
-                }
+                may_have_slices = may_have_slices && self.withdraw_slices().await.is_err();
                 rival_seen = Some(Instant::now());
             }
             if rival_seen.is_some_and(|at| at.elapsed() < timers::RIVAL_LINGER.get()) {
                 sleep(timers::RIVAL_POLL.get()).await;
-            } else if let Err(error) = self.serve().await {
+                continue;
+            }
+            may_have_slices = true;
+            if let Err(error) = self.serve().await {
                 let link = Link::Down(format!("{error:#}"));
                 self.set(Some(Standing::Own { link, slices: None }));
                 sleep(timers::SOCKET_POLL.get()).await;
@@ -248,7 +250,8 @@ impl Serving {
         }
         drop(socket);
         tracing::info!("{}: withdrawn", driver.name());
-        self.withdraw_slices().await;
+        // One try is enough: the kubelet deletes them a little later, and a rival's coming brings more tries.
+        _ = self.withdraw_slices().await;
         Ok(())
     }
 }

@@ -233,20 +233,21 @@ impl Serving {
         Ok(())
     }
 
-    /// One try is enough: the kubelet deletes them a little later, and so does a driver that takes over.
-    pub(super) async fn withdraw_slices(&self) {
+    /// Deletes those that an agent wrote.
+    pub(super) async fn withdraw_slices(&self) -> anyhow::Result<()> {
         let (mut own, params) = (Vec::new(), ListParams::default().fields(&self.selector()));
-        _ = watch::list(
+        watch::list(
             Api::all(self.agent.client.clone()),
             params,
             |slice: ResourceSlice| own.push(slice),
         )
-        .await;
+        .await?;
         for slice in own
             .iter()
             .filter(|slice| slice.annotations().contains_key(REVISION))
         {
-            _ = write::delete(&self.api(), slice).await;
+            write::delete(&self.api(), slice).await?;
         }
+        Ok(())
     }
 }
