@@ -28,6 +28,13 @@ use super::{Allocation, Kubelet, claims, lock};
 const RUN_SECONDS: &str = "sim.oarlock.dev/run-seconds";
 /// A pod with this annotation is admitted only after the pod that it names.
 pub const ADMIT_AFTER: &str = "sim.oarlock.dev/admit-after";
+/// How often a kubelet goes over the statuses of all its pods.
+const STATUS_SYNC: Duration = Duration::from_secs(10);
+
+fn has_ended(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|own| own.phase.as_deref());
+    matches!(phase, Some("Succeeded" | "Failed"))
+}
 
 fn key(pod: &Pod) -> (String, String) {
     (pod.namespace().unwrap_or_default(), pod.name_any())
@@ -63,6 +70,7 @@ pub async fn run(kubelet: Arc<Kubelet>) {
     let mut lives: HashMap<Option<String>, JoinSet<()>> = HashMap::new();
     let mut deferred: HashMap<String, Pod> = HashMap::new();
     let mut ending = JoinSet::new();
+    let mut sweeps: HashMap<Option<String>, JoinSet<()>> = HashMap::new();
     while let Some(event) = events.next().await {
         let (pod, gone) = match event {
             Ok(Event::Apply(pod) | Event::InitApply(pod)) => (pod, false),
@@ -73,6 +81,12 @@ pub async fn run(kubelet: Arc<Kubelet>) {
             if let Some(mut life) = lives.remove(&pod.uid()) {
                 life.shutdown().await;
                 kubelet.release(&pod);
+            }
+            if gone {
+                sweeps.remove(&pod.uid());
+            } else if pod.metadata.deletion_grace_period_seconds == Some(0) && has_ended(&pod) {
+                let sweep = Arc::clone(&kubelet).sweep(pod.clone());
+                sweeps.entry(pod.uid()).or_default().spawn(sweep);
             }
             let has_claims = claims::has_any(&pod);
             let end = Arc::clone(&kubelet).end(pod, gone);
@@ -116,30 +130,34 @@ impl Kubelet {
         lock(&self.pods).remove(&key(pod));
     }
 
-    async fn end(self: Arc<Self>, pod: Pod, is_gone: bool) {
-        self.unprepare_claims(&pod).await;
+    async fn delete(&self, pod: &Pod) {
         let now = DeleteParams::default()
             .grace_period(0)
             .preconditions(Preconditions {
                 uid: pod.uid(),
                 resource_version: None,
             });
+        let (api, name) = (self.api(pod), pod.name_any());
+        insist(|| api.delete(&name, &now)).await;
+    }
+
+    /// The API server deletes an ended pod in two steps, and leaves out the second if its caller dies between them.
+    async fn sweep(self: Arc<Self>, pod: Pod) {
+        sleep(STATUS_SYNC).await;
+        self.delete(&pod).await;
+    }
+
+    async fn end(self: Arc<Self>, pod: Pod, is_gone: bool) {
+        self.unprepare_claims(&pod).await;
         if !is_gone && pod.metadata.deletion_grace_period_seconds != Some(0) {
-            // A Job that has a podFailurePolicy keeps the pod until it has ended.
-            let (api, name) = (self.api(&pod), pod.name_any());
             // It may have succeeded since the watch brought it, and a kubelet never takes that back.
-            let latest = api.get(&name).await.ok();
-            let phase = latest
-                .as_ref()
-                .unwrap_or(&pod)
-                .status
-                .as_ref()
-                .and_then(|own| own.phase.as_deref());
-            if !matches!(phase, Some("Succeeded" | "Failed")) {
+            let latest = self.api(&pod).get(&pod.name_any()).await.ok();
+            // A Job that has a podFailurePolicy keeps the pod until it has ended.
+            if !has_ended(latest.as_ref().unwrap_or(&pod)) {
                 let killed = json!({"terminated": {"exitCode": 143, "reason": "Error"}});
                 self.report(&pod, status(&pod, "Failed", &killed)).await;
             }
-            insist(|| api.delete(&name, &now)).await;
+            self.delete(&pod).await;
         }
     }
 
