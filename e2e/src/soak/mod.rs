@@ -274,6 +274,7 @@ fn run_short(world: &mut World, workload: &mut Workload) -> Result<()> {
     workload.start_short()?;
     let history = world.history.clone();
     world.until("the short gang to start, or to be rolled back", || {
+        workload.replace_refused()?;
         let facts = history.facts();
         let started = facts.iter().filter(|(_, fact)| {
             matches!(fact, Fact::Started(own) if own.mps_limit.is_some() && own.domain.is_some())

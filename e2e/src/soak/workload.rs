@@ -137,6 +137,22 @@ impl Workload {
         })
     }
 
+    /// A kubelet refuses a pod that reaches it while the agent is dead. This replaces such members, as their owner would.
+    pub fn replace_refused(&mut self) -> Result<()> {
+        let refused = json!({"status": {"reason": "UnexpectedAdmissionError"}});
+        for gang in &mut self.gangs {
+            let kube = &self.spaces[gang.space];
+            for rank in 0..gang.pods.len() {
+                if kube.check(Kind::Pod, &gang.pods[rank], &refused).is_ok() {
+                    kube.delete(Kind::Pod, &gang.pods[rank])?;
+                    gang.pods[rank].push('r');
+                    kube.create(Kind::Pod, &gang.member(&gang.pods[rank]).0)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Starts a Job that recovers from faults, and returns a GPU of it that is never shared, by its node and its index.
     pub fn start_recoverable(
         &mut self,
