@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::backlog::{each_rate, medians, without_and_with};
+use super::backlog::{GANG_SIZE, GANGS, each_rate, medians, without_and_with};
 use super::fleet::GPU;
 use crate::rig::kube::{Kind, Kube, in_parallel};
 use crate::scenarios::fixtures::ours;
@@ -17,7 +17,7 @@ const TEAMS: u32 = 900;
 
 pub fn compare(dir: &Path, rounds: usize) -> Result<()> {
     println!(
-        "\nOarlock with 625 gangs of 8, with no Queue and with 1,000 in three levels; medians of {rounds}"
+        "\nOarlock with {GANGS} gangs of {GANG_SIZE}, with no Queue and with 1,000 in three levels; medians of {rounds}"
     );
     let runs = without_and_with(&dir.join("queues"), rounds, create_tree, join)?;
     let rates = medians(&runs, |run| run.rate);

@@ -222,7 +222,7 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
     );
     let mut workload = Workload::start(world, name, nodes.collect(), on_demand)?;
     match plan {
-        Plan::Kill(..) => run_short(world, &mut workload)?,
+        Plan::Kill(victim, _) => run_short(world, &mut workload, Some(victim))?,
         Plan::Seed(seed) => {
             if seed % 4 >= 2 {
                 workload.add_queues(world)?;
@@ -270,11 +270,14 @@ fn play(world: &mut World, name: &str, plan: Plan) -> Result<()> {
 }
 
 /// The sweep's scenario. The checker does not know that its gang fits, so a run in which nothing starts would pass.
-fn run_short(world: &mut World, workload: &mut Workload) -> Result<()> {
+fn run_short(world: &mut World, workload: &mut Workload, victim: Option<Victim>) -> Result<()> {
     workload.start_short()?;
     let history = world.history.clone();
     world.until("the short gang to start, or to be rolled back", || {
-        workload.replace_refused()?;
+        // An agent that stays alive has no reason to refuse a member.
+        if matches!(victim, Some(Victim::Agent)) {
+            workload.replace_refused()?;
+        }
         let facts = history.facts();
         let started = facts.iter().filter(|(_, fact)| {
             matches!(fact, Fact::Started(own) if own.mps_limit.is_some() && own.domain.is_some())
@@ -377,6 +380,6 @@ fn count_writes(cluster: &Simulated) -> Result<[(Victim, usize); 3]> {
     ];
     let before = processes.map(|(victim, at)| (victim, at, world.progress(victim, at)));
     let mut workload = Workload::start(&world, "count", Vec::new(), false)?;
-    run_short(&mut world, &mut workload)?;
+    run_short(&mut world, &mut workload, None)?;
     Ok(before.map(|(victim, at, before)| (victim, world.progress(victim, at) - before)))
 }
