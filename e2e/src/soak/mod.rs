@@ -274,8 +274,9 @@ fn run_short(world: &mut World, workload: &mut Workload, victim: Option<Victim>)
     workload.start_short()?;
     let history = world.history.clone();
     world.until("the short gang to start, or to be rolled back", || {
-        // An agent that stays alive has no reason to refuse a member.
-        if matches!(victim, Some(Victim::Agent)) {
+        // Shares are out of service while the agent is down, or the keeper and so the MPS daemons. The operator's
+        // death is no reason for the kubelet to refuse a member.
+        if matches!(victim, Some(Victim::Agent | Victim::Keeper)) {
             workload.replace_refused()?;
         }
         let facts = history.facts();
